@@ -1,0 +1,6 @@
+"""Kinds of memory, and the copies between them."""
+
+from warmstart.devices import registry
+from warmstart.model.storage import Storage
+
+Storage._runtime = registry

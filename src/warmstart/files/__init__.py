@@ -1,0 +1,1 @@
+"""Where checkpoints live: local files, streams and object stores."""

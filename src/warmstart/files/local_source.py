@@ -1,0 +1,126 @@
+"""Reads a local file: from the page cache when it is there, and past it when it is not."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import errno
+import mmap
+import os
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+from warmstart.errors import printable
+from warmstart.files import descriptors
+from warmstart.model.limits import MIB, PAGE_BYTES, round_up
+from warmstart.model.memory import address_of
+from warmstart.model.platform import tuned
+from warmstart.model.source import Source
+from warmstart.model.storage import Storage
+
+_DIRECT_FROM_BYTES = MIB  # smaller files are not worth a second descriptor
+
+
+class LocalSource(Source):
+    def __init__(self, path: str, descriptor: int | None = None) -> None:
+        """Open a path, or take over a descriptor that the path only names."""
+        self.name, self._path = printable(path), path
+        self._descriptor = self._direct = -1
+        self._descriptor = (
+            os.open(path, os.O_RDONLY | descriptors.BINARY) if descriptor is None else descriptor
+        )
+        self.size_bytes = os.fstat(self._descriptor).st_size
+        self._residency: _Residency | None = None
+        self._lock = threading.Lock()
+        self._probed = not tuned() or self.size_bytes < _DIRECT_FROM_BYTES
+        # Read-ahead behind an index would pull data into the cache that direct reads then fetch again.
+        self._advise("POSIX_FADV_RANDOM")
+
+    def _advise(self, advice: str) -> None:
+        if tuned() and self.size_bytes >= _DIRECT_FROM_BYTES:
+            with contextlib.suppress(OSError):
+                os.posix_fadvise(self._descriptor, 0, 0, getattr(os, advice))
+
+    def read_into(self, offset_bytes: int, buffer: memoryview) -> None:
+        self.read_scattered(offset_bytes, [buffer])
+
+    def read_scattered(self, offset_bytes: int, buffers: Sequence[memoryview]) -> None:
+        try:
+            count = descriptors.read_at(self._descriptor, offset_bytes, buffers)
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, self._path) from error
+        if count < (wanted := sum(map(len, buffers))):
+            self.size_bytes = os.fstat(self._descriptor).st_size
+            raise self.cut_short(offset_bytes + wanted)
+
+    def is_warm(self, offset_bytes: int, nbytes: int) -> bool:
+        if not self._probed:
+            self._open_direct()
+        residency = self._residency
+        return residency is None or residency.mostly_cached(offset_bytes, nbytes)
+
+    def _open_direct(self) -> None:
+        with self._lock:
+            if self._probed:
+                return
+            with contextlib.suppress(OSError, AttributeError, ValueError):
+                # Through the descriptor, because the path may name a newer file by now.
+                self._direct = os.open(f"/proc/self/fd/{self._descriptor}", os.O_RDONLY | os.O_DIRECT)
+                self._residency = _Residency(self._descriptor)
+            if self._residency is None or not self._residency.truthful:
+                self._stop_direct()
+            self._probed = True
+
+    def _stop_direct(self) -> None:
+        self._residency = None
+        self._advise("POSIX_FADV_SEQUENTIAL")
+
+    def fetch(self, offset_bytes: int, nbytes: int, staging: memoryview) -> int:
+        if not self.is_warm(offset_bytes, nbytes):
+            lead = offset_bytes % PAGE_BYTES
+            pages = staging[: round_up(lead + nbytes, PAGE_BYTES)]
+            try:
+                if os.preadv(self._direct, [pages], offset_bytes - lead) >= lead + nbytes:
+                    return lead
+            except OSError as error:
+                if error.errno not in descriptors.NOT_SUPPORTED | {errno.EFAULT}:
+                    raise OSError(error.errno, error.strerror, self._path) from error
+                self._stop_direct()
+        return super().fetch(offset_bytes, nbytes, staging)
+
+    def mapped(self) -> Storage | None:
+        try:
+            return Storage.wrap(mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_COPY))
+        except (OSError, ValueError):
+            return None
+
+    def close(self) -> None:
+        self._residency = None
+        held, self._descriptor, self._direct = (self._descriptor, self._direct), -1, -1
+        for descriptor in held:
+            if descriptor >= 0:
+                os.close(descriptor)
+
+    __del__ = close
+
+
+class _Residency:
+    """Asks the kernel which pages of a file are cached, through a mapping that is never touched."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._mapping = mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ)
+        self._address = address_of(self._mapping)
+        self._mincore: Any = ctypes.CDLL(None).mincore
+        self._mincore.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_void_p)
+        # Linux calls every page cached to a user who neither owns the file nor may write it.
+        self.truthful = os.fstat(descriptor).st_uid == os.geteuid() or os.access(
+            f"/proc/self/fd/{descriptor}", os.W_OK
+        )
+
+    def mostly_cached(self, offset_bytes: int, nbytes: int) -> bool:
+        lead = offset_bytes % mmap.PAGESIZE
+        pages = ctypes.create_string_buffer(round_up(lead + nbytes, mmap.PAGESIZE) // mmap.PAGESIZE)
+        if self._mincore(self._address + offset_bytes - lead, lead + nbytes, pages):
+            return True
+        return pages.raw.count(0) * 8 <= len(pages)

@@ -1,0 +1,54 @@
+"""Turns what the user passed as a source or target into a place or a stream."""
+
+from __future__ import annotations
+
+import os
+import re
+import urllib.parse
+from typing import IO, Any
+
+from warmstart.files.local import LocalPlace
+from warmstart.files.place import Place
+from warmstart.files.stream import StreamSink, check_binary
+from warmstart.model.source import Sink
+
+Location = str | bytes | os.PathLike[Any] | IO[bytes]
+
+_URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+]+://")
+
+
+def place_of(location: object) -> Place | None:
+    """Return the place that a path or URL names, or None for a file object."""
+    if isinstance(location, Place):
+        return location
+    if not isinstance(location, (str, bytes, os.PathLike)):
+        if not any(hasattr(location, method) for method in ("read", "readinto", "write")):
+            raise TypeError(f"expected a path, a URL or a binary file object, not {type(location).__name__}")
+        check_binary(location)
+        return None
+    path = os.fsdecode(location)
+    if path.startswith("file://"):
+        return LocalPlace(urllib.parse.unquote(urllib.parse.urlsplit(path).path))
+    if _URL.match(path):
+        from warmstart.files.bucket import BucketPlace
+
+        return BucketPlace.at(path)
+    return LocalPlace(path)
+
+
+def folder_of(location: object) -> Place:
+    place = place_of(location)
+    if place is None:
+        raise TypeError("a folder checkpoint needs a path or a URL, not a file object")
+    return place
+
+
+def anchored(location: Any) -> Any:
+    """Fix a relative path now, for work that may run after the working directory has changed."""
+    place = place_of(location)
+    return LocalPlace(os.path.abspath(place.path)) if isinstance(place, LocalPlace) else place or location
+
+
+def sink_for(location: object, size_bytes: int, *, exact: bool = True) -> Sink:
+    place = place_of(location)
+    return StreamSink(location) if place is None else place.create(size_bytes, exact=exact)

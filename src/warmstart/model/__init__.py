@@ -1,0 +1,1 @@
+"""Plain values that every other layer shares: dtypes, memory, tensor views, trees and indexes."""

@@ -1,0 +1,105 @@
+"""The contracts between the engine and whatever holds a file's bytes."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Sequence
+
+from warmstart.errors import CorruptError
+from warmstart.model.storage import Storage
+
+
+class Source(abc.ABC):
+    """Bytes that several threads can read at any offset."""
+
+    name: str  # safe to print
+    size_bytes: int
+    sequential = False  # going backwards is slow, so one thread should read it in order
+    embedded = False  # other data may follow the checkpoint
+    request_bytes = 0  # reads below this size cost as much as one of this size
+
+    @abc.abstractmethod
+    def read_into(self, offset_bytes: int, buffer: memoryview) -> None:
+        """Fill all of buffer, or raise."""
+
+    def read(self, offset_bytes: int, nbytes: int) -> bytearray:
+        """Return a few bytes of an index, having checked that the file holds them."""
+        if offset_bytes < 0 or nbytes < 0 or offset_bytes + nbytes > self.size_bytes:
+            raise self.cut_short(offset_bytes + nbytes)
+        buffer = bytearray(nbytes)
+        if nbytes:
+            self.read_into(offset_bytes, memoryview(buffer))
+        return buffer
+
+    def fetch(self, offset_bytes: int, nbytes: int, staging: memoryview) -> int:
+        """Read a block into aligned staging, two pages larger than it, and say where there it starts."""
+        self.read_into(offset_bytes, staging[:nbytes])
+        return 0
+
+    def is_warm(self, offset_bytes: int, nbytes: int) -> bool:
+        """Tell whether small reads straight into their destinations beat a staged block."""
+        return False
+
+    def read_scattered(self, offset_bytes: int, buffers: Sequence[memoryview]) -> None:
+        for buffer in buffers:
+            self.read_into(offset_bytes, buffer)
+            offset_bytes += len(buffer)
+
+    def mapped(self) -> Storage | None:
+        """Return the whole file as copy-on-write memory, where that is possible."""
+        return None
+
+    def ends_at(self, offset_bytes: int) -> None:  # noqa: B027
+        """Learn where an embedded checkpoint ends."""
+
+    def close(self) -> None:  # noqa: B027
+        """Release what the source holds."""
+
+    def cut_short(self, needed_bytes: int) -> CorruptError:
+        return CorruptError(
+            f"{self.name} is cut short: it has {self.size_bytes} bytes and needs at least {needed_bytes}. "
+            "A download, copy or save did not finish; fetch it again or use an earlier checkpoint."
+        )
+
+
+class BytesSource(Source):
+    def __init__(self, name: str, data: bytes | bytearray) -> None:
+        self.name, self.size_bytes, self._data = name, len(data), memoryview(data)
+
+    def read_into(self, offset_bytes: int, buffer: memoryview) -> None:
+        buffer[:] = self._data[offset_bytes : offset_bytes + len(buffer)]
+
+
+class Sink(abc.ABC):
+    """A file being written, which becomes visible only when it is committed."""
+
+    name: str
+    ordered = False  # takes its bytes from first to last, one write at a time
+    wants_aligned = False  # is faster when offset, length and memory are whole pages
+
+    @abc.abstractmethod
+    def write_at(self, offset_bytes: int, data: memoryview) -> None:
+        """Take all of data, or raise. The memory is the caller's again on return."""
+
+    @abc.abstractmethod
+    def commit(self) -> None:
+        """Make what was written durable and visible."""
+
+    def cancel(self) -> None:  # noqa: B027
+        """Wake the threads that wait in write_at, because another has failed."""
+
+    def abort(self) -> None:  # noqa: B027
+        """Leave things as they were. Never raises."""
+
+    def __enter__(self) -> Sink:
+        return self
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        if kind is not None:
+            self.abort()
+            return
+        try:
+            self.commit()
+        except BaseException:
+            self.abort()
+            raise
