@@ -1,0 +1,1 @@
+"""File formats. A reader turns untrusted bytes into a checked index; the engine moves the data."""

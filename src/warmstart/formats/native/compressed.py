@@ -1,0 +1,148 @@
+"""A checkpoint file as independent compressed frames. To the engine it is the plain file, at any offset."""
+
+from __future__ import annotations
+
+import bisect
+import contextlib
+import itertools
+import struct
+
+import numpy as np
+import xxhash
+
+from warmstart.devices import staging
+from warmstart.errors import CorruptError, FormatError, parsing
+from warmstart.files.turns import Turns
+from warmstart.formats.native import planes
+from warmstart.formats.native.file import LARGEST_BLOCK_BYTES, VERSION, FilePlan, check_version
+from warmstart.model.index import DamagedRange
+from warmstart.model.limits import MAX_HEADER_BYTES, PAGE_BYTES, round_up
+from warmstart.model.source import Sink, Source
+from warmstart.model.storage import host_memory
+
+# As a safetensors header length this is absurd, so other readers refuse the file at once.
+MAGIC = b"\x89WSZ\r\n\xff\xff"
+FRAME_BYTES = LARGEST_BLOCK_BYTES
+_FRAME = struct.Struct("<IQ")  # stored length, checksum
+_FOOTER = struct.Struct("<QQQ")  # stored header length, header length, data length; a checksum follows
+
+
+class Compressor(Sink):
+    """Takes the plain file's blocks in any order and its header last, and appends frames to another sink."""
+
+    def __init__(self, inner: Sink, plan: FilePlan) -> None:
+        self.name, self._inner, self._plan = inner.name, inner, plan
+        self._turns = Turns(len(plan.header))
+        self._first_page = (MAGIC + struct.pack("<Q", VERSION)).ljust(PAGE_BYTES, b"\0")
+        self._table = bytearray()
+        self._end = 0
+
+    def _width(self, offset_bytes: int) -> int:
+        at = bisect.bisect_right(self._plan.offsets, offset_bytes - len(self._plan.header)) - 1
+        return self._plan.tensors[at].dtype.word_bytes
+
+    def _begin(self) -> None:
+        if not self._end:
+            self._inner.write_at(0, memoryview(self._first_page))
+            self._end = PAGE_BYTES
+
+    def write_at(self, offset_bytes: int, data: memoryview) -> None:
+        if offset_bytes == 0:
+            self._finish(data)
+            return
+        block = np.frombuffer(data, np.uint8)
+        with staging.borrowed() as buffer:
+            out = np.frombuffer(host_memory(buffer), np.uint8)
+            table, used = bytearray(), 0
+            for start in range(0, len(block), FRAME_BYTES):
+                frame = block[start : start + FRAME_BYTES]
+                stop = used + planes.encode(
+                    frame, self._width(offset_bytes + start + len(frame) // 2), out[used:]
+                )
+                if start + FRAME_BYTES >= len(block):  # whole pages, for direct I/O
+                    out[stop : round_up(stop, PAGE_BYTES)] = 0
+                    stop = round_up(stop, PAGE_BYTES)
+                table += _FRAME.pack(stop - used, xxhash.xxh3_64_intdigest(out[used:stop].data))
+                used = stop
+            with contextlib.ExitStack() as turn:
+                turn.enter_context(self._turns.take(offset_bytes, len(data)))
+                self._begin()
+                position, self._end = self._end, self._end + used
+                self._table += table
+                if not self._inner.ordered:
+                    turn.close()
+                self._inner.write_at(position, out[:used].data)
+
+    def _finish(self, header: memoryview) -> None:
+        self._begin()
+        stored = planes.deflate(header)
+        tail = stored + self._table + _FOOTER.pack(len(stored), len(header), self._plan.data_bytes)
+        self._inner.write_at(self._end, memoryview(tail + xxhash.xxh3_64_digest(self._first_page + tail)))
+
+    def cancel(self) -> None:
+        self._turns.cancel()
+
+    def commit(self) -> None:
+        self._inner.commit()
+
+    def abort(self) -> None:
+        self._inner.abort()
+
+
+class Decompressed(Source):
+    def __init__(self, inner: Source) -> None:
+        self.name, self._inner = inner.name, inner
+        self.sequential, self.request_bytes = inner.sequential, inner.request_bytes
+        damaged = CorruptError(
+            f"{self.name}: the compressed file is cut short, or its table of frames is damaged. "
+            "Use another copy or an earlier checkpoint."
+        )
+        first_page = inner.read(0, PAGE_BYTES)
+        footer = inner.read(inner.size_bytes - _FOOTER.size - 8, _FOOTER.size + 8)
+        stored_bytes, header_bytes, data_bytes = _FOOTER.unpack_from(footer)
+        table_bytes = _FRAME.size * -(-data_bytes // FRAME_BYTES)
+        tail_start = inner.size_bytes - len(footer) - table_bytes - stored_bytes
+        if tail_start < PAGE_BYTES or max(stored_bytes, header_bytes) > MAX_HEADER_BYTES + 8:
+            raise damaged
+        tail = inner.read(tail_start, inner.size_bytes - tail_start - 8)
+        if xxhash.xxh3_64_digest(first_page + tail) != footer[-8:]:
+            raise damaged
+        check_version(int.from_bytes(first_page[8:16], "little"), self.name)
+        with parsing(self.name, "the table of frames"):
+            self._header = memoryview(planes.inflate(memoryview(tail)[:stored_bytes], header_bytes))
+            frames = list(_FRAME.iter_unpack(tail[stored_bytes : stored_bytes + table_bytes]))
+            self._digests = [digest for _, digest in frames]
+            self._starts = list(itertools.accumulate((length for length, _ in frames), initial=PAGE_BYTES))
+            longest = planes.most_stored_bytes(FRAME_BYTES) + PAGE_BYTES
+            if self._starts[-1] != tail_start or any(not 5 < length <= longest for length, _ in frames):
+                raise FormatError("its frames do not add up to the file.")
+        self.size_bytes = header_bytes + data_bytes
+
+    def read_into(self, offset_bytes: int, buffer: memoryview) -> None:
+        head = self._header[offset_bytes : offset_bytes + len(buffer)]
+        buffer[: len(head)] = head
+        start = offset_bytes + len(head) - len(self._header)
+        out = np.frombuffer(buffer, np.uint8)[len(head) :]
+        for at in range(0, len(out), staging.BLOCK_BYTES):
+            self._read_data(start + at, out[at : at + staging.BLOCK_BYTES])
+
+    def _read_data(self, start: int, out: np.typing.NDArray[np.uint8]) -> None:
+        first, last = start // FRAME_BYTES, (start + len(out) - 1) // FRAME_BYTES
+        with staging.borrowed() as buffer:
+            memory, begin = host_memory(buffer), self._starts[first]
+            shift = self._inner.fetch(begin, self._starts[last + 1] - begin, memory) - begin
+            for number in range(first, last + 1):
+                stored = memory[self._starts[number] + shift : self._starts[number + 1] + shift]
+                low = number * FRAME_BYTES
+                high = min(low + FRAME_BYTES, self.size_bytes - len(self._header))
+                if xxhash.xxh3_64_intdigest(stored) != self._digests[number]:
+                    raise DamagedRange(self, len(self._header) + low, len(self._header) + high)
+                wanted = out[max(low - start, 0) : high - start]
+                frame = wanted if len(wanted) == high - low else np.empty(high - low, np.uint8)
+                with parsing(self.name, "a compressed frame"):
+                    planes.decode(stored, frame)
+                if frame is not wanted:
+                    wanted[:] = frame[max(start - low, 0) :][: len(wanted)]
+
+    def close(self) -> None:
+        self._inner.close()

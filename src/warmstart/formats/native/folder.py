@@ -1,0 +1,132 @@
+"""Reads a folder of ours. A shard is opened when something first needs it."""
+
+from __future__ import annotations
+
+import functools
+import math
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+
+from warmstart.devices import staging
+from warmstart.errors import CorruptError, Error, FormatError, parsing, printable
+from warmstart.formats import safetensors
+from warmstart.formats.native import codec, compressed
+from warmstart.formats.native.file import OpenFile, missing_entry, open_file
+from warmstart.formats.native.folder_index import FolderIndex, FolderManifest, Piece
+from warmstart.model import dtype as dtypes
+from warmstart.model.index import Extent, Index, Mosaic, check_tiling
+from warmstart.model.source import Source
+from warmstart.model.tensor import NO_TRAITS, Shape, Tensor, checked_shape, dense
+
+OWN = "#own"  # ends the name of an entry that holds one rank's own values
+
+
+def piece_name(name: str, slot: int = 0) -> str:
+    return f"{name}#piece{slot or ''}"
+
+
+def open_shard(source: Source, checksum: str) -> OpenFile:
+    """Open the shard that an index vouches for. Anything else in its place is damage."""
+    try:
+        if source.read(0, 8) == compressed.MAGIC:
+            source = compressed.Decompressed(source)
+        opened = open_file(source, safetensors.read_header(source))
+    except Error as error:
+        raise CorruptError(str(error)) from error
+    if opened.checksum != checksum:
+        raise CorruptError(
+            f"{source.name} belongs to another save than its folder's index. Copy the whole folder again."
+        )
+    return opened
+
+
+def metrics_of(manifest: FolderManifest) -> dict[str, Any]:
+    def refuse(name: str, note: codec.Note) -> Tensor:
+        raise missing_entry(name)
+
+    return dict(codec.Decoder(refuse, NO_TRAITS).decode(manifest.metrics)) if manifest.metrics else {}
+
+
+class Folder:
+    def __init__(self, name: str, index: FolderIndex, open_source: Callable[[str], Source]) -> None:
+        assert index.manifest is not None
+        self._name, self._weight_map, self._manifest = name, index.weight_map, index.manifest
+        self._open_source = open_source
+        self._opened: dict[str, OpenFile] = {}
+        self._locks = {file: threading.Lock() for file in self._manifest.shards}
+        self._files_of: dict[int, list[str]] = {}
+        for file, shard in self._manifest.shards.items():
+            self._files_of.setdefault(shard.rank, []).append(file)
+        self._mosaics: dict[object, Mosaic] = {}
+        self._boxes: dict[tuple[int, Shape], list[tuple[Shape, Shape]]] = {}
+
+    def read_index(self, rank: int | None) -> Index:
+        """Give the tree as a saved rank had it, or with None as one process should see it."""
+        manifest = self._manifest
+        with parsing(self._name, "the index"):
+            staging.run_tasks(self._shard, list(dict.fromkeys(self._weight_map.values())))
+            tree, traits = manifest.tree, manifest.traits
+            owner = None if rank is None else rank % manifest.ranks
+            if owner in manifest.own_trees:
+                own = self._shard(self._files_of[owner][0]).manifest
+                tree, traits = own.tree, own.traits
+            decoder = codec.Decoder(functools.partial(self._find, owner), traits)
+            index = Index(self._name, "warmstart", decoder.decode(tree), decoder.tensors, manifest.metadata)
+            shards = manifest.shards.values()
+            index.details = {"shards": len(shards), "stored_bytes": sum(shard.nbytes for shard in shards)}
+            if manifest.step is not None:
+                index.details.update(step=manifest.step, metrics=metrics_of(manifest), time=manifest.time)
+                index.details["new_bytes"] = sum(shard.nbytes for shard in shards if not shard.linked)
+            if manifest.ranks > 1:
+                index.details.update(ranks=manifest.ranks, per_rank_state=bool(manifest.own_trees))
+        index.contents = [functools.partial(self._data, file) for file in manifest.shards]
+        index.checksummed = True
+        return index
+
+    def _shard(self, file: str) -> OpenFile:
+        with self._locks[file]:
+            if file not in self._opened:
+                self._opened[file] = open_shard(self._open_source(file), self._manifest.shards[file].checksum)
+            return self._opened[file]
+
+    def _data(self, file: str) -> Extent:
+        return self._shard(file).data
+
+    def _of_rank(self, rank: int, entry: str) -> Tensor | None:
+        shards = map(self._shard, self._files_of.get(rank, ()))
+        return next((shard.entries[entry] for shard in shards if entry in shard.entries), None)
+
+    def _find(self, rank: int | None, name: str, note: codec.Note) -> Tensor:
+        if "tiling" in note:
+            return self._mosaic(name, note)
+        found = self._of_rank(rank, name + OWN) if rank in self._manifest.own_trees else None
+        if found is None and name in self._weight_map:
+            found = self._shard(self._weight_map[name]).entries.get(name)
+        if found is None:
+            raise missing_entry(name)
+        return found
+
+    def _mosaic(self, name: str, note: codec.Note) -> Tensor:
+        dtype = dtypes.from_json(note["dtype"])
+        shape = checked_shape(note["shape"], dtype.itemsize)
+        pieces: list[Piece] = self._manifest.tilings[note["tiling"]]
+        if note.keys() & {"offset", "strides", "placement"}:
+            raise FormatError(f"the sharded tensor {printable(name)!r} is given a view.")
+        if (key := (note["tiling"], shape)) not in self._boxes:
+            self._boxes[key] = [(piece.starts, piece.sizes) for piece in pieces]
+            check_tiling(name, shape, self._boxes[key])
+
+        def piece(number: int) -> Tensor:
+            rank, _, sizes, slot = msgspec.structs.astuple(pieces[number])
+            entry = self._of_rank(rank, piece_name(name, slot))
+            if entry is None or entry.nbytes != math.prod(sizes) * dtype.itemsize:
+                raise CorruptError(
+                    f"{self._name}: rank {rank} has no piece of {printable(name)!r} that fits."
+                )
+            return dense(entry.base, dtype, sizes)
+
+        mosaic = Mosaic(math.prod(shape) * dtype.itemsize, self._boxes[key], piece)
+        return dense(self._mosaics.setdefault((name, dtype, key), mosaic), dtype, shape)  # ties share one

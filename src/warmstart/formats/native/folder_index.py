@@ -1,0 +1,124 @@
+"""A folder's index: the Hugging Face weight map, with our manifest and a checksum in its metadata."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+import xxhash
+
+from warmstart.errors import CorruptError, FormatError, LimitError, parsing, printable
+from warmstart.files.place import Place
+from warmstart.formats.native.file import NO_TREE, VERSION, check_version
+from warmstart.model.limits import MAX_HEADER_BYTES
+from warmstart.model.tensor import NO_TRAITS, Shape, Traits
+
+INDEX_NAME = "model.safetensors.index.json"
+SHARD_NAME = re.compile(r"(model-\d{5,}-of-\d{5,}|rank-\d{5,}-\d{5,})(-g\d+)?\.safetensors")
+
+
+class Shard(msgspec.Struct, omit_defaults=True):
+    checksum: str
+    rank: int = 0
+    linked: bool = False  # shares its bytes with an earlier step
+    nbytes: int = 0
+
+
+class Piece(msgspec.Struct, array_like=True, frozen=True):
+    rank: int
+    starts: Shape
+    sizes: Shape
+    slot: int = 0  # tells apart several pieces of one tensor on one rank
+
+
+class FolderManifest(msgspec.Struct, omit_defaults=True):
+    tree: msgspec.Raw = NO_TREE
+    traits: Traits = NO_TRAITS
+    metadata: dict[str, str] = {}
+    shards: dict[str, Shard] = {}
+    step: int | None = None
+    metrics: msgspec.Raw = NO_TREE
+    time: float | None = None
+    ranks: int = 1
+    own_trees: list[int] = []  # ranks whose state differs from the tree here
+    tilings: list[list[Piece]] = []
+
+
+class _Document(msgspec.Struct):
+    weight_map: dict[str, str]
+    metadata: dict[str, Any] | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class FolderIndex:
+    weight_map: dict[str, str]
+    manifest: FolderManifest | None  # None for another tool's index
+    metadata: dict[str, Any]
+
+    @property
+    def files(self) -> list[str]:
+        return list(self.manifest.shards if self.manifest else dict.fromkeys(self.weight_map.values()))
+
+
+def _checksum(metadata: dict[str, Any], weight_map: dict[str, str]) -> str:
+    """Cover what the index says, not its spacing, which editors and version control change."""
+    parts = [metadata.get(key) for key in ("warmstart.version", "warmstart.manifest", "total_size")]
+    parts += [text for pair in sorted(weight_map.items()) for text in pair]
+    return xxhash.xxh3_64_hexdigest("\0".join(map(str, parts)).encode())
+
+
+def encode(manifest: FolderManifest, weight_map: dict[str, str], total_bytes: int) -> bytes:
+    metadata = {
+        "total_size": total_bytes,
+        "warmstart.version": str(VERSION),
+        "warmstart.manifest": msgspec.json.encode(manifest).decode(),
+    }
+    metadata["warmstart.index_xxh3"] = _checksum(metadata, weight_map)
+    text = msgspec.json.format(msgspec.json.encode({"metadata": metadata, "weight_map": weight_map}))
+    if len(text) > MAX_HEADER_BYTES:
+        raise LimitError(f"the index would take {len(text)} bytes; the limit is {MAX_HEADER_BYTES}.")
+    return text
+
+
+def read(place: Place) -> FolderIndex:
+    source = place.open()
+    try:
+        if source.size_bytes > MAX_HEADER_BYTES:
+            raise LimitError(f"{source.name} has {source.size_bytes} bytes; the limit is {MAX_HEADER_BYTES}.")
+        return decode(bytes(source.read(0, source.size_bytes)), source.name)
+    finally:
+        source.close()
+
+
+def decode(data: bytes, name: str) -> FolderIndex:
+    import json
+
+    with parsing(name, "the index", CorruptError):
+        text = data.decode(json.detect_encoding(data))  # editors on Windows add marks and use UTF-16
+        document = msgspec.json.decode(text, type=_Document)
+    metadata, manifest = document.metadata or {}, None
+    if '"warmstart.' in text and any(f'"warmstart.{key}"' in text for key in ("manifest", "index_xxh3")):
+        if metadata.get("warmstart.index_xxh3") != _checksum(metadata, document.weight_map):
+            raise CorruptError(
+                f"{name} does not match its checksum: it is damaged, or was edited. Use another copy. If the "
+                "edit was meant, delete its warmstart.* keys to open the folder as plain safetensors."
+            )
+        check_version(metadata.get("warmstart.version"), name)
+        with parsing(name, "the manifest"):
+            manifest = msgspec.json.decode(metadata["warmstart.manifest"], type=FolderManifest)
+    index = FolderIndex(document.weight_map, manifest, metadata)
+    for file in {*index.files, *index.weight_map.values()}:
+        check_inside(file, name)
+    return index
+
+
+def check_inside(file: str, index_name: str) -> None:
+    if re.search(r"[\\:\0]", file) or any(
+        part in ("", "..") or len(part.encode()) > 255 for part in file.split("/")
+    ):
+        raise FormatError(
+            f"{index_name} names {printable(file)!r}, which is not a file inside its folder. "
+            "An index may only name files beside or below it."
+        )

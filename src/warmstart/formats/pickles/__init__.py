@@ -1,0 +1,1 @@
+"""Pickles as data. Nothing that a file names is ever imported or called."""

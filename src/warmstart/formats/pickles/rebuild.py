@@ -1,0 +1,140 @@
+"""Turns a pickle's graph into a tree, by a short table of our own. Everything else becomes Opaque."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from msgspec.structs import replace
+
+from warmstart.errors import FormatError, LimitError
+from warmstart.formats.pickles.machine import Call, Global, OldString, Persistent, Pickle
+from warmstart.model.dtype import BY_NAME, QUANTIZED_DTYPES
+from warmstart.model.limits import MAX_DEPTH
+from warmstart.model.tensor import Tensor
+from warmstart.model.tree import PLAIN, Opaque, has_tensors, map_tensors
+
+Rule = Callable[["Rebuilder", Call], Any]
+CYCLE = "warmstart.cycle"
+
+
+class Rebuilder:
+    """A part that the pickle shares is repeated in the tree, within a budget set by the pickle's own size."""
+
+    def __init__(
+        self,
+        name: str,
+        pickle: Pickle,
+        rules: Mapping[str, Rule],
+        persistent: Callable[[Rebuilder, Any], Any],
+    ) -> None:
+        self.name, self._pickle, self._rules, self._persistent = name, pickle, rules, persistent
+        self._budget = 100_000 + 8 * pickle.opcodes + pickle.stop_bytes // 8
+        self._open: set[int] = set()
+        self._done: dict[int, tuple[Any, int, int]] = {}
+        self._deepest = 0
+        self.shared: dict[Any, Any] = {}  # for rules that must give equal inputs one result
+
+    def tree(self) -> Any:
+        return self.value(self._pickle.graph)
+
+    def spend(self, cost: int) -> None:
+        self._budget -= cost
+        if self._budget < 0:
+            raise LimitError(
+                "its pickle repeats shared references so often that the tree would be far larger than the file. "
+                "If you trust it, load it with its own library and save the state_dict."
+            )
+
+    def value(self, raw: Any) -> Any:
+        kind = type(raw)
+        if kind in PLAIN or kind is OldString:
+            size = (
+                len(raw) if kind in (str, bytes, OldString) else raw.bit_length() // 8 if kind is int else 0
+            )
+            self.spend(1 + size // 64)
+            return raw.text() if kind is OldString else raw
+        if kind is bytearray:
+            return Opaque("bytearray", (self.value(bytes(raw)),))
+        if kind is Global:
+            self.spend(1 + len(raw.name) // 64)
+            return _global(raw.name)
+        key, depth = id(raw), len(self._open)
+        if key in self._open:
+            self.spend(1)
+            return Opaque(CYCLE)
+        if key in self._done:
+            made, cost, height = self._done[key]
+            self.spend(cost)
+            self._reach(depth + height)
+            return map_tensors(made, replace)
+        before, outer, self._deepest = self._budget, self._deepest, depth
+        self.spend(1)
+        self._reach(depth + 1)
+        self._open.add(key)
+        if kind is tuple or kind is list:
+            made = kind([self.value(item) for item in raw])
+        elif kind is Persistent:
+            made = self._persistent(self, raw.key)
+        else:
+            rule = self._rules.get(self.callee(raw))
+            made = rule(self, raw) if rule is not None else None
+            made = self.opaque(raw) if made is None else made
+        self._open.discard(key)
+        self._done[key] = made, before - self._budget, self._deepest - depth
+        self._deepest = max(outer, self._deepest)
+        return made
+
+    def _reach(self, depth: int) -> None:
+        self._deepest = max(self._deepest, depth)
+        if depth > MAX_DEPTH:
+            raise LimitError(f"its pickle is more than {MAX_DEPTH} levels deep.")
+
+    def callee(self, call: Call) -> str:
+        """Name what a call would run. Old torch files wrap a module's class in a persistent id."""
+        callee = call.callee
+        if type(callee) is Persistent and type(callee.key) is tuple:
+            callee = next((part for part in callee.key if type(part) is Global), None)
+        return callee.name if type(callee) is Global else "callable"
+
+    def key(self, raw: Any) -> Any:
+        made = self.value(raw)
+        if type(made) is Tensor or has_tensors(made) or not _is_hashable(made):
+            # An optimizer pickled whole keys its state by parameter. Its values are still worth having.
+            self.shared["keys"] = number = self.shared.get("keys", -1) + 1
+            return f"<key {number}>"
+        return made
+
+    def items(self, pairs: list[Any]) -> dict[Any, Any]:
+        if len(pairs) % 2:
+            raise FormatError("its pickle has a key without a value.")
+        return {self.key(key): self.value(item) for key, item in zip(pairs[::2], pairs[1::2])}
+
+    def opaque(self, call: Call, name: str | None = None, args: tuple[Any, ...] | None = None) -> Any:
+        name = name or self.callee(call)
+        self.spend(len(name) // 64)
+        args = (call.callee, *call.args) if name == "callable" else call.args if args is None else args
+        state = self.value(call.state)
+        if type(state) is tuple and len(state) == 2 and state[0] is None and type(state[1]) is dict:
+            state = state[1]  # a class with __slots__
+        if name.startswith("__torch__.") and type(state) is dict:
+            return state  # a TorchScript object is nothing but its attributes
+        items = self.items(call.pairs) if call.pairs else [self.value(item) for item in call.elements] or None
+        return Opaque(name, tuple([self.value(arg) for arg in args]), state, items)
+
+
+def _is_hashable(value: Any) -> bool:
+    try:
+        hash(value)
+    except TypeError:
+        return False
+    return True
+
+
+def _global(name: str) -> Opaque:
+    module, _, short = name.partition(".")
+    if module == "torch" and (short in BY_NAME or short in QUANTIZED_DTYPES):
+        return Opaque("torch.dtype", (short,))
+    if module == "torch" and short.startswith(("per_tensor_", "per_channel_")):
+        return Opaque("torch.qscheme", (short,))
+    return Opaque("Ellipsis" if name == "builtins.Ellipsis" else f"global {name}")

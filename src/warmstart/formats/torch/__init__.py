@@ -1,0 +1,1 @@
+"""Every generation of PyTorch file, read and written without torch."""

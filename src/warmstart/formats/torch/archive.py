@@ -1,0 +1,99 @@
+"""Torch's zip archives: torch.save since 1.6, TorchScript and LibTorch. Their code is never read."""
+
+from __future__ import annotations
+
+import zlib
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from warmstart.errors import CorruptError, FormatError, UnsupportedError, printable
+from warmstart.formats.pickles.machine import read_pickle
+from warmstart.formats.pickles.rebuild import Rebuilder
+from warmstart.formats.torch import libtorch, tensors
+from warmstart.formats.zip import Archive
+from warmstart.model.dtype import BY_NAME, to_numpy
+from warmstart.model.index import Index
+from warmstart.model.source import BytesSource
+from warmstart.model.tensor import Tensor
+from warmstart.model.tree import has_tensors, name_tensors
+
+_JSON_TYPES = {
+    "FLOAT": "float32",
+    "DOUBLE": "float64",
+    "FLOAT16": "float16",
+    "INT64": "int64",
+    "INT32": "int32",
+    "INT16": "int16",
+    "INT8": "int8",
+    "UINT8": "uint8",
+    "BOOL": "bool",
+}
+
+
+def read_index(archive: Archive, root: str) -> Index:
+    name, folder = archive.source.name, root[: root.rfind("/") + 1]
+    if root.endswith("model.json"):
+        tree = libtorch.as_state(_json_module(archive, folder), _scalar)
+        return Index(name, "torchscript", tree, name_tensors(tree))
+    order = bytes(archive.read(folder + "byteorder")) if folder + "byteorder" in archive.infos else b"little"
+    if order not in (b"little", b"big"):
+        raise FormatError(f"it has the unknown byte order {printable(order)}.")
+    classes: set[str] = set()
+
+    def unpickle(record: str) -> Any:
+        def persistent(rebuilder: Rebuilder, key: Any) -> Any:
+            dtype = tensors.element_of(key[1])
+            storage_key, device, count = (rebuilder.value(part) for part in key[2:5])
+            member = archive.member(f"{folder}{record}/{storage_key}")
+            return tensors.storage(member, dtype, count, device, order == b"big")
+
+        data = BytesSource(name, archive.read(f"{folder}{record}.pkl"))
+        pickle = read_pickle(data, 0, data.size_bytes)
+        classes.update(pickle.names)
+        return Rebuilder(name, pickle, tensors.RULES, persistent).tree()
+
+    tree, kind = unpickle("data"), "torch zip"
+    if folder + "constants.pkl" in archive.infos:
+        tree, kind = libtorch.as_state(tree, _scalar), "torchscript"
+        # A frozen or traced module keeps weights here.
+        if has_tensors(constants := unpickle("constants")):
+            tree = tree if type(tree) is dict else {"module": tree}
+            tree["CONSTANTS"] = {f"c{at}": value for at, value in enumerate(constants)}
+    return Index(name, kind, tree, name_tensors(tree), classes=sorted(classes))
+
+
+def _scalar(tensor: Tensor) -> Any:
+    """Read a number that LibTorch keeps as a tensor, where Python keeps it in the tree."""
+    if tensor.nbytes != tensor.dtype.itemsize or tensor.base.nbytes > 1024:
+        raise FormatError("it has a tensor where one number should be.")
+    extent, kind = tensor.base.extent(), to_numpy(tensor.dtype)
+    data = extent.file.source.read(extent.offset_bytes, extent.nbytes)
+    if extent.crc32 not in (None, zlib.crc32(data)):
+        raise CorruptError("a counter does not match its CRC. Use another copy.")
+    return np.frombuffer(data, kind.newbyteorder(">") if tensor.encoding else kind, 1, tensor.offset).item()
+
+
+def _json_module(archive: Archive, folder: str) -> dict[str, Any]:
+    """Read TorchScript 1.0 to 1.2, which describes its modules in JSON."""
+    model = msgspec.json.decode(archive.read(folder + "model.json"))
+
+    def tensor(number: Any) -> Tensor:
+        entry = model["tensors"][int(number)]
+        if entry["dataType"] not in _JSON_TYPES:
+            raise UnsupportedError(f"it has a tensor of the unknown type {printable(entry['dataType'])}.")
+        dtype, member = BY_NAME[_JSON_TYPES[entry["dataType"]]], archive.member(folder + entry["data"]["key"])
+        flat = tensors.storage(member, dtype, member.nbytes // dtype.itemsize, entry.get("device", "cpu"))
+        shape, strides = ([int(size) for size in entry.get(key, ())] for key in ("dims", "strides"))
+        return tensors.view(flat, int(entry.get("offset", 0)), shape, strides)
+
+    def module(entry: dict[str, Any], depth: int) -> dict[str, Any]:
+        if depth > 100:
+            raise RecursionError
+        found: dict[str, Any] = {
+            str(each["name"]): tensor(each["tensorId"]) for each in entry.get("parameters", ())
+        }
+        return found | {str(each["name"]): module(each, depth + 1) for each in entry.get("submodules", ())}
+
+    return module(model["mainModule"], 0)

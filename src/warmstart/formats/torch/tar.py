@@ -1,0 +1,92 @@
+"""Torch's first format: a tar with the members `storages`, `tensors` and `pickle`."""
+
+from __future__ import annotations
+
+import itertools
+import tarfile
+from typing import Any
+
+from msgspec.structs import replace
+
+from warmstart.errors import CorruptError, FormatError
+from warmstart.files.stream import SourceFile, Window
+from warmstart.formats.pickles.machine import Global, read_pickle
+from warmstart.formats.pickles.rebuild import Rebuilder
+from warmstart.formats.torch import records, tensors
+from warmstart.model.index import DataFile, Extent, Index
+from warmstart.model.source import Source
+from warmstart.model.tensor import Tensor
+from warmstart.model.tree import name_tensors
+
+_MEMBERS = ("storages", "tensors", "pickle")
+
+
+class _Cursor:
+    def __init__(self, member: Source) -> None:
+        self._member, self.at = member, 0
+
+    def pickled(self) -> Any:
+        pickle = read_pickle(self._member, self.at)
+        self.at = pickle.stop_bytes
+        return pickle.graph
+
+    def read(self, nbytes: int) -> bytearray:
+        self.at += nbytes
+        return self._member.read(self.at - nbytes, nbytes)
+
+
+def _key(raw: Any) -> int:
+    if not isinstance(raw, (int, str, bytes)):
+        raise FormatError("it has a storage or tensor whose key is not a number.")
+    return int(raw)
+
+
+def read_index(source: Source) -> Index:
+    try:
+        with tarfile.open(fileobj=SourceFile(source), mode="r:") as archive:  # type: ignore[call-overload]
+            found = {
+                info.name: info
+                for info in itertools.islice(archive, 16)
+                if info.isreg() and not info.issparse()
+            }
+    except tarfile.ReadError as error:
+        raise CorruptError(
+            f"its tar archive is cut short or damaged ({error}). Fetch the file again."
+        ) from None
+    if not found.keys() >= set(_MEMBERS):
+        raise FormatError("it is a tar archive, but not torch's. Unpack it, and open the checkpoint inside.")
+    members = {name: Window(source, found[name].offset_data, found[name].size) for name in _MEMBERS}
+    file = DataFile(source)
+    objects: dict[int, Tensor] = {}
+
+    cursor = _Cursor(members["storages"])
+    for _ in range(cursor.pickled()):
+        key, device, storage_type = cursor.pickled()
+        dtype, count = tensors.element_of(storage_type), records.decode_count(cursor.read(8))
+        extent = Extent(file, found["storages"].offset_data + cursor.at, count * dtype.itemsize)
+        cursor.at += extent.nbytes  # the next read notices if that passes the member's end
+        objects[_key(key)] = tensors.storage(
+            extent, dtype, count, device if type(device) is str else device.text()
+        )
+    for key, root, start, count in cursor.pickled():
+        objects[_key(key)] = tensors.view(objects[_key(root)], start, (count,), (1,))
+
+    cursor = _Cursor(members["tensors"])
+    for _ in range(cursor.pickled()):
+        key, storage_key, tensor_type = cursor.pickled()
+        shape, strides, offset = records.decode_tensor(cursor.read)
+        if storage_key is None:  # a tensor with no dimensions was an empty one, and had no storage
+            dtype = tensors.element_of(Global(tensor_type.name.replace("Tensor", "Storage")))
+            objects[_key(key)] = tensors.storage(Extent(file, 0, 0), dtype, 0, "cpu")
+        else:
+            objects[_key(key)] = tensors.view(objects[_key(storage_key)], offset, shape, strides)
+
+    def persistent(rebuilder: Rebuilder, key: Any) -> Any:
+        return rebuilder.value(key[0]) if type(key) is tuple else replace(objects[_key(key)])
+
+    pickle = read_pickle(members["pickle"], 0, members["pickle"].size_bytes)
+    tree = Rebuilder(source.name, pickle, tensors.RULES, persistent).tree()
+    contents = [lambda: Extent(file, 0, source.size_bytes)]
+    return Index(
+        source.name, "torch tar", tree, name_tensors(tree), contents=contents, classes=sorted(pickle.names)
+    )

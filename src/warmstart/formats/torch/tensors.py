@@ -1,0 +1,226 @@
+"""Rules for the calls with which torch pickles its tensors."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from msgspec.structs import replace
+
+from warmstart.errors import FormatError, UnsupportedError, printable
+from warmstart.formats.pickles import standard
+from warmstart.formats.pickles.machine import Call, Global
+from warmstart.formats.pickles.rebuild import Rebuilder, Rule
+from warmstart.model.dtype import BY_NAME, QUANTIZED_DTYPES, DType
+from warmstart.model.tensor import CONJUGATED, NEGATED, SWAPPED, Tensor, Traits, checked_shape, checked_view
+from warmstart.model.tree import Opaque
+from warmstart.model.values import QUANTIZED, SPARSE
+
+STORAGE_TYPES = {
+    "Double": "float64",
+    "Float": "float32",
+    "Half": "float16",
+    "BFloat16": "bfloat16",
+    "Long": "int64",
+    "Int": "int32",
+    "Short": "int16",
+    "Char": "int8",
+    "Byte": "uint8",
+    "Bool": "bool",
+    "ComplexDouble": "complex128",
+    "ComplexFloat": "complex64",
+    "QInt8": "qint8",
+    "QUInt8": "quint8",
+    "QInt32": "qint32",
+    "QUInt4x2": "quint4x2",
+    "QUInt2x4": "quint2x4",
+    "Untyped": "uint8",
+    "_Untyped": "uint8",
+}
+
+
+def element_name(storage_type: Any) -> str:
+    name = storage_type.name if type(storage_type) is Global else ""
+    short = name.rpartition(".")[2].removesuffix("Storage")
+    if not name.startswith("torch.") or short not in STORAGE_TYPES:
+        raise UnsupportedError(
+            f"it has a storage of the unknown type {printable(name)!r}. Upgrade warmstart."
+        )
+    return STORAGE_TYPES[short]
+
+
+def element_of(storage_type: Any) -> DType:
+    name = element_name(storage_type)
+    return BY_NAME[QUANTIZED_DTYPES.get(name, name)]
+
+
+def storage(
+    base: Any, dtype: DType, count: int, device: Any, swapped: bool = False, start: int = 0
+) -> Tensor:
+    """Stand for a storage as a flat tensor, which is also what it is when a file holds one bare."""
+    flat = checked_view(base, dtype, (count,), None, start)
+    flat.traits, flat.encoding = Traits("torch", str(device)), SWAPPED * swapped
+    return flat
+
+
+def view(flat: Any, offset: Any, shape: Any, strides: Any, dtype: DType | None = None) -> Tensor:
+    if type(flat) is not Tensor or flat.strides:
+        raise FormatError("its pickle builds a tensor on something that is not a storage.")
+    if any(stride < 0 for stride in strides):
+        raise FormatError("its pickle has a tensor with a negative stride.")
+    tensor = checked_view(flat, dtype or flat.dtype, shape, strides, offset)
+    tensor.base, tensor.traits = flat.base, flat.traits
+    tensor.offset += flat.offset
+    tensor.encoding = flat.encoding if tensor.dtype.word_bytes > 1 else 0
+    return tensor
+
+
+def _sizes(value: Any) -> Any:
+    return value.args[0] if type(value) is Opaque and value.type_name == "torch.Size" else value
+
+
+def _arguments(rebuilder: Rebuilder, call: Call) -> list[Any]:
+    return [_sizes(rebuilder.value(arg)) for arg in call.args]
+
+
+def _trainable(tensor: Any, requires_grad: Any, parameter: bool = False) -> Any:
+    if type(tensor) is not Tensor or not (requires_grad or parameter):
+        return tensor
+    return replace(
+        tensor, traits=replace(tensor.traits, requires_grad=bool(requires_grad), parameter=parameter)
+    )
+
+
+def _tensor(typed: bool) -> Rule:
+    def rule(rebuilder: Rebuilder, call: Call) -> Any:
+        flat, offset, shape, strides, *rest = _arguments(rebuilder, call)
+        dtype = None
+        if typed:
+            named = rest.pop(2)
+            if named.type_name != "torch.dtype" or named.args[0] not in BY_NAME:
+                raise UnsupportedError(f"it has a tensor of the unknown dtype {named!r}. Upgrade warmstart.")
+            dtype = BY_NAME[named.args[0]]
+        tensor = view(flat, offset, shape, strides, dtype)
+        flags = rest[2] if len(rest) > 2 and rest[2] else {}
+        if flags.get("conj") and tensor.dtype.is_complex:
+            tensor.encoding |= CONJUGATED
+        if flags.get("neg"):
+            if not (tensor.dtype.is_complex or tensor.dtype.is_floating):
+                raise UnsupportedError("it has a lazily negated integer tensor. Save it with resolve_neg().")
+            tensor.encoding |= NEGATED
+        return _trainable(tensor, rest and rest[0])
+
+    return rule
+
+
+def _parameter(rebuilder: Rebuilder, call: Call) -> Any:
+    data, requires_grad, *_ = _arguments(rebuilder, call)
+    return _trainable(data, requires_grad, parameter=True)
+
+
+def _variable(parameter: bool) -> Rule:
+    """Before 0.4, a Variable or Parameter was an object with its tensor in its arguments or its state."""
+
+    def rule(rebuilder: Rebuilder, call: Call) -> Any:
+        state, args = rebuilder.value(call.state), _arguments(rebuilder, call)
+        if type(state) is dict:
+            state = (state.get("data", state.get("_data")), state.get("requires_grad", parameter), None)
+        state = state if type(state) is tuple else ()
+        data = next((part for part in (*state[:1], *args[:1]) if type(part) is Tensor), None)
+        flags = [part for part in (*state, *args[1:]) if type(part) is bool]
+        return _trainable(data, flags[0] if flags else parameter, parameter)
+
+    return rule
+
+
+def _subclass(rebuilder: Rebuilder, call: Call) -> Any:
+    """A tensor with attributes, or of a subclass, wraps the call that rebuilds the plain one."""
+    inner = Call(call.args[0], call.args[2])
+    name = rebuilder.callee(inner)
+    if name in RULES and not name.startswith("torch._tensor."):
+        return RULES[name](rebuilder, inner)
+    wrapper = rebuilder.callee(Call(call.args[1], ()))
+    return rebuilder.opaque(Call(call.callee, (), call.args[3]), wrapper, call.args[2][1:])
+
+
+def _sparse(rebuilder: Rebuilder, call: Call) -> Any:
+    layout, parts = _arguments(rebuilder, call)
+    state = {"layout": layout.args[0]}
+    if layout.args[0] == "sparse_coo":
+        indices, data, shape, *coalesced = parts
+        state.update(indices=indices, values=data, coalesced=bool(coalesced and coalesced[0]))
+    else:
+        compressed, plain, data, shape = parts
+        state.update(compressed_indices=compressed, plain_indices=plain, values=data)
+    return Opaque(SPARSE, state={**state, "shape": checked_shape(_sizes(shape), 0), "requires_grad": False})
+
+
+def _quantized(rebuilder: Rebuilder, call: Call) -> Any:
+    flat, offset, shape, strides, (_, *numbers), *_ = _arguments(rebuilder, call)
+    name = element_name(call.args[0].key[1])
+    if name in ("quint4x2", "quint2x4"):
+        per_byte = 2 if name == "quint4x2" else 4
+        raw = view(flat, 0, (-(-math.prod(checked_shape(shape, 1)) // per_byte),), (1,))
+    else:
+        raw = view(flat, offset, shape, strides)
+    keys = ("scale", "zero_point") if len(numbers) == 2 else ("scales", "zero_points", "axis")
+    return Opaque(
+        QUANTIZED, state={"dtype": name, "shape": tuple(shape), "int_repr": raw, **dict(zip(keys, numbers))}
+    )
+
+
+def _from_other_device(rebuilder: Rebuilder, call: Call) -> Any:
+    data, dtype, device, requires_grad = _arguments(rebuilder, call)
+    if data.dtype.name != dtype.args[0]:  # NumPy stood in with a wider type
+        return None
+    return _trainable(replace(data, traits=Traits("torch", str(device))), requires_grad)
+
+
+def _bare_storage(rebuilder: Rebuilder, call: Call) -> Any:
+    """Outside torch.save, a storage pickles itself as the bytes of a whole legacy file."""
+    from warmstart.formats.torch import legacy
+    from warmstart.model.source import BytesSource
+
+    if (key := ("storage", id(call.args[0]))) not in rebuilder.shared:
+        inner = BytesSource(rebuilder.name, standard.raw_bytes(call.args[0]))
+        rebuilder.shared[key] = legacy.read_stream(inner, {}).tree
+    flat = rebuilder.shared[key]
+    return replace(flat) if type(flat) is Tensor else None
+
+
+def _first_argument(rebuilder: Rebuilder, call: Call) -> Any:
+    return rebuilder.value(call.args[0])
+
+
+def _constant(type_name: str) -> Rule:
+    def rule(rebuilder: Rebuilder, call: Call) -> Any:
+        return Opaque(type_name, (":".join(map(str, _arguments(rebuilder, call))).removeprefix("torch."),))
+
+    return rule
+
+
+RULES: dict[str, Rule] = {
+    **standard.RULES,
+    "torch._utils._rebuild_tensor": _tensor(typed=False),
+    "torch._utils._rebuild_tensor_v2": _tensor(typed=False),
+    "torch._utils._rebuild_tensor_v3": _tensor(typed=True),
+    "torch._utils._rebuild_parameter": _parameter,
+    "torch._utils._rebuild_parameter_with_state": _parameter,
+    "torch._utils._rebuild_sparse_tensor": _sparse,
+    "torch._utils._rebuild_qtensor": _quantized,
+    "torch._utils._rebuild_device_tensor_from_numpy": _from_other_device,
+    "torch._utils._rebuild_device_tensor_from_cpu_tensor": _from_other_device,
+    "torch._tensor._rebuild_from_type": _subclass,
+    "torch._tensor._rebuild_from_type_v2": _subclass,
+    "torch.nn.parameter.Parameter": _variable(parameter=True),
+    "torch.autograd.variable.Variable": _variable(parameter=False),
+    "torch.storage._load_from_bytes": _bare_storage,
+    "torch.serialization._get_layout": _constant("torch.layout"),
+    "torch.device": _constant("torch.device"),
+    "torch.torch_version.TorchVersion": _constant("torch.TorchVersion"),
+    "torch.Size": lambda rebuilder, call: Opaque("torch.Size", (tuple(_first_argument(rebuilder, call)),)),
+    "torch.jit._pickle.restore_type_tag": _first_argument,
+    **{
+        f"torch.jit._pickle.build_{kind}list": _first_argument for kind in ("int", "tensor", "double", "bool")
+    },
+}

@@ -1,0 +1,127 @@
+"""A zip archive's members as extents, which the engine can read in parallel and check by their CRCs."""
+
+from __future__ import annotations
+
+import bisect
+import struct
+import threading
+import zipfile
+from typing import Any
+
+from zlib_ng import zlib_ng
+
+from warmstart.errors import CorruptError, LimitError, UnsupportedError, printable
+from warmstart.files.stream import SourceFile
+from warmstart.model.index import DataFile, Deferred, Extent
+from warmstart.model.limits import KIB, MAX_HEADER_BYTES, MIB
+from warmstart.model.source import Source
+
+_LOCAL_HEADER = struct.Struct("<4s22xHH")
+_BEST_DEFLATE_RATIO = 1032
+
+
+class Archive:
+    def __init__(self, source: Source) -> None:
+        self.source, self._file = source, DataFile(source)
+        try:
+            with zipfile.ZipFile(SourceFile(source)) as listing:
+                self.infos = {
+                    info.filename: info for info in listing.infolist() if not info.filename.endswith("/")
+                }
+        except zipfile.BadZipFile as error:
+            raise CorruptError(
+                f"the zip's directory is missing or damaged ({printable(error)}). The file is probably cut short; "
+                "fetch it again."
+            ) from None
+        # Members that overlap could each claim the whole file, and together any amount of memory.
+        if sum(info.compress_size for info in self.infos.values()) > source.size_bytes:
+            raise CorruptError("the zip's members add up to more than the file. Fetch it again.")
+        # torch.serialization.set_crc32_options(False) leaves zeros.
+        self.checksummed = any(info.CRC for info in self.infos.values())
+        self.deflated = any(info.compress_type for info in self.infos.values())
+        self._members: dict[str, Deferred] = {}
+
+    def member(self, name: str) -> Deferred:
+        if name not in self._members:
+            if name not in self.infos:
+                raise CorruptError(f"the zip has no member {printable(name)!r}. Fetch the file again.")
+            info = self.infos[name]
+            if info.flag_bits & 1 or info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+                raise UnsupportedError(
+                    f"the zip member {printable(name)!r} is encrypted, or compressed by another method than "
+                    "deflate. Unzip it and zip it again."
+                )
+            if info.file_size > info.compress_size * (_BEST_DEFLATE_RATIO if info.compress_type else 1):
+                raise CorruptError(
+                    f"the zip member {printable(name)!r} declares more bytes than it can hold."
+                )
+            self._members[name] = Deferred(info.file_size, lambda: self._locate(info))
+        return self._members[name]
+
+    def _locate(self, info: zipfile.ZipInfo) -> Extent:
+        source = self.source
+        magic, name_bytes, extra_bytes = _LOCAL_HEADER.unpack(
+            source.read(info.header_offset, _LOCAL_HEADER.size)
+        )
+        start = info.header_offset + _LOCAL_HEADER.size + name_bytes + extra_bytes
+        if magic != b"PK\x03\x04" or start + info.compress_size > source.size_bytes:
+            raise CorruptError(
+                f"{source.name}: the zip member {printable(info.filename)!r} is damaged. Fetch it again."
+            )
+        crc = info.CRC if self.checksummed else None
+        if info.compress_type:
+            return Extent(DataFile(_Inflated(source, info, start)), 0, info.file_size, crc)
+        return Extent(self._file, start, info.file_size, crc)
+
+    def read(self, name: str) -> bytearray:
+        """Return a whole member that is part of the index, checked."""
+        member = self.member(name)
+        if member.nbytes > max(MAX_HEADER_BYTES, 2 * self.infos[name].compress_size):
+            raise LimitError(
+                f"its member {printable(name)!r} unpacks past the limit of {MAX_HEADER_BYTES} bytes."
+            )
+        extent = member.extent()
+        data = extent.file.source.read(extent.offset_bytes, extent.nbytes)
+        if extent.crc32 not in (None, zlib_ng.crc32(data)):
+            raise CorruptError(f"its member {printable(name)!r} does not match its CRC. Use another copy.")
+        return data
+
+    def contents(self) -> list[Any]:
+        return [self.member(name).extent for name in self.infos]
+
+
+class _Inflated(Source):
+    """A deflated member. Going backwards restarts from the nearest of a few remembered points."""
+
+    sequential = True
+
+    def __init__(self, outer: Source, info: zipfile.ZipInfo, start_bytes: int) -> None:
+        self.name, self.size_bytes = f"{outer.name} (member {printable(info.filename)})", info.file_size
+        self._outer, self._start, self._stop = outer, start_bytes, start_bytes + info.compress_size
+        self._lock = threading.Lock()
+        self._points: list[tuple[int, int, Any]] = []  # bytes given out, bytes taken in, and the decompressor
+
+    def read_into(self, offset_bytes: int, buffer: memoryview) -> None:
+        with self._lock:
+            nearest = bisect.bisect_right(self._points, offset_bytes, key=lambda point: point[0])
+            at, taken, inflater = self._points[nearest - 1] if nearest else (0, self._start, None)
+            inflater = inflater.copy() if inflater else zlib_ng.decompressobj(-15)
+            stop = offset_bytes + len(buffer)
+            while at < stop:
+                packed = self._outer.read(taken, min(256 * KIB, self._stop - taken))
+                try:
+                    data = inflater.decompress(
+                        packed, min(MIB, (offset_bytes if at < offset_bytes else stop) - at)
+                    )
+                except zlib_ng.error:
+                    data, packed = b"", bytearray()
+                if not data and (not packed or inflater.eof):
+                    raise CorruptError(f"{self.name} does not unpack: it is damaged. Use another copy.")
+                taken += len(packed) - len(inflater.unconsumed_tail)
+                if at >= offset_bytes:
+                    buffer[at - offset_bytes : at - offset_bytes + len(data)] = data
+                at += len(data)
+            if MIB <= at < self.size_bytes:
+                self._points = sorted([*self._points[-3:], (at, taken, inflater)], key=lambda point: point[0])
+            elif at == self.size_bytes:
+                self._points = []

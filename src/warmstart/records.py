@@ -1,0 +1,117 @@
+"""The raw records inside torch's 2016 tar format, on any descriptor, file object, pipe or socket.
+
+All integers are 8 bytes, little-endian. A read takes exactly one record from the stream, and nothing after it.
+"""
+
+from __future__ import annotations
+
+import os
+import stat
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from warmstart.devices import registry, staging
+from warmstart.engine.gather import Gatherer
+from warmstart.errors import CorruptError, LimitError, UnsupportedError
+from warmstart.files import descriptors
+from warmstart.files.stream import name_of
+from warmstart.formats.torch import records
+from warmstart.formats.torch.records import TensorMetadata
+from warmstart.model.device import Device
+from warmstart.model.dtype import dtype_named
+from warmstart.model.storage import Storage, host_memory
+from warmstart.model.tensor import Tensor
+from warmstart.state.capture import capture
+
+__all__ = ["TensorMetadata", "read_storage", "read_tensor_metadata", "write_storage", "write_tensor_metadata"]
+
+
+def write_storage(stream: Any, storage: Any, dtype: object = None) -> None:
+    """Write the element count, then the elements, of a Storage or of an array on any device.
+
+    A Storage is untyped, so `dtype` says what its elements are; the default is bytes.
+    """
+    tensor = capture(storage).tree
+    if type(tensor) is not Tensor:
+        raise UnsupportedError(
+            f"a storage record holds a Storage or a dense array, not {type(storage).__name__}."
+        )
+    element = tensor.dtype if dtype is None else dtype_named(dtype)
+    if tensor.nbytes % element.itemsize:
+        raise ValueError(f"{tensor.nbytes} bytes are not a whole number of {element} elements")
+    descriptors.write_stream(stream, memoryview(struct.pack("<q", tensor.nbytes // element.itemsize)))
+    for chunk in Gatherer().chunks(tensor):
+        descriptors.write_stream(stream, chunk)
+
+
+def read_storage(stream: Any, dtype: object = "uint8", *, device: Device | str = "cpu") -> Storage:
+    """Return the next storage record's elements, all of them, or raise. `.view(dtype)` gives them a type."""
+    nbytes = records.decode_count(_read(stream, 8)) * dtype_named(dtype).itemsize
+    if (left := _bytes_left(stream)) is not None and nbytes > left:
+        raise _cut_short(stream, left, nbytes)
+    try:
+        storage = Storage(nbytes, device)  # host pages cost nothing until the stream fills them
+    except (MemoryError, OverflowError, ValueError):
+        raise LimitError(
+            f"{name_of(stream)}: a storage record declares {nbytes} bytes, which do not fit."
+        ) from None
+    with staging.borrowed(registry.staging_allocator(storage.device)) as buffer:
+        for start in range(0, nbytes, staging.BLOCK_BYTES):
+            count = min(staging.BLOCK_BYTES, nbytes - start)
+            direct = storage.address is not None
+            block = host_memory(storage, start, count) if direct else host_memory(buffer, 0, count)
+            if (got := descriptors.read_stream(stream, block)) < count:
+                raise _cut_short(stream, start + got, nbytes)
+            if not direct:
+                registry.transfer(buffer, 0, storage, start, count)
+    return storage
+
+
+def write_tensor_metadata(
+    stream: Any, shape: Any, strides: Sequence[int] | None = None, offset: int = 0
+) -> None:
+    """Write a tensor record: dimensions, sizes, strides and storage offset, all counted in elements.
+
+    In place of the three, pass a torch tensor or a TensorMetadata.
+    """
+    if isinstance(shape, TensorMetadata):
+        shape, strides, offset = shape
+    elif hasattr(shape, "storage_offset"):
+        shape, strides, offset = shape.shape, shape.stride(), shape.storage_offset()
+    elif strides is None:
+        strides = [int(np.prod(shape[axis + 1 :], dtype=np.int64)) for axis in range(len(shape))]
+    assert strides is not None
+    descriptors.write_stream(stream, memoryview(records.encode_tensor(shape, strides, offset)))
+
+
+def read_tensor_metadata(stream: Any) -> TensorMetadata:
+    """Return the next tensor record."""
+    return records.decode_tensor(lambda nbytes: _read(stream, nbytes))
+
+
+def _read(stream: Any, nbytes: int) -> bytearray:
+    data = bytearray(nbytes)
+    if (got := descriptors.read_stream(stream, memoryview(data))) < nbytes:
+        raise _cut_short(stream, got, nbytes)
+    return data
+
+
+def _bytes_left(stream: Any) -> int | None:
+    if isinstance(stream, int):
+        status = os.fstat(stream)
+        return status.st_size - os.lseek(stream, 0, os.SEEK_CUR) if stat.S_ISREG(status.st_mode) else None
+    if type(stream).__module__ != "_io" or not stream.seekable():  # seeking may mean unpacking the rest
+        return None
+    here, end = stream.tell(), stream.seek(0, os.SEEK_END)
+    stream.seek(here)
+    return int(end - here)
+
+
+def _cut_short(stream: Any, got: int, wanted: int) -> CorruptError:
+    name = f"descriptor {stream}" if isinstance(stream, int) else name_of(stream)
+    return CorruptError(
+        f"{name} ends after {got} of the {wanted} bytes that a record needs. Its writer stopped early."
+    )
