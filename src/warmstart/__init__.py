@@ -1,0 +1,97 @@
+"""Fast, crash-safe, checksummed checkpoints for PyTorch, JAX and NumPy."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING
+
+from warmstart.errors import CorruptError, Error, FormatError, LimitError, MismatchError, UnsupportedError
+
+if TYPE_CHECKING:
+    from warmstart import keep
+    from warmstart.api.converting import convert
+    from warmstart.api.copying import copy
+    from warmstart.api.loading import Checkpoint, load, open
+    from warmstart.api.restoring import restore
+    from warmstart.api.saving import save, save_async
+    from warmstart.devices.registry import register_copy, register_device
+    from warmstart.engine.background import Pending
+    from warmstart.kernels.inductor import CompiledKernels
+    from warmstart.kernels.opencl import KernelCache
+    from warmstart.model.device import Allocator, Device
+    from warmstart.model.storage import Storage
+    from warmstart.model.tree import Opaque
+    from warmstart.run.run import Run
+    from warmstart.state.classes import register_type
+    from warmstart.state.rng import RandomState
+
+__version__ = "0.1.0"
+
+# Each name is imported at its first use, so that a program pays only for what it calls.
+_HOMES = {
+    "Allocator": "model.device",
+    "Checkpoint": "api.loading",
+    "CompiledKernels": "kernels.inductor",
+    "KernelCache": "kernels.opencl",
+    "Run": "run.run",
+    "copy": "api.copying",
+    "Device": "model.device",
+    "Opaque": "model.tree",
+    "Pending": "engine.background",
+    "RandomState": "state.rng",
+    "Storage": "model.storage",
+    "convert": "api.converting",
+    "load": "api.loading",
+    "open": "api.loading",
+    "register_copy": "devices.registry",
+    "register_device": "devices.registry",
+    "register_type": "state.classes",
+    "restore": "api.restoring",
+    "save": "api.saving",
+    "save_async": "api.saving",
+}
+_MODULES = ("dcp", "keep", "libtorch", "lightning", "records", "testing", "transformers")
+
+__all__ = [
+    "Allocator",
+    "Checkpoint",
+    "CompiledKernels",
+    "CorruptError",
+    "Device",
+    "Error",
+    "FormatError",
+    "KernelCache",
+    "LimitError",
+    "MismatchError",
+    "Opaque",
+    "Pending",
+    "RandomState",
+    "Run",
+    "Storage",
+    "UnsupportedError",
+    "convert",
+    "copy",
+    "keep",
+    "load",
+    "open",
+    "register_copy",
+    "register_device",
+    "register_type",
+    "restore",
+    "save",
+    "save_async",
+]
+
+
+def __getattr__(name: str) -> object:
+    if name in _MODULES:
+        return importlib.import_module(f"{__name__}.{name}")
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    importlib.import_module(f"{__name__}.devices")
+    value = globals()[name] = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

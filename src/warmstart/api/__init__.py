@@ -1,0 +1,1 @@
+"""The public functions, which join live states to files through the engine."""

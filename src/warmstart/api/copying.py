@@ -1,0 +1,143 @@
+"""copy."""
+
+from __future__ import annotations
+
+import logging
+import traceback
+from collections.abc import Callable, Hashable
+from concurrent.futures import Future
+from typing import Any
+
+import numpy as np
+
+from warmstart.devices import registry, streams
+from warmstart.engine.gather import Gatherer
+from warmstart.engine.mirror import on_host
+from warmstart.errors import MismatchError, UnsupportedError, listing, printable
+from warmstart.model.elements import copy_elements
+from warmstart.model.storage import Storage, host_storage
+from warmstart.model.tensor import Tensor, dense, distinct, is_contiguous, is_dense, span, strides_of
+from warmstart.state import arrays
+from warmstart.state.capture import Captured, capture
+
+_log = logging.getLogger("warmstart.copy")
+
+
+def copy(
+    src: Any,
+    dst: Any,
+    *,
+    stream: Hashable = 0,
+    name: str = "",
+    done: Callable[[BaseException | None], object] | None = None,
+) -> Future[None]:
+    """Copy a Storage, a tensor or a tree of them into another, on any devices, in the background.
+
+    Copies on one stream finish in order. `done(error)` runs exactly once, with None on success, before the
+    future resolves. Sizes that differ raise here: then no copy begins and `done` is not called.
+    """
+    label = f"copy {printable(name)!r}" if name else "copy"
+    pairs = _pair_up(
+        *(capture(Storage.wrap(side) if _is_buffer(side) else side) for side in (src, dst)), label
+    )
+    future: Future[None] = Future()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        error, nbytes = None, sum(pair[0].nbytes for pair in pairs)
+        try:
+            for pair in pairs:
+                _copy_tensor(*pair)
+            _log.debug("%s: %d bytes have landed", label, nbytes)
+        except BaseException as failure:
+            error = _labelled(failure, label)
+            _log.debug("%s", error)
+        pair = None  # type: ignore[assignment]
+        pairs.clear()  # the storages may be resized or freed from here on
+        try:
+            if done is not None:
+                done(error)
+        except BaseException:
+            _log.exception("%s: its done callback raised", label)
+        future.set_result(None) if error is None else future.set_exception(error)
+
+    streams.submit(stream, run)
+    return future
+
+
+def _is_buffer(value: object) -> bool:
+    return isinstance(value, (bytes, bytearray, memoryview))
+
+
+def _labelled(error: BaseException, label: str) -> BaseException:
+    traceback.clear_frames(error.__traceback__)
+    if isinstance(error, OSError) and error.strerror:
+        error.strerror = f"{label} failed: {error.strerror}"
+    elif len(error.args) == 1 and isinstance(error.args[0], str):
+        error.args = (f"{label} failed: {error.args[0]}",)
+    elif hasattr(error, "add_note"):
+        error.add_note(f"{label} failed")
+    return error
+
+
+def _pair_up(src: Captured, dst: Captured, label: str) -> list[tuple[Tensor, Tensor]]:
+    problems = [f"{name} is on one side only" for name in sorted(src.tensors.keys() ^ dst.tensors.keys())]
+    pairs = []
+    for name, a in src.tensors.items():
+        if (b := dst.tensors.get(name)) is None:
+            continue
+        if "storage" in (
+            a.traits.framework,
+            b.traits.framework,
+        ):  # untyped, so it takes the other side's type
+            if a.nbytes != b.nbytes:
+                problems.append(
+                    f"{name} has {a.nbytes} bytes in the source and {b.nbytes} in the destination"
+                )
+            untyped, typed = (a, b) if a.traits.framework == "storage" else (b, a)
+            untyped.dtype, untyped.shape = typed.dtype, typed.shape
+        elif (a.dtype, a.shape) != (b.dtype, b.shape):
+            problems.append(
+                f"{name} is {a.dtype} {a.shape} in the source and {b.dtype} {b.shape} in the destination"
+            )
+        pairs.append((a, b))
+    if problems:
+        raise MismatchError(f"{label}: nothing was copied, because {listing(problems, 20)}.")
+    for value, b in dst.live:
+        storage = getattr(value, "storage", value) if type(value) is Tensor else value
+        fixed = (
+            not value.flags.writeable
+            if isinstance(value, np.ndarray)
+            else getattr(storage, "readonly", False)
+        )
+        if (
+            fixed
+            or b.traits.framework == "jax"
+            or type(b.base) is not Storage
+            or distinct(b).nbytes < b.nbytes
+        ):
+            raise UnsupportedError(
+                f"{label}: the destination's {printable(b.name)} cannot be written. Pass a copy of it."
+            )
+    for value, _ in dst.live:
+        if arrays.is_a(type(value), "torch", "Tensor"):
+            from warmstart.state.arrays.torch import note_write
+
+            note_write(value)
+    return pairs
+
+
+def _copy_tensor(src: Tensor, dst: Tensor) -> None:
+    if not src.nbytes:
+        return
+    if type(src.base) is Storage and src.encoding == dst.encoding:
+        alike = strides_of(src) == strides_of(dst) and is_dense(src)
+        if alike or (is_contiguous(src) and is_contiguous(dst)):
+            registry.transfer(src.base, span(src)[0], dst.base, span(dst)[0], src.nbytes)
+            return
+    if type(src.base) is not Storage or src.base.address is None:
+        values = dense(host_storage(src.nbytes), src.dtype, src.shape)
+        Gatherer().fill([(src, 0, src.nbytes, 0)], values.base)
+        src = values
+    with on_host(dst) as mirror:
+        copy_elements(src, mirror)

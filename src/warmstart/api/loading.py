@@ -1,0 +1,203 @@
+"""load and open."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from types import MappingProxyType
+from typing import Any
+
+import numpy as np
+from msgspec.structs import replace
+
+from warmstart.devices import registry
+from warmstart.engine.meter import Meter, Progress
+from warmstart.engine.reader import Reader
+from warmstart.errors import LimitError, MismatchError, listing, printable, warn
+from warmstart.files.locate import Location
+from warmstart.formats.opening import Opened
+from warmstart.model import overlap, selection
+from warmstart.model.index import Index, Mosaic, part_of
+from warmstart.model.tensor import Placement, Tensor, restrided, row_major, strides_of
+from warmstart.model.tree import tensors_in
+from warmstart.state.allocate import Allocation
+from warmstart.state.build import Builder
+
+
+def load(
+    source: Location,
+    *,
+    framework: str | None = None,
+    device: object = None,
+    select: str | Iterable[str] | None = None,
+    mmap: bool = False,
+    verify: bool = True,
+    progress: Progress | None = None,
+) -> Any:
+    """Return a checkpoint of any format as a new tree in memory of its own. Runs none of the file's code.
+
+    Tensors come back on the CPU in the framework that saved them, or as NumPy if that is missing.
+    `select` keeps the names that match its glob patterns. `mmap` maps a local file copy-on-write.
+    """
+    allocation = Allocation(framework, registry.device_of(device), mmap=mmap, whole_storages=select is None)
+    with Opened(source, lenient=not verify) as index:
+        warn_of_other_ranks(index)
+        tree = index.tree if select is None else selection.select(index.tree, select, index.name)
+        tensors = index.tensors.values() if select is None else tensors_in(tree)
+        return read_tree(index, Reader(index, verify=verify), tree, tensors, allocation, progress, verify)
+
+
+def warn_of_other_ranks(index: Index) -> None:
+    if index.details.get("per_rank_state"):
+        warn(
+            f"{index.name} was saved by {index.details['ranks']} ranks, and some of its state differs between "
+            "them (random state, data position). This process gets rank 0's."
+        )
+
+
+def read_tree(
+    index: Index,
+    reader: Reader,
+    tree: Any,
+    tensors: Iterable[Tensor],
+    allocation: Allocation,
+    progress: Progress | None = None,
+    verify: bool = True,
+) -> Any:
+    try:
+        allocation.add(tensors)
+    except MemoryError:
+        raise LimitError(
+            f"{index.name} does not fit in memory. Load part of it with select, or use mmap."
+        ) from None
+    jobs = allocation.jobs if verify else [job for job in allocation.jobs if job[1] is not None]
+    meter = Meter(progress, sum([src.nbytes for src, _ in jobs]) if progress else 0)
+    reader.read(jobs, meter)
+    meter.finish()
+    return Builder(index.name, allocation.value).build(tree)
+
+
+@dataclass(frozen=True, slots=True)
+class TensorInfo:
+    """What the index says of a tensor. `tied_to` names the first tensor that shares its memory, if any."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    nbytes: int
+    device: str
+    tied_to: str | None = None
+
+
+class Checkpoint:
+    """An open checkpoint. Only its index has been read."""
+
+    def __init__(self, source: Location) -> None:
+        self._opened = Opened(source)
+        self._index: Index = self._opened.index
+        self._reader: Reader | None = Reader(self._index)
+        self.format: str = self._index.format
+        self.metadata: dict[str, str] = self._index.metadata
+        self.checksummed: bool = self._index.checksummed
+        self.classes: list[str] = self._index.classes  # what its pickles name; none is ever imported
+        self.details: dict[str, Any] = self._index.details  # shards, ranks, step, metrics, compressed
+
+    @cached_property
+    def tensors(self) -> Mapping[str, TensorInfo]:
+        ties: dict[Tensor, str] = {}
+        tensors = self._index.tensors
+        names = {tensor: name for name, tensor in tensors.items()}
+        for views in overlap.by_base(tensors.values()):
+            for group in overlap.overlapping(views) if len(views) > 1 else ():
+                ties.update(dict.fromkeys(group[1:], names[group[0]]))
+        return MappingProxyType(
+            {
+                name: TensorInfo(
+                    t.dtype.name, t.traits.packed_shape or t.shape, t.nbytes, t.traits.device, ties.get(t)
+                )
+                for name, t in tensors.items()
+            }
+        )
+
+    @cached_property
+    def values(self) -> Mapping[str, Any]:
+        """Everything that is not a tensor, by dotted name. Objects stay Opaque, so nothing is imported."""
+        return MappingProxyType(selection.plain_leaves(self._index.tree))
+
+    def read(self, name: str, index: Any = None, *, framework: str | None = None) -> Any:
+        """Return one tensor, or `tensor[index]` by NumPy's rules. Slices read little more than their bytes."""
+        if name not in self._index.tensors:
+            raise MismatchError(
+                f"{self._index.name} has no tensor {printable(name)!r}. It has {listing(self._index.tensors)}."
+            )
+        tensor, rest = self._index.tensors[name], None
+        if index is not None:
+            tensor, rest = _narrowed(tensor, index)
+        allocation = Allocation(framework)
+        if rest is None:
+            return read_tree(self._index, self._live_reader(), tensor, [tensor], allocation)
+        plain = replace(tensor, traits=replace(tensor.traits, big_endian=False))
+        whole = read_tree(self._index, self._live_reader(), plain, [plain], Allocation("numpy"))
+        return allocation.adopt(np.asarray(whole[rest]), plain)
+
+    def verify(self, progress: Progress | None = None) -> None:
+        """Read all the data, and raise CorruptError if any is damaged.
+
+        Where `checksummed` is false, this shows only that the file is whole and readable.
+        """
+        self._live_reader()
+        Reader(self._index).verify(Meter(progress))
+
+    def _live_reader(self) -> Reader:
+        if self._reader is None:
+            raise ValueError(f"{self._index.name} has been closed")
+        return self._reader
+
+    def close(self) -> None:
+        self._reader = None
+        self._opened.close()
+
+    def __enter__(self) -> Checkpoint:
+        return self
+
+    def __exit__(self, *details: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<Checkpoint {self._index.name}: {self.format}, {len(self._index.tensors)} tensors>"
+
+
+def open(source: Location) -> Checkpoint:
+    """Read a checkpoint's index alone, to list its tensors, read some of them, or verify it."""
+    return Checkpoint(source)
+
+
+def _narrowed(tensor: Tensor, index: Any) -> tuple[Tensor, Any]:
+    """Return the part of a tensor that an index needs, and what is left of the index to apply to that."""
+    parts = index if isinstance(index, tuple) else (index,)
+    if not all(
+        part is ... or (isinstance(part, (slice, int, np.integer)) and not isinstance(part, bool))
+        for part in parts
+    ):
+        return tensor, index
+    np.broadcast_to(np.uint8(0), tensor.shape)[parts]  # for NumPy's own errors
+    at = next((at for at, part in enumerate(parts) if part is ...), len(parts))
+    given = [part for part in parts if part is not ...]
+    parts = (*given[:at], *[slice(None)] * (len(tensor.shape) - len(given)), *given[at:])
+    picks = [range(size)[part] for size, part in zip(tensor.shape, parts)]
+    spans = [pick if isinstance(pick, range) else range(pick, pick + 1) for pick in picks]
+    if type(tensor.base) is Mosaic:
+        starts = [min(span[0], span[-1]) if span else 0 for span in spans]
+        sizes = [abs(span[-1] - span[0]) + 1 if span else 0 for span in spans]
+        rest = tuple(slice(None, None, pick.step) if isinstance(pick, range) else 0 for pick in picks)
+        return part_of(tensor, starts, sizes), rest
+    strides = strides_of(tensor)
+    kept = [(len(pick), step * pick.step) for pick, step in zip(picks, strides) if isinstance(pick, range)]
+    offset = tensor.offset + sum(map(operator.mul, (span.start for span in spans), strides)) * all(spans)
+    view = restrided(tensor, tuple(size for size, _ in kept), tuple(step for _, step in kept), offset)
+    if view.strides and min(view.strides) < 0:
+        view.placement = Placement(row_major(view.shape, view.dtype.itemsize))
+    else:
+        view.placement = None
+    return view, None

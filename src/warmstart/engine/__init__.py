@@ -1,0 +1,1 @@
+"""Moves all bytes between memory and files, whatever the format and the device."""

@@ -1,0 +1,52 @@
+"""Checks a zip member's one CRC from pieces that were read in any order."""
+
+from __future__ import annotations
+
+import threading
+
+from zlib_ng.zlib_ng import crc32 as crc32
+from zlib_ng.zlib_ng import crc32_combine
+
+from warmstart.model.dtype import UINT8
+from warmstart.model.index import DamagedRange, Extent
+from warmstart.model.tensor import Tensor, dense
+
+
+class CrcLedger:
+    def __init__(self) -> None:
+        self._pieces: dict[Extent, list[tuple[int, int, int]]] = {}
+        self._sound: set[Extent] = set()
+        self._lock = threading.Lock()
+
+    def add(self, extent: Extent, offset_bytes: int, nbytes: int, crc: int) -> None:
+        if extent not in self._sound:
+            with self._lock:
+                self._pieces.setdefault(extent, []).append((offset_bytes - extent.offset_bytes, nbytes, crc))
+
+    def gaps(self) -> list[Tensor]:
+        """Drop the pieces that overlap others, and return the ranges that are then missing."""
+        missing = []
+        with self._lock:
+            for extent, pieces in self._pieces.items():
+                chain, reach = [], 0
+                for piece in [*sorted(pieces), (extent.nbytes, 0, 0)]:
+                    if piece[0] > reach:
+                        missing.append(dense(extent, UINT8, (piece[0] - reach,), reach))
+                    if piece[0] >= reach:
+                        chain.append(piece)
+                        reach = piece[0] + piece[1]
+                pieces[:] = chain[:-1]
+        return missing
+
+    def check(self) -> None:
+        with self._lock:
+            read, self._pieces = self._pieces, {}
+        for extent, pieces in read.items():
+            total = 0
+            for _, nbytes, crc in sorted(pieces):
+                total = crc32_combine(total, crc, nbytes)
+            if total != extent.crc32:
+                raise DamagedRange(
+                    extent.file.source, extent.offset_bytes, extent.offset_bytes + extent.nbytes
+                )
+            self._sound.add(extent)

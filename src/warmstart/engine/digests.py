@@ -1,0 +1,35 @@
+"""Names tensors by their contents, to tell which are equal across steps or ranks."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import xxhash
+
+from warmstart.devices import staging
+from warmstart.engine.gather import Gatherer
+from warmstart.model.storage import Storage, host_memory
+from warmstart.model.tensor import Tensor, is_contiguous
+
+
+def digest_each(entries: Mapping[str, Tensor], gatherer: Gatherer) -> dict[str, str]:
+    found = dict.fromkeys(entries, "")
+
+    def digest(name: str) -> None:
+        tensor = entries[name]
+        hasher, base = xxhash.xxh3_128(f"{tensor.dtype} {tensor.shape}".encode()), tensor.base
+        if (
+            type(base) is Storage
+            and base.address is not None
+            and not tensor.encoding
+            and is_contiguous(tensor)
+        ):
+            hasher.update(host_memory(base, tensor.offset, tensor.nbytes) if tensor.nbytes else b"")
+        else:
+            for chunk in gatherer.chunks(tensor):
+                hasher.update(chunk)
+        found[name] = hasher.hexdigest()
+
+    largest_first = sorted(entries, key=lambda name: -entries[name].nbytes)
+    staging.run_tasks(digest, largest_first, min(staging.cores(), staging.THREADS))
+    return found

@@ -1,0 +1,161 @@
+"""One save by many ranks: each writes its own shards, and rank 0 commits the index when all are durable."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+import xxhash
+from msgspec.structs import replace
+
+from warmstart.engine import folder
+from warmstart.engine.digests import digest_each
+from warmstart.engine.gather import Gatherer
+from warmstart.engine.meter import Meter
+from warmstart.engine.saving import Content, Request
+from warmstart.engine.shards import Group, ShardWriter
+from warmstart.engine.team import Team
+from warmstart.engine.team_plan import Assignment, Part, Report, TeamPlan, plan_team
+from warmstart.files import locate
+from warmstart.formats.native import codec
+from warmstart.formats.native.file import SMALLEST_BLOCK_BYTES, Manifest
+from warmstart.formats.native.folder import OWN, piece_name
+from warmstart.formats.native.folder_index import Shard
+from warmstart.model import dtype as dtypes
+from warmstart.model.index import Mosaic
+from warmstart.model.tensor import NO_TRAITS
+from warmstart.model.tree import tensors_in
+
+_SHARD_BYTES = 4 << 30
+
+
+class _Written(msgspec.Struct, array_like=True):
+    shards: dict[str, Shard]
+    weight_map: dict[str, str]
+    nbytes: int
+    tree: bytes | None
+
+
+def store_together(team: Team, make_content: Callable[[], Content], request: Request) -> None:
+    with contextlib.ExitStack() as held:
+        save = _Save(team.rank, request, held)
+        assignment = team.exchange(lambda: save.report(make_content()), save.plan)
+        team.exchange(lambda: save.write(msgspec.convert(assignment, Assignment)), save.commit)
+    save.meter.finish()
+
+
+class _Save:
+    """One rank's side of a save. `plan` and `commit` run on rank 0 alone."""
+
+    _content: Content
+    _plan: TeamPlan
+    _write: folder.FolderWrite
+
+    def __init__(self, rank: int, request: Request, held: contextlib.ExitStack) -> None:
+        self._rank, self._request, self._held = rank, request, held
+        self._place = locate.folder_of(request.target)
+        self.meter = Meter(request.progress)
+
+    def report(self, content: Content) -> Report:
+        self._content = content
+        tensors = {tensor.name: tensor for tensor in tensors_in(content.tree)}
+        for tensor in tensors.values():  # cuda:0 here is cuda:1 there, which is no difference in state
+            if ":" in tensor.traits.device:
+                tensor.traits = replace(tensor.traits, device=tensor.traits.device.partition(":")[0])
+        entries = content.layout.entries
+        whole = {name: tensor for name, tensor in entries.items() if type(tensor.base) is not Mosaic}
+        parts = {}
+        for name, tensor in entries.items():
+            if name not in whole:
+                mosaic = tensor.base
+                if len(mosaic.boxes) > 1:  # all of it is here, as with a JAX array over local devices
+                    whole[name] = tensor
+                else:
+                    box, nbytes = (mosaic.boxes[0], mosaic.values(0).nbytes) if mosaic.boxes else (None, 0)
+                    parts[name] = Part(tensor.dtype.name, tensor.shape, box, nbytes)
+        digests = digest_each(whole, Gatherer())
+        tree_digest = xxhash.xxh3_128_hexdigest(codec.encode(content.tree, content.layout.notes, NO_TRAITS))
+        sized = {name: (digest, whole[name].nbytes) for name, digest in digests.items()}
+        return Report(tree_digest, codec.usual_traits(tensors), sized, parts)
+
+    def plan(self, reports: list[Any]) -> list[Assignment]:
+        self._write = self._held.enter_context(folder.writing(self._place))
+        self._plan = plan_team(msgspec.convert(reports, list[Report]), self._write.suffix)
+        return self._plan.assignments
+
+    def write(self, assignment: Assignment) -> _Written:
+        content, request = self._content, self._request
+        entries, notes = content.layout.entries, content.layout.notes
+        for tensor in tensors_in(content.tree):
+            note = notes.get(tensor.name, {})
+            if (tiling := assignment.tilings.get(note.get("entry", tensor.name))) is not None:
+                notes[tensor.name] = {
+                    **note,
+                    "dtype": dtypes.to_json(tensor.dtype),
+                    "shape": tensor.shape,
+                    "tiling": tiling,
+                }
+        content.traits = assignment.traits
+        tree = content.encoded_tree()
+        shared = set(assignment.shared)
+        mine = {name: tensor for name, tensor in entries.items() if name in shared}
+        mine.update({piece_name(name): entries[name].base.values(0) for name in assignment.pieces})
+        own = {name + OWN: entries[name] for name in assignment.own}
+        self.meter.total_bytes = sum(tensor.nbytes for tensor in (*mine.values(), *own.values()))
+        # Small checksum blocks, because another layout will want parts of these pieces.
+        block_bytes = SMALLEST_BLOCK_BYTES if assignment.pieces else 0
+        writer = ShardWriter(
+            self._place, Gatherer(), self.meter, request.compress, request.linking, block_bytes
+        )
+        frozen = {*content.frozen, *map(piece_name, content.frozen)}
+        groups = [Group(own, Manifest(tree, content.traits))] * assignment.own_tree
+        groups += writer.group(mine, request.shard_bytes or _SHARD_BYTES, frozen)
+        named = writer.name_for_rank(groups, self._rank, assignment.suffix)
+        shards = writer.write(named, self._rank)
+        weight_map = {
+            entry: name for name, group in named.items() for entry in group.entries if entry in shared
+        }
+        wanted = not self._rank or assignment.adds_names
+        return _Written(shards, weight_map, self.meter.total_bytes, bytes(tree) if wanted else None)
+
+    def commit(self, reports: list[Any]) -> list[None]:
+        written = msgspec.convert(reports, list[_Written])
+        trees = [each.tree for each in written if each.tree is not None]
+        tree = trees[0]
+        if len(trees) > 1:
+            union = msgspec.json.decode(tree)
+            for other in trees[1:]:
+                _merge(union, msgspec.json.decode(other))
+            tree = msgspec.json.encode(union)
+        manifest = replace(
+            self._request.about,
+            tree=msgspec.Raw(tree),
+            traits=self._content.traits,
+            metadata=self._request.metadata,
+            shards={name: shard for each in written for name, shard in each.shards.items()},
+            ranks=len(written),
+            own_trees=[rank for rank, assignment in enumerate(self._plan.assignments) if assignment.own_tree],
+            tilings=self._plan.tilings,
+        )
+        weight_map = {entry: name for each in written for entry, name in each.weight_map.items()}
+        self._write.commit(manifest, weight_map, sum(each.nbytes for each in written))
+        return [None] * len(written)
+
+
+def _merge(into: Any, other: Any) -> None:
+    """Add to one encoded tree the keys that only the other has."""
+    if type(into) is dict and type(other) is dict:
+        for key, value in other.items():
+            if key in into:
+                _merge(into[key], value)
+            else:
+                into[key] = value
+    elif (
+        type(into) is list
+        and type(other) is list
+        and into[0] == other[0]
+        and into[0] in ("OrderedDict", "optimizer")
+    ):
+        _merge(into[1], other[1])

@@ -1,0 +1,101 @@
+"""Writes a folder checkpoint. New shards get new names, and the index, written last, is the commit."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping
+
+from warmstart.errors import CorruptError, Error
+from warmstart.files.place import Place
+from warmstart.formats.native import folder_index
+from warmstart.formats.native.folder_index import INDEX_NAME, SHARD_NAME, FolderManifest
+from warmstart.model.tensor import Tensor
+
+_SINGLE_FILE = "model.safetensors"  # transformers prefers it to an index, so it must not outlive one
+
+
+def pack(entries: Mapping[str, Tensor], shard_bytes: int) -> list[dict[str, Tensor]]:
+    """Fill shards in order. An entry is never split, so one larger than the limit has a shard to itself."""
+    shards: list[dict[str, Tensor]] = []
+    room = -1
+    for name, tensor in entries.items():
+        if tensor.nbytes > room:
+            shards.append({})
+            room = shard_bytes
+        shards[-1][name] = tensor
+        room -= tensor.nbytes
+    return shards
+
+
+class FolderWrite:
+    """One save into a folder. `suffix` makes shard names that nothing there has."""
+
+    def __init__(self, folder: Place) -> None:
+        self._folder = folder
+        self._old = self._live_files()
+        if self._old is not None:
+            self._remove(name for name in self._shards_present() if name not in self._old)
+        folder.clear_drafts()
+        names = {*self._shards_present(), *(self._old or ())}
+        taken = {match[2] or "" for name in names if (match := SHARD_NAME.fullmatch(name))}
+        self.suffix = next(
+            suffix for suffix in ("", *(f"-g{n + 2}" for n in range(len(taken)))) if suffix not in taken
+        )
+
+    def _shards_present(self) -> list[str]:
+        return [name for name in self._folder.entries() if SHARD_NAME.fullmatch(name)]
+
+    def _live_files(self) -> list[str] | None:
+        """Name the committed shards, or give None if no sound index says which they are."""
+        try:
+            return folder_index.read(self._folder.child(INDEX_NAME)).files
+        except (FileNotFoundError, Error):
+            return None
+
+    def _remove(self, names: Iterable[str]) -> None:
+        for name in names:
+            with contextlib.suppress(OSError):  # litter does no harm, and the next save tries again
+                self._folder.child(name).remove()
+
+    def commit(self, manifest: FolderManifest, weight_map: dict[str, str], total_bytes: int) -> None:
+        present = self._folder.entries()
+        for name, shard in manifest.shards.items():
+            if name not in present:
+                raise CorruptError(
+                    f"{self._folder.name}: rank {shard.rank} wrote {name}, but it is not there, so nothing was "
+                    "committed. Every rank must write to one shared folder or bucket."
+                )
+            shard.nbytes = present[name].size_bytes
+        self._folder.child(INDEX_NAME).write(folder_index.encode(manifest, weight_map, total_bytes))
+        if _SINGLE_FILE in present:
+            self._folder.child(_SINGLE_FILE).remove()
+            self._folder.flush_folder()
+        old = [name for name in self._old or () if name.endswith(".safetensors")]
+        self._remove(
+            name for name in (*filter(SHARD_NAME.fullmatch, present), *old) if name not in manifest.shards
+        )
+
+    def discard(self) -> None:
+        """Remove this save's shards, unless the failure came after the index had begun to name them."""
+        with contextlib.suppress(OSError):
+            live = self._live_files() or ()
+            for name in self._shards_present():
+                match = SHARD_NAME.fullmatch(name)
+                if match and (match[2] or "") == self.suffix and name not in live:
+                    self._remove([name])
+
+
+@contextlib.contextmanager
+def writing(folder: Place) -> Iterator[FolderWrite]:
+    """Hold a folder for one save, and leave no trace of it if it fails."""
+    existed = folder.is_folder()
+    folder.make_folder()
+    with folder.locked():
+        write = FolderWrite(folder)
+        try:
+            yield write
+        except BaseException:
+            write.discard()
+            if not existed:
+                folder.remove_folder()
+            raise

@@ -1,0 +1,26 @@
+"""Writes strided tensors on devices, which copy only runs of bytes."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from warmstart.devices import registry
+from warmstart.model.storage import host_storage
+from warmstart.model.tensor import Tensor, distinct, is_dense, span
+
+
+@contextlib.contextmanager
+def on_host(dst: Tensor) -> Iterator[Tensor]:
+    """Give a host view to fill in dst's place, and send it to the device afterwards."""
+    if dst.base.address is not None:
+        yield dst
+        return
+    start, stop = span(dst)
+    mirror = host_storage(stop - start)
+    if not is_dense(distinct(dst)):  # its gaps are someone else's bytes
+        registry.transfer(dst.base, start, mirror, 0, mirror.nbytes)
+    yield replace(dst, base=mirror, offset=dst.offset - start)
+    registry.transfer(mirror, 0, dst.base, start, mirror.nbytes)

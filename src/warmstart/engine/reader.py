@@ -1,0 +1,194 @@
+"""Carries out reads: from files, through their checksums, into memory on any device."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+import xxhash
+from msgspec.structs import replace
+
+from warmstart.devices import registry, staging
+from warmstart.engine.crc import CrcLedger, crc32
+from warmstart.engine.meter import Meter
+from warmstart.engine.mirror import on_host
+from warmstart.engine.read_plan import Job, Read, is_flat, pieces_of, plan_reads
+from warmstart.errors import CorruptError, listing
+from warmstart.model.dtype import UINT8
+from warmstart.model.elements import copy_elements
+from warmstart.model.index import DamagedRange, Deferred, Extent, Index, Mosaic
+from warmstart.model.limits import KIB
+from warmstart.model.memory import copy_bytes, memory_at
+from warmstart.model.storage import Storage, host_memory
+from warmstart.model.tensor import Tensor, dense, span
+
+_CACHE_BYTES = 512 * KIB  # what is still in the processor's cache when it is hashed
+_MOST_SCATTERED = 64
+
+
+class Reader:
+    """Reads from one checkpoint. Several threads may call `fetch` at once; `settle` ends the checks."""
+
+    def __init__(self, index: Index, *, verify: bool = True) -> None:
+        self._index, self._verify = index, verify
+        self._ledger = CrcLedger()
+
+    @property
+    def is_sequential(self) -> bool:
+        return self._index.sequential
+
+    def read(self, jobs: Sequence[Job], meter: Meter | None = None) -> None:
+        """Fill every destination, or raise. Nothing that failed a check is left unreported."""
+        self.fetch(jobs, meter, staging.THREADS)
+        self.settle()
+
+    def verify(self, meter: Meter, part: int = 0, parts: int = 1) -> None:
+        """Read all of the checkpoint's data, or one share of its files, and keep none."""
+        extents: list[Extent] = []
+        staging.run_tasks(lambda find: extents.append(find()), self._index.contents[part::parts])
+        meter.total_bytes = sum(extent.nbytes for extent in extents)
+        self.read([(dense(extent, UINT8, (extent.nbytes,)), None) for extent in extents], meter)
+        meter.finish()
+
+    def settle(self) -> None:
+        """Finish the CRCs, which cover whole members: what was not read of one is read now."""
+        with self._naming_damage():
+            self.fetch([(gap, None) for gap in self._ledger.gaps()], None, staging.THREADS)
+            self._ledger.check()
+
+    def fetch(self, jobs: Sequence[Job], meter: Meter | None = None, threads: int = 1) -> None:
+        meter = meter or Meter()
+        direct: list[Job] = []
+        mirrored: list[tuple[Tensor, Tensor]] = []
+        pinned = None
+        for job in jobs:
+            src, dst = job
+            if type(src.base) is not Mosaic and (dst is None or dst.base.address is not None):
+                direct.append(job)
+                continue
+            parts = list(pieces_of(src, dst)) if type(src.base) is Mosaic else [job]
+            if dst is None or dst.base.address is not None:
+                direct += parts
+            elif all(to is None or is_flat(part, to) for part, to in parts):
+                direct += parts
+                pinned = registry.staging_allocator(dst.base.device)
+            elif dst.nbytes:
+                mirrored.append((src, dst))
+        if deferred := {src.base for src, _ in direct if type(src.base) is Deferred and not src.base.found}:
+            staging.run_tasks(Deferred.extent, list(deferred), threads)
+
+        def work(reads: list[Read]) -> None:
+            for read in reads:
+                with staging.borrowed(pinned) as buffer:
+                    if not self._read_in_place(read, host_memory(buffer)):
+                        self._read_staged(read, buffer)
+                meter.advance(sum([move[1] for move in read.moves]))
+
+        tasks: list[list[Read]] = []
+        for read in plan_reads(direct, self._verify):
+            if read.file.source.sequential and tasks and tasks[-1][0].file is read.file:
+                tasks[-1].append(read)
+            else:
+                tasks.append([read])
+        with self._naming_damage():
+            staging.run_tasks(work, tasks, threads, between=meter.report)
+        for src, dst in mirrored:
+            with on_host(dst) as mirror:
+                self.fetch([(src, mirror)], meter, threads)
+
+    def _read_staged(self, read: Read, buffer: Storage) -> None:
+        memory, start, source = host_memory(buffer), read.start_bytes, read.file.source
+        shift = source.fetch(start, read.stop_bytes - start, memory) - start
+        if self._verify and (sums := read.file.sums):
+            for low in range(start, read.stop_bytes, sums.block_bytes):
+                high = min(low + sums.block_bytes, read.stop_bytes)
+                digest = xxhash.xxh3_64_intdigest(memory[low + shift : high + shift])
+                if digest != sums.digests[(low - sums.start_bytes) // sums.block_bytes]:
+                    raise DamagedRange(source, low, high)
+        assert buffer.address is not None
+        address = buffer.address + shift
+        for offset, nbytes, storage, at, extent, views in read.moves:
+            if extent.crc32 is not None and self._verify:
+                self._ledger.add(extent, offset, nbytes, crc32(memory_at(address + offset, nbytes)))
+            if views is not None:
+                copy_elements(replace(views[0], base=buffer, offset=offset + shift), views[1])
+            elif storage is None:
+                continue
+            elif nbytes < _CACHE_BYTES and storage.address is not None:
+                copy_bytes(storage.address + at, address + offset, nbytes)
+            else:
+                registry.transfer(buffer, offset + shift, storage, at, nbytes)
+
+    def _read_in_place(self, read: Read, spare: memoryview) -> bool:
+        """From the page cache, bytes can go straight to their tensors and be hashed there: one copy, not two."""
+        source, start = read.file.source, read.start_bytes
+        if len(read.moves) > _MOST_SCATTERED:
+            return False
+        segments: list[tuple[memoryview, Extent | None]] = []
+        reach = start
+        for offset, nbytes, storage, at, extent, _ in read.moves:
+            if storage is None or storage.address is None or offset < reach:
+                return False
+            segments += [
+                (spare[reach - start : offset - start], None),
+                (host_memory(storage, at, nbytes), extent),
+            ]
+            reach = offset + nbytes
+        segments.append((spare[reach - start : read.stop_bytes - start], None))
+        if not source.is_warm(start, read.stop_bytes - start):
+            return False
+        sums = read.file.sums if self._verify else None
+        unit = sums.block_bytes if sums else _CACHE_BYTES
+        for low, parts in _cut(segments, start, unit):
+            source.read_scattered(low, [part for part, _ in parts])
+            hasher, high = xxhash.xxh3_64(), low
+            for part, owner in parts:
+                if sums:
+                    hasher.update(part)
+                elif self._verify and owner is not None and owner.crc32 is not None:
+                    self._ledger.add(owner, high, len(part), crc32(part))
+                high += len(part)
+            if sums and hasher.intdigest() != sums.digests[(low - sums.start_bytes) // unit]:
+                raise DamagedRange(source, low, high)
+        return True
+
+    @contextlib.contextmanager
+    def _naming_damage(self) -> Iterator[None]:
+        try:
+            yield
+        except DamagedRange as damage:
+            names = [name for name, tensor in self._index.tensors.items() if _touches(tensor, damage)]
+            where = f" They hold {listing(names, 20)}." if names else ""
+            raise CorruptError(
+                f"{damage}, so the file is damaged.{where} Use another copy or an earlier checkpoint."
+            ) from None
+
+
+def _cut(
+    segments: list[tuple[memoryview, Extent | None]], start: int, unit: int
+) -> Iterator[tuple[int, list[tuple[memoryview, Extent | None]]]]:
+    """Regroup consecutive segments into runs of unit bytes, each with its offset."""
+    parts, room = [], unit
+    for segment, owner in segments:
+        while segment:
+            part, segment = segment[:room], segment[room:]
+            parts.append((part, owner))
+            room -= len(part)
+            if not room:
+                yield start, parts
+                start, parts, room = start + unit, [], unit
+    if parts:
+        yield start, parts
+
+
+def _touches(tensor: Tensor, damage: DamagedRange) -> bool:
+    if type(tensor.base) is Mosaic:
+        return any(_touches(piece, damage) for piece in tensor.base.seen.values())
+    extent = tensor.base.found if type(tensor.base) is Deferred else tensor.base
+    if extent is None or extent.file.source is not damage.source:
+        return False
+    start, stop = span(tensor)
+    return bool(
+        max(extent.offset_bytes + start, damage.start_bytes)
+        < min(extent.offset_bytes + stop, damage.stop_bytes)
+    )

@@ -1,0 +1,101 @@
+"""Stores a tree, whose tensors may be live, a snapshot or in another file, as one file or as a folder."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+
+from warmstart.engine import folder, shards
+from warmstart.engine.gather import Gatherer
+from warmstart.engine.meter import Meter, Progress
+from warmstart.engine.writer import write_file
+from warmstart.errors import FormatError, UnsupportedError, printable
+from warmstart.files import locate
+from warmstart.formats.native import codec
+from warmstart.formats.native import file as native
+from warmstart.formats.native.folder_index import FolderManifest
+from warmstart.formats.native.layout import Layout, plan_layout
+from warmstart.model.index import Mosaic, check_tiling
+from warmstart.model.tensor import Tensor, Traits
+
+
+@dataclass(slots=True)
+class Content:
+    """What is saved. The entries may be swapped for copies; the tree only names them."""
+
+    tree: Any
+    layout: Layout
+    traits: Traits
+    frozen: frozenset[str] = frozenset()  # entries that training is not expected to change
+
+    @classmethod
+    def of(cls, tree: Any, tensors: Mapping[str, Tensor]) -> Content:
+        return cls(tree, plan_layout(tensors), codec.usual_traits(tensors))
+
+    def encoded_tree(self) -> msgspec.Raw:
+        return codec.encode(self.tree, self.layout.notes, self.traits)
+
+
+@dataclass(slots=True)
+class Request:
+    """Where and how it is saved."""
+
+    target: Any
+    metadata: dict[str, str] = field(default_factory=dict)
+    compress: bool = False
+    shard_bytes: int | None = None
+    progress: Progress | None = None
+    about: FolderManifest = field(default_factory=FolderManifest)  # a run's step, metrics and time
+    linking: shards.Linking | None = None
+
+    def __post_init__(self) -> None:
+        self.metadata = native.checked_metadata(self.metadata)
+        if self.shard_bytes is not None:
+            locate.folder_of(self.target)
+            if not isinstance(self.shard_bytes, int) or self.shard_bytes <= 0:
+                raise ValueError(f"shard_bytes is a positive number of bytes, not {self.shard_bytes!r}")
+        locate.place_of(self.target)
+
+
+def check_whole(content: Content) -> None:
+    """Refuse to pass one process's part of a sharded tensor off as all of it."""
+    for name, tensor in content.layout.entries.items():
+        if type(tensor.base) is Mosaic and tensor.base.origin is None:
+            try:
+                check_tiling(name, tensor.shape, tensor.base.boxes)
+            except FormatError:
+                raise UnsupportedError(
+                    f"{printable(name)!r} is sharded, and this process holds only part of it. For a DTensor, pass "
+                    "group=torch.distributed.group.WORLD on every rank. Nothing was written."
+                ) from None
+
+
+def store(content: Content, request: Request, gatherer: Gatherer | None = None) -> None:
+    entries, gatherer = content.layout.entries, gatherer or Gatherer()
+    total_bytes = sum([tensor.nbytes for tensor in entries.values()])
+    meter, tree = Meter(request.progress, total_bytes), content.encoded_tree()
+    if request.shard_bytes is None:
+        plan = native.plan_file(entries, native.Manifest(tree, content.traits), request.metadata)
+        write_file(plan, request.target, gatherer, meter, compress=request.compress)
+    else:
+        place = locate.folder_of(request.target)
+        with folder.writing(place) as write:
+            writer = shards.ShardWriter(place, gatherer, meter, request.compress, request.linking)
+            groups = writer.group(entries, request.shard_bytes, content.frozen)
+            names = [
+                f"model-{at + 1:05}-of-{len(groups):05}{write.suffix}.safetensors"
+                for at in range(len(groups))
+            ]
+            written = writer.write(dict(zip(names, groups)))
+            manifest = msgspec.structs.replace(
+                request.about, tree=tree, traits=content.traits, metadata=request.metadata, shards=written
+            )
+            write.commit(
+                manifest,
+                {entry: name for name, group in zip(names, groups) for entry in group.entries},
+                total_bytes,
+            )
+    meter.finish()

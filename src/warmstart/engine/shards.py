@@ -1,0 +1,127 @@
+"""Groups entries into shards and writes them, linking those that an earlier step already holds."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+
+from warmstart.engine.digests import digest_each
+from warmstart.engine.folder import pack
+from warmstart.engine.gather import Gatherer
+from warmstart.engine.meter import Meter
+from warmstart.engine.reader import Reader
+from warmstart.engine.writer import write_file
+from warmstart.errors import Error, warn
+from warmstart.files.place import Place
+from warmstart.formats.native import compressed, folder_index
+from warmstart.formats.native import file as native
+from warmstart.formats.native.folder import open_shard
+from warmstart.formats.native.folder_index import INDEX_NAME, Shard
+from warmstart.model.index import Index
+from warmstart.model.tensor import Tensor
+
+
+@dataclass(frozen=True, slots=True)
+class Linking:
+    previous: Place | None  # the step to compare with
+    rank: int = 0
+
+
+@dataclass(slots=True)
+class Group:
+    entries: dict[str, Tensor]
+    manifest: native.Manifest = field(default_factory=native.Manifest)
+    twin: tuple[Place, str] | None = None  # an earlier shard with the same content, and its checksum
+
+
+@dataclass(slots=True)
+class ShardWriter:
+    folder: Place
+    gatherer: Gatherer
+    meter: Meter
+    compress: bool
+    linking: Linking | None
+    block_bytes: int = 0
+
+    def group(self, entries: Mapping[str, Tensor], shard_bytes: int, frozen: Collection[str]) -> list[Group]:
+        """Keep the earlier shards that are unchanged, then put what is still apart from what moves."""
+        if self.linking is None:
+            return [Group(part) for part in pack(entries, shard_bytes)]
+        digests, rest = digest_each(entries, self.gatherer), dict(entries)
+        groups, before = [], dict[str, str]()
+        for place, checksum, old, linkable in self._earlier(self.linking):
+            before.update(old)
+            if (
+                linkable
+                and old
+                and all(name in rest and digests[name] == digest for name, digest in old.items())
+            ):
+                groups.append(Group({name: rest.pop(name) for name in old}, twin=(place, checksum)))
+        still = {
+            name for name in rest if (before[name] == digests[name] if name in before else name in frozen)
+        }
+        for pile in (True, False):
+            groups += map(
+                Group, pack({name: rest[name] for name in rest if (name in still) == pile}, shard_bytes)
+            )
+        for group in groups:
+            group.manifest.digests = {name: digests[name] for name in group.entries}
+        return groups
+
+    def _earlier(self, linking: Linking) -> list[tuple[Place, str, dict[str, str], bool]]:
+        found = []
+        if linking.previous is not None:
+            with contextlib.suppress(Error, OSError):  # whatever cannot be read is written anew
+                manifest = folder_index.read(linking.previous.child(INDEX_NAME)).manifest
+                for name, shard in manifest.shards.items() if manifest else ():
+                    if shard.rank == linking.rank:
+                        place = linking.previous.child(name)
+                        with contextlib.suppress(Error, OSError), contextlib.closing(place.open()) as source:
+                            same_form = (source.read(0, 8) == compressed.MAGIC) == self.compress
+                            found.append(
+                                (
+                                    place,
+                                    shard.checksum,
+                                    open_shard(source, shard.checksum).manifest.digests,
+                                    same_form,
+                                )
+                            )
+        return found
+
+    @staticmethod
+    def name_for_rank(groups: list[Group], rank: int, suffix: str) -> dict[str, Group]:
+        return {f"rank-{rank:05}-{at + 1:05}{suffix}.safetensors": group for at, group in enumerate(groups)}
+
+    def write(self, groups: Mapping[str, Group], rank: int = 0) -> dict[str, Shard]:
+        """Return once every shard is durable under its name."""
+        written = {}
+        for name, group in groups.items():
+            place = self.folder.child(name)
+            if group.twin is not None and _is_sound(*group.twin) and group.twin[0].link_to(place):
+                written[name] = Shard(group.twin[1], rank, linked=True)
+                self.meter.advance(sum(tensor.nbytes for tensor in group.entries.values()))
+            else:
+                plan = native.plan_file(group.entries, group.manifest, {}, self.block_bytes)
+                written[name] = Shard(
+                    write_file(plan, place, self.gatherer, self.meter, compress=self.compress), rank
+                )
+        if any(shard.linked for shard in written.values()):
+            self.folder.flush_folder()
+        return written
+
+
+def _is_sound(place: Place, checksum: str) -> bool:
+    """Read a shard through. Its size and times would miss decay, and a link would spread that to every step."""
+    try:
+        with contextlib.closing(place.open()) as source:
+            opened = open_shard(source, checksum)
+            Reader(Index(source.name, "", None, opened.entries, contents=[lambda: opened.data])).verify(
+                Meter()
+            )
+    except (Error, OSError) as error:
+        warn(
+            f"an earlier step's shard is written anew and not linked, because it no longer reads back: {error}"
+        )
+        return False
+    return True

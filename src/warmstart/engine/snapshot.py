@@ -1,0 +1,89 @@
+"""Copies a state's entries into host memory that is reused from one background save to the next."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Collection, Iterator
+
+from msgspec.structs import replace
+
+from warmstart.devices import registry, staging
+from warmstart.engine.gather import Gatherer, Part
+from warmstart.model.device import Allocator
+from warmstart.model.index import Mosaic
+from warmstart.model.limits import round_up
+from warmstart.model.storage import Storage, host_storage
+from warmstart.model.tensor import Tensor, dense
+
+_spare: dict[Allocator | None, Storage] = {}
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_spare.clear)
+
+
+def release() -> None:
+    """Give the kept memory back to the system."""
+    _spare.clear()
+
+
+class Snapshot:
+    """Swaps each entry for a place in one buffer. The places are filled by `copy`, at once or in two goes."""
+
+    def __init__(self, entries: dict[str, Tensor]) -> None:
+        self._copies: dict[str, list[tuple[Tensor, Tensor]]] = {name: [] for name in entries}
+        self._nbytes = 0
+        for name, tensor in entries.items():
+            if type(tensor.base) is Mosaic:
+                mosaic = tensor.base
+                pieces = [self._place(name, mosaic.values(at)) for at in range(len(mosaic.boxes))]
+                entries[name] = replace(tensor, base=Mosaic(mosaic.nbytes, mosaic.boxes, pieces.__getitem__))
+            else:
+                entries[name] = self._place(name, tensor)
+        pairs = [pair for copies in self._copies.values() for pair in copies]
+        device = next((src.base.device for src, _ in pairs if src.base.address is None), None)
+        self._pinned = device and registry.staging_allocator(device)
+        buffer = _spare.pop(self._pinned, None)
+        _spare.clear()
+        if buffer is None or not self._nbytes <= buffer.nbytes <= 2 * self._nbytes + staging.BLOCK_BYTES:
+            del buffer
+            size = round_up(
+                self._nbytes + self._nbytes // 64, staging.BLOCK_BYTES // 2
+            )  # room for a little growth
+            buffer = (
+                Storage(size, allocator=self._pinned) if self._pinned else host_storage(size, scratch=True)
+            )
+        self._buffer = buffer
+        for _, dst in pairs:
+            dst.base = buffer
+
+    def _place(self, name: str, src: Tensor) -> Tensor:
+        dst = replace(dense(None, src.dtype, src.shape, self._nbytes), traits=src.traits, name=src.name)
+        self._nbytes += round_up(src.nbytes, 64)
+        self._copies[name].append((src, dst))
+        return dst
+
+    def copy(self, *, skip: Collection[str] = (), threads: int | None = None) -> None:
+        """Copy the entries that have not been copied, and let go of their live memory."""
+        tasks: list[list[Part]] = [[]]
+        room = staging.BLOCK_BYTES
+        for name in [name for name in self._copies if name not in skip]:
+            for src, dst in self._copies.pop(name):
+                for start in range(0, src.nbytes, staging.BLOCK_BYTES):
+                    stop = min(start + staging.BLOCK_BYTES, src.nbytes)
+                    if room <= 0:
+                        tasks.append([])
+                        room = staging.BLOCK_BYTES
+                    tasks[-1].append((src, start, stop, dst.offset + start))
+                    room -= stop - start
+        gatherer = Gatherer()
+        threads = threads or min(staging.cores(), staging.THREADS)
+        staging.run_tasks(lambda parts: gatherer.fill(parts, self._buffer), tasks, threads)
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Keep the buffer for the next save, once this one is done with it."""
+        try:
+            yield
+        finally:
+            _spare[self._pinned] = self._buffer

@@ -1,0 +1,102 @@
+"""Writes one planned file: blocks are gathered, hashed and written by a few threads, then committed."""
+
+from __future__ import annotations
+
+import bisect
+from collections.abc import Callable
+
+import xxhash
+
+from warmstart.devices import registry, staging
+from warmstart.engine.gather import Gatherer
+from warmstart.engine.meter import Meter
+from warmstart.errors import CorruptError
+from warmstart.files import locate
+from warmstart.files.turns import Turns
+from warmstart.formats.native.file import FilePlan
+from warmstart.model.source import Sink
+from warmstart.model.storage import Storage, host_memory
+
+
+def write_file(
+    plan: FilePlan, target: object, gatherer: Gatherer, meter: Meter, *, compress: bool = False
+) -> str:
+    """Return the file's checksum once it is on stable storage. On failure the target is as it was."""
+    sink = locate.sink_for(target, len(plan.header) + plan.data_bytes, exact=not compress)
+    if compress:
+        from warmstart.formats.native.compressed import Compressor
+
+        sink = Compressor(sink, plan)
+    with sink:
+        # A compressor borrows a second buffer for each block, as does a read from another file.
+        threads = staging.THREADS // 2 if compress or gatherer.reader else staging.THREADS
+        if gatherer.reader and gatherer.reader.is_sequential:
+            threads = 1
+        write = _write_in_order if sink.ordered else _write_header_last
+        checksum = write(plan, sink, _Blocks(plan, gatherer, meter, threads))
+        if gatherer.reader:
+            gatherer.reader.settle()
+    return checksum
+
+
+def _write_header_last(plan: FilePlan, sink: Sink, blocks: _Blocks) -> str:
+    checksum = plan.seal(blocks.each(sink.write_at, sink.cancel))
+    sink.write_at(0, memoryview(plan.header))
+    return checksum
+
+
+def _write_in_order(plan: FilePlan, sink: Sink, blocks: _Blocks) -> str:
+    """The header holds the checksums and must go first, so hash everything and then write it."""
+    promised = blocks.each(None, None) if plan.block_bytes else []
+    checksum = plan.seal(promised)
+    sink.write_at(0, memoryview(plan.header))
+    turns = Turns(len(plan.header))
+
+    def write(offset_bytes: int, data: memoryview) -> None:
+        with turns.take(offset_bytes, len(data)):
+            sink.write_at(offset_bytes, data)
+
+    if blocks.each(write, turns.cancel) != promised:
+        raise CorruptError(
+            f"{sink.name}: the state changed while it was being written, so this save is not valid. "
+            "Pause whatever writes to it, or use save_async."
+        )
+    return checksum
+
+
+class _Blocks:
+    def __init__(self, plan: FilePlan, gatherer: Gatherer, meter: Meter, threads: int) -> None:
+        self._plan, self._gatherer, self._meter, self._threads = plan, gatherer, meter, threads
+        bases = (tensor.base for tensor in plan.tensors)
+        device = next((base.device for base in bases if type(base) is Storage and base.address is None), None)
+        self._pinned = device and registry.staging_allocator(device)
+
+    def each(
+        self, write: Callable[[int, memoryview], None] | None, cancel: Callable[[], None] | None
+    ) -> list[int]:
+        """Pass each block to write, with its offset in the file, and return the checksums."""
+        plan, unit = self._plan, self._plan.block_bytes
+        offsets, tensors = plan.offsets, plan.tensors
+        digests = [0] * -(-plan.data_bytes // unit) if unit else []
+
+        def work(start: int) -> None:
+            stop = min(start + staging.BLOCK_BYTES, plan.data_bytes)
+            first, last = bisect.bisect_right(offsets, start) - 1, bisect.bisect_left(offsets, stop) - 1
+            parts = [
+                (tensors[at], 0, tensors[at].nbytes, offsets[at] - start) for at in range(first, last + 1)
+            ]
+            for at in {first, last}:
+                low, high = max(start, offsets[at]), min(stop, offsets[at + 1])
+                parts[at - first] = (tensors[at], low - offsets[at], high - offsets[at], low - start)
+            with staging.borrowed(self._pinned) as buffer:
+                self._gatherer.fill(parts, buffer)
+                data = host_memory(buffer, 0, stop - start)
+                for low in range(0, len(data), unit) if unit else ():
+                    digests[(start + low) // unit] = xxhash.xxh3_64_intdigest(data[low : low + unit])
+                if write is not None:
+                    write(len(plan.header) + start, data)
+                    self._meter.advance(len(data))
+
+        starts = range(0, plan.data_bytes, staging.BLOCK_BYTES)
+        staging.run_tasks(work, starts, self._threads, between=self._meter.report, cancel=cancel)
+        return digests

@@ -1,0 +1,94 @@
+"""Optimizers and modules in the archives that C++ `torch::save` and `torch::load` use."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from warmstart.api.restoring import restore_from
+from warmstart.engine.gather import Gatherer
+from warmstart.errors import UnsupportedError, listing, printable
+from warmstart.files.locate import Location, sink_for
+from warmstart.formats.opening import Opened
+from warmstart.formats.torch import libtorch, script_writer
+from warmstart.formats.zip_writer import write_zip
+from warmstart.model.dtype import to_numpy
+from warmstart.model.tensor import Tensor
+from warmstart.model.tree import MAPPINGS, key_text, tensors_in
+from warmstart.state import stateful
+from warmstart.state.arrays.numpy import view_of
+from warmstart.state.capture import capture
+
+__all__ = ["restore", "save"]
+
+
+def save(obj: Any, target: Location, *, kind: str | None = None) -> None:
+    """Write an archive that `torch::load` reads into the same optimizer or module in C++, durably.
+
+    obj may also be a state_dict of either, of torch or NumPy arrays. An optimizer's then needs `kind`,
+    such as "AdamW".
+    """
+    tree, gatherer = capture(obj).tree, Gatherer()
+    if type(tree) not in MAPPINGS:
+        raise UnsupportedError(
+            f"a LibTorch archive holds an optimizer or a module, not {type(obj).__name__}."
+        )
+
+    def scalar(tensor: Tensor) -> Any:
+        data = b"".join(bytes(chunk) for chunk in gatherer.chunks(tensor))
+        return np.frombuffer(data, to_numpy(tensor.dtype)).item()
+
+    parameters: set[str] = set()
+    if "state" in tree and "param_groups" in tree:
+        kind = kind or getattr(tree, "kind", None)
+        if kind is None:
+            raise UnsupportedError(
+                f"say which optimizer this state is from: pass kind, one of {listing(libtorch.OPTIONS)}."
+            )
+        archive = libtorch.as_archive(kind, tree, scalar, lambda number: view_of(np.array(number)))
+    else:
+        archive = _nested(tree)
+        if stateful.is_module(obj):
+            parameters = {name for name, _ in obj.named_parameters(remove_duplicate=False)}
+    members = script_writer.members(archive, lambda tensor: tensor.name in parameters)
+    with sink_for(target, sum(tensor.nbytes for tensor in tensors_in(tree)), exact=False) as sink:
+        write_zip(sink, members, gatherer.chunks)
+
+
+def _nested(state: dict[Any, Any]) -> dict[str, Any]:
+    """C++ wants a sub-archive for every submodule, also for those with no tensors, which _metadata lists."""
+    root: dict[str, Any] = {}
+
+    def branch(parts: list[str]) -> dict[str, Any]:
+        node = root
+        for part in parts:
+            node = node.setdefault(part, {})
+            if type(node) is not dict:
+                raise UnsupportedError(f"{printable('.'.join(parts))!r} is both a tensor and a submodule.")
+        return node
+
+    for path in getattr(state, "_metadata", None) or ():
+        branch(path.split(".") if path else [])
+    for key, value in state.items():
+        *parents, name = key_text(key).split(".")
+        branch(parents)[name] = _nested(value) if type(value) in MAPPINGS else value
+    return root
+
+
+def restore(obj: Any, source: Location, *, strict: bool = True) -> None:
+    """Fill an optimizer or a module from an archive that `torch::save` wrote. Parameters match by position."""
+    with Opened(source) as index:
+        if stateful.is_optimizer(obj):
+            kind = stateful.optimizer_kind(obj)
+            for group in obj.param_groups:
+                # What the archive cannot say would stay as it is here, and change the steps.
+                libtorch.check_options(kind, {key: group[key] for key in obj.defaults if key in group})
+            known = obj.defaults.keys() | {"params"}
+            groups = index.tree.get("param_groups", ()) if type(index.tree) in MAPPINGS else ()
+            for group in groups:
+                if group.keys() >= libtorch.OPTIONS[kind].keys() and (extra := group.keys() - known):
+                    raise UnsupportedError(
+                        f"{index.name}: Python's {kind} cannot express the option {listing(extra)}."
+                    )
+        restore_from(obj, index, strict=strict)

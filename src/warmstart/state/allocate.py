@@ -1,0 +1,257 @@
+"""Finds memory for a file's tensors, keeping their sharing and strides, and lists the reads that fill it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from msgspec.structs import replace
+
+from warmstart.errors import UnsupportedError, printable
+from warmstart.model import overlap
+from warmstart.model.device import CPU, Device
+from warmstart.model.dtype import DType
+from warmstart.model.index import DataFile, Mosaic, extent_of
+from warmstart.model.limits import round_up
+from warmstart.model.memory import OWN_MAPPING_BYTES
+from warmstart.model.storage import Storage, borrow, host_storage
+from warmstart.model.tensor import (
+    SWAPPED,
+    Tensor,
+    Traits,
+    compact_strides,
+    covering,
+    dense,
+    distinct,
+    normal_strides,
+    span,
+)
+from warmstart.state import arrays
+
+FRAMEWORKS = ("numpy", "torch", "jax")
+_TORCH_DEVICES = ("cuda", "mps", "xpu")
+_ALIGNMENT = 64
+
+
+@dataclass(slots=True)
+class _Block:
+    """One allocation. The views' offsets are relative to it, and their bases are set once it exists."""
+
+    nbytes: int
+    reads: list[tuple[Tensor, Tensor]]
+    views: list[tuple[Tensor, Tensor]]
+    sparse: bool = False
+
+
+class Allocation:
+    """`whole_storages` keeps the offsets of views, as torch.load does, at the price of the bytes around them."""
+
+    def __init__(
+        self,
+        framework: str | None = None,
+        device: Device = CPU,
+        *,
+        mmap: bool = False,
+        whole_storages: bool = False,
+    ) -> None:
+        if framework not in (None, *FRAMEWORKS):
+            raise ValueError(f"framework is one of {', '.join(FRAMEWORKS)}, not {framework!r}")
+        if mmap and device.kind != "cpu":
+            raise ValueError(
+                f"mmap=True gives host memory; it cannot be combined with device={str(device)!r}"
+            )
+        if (
+            framework
+            and device.kind not in ("cpu", "shared")
+            and (framework, device.kind in _TORCH_DEVICES) != ("torch", True)
+        ):
+            raise UnsupportedError(f"{framework} arrays cannot be loaded onto {device}. Leave out framework.")
+        self._framework, self._device, self._mmap, self._whole = framework, device, mmap, whole_storages
+        self._adapters: dict[tuple[Traits, DType], arrays.Adapter] = {}
+        self._mappings: dict[DataFile, Storage | None] = {}
+        self._made: dict[Tensor, Any] = {}
+        self._views: dict[Tensor, Tensor] = {}
+        self._memo: arrays.Memo = {}
+        self.jobs: list[tuple[Tensor, Tensor | None]] = []
+
+    def value(self, tensor: Tensor) -> Any:
+        """Return the array for a tensor. Call it after the reads."""
+        if tensor in self._made:
+            return self._made[tensor]
+        view = self._views[tensor]
+        adapter = self._adapter(tensor)
+        if not view.traits.requires_grad:
+            return adapter.wrap(view, self._memo)
+        # One trainable tensor under two names must be one object, or its gradients would be split.
+        key = (view.base, view.offset, view.dtype, view.shape, view.strides, view.traits)
+        if key not in self._memo:
+            self._memo[key] = adapter.wrap(view, self._memo)
+        return self._memo[key]
+
+    def adopt(self, array: Any, like: Tensor) -> Any:
+        """Return a NumPy array's values in the framework that a tensor would come back in."""
+        view = replace(dense(host_storage(array.nbytes), like.dtype, array.shape), traits=like.traits)
+        view.numpy()[...] = array
+        return self._adapter(view).wrap(view, self._memo)
+
+    def add(self, tensors: Iterable[Tensor]) -> None:
+        blocks: list[_Block] = []
+        placed: dict[object, list[Tensor]] = {}
+        quick = self._device.kind == "cpu" and not self._mmap
+        for views in overlap.by_base(tensors):
+            first = views[0]
+            if quick and len(views) == 1 and self._add_small(first):
+                continue
+            stored = []
+            for view in views:
+                if view.placement is not None:
+                    group = view.placement.group
+                    placed.setdefault(view if group is None else group, []).append(view)
+                elif type(view.base) is Mosaic or not self._adapter(view).can_view(view):
+                    placed.setdefault(
+                        (view.base, view.offset, view.shape, view.strides, view.dtype), []
+                    ).append(view)
+                elif not (self._mmap and self._add_mapped(view)):
+                    stored.append(view)
+            if stored:
+                blocks += map(self._as_stored, [stored] if self._whole else overlap.overlapping(stored))
+        for views in placed.values():
+            blocks += self._as_placed(views)
+        self._allocate(blocks)
+
+    def _adapter(self, tensor: Tensor) -> arrays.Adapter:
+        key = (tensor.traits, tensor.dtype)
+        if (adapter := self._adapters.get(key)) is None:
+            adapter = self._adapters[key] = self._choose(tensor)
+        return adapter
+
+    def _choose(self, tensor: Tensor) -> arrays.Adapter:
+        saved, kind = tensor.traits.framework, self._device.kind
+        if saved == "bytes":
+            return arrays.named("numpy")
+        if kind not in ("cpu", "shared"):
+            adapter = arrays.named(
+                "torch" if kind in _TORCH_DEVICES else "opencl" if kind == "opencl" else "views"
+            )
+            return adapter if adapter.accepts(tensor.dtype) else arrays.named("views")
+        if self._framework is None and saved in ("storage", "view"):
+            return arrays.named("views")
+        name = self._framework or (saved if saved in FRAMEWORKS and arrays.is_installed(saved) else "numpy")
+        return arrays.named(name if arrays.named(name).accepts(tensor.dtype) else "numpy")
+
+    def _add_small(self, tensor: Tensor) -> bool:
+        if (
+            tensor.nbytes >= OWN_MAPPING_BYTES
+            or tensor.strides
+            or tensor.placement
+            or tensor.traits.big_endian
+        ):
+            return False
+        if self._whole and tensor.nbytes != tensor.base.nbytes:
+            return False
+        made = self._adapter(tensor).new(tensor)
+        if made is not None:
+            self._made[tensor] = made[0]
+            self.jobs.append((tensor, made[1]))
+        return made is not None
+
+    def _add_mapped(self, tensor: Tensor) -> bool:
+        extent = extent_of(tensor.base)
+        if extent.file not in self._mappings:
+            self._mappings[extent.file] = extent.file.source.mapped()
+        mapping = self._mappings[extent.file]
+        aligned = not (extent.offset_bytes + tensor.offset) % tensor.dtype.word_bytes
+        if (
+            mapping is None
+            or mapping.address is None
+            or tensor.encoding
+            or self._encoding(tensor)
+            or not aligned
+        ):
+            return False
+        if extent not in self._memo:
+            self._memo[extent] = borrow(mapping, mapping.address + extent.offset_bytes, extent.nbytes)
+        self._views[tensor] = replace(tensor, base=self._memo[extent])
+        self.jobs.append((tensor, None))
+        return True
+
+    def _encoding(self, tensor: Tensor) -> int:
+        return SWAPPED if tensor.traits.big_endian and self._adapter(tensor) is arrays.named("numpy") else 0
+
+    def _as_stored(self, views: list[Tensor]) -> _Block:
+        """Read the bytes under the views as they lie, and view them the same way."""
+        first = views[0]
+        start, stop = overlap.hull(views)
+        encodings = {self._encoding(view) for view in views}
+        if len(views) == 1 and not self._whole and stop - start > first.nbytes == distinct(first).nbytes:
+            return self._separately(views, compact_strides(first))
+        if self._whole and not (first.encoding or SWAPPED in encodings):
+            start, stop = 0, first.base.nbytes
+        elif self._whole:
+            start %= first.dtype.itemsize
+        swap = (
+            encodings == {SWAPPED}
+            and len({(view.dtype, view.offset % view.dtype.itemsize) for view in views}) == 1
+        )
+        dst = covering(replace(first, encoding=first.encoding or SWAPPED * swap), start, stop)
+        src = replace(dst, encoding=first.encoding)
+        widest = max(views, key=lambda view: view.dtype.word_bytes)
+        dst.offset, dst.encoding = (start - widest.offset) % widest.dtype.word_bytes, SWAPPED * swap
+        shift = dst.offset - start
+        placed = [(view, replace(view, offset=view.offset + shift, encoding=dst.encoding)) for view in views]
+        return _Block(stop + shift, [(src, dst)], placed)
+
+    def _separately(self, twins: list[Tensor], strides: tuple[int, ...] | None) -> _Block:
+        """Give identical views one compact copy of their values."""
+        dst = replace(twins[0], offset=0, strides=strides, encoding=self._encoding(twins[0]), placement=None)
+        views = [(twin, replace(dst, traits=twin.traits)) for twin in twins]
+        return _Block(dst.nbytes, [(twins[0], dst)], views)
+
+    def _as_placed(self, group: list[Tensor]) -> list[_Block]:
+        if group[0].placement is None:
+            return [self._separately(group, None)]
+        blocks, views = [], []
+        for tensor in group:
+            assert tensor.placement is not None
+            strides = normal_strides(tensor.shape, tensor.placement.strides, tensor.dtype.itemsize)
+            view = replace(
+                tensor, offset=tensor.placement.offset, strides=strides, encoding=self._encoding(tensor)
+            )
+            view.placement = None
+            if self._adapter(tensor).can_view(view):
+                views.append((tensor, view))
+            else:
+                blocks.append(self._separately([tensor], None))
+        if views:
+            start, stop = overlap.hull([view for _, view in views])
+            widest = max((view for _, view in views), key=lambda view: view.dtype.word_bytes)
+            start -= (start - widest.offset) % widest.dtype.word_bytes
+            reads = {}
+            for tensor, view in views:
+                view.offset -= start
+                reads[tensor.base, tensor.offset, view.offset, view.shape, view.strides, view.dtype] = (
+                    tensor,
+                    replace(view),
+                )
+            gaps = stop - start > max(distinct(view).nbytes for _, view in views)
+            blocks.append(_Block(stop - start, list(reads.values()), views, gaps))
+        return blocks
+
+    def _allocate(self, blocks: list[_Block]) -> None:
+        arena, at = None, 0
+        if self._device.kind == "shared":  # one segment, so that a worker needs one descriptor
+            arena = Storage(sum(round_up(block.nbytes, _ALIGNMENT) for block in blocks), self._device)
+        for block in blocks:
+            if self._device.kind == "cpu" or block.views[0][0].traits.framework == "bytes":
+                storage, offset = host_storage(block.nbytes, sparse=block.sparse), 0
+            elif arena is None:
+                storage, offset = Storage(block.nbytes, self._device), 0
+            else:
+                storage, offset, at = arena, at, at + round_up(block.nbytes, _ALIGNMENT)
+            for _, view in (*block.reads, *block.views):
+                view.base, view.offset = storage, view.offset + offset
+                if span(view)[1] > storage.nbytes and view.nbytes:
+                    raise UnsupportedError(f"{printable(view.name)!r} has a layout that cannot be rebuilt.")
+            self.jobs += block.reads
+            self._views.update(block.views)

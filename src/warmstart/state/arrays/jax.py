@@ -1,0 +1,110 @@
+"""JAX arrays and PRNG keys. They are immutable, so a restore makes new ones with the template's sharding."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from warmstart.errors import UnsupportedError, warn
+from warmstart.model import dtype as dtypes
+from warmstart.model.dtype import DType
+from warmstart.model.index import Mosaic, part_of
+from warmstart.model.storage import host_storage
+from warmstart.model.tensor import Shape, Tensor, Traits, dense
+from warmstart.model.tree import Opaque
+from warmstart.model.values import PRNG_KEY
+from warmstart.state.arrays import Adapter, Filling, Memo
+from warmstart.state.arrays.numpy import view_of
+
+
+def _is_key(value: Any) -> bool:
+    return bool(jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key))
+
+
+def _box(index: Any, shape: Shape) -> tuple[Shape, Shape]:
+    spans = [range(size)[part] for size, part in zip(shape, (*index, *[slice(None)] * len(shape)))]
+    return tuple(span.start for span in spans), tuple(map(len, spans))
+
+
+def decode_key(node: Opaque) -> Any:
+    data = node.state["data"]
+    return jax.random.wrap_key_data(data, impl=node.state["impl"]) if isinstance(data, jax.Array) else node
+
+
+class _Jax(Adapter):
+    def capture(self, value: Any, memo: Memo) -> Tensor | Opaque:
+        if isinstance(value, jax.ShapeDtypeStruct):
+            raise UnsupportedError("is only a shape and a dtype. Save the array itself")
+        if value.is_deleted():
+            raise UnsupportedError(
+                "is a JAX array that has been donated or deleted. Assign the new state first"
+            )
+        if _is_key(value):
+            return Opaque(
+                PRNG_KEY, state={"impl": str(jax.random.key_impl(value)), "data": jax.random.key_data(value)}
+            )
+        if not value.is_fully_addressable and not value.is_fully_replicated:
+            raise UnsupportedError("is spread over several processes. Gather it with process_allgather")
+        traits = Traits("jax", next(iter(value.devices())).platform)
+        shards = {_box(shard.index, value.shape): shard.data for shard in value.addressable_shards}
+        pieces = [view_of(np.asarray(data), traits) for data in shards.values()]
+        if len(pieces) == 1:
+            return pieces[0]
+        whole = dense(
+            Mosaic(value.nbytes, list(shards), pieces.__getitem__), pieces[0].dtype, tuple(value.shape)
+        )
+        whole.traits = traits
+        return whole
+
+    def describe(self, value: Any) -> tuple[DType, Shape]:
+        data = jax.eval_shape(jax.random.key_data, value) if _is_key(value) else value
+        return dtypes.from_numpy(np.dtype(data.dtype)), tuple(data.shape)
+
+    def fill(self, value: Any, src: Tensor, memo: Memo) -> Filling:
+        """Read each distinct shard once, into memory that a CPU device takes without a copy."""
+        sharding = value.sharding if getattr(value, "committed", True) else None
+        indexes = {None: ()} if sharding is None else sharding.addressable_devices_indices_map(value.shape)
+        boxes = {device: _box(index, src.shape) for device, index in indexes.items()}
+        parts = {box: part_of(src, *box) for box in boxes.values()}
+        hosts = {box: dense(host_storage(part.nbytes), part.dtype, part.shape) for box, part in parts.items()}
+
+        def assemble() -> Any:
+            shards, taken = [], set()
+            for device, box in boxes.items():
+                host = hosts[box].numpy()
+                shard = jax.device_put(host.copy() if box in taken else host, device)
+                taken.add(box)
+                shards.append(
+                    jax.random.wrap_key_data(shard, impl=value.dtype._impl) if _is_key(value) else shard
+                )
+            return (
+                shards[0]
+                if sharding is None
+                else jax.make_array_from_single_device_arrays(value.shape, sharding, shards)
+            )
+
+        return [(parts[box], host) for box, host in hosts.items()], assemble
+
+    def accepts(self, dtype: DType) -> bool:
+        kind = dtypes.to_numpy(dtype)
+        if dtype.descr is not None or kind.name != dtype.name:
+            return False
+        if jax.dtypes.canonicalize_dtype(kind) != kind:
+            warn(
+                f"JAX would round {dtype}, so such tensors come back as NumPy arrays. Enable jax_enable_x64."
+            )
+            return False
+        return True
+
+    def wrap(self, view: Tensor, memo: Memo) -> Any:
+        # JAX may adopt the memory, and later overwrite it if the array is donated: no two may share any.
+        host, first = view.numpy(), view.base not in memo
+        memo[view.base] = True
+        return jax.device_put(
+            host if first else host.copy(), None if jax.default_backend() == "cpu" else jax.devices("cpu")[0]
+        )
+
+
+ADAPTER = _Jax()

@@ -1,0 +1,78 @@
+"""NumPy arrays."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from msgspec.structs import replace
+
+from warmstart.errors import UnsupportedError
+from warmstart.model import dtype as dtypes
+from warmstart.model.dtype import DType
+from warmstart.model.memory import address_of
+from warmstart.model.storage import borrow, host_storage
+from warmstart.model.tensor import SWAPPED, Shape, Tensor, Traits, dense, distinct, normal_strides, span
+from warmstart.model.tree import Opaque
+from warmstart.model.values import OBJECT_ARRAY
+from warmstart.state.arrays import Adapter, Filling, Memo, is_a
+
+_LITTLE, _BIG = Traits("numpy"), Traits("numpy", big_endian=True)
+
+
+def view_of(array: Any, traits: Traits = _LITTLE) -> Tensor:
+    """View an array's memory. The storage is exactly the bytes that the array can reach."""
+    kind = array.dtype
+    tensor = Tensor(None, dtypes.from_numpy(kind), array.shape, array.nbytes, traits)
+    if kind.byteorder == ">" and dtypes.is_big_endian(kind):
+        tensor.traits, tensor.encoding = _BIG, SWAPPED
+    flags = array.flags
+    if (flags.c_contiguous and not flags.f_contiguous) or (array.ndim < 2 and flags.c_contiguous):
+        tensor.base = borrow(array, address_of(array), tensor.nbytes)
+        return tensor
+    tensor.strides = normal_strides(array.shape, array.strides, kind.itemsize)
+    start, stop = span(tensor)
+    tensor.base, tensor.offset = borrow(array, array.ctypes.data + start, stop - start), -start
+    return tensor
+
+
+class _NumPy(Adapter):
+    def capture(self, value: Any, memo: Memo) -> Tensor | Opaque:
+        if type(value) is not np.ndarray and is_a(type(value), "numpy.ma", "MaskedArray"):
+            raise UnsupportedError("is a masked array. Save its .data and .mask")
+        if value.dtype.kind in "OT":
+            return Opaque(OBJECT_ARRAY, (value.shape, list(value.flat), value.dtype.kind == "T"))
+        return view_of(value)
+
+    def describe(self, value: Any) -> tuple[DType, Shape] | None:
+        return None if value.dtype.hasobject else (dtypes.from_numpy(value.dtype), value.shape)
+
+    def fill(self, value: Any, src: Tensor, memo: Memo) -> Filling:
+        dst = view_of(value)
+        if not value.flags.writeable or distinct(dst).nbytes < dst.nbytes:
+            dst = replace(dense(host_storage(dst.nbytes), dst.dtype, dst.shape), encoding=dst.encoding)
+            value = dst.numpy()
+        return [(src, dst)], lambda: value
+
+    def wrap(self, view: Tensor, memo: Memo) -> Any:
+        if view.base.device.kind == "shared":
+            from warmstart.state.arrays.shared import shared_array
+
+            return shared_array(view)
+        return view.numpy()
+
+    def new(self, like: Tensor) -> tuple[Any, Tensor] | None:
+        nbytes = like.nbytes
+        padded = np.empty(nbytes + 64, np.uint8)
+        address = address_of(padded)
+        array = np.ndarray(like.shape, dtypes.to_numpy(like.dtype), padded, -address % 64)
+        return array, Tensor(borrow(padded, address + -address % 64, nbytes), like.dtype, like.shape, nbytes)
+
+    def overwrite(self, value: Any, loaded: Any) -> Any:
+        if isinstance(loaded, np.ndarray) and loaded.shape == value.shape and value.flags.writeable:
+            value[...] = loaded
+            return value
+        return loaded
+
+
+ADAPTER = _NumPy()

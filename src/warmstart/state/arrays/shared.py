@@ -1,0 +1,41 @@
+"""NumPy arrays in shared memory."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from warmstart.model.storage import Lease, Storage
+from warmstart.model.tensor import Tensor
+
+
+class SharedArray(np.ndarray[Any, np.dtype[Any]]):
+    """An array that is pickled by reference for as long as it views a shared storage."""
+
+    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
+        if array is self:
+            return self
+        return array[()] if return_scalar else np.asarray(array)  # results are in ordinary memory
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        owner: Any = self
+        while isinstance(owner, np.ndarray):
+            owner = owner.base
+        if not isinstance(owner, Lease) or owner.storage.address is None or not self.size:
+            return np.asarray(self).__reduce_ex__(protocol)
+        return _view, (
+            owner.storage,
+            self.shape,
+            self.dtype,
+            self.ctypes.data - owner.storage.address,
+            self.strides,
+        )
+
+
+def _view(storage: Storage, shape: Any, dtype: Any, offset: int, strides: Any) -> SharedArray:
+    return SharedArray(shape, dtype, storage.numpy(), offset, strides)
+
+
+def shared_array(view: Tensor) -> SharedArray:
+    return view.numpy().view(SharedArray)

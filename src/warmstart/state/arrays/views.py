@@ -1,0 +1,39 @@
+"""Our own storages and their views, which is how a device with no array library takes part in a state."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from msgspec.structs import replace
+
+from warmstart.devices import registry
+from warmstart.errors import UnsupportedError
+from warmstart.model.dtype import UINT8, DType
+from warmstart.model.storage import Lease, Storage
+from warmstart.model.tensor import Shape, Tensor, Traits
+from warmstart.state.arrays import Adapter, Filling, Memo
+
+
+class _Views(Adapter):
+    def capture(self, value: Any, memo: Memo) -> Tensor:
+        whole = isinstance(value, Storage)
+        view: Tensor = value.view() if whole else value
+        registry.fence(view.base)
+        return replace(view, traits=Traits("storage" if whole else "view", str(view.base.device)))
+
+    def describe(self, value: Any) -> tuple[DType, Shape]:
+        return (UINT8, (value.nbytes,)) if isinstance(value, Storage) else (value.dtype, value.shape)
+
+    def fill(self, value: Any, src: Tensor, memo: Memo) -> Filling:
+        dst = self.capture(value, memo)
+        if dst.base.readonly:
+            raise UnsupportedError(f"{dst.base!r} wraps read-only memory, so it cannot be filled.")
+        return [(src, dst)], lambda: value
+
+    def wrap(self, view: Tensor, memo: Memo) -> Any:
+        if view.traits.framework == "storage" and view.nbytes == view.base.nbytes:
+            return view.base
+        return replace(view, lease=Lease(view.base))
+
+
+ADAPTER = _Views()

@@ -1,0 +1,228 @@
+"""Turns a live state into a tree whose tensors view the live memory. Copies no tensor data."""
+
+from __future__ import annotations
+
+import functools
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from warmstart.errors import Error, LimitError, UnsupportedError, printable
+from warmstart.model import values
+from warmstart.model.limits import KIB, MAX_DEPTH
+from warmstart.model.storage import Storage, borrow
+from warmstart.model.tensor import Tensor, Traits
+from warmstart.model.tree import (
+    FACTORIES,
+    MAPPINGS,
+    PLAIN,
+    SEQUENCES,
+    Opaque,
+    OptimizerState,
+    has_tensors,
+    key_text,
+    like,
+    name_tensors,
+)
+from warmstart.state import arrays, classes, stateful
+from warmstart.state.arrays.numpy import view_of
+
+_LONG_BYTES = 64 * KIB  # longer bytes go with the data, not in the header
+_MOST_BRANCHES = 5_000_000
+
+
+@dataclass(slots=True)
+class Captured:
+    tree: Any
+    tensors: dict[str, Tensor]
+    live: list[tuple[Any, Tensor]]  # each array, with its view
+    modules: list[Any]
+    optimizers: list[Any]
+    optimizer_nodes: list[OptimizerState]
+
+
+def capture(state: Any) -> Captured:
+    walk = _Walk()
+    try:
+        tree = walk.node(state, 0)
+    except _Refused as refusal:
+        path = ".".join(map(key_text, reversed(refusal.keys)))
+        place = f"state entry {printable(path)!r}" if refusal.keys else "the state"
+        raise refusal.kind(f"{place} {refusal.reason}. Nothing was written.") from None
+    for finish in walk.last:
+        finish()
+    tensors = name_tensors(tree)
+    if walk.optimizers:
+        from warmstart.state.optimizers import key_by_name
+
+        key_by_name(walk.optimizers, walk.live)
+        tensors = name_tensors(tree)
+    _merge_overlapping_buffers(list(tensors.values()))
+    optimizers, nodes = [pair[0] for pair in walk.optimizers], [pair[1] for pair in walk.optimizers]
+    return Captured(tree, tensors, walk.live, walk.modules, optimizers, nodes)
+
+
+def capture_key(key: Any) -> Any:
+    """Return a dict key as a tree holds it."""
+    return key if type(key) in PLAIN else next(iter(capture({key}).tree))
+
+
+class _Refused(Exception):
+    """Collects the path on its way up, so that the walk need not carry one down."""
+
+    def __init__(self, reason: str, kind: type[Error] = UnsupportedError) -> None:
+        self.reason, self.kind = reason, kind
+        self.keys: list[Any] = []
+
+
+class _Walk:
+    def __init__(self) -> None:
+        self.live: list[tuple[Any, Tensor]] = []
+        self.modules: list[Any] = []
+        self.optimizers: list[tuple[Any, OptimizerState]] = []
+        self.last: list[Callable[[], None]] = []
+        self._memo: arrays.Memo = {}
+        self._open: set[int] = set()
+        self._branches = 0
+
+    def node(self, value: Any, depth: int) -> Any:
+        kind = type(value)
+        if kind in PLAIN:
+            if kind is bytes and len(value) > _LONG_BYTES:
+                return Opaque(values.LONG_BYTES, (view_of(np.frombuffer(value, np.uint8), Traits("bytes")),))
+            return value
+        encoded = None
+        if (adapter := arrays.for_type(kind)) is not None and kind not in classes.ENCODERS:
+            try:
+                encoded = adapter.capture(value, self._memo)
+            except UnsupportedError as error:
+                raise _Refused(
+                    f"cannot be saved: it {error}"
+                    if str(error).startswith("is ")
+                    else f"cannot be saved: {error}"
+                ) from None
+            if type(encoded) is Tensor:
+                self.live.append((value, encoded))
+                return encoded
+        self._branches += 1
+        if id(value) in self._open:
+            raise _Refused("contains itself. A state cannot have a cycle")
+        if depth >= MAX_DEPTH or self._branches > _MOST_BRANCHES:
+            raise _Refused(
+                f"is past the limit of {MAX_DEPTH} levels or {_MOST_BRANCHES} containers", LimitError
+            )
+        self._open.add(id(value))
+        try:
+            if kind in MAPPINGS or kind in SEQUENCES:
+                return self._container(value, depth + 1)
+            if kind is set or kind is frozenset:
+                return kind([self._key(member, depth + 1) for member in value])
+            return self._object(encoded or value, depth)
+        finally:
+            self._open.discard(id(value))
+
+    def _key(self, key: Any, depth: int) -> Any:
+        if type(key) in PLAIN:
+            return key
+        before = len(self.live)
+        node = self.node(key, depth)
+        if len(self.live) > before or has_tensors(node) or type(node).__hash__ is None:
+            raise _Refused(
+                f"has a {type(key).__name__} as a key or set member. Use a plain value, such as a name"
+            )
+        return node
+
+    def _container(self, value: Any, depth: int) -> Any:
+        kind, key = type(value), None
+        if kind is defaultdict and value.default_factory not in (None, *FACTORIES.values()):
+            raise _Refused("is a defaultdict whose factory is code, which is never stored. Save dict(it)")
+        made: Any = [] if kind in SEQUENCES else {}
+        try:
+            if kind in SEQUENCES:
+                for key, item in enumerate(value):  # noqa: B007
+                    made.append(self.node(item, depth))
+            else:
+                for key, item in value.items():
+                    made[key if type(key) is str else self._key(key, depth)] = self.node(item, depth)
+        except _Refused as refusal:
+            refusal.keys.append(key if type(key) in PLAIN else type(key).__name__)
+            raise
+        made = like(value, made)
+        if kind is OrderedDict and hasattr(value, "_metadata"):
+            made._metadata = self.node(value._metadata, depth)
+            if has_tensors(made._metadata):
+                raise _Refused("has tensors in its _metadata. Move them into the dict itself")
+        return made
+
+    def _object(self, value: Any, depth: int) -> Any:
+        kind = type(value)
+        if kind in classes.ENCODERS:
+            value = classes.ENCODERS[kind](value)
+        elif kind is not Opaque:
+            if stateful.is_stateful(value):
+                return self._stateful(value, depth)
+            value = _encode(value)
+        args = tuple([self.node(arg, depth + 1) for arg in value.args])
+        return Opaque(value.type_name, args, self.node(value.state, depth), self.node(value.items, depth))
+
+    def _stateful(self, value: Any, depth: int) -> Any:
+        carried = stateful.as_carried(value)
+        if carried is not None and carried.stage is stateful.Stage.RANDOM:
+            node: dict[str, Any] = {}  # filled last: asking a data loader for its state can draw numbers
+            self.last.append(functools.partial(self._fill, node, carried, depth))
+            return node
+        state = self.node((value if carried is None else carried).state_dict(), depth)
+        if stateful.is_module(value):
+            self.modules.append(value)
+        elif stateful.is_optimizer(value):
+            state = OptimizerState(state)
+            state.kind = stateful.optimizer_kind(value)
+            self.optimizers.append((value, state))
+        return state
+
+    def _fill(self, node: dict[str, Any], carried: stateful.Carried, depth: int) -> None:
+        node.update(self.node(carried.state_dict(), depth))
+
+
+def _encode(value: Any) -> Opaque:
+    try:
+        node = values.encode(value)
+    except UnsupportedError as error:
+        raise _Refused(f"cannot be saved: {error}") from None
+    if node is None and type(value).__module__.startswith("torch"):
+        from warmstart.state import torch_values
+
+        node = torch_values.encode(value)
+    node = node or classes.encode_own(value)
+    if node is None:
+        raise _Refused(
+            f"is a {classes.type_name(type(value))}, which cannot be saved without storing code. "
+            "Leave it out, convert it to plain values, or teach it with warmstart.register_type"
+        )
+    return node
+
+
+def _merge_overlapping_buffers(tensors: list[Tensor]) -> None:
+    """Give one storage to host buffers that overlap, so that sharing a base is the only way to alias."""
+    hosted = [t for t in tensors if t.nbytes and type(t.base) is Storage and t.base.address is not None]
+    if len(hosted) < 2:
+        return
+    starts = np.array([tensor.base.address for tensor in hosted], np.int64)
+    order = np.argsort(starts, kind="stable")
+    starts = starts[order]
+    reach = np.maximum.accumulate(
+        starts + np.array([tensor.base.nbytes for tensor in hosted], np.int64)[order]
+    )
+    edges = np.concatenate([[0], np.flatnonzero(starts[1:] >= reach[:-1]) + 1, [len(hosted)]])
+    for run in np.flatnonzero(np.diff(edges) > 1):
+        low, high = edges[run], edges[run + 1]
+        members = [hosted[at] for at in order[low:high]]
+        merged = borrow(
+            [member.base for member in members], int(starts[low]), int(reach[high - 1] - starts[low])
+        )
+        for member in members:
+            member.offset += member.base.address - merged.address
+            member.base = merged

@@ -1,0 +1,106 @@
+"""Keeps an optimizer's step from changing tensors that a background snapshot has yet to copy."""
+
+from __future__ import annotations
+
+import os
+import threading
+import weakref
+from typing import Any
+
+from warmstart.errors import CorruptError, listing
+from warmstart.model.tree import tensors_in
+from warmstart.state import arrays
+from warmstart.state.capture import Captured
+
+_waiting: weakref.WeakKeyDictionary[Any, threading.Event] = weakref.WeakKeyDictionary()
+
+
+def _before_step(optimizer: Any, args: object, kwargs: object) -> None:
+    if (copied := _waiting.get(optimizer)) is not None:
+        copied.wait()
+
+
+def _release_all() -> None:
+    for copied in list(_waiting.values()):
+        copied.set()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_release_all)  # the thread that would set them stays in the parent
+
+
+def frozen_names(captured: Captured) -> frozenset[str]:
+    """Name the parameters that training should leave alone: those without gradients or without an optimizer."""
+    if not captured.modules and not captured.optimizers:
+        return frozenset(
+            t.name for _, t in captured.live if t.traits.parameter and not t.traits.requires_grad
+        )
+    from warmstart.state.arrays.torch import identity
+
+    trained = {identity(each) for each in _parameters(captured)}
+    still = {
+        identity(each)
+        for module in captured.modules
+        for each in module.parameters()
+        if not each.requires_grad or (trained and identity(each) not in trained)
+    }
+    return frozenset(tensor.name for value, tensor in _torch_tensors(captured) if identity(value) in still)
+
+
+def _parameters(captured: Captured) -> list[Any]:
+    return [
+        each
+        for optimizer in captured.optimizers
+        for group in optimizer.param_groups
+        for each in group["params"]
+    ]
+
+
+def _torch_tensors(captured: Captured) -> list[tuple[Any, Any]]:
+    return [pair for pair in captured.live if arrays.is_a(type(pair[0]), "torch", "Tensor")]
+
+
+class StepGuard:
+    """`deferred` names the tensors that only a step changes. The step waits until `release` is called."""
+
+    def __init__(self, captured: Captured) -> None:
+        self._optimizers = captured.optimizers
+        self._copied = threading.Event()
+        self._watched: list[tuple[str, Any, int]] = []
+        self.deferred: set[str] = set()
+        if not captured.optimizers:
+            return
+        from warmstart.state.arrays.torch import identity
+
+        owned = {identity(each) for each in _parameters(captured)}
+        own_state = {tensor for node in captured.optimizer_nodes for tensor in tensors_in(node.get("state"))}
+        pairs = _torch_tensors(captured)
+        candidates = {
+            tensor: value for value, tensor in pairs if tensor in own_state or identity(value) in owned
+        }
+        # Memory that something else in the state also views may be written at any time.
+        elsewhere = {tensor.base for tensor in captured.tensors.values() if tensor not in candidates}
+        for tensor, value in candidates.items():
+            if tensor.base not in elsewhere and not value.is_inference():
+                self.deferred.add(tensor.name)
+                twin = value.detach()  # shares the version counter, and holds the memory if value is rebound
+                self._watched.append((tensor.name, twin, twin._version))
+
+    def hold(self) -> None:
+        for optimizer in self._optimizers:
+            if optimizer not in _waiting:
+                handle = optimizer.register_step_pre_hook(_before_step)
+                optimizer._optimizer_step_pre_hooks.move_to_end(handle.id, last=False)
+            _waiting[optimizer] = self._copied
+
+    def release(self) -> None:
+        self._copied.set()
+
+    def check(self) -> None:
+        """Call after the copy and before the release. Raises if something other than a step wrote meanwhile."""
+        watched, self._watched = self._watched, []
+        if changed := [name for name, twin, version in watched if twin._version != version]:
+            raise CorruptError(
+                f"{listing(changed)} changed outside the optimizer's step while the snapshot was being taken, so "
+                "nothing was saved. Make such changes before saving, or save without overlap."
+            )

@@ -1,0 +1,97 @@
+"""Pairs the keys of a live container with a file's, which may nest, flatten or wrap them differently."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+from warmstart.model.selection import fields, is_leaf
+from warmstart.model.tree import join, key_text
+
+# torch.compile, activation checkpointing and FSDP add these at any depth. No one names a layer so.
+_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+_Spelling = Callable[[str], str]
+
+
+def _parents(name: str) -> list[str]:
+    return [name[:at] for at, char in enumerate(name) if char == "."]
+
+
+def align(is_branch: Mapping[Any, bool], saved: dict[Any, Any]) -> tuple[dict[Any, Any], dict[Any, Any]]:
+    """Return the saved node for each live key that has one, and the saved nodes that are left."""
+    matched = {key: saved[key] for key in is_branch if key in saved}
+    if len(matched) == len(saved):
+        return matched, {}
+    by_text = {key_text(key): key for key in is_branch}
+    wanted = {parent for text, key in by_text.items() if key not in matched for parent in _parents(text)}
+    queue = [(key, node) for key, node in reversed(saved.items()) if key not in matched]
+    left: dict[Any, Any] = {}
+    gathered: dict[Any, dict[str, Any]] = {}
+    while queue:
+        key, node = queue.pop()
+        text = key_text(key)
+        if text in by_text and by_text[text] not in matched:
+            matched[by_text[text]] = node
+        elif text in wanted and not is_leaf(node):
+            queue += [(join(text, name), child) for name, child in reversed(fields(node).items())]
+        elif owners := [name for name in _parents(text) if name in by_text and is_branch[by_text[name]]]:
+            gathered.setdefault(by_text[owners[-1]], {})[text[len(owners[-1]) + 1 :]] = node
+        else:
+            left[key] = node
+    for key, parts in gathered.items():
+        matched[key] = {**fields(matched.get(key)), **parts}
+    if left and len(matched) < len(is_branch) and all(type(key) is str for key in (*is_branch, *saved)):
+        pairs = match_names(is_branch.keys(), saved.keys())
+        if len(pairs) > len(matched):
+            used = set(pairs.values())
+            matched = {key: saved[name] for key, name in pairs.items()}
+            left = {name: node for name, node in saved.items() if name not in used}
+    return matched, left
+
+
+def flatten(node: Any, whole: Collection[str], prefix: str | None = None) -> dict[str, Any]:
+    """Spell a branch out as dotted names, as far as its leaves or the names in whole."""
+    flat = {}
+    for key, child in fields(node).items():
+        name = join(prefix, key)
+        if (
+            is_leaf(child)
+            or name in whole
+            or (name.endswith(("_extra_state", "_packed_params"))
+            and not any(other.startswith(name + ".") for other in whole))
+        ):
+            flat[name] = child
+        else:
+            flat.update(flatten(child, whole, name))
+    return flat
+
+
+def _without(leading: int | None) -> _Spelling:
+    """Drop wrappers, and that many leading `module` parts, or with None all of them."""
+
+    def spell(name: str) -> str:
+        parts = [part for part in name.split(".") if part not in _WRAPPERS]
+        if leading is None:
+            return ".".join([part for part in parts[:-1] if part != "module"] + parts[-1:])
+        for _ in range(leading):
+            if parts[:1] == ["module"] and len(parts) > 1:
+                del parts[0]
+        return ".".join(parts)
+
+    return spell
+
+
+def match_names(live: Collection[str], saved: Collection[str]) -> dict[str, str]:
+    """Map live names to saved ones. Wrappers are dropped only as far as that fits more names."""
+    best = {name: name for name in live if name in saved}
+    if len(best) == min(len(live), len(saved)) or not any("mod" in name for name in (*live, *saved)):
+        return best
+    depths: list[tuple[int | None, int | None]] = [*sorted(itertools.product(range(3), repeat=2), key=sum)]
+    for ours, theirs in [*depths, (None, None)]:
+        live_as = dict(zip(map(_without(ours), live), live))
+        saved_as = dict(zip(map(_without(theirs), saved), saved))
+        if len(live_as) == len(live) and len(saved_as) == len(saved):
+            pairs = {name: saved_as[short] for short, name in live_as.items() if short in saved_as}
+            best = pairs if len(pairs) > len(best) else best
+    return best

@@ -1,0 +1,59 @@
+"""The process's global random generators."""
+
+from __future__ import annotations
+
+import random
+import sys
+from typing import Any
+
+import numpy as np
+
+from warmstart.errors import warn
+from warmstart.model.values import checked_generator_state, without_arrays
+from warmstart.state.arrays import is_installed
+from warmstart.state.stateful import Carried, Stage
+
+
+class RandomState(Carried):
+    """Stands in a state for the global generators of Python, NumPy and torch (CPU and CUDA).
+
+    They are read at each save, not when this object is made, and are restored after everything else.
+    """
+
+    stage = Stage.RANDOM
+
+    def state_dict(self) -> dict[str, Any]:
+        state = {"python": random.getstate(), "numpy": without_arrays(np.random.get_state(legacy=False))}
+        if torch := sys.modules.get("torch"):
+            state["torch"] = bytes(torch.get_rng_state().numpy())
+            if torch.cuda.is_initialized():
+                state["cuda"] = [bytes(each.numpy()) for each in torch.cuda.get_rng_state_all()]
+        return state
+
+    def fits(self, saved: dict[Any, Any]) -> bool:
+        return "python" in saved and "numpy" in saved
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        random.setstate(state["python"])
+        saved = checked_generator_state(state["numpy"])
+        if type(np.random.get_bit_generator()).__name__ != saved["bit_generator"]:
+            np.random.set_bit_generator(getattr(np.random, saved["bit_generator"])())
+        np.random.set_state(saved)
+        if "torch" not in state or not is_installed("torch"):
+            return
+        import torch
+
+        from warmstart.state.torch_values import state_tensor
+
+        torch.set_rng_state(state_tensor(state["torch"]))
+        gpus = state.get("cuda", [])
+        if len(gpus) > torch.cuda.device_count():
+            warn(
+                f"the random state covers {len(gpus)} GPUs and this process has {torch.cuda.device_count()}; "
+                "the rest is skipped, so random draws will differ from the saved job's."
+            )
+        for index, each in enumerate(gpus[: torch.cuda.device_count()]):
+            torch.cuda.set_rng_state(state_tensor(each), index)
+
+    def __repr__(self) -> str:
+        return "RandomState()"
