@@ -1,0 +1,77 @@
+"""`warmstart diff`."""
+
+from __future__ import annotations
+
+from collections import deque
+from typing import Any
+
+import warmstart as ws
+from warmstart.cli import numbers, output
+from warmstart.cli.inspect import describe
+
+
+def _same(a: Any, b: Any) -> bool:
+    if isinstance(a, ws.Opaque) and isinstance(b, ws.Opaque):
+        return _same([a.type_name, a.args, a.state, a.items], [b.type_name, b.args, b.state, b.items])
+    if isinstance(a, (list, tuple, deque)) and isinstance(b, (list, tuple, deque)):
+        return len(a) == len(b) and all(map(_same, a, b))
+    if isinstance(a, dict) and isinstance(b, dict):
+        return a.keys() == b.keys() and all(_same(item, b[key]) for key, item in a.items())
+    return bool(a == b or (a != a and b != b))
+
+
+def report(first: ws.Checkpoint, second: ws.Checkpoint, atol: float, rtol: float) -> dict[str, Any]:
+    """Compare all tensors, and the plain values that both have: a flat format cannot hold those at all."""
+    common = [name for name in first.tensors if name in second.tensors]
+    changed: dict[str, dict[str, Any]] = {}
+    most = {"max_abs": 0.0, "max_rel": 0.0}
+    with output.progress("comparing") as advance:
+        done, total = 0, sum(first.tensors[name].nbytes for name in common)
+        for name in common:
+            a, b = first.tensors[name], second.tensors[name]
+            found: dict[str, Any] = {
+                key: [getattr(a, key), getattr(b, key)]
+                for key in ("shape", "dtype")
+                if getattr(a, key) != getattr(b, key)
+            }
+            if "shape" not in found:
+                gap = numbers.difference(first, second, name, atol, rtol)
+                most = {key: max(value, gap[key] or 0.0) for key, value in most.items()}
+                found.update(gap if gap["different"] or found else {})
+            if found:
+                changed[name] = found
+            done += a.nbytes
+            if advance:
+                advance(done, total)
+    result: dict[str, Any] = {
+        "missing": [name for name in first.tensors if name not in second.tensors],
+        "extra": [name for name in second.tensors if name not in first.tensors],
+        "changed": changed,
+        "values": {
+            name: [describe(value), describe(second.values[name])]
+            for name, value in first.values.items()
+            if name in second.values and not _same(value, second.values[name])
+        },
+    }
+    return {"same": not any(result.values()), "compared": len(common), **most, **result}
+
+
+def show(first: str, second: str, found: dict[str, Any]) -> None:
+    rows = [
+        [name, f"only in {path}"]
+        for key, path in (("missing", first), ("extra", second))
+        for name in found[key]
+    ]
+    for name, change in found["changed"].items():
+        parts = [f"{key} {change[key][0]} -> {change[key][1]}" for key in ("shape", "dtype") if key in change]
+        if change.get("different"):
+            parts.append(f"{change['different']:,} elements differ")
+        if change.get("max_abs"):
+            parts.append(f"max abs {change['max_abs']:.4g}, max rel {change['max_rel']:.4g}")
+        rows.append([name, ", ".join(parts)])
+    output.table(rows + [[name, f"{a} -> {b}"] for name, (a, b) in found["values"].items()])
+    largest = f", max abs {found['max_abs']:.4g}, max rel {found['max_rel']:.4g}" if found["max_abs"] else ""
+    verdict = "same" if found["same"] else "different"
+    output.say(
+        f"{verdict}: {found['compared']:,} tensors compared, {len(found['changed']):,} changed{largest}"
+    )

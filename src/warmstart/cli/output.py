@@ -1,0 +1,103 @@
+"""What every command shares: safe text, JSON, progress and exit codes."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import json
+import math
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import typer
+
+import warmstart as ws
+from warmstart.errors import printable
+
+DIFFERENT, UNREADABLE = 1, 2
+
+
+def size(nbytes: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if nbytes < 1000:
+            return f"{nbytes:.0f} B" if unit == "B" else f"{nbytes:.1f} {unit}"
+        nbytes /= 1000
+    return f"{nbytes:.1f} TB"
+
+
+def say(line: str = "") -> None:
+    """Print one line. Names come from files, so nothing in it may act on the terminal."""
+    encoding = sys.stdout.encoding or "ascii"
+    print(printable(line, 2000).encode(encoding, "backslashreplace").decode(encoding))
+
+
+def table(rows: list[list[str]]) -> None:
+    rows = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in itertools.zip_longest(*rows, fillvalue="")]
+    for row in rows:
+        say("  ".join(cell.ljust(min(width, 70)) for cell, width in zip(row, widths)).rstrip())
+
+
+def _jsonable(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {str(key): _jsonable(item) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [_jsonable(item) for item in value]
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def emit(report: Any) -> None:
+    print(json.dumps(_jsonable(report), indent=2, default=repr))
+
+
+def source(path: str) -> Any:
+    return sys.stdin.buffer if path == "-" else path
+
+
+@contextlib.contextmanager
+def progress(label: str) -> Iterator[Callable[[int, int], None] | None]:
+    """Show a bar on a terminal, and nothing anywhere else."""
+    if not sys.stderr.isatty():
+        yield None
+        return
+    from rich.console import Console
+    from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TransferSpeedColumn
+
+    columns = (
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        DownloadColumn(),
+        TransferSpeedColumn(),
+    )
+    with Progress(*columns, console=Console(stderr=True), transient=True) as bar:
+        task = bar.add_task(printable(label), total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)
+
+
+def _complain(text: object) -> None:
+    for line in str(text).split("\n"):
+        print(printable(line, 4000), file=sys.stderr)
+
+
+@contextlib.contextmanager
+def reporting(as_json: bool) -> Iterator[list[str]]:
+    """Turn errors into one message and an exit code. Gives the list of the warnings so far."""
+    seen: list[str] = []
+
+    def show(message: object, *details: Any) -> None:
+        seen.append(str(message).removeprefix("warmstart: "))
+        _complain(f"warning: {seen[-1]}")
+
+    with warnings.catch_warnings():
+        warnings.showwarning = show  # type: ignore[assignment]
+        try:
+            yield seen
+        except BrokenPipeError:
+            raise
+        except (ws.Error, OSError, ValueError) as error:
+            if as_json:
+                emit({"ok": False, "error": type(error).__name__, "message": str(error)})
+            _complain(f"error: {error}")
+            raise typer.Exit(DIFFERENT if isinstance(error, ws.CorruptError) else UNREADABLE) from None

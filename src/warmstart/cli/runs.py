@@ -1,0 +1,81 @@
+"""`warmstart ls`, and the health of a checkpoint or of each step of a run."""
+
+from __future__ import annotations
+
+import datetime
+import os
+from typing import Any
+
+import warmstart as ws
+from warmstart.cli import output
+
+
+def folders(path: str) -> dict[str, str]:
+    """List a run's step folders. Anything that is not a run has none."""
+    return ws.Run(path).folders() if os.path.isdir(path) or "://" in path else {}
+
+
+def verify(checkpoint: ws.Checkpoint, label: str) -> None:
+    with output.progress(label) as advance:
+        checkpoint.verify(advance)
+
+
+def report(path: str, *, quick: bool) -> list[dict[str, Any]]:
+    run, rows = ws.Run(path), []
+    for name, status in run.folders().items():
+        step = int(name.partition(".")[0].removeprefix("step-"))
+        row: dict[str, Any] = {
+            "name": name,
+            "step": step,
+            "health": "damaged" if status == "no index" else status,
+        }
+        if status == "no index":
+            row["message"] = "it has shards but no index"
+        elif status == "committed":
+            try:
+                with ws.open(run.path(step)) as checkpoint:
+                    row.update(
+                        {
+                            key: checkpoint.details.get(key)
+                            for key in ("time", "stored_bytes", "new_bytes", "metrics")
+                        }
+                    )
+                    if not quick:
+                        verify(checkpoint, name)
+                row["health"] = "unchecked" if quick else "ok"
+            except (ws.Error, OSError) as error:
+                if step not in run.steps():  # pruned while we looked
+                    continue
+                row.update(
+                    health="damaged" if isinstance(error, ws.CorruptError) else "unreadable",
+                    message=str(error),
+                )
+        rows.append(row)
+    return rows
+
+
+def exit_code(rows: list[dict[str, Any]]) -> int:
+    healths = {row["health"] for row in rows}
+    return output.DIFFERENT if "damaged" in healths else output.UNREADABLE if "unreadable" in healths else 0
+
+
+def show(rows: list[dict[str, Any]]) -> None:
+    lines = [["step", "time", "size", "new", "health", "metrics"]]
+    for row in rows:
+        when = (
+            datetime.datetime.fromtimestamp(row["time"]).strftime("%Y-%m-%d %H:%M:%S")
+            if row.get("time")
+            else ""
+        )
+        sizes = [
+            "" if row.get(key) is None else output.size(row[key]) for key in ("stored_bytes", "new_bytes")
+        ]
+        metrics = [
+            f"{key}={x:.6g}" if isinstance(x, float) else f"{key}={x}"
+            for key, x in (row.get("metrics") or {}).items()
+        ]
+        lines.append([row["name"], when, *sizes, row["health"], " ".join(metrics)])
+    output.table(lines)
+    for row in rows:
+        if "message" in row:
+            output.say(f"{row['name']}: {row['message']}")

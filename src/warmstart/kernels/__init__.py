@@ -1,0 +1,1 @@
+"""Compiled kernels that outlive their process, and travel in checkpoints."""

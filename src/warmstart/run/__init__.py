@@ -1,0 +1,1 @@
+"""A training run: numbered steps in one folder, with resuming and pruning."""

@@ -1,0 +1,54 @@
+"""Writes the golden files of the current format version. Those of a released version never change.
+
+torchrun --standalone --nproc-per-node 2 tests/golden/make.py tests/golden/v1
+"""
+
+import pathlib
+import sys
+
+import numpy as np
+import torch
+
+import warmstart as ws
+
+sys.path.insert(0, str(pathlib.Path(__file__).parents[1]))
+from support import samples
+
+
+def state():
+    grid = np.arange(60, dtype=np.int32).reshape(6, 10)
+    views = {"left": grid[:, 0:2], "right": grid[:, 1:3], "expanded": np.broadcast_to(np.arange(3.0), (4, 3))}
+    return {
+        "values": samples.plain_values(),
+        "numpy": {**samples.numpy_arrays(), **views, "big": np.arange(3, dtype=">u2")},
+        "torch": samples.torch_tensors(),
+    }
+
+
+def job():
+    model = torch.nn.Linear(2, 2)
+    for parameter in model.parameters():
+        parameter.data.fill_(1)
+        parameter.grad = torch.full_like(parameter, 0.5)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.5, momentum=0.5)
+    optimizer.step()
+    return {"model": model, "optim": optimizer}
+
+
+if __name__ == "__main__":
+    import torch.distributed as dist
+    from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
+
+    folder = pathlib.Path(sys.argv[1])
+    mesh = init_device_mesh("cpu", (2,))
+    sharded = distribute_tensor(torch.arange(15.0).reshape(5, 3), mesh, [Shard(0)])
+    own = torch.tensor([dist.get_rank()])
+    ws.save({"sharded": sharded, "same": torch.ones(2), "own": own}, folder / "ranks", group=dist.group.WORLD)
+    if dist.get_rank() == 0:
+        ws.save(state(), folder / "state.safetensors", metadata={"note": "golden"})
+        ws.save(state(), folder / "compressed.safetensors", compress=True)
+        ws.save(state(), folder / "folder", shard_bytes=700)
+        with ws.Run(folder / "run", job()) as run:
+            run.save(7, {"loss": 0.25})
+        (folder / "run/.lock").unlink()
+    dist.destroy_process_group()

@@ -1,0 +1,110 @@
+"""Helpers that tests share."""
+
+import dataclasses
+import importlib
+import os
+import pathlib
+import struct
+import subprocess
+import sys
+import textwrap
+from collections import deque
+
+import numpy as np
+import pytest
+
+ROOT = pathlib.Path(__file__).parents[2]
+
+
+def missing(what):
+    """A test dependency that is missing skips on a laptop, and fails in CI."""
+    if os.environ.get("CI"):
+        pytest.fail(f"{what} is needed in CI")
+    pytest.skip(f"{what} is not available", allow_module_level=True)
+
+
+def need(module):
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        missing(module)
+
+
+def command(code, *args):
+    return [sys.executable, "-c", textwrap.dedent(code), *map(str, args)]
+
+
+def environment(**extra):
+    return {
+        **os.environ,
+        "PYTHONPATH": str(ROOT / "tests"),
+        **{key: str(value) for key, value in extra.items()},
+    }
+
+
+def python(code, *args, check=True, cwd=None, **env):
+    """Run code in a new process."""
+    done = subprocess.run(
+        command(code, *args), capture_output=True, text=True, env=environment(**env), cwd=cwd
+    )
+    assert not check or done.returncode == 0, done.stdout + done.stderr
+    return done
+
+
+def start(code, *args, **env):
+    pipe = subprocess.PIPE
+    return subprocess.Popen(command(code, *args), stdin=pipe, stdout=pipe, text=True, env=environment(**env))
+
+
+def flip(path, offset, mask=0x10):
+    with open(path, "r+b") as file:
+        file.seek(offset, os.SEEK_SET if offset >= 0 else os.SEEK_END)
+        byte = file.read(1)
+        file.seek(-1, os.SEEK_CUR)
+        file.write(bytes([byte[0] ^ mask]))
+
+
+def resident_bytes():
+    return int(pathlib.Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+
+def raw(tensor):
+    """Give a torch tensor's values as bytes."""
+    torch = sys.modules["torch"]
+    flat = torch.empty(tensor.numel(), dtype=tensor.dtype)
+    flat.view(tensor.shape).copy_(tensor.detach().resolve_conj().resolve_neg())
+    return flat.view(torch.uint8).numpy().tobytes()
+
+
+def assert_same(got, want, path="state"):
+    """Compare trees bit for bit, and type for type."""
+    assert type(got) is type(want), f"{path}: {type(got)} is not {type(want)}"
+    torch = sys.modules.get("torch")
+    if isinstance(want, np.ndarray) and want.dtype.kind in "OT":
+        assert_same(got.tolist(), want.tolist(), path)
+    elif isinstance(want, (np.ndarray, np.generic)):
+        assert (got.dtype, got.shape, got.tobytes()) == (want.dtype, want.shape, want.tobytes()), path
+    elif torch and isinstance(want, torch.Tensor):
+        for name in ("dtype", "shape", "layout", "requires_grad"):
+            assert getattr(got, name) == getattr(want, name), f"{path}: {name}"
+        if want.is_quantized:
+            assert torch.equal(got.int_repr(), want.int_repr()) and torch.equal(
+                got.dequantize(), want.dequantize()
+            )
+        else:
+            assert raw(got.to_dense()) == raw(want.to_dense()), path
+    elif isinstance(want, dict):
+        assert_same(list(got), list(want), f"{path} keys")
+        for (key, item), other in zip(want.items(), got.values()):
+            assert_same(other, item, f"{path}.{key!r}")
+    elif isinstance(want, (list, tuple, deque)):
+        assert len(got) == len(want), path
+        for at, (a, b) in enumerate(zip(got, want)):
+            assert_same(a, b, f"{path}.{at}")
+    elif dataclasses.is_dataclass(want):
+        for field in dataclasses.fields(want):
+            assert_same(getattr(got, field.name), getattr(want, field.name), f"{path}.{field.name}")
+    elif isinstance(want, (float, complex)):
+        assert struct.pack("dd", got.real, got.imag) == struct.pack("dd", want.real, want.imag), path
+    else:
+        assert got == want, path
