@@ -9,6 +9,7 @@ in a process of its own, without torch and under a memory cap. Findings are kept
 import argparse
 import concurrent.futures
 import contextlib
+import faulthandler
 import io
 import json
 import pathlib
@@ -253,6 +254,7 @@ def fuzz(parser, folder, seconds, rng):
     def give_up(*_):
         raise TooSlow
 
+    faulthandler.enable()
     sys.modules["torch"] = None
     resource.setrlimit(resource.RLIMIT_AS, (MEMORY_BYTES, MEMORY_BYTES))
     signal.signal(signal.SIGPROF, give_up)
@@ -303,14 +305,15 @@ def main():
         shutil.rmtree(args.folder / parser, ignore_errors=True)
     make_seeds(args.folder)
     shared = ["--child", f"--seconds={args.seconds}", f"--seed={args.seed}", f"--folder={args.folder}"]
+
+    def run(parser):
+        status = subprocess.call([sys.executable, __file__, parser, *shared])
+        if status < 0:
+            print(f"{parser}: crashed with signal {-status}, on the newest file in {args.folder / parser}")
+        return status
+
     with concurrent.futures.ThreadPoolExecutor(args.jobs) as pool:
-        return any(
-            list(
-                pool.map(
-                    lambda parser: subprocess.call([sys.executable, __file__, parser, *shared]), args.parsers
-                )
-            )
-        )
+        return any(list(pool.map(run, args.parsers)))  # noqa: C414
 
 
 if __name__ == "__main__":

@@ -12,10 +12,13 @@ from warmstart.errors import UnsupportedError, listing, printable
 from warmstart.files.locate import Location, sink_for
 from warmstart.formats.opening import Opened
 from warmstart.formats.torch import libtorch, script_writer
+from warmstart.formats.torch.archive import read_scalar
 from warmstart.formats.zip_writer import write_zip
-from warmstart.model.dtype import to_numpy
-from warmstart.model.tensor import Tensor
-from warmstart.model.tree import MAPPINGS, key_text, tensors_in
+from warmstart.model.dtype import BY_NAME, to_numpy
+from warmstart.model.index import DataFile, Extent
+from warmstart.model.source import BytesSource
+from warmstart.model.tensor import Tensor, dense
+from warmstart.model.tree import MAPPINGS, key_text, map_tensors, tensors_in
 from warmstart.state import stateful
 from warmstart.state.arrays.numpy import view_of
 from warmstart.state.capture import capture
@@ -91,4 +94,13 @@ def restore(obj: Any, source: Location, *, strict: bool = True) -> None:
                     raise UnsupportedError(
                         f"{index.name}: Python's {kind} cannot express the option {listing(extra)}."
                     )
+        index.tree = map_tensors(index.tree, _as_counter)
         restore_from(obj, index, strict=strict)
+
+
+def _as_counter(tensor: Tensor) -> Tensor:
+    """C++'s Module::to(dtype) casts BatchNorm's counter along with the weights. Python's stays an integer."""
+    if not (tensor.name.endswith("num_batches_tracked") and tensor.dtype.is_floating and not tensor.shape):
+        return tensor
+    source = BytesSource(tensor.name, int(read_scalar(tensor)).to_bytes(8, "little", signed=True))
+    return dense(Extent(DataFile(source), 0, 8), BY_NAME["int64"], ())

@@ -82,7 +82,7 @@ def _cast_views(views: list[Tensor], dtype: DType, *, whole: bool) -> dict[Tenso
         if whole
         else replace(covering(first, start, stop), dtype=first.dtype, shape=((stop - start) // old,))
     )
-    base = Converted(source.nbytes // old * new, source, _round, new)
+    base = Converted(source.nbytes // old * new, source, _round, dtype)
 
     def scaled(steps: tuple[int, ...]) -> tuple[int, ...]:
         return tuple(step // old * new for step in steps)

@@ -63,7 +63,11 @@ class Gatherer:
     def _fill_elements(
         self, tensor: Tensor, start: int, stop: int, out: Storage, at: int, jobs: list[Job]
     ) -> None:
-        base, itemsize = tensor.base, tensor.dtype.itemsize
+        base = tensor.base
+        if type(base) is Converted and tensor.dtype != base.dtype:  # raw bytes of it, which start as whole values
+            start, stop = tensor.offset + start, tensor.offset + stop
+            tensor = dense(base, base.dtype, (base.nbytes // base.dtype.itemsize,))
+        itemsize = tensor.dtype.itemsize
         if start % itemsize or stop % itemsize:  # a block's edge runs through an element
             low, high = start - start % itemsize, stop + -stop % itemsize
             whole = self._copy_of(tensor, low, high)
@@ -124,7 +128,7 @@ class Gatherer:
         return mirror
 
     def _convert(self, base: Converted, offset_bytes: int, dst: Tensor) -> None:
-        source, first = base.source, offset_bytes // base.itemsize
+        source, first = base.source, offset_bytes // base.dtype.itemsize
         out = np.frombuffer(host_memory(dst.base, dst.offset, dst.nbytes), to_numpy(dst.dtype))
         step, width = 4 * MIB // source.dtype.itemsize, source.dtype.itemsize
         with staging.borrowed() as buffer:

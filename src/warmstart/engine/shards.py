@@ -106,7 +106,7 @@ class ShardWriter:
                 written[name] = Shard(
                     write_file(plan, place, self.gatherer, self.meter, compress=self.compress), rank
                 )
-        if any(shard.linked for shard in written.values()):
+        if written and written[name].linked:  # or the last shard's own commit has flushed the links too
             self.folder.flush_folder()
         return written
 

@@ -18,7 +18,7 @@ from warmstart.formats.pickles.machine import read_pickle
 from warmstart.formats.pickles.rebuild import Rebuilder
 from warmstart.formats.torch import legacy, tensors
 from warmstart.formats.zip import Archive
-from warmstart.model.dtype import to_numpy
+from warmstart.model.dtype import from_descr, to_numpy
 from warmstart.model.index import DataFile, Extent, Index
 from warmstart.model.limits import round_up
 from warmstart.model.source import BytesSource, Source
@@ -46,7 +46,7 @@ def _read_header(source: Source) -> tuple[np.dtype[Any], Any, bool, int]:
             header = ast.literal_eval(text)
         except SyntaxError:  # Python 2 wrote its long integers as 3L
             header = ast.literal_eval(re.sub(r"(?<=[0-9])L(?=[,)])", "", text))
-        dtype = np.lib.format.descr_to_dtype(header["descr"])
+        dtype = from_descr(header["descr"])
     return (
         dtype,
         checked_shape(header["shape"], dtype.itemsize),

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import functools
 import importlib
+import re
 from typing import Any
 
 import msgspec
 import numpy as np
 
-from warmstart.errors import UnsupportedError, printable
+from warmstart.errors import FormatError, UnsupportedError, printable
+
+_TYPE_STRING = re.compile(r"[<>|=]?[biufcmMOSUV][0-9]*(\[([1-9][0-9]*)?[a-zA-Z]+\])?")
 
 
 class DType(msgspec.Struct, frozen=True, cache_hash=True):
@@ -107,7 +110,7 @@ def is_big_endian(dtype: np.dtype[Any]) -> bool:
 def to_numpy(dtype: DType) -> np.dtype[Any]:
     """Return NumPy's type, or unsigned integers of the same width where it has none."""
     if dtype.descr is not None:
-        return _from_descr(msgspec.json.decode(dtype.descr))
+        return from_descr(msgspec.json.decode(dtype.descr))
     scalar = getattr(np, dtype.name, None) or getattr(importlib.import_module("ml_dtypes"), dtype.name, None)
     return np.dtype(scalar or f"u{dtype.itemsize}")
 
@@ -118,15 +121,19 @@ def to_json(dtype: DType) -> object:
 
 def from_json(value: Any) -> DType:
     if not isinstance(value, str):
-        return from_numpy(_from_descr(value["numpy"]))
+        return from_numpy(from_descr(value["numpy"]))
     if value not in BY_NAME:
         raise UnsupportedError(f"dtype {printable(value)} is unknown to this release. Upgrade warmstart.")
     return BY_NAME[value]
 
 
-def _from_descr(descr: Any) -> np.dtype[Any]:
+def from_descr(descr: Any) -> np.dtype[Any]:
+    """Read a file's description of a dtype. NumPy's own parser takes far more, and crashes on a unit of 0."""
+
     def with_tuples(part: Any) -> Any:
         if isinstance(part, str):
+            if not _TYPE_STRING.fullmatch(part):
+                raise FormatError(f"it has the unknown NumPy dtype {printable(part)!r}.")
             return part
         return [
             (name if isinstance(name, str) else tuple(name), with_tuples(kind), *map(tuple, shape))

@@ -13,6 +13,7 @@ from typing import Any
 import msgspec
 
 from warmstart.errors import CorruptError, FormatError, printable
+from warmstart.model.dtype import DType
 from warmstart.model.source import Source
 from warmstart.model.tensor import Shape, Tensor, box
 
@@ -107,7 +108,7 @@ def check_tiling(name: str, shape: Shape, boxes: Sequence[tuple[Shape, Shape]]) 
         if fits and any((a[axis], b[axis]) != (0, size) for a, b in boxes)
     ]
     if fits and len(split) <= 8:
-        for weight, (starts, sizes) in [(-1, whole), *((1, box) for box in boxes)]:
+        for weight, (starts, sizes) in [(-1, whole), *((1, each) for each in boxes)]:
             for far in itertools.product((0, 1), repeat=len(split)):
                 corner = tuple(starts[axis] + sizes[axis] * end for axis, end in zip(split, far))
                 corners[corner] += weight * (-1) ** sum(far)
@@ -118,12 +119,12 @@ def check_tiling(name: str, shape: Shape, boxes: Sequence[tuple[Shape, Shape]]) 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Converted:
-    """The row-major bytes of another tensor, in the dtype of the views over this."""
+    """The row-major values of another tensor, in another dtype."""
 
     nbytes: int
     source: Tensor
     convert: Callable[[Any, Any], None]  # (values, out), both flat arrays
-    itemsize: int
+    dtype: DType
 
 
 @dataclass(slots=True)

@@ -213,6 +213,8 @@ def checked_view(
     """Return a view that is known to stay inside its base. Strides and offset count elements, or units."""
     unit = dtype.itemsize if unit_bytes is None else unit_bytes
     tensor = dense(base, dtype, checked_shape(shape, dtype.itemsize, error), operator.index(offset) * unit)
+    if not dtype.itemsize and 0 not in tensor.shape:
+        raise error(f"a tensor has elements of {dtype}, which take no bytes")
     if strides is not None:
         if len(strides) != len(shape):
             raise error(f"shape {tensor.shape} has {len(strides)} strides")

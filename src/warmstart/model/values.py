@@ -71,7 +71,7 @@ def _dtype_text(dtype: np.dtype[Any]) -> object:
 
 def _dtype_from(text: Any) -> np.dtype[Any]:
     if isinstance(text, str) and text[0] in ">|":
-        return np.dtype(text)
+        return dtypes.from_descr(text)
     return dtypes.to_numpy(dtypes.from_json(text))
 
 

@@ -157,12 +157,13 @@ def was_rewritten(source: Source, header: bytearray) -> bool:
     """Tell a sound file from another tool, which copied our metadata along, from a damaged one of ours."""
     if header.startswith(_OPENING, 8) and len(header) % PAGE_BYTES == 0:
         return False
+    size_bytes = source.size_bytes
     try:
         with parsing(source.name, "the header"):
             metadata = safetensors.read_index(source, header).metadata
     except Error:
         return False
-    return all(mark.decode().strip('"') in metadata for mark in _MARKS)
+    return source.size_bytes == size_bytes and all(mark.decode().strip('"') in metadata for mark in _MARKS)
 
 
 def _failed_checksum(source: Source, header: bytearray) -> Error:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import codecs
 import struct
 import warnings
+from _compat_pickle import IMPORT_MAPPING
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -43,7 +44,6 @@ class OldString(bytes):
 
 
 DICT, SET, FROZENSET = Global("builtins.dict"), Global("builtins.set"), Global("builtins.frozenset")
-_OLD_MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -133,7 +133,7 @@ class _Machine:
         self._data = data
         self._stack: list[Any] = []
         self._outer: list[list[Any]] = []
-        self.at = self.opcodes = 0
+        self.at = self.opcodes = self._protocol = 0
         self.names: set[str] = set()
 
     def _take(self, nbytes: int) -> bytes:
@@ -161,7 +161,7 @@ class _Machine:
         return items
 
     def _global(self, module: str, name: str) -> Global:
-        whole = _OLD_MODULES.get(module, module) + "." + name
+        whole = (IMPORT_MAPPING.get(module, module) if self._protocol < 3 else module) + "." + name
         self.names.add(whole)
         return Global(whole)
 
@@ -242,7 +242,8 @@ class _Machine:
         elif code == "2":
             self._stack.append(self._stack[-1])
         elif code == "\x80":
-            if (protocol := self._number(1)) > 5:
+            self._protocol = protocol = self._number(1)
+            if protocol > 5:
                 raise UnsupportedError(
                     f"pickle protocol {protocol} is unknown to this release. Upgrade warmstart."
                 )

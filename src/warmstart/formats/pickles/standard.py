@@ -168,7 +168,7 @@ def _new_dtype(rebuilder: Rebuilder, raw: Any) -> np.dtype[Any]:
     if code[0] in "mM" and len(state) > 8:
         unit, count = raw_bytes(state[8][1][0]).decode(), int(state[8][1][1])
         code += "" if unit == "generic" else f"[{count}{unit}]"
-    return np.dtype(order + code)
+    return dtypes.from_descr(order + code)
 
 
 def _array(rebuilder: Rebuilder, shape: Any, kind: Any, fortran: bool, data: Any) -> Any:

@@ -35,7 +35,7 @@ _JSON_TYPES = {
 def read_index(archive: Archive, root: str) -> Index:
     name, folder = archive.source.name, root[: root.rfind("/") + 1]
     if root.endswith("model.json"):
-        tree = libtorch.as_state(_json_module(archive, folder), _scalar)
+        tree = libtorch.as_state(_json_module(archive, folder), read_scalar)
         return Index(name, "torchscript", tree, name_tensors(tree))
     order = bytes(archive.read(folder + "byteorder")) if folder + "byteorder" in archive.infos else b"little"
     if order not in (b"little", b"big"):
@@ -56,7 +56,7 @@ def read_index(archive: Archive, root: str) -> Index:
 
     tree, kind = unpickle("data"), "torch zip"
     if folder + "constants.pkl" in archive.infos:
-        tree, kind = libtorch.as_state(tree, _scalar), "torchscript"
+        tree, kind = libtorch.as_state(tree, read_scalar), "torchscript"
         # A frozen or traced module keeps weights here.
         if has_tensors(constants := unpickle("constants")):
             tree = tree if type(tree) is dict else {"module": tree}
@@ -64,7 +64,7 @@ def read_index(archive: Archive, root: str) -> Index:
     return Index(name, kind, tree, name_tensors(tree), classes=sorted(classes))
 
 
-def _scalar(tensor: Tensor) -> Any:
+def read_scalar(tensor: Tensor) -> Any:
     """Read a number that LibTorch keeps as a tensor, where Python keeps it in the tree."""
     if tensor.nbytes != tensor.dtype.itemsize or tensor.base.nbytes > 1024:
         raise FormatError("it has a tensor where one number should be.")

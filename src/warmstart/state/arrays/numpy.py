@@ -42,6 +42,8 @@ class _NumPy(Adapter):
             raise UnsupportedError("is a masked array. Save its .data and .mask")
         if value.dtype.kind in "OT":
             return Opaque(OBJECT_ARRAY, (value.shape, list(value.flat), value.dtype.kind == "T"))
+        if value.size and not value.itemsize:
+            raise UnsupportedError("is an array whose elements take no bytes. Save its shape")
         return view_of(value)
 
     def describe(self, value: Any) -> tuple[DType, Shape] | None:

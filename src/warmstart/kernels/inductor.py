@@ -1,0 +1,163 @@
+"""CompiledKernels."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import platform
+import re
+import subprocess
+import sys
+from typing import Any
+
+from warmstart.errors import FormatError, listing, printable, require, warn
+from warmstart.files.local import LocalPlace
+from warmstart.state.stateful import Carried
+
+_LOADERS = ("CppCodeCache", "CppPythonBindingsCodeCache", "CppWrapperCodeCache")
+# Torch's test programs. Where one is optional, the attribute that says whether it passed.
+_PROBES = {
+    "_avx_code": "",
+    "_avx512_vnni_code": "",
+    "_amx_code": "",
+    "_avx512_bf16_code": "_is_avx512_bf16_supported",
+    "_amx_fp16_code": "_is_amx_fp16_supported",
+}
+_KEY = re.compile(r"[a-z0-9]{20,64}")
+
+
+class CompiledKernels(Carried):
+    """Stands in a state for what `torch.compile` has built in this process.
+
+    That is code. It becomes live only through a `restore` into a state that holds this object, and only
+    under the same torch, compiler and processor.
+    """
+
+    def __init__(self) -> None:
+        self._restored: dict[str, Any] | None = None
+
+    def state_dict(self) -> dict[str, Any]:
+        artifacts = libraries = None
+        if "torch._inductor.codecache" in sys.modules:
+            artifacts, libraries = require("torch", "torch").compiler.save_cache_artifacts(), _used_libraries()
+        if not artifacts and not libraries:  # nothing has run yet, so what was restored travels on
+            return self._restored or {"environment": {}, "artifacts": b"", "libraries": {}, "probes": {}}
+        return {
+            "environment": _environment(),
+            "artifacts": artifacts[0] if artifacts else b"",
+            "libraries": libraries,
+            "probes": _probes(),
+        }
+
+    def fits(self, saved: dict[Any, Any]) -> bool:
+        return "artifacts" in saved
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if not state["environment"]:
+            return
+        here = _environment()
+        if changed := [f"{key} was {state['environment'].get(key)}" for key in here if here[key] != state["environment"].get(key)]:
+            warn(f"skipped the torch.compile kernels, which will compile anew, because {listing(changed)}.")
+            return
+        try:
+            _install_probes(state["probes"])
+            _install_libraries(state["libraries"])
+            if state["artifacts"]:
+                require("torch", "torch").compiler.load_cache_artifacts(state["artifacts"])
+        except OSError as error:
+            warn(f"skipped the torch.compile kernels, because torch's cache folder cannot be written: {error}")
+        self._restored = state
+
+    def __repr__(self) -> str:
+        return "CompiledKernels()"
+
+
+@functools.cache
+def _environment() -> dict[str, str]:
+    torch = require("torch", "torch")
+    try:
+        compiler = subprocess.run([os.environ.get("CXX", "g++"), "--version"], capture_output=True, text=True).stdout
+    except OSError:
+        compiler = ""
+    features = getattr(torch.cpu, "get_capabilities", dict)()
+    processor = sorted(name for name, value in features.items() if value is True) or [torch.backends.cpu.get_cpu_capability()]
+    return {
+        "torch": f"{torch.__version__} {torch.version.git_version}",
+        "python": str(sys.implementation.cache_tag),
+        "compiler": compiler.partition("\n")[0],
+        "processor": " ".join([platform.machine(), *processor]),
+        "gpu": torch.cuda.get_device_name() if torch.cuda.is_available() else "",
+    }
+
+
+def _path(key: str, suffix: str) -> str:
+    if not _KEY.fullmatch(key):
+        raise FormatError(f"a carried kernel has the key {printable(key)!r}, which could lead out of the cache.")
+    return str(require("torch._inductor.codecache", "torch").get_path(key, suffix)[2])
+
+
+@functools.lru_cache(maxsize=4096)
+def _contents(path: str) -> bytes:
+    with open(path, "rb") as file:
+        return file.read()
+
+
+def _write(path: str, data: bytes) -> None:
+    with contextlib.suppress(FileNotFoundError), open(path, "rb") as file:
+        if file.read() == data:
+            return
+    LocalPlace(path).write(data)
+
+
+class _CarriedLibrary:
+    """Takes the place of torch's own loader, which would first precompile headers that it does not need."""
+
+    def __init__(self, loader: Any, key: str) -> None:
+        self._loader, self._key, self.library = loader, key, None
+
+    def __call__(self) -> Any:
+        if self.library is None:
+            self.library = self._loader._load_library(_path(self._key, "main.so"), self._key)
+        return self.library
+
+
+def _used_libraries() -> dict[str, dict[str, bytes]]:
+    """Collect the built C++ libraries, which torch's own artifacts leave out."""
+    codecache = sys.modules["torch._inductor.codecache"]
+    found: dict[str, dict[str, bytes]] = {}
+    for name in _LOADERS:
+        for key, load in sorted(vars(getattr(codecache, name, object)).get("cache", {}).items()):
+            if not isinstance(load, _CarriedLibrary) or load.library is not None:
+                with contextlib.suppress(FileNotFoundError):
+                    found.setdefault(name, {})[key] = _contents(_path(key, "main.so"))
+    return found
+
+
+def _install_libraries(libraries: dict[str, dict[str, bytes]]) -> None:
+    codecache = require("torch._inductor.codecache", "torch")
+    for name in _LOADERS:
+        for key, library in libraries.get(name, {}).items():
+            _write(_path(key, "main.so"), library)
+            getattr(codecache, name).cache.setdefault(key, _CarriedLibrary(getattr(codecache, name), key))
+
+
+def _probes() -> dict[str, list[str]]:
+    """Name the tests of vector instructions that passed. Torch compiles each and runs it in a new process."""
+    isa = require("torch._inductor.cpu_vec_isa", "torch")
+    usable = isa.valid_vec_isa_list() if isa.valid_vec_isa_list.cache_info().currsize else []
+    return {
+        str(each): [code for code, flag in _PROBES.items() if hasattr(each, code) and (not flag or getattr(each, flag))]
+        for each in usable
+    }
+
+
+def _install_probes(probes: dict[str, list[str]]) -> None:
+    """Answer those tests from the record, since the compiler and the processor are the same."""
+    for each in require("torch._inductor.cpu_vec_isa", "torch").supported_vec_isa_list:
+        passed = {getattr(each, code) for code in probes.get(str(each), ()) if code in _PROBES}
+        each.check_build = functools.partial(_check_build, each, passed)
+
+
+def _check_build(isa: Any, passed: set[str], code: str) -> bool:
+    return code in passed or bool(type(isa).check_build(isa, code))

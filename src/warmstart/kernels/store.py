@@ -1,0 +1,92 @@
+"""Binaries on disk by key: checksummed, committed atomically, private to the user and capped in size."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator
+
+import xxhash
+
+from warmstart.errors import printable, warn
+from warmstart.files.commit import clear_abandoned
+from warmstart.files.local import LocalPlace
+
+KEY = re.compile(r"[0-9a-f]{64}")
+_LOCK_PATIENCE_S = 600
+
+
+class BinaryStore:
+    """Never raises for the disk's sake: a cache that cannot be used warns once and holds nothing."""
+
+    def __init__(self, directory: str, max_bytes: int) -> None:
+        self._folder, self._max_bytes = os.path.join(directory, "binaries"), max_bytes
+        self._warned, self._trusted = False, False
+        with self._tolerating():
+            for folder in (directory, self._folder):
+                os.makedirs(folder, 0o700, exist_ok=True)
+            status = os.lstat(self._folder)
+            # Whoever can write here can run code in this process.
+            if hasattr(os, "geteuid") and (status.st_uid != os.geteuid() or status.st_mode & 0o022):
+                raise PermissionError("it belongs to another user, or others may write to it")
+            self._trusted = True
+
+    @contextlib.contextmanager
+    def _tolerating(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if not self._warned:
+                self._warned = True
+                warn(f"the kernel cache {printable(self._folder)} cannot be used, so kernels compile each time: {error}")
+
+    def get(self, key: str) -> bytes | None:
+        if not self._trusted:
+            return None
+        path = os.path.join(self._folder, key)
+        try:
+            with open(path, "rb") as file:
+                checksum, binary = file.read(16), file.read()
+        except OSError:
+            return None
+        if checksum != _checksum(key, binary):  # a driver may crash on a damaged binary
+            return None
+        with contextlib.suppress(OSError):
+            os.utime(path)  # its place in the order of eviction
+        return binary
+
+    def put(self, key: str, binary: bytes) -> None:
+        if self._trusted:
+            with self._tolerating():
+                LocalPlace(os.path.join(self._folder, key)).write(_checksum(key, binary) + binary)
+                self._evict()
+
+    def _evict(self) -> None:
+        clear_abandoned(self._folder)
+        entries = []
+        for name in filter(KEY.fullmatch, os.listdir(self._folder)):
+            with contextlib.suppress(FileNotFoundError):
+                status = os.stat(os.path.join(self._folder, name))
+                entries.append((status.st_mtime_ns, status.st_size, name))
+        total = 0
+        for _, size, name in sorted(entries, reverse=True):
+            total += size
+            if total > self._max_bytes:
+                LocalPlace(os.path.join(self._folder, name)).remove()
+
+    @contextlib.contextmanager
+    def compiling(self, key: str) -> Iterator[None]:
+        """Let one process compile while the others wait. The system drops the lock if its holder dies."""
+        import filelock
+
+        with contextlib.ExitStack() as held:
+            if self._trusted:
+                with self._tolerating(), contextlib.suppress(filelock.Timeout, NotImplementedError):
+                    path = os.path.join(self._folder, f"lock-{key[:2]}")  # so that lock files do not pile up
+                    held.enter_context(filelock.FileLock(path, timeout=_LOCK_PATIENCE_S))
+            yield
+
+
+def _checksum(key: str, binary: bytes) -> bytes:
+    return xxhash.xxh3_128_digest(key.encode() + binary)

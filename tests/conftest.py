@@ -1,0 +1,46 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+settings.load_profile("seeded")
+pytest.register_assert_rewrite("support")
+import support  # noqa: E402
+
+os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count=4"
+os.environ["JAX_PLATFORMS"] = "cpu"
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "ckpt.safetensors"
+
+
+@pytest.fixture(params=["tuned", "portable"])
+def both_paths(request, monkeypatch):
+    monkeypatch.setenv("WARMSTART_PORTABLE", str(int(request.param == "portable")))
+
+
+@pytest.fixture
+def trip(path):
+    """Save a state and load it again."""
+    import warmstart as ws
+
+    def run(state, **options):
+        ws.save(state, path)
+        return ws.load(path, **options)
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def queue():
+    """A queue on a real OpenCL driver."""
+    cl = support.need("pyopencl")
+    try:
+        return cl.CommandQueue(cl.Context(cl.get_platforms()[0].get_devices()[:1]))
+    except cl.Error:
+        support.missing("an OpenCL driver")

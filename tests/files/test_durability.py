@@ -1,0 +1,174 @@
+import errno
+import os
+import random
+import signal
+import stat
+import subprocess
+import threading
+import time
+import warnings
+
+import numpy as np
+import pytest
+import support
+from support import assert_same
+
+import warmstart as ws
+
+OLD, NEW = {"w": np.zeros(3)}, {"w": np.arange(1_500_000.0)}
+
+
+def refusing(code):
+    def refuse(*args, **kwargs):
+        raise OSError(code, os.strerror(code))
+
+    return refuse
+
+
+@pytest.mark.parametrize(("shard_bytes", "kills"), [(None, 200), (1 << 20, 60)])
+def test_a_kill_at_any_moment_leaves_the_old_or_the_new_checkpoint(shard_bytes, kills, path):
+    # One parent forks each victim, so that a kill costs no start-up.
+    parent = support.start(
+        f"""
+        import itertools, os, sys
+        import numpy as np
+        from warmstart import save
+        for line in sys.stdin:
+            if not os.fork():
+                print(os.getpid(), flush=True)
+                for n in itertools.count(int(line)):
+                    save({{"n": n, "w": [np.full(200_000, n) for _ in range(3)]}}, sys.argv[1], shard_bytes={shard_bytes})
+                    os.write(1, b"%d\\n" % n)
+            os.wait()
+            print("dead", flush=True)
+        """,
+        path,
+    )
+    ws.save({"n": 0, "w": [np.full(200_000, 0)] * 3}, path, shard_bytes=shard_bytes)
+    rng, number, littered = random.Random(0), 0, 0
+    folder = path if shard_bytes else path.parent
+    for _ in range(kills):
+        print(number + 1, file=parent.stdin, flush=True)
+        victim = int(parent.stdout.readline())
+        time.sleep(rng.uniform(0, 0.08))
+        os.kill(victim, signal.SIGKILL)
+        acknowledged = max([number, *map(int, iter(lambda: parent.stdout.readline().strip(), "dead"))])
+        loaded = ws.load(path)
+        number = loaded["n"]
+        assert number in (acknowledged, acknowledged + 1) and all((each == number).all() for each in loaded["w"])
+        littered += any(name.endswith("draft") for name in os.listdir(folder))
+    parent.communicate()
+    assert littered and number
+    ws.save(OLD, path, shard_bytes=shard_bytes)
+    assert len(os.listdir(folder)) == (2 if shard_bytes else 1)
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=4m", "tmpfs", tmp_path], capture_output=True).returncode:
+        pytest.skip("mounting needs root; tests/run/test_power_cuts.py injects ENOSPC instead")
+    yield tmp_path
+    subprocess.run(["umount", "-l", tmp_path], check=True)
+
+
+@pytest.mark.parametrize("options", [{}, {"shard_bytes": 1 << 20}, {"compress": True}])
+def test_a_full_disk_leaves_the_old_checkpoint_intact_and_no_litter(options, small_disk, both_paths):
+    ws.save(OLD, small_disk / "ckpt", **options)
+    before = sorted(small_disk.rglob("*"))
+    with pytest.raises(OSError, match="ckpt") as caught:
+        ws.save([np.random.default_rng(at).random(1 << 17) for at in range(9)], small_disk / "ckpt", **options)
+    assert caught.value.errno == errno.ENOSPC and sorted(small_disk.rglob("*")) == before
+    assert_same(ws.load(small_disk / "ckpt"), OLD)
+
+
+def test_ctrl_c_leaves_the_old_checkpoint_and_no_thread(path):
+    def interrupt(done, total):
+        raise KeyboardInterrupt
+
+    ws.save(OLD, path)
+    with pytest.raises(KeyboardInterrupt):
+        ws.save([np.ones(1 << 19) for _ in range(40)], path, progress=interrupt)
+    assert_same(ws.load(path), OLD)
+    assert os.listdir(path.parent) == [path.name]
+
+
+def test_modes_follow_the_umask_then_the_old_file_and_links_are_written_through(path, tmp_path):
+    before = os.umask(0o027)
+    try:
+        ws.save(OLD, path)
+        assert stat.S_IMODE(path.stat().st_mode) == 0o640
+        path.chmod(0o466)
+        (tmp_path / "latest").symlink_to(path)
+        ws.save(NEW, tmp_path / "latest")
+    finally:
+        os.umask(before)
+    assert stat.S_IMODE(path.stat().st_mode) == 0o466 and (tmp_path / "latest").is_symlink()
+    assert_same(ws.load(path), NEW)
+
+
+def test_parents_are_made_and_the_longest_name_works(tmp_path):
+    ws.save(OLD, tmp_path / "a/b" / ("n" * 255))
+    assert_same(ws.load(tmp_path / "a/b" / ("n" * 255)), OLD)
+    with pytest.raises(IsADirectoryError, match="shard_bytes"):
+        ws.save(OLD, tmp_path / "a")
+
+
+def test_a_mount_without_rename_works_and_warns_once(path, monkeypatch):
+    monkeypatch.setattr(os, "replace", refusing(errno.ENOSYS))
+    with warnings.catch_warnings(record=True) as seen:
+        warnings.simplefilter("always")
+        ws.save(OLD, path)
+        ws.save(NEW, path)
+    assert ["not atomic" in str(each.message) for each in seen] == [True] and os.listdir(path.parent) == [path.name]
+    assert_same(ws.load(path), NEW)
+
+
+@pytest.mark.parametrize("lacking", ["direct open", "direct transfer", "folder flush", "locks"])
+def test_a_mount_without_a_fast_path_works_by_the_next_safest_way(lacking, path, monkeypatch):
+    import fcntl
+
+    def refuse_when(name, condition):
+        real = getattr(os, name)
+        monkeypatch.setattr(os, name, lambda *args: (refusing(errno.EINVAL) if condition(*args) else real)(*args))
+
+    if lacking == "direct open":
+        refuse_when("open", lambda path, flags, *rest: flags & os.O_DIRECT)
+    elif lacking == "direct transfer":
+        for name in ("pwrite", "preadv"):
+            refuse_when(name, lambda descriptor, *rest: fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_DIRECT)
+    elif lacking == "folder flush":
+        refuse_when("fsync", lambda descriptor: stat.S_ISDIR(os.fstat(descriptor).st_mode))
+    else:
+        monkeypatch.setattr(fcntl, "flock", refusing(errno.ENOLCK))
+    ws.save(NEW, path)
+    with open(path) as file:
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    assert_same(ws.load(path), NEW)
+
+
+def test_short_reads_and_writes_are_continued(path, monkeypatch):
+    write, read = os.pwrite, os.preadv
+    monkeypatch.setattr(os, "pwrite", lambda fd, data, at: write(fd, data[:70_001], at))
+    monkeypatch.setattr(os, "preadv", lambda fd, buffers, at: read(fd, [buffers[0][:70_001]], at))
+    ws.save(NEW, path)
+    assert_same(ws.load(path), NEW)
+
+
+@pytest.mark.parametrize("shard_bytes", [None, 1 << 20])
+def test_writers_and_readers_at_once_only_ever_see_whole_checkpoints(shard_bytes, path):
+    failures = []
+
+    def write(number):
+        try:
+            for _ in range(10):
+                ws.save([np.full(200_000, number) for _ in range(2)], path, shard_bytes=shard_bytes)
+        except Exception as error:
+            failures.append(error)
+
+    write(0)
+    writers = [threading.Thread(target=write, args=(number,)) for number in (1, 2)]
+    for writer in writers:
+        writer.start()
+    while any(writer.is_alive() for writer in writers):
+        assert len(np.unique(ws.load(path))) == 1
+    assert not failures

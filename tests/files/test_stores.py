@@ -1,0 +1,153 @@
+"""One contract for local folders and S3, then what only a network can do to it."""
+
+import contextlib
+import errno
+import traceback
+import uuid
+
+import numpy as np
+import pytest
+from support import assert_same, missing, need, s3
+from typer.testing import CliRunner
+
+import warmstart as ws
+from warmstart.cli.app import app
+from warmstart.files import bucket
+from warmstart.files.locate import folder_of
+
+OLD = {"w": np.zeros(3), "n": 1}
+NEW = {"w": np.random.default_rng(0).random(2_500_000), "n": 2}
+
+
+@pytest.fixture(scope="module")
+def port(tmp_path_factory):
+    need("obstore")
+    if not s3.program():
+        missing("minio")
+    with s3.server(tmp_path_factory.mktemp("minio") / "data") as port:
+        yield port
+
+
+def point_at(port, monkeypatch):
+    for name in ("AWS_PROFILE", "AWS_SESSION_TOKEN", "AWS_ENDPOINT_URL_S3"):
+        monkeypatch.delenv(name, raising=False)
+    for name, value in s3.settings(port).items():
+        monkeypatch.setenv(name, value)
+    return f"s3://{s3.BUCKET}/{uuid.uuid4().hex}"
+
+
+@pytest.fixture(params=["local", "s3"])
+def root(request, tmp_path, monkeypatch):
+    return str(tmp_path) if request.param == "local" else point_at(request.getfixturevalue("port"), monkeypatch)
+
+
+@pytest.fixture
+def proxied(port, monkeypatch):
+    with s3.Proxy(port) as proxy:
+        yield proxy, point_at(proxy.server_port, monkeypatch)
+        proxy.shutdown()
+
+
+@pytest.mark.parametrize("options", [{}, {"compress": True}, {"shard_bytes": 1 << 20}], ids=str)
+def test_a_checkpoint_is_replaced_whole_or_not_at_all(options, root):
+    def fail_midway(done, total):
+        if done:
+            raise KeyboardInterrupt
+
+    target = f"{root}/a b+c%20é/ckpt"
+    ws.save(OLD, target, **options)
+    with pytest.raises(KeyboardInterrupt):
+        ws.save(NEW, target, progress=fail_midway, **options)
+    assert_same(ws.load(target), OLD)
+    ws.save_async(NEW, target, **options).result()
+    assert_same(ws.restore({"w": np.zeros(2_500_000), "n": 0}, target), NEW)
+    assert_same(ws.open(target).read("w", slice(-2, None)), NEW["w"][-2:])
+    assert list(folder_of(f"{root}/a b+c%20é").entries()) == ["ckpt"]
+
+
+def test_what_is_missing_or_empty_is_said(root):
+    with pytest.raises(FileNotFoundError, match="absent"):
+        ws.load(f"{root}/absent")
+    folder_of(f"{root}/empty").write(b"")
+    with pytest.raises(ws.CorruptError, match="empty"):
+        ws.load(f"{root}/empty")
+
+
+def test_a_run_prunes_sets_aside_and_serves_the_command_line(root):
+    with ws.Run(root, dict(OLD), keep=ws.keep.last(2)) as run:
+        for step in (1, 2, 3):
+            run.state["w"] = np.full(3, float(step))
+            run.save(step)
+    assert run.steps() == [2, 3]
+    folder_of(run.path(3)).child("model-00001-of-00001.safetensors").write(b"damage")
+    with run, pytest.warns(UserWarning, match="passed over"):
+        assert run.resume() == 2 == run.state["w"][0]
+    assert run.folders() == {"step-000002": "committed", "step-000003.damaged": "set aside"}
+    for command in (["ls", root], ["convert", run.path(2), f"{root}/o.pt"], ["diff", f"{root}/o.pt", run.path(2)], ["inspect", root]):
+        assert CliRunner().invoke(app, command).exit_code == 0
+
+
+def test_a_listing_longer_than_a_page(root):
+    folder = folder_of(root)
+    ws.save({str(at): np.array(at) for at in range(1010)}, root, shard_bytes=1)
+    assert len(folder.entries()) == 1011
+
+
+def test_parts_respect_the_services_limits():
+    for size in (1, 80 << 30, 5 << 40):
+        assert 5 << 20 <= bucket.part_bytes(size) <= 5 << 30 and size / bucket.part_bytes(size) < 10_000
+
+
+def test_open_fetches_only_the_header_and_notices_a_change(proxied):
+    proxy, url = proxied
+    ws.save(NEW, url)
+    proxy.log.clear()
+    with ws.open(url) as opened:
+        assert sum(entry[3] for entry in proxy.log) < 20_000
+        ws.save({**NEW, "n": 3}, url)
+        with pytest.raises(OSError, match="changed while") as caught:
+            opened.read("w")
+    assert caught.value.errno == errno.ESTALE
+
+
+@pytest.mark.parametrize("cause", ["ours", "theirs"])
+def test_a_failed_upload_is_aborted(cause, proxied):
+    def fail(done, total):
+        if cause == "ours" and any("partNumber" in entry[1] for entry in proxy.log):
+            raise KeyboardInterrupt
+
+    proxy, url = proxied
+    proxy.fault = lambda method, path: 400 if cause == "theirs" and "partNumber=2" in path else None
+    with pytest.raises(KeyboardInterrupt if cause == "ours" else OSError):
+        ws.save([NEW["w"] + at for at in range(6)], url, progress=fail)
+    assert [entry[0] for entry in proxy.log if "uploadId" in entry[1] and entry[0] != "PUT"] == ["DELETE"]
+
+
+@pytest.mark.parametrize("shard_bytes", [None, 1 << 20])
+def test_through_a_bad_network_a_save_is_whole_or_leaves_the_old_checkpoint(shard_bytes, proxied):
+    proxy, url = proxied
+    current, successes = 0, 0
+    ws.save({**NEW, "n": current}, url, shard_bytes=shard_bytes)
+    for number in range(1, 9):
+        proxy.misbehave(0.25, number)
+        possible = {current, number}
+        with contextlib.suppress(OSError):
+            ws.save({**NEW, "n": number}, url, shard_bytes=shard_bytes)
+            possible, successes = {number}, successes + 1
+        proxy.misbehave(0.15, number)
+        loaded = ws.load(url)
+        assert (current := loaded["n"]) in possible and np.array_equal(loaded["w"], NEW["w"])
+    assert successes >= 4
+
+
+def test_credentials_never_appear_in_errors(port, monkeypatch):
+    url = point_at(port, monkeypatch)
+    secrets = {"AWS_SECRET_ACCESS_KEY": "wrong-secret-value", "AWS_SESSION_TOKEN": "wrong-token-value"}
+    for name, value in secrets.items():
+        monkeypatch.setenv(name, value)
+    with_password = url.replace("//", f"//{s3.KEY}:{s3.SECRET}@")
+    for attempt in (lambda: ws.save(OLD, url), lambda: ws.save(NEW, url), lambda: ws.load(url), lambda: ws.load(with_password)):
+        with pytest.raises((OSError, ValueError), match="[cC]redentials") as caught:
+            attempt()
+        text = "".join(traceback.format_exception(caught.value))
+        assert not any(secret in text for secret in (s3.KEY, s3.SECRET, *secrets.values()))

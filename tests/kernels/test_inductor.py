@@ -1,0 +1,55 @@
+import shutil
+
+import numpy as np
+import pytest
+from support import missing, python
+
+import warmstart as ws
+
+JOB = """
+    import os, sys, torch, warmstart as ws
+    from torch._inductor.cpp_builder import CppBuilder
+    builds, build = [], CppBuilder.build
+    CppBuilder.build = lambda self: (builds.append(self), build(self))
+    model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.GELU())
+    state = {"model": model, "kernels": ws.CompiledKernels()}
+    if os.path.exists(sys.argv[1]):
+        ws.restore(state, sys.argv[1])
+        ws.save(state, sys.argv[1])
+    torch.compile(model)(torch.ones(2, 8)).sum().backward()
+    ws.save(state, sys.argv[1])
+    print(len(builds), model[0].weight.grad.sum().item())
+"""
+
+
+@pytest.fixture(scope="module")
+def first_machine(tmp_path_factory):
+    if not shutil.which("g++"):
+        missing("g++")
+    folder = tmp_path_factory.mktemp("first")
+    output = python(JOB, folder / "ckpt", TMPDIR=folder, TORCHINDUCTOR_CACHE_DIR=folder / "cache").stdout.split()
+    return folder / "ckpt", output
+
+
+def test_a_new_machine_runs_without_building_anything(first_machine, tmp_path, path):
+    checkpoint, (builds, gradient) = first_machine
+    shutil.copy(checkpoint, path)
+    for name in ("second", "third"):
+        (tmp_path / name).mkdir()
+        output = python(JOB, path, TMPDIR=tmp_path / name, TORCHINDUCTOR_CACHE_DIR=tmp_path / name / "cache").stdout.split()
+        assert int(builds) > 0 and output == ["0", gradient]
+        assert all("cache" in each.parts for each in (tmp_path / name).rglob("*") if each.is_file())
+
+
+def test_other_versions_are_skipped_and_no_name_leads_out_of_the_cache(first_machine, path, tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "cache"))
+    kernels = ws.load(first_machine[0])["kernels"]
+    ws.save({"w": np.ones(1), "kernels": {**kernels, "environment": {**kernels["environment"], "torch": "1.0"}}}, path)
+    live = {"w": np.zeros(1), "kernels": ws.CompiledKernels()}
+    with pytest.warns(UserWarning, match="torch was 1.0"):
+        ws.restore(live, path)
+    assert live["w"] == 1
+    ws.save({**kernels, "libraries": {"CppCodeCache": {"../../escaped": b"x"}}}, path)
+    with pytest.raises(ws.FormatError, match="out of the cache"):
+        ws.restore(ws.CompiledKernels(), path)
+    assert not list(tmp_path.rglob("*.so"))

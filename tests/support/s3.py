@@ -1,0 +1,96 @@
+"""A real S3 server on loopback, and a proxy in front of it that misbehaves."""
+
+import contextlib
+import http.client
+import http.server
+import os
+import random
+import shutil
+import socket
+import subprocess
+import threading
+import time
+
+from support import ROOT
+
+KEY, SECRET, BUCKET = "loopback-key", "loopback-secret-0123456789", "checkpoints"
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def program():
+    return shutil.which("minio", path=f"{ROOT}/.tools/s3/bin{os.pathsep}{os.environ['PATH']}")
+
+
+def settings(port):
+    endpoint = f"http://127.0.0.1:{port}"
+    return {"AWS_ENDPOINT_URL": endpoint, "AWS_ACCESS_KEY_ID": KEY, "AWS_SECRET_ACCESS_KEY": SECRET, "AWS_REGION": "us-east-1"}
+
+
+@contextlib.contextmanager
+def server(folder):
+    """Give the port of a MinIO that has one bucket."""
+    (folder / BUCKET).mkdir(parents=True)
+    port = free_port()
+    env = {"MINIO_ROOT_USER": KEY, "MINIO_ROOT_PASSWORD": SECRET, "MINIO_UPDATE": "off", "MINIO_BROWSER": "off", "HOME": str(folder)}
+    command = [program(), "server", "--quiet", "--address", f"127.0.0.1:{port}", "--certs-dir", f"{folder}-certs", folder]
+    process = subprocess.Popen(command, env={"PATH": os.environ["PATH"], "MINIO_CI_CD": "1", **env}, stdout=subprocess.DEVNULL)
+    try:
+        for _ in range(600):
+            with contextlib.suppress(OSError), contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
+                connection.request("GET", "/minio/health/cluster")
+                if connection.getresponse().status == 200:
+                    break
+            time.sleep(0.1)
+        yield port
+    finally:
+        process.kill()
+        process.wait()
+
+
+class Proxy(http.server.ThreadingHTTPServer):
+    """`fault(method, path)` gives None, a status, "drop" (before the server), "lose" (after it) or "cut"."""
+
+    def __init__(self, upstream):
+        super().__init__(("127.0.0.1", 0), _Relay)
+        self.upstream, self.fault, self.log = upstream, lambda method, path: None, []
+        threading.Thread(target=self.serve_forever, daemon=True).start()
+
+    def misbehave(self, rate, seed):
+        rng = random.Random(seed)
+        self.fault = lambda *_: rng.choice([500, 503, "drop", "lose", "cut"]) if rng.random() < rate else None
+
+    def handle_error(self, request, address):
+        pass
+
+
+class _Relay(http.server.BaseHTTPRequestHandler):
+    def relay(self):
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        fault = self.server.fault(self.command, self.path)
+        if isinstance(fault, int):
+            return self.send_error(fault)
+        if fault == "drop":
+            return None
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.server.upstream)) as upstream:
+            upstream.request(self.command, self.path, body, dict(self.headers))
+            answer = upstream.getresponse()
+            data = answer.read()
+        self.server.log.append((self.command, self.path, len(body), len(data)))
+        if fault == "lose":
+            return None
+        self.send_response_only(answer.status)
+        for name, value in answer.getheaders():
+            if name.lower() not in ("transfer-encoding", "connection"):
+                self.send_header(name, value)
+        self.end_headers()
+        return self.wfile.write(data[: len(data) // 2] if fault == "cut" else data)
+
+    do_GET = do_PUT = do_POST = do_HEAD = do_DELETE = relay
+
+    def log_message(self, *args):
+        pass
