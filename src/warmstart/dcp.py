@@ -139,6 +139,8 @@ class StorageWriter(_Located, checkpoint.StorageWriter):  # type: ignore[misc]
             pieces.setdefault(name, (dtype, []))[1].extend([piece] * (0 not in piece.sizes))
         tilings: dict[tuple[Piece, ...], int] = {}
         for name, (dtype, parts) in pieces.items():
+            if name in nodes:  # one rank holds all of it, and the others' pieces are empty
+                continue
             shape, tiling = (
                 tuple(metadata.state_dict_metadata[name].size),
                 tilings.setdefault(tuple(parts), len(tilings)),

@@ -136,7 +136,7 @@ OLD = {
 
 @pytest.mark.parametrize("kind", OLD)
 def test_archives_from_before_1_5_are_read_as_cpp_reads_them(kind, cpp, tmp_path):
-    shapes = [(57,)] if kind == "LBFGS" else [(6, 4), (6,)]
+    shapes = [(57,)] if kind == "LBFGS" else [(6, 4), (6,), (6,), (6,)][: 4 if kind == "Adagrad" else 2]
     archive = {key: torch.rand(57, dtype=torch.float64) for key in ("d", "prev_flat_grad") if kind == "LBFGS"}
     archive |= {key: torch.tensor(0.5) for key in ("t", "H_diag", "prev_loss") if kind == "LBFGS"}
     archive |= {"iteration_": torch.tensor(3)} if kind == "SGD" else {}

@@ -44,7 +44,12 @@ int main(int, char** argv) try {
   auto net = std::make_shared<Net>();
   net->to(torch::kFloat64);
   auto optimizer = make(argv[1], *net);
-  if (std::filesystem::exists(input + ".model")) torch::load(net, input + ".model");
+  if (std::filesystem::exists(input + ".model")) {
+    // `to` casts BatchNorm's counter too, and torch::load would take the saved integer's bits for a double.
+    auto counter = net->named_buffers()["body.2.num_batches_tracked"];
+    counter.set_data(counter.to(torch::kInt64));
+    torch::load(net, input + ".model");
+  }
   if (std::filesystem::exists(input + ".optim")) torch::load(*optimizer, input + ".optim");
   const int first = std::stoi(argv[4]);
   for (int step = first; step < first + std::stoi(argv[5]); ++step) {

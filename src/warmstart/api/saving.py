@@ -72,6 +72,12 @@ def save_async(
     return start_save(state, storing(request, team_of(group)), name, overlap=overlap, alone=group is None)
 
 
+def save_queued(state: Any, target: Location, *, compress: bool = False) -> Pending:
+    """As save_async, for a trainer that writes one checkpoint as two saves and bounds their number itself."""
+    request = Request(locate.anchored(target), compress=compress)
+    return start_save(state, storing(request, None), request.target.name, overlap=False, alone=True, queued=True)
+
+
 def team_of(group: Any) -> Any:
     if group is None:
         return None
@@ -89,8 +95,9 @@ def storing(request: Request, team: Any) -> Store:
     return lambda content: store_together(team, content, request)
 
 
-def start_save(state: Any, write: Store, name: str, *, overlap: bool, alone: bool) -> Pending:
-    with background.turn() as start:
+def start_save(state: Any, write: Store, name: str, *, overlap: bool, alone: bool, queued: bool = False) -> Pending:
+    """If queued, the snapshot is taken at once, even though an earlier one is still in memory."""
+    with background.turn(queued=queued):
         try:
             work = _take_snapshot(state, write, overlap, alone)
         except Exception as error:
@@ -99,7 +106,7 @@ def start_save(state: Any, write: Store, name: str, *, overlap: bool, alone: boo
                     write(_raiser(error))
             raise
         try:
-            return start(work.run, name)
+            return background.start(work.run, name)
         except BaseException:
             work.abandon()
             raise

@@ -107,3 +107,5 @@ def run_tasks(
         finally:
             del failures[1:]
             failures[0] = Exception()  # or the traceback's frames would keep every buffer in a cycle
+    if between is not None:
+        between()

@@ -8,9 +8,11 @@ import os
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future
 from typing import Any
+
+from warmstart.errors import UnsupportedError
 
 
 class Pending(Future[None]):
@@ -49,16 +51,16 @@ class _State:
         self.turn = threading.RLock()  # held while a save is being started
         self.idle = threading.Event()
         self.idle.set()
-        self.worker: threading.Thread | None = None
         self.failed: list[Pending] = []
 
 
 _state = _State()
+_here = threading.local()  # `working` is set in a background thread, which must not wait for itself
 
 
 def settle() -> None:
     """Wait for the save under way, whatever comes of it."""
-    if _state.worker is not threading.current_thread():
+    if not getattr(_here, "working", False):
         _state.idle.wait()
 
 
@@ -70,20 +72,37 @@ def wait() -> None:
 
 
 @contextlib.contextmanager
-def turn() -> Iterator[Callable[[Callable[[], None], str], Pending]]:
-    """Wait until no snapshot is in memory, and give the function that starts the next save."""
+def turn(*, queued: bool = False) -> Iterator[None]:
+    """Hold the right to start the next save, once no snapshot is in memory, or at once if it is to queue."""
+    if getattr(_here, "working", False):
+        raise UnsupportedError("a background save cannot start another. Call save there, or start it from your own thread.")
     with _state.turn:
-        wait()
-        yield _start
+        if not queued:
+            wait()
+        yield
 
 
-def _start(work: Callable[[], None], name: str) -> Pending:
+def follow(saves: Iterable[Pending], action: Callable[[], object], name: str) -> Pending:
+    """Run an action behind the saves under way, but only if these ones have succeeded."""
+
+    def work() -> None:
+        if not any(Future.exception(save) for save in saves):
+            action()
+
+    with turn(queued=True):
+        return start(work, name)
+
+
+def start(work: Callable[[], None], name: str) -> Pending:
+    """Run work after all that was started before it. Call this within a `turn`."""
     pending, state, tasks = Pending(), _state, [work]
     pending.set_running_or_notify_cancel()
-    idle = threading.Event()
+    earlier, idle = state.idle, threading.Event()
 
     def run() -> None:
         try:
+            earlier.wait()
+            _here.working = True
             tasks.pop()()
         except BaseException as error:
             traceback.clear_frames(error.__traceback__)  # they hold the snapshot
@@ -94,15 +113,16 @@ def _start(work: Callable[[], None], name: str) -> Pending:
         else:
             pending.set_result(None)
         finally:
+            _here.working = False
             idle.set()
 
-    state.worker = threading.Thread(target=run, name="warmstart-save")
+    worker = threading.Thread(target=run, name="warmstart-save")
     try:
-        state.worker.start()
+        worker.start()
     except RuntimeError:  # the interpreter is shutting down, so there is no background
         run()
     finally:
-        if state.worker.ident is not None or state.worker in threading.enumerate():
+        if worker.ident is not None or worker in threading.enumerate():
             state.idle = idle
     return pending
 

@@ -16,7 +16,7 @@ from warmstart.model.limits import round_up
 from warmstart.model.storage import Storage, host_storage
 from warmstart.model.tensor import Tensor, dense
 
-_spare: dict[Allocator | None, Storage] = {}
+_spare: list[Storage] = []
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_spare.clear)
@@ -25,6 +25,17 @@ if hasattr(os, "register_at_fork"):
 def release() -> None:
     """Give the kept memory back to the system."""
     _spare.clear()
+
+
+def _take_buffer(nbytes: int, pinned: Allocator | None) -> Storage:
+    for buffer in list(_spare):
+        if buffer.allocator is pinned and nbytes <= buffer.nbytes <= 1.25 * nbytes + staging.BLOCK_BYTES:
+            _spare.remove(buffer)
+            return buffer
+    buffer = None  # type: ignore[assignment]
+    _spare.clear()  # before allocating, so that memory does not hold both
+    size = round_up(nbytes + nbytes // 64, staging.BLOCK_BYTES // 2)  # room for a little growth
+    return Storage(size, allocator=pinned) if pinned else host_storage(size, scratch=True)
 
 
 class Snapshot:
@@ -43,19 +54,9 @@ class Snapshot:
         pairs = [pair for copies in self._copies.values() for pair in copies]
         device = next((src.base.device for src, _ in pairs if src.base.address is None), None)
         self._pinned = device and registry.staging_allocator(device)
-        buffer = _spare.pop(self._pinned, None)
-        _spare.clear()
-        if buffer is None or not self._nbytes <= buffer.nbytes <= 2 * self._nbytes + staging.BLOCK_BYTES:
-            del buffer
-            size = round_up(
-                self._nbytes + self._nbytes // 64, staging.BLOCK_BYTES // 2
-            )  # room for a little growth
-            buffer = (
-                Storage(size, allocator=self._pinned) if self._pinned else host_storage(size, scratch=True)
-            )
-        self._buffer = buffer
+        self._buffer = _take_buffer(self._nbytes, self._pinned)
         for _, dst in pairs:
-            dst.base = buffer
+            dst.base = self._buffer
 
     def _place(self, name: str, src: Tensor) -> Tensor:
         dst = replace(dense(None, src.dtype, src.shape, self._nbytes), traits=src.traits, name=src.name)
@@ -86,4 +87,4 @@ class Snapshot:
         try:
             yield
         finally:
-            _spare[self._pinned] = self._buffer
+            _spare.append(self._buffer)

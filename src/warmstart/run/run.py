@@ -183,9 +183,10 @@ class Run:
             try:
                 self._lead(lambda: self._begin(step, displaced))
                 store(content)
-            finally:
+            except BaseException:
                 if not rank:
-                    self._steps.end(step)
+                    self._steps.abandon(step)
+                raise
             self._position = step
             self._lead(lambda: self._tidy(step, displaced))
             self._surveyed = True
@@ -207,6 +208,7 @@ class Run:
         self._steps.begin(step)
 
     def _tidy(self, step: int, displaced: list[int]) -> None:
+        self._steps.end(step)
         for number in displaced:
             if number != step:
                 self._steps.set_aside(number, "superseded")

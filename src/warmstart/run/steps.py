@@ -78,11 +78,13 @@ class Steps:
         self.folder(step).child(MARKER).write(b"")
 
     def end(self, step: int) -> None:
-        """Follow a save, whether or not it worked."""
+        with contextlib.suppress(OSError):  # beside an index, the marker means nothing
+            self.folder(step).child(MARKER).remove()
+
+    def abandon(self, step: int) -> None:
+        """Clear a failed save. If it got as far as the index, that may not be durable, so the marker stays."""
         with contextlib.suppress(OSError):
-            if self.status(step) == COMMITTED:
-                self.folder(step).child(MARKER).remove()
-            else:
+            if self.status(step) == UNFINISHED:
                 self._clear(step)
 
     def set_aside(self, step: int, reason: str) -> str:
@@ -105,10 +107,10 @@ class Steps:
 
     def _clear(self, step: int) -> None:
         folder = self.folder(step)
-        shards = list(filter(SHARD_NAME.fullmatch, folder.entries()))
-        for name in shards:
+        names = folder.entries()
+        for name in filter(SHARD_NAME.fullmatch, names):
             folder.child(name).remove()
-        if shards:
+        if MARKER in names:
             folder.flush_folder()  # or shards could outlive the marker that explains them
         folder.clear_drafts()
         folder.child(MARKER).remove()

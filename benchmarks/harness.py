@@ -1,0 +1,138 @@
+"""How everything here is measured: interleaved, as medians, on memory that has just been touched."""
+
+import contextlib
+import ctypes
+import dataclasses
+import gc
+import json
+import mmap
+import os
+import pathlib
+import shutil
+import statistics
+import subprocess
+import sys
+import time
+
+ROOT = pathlib.Path(__file__).parents[1]
+WORK = pathlib.Path(os.environ.get("BENCH_DIR", ROOT / "build")) / "bench-files"
+REPEATS = int(os.environ.get("BENCH_REPEATS", 5))
+GB, MB = 1e9, 1e6
+
+
+@dataclasses.dataclass
+class Row:
+    job: str
+    ours: str
+    peers: str
+    result: str
+    target: str = ""
+    met: bool | None = None
+    seconds: dict | None = None  # for the chart
+
+
+def touch_memory(nbytes):
+    """On a virtual machine, memory that has lain free is many times slower at its first touch."""
+    gc.collect()
+    with mmap.mmap(-1, max(int(nbytes), 1), flags=mmap.MAP_PRIVATE) as memory:
+        with contextlib.suppress(OSError, AttributeError):
+            memory.madvise(mmap.MADV_HUGEPAGE)
+        for at in range(0, len(memory), 4096):
+            memory[at] = 1
+
+
+def files(path):
+    return [each for each in path.rglob("*") if each.is_file()] if path.is_dir() else [path]
+
+
+def flush(path):
+    for each in [*files(path), *[path] * path.is_dir(), path.parent]:
+        descriptor = os.open(each, os.O_RDONLY)
+        os.fsync(descriptor)
+        os.close(descriptor)
+
+
+def evict(path):
+    for each in files(path):
+        with open(each, "rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def cache(path):
+    block = bytearray(1 << 24)
+    for each in files(path):
+        with open(each, "rb", buffering=0) as file:
+            while file.readinto(block):
+                pass
+
+
+def remove(path):
+    shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+    os.sync()
+
+
+def size_of(path):
+    return sum(each.stat().st_size for each in files(path))
+
+
+def race(contestants, before=lambda name: None, touch=0, repeats=None):
+    """Give each contestant's median seconds. Its result is dropped outside the timing."""
+    times = {name: [] for name in contestants}
+    for turn in range(repeats or REPEATS):
+        names = list(contestants)
+        for name in names[turn % len(names) :] + names[: turn % len(names)]:
+            before(name)
+            touch_memory(touch)
+            start = time.perf_counter()
+            result = contestants[name]()
+            times[name].append(time.perf_counter() - start)
+            del result
+    print({name: [round(each, 3) for each in values] for name, values in times.items()}, file=sys.stderr)
+    return {name: statistics.median(values) for name, values in times.items()}
+
+
+def seconds(value):
+    return f"{value:.2f} s" if value >= 1 else f"{value * 1000:.0f} ms"
+
+
+def faster(job, times, target, chart=False):
+    """Compare warmstart with the fastest peer."""
+    peers = {name: value for name, value in sorted(times.items(), key=lambda item: item[1]) if name != "warmstart"}
+    ratio = min(peers.values()) / times["warmstart"]
+    listed = ", ".join(f"{name} {seconds(value)}" for name, value in peers.items())
+    goal, met = (f"{target:g}×", ratio >= target) if target else ("", None)
+    return Row(job, seconds(times["warmstart"]), listed, f"{ratio:.2f}×", goal, met, times if chart else None)
+
+
+def share(job, ours, peer, theirs, most):
+    return Row(job, seconds(ours), f"{peer} {seconds(theirs)}", f"{ours / theirs:.1%}", f"≤ {most:.0%}", ours / theirs <= most)
+
+
+def memory(job, nbytes, most):
+    return Row(job, f"{nbytes / MB:.0f} MB", "", "", f"≤ {most} MB", nbytes / MB <= most)
+
+
+def _status(field):
+    lines = pathlib.Path("/proc/self/status").read_text().splitlines()
+    return next(int(line.split()[1]) * 1024 for line in lines if line.startswith(field))
+
+
+def peak_memory():
+    return _status("VmHWM")
+
+
+def extra_memory(action):
+    """Give how far the process's peak rose during an action."""
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+    pathlib.Path("/proc/self/clear_refs").write_text("5")
+    before = _status("VmRSS")
+    action()
+    return peak_memory() - before
+
+
+def in_new_process(module, function, *args, **env):
+    """Call a function of a benchmark in a process of its own, and give its JSON result."""
+    code = f"import json, {module}; print(json.dumps({module}.{function}(*{args!r})))"
+    done = subprocess.run([sys.executable, "-c", code], cwd=ROOT / "benchmarks", env={**os.environ, **env}, stdout=subprocess.PIPE, check=True)
+    return json.loads(done.stdout.splitlines()[-1])

@@ -1,0 +1,103 @@
+"""A Trainer's checkpoint-N folders: each is written under a hidden name, and appears whole by a rename."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import shutil
+from pathlib import Path
+
+import xxhash
+
+import warmstart as ws
+from warmstart.errors import CorruptError, FormatError, parsing, printable, warn
+from warmstart.files import descriptors
+from warmstart.files.commit import flush_folder, make_folders
+from warmstart.files.local import LocalPlace
+from warmstart.model.tree import unused_name
+
+WEIGHTS, TRAINING_STATE, TRAINER_STATE = "model.safetensors", "training_state.safetensors", "trainer_state.json"
+_CHECKSUMS = "checksums.json"
+_UNFINISHED = ".unfinished-checkpoint"
+_NAME = re.compile(r"checkpoint-(\d+)")
+
+
+def begin(output_dir: str) -> Path:
+    draft = Path(output_dir, _UNFINISHED).absolute()
+    shutil.rmtree(draft, ignore_errors=True)
+    make_folders(str(draft))
+    return draft
+
+
+def _digest(path: Path) -> str:
+    hasher = xxhash.xxh3_64()
+    with open(path, "rb") as file:
+        while block := file.read(1 << 22):
+            hasher.update(block)
+    return hasher.hexdigest()
+
+
+def commit(draft: Path, name: str, own_files: list[str]) -> None:
+    """Flush and checksum what other libraries wrote, then give the folder its name. Ours check themselves."""
+    checksums: dict[str, str | None] = dict.fromkeys(own_files)
+    for path in sorted(draft.rglob("*")):
+        if path.is_dir():
+            flush_folder(str(path))
+        elif (relative := path.relative_to(draft).as_posix()) not in checksums:
+            checksums[relative] = _digest(path)
+            with open(path, "r+b") as file:
+                descriptors.flush(file.fileno())
+    LocalPlace(str(draft / _CHECKSUMS)).write(json.dumps(checksums, indent=1).encode())
+    if (final := draft.with_name(name)).exists():
+        _set_aside(final, "superseded")
+    LocalPlace(str(draft)).move_folder(LocalPlace(str(final)))
+
+
+def _set_aside(folder: Path, reason: str) -> str:
+    """Use a name that the Trainer neither resumes from nor prunes."""
+    name = unused_name(f"{reason}-{folder.name}", os.listdir(folder.parent))
+    LocalPlace(str(folder)).move_folder(LocalPlace(str(folder.with_name(name))))
+    return name
+
+
+def verify(folder: Path) -> None:
+    """Raise CorruptError unless a folder, ours or the stock Trainer's, is whole."""
+    name = printable(folder)
+    if not folder.is_dir():
+        raise FileNotFoundError(2, "No such checkpoint", str(folder))
+    try:
+        with parsing(name, "a JSON file", CorruptError):
+            json.loads((folder / TRAINER_STATE).read_bytes())  # the stock Trainer writes this last
+            if (folder / TRAINING_STATE).exists() or (folder / _CHECKSUMS).exists():
+                checksums = dict(json.loads((folder / _CHECKSUMS).read_bytes()))
+            else:
+                checksums = {path.name: None for path in folder.iterdir() if path.suffix in (".safetensors", ".pt", ".pth")}
+        for file, digest in checksums.items():
+            if digest is None:
+                with ws.open(folder / file) as checkpoint:
+                    checkpoint.verify()
+            elif _digest(folder / file) != digest:
+                raise CorruptError(f"{name}: {printable(file)} does not match its checksum.")
+    except FileNotFoundError as error:
+        raise CorruptError(f"{name} lacks {printable(os.path.basename(error.filename))}.") from None
+    except FormatError as error:
+        raise CorruptError(str(error)) from error
+
+
+def newest_sound(output_dir: str) -> str | None:
+    """Find the checkpoint to resume from, and set aside the newer ones that are damaged or half-written."""
+    found = [path for path in Path(output_dir).glob("checkpoint-*") if _NAME.fullmatch(path.name) and path.is_dir()]
+    damaged: dict[Path, CorruptError] = {}
+    for folder in sorted(found, key=lambda path: -int(path.name.partition("-")[2])):
+        try:
+            verify(folder)
+        except CorruptError as error:
+            damaged[folder] = error
+            continue
+        for path, reason in damaged.items():
+            warn(f"passed over {path.name}, which is now {_set_aside(path, 'damaged')}: {reason}")
+        return str(folder)
+    if damaged:
+        raise CorruptError(f"{printable(output_dir)} has no sound checkpoint: {' '.join(map(str, damaged.values()))}")
+    return None

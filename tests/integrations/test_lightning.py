@@ -1,0 +1,47 @@
+import os
+
+import pytest
+import torch
+from integrations.jobs import lightning_job, lightning_module
+from support import assert_same, need
+
+import warmstart as ws
+
+lightning = need("lightning")
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+def test_top_k_last_and_hyperparameters_and_the_way_to_inference(tmp_path):
+    with pytest.warns(UserWarning, match="hyper_parameters.activation are code"):
+        weights = lightning_job(tmp_path, epochs=4, width=5)
+    assert len(os.listdir(tmp_path)) == 3 and all(ws.open(path).format == "warmstart" for path in tmp_path.iterdir())
+    saved = ws.load(tmp_path / "last.ckpt", select="hyper_parameters.*")["hyper_parameters"]
+    model = lightning_module()(width=saved["width"])
+    ws.restore(model, tmp_path / "last.ckpt", at="state_dict")
+    assert_same(model.state_dict(), weights)
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.5])
+def test_a_resume_equals_lightnings_own_from_either_kind_of_file(dropout, tmp_path):
+    """Lightning saves no random state, so with dropout neither its resume nor ours repeats an unbroken run."""
+    ends = []
+    for name, first, second in (("theirs", False, False), ("switched", False, True), ("ours", True, True)):
+        lightning_job(tmp_path / name, plugin=first, epochs=2, dropout=dropout)
+        ends.append(lightning_job(tmp_path / name, plugin=second, epochs=4, dropout=dropout, resume=tmp_path / name / "last.ckpt"))
+        assert_same(ends[-1], ends[0])
+    unbroken = lightning_job(tmp_path / "unbroken", plugin=False, epochs=4, dropout=dropout)
+    assert torch.equal(unbroken["net.0.weight"], ends[0]["net.0.weight"]) == (not dropout)
+
+
+def test_fabric_and_a_removal_that_waits_for_the_new_checkpoint(tmp_path, path):
+    plugin = ws.lightning.CheckpointIO()
+    fabric = lightning.Fabric(accelerator="cpu", plugins=plugin)
+    saved, live = (fabric.setup(torch.nn.Linear(2, 2)) for _ in range(2))
+    fabric.save(path, {"model": saved, "step": 3})
+    assert fabric.load(path, {"model": live}) == {"step": 3}
+    assert_same(live.state_dict(), saved.state_dict())
+    plugin.save_checkpoint({}, tmp_path)
+    plugin.remove_checkpoint(path)
+    with pytest.raises(IsADirectoryError):
+        plugin.teardown()
+    assert path.exists()

@@ -1,0 +1,39 @@
+import os
+
+import pytest
+from integrations.jobs import transformers_job
+from support import assert_same, flip, need
+
+import warmstart as ws
+
+transformers = need("transformers")
+
+
+def test_checkpoints_have_no_pickle_and_from_pretrained_loads_them(tmp_path):
+    weights = transformers_job(tmp_path, steps=6)
+    assert sorted(os.listdir(tmp_path)) == ["checkpoint-4", "checkpoint-6"]
+    assert {path.suffix for path in tmp_path.glob("*/*")} == {".json", ".safetensors"}
+    assert_same(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "checkpoint-6").state_dict(), weights)
+
+
+@pytest.mark.parametrize(
+    ("ours", "damage"),
+    [
+        (True, lambda folder: flip(folder / "training_state.safetensors", -1)),
+        (True, lambda folder: flip(folder / "config.json", 9)),
+        (False, lambda folder: (folder / "trainer_state.json").unlink()),
+        (False, lambda folder: os.truncate(folder / "optimizer.pt", 999)),
+    ],
+)
+def test_resuming_passes_over_a_damaged_or_half_written_checkpoint(ours, damage, tmp_path):
+    unbroken = transformers_job(tmp_path, ours=ours, steps=6)
+    damage(tmp_path / "checkpoint-6")
+    with pytest.warns(UserWarning, match="passed over checkpoint-6"):
+        assert_same(transformers_job(tmp_path, steps=6), unbroken)
+    assert (tmp_path / "damaged-checkpoint-6").exists()
+
+
+def test_the_best_model_is_loaded_at_the_end(tmp_path):
+    options = {"eval_strategy": "steps", "eval_steps": 2, "load_best_model_at_end": True, "greater_is_better": True}
+    weights = transformers_job(tmp_path, steps=8, **options)
+    assert_same(dict(weights), dict(ws.load(tmp_path / "checkpoint-2")))

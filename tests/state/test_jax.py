@@ -1,0 +1,76 @@
+import numpy as np
+import pytest
+from support import need
+
+import warmstart as ws
+
+jax, nnx = need("jax"), need("flax.nnx")
+jnp, Spec = jax.numpy, jax.sharding.PartitionSpec
+
+
+def sharded(values, spec, grid=(2, 2)):
+    mesh = jax.sharding.Mesh(np.array(jax.devices()).reshape(grid), ("x", "y"))
+    return jax.device_put(values, jax.sharding.NamedSharding(mesh, spec))
+
+
+def test_arrays_and_keys_come_back_as_jax(trip, path):
+    state = {"half": jnp.arange(4, dtype=jnp.bfloat16), "keys": jax.random.split(jax.random.key(1, impl="rbg")), "scalar": jnp.int32(2)}
+    for tree in (trip(state), ws.restore(state.copy(), path)):
+        for name, value in state.items():
+            assert isinstance(tree[name], jax.Array) and tree[name].dtype == value.dtype and (tree[name] == value).all()
+    assert ws.load(path, framework="torch")["half"].tolist() == [0, 1, 2, 3]
+
+
+def test_64_bit_values_are_never_rounded_in_silence(trip):
+    with pytest.warns(UserWarning, match="jax_enable_x64"):
+        loaded = trip([np.array([2**40]), np.ones(1, np.float32)], framework="jax")
+    assert loaded[0][0] == 2**40 and isinstance(loaded[1], jax.Array)
+
+
+@pytest.mark.parametrize("saved", [Spec("x", "y"), Spec(None, "x"), Spec()], ids=str)
+@pytest.mark.parametrize("wanted", [Spec("x"), Spec(None, ("x", "y"))], ids=str)
+def test_a_restore_has_the_templates_sharding(saved, wanted, path):
+    values = np.arange(1200 * 1000, dtype=np.float32).reshape(1200, 1000)
+    ws.save_async({"w": sharded(values, saved)}, path).result()
+    assert np.array_equal(ws.load(path, framework="numpy")["w"], values)
+    array = sharded(values * 0, wanted, (4, 1))
+    for template in (array, jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=array.sharding)):
+        restored = ws.restore({"w": template}, path)["w"]
+        assert restored.sharding == array.sharding and np.array_equal(restored, values)
+
+
+def test_registered_pytrees_and_flax_states_keep_their_structure(path):
+    @jax.tree_util.register_pytree_node_class
+    class Box:
+        def __init__(self, label, value):
+            self.label, self.value = label, value
+
+        def tree_flatten(self):
+            return (self.value,), self.label
+
+        @classmethod
+        def tree_unflatten(cls, label, children):
+            return cls(label, *children)
+
+    def build(seed):
+        model = nnx.Sequential(nnx.Linear(2, 2, rngs=nnx.Rngs(seed)), nnx.Dropout(0.5, rngs=nnx.Rngs(seed)))
+        return {"box": Box(print, jnp.full(2, seed)), "state": nnx.state(model)}
+
+    ws.save(build(1), path)
+    restored = ws.restore(build(2), path)
+    assert jax.tree.all(jax.tree.map(lambda a, b: (a == b).all(), restored, build(1)))
+    assert any("layers.0.kernel" in name for name in ws.open(path).tensors)
+
+
+def test_donation_is_safe_after_a_background_save_and_after_a_load(path):
+    bump = jax.jit(lambda x: x + 1, donate_argnums=0)
+    weights = jnp.zeros(3_000_000)
+    pending = ws.save_async([weights, weights], path)
+    bump(weights).block_until_ready()
+    pending.result()
+    first, second = ws.load(path)
+    assert bump(first)[0] == 1 and not second.any()
+    donated = jnp.ones(3)
+    bump(donated)
+    with pytest.raises(ws.UnsupportedError, match="donated"):
+        ws.save(donated, path)
