@@ -35,7 +35,7 @@ def stalls():
     for _ in range(4):
         for name, save in saves.items():
             harness.remove(WORK / name)
-            harness.touch_memory(3.5 * GB)
+            harness.touch_memory(3 * GB)
             alone.append(timed(lambda: models.train_step(state))[0])
             waits.clear()
             call, pending = timed(lambda save=save, name=name: save(WORK / name))
@@ -45,12 +45,28 @@ def stalls():
             if pending is not None:
                 pending.result()
     stall = {name: statistics.median(values[1:]) for name, values in stalled.items()}  # the steady state
-    yield harness.share("training stalled by a background save", stall["default"], "durable torch.save", stall["torch.save"], 0.15)
+    yield harness.share(
+        "training stalled by a background save", stall["default"], "durable torch.save", stall["torch.save"], 0.15
+    )
     yield harness.faster("the same, against DCP", {"warmstart": stall["default"], "async_save": stall["async_save"]}, 1)
-    yield harness.share("stalled with `overlap=True`, the step's wait included", stall["overlap"], "durable torch.save", stall["torch.save"], 0.02)
-    base, slow = statistics.median(alone), {name: statistics.mean(values) / statistics.median(alone) - 1 for name, values in behind.items() if values}
+    yield harness.share(
+        "stalled with `overlap=True`, the step's wait included",
+        stall["overlap"],
+        "durable torch.save",
+        stall["torch.save"],
+        0.02,
+    )
+    base, slow = (
+        statistics.median(alone),
+        {name: statistics.mean(values) / statistics.median(alone) - 1 for name, values in behind.items() if values},
+    )
     ours = f"{slow['default']:+.0%}; with overlap {slow['overlap']:+.0%}"
-    yield Row(f"time of a training step ({seconds(base)}) while a save runs behind it", ours, f"async_save {slow['async_save']:+.0%}", "")
+    yield Row(
+        f"time of a training step ({seconds(base)}) while a save runs behind it",
+        ours,
+        f"async_save {slow['async_save']:+.0%}",
+        "",
+    )
 
 
 def unchanged():
@@ -63,7 +79,14 @@ def unchanged():
             run.save(step)
     details = ws.open(run.path(2)).details
     ratio, full = details["new_bytes"] / details["stored_bytes"], f"full save {details['stored_bytes'] / 1e6:.0f} MB"
-    yield Row("bytes written per step when 1% of the weights train", f"{details['new_bytes'] / 1e6:.0f} MB", full, f"{ratio:.1%}", "≤ 5%", ratio <= 0.05)
+    yield Row(
+        "bytes written per step when 1% of the weights train",
+        f"{details['new_bytes'] / 1e6:.0f} MB",
+        full,
+        f"{ratio:.1%}",
+        "≤ 5%",
+        ratio <= 0.05,
+    )
 
 
 class Discard(io.RawIOBase):
@@ -74,13 +97,33 @@ class Discard(io.RawIOBase):
 
 
 def compression():
-    for label, name, goal in (("SmolLM2-135M in bfloat16", "HuggingFaceTB/SmolLM2-135M-Instruct", 0.68), ("GPT-2 in float32", "openai-community/gpt2", 0.85)):
+    for label, name, goal in (
+        ("SmolLM2-135M in bfloat16", "HuggingFaceTB/SmolLM2-135M-Instruct", 0.68),
+        ("GPT-2 in float32", "openai-community/gpt2", 0.85),
+    ):
         state, path = ws.load(huggingface_hub.hf_hub_download(name, "model.safetensors")), WORK / "compressed"
         state = {key: value for key, value in state.items() if not key.endswith(".attn.bias")}  # masks, which flatter
         nbytes = sum(tensor.nbytes for tensor in state.values())
         ws.save(state, path, compress=True)
         ratio = harness.size_of(path) / nbytes
-        yield Row(f"compressed size, {label}", f"{harness.size_of(path) / 1e6:.0f} MB", f"plain {nbytes / 1e6:.0f} MB", f"{ratio:.3f}", f"≤ {goal}", ratio <= goal)
-        ways = {"compression": lambda state=state: ws.save(state, Discard(), compress=True), "decompression": lambda state=state, path=path: ws.restore(state, path)}
+        yield Row(
+            f"compressed size, {label}",
+            f"{harness.size_of(path) / 1e6:.0f} MB",
+            f"plain {nbytes / 1e6:.0f} MB",
+            f"{ratio:.3f}",
+            f"≤ {goal}",
+            ratio <= goal,
+        )
+        ways = {
+            "compression": lambda state=state: ws.save(state, Discard(), compress=True),
+            "decompression": lambda state=state, path=path: ws.restore(state, path),
+        }
         for way, value in harness.race(ways, lambda _, path=path: harness.cache(path), 0.3 * GB).items():
-            yield Row(f"{way}, {label}, without the disk", f"{nbytes / value / GB:.2f} GB/s", "", "", "1 GB/s", nbytes / value >= GB)
+            yield Row(
+                f"{way}, {label}, without the disk",
+                f"{nbytes / value / GB:.2f} GB/s",
+                "",
+                "",
+                "1 GB/s",
+                nbytes / value >= GB,
+            )

@@ -92,7 +92,13 @@ def durable(save, path):
 
 def race_reads(ours, others, slot, prepare, touch, repeats=None):
     ways = {("warmstart", 0): ours}
-    ways.update({(name, at): lambda way=way, name=name: way(WORK / name) for name, peer in others.items() for at, way in enumerate(peer[slot])})
+    ways.update(
+        {
+            (name, at): lambda way=way, name=name: way(WORK / name)
+            for name, peer in others.items()
+            for at, way in enumerate(peer[slot])
+        }
+    )
     times = race(ways, lambda key: prepare(WORK / key[0]), touch, repeats)
     return {name: min(value for key, value in times.items() if key[0] == name) for name, _ in times}
 
@@ -103,16 +109,30 @@ def large():
     others, nbytes = peers(tensors), sum(tensor.nbytes for tensor in tensors.values())
     saves = {"warmstart": lambda: ws.save(state, path), "disk": lambda: bare_write(WORK / "disk", nbytes)}
     saves.update({name: durable(peer[0], WORK / name) for name, peer in others.items()})
-    times = race(saves, lambda name: harness.remove(WORK / name), 2 * GB)
+    times = race(saves, lambda name: harness.remove(WORK / name), 1.6 * GB)
     disk = times.pop("disk")
     yield faster("durable save", times, 2, chart=True)
     ratio = disk / times["warmstart"]
     limit = f"direct-I/O loop {nbytes / disk / GB:.2f} GB/s"
-    yield Row("durable save, against the disk", f"{nbytes / times['warmstart'] / GB:.2f} GB/s", limit, f"{ratio:.0%}", "80%", ratio >= 0.8)
+    yield Row(
+        "durable save, against the disk",
+        f"{nbytes / times['warmstart'] / GB:.2f} GB/s",
+        limit,
+        f"{ratio:.0%}",
+        "80%",
+        ratio >= 0.8,
+    )
     for heat, prepare, goal in (("cold", harness.evict, 1.5), ("warm", harness.cache, 0.9)):
-        touch = (3.5 if heat == "cold" else 2) * GB
-        yield faster(f"restore, {heat}", race_reads(lambda: ws.restore(state, path), others, 1, prepare, touch, 3), goal, chart=True)
-        yield faster(f"load, {heat}", race_reads(lambda: ws.load(path), others, 2, prepare, touch, 3), 1.3, chart=True)
+        touch = 1.6 * GB * (heat == "cold")
+        yield faster(
+            f"restore, {heat}",
+            race_reads(lambda: ws.restore(state, path), others, 1, prepare, touch + 0.2 * GB, 3),
+            goal,
+            chart=True,
+        )
+        yield faster(
+            f"load, {heat}", race_reads(lambda: ws.load(path), others, 2, prepare, touch + 1.6 * GB, 3), 1.3, chart=True
+        )
 
 
 def fresh_optimizer():
@@ -132,24 +152,42 @@ def fresh_optimizer():
 
     others = {"torch.save": (None, [lambda _: by_torch(True), lambda _: by_torch(False)])}
     for heat, prepare, goal in (("cold", harness.evict, 1.5), ("warm", harness.cache, 0.9)):
-        times = race_reads(lambda: ws.restore(state, WORK / "warmstart"), others, 1, lambda path, prepare=prepare: (renew(), prepare(path)), 3.5 * GB, 3)
+        times = race_reads(
+            lambda: ws.restore(state, WORK / "warmstart"),
+            others,
+            1,
+            lambda path, prepare=prepare: (renew(), prepare(path)),
+            3 * GB,
+            3,
+        )
         yield faster(f"restore into a fresh optimizer, {heat}", times, goal)
-    yield harness.memory("extra memory, restore into a fresh optimizer", harness.in_new_process("engine", "fresh_memory"), 128)
+    yield harness.memory(
+        "extra memory, restore into a fresh optimizer", harness.in_new_process("engine", "fresh_memory"), 128
+    )
 
 
 def fresh_memory():
     model = models.gpt2()
     state = {"model": model, "optim": torch.optim.AdamW(model.parameters())}
     harness.evict(WORK / "warmstart")
-    return harness.extra_memory(lambda: ws.restore(state, WORK / "warmstart")) - 2 * sum(p.nbytes for p in model.parameters())
+    return harness.extra_memory(lambda: ws.restore(state, WORK / "warmstart")) - 2 * sum(
+        p.nbytes for p in model.parameters()
+    )
 
 
 def small():
     tensors, path = {f"layer.{at}.weight": torch.rand(256) for at in range(20_000)}, WORK / "warmstart"
     others = {name: peer for name, peer in peers(tensors).items() if name in ("torch.save", "safetensors")}
-    saves = {"warmstart": lambda: ws.save(tensors, path), **{name: durable(peer[0], WORK / name) for name, peer in others.items()}}
-    yield faster("20,000 tensors of 1 KB, durable save", race(saves, lambda name: harness.remove(WORK / name), 0.3 * GB), 1)
-    yield faster("20,000 tensors of 1 KB, load, warm", race_reads(lambda: ws.load(path), others, 2, harness.cache, 0.3 * GB), 1)
+    saves = {
+        "warmstart": lambda: ws.save(tensors, path),
+        **{name: durable(peer[0], WORK / name) for name, peer in others.items()},
+    }
+    yield faster(
+        "20,000 tensors of 1 KB, durable save", race(saves, lambda name: harness.remove(WORK / name), 0.3 * GB), 1
+    )
+    yield faster(
+        "20,000 tensors of 1 KB, load, warm", race_reads(lambda: ws.load(path), others, 2, harness.cache, 0.3 * GB), 1
+    )
 
 
 def at_size(count, elements, repeats):
@@ -170,7 +208,10 @@ def at_size(count, elements, repeats):
 
 
 def scaling():
-    for what, sizes in (("bytes (1.5 to 15 GB)", ((150, 2_500_000, 3), (150, 25_000_000, 1))), ("tensors (20,000 to 200,000)", ((20_000, 256, 3), (200_000, 256, 3)))):
+    for what, sizes in (
+        ("bytes (1.5 to 15 GB)", ((150, 2_500_000, 3), (150, 25_000_000, 1))),
+        ("tensors (20,000 to 200,000)", ((20_000, 256, 3), (200_000, 256, 3))),
+    ):
         (base, low), (tenfold, high) = (harness.in_new_process("engine", "at_size", *size) for size in sizes)
         for name in base:
             ratio = tenfold[name] / base[name]
@@ -185,23 +226,48 @@ def start_up():
     def importing(statement):
         return lambda: subprocess.run([sys.executable, "-c", statement], check=True)
 
-    statements = {"numpy": "import numpy", "import": "import warmstart", "use": "from warmstart import save, load, restore"}
+    statements = {
+        "numpy": "import numpy",
+        "import": "import warmstart",
+        "use": "from warmstart import save, load, restore",
+    }
     times = race({name: importing(statement) for name, statement in statements.items()}, repeats=9)
     for name, goal in (("import", "≤ 1.5×"), ("use", "")):
         ratio, theirs = times[name] / times["numpy"], f"import numpy {harness.seconds(times['numpy'])}"
-        yield Row(f"`{statements[name]}`", harness.seconds(times[name]), theirs, f"{ratio:.2f}× the time", goal, ratio <= 1.5 if goal else None)
+        yield Row(
+            f"`{statements[name]}`",
+            harness.seconds(times[name]),
+            theirs,
+            f"{ratio:.2f}× the time",
+            goal,
+            ratio <= 1.5 if goal else None,
+        )
 
 
 def torch_zip():
     path = WORK / "theirs.pt"
     durable(lambda path: torch.save(models.trees(models.job()), path), path)()
     for heat, prepare in (("cold", harness.evict), ("warm", harness.cache)):
-        times = race({"warmstart": lambda: ws.load(path), "torch.load": lambda: torch.load(path)}, lambda _, prepare=prepare: prepare(path), 3.5 * GB, 3)
+        times = race(
+            {"warmstart": lambda: ws.load(path), "torch.load": lambda: torch.load(path)},
+            lambda _, prepare=prepare: prepare(path),
+            3 * GB,
+            3,
+        )
         yield faster(f"load a torch zip with its CRCs checked, {heat}", times, 1.2)
     commands = {"inspect": ["-m", "warmstart", "inspect", path], "torch": ["-c", "import torch"]}
-    times = race({name: lambda each=each: subprocess.run([sys.executable, *each], check=True, capture_output=True) for name, each in commands.items()})
+    times = race(
+        {
+            name: lambda each=each: subprocess.run([sys.executable, *each], check=True, capture_output=True)
+            for name, each in commands.items()
+        }
+    )
     yield harness.share("`warmstart inspect` on it", times["inspect"], "import torch", times["torch"], 0.25)
     torch.save(torch.zeros(500_000_000), WORK / "one.pt")
-    jobs = [("theirs.pt", "out.safetensors", None), ("one.pt", "out.safetensors", "bfloat16"), ("one.pt", "out.pt", None)]
+    jobs = [
+        ("theirs.pt", "out.safetensors", None),
+        ("one.pt", "out.safetensors", "bfloat16"),
+        ("one.pt", "out.pt", None),
+    ]
     peak = max(harness.in_new_process("conversion", "peak", *job) for job in jobs)
     yield harness.memory("`convert`, whole process, up to one tensor of 2 GB", peak, 256)

@@ -16,7 +16,7 @@ import time
 
 ROOT = pathlib.Path(__file__).parents[1]
 WORK = pathlib.Path(os.environ.get("BENCH_DIR", ROOT / "build")) / "bench-files"
-REPEATS = int(os.environ.get("BENCH_REPEATS", 5))
+REPEATS = int(os.environ.get("BENCH_REPEATS", 3))
 GB, MB = 1e9, 1e6
 
 
@@ -34,6 +34,7 @@ class Row:
 def touch_memory(nbytes):
     """On a virtual machine, memory that has lain free is many times slower at its first touch."""
     gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)  # or a contestant would inherit the last one's pages from the heap
     with mmap.mmap(-1, max(int(nbytes), 1), flags=mmap.MAP_PRIVATE) as memory:
         with contextlib.suppress(OSError, AttributeError):
             memory.madvise(mmap.MADV_HUGEPAGE)
@@ -76,10 +77,13 @@ def size_of(path):
 
 
 def race(contestants, before=lambda name: None, touch=0, repeats=None):
-    """Give each contestant's median seconds. Its result is dropped outside the timing."""
+    """Give each contestant's median seconds; ours comes first. Its result is dropped outside the timing."""
     times = {name: [] for name in contestants}
     for turn in range(repeats or REPEATS):
         names = list(contestants)
+        if turn and len(names) > 3:  # one run is enough for a peer that is far behind the best peer
+            best = min(times[name][0] for name in names[1:])
+            names = names[:1] + [name for name in names[1:] if times[name][0] < 1.7 * best]
         for name in names[turn % len(names) :] + names[: turn % len(names)]:
             before(name)
             touch_memory(touch)
@@ -105,7 +109,9 @@ def faster(job, times, target, chart=False):
 
 
 def share(job, ours, peer, theirs, most):
-    return Row(job, seconds(ours), f"{peer} {seconds(theirs)}", f"{ours / theirs:.1%}", f"≤ {most:.0%}", ours / theirs <= most)
+    return Row(
+        job, seconds(ours), f"{peer} {seconds(theirs)}", f"{ours / theirs:.1%}", f"≤ {most:.0%}", ours / theirs <= most
+    )
 
 
 def memory(job, nbytes, most):
@@ -134,5 +140,11 @@ def extra_memory(action):
 def in_new_process(module, function, *args, **env):
     """Call a function of a benchmark in a process of its own, and give its JSON result."""
     code = f"import json, {module}; print(json.dumps({module}.{function}(*{args!r})))"
-    done = subprocess.run([sys.executable, "-c", code], cwd=ROOT / "benchmarks", env={**os.environ, **env}, stdout=subprocess.PIPE, check=True)
+    done = subprocess.run(
+        [sys.executable, "-c", code],
+        cwd=ROOT / "benchmarks",
+        env={**os.environ, **env},
+        stdout=subprocess.PIPE,
+        check=True,
+    )
     return json.loads(done.stdout.splitlines()[-1])

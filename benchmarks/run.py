@@ -18,7 +18,7 @@ from harness import ROOT, WORK, Row
 
 BENCHMARKS = {
     "engine": ["large", "fresh_optimizer", "small", "scaling", "start_up", "torch_zip"],
-    "kernels": ["opencl", "compiled", "opencl_state", "cuda_state"],
+    "on_devices": ["opencl", "compiled", "opencl_state", "cuda_state"],
     "background": ["stalls", "unchanged", "compression"],
     "scale_out": ["ranks", "bucket", "planning"],
     "trainers": ["lightning_job", "transformers_job", "jax_job"],
@@ -48,7 +48,9 @@ def chart(rows, path):
     figure = Figure(figsize=(11, 2.4), layout="constrained")
     figure.suptitle("GPT-2 124M with AdamW, 1.5 GB: seconds, so shorter is better")
     for axes, row in zip(figure.subplots(1, len(rows), sharey=True), rows):
-        bars = axes.barh(names, [row.seconds[name] for name in names], color=["#d9480f", *["#adb5bd"] * (len(names) - 1)])
+        bars = axes.barh(
+            names, [row.seconds[name] for name in names], color=["#d9480f", *["#adb5bd"] * (len(names) - 1)]
+        )
         axes.bar_label(bars, fmt="%.2f", padding=2)
         axes.set(title=row.job, xticks=[], xlim=(0, 1.3 * max(row.seconds.values())), ylim=(len(names) - 0.5, -0.5))
         axes.spines[["top", "right", "bottom"]].set_visible(False)
@@ -65,7 +67,7 @@ def main():
     for name in args.names:
         WORK.mkdir(parents=True, exist_ok=True)
         try:
-            rows = harness.in_new_process("run", "collect", modules[name], name)
+            rows = harness.in_new_process("run", "collect", modules[name], name, PYTHONDONTWRITEBYTECODE="")
         finally:
             shutil.rmtree(WORK)
         (RESULTS / f"{name}.json").write_text(json.dumps(rows))

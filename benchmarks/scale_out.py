@@ -20,7 +20,11 @@ def torchrun(ranks, function):
     from support import s3
 
     launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1"]
-    subprocess.run([*launcher, f"--master-port={s3.free_port()}", __file__, function], check=True, env={**os.environ, "GLOO_SOCKET_IFNAME": "lo"})
+    subprocess.run(
+        [*launcher, f"--master-port={s3.free_port()}", __file__, function],
+        check=True,
+        env={**os.environ, "GLOO_SOCKET_IFNAME": "lo"},
+    )
     return [Row(**row) for row in json.loads((WORK / "rows.json").read_text())]
 
 
@@ -61,12 +65,24 @@ def two_ranks():
             harness.touch_memory(1.5 * GB)
             dist.barrier()
 
-        return race({name: lambda way=way, name=name: (way(WORK / name), dist.barrier()) for name, way in ways.items()}, before, repeats=3)
+        return race(
+            {name: lambda way=way, name=name: (way(WORK / name), dist.barrier()) for name, way in ways.items()},
+            before,
+            repeats=3,
+        )
 
-    peak = harness.extra_memory(lambda: (ws.save(state, WORK / "first", group=world), ws.restore(state, WORK / "first", group=world)))
-    saves = {"warmstart": lambda path: ws.save(state, path, group=world), "DCP": lambda path: dcp.save(theirs, checkpoint_id=path)}
+    peak = harness.extra_memory(
+        lambda: (ws.save(state, WORK / "first", group=world), ws.restore(state, WORK / "first", group=world))
+    )
+    saves = {
+        "warmstart": lambda path: ws.save(state, path, group=world),
+        "DCP": lambda path: dcp.save(theirs, checkpoint_id=path),
+    }
     yield faster("two ranks, FSDP2, durable save", together(saves, harness.remove), 2)
-    loads = {"warmstart": lambda path: ws.restore(state, path, group=world), "DCP": lambda path: dcp.load(theirs, checkpoint_id=path)}
+    loads = {
+        "warmstart": lambda path: ws.restore(state, path, group=world),
+        "DCP": lambda path: dcp.load(theirs, checkpoint_id=path),
+    }
     for heat, prepare in (("cold", harness.evict), ("warm", harness.cache)):
         yield faster(f"two ranks, FSDP2, restore, {heat}", together(loads, prepare), 1.5)
     yield harness.memory("extra memory per rank", largest(dist, peak), 128)
@@ -100,10 +116,16 @@ def bucket():
                 return action(file)
 
         peak = harness.extra_memory(lambda: (ws.save(state, f"{url}/ours"), ws.restore(state, f"{url}/ours")))
-        saves = {"warmstart": lambda: ws.save(state, f"{url}/ours"), "torch.save + s3fs": lambda: through_s3fs("wb", lambda file: torch.save(models.trees(state), file))}
+        saves = {
+            "warmstart": lambda: ws.save(state, f"{url}/ours"),
+            "torch.save + s3fs": lambda: through_s3fs("wb", lambda file: torch.save(models.trees(state), file)),
+        }
         yield faster("save to MinIO on loopback", race(saves, touch=2 * GB, repeats=3), 1.5)
-        loads = {"warmstart": lambda: ws.load(f"{url}/ours"), "torch.load + s3fs": lambda: through_s3fs("rb", torch.load)}
-        yield faster("load from MinIO on loopback", race(loads, touch=3.5 * GB, repeats=3), 1.5)
+        loads = {
+            "warmstart": lambda: ws.load(f"{url}/ours"),
+            "torch.load + s3fs": lambda: through_s3fs("rb", torch.load),
+        }
+        yield faster("load from MinIO on loopback", race(loads, touch=3 * GB, repeats=3), 1.5)
         yield Row("extra memory with a bucket", f"{peak / 1e6:.0f} MB", "", "")
 
 
@@ -130,8 +152,14 @@ def planning():
             messages.append(Report(str(rank), NO_TRAITS, steps, named))
         start = time.perf_counter()
         plan = plan_team(messages)
-        shards = {f"rank-{rank:05}-{at:05}.safetensors": folder_index.Shard("0" * 16, rank, nbytes=10**9) for rank in range(count) for at in (1, 2)}
-        manifest = folder_index.FolderManifest(shards=shards, ranks=count, own_trees=list(range(1, count)), tilings=plan.tilings)
+        shards = {
+            f"rank-{rank:05}-{at:05}.safetensors": folder_index.Shard("0" * 16, rank, nbytes=10**9)
+            for rank in range(count)
+            for at in (1, 2)
+        }
+        manifest = folder_index.FolderManifest(
+            shards=shards, ranks=count, own_trees=list(range(1, count)), tilings=plan.tilings
+        )
         index = folder_index.encode(manifest, dict.fromkeys(steps, next(iter(shards))), 0)
         elapsed = time.perf_counter() - start
         per_piece[count] = elapsed / pieces

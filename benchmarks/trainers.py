@@ -51,7 +51,9 @@ def transformers_job():
 
     ways, model, tokens = {}, models.gpt2(), torch.randint(50257, (16,))
     for name, kind in (("default", transformers.Trainer), ("warmstart", ws.transformers.Trainer)):
-        args = transformers.TrainingArguments(str(WORK / name), max_steps=1, save_strategy="no", use_cpu=True, disable_tqdm=True, report_to=[])
+        args = transformers.TrainingArguments(
+            str(WORK / name), max_steps=1, save_strategy="no", use_cpu=True, disable_tqdm=True, report_to=[]
+        )
         trainer = kind(model, args, train_dataset=[{"input_ids": tokens, "labels": tokens}])
         trainer.train()
         trainer.control.should_training_stop = False  # as in the middle of a run
@@ -66,12 +68,17 @@ def jax_job():
 
     state = {name: jax.numpy.array(tensor.numpy()) for name, tensor in models.flat(models.job()).items()}
     theirs = orbax.checkpoint.Checkpointer(orbax.checkpoint.PyTreeCheckpointHandler(use_compression=False))
-    saves = {"warmstart": lambda: ws.save(state, WORK / "warmstart"), "Orbax": lambda: (theirs.save(WORK / "Orbax", state), harness.flush(WORK / "Orbax"))}
-    yield harness.faster("JAX, durable save", race(saves, lambda name: harness.remove(WORK / name), 3.5 * GB, 3), 1.5)
+    saves = {
+        "warmstart": lambda: ws.save(state, WORK / "warmstart"),
+        "Orbax": lambda: (theirs.save(WORK / "Orbax", state), harness.flush(WORK / "Orbax")),
+    }
+    yield harness.faster("JAX, durable save", race(saves, lambda name: harness.remove(WORK / name), 3 * GB, 3), 1.5)
     arguments = orbax.checkpoint.checkpoint_utils.construct_restore_args(state)
     loads = {
         "warmstart": lambda: jax.block_until_ready(ws.restore(dict(state), WORK / "warmstart")),
         "Orbax": lambda: jax.block_until_ready(theirs.restore(WORK / "Orbax", item=state, restore_args=arguments)),
     }
     for heat, prepare in (("cold", harness.evict), ("warm", harness.cache)):
-        yield harness.faster(f"JAX, restore, {heat}", race(loads, lambda name, prepare=prepare: prepare(WORK / name), 3.5 * GB, 3), 1.5)
+        yield harness.faster(
+            f"JAX, restore, {heat}", race(loads, lambda name, prepare=prepare: prepare(WORK / name), 3 * GB, 3), 1.5
+        )

@@ -74,9 +74,7 @@ def mutate_json(rng, document):
     slots = []
 
     def collect(node):
-        for key in (
-            list(node) if isinstance(node, dict) else range(len(node)) if isinstance(node, list) else ()
-        ):
+        for key in list(node) if isinstance(node, dict) else range(len(node)) if isinstance(node, list) else ():
             slots.append((node, key))
             collect(node[key])
 
@@ -97,9 +95,7 @@ def mutate_json(rng, document):
 def mutate_manifest(rng, document, key):
     metadata = document[key]
     if "warmstart.manifest" in metadata and rng.random() < 0.7:
-        metadata["warmstart.manifest"] = json.dumps(
-            mutate_json(rng, json.loads(metadata["warmstart.manifest"]))
-        )
+        metadata["warmstart.manifest"] = json.dumps(mutate_json(rng, json.loads(metadata["warmstart.manifest"])))
         return document
     return mutate_json(rng, document)
 
@@ -151,9 +147,7 @@ def index_case(rng, seed):
 def zip_case(rng, seed):
     if rng.random() < 0.4:
         return mutate(rng, seed)
-    return samples.rezip(
-        seed, lambda name, body: mutate(rng, body) if name.endswith(("data.pkl", ".npy")) else body
-    )
+    return samples.rezip(seed, lambda name, body: mutate(rng, body) if name.endswith(("data.pkl", ".npy")) else body)
 
 
 def tar_case(rng, seed):
@@ -213,9 +207,7 @@ def make_seeds(folder):
     for name, state in states.items():
         ws.save(state, seed("safetensors", name))
         ws.save(state, seed("index", name), shard_bytes=200)
-    safetensors.numpy.save_file(
-        {"a": arrays["base"], "b": arrays["empty"]}, seed("safetensors", "plain"), {"k": "v"}
-    )
+    safetensors.numpy.save_file({"a": arrays["base"], "b": arrays["empty"]}, seed("safetensors", "plain"), {"k": "v"})
     ws.save({"w": np.linspace(0, 1, 3000, dtype=np.float32)}, seed("compressed", "one"), compress=True)
     shutil.copytree(ROOT / "tests/golden/v1/ranks", seed("index", "ranks"))
     foreign = shutil.copytree(seed("index", "job"), seed("index", "foreign")) / INDEX
@@ -227,9 +219,7 @@ def make_seeds(folder):
         torch.save(state, seed("zip", name))
         state = {k: v for k, v in state.items() if k != "unsigned"} if state is tensors else state
         torch.save(state, seed("legacy", name), _use_new_zipfile_serialization=False)
-    seed("zip", "deflated").write_bytes(
-        samples.rezip(seed("zip", "tensors").read_bytes(), compression=8, zip64=True)
-    )
+    seed("zip", "deflated").write_bytes(samples.rezip(seed("zip", "tensors").read_bytes(), compression=8, zip64=True))
     torch.jit.script(model).save(seed("zip", "script"))
     ws.libtorch.save(optimizer, seed("zip", "libtorch"))
     del arrays["generator"]
@@ -259,10 +249,7 @@ def fuzz(parser, folder, seconds, rng):
     resource.setrlimit(resource.RLIMIT_AS, (MEMORY_BYTES, MEMORY_BYTES))
     signal.signal(signal.SIGPROF, give_up)
     make_case, member = PARSERS[parser]
-    seeds = [
-        (path, (path / member if member else path).read_bytes())
-        for path in sorted((folder / parser).iterdir())
-    ]
+    seeds = [(path, (path / member if member else path).read_bytes()) for path in sorted((folder / parser).iterdir())]
     found, cases, accepted, deadline = set(), 0, 0, time.monotonic() + seconds
     while time.monotonic() < deadline:
         path, seed = rng.choice(seeds)
@@ -283,9 +270,7 @@ def fuzz(parser, folder, seconds, rng):
                 (folder / kind).write_bytes(case)
                 print(f"{folder / kind} (from {path.name})\n{traceback.format_exc(-4)}", flush=True)
         signal.setitimer(signal.ITIMER_PROF, 0)
-    print(
-        f"{parser}: {cases} cases in {seconds:.0f} s, {accepted} accepted, {len(found)} findings", flush=True
-    )
+    print(f"{parser}: {cases} cases in {seconds:.0f} s, {accepted} accepted, {len(found)} findings", flush=True)
     return bool(found)
 
 
@@ -313,7 +298,7 @@ def main():
         return status
 
     with concurrent.futures.ThreadPoolExecutor(args.jobs) as pool:
-        return any(list(pool.map(run, args.parsers)))  # noqa: C414
+        return any(list(pool.map(run, args.parsers)))
 
 
 if __name__ == "__main__":

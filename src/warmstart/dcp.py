@@ -94,10 +94,7 @@ class StorageWriter(_Located, checkpoint.StorageWriter):  # type: ignore[misc]
         folder = locate.folder_of(self.path)
         folder.make_folder()
         self._write = FolderWrite(folder)
-        return [
-            dataclasses.replace(plan, storage_data=(rank, self._write.suffix))
-            for rank, plan in enumerate(plans)
-        ]
+        return [dataclasses.replace(plan, storage_data=(rank, self._write.suffix)) for rank, plan in enumerate(plans)]
 
     def write_data(self, plan: Any, planner: Any) -> Any:
         rank, suffix = plan.storage_data
@@ -111,17 +108,13 @@ class StorageWriter(_Located, checkpoint.StorageWriter):  # type: ignore[misc]
                 piece = Piece(rank, tuple(about.chunk.offsets), tuple(about.chunk.sizes), slot)
                 written.pieces.append((name, dtypes.to_json(tensor.dtype), piece))
                 continue
-            captured = capture(
-                {name: planner.resolve_data(item).detach() if about else _value_of(item, planner)}
-            )
+            captured = capture({name: planner.resolve_data(item).detach() if about else _value_of(item, planner)})
             content = Content.of(captured.tree, captured.tensors)
             written.values[name] = bytes(codec.encode(captured.tree[name], content.layout.notes, NO_TRAITS))
             entries.update(content.layout.entries)
             shared.update(content.layout.entries)
         block_bytes = SMALLEST_BLOCK_BYTES if written.pieces else 0
-        writer = ShardWriter(
-            locate.folder_of(self.path), Gatherer(), Meter(), self._compress, None, block_bytes
-        )
+        writer = ShardWriter(locate.folder_of(self.path), Gatherer(), Meter(), self._compress, None, block_bytes)
         named = writer.name_for_rank(writer.group(entries, _SHARD_BYTES, ()), rank, suffix)
         written.shards = writer.write(named, rank)
         written.weight_map = {
@@ -186,9 +179,7 @@ class StorageReader(_Located, checkpoint.StorageReader):  # type: ignore[misc]
             self._nodes[name], described[name] = node, checkpoint.BytesStorageMetadata()
             if type(node) is Tensor:
                 whole = checkpoint.ChunkStorageMetadata(torch.Size([0] * value.ndim), value.shape)
-                described[name] = checkpoint.TensorStorageMetadata(
-                    TensorProperties(value.dtype), value.shape, [whole]
-                )
+                described[name] = checkpoint.TensorStorageMetadata(TensorProperties(value.dtype), value.shape, [whole])
         return checkpoint.Metadata(described, planner_data=paths)
 
     def set_up_storage_reader(self, metadata: Any, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:

@@ -61,11 +61,7 @@ def best(metric: str, n: int = 1, mode: str = "min") -> Policy:
         if not scores:
             return set(steps)
         sign = 1 if mode == "min" else -1
-        ranked = [
-            (sign * x, step)
-            for step, x in scores.items()
-            if isinstance(x, (int, float)) and not math.isnan(x)
-        ]
+        ranked = [(sign * x, step) for step, x in scores.items() if isinstance(x, (int, float)) and not math.isnan(x)]
         return {step for _, step in sorted(ranked)[:n]}
 
     return Policy(f"keep.best({metric!r}, {n}, {mode!r})", choose)

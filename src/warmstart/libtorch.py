@@ -34,9 +34,7 @@ def save(obj: Any, target: Location, *, kind: str | None = None) -> None:
     """
     tree, gatherer = capture(obj).tree, Gatherer()
     if type(tree) not in MAPPINGS:
-        raise UnsupportedError(
-            f"a LibTorch archive holds an optimizer or a module, not {type(obj).__name__}."
-        )
+        raise UnsupportedError(f"a LibTorch archive holds an optimizer or a module, not {type(obj).__name__}.")
 
     def scalar(tensor: Tensor) -> Any:
         data = b"".join(bytes(chunk) for chunk in gatherer.chunks(tensor))
@@ -91,9 +89,7 @@ def restore(obj: Any, source: Location, *, strict: bool = True) -> None:
             groups = index.tree.get("param_groups", ()) if type(index.tree) in MAPPINGS else ()
             for group in groups:
                 if group.keys() >= libtorch.OPTIONS[kind].keys() and (extra := group.keys() - known):
-                    raise UnsupportedError(
-                        f"{index.name}: Python's {kind} cannot express the option {listing(extra)}."
-                    )
+                    raise UnsupportedError(f"{index.name}: Python's {kind} cannot express the option {listing(extra)}.")
         index.tree = map_tensors(index.tree, _as_counter)
         restore_from(obj, index, strict=strict)
 

@@ -19,7 +19,12 @@ from warmstart.state.capture import capture
 
 __all__ = ["CheckpointIO"]
 
-_HYPERPARAMETERS = ("hyper_parameters", "hparams_type", "datamodule_hyper_parameters", "datamodule_hparams_type")
+_HYPERPARAMETERS = (
+    "hyper_parameters",
+    "hparams_type",
+    "datamodule_hyper_parameters",
+    "datamodule_hparams_type",
+)
 
 
 def _bases() -> list[Any]:
@@ -46,7 +51,9 @@ class CheckpointIO(*_bases()):  # type: ignore[misc]
         if storage_options is not None:
             raise TypeError("warmstart takes a bucket's settings from the environment, not from storage_options")
         lost: list[str] = []
-        state = {key: _storable(item, key, lost) if key in _HYPERPARAMETERS else item for key, item in checkpoint.items()}
+        state = {
+            key: _storable(item, key, lost) if key in _HYPERPARAMETERS else item for key, item in checkpoint.items()
+        }
         if lost := [name for name in lost if not name.endswith("hparams_type")]:
             warn(f"the hyperparameters {listing(lost)} are code, so only their class names are saved.")
         if not self._background:
@@ -59,7 +66,9 @@ class CheckpointIO(*_bases()):  # type: ignore[misc]
     def load_checkpoint(self, path: Any, map_location: Any = None, weights_only: bool | None = None) -> dict[str, Any]:
         background.wait()
         device = None if callable(map_location) or isinstance(map_location, Mapping) else map_location
-        return {key: _as_plain(item) if key in _HYPERPARAMETERS else item for key, item in load(path, device=device).items()}
+        return {
+            key: _as_plain(item) if key in _HYPERPARAMETERS else item for key, item in load(path, device=device).items()
+        }
 
     def remove_checkpoint(self, path: Any) -> None:
         """Remove an old checkpoint, but only once the ones that replace it are on stable storage."""
@@ -92,7 +101,9 @@ def _storable(value: Any, path: str, lost: list[str]) -> Any:
         else:
             return value
     lost.append(path)
-    return Opaque(f"global {classes.type_name(value)}" if hasattr(value, "__qualname__") else classes.type_name(type(value)))
+    return Opaque(
+        f"global {classes.type_name(value)}" if hasattr(value, "__qualname__") else classes.type_name(type(value))
+    )
 
 
 def _as_plain(value: Any) -> Any:

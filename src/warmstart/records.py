@@ -36,9 +36,7 @@ def write_storage(stream: Any, storage: Any, dtype: object = None) -> None:
     """
     tensor = capture(storage).tree
     if type(tensor) is not Tensor:
-        raise UnsupportedError(
-            f"a storage record holds a Storage or a dense array, not {type(storage).__name__}."
-        )
+        raise UnsupportedError(f"a storage record holds a Storage or a dense array, not {type(storage).__name__}.")
     element = tensor.dtype if dtype is None else dtype_named(dtype)
     if tensor.nbytes % element.itemsize:
         raise ValueError(f"{tensor.nbytes} bytes are not a whole number of {element} elements")
@@ -55,9 +53,7 @@ def read_storage(stream: Any, dtype: object = "uint8", *, device: Device | str =
     try:
         storage = Storage(nbytes, device)  # host pages cost nothing until the stream fills them
     except (MemoryError, OverflowError, ValueError):
-        raise LimitError(
-            f"{name_of(stream)}: a storage record declares {nbytes} bytes, which do not fit."
-        ) from None
+        raise LimitError(f"{name_of(stream)}: a storage record declares {nbytes} bytes, which do not fit.") from None
     with staging.borrowed(registry.staging_allocator(storage.device)) as buffer:
         for start in range(0, nbytes, staging.BLOCK_BYTES):
             count = min(staging.BLOCK_BYTES, nbytes - start)
@@ -70,9 +66,7 @@ def read_storage(stream: Any, dtype: object = "uint8", *, device: Device | str =
     return storage
 
 
-def write_tensor_metadata(
-    stream: Any, shape: Any, strides: Sequence[int] | None = None, offset: int = 0
-) -> None:
+def write_tensor_metadata(stream: Any, shape: Any, strides: Sequence[int] | None = None, offset: int = 0) -> None:
     """Write a tensor record: dimensions, sizes, strides and storage offset, all counted in elements.
 
     In place of the three, pass a torch tensor or a TensorMetadata.
@@ -112,6 +106,4 @@ def _bytes_left(stream: Any) -> int | None:
 
 def _cut_short(stream: Any, got: int, wanted: int) -> CorruptError:
     name = f"descriptor {stream}" if isinstance(stream, int) else name_of(stream)
-    return CorruptError(
-        f"{name} ends after {got} of the {wanted} bytes that a record needs. Its writer stopped early."
-    )
+    return CorruptError(f"{name} ends after {got} of the {wanted} bytes that a record needs. Its writer stopped early.")

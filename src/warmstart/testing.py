@@ -109,9 +109,7 @@ def bytes_of_any_size_arrive(device: str) -> None:
     for nbytes in (0, 1, 4097, _LARGE):
         data, twin = _noise(nbytes), ws.Storage(nbytes, device)
         ws.copy(_holding(data, device), twin).result(_PATIENCE_S)
-        _expect(
-            twin.nbytes == nbytes and _bytes_of(twin) == data, f"{nbytes} bytes go there, across and back"
-        )
+        _expect(twin.nbytes == nbytes and _bytes_of(twin) == data, f"{nbytes} bytes go there, across and back")
 
 
 @_check
@@ -121,27 +119,21 @@ def a_copy_to_a_view_touches_nothing_else(device: str) -> None:
     ws.copy(expected[10:15], storage.view("uint8", (5,), offset=10)).result(_PATIENCE_S)
     ws.copy(expected[50:80:3], storage.view("uint8", (10,), (3,), 50)).result(_PATIENCE_S)
     _expect(_bytes_of(storage) == expected.tobytes(), "offsets and strides are honoured when writing")
-    _expect(
-        _bytes_of(storage.view("uint8", (3,), offset=11)) == b"\2\3\4", "offsets are honoured when reading"
-    )
+    _expect(_bytes_of(storage.view("uint8", (3,), offset=11)) == b"\2\3\4", "offsets are honoured when reading")
 
 
 @_check
 def sizes_are_checked_first(device: str) -> None:
     storage = _holding(b"abc", device)
     error = _error_of(lambda: ws.copy(b"wxyz", storage, name="too long"))
-    _expect(
-        isinstance(error, ws.MismatchError) and "too long" in str(error), "a wrong size raises, with the name"
-    )
+    _expect(isinstance(error, ws.MismatchError) and "too long" in str(error), "a wrong size raises, with the name")
     _expect(_bytes_of(storage) == b"abc", "nothing is copied")
 
 
 @_check
 def done_runs_once_after_the_bytes_arrive(device: str) -> None:
     data, arrived, seen = _noise(_LARGE), bytearray(_LARGE), []
-    future = ws.copy(
-        _holding(data, device), arrived, done=lambda error: seen.append((error, arrived == data))
-    )
+    future = ws.copy(_holding(data, device), arrived, done=lambda error: seen.append((error, arrived == data)))
     future.result(_PATIENCE_S)
     _expect(seen == [(None, True)], "done sees the last byte, once")
 
@@ -180,9 +172,7 @@ def a_failure_midway_reaches_done_once_and_spares_the_stream(device: str) -> Non
     twins, seen = [ws.Storage(_LARGE, device) for _ in tree], list[Any]()
     with _failing_after(2):
         error = ws.copy(tree, twins, name="weights", done=seen.append).exception(_PATIENCE_S)
-    _expect(
-        seen == [error] and "injected" in str(error) and "weights" in str(error), "done gets the named error"
-    )
+    _expect(seen == [error] and "injected" in str(error) and "weights" in str(error), "done gets the named error")
     ws.copy(tree, twins).result(_PATIENCE_S)
     _expect(_bytes_of(twins[2]) == _noise(_LARGE, 2), "the next copy works")
 

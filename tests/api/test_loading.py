@@ -66,7 +66,9 @@ def test_select_keeps_the_matching_names(trip, path):
     one = np.ones(1)
     state = {"model": {"a": one, "b": one * 2}, "list": [one * 3, one * 4], "step": 1, "w[0]": torch.eye(2).to_sparse()}
     assert_same(trip(state, select="model.*"), {"model": state["model"]})
-    assert_same(ws.load(path, select=["*.1", "step", "w[0]"]), {"list": [None, one * 4], "step": 1, "w[0]": state["w[0]"]})
+    assert_same(
+        ws.load(path, select=["*.1", "step", "w[0]"]), {"list": [None, one * 4], "step": 1, "w[0]": state["w[0]"]}
+    )
     with pytest.raises(ws.MismatchError, match="matches nothing.*model.a"):
         ws.load(path, select="modle.*")
 
@@ -94,7 +96,13 @@ def test_open_reads_the_index_alone_and_a_slice_little_more_than_itself():
     file.seek(0)
     with ws.open(file) as opened:
         info = opened.tensors["again"]
-        assert (info.dtype, info.shape, info.nbytes, info.device, info.tied_to) == ("float32", (8000, 1000), 32e6, "cpu", "w")
+        assert (info.dtype, info.shape, info.nbytes, info.device, info.tied_to) == (
+            "float32",
+            (8000, 1000),
+            32e6,
+            "cpu",
+            "w",
+        )
         assert opened.format == "warmstart" and opened.values == {"step": 4} and file.count < 20_000
         assert_same(opened.read("w", slice(4000, 4002), framework="torch"), torch.from_numpy(weights[4000:4002]))
         assert file.count < 300_000
@@ -114,7 +122,9 @@ def test_read_indexes_as_numpy_does(index):
     torch.save({"x": torch.from_numpy(values)}, theirs)
     for file in (ours, theirs):
         for framework in ("numpy", "torch"):
-            got = ws.open(io.BytesIO(file.getvalue())).read("x", (None,) if index is None else index, framework=framework)
+            got = ws.open(io.BytesIO(file.getvalue())).read(
+                "x", (None,) if index is None else index, framework=framework
+            )
             assert_same(np.asarray(got), np.asarray(values[index]))
 
 
@@ -199,7 +209,11 @@ def test_a_tensor_over_4_gib_is_whole_in_a_file_and_through_a_pipe(path):
     huge[:: 1 << 20], huge[-1] = np.arange(4097) % 251, 77
     ws.save(huge, path)
     ws.convert(path, path.with_suffix(".pt"))
-    for loaded in (lambda: ws.load(path), lambda: torch.load(path.with_suffix(".pt"), mmap=True), lambda: ws.load(path.with_suffix(".pt"))):
+    for loaded in (
+        lambda: ws.load(path),
+        lambda: torch.load(path.with_suffix(".pt"), mmap=True),
+        lambda: ws.load(path.with_suffix(".pt")),
+    ):
         assert np.array_equal(loaded(), huge)
     out, into = os.pipe()
     with open(out, "rb") as out, open(into, "wb") as into:

@@ -24,8 +24,12 @@ def test_inspect_shows_a_tree_with_ties_and_totals(path):
     weight = np.array([[1, np.nan, 3], [np.inf, 2, 2]], np.float32)
     ws.save({"model": {"embed": weight, "head": weight}, "\x1b[2J[red]": np.ones(1), "step": 7}, path)
     text = run("inspect", path, "--stats")
-    assert "model embed float32 (2, 3) 24 B min 1 max 3 mean 2 nan 1 inf 1 head" in text and "tied to model.embed" in text
-    assert "step = 7" in text and "3 tensors, 7 elements, 32 B" in text and "\\x1b[2J[red]" in text and "\x1b" not in text
+    assert (
+        "model embed float32 (2, 3) 24 B min 1 max 3 mean 2 nan 1 inf 1 head" in text and "tied to model.embed" in text
+    )
+    assert (
+        "step = 7" in text and "3 tensors, 7 elements, 32 B" in text and "\\x1b[2J[red]" in text and "\x1b" not in text
+    )
     assert run("inspect", path, "--json")["tensors"]["model.head"]["shape"] == [2, 3]
 
 
@@ -60,16 +64,40 @@ def test_diff_across_formats(path, tmp_path):
     assert found["changed"] == {"w": {"different": 1, "max_abs": 0.5, "max_rel": 0.2}}
     assert "same" in run("diff", path, other, "--atol", 0.5) and "same" in run("diff", path, other, "--rtol", 0.2)
     ws.save({"gone": np.ones(1), "shape": np.ones(2), "type": np.ones(1), "int": np.array(2**60), "step": 1}, path)
-    ws.save({"new": np.ones(1), "shape": np.ones(3), "type": np.ones(1, "f4"), "int": np.array(2**60 + 1), "step": 2}, other)
+    ws.save(
+        {"new": np.ones(1), "shape": np.ones(3), "type": np.ones(1, "f4"), "int": np.array(2**60 + 1), "step": 2}, other
+    )
     text = run("diff", path, other, code=1)
-    for part in ("gone only in", "new only in", "(2,) -> (3,)", "float64 -> float32", "int 1 elements differ, max abs 1,", "1 -> 2"):
+    for part in (
+        "gone only in",
+        "new only in",
+        "(2,) -> (3,)",
+        "float64 -> float32",
+        "int 1 elements differ, max abs 1,",
+        "1 -> 2",
+    ):
         assert part in text
 
 
 def test_convert_takes_every_option_and_reports_losses(path, tmp_path):
     ws.save({"model": {"a": np.ones(2), "b": np.ones(2), "n": 1}}, path)
-    found = run("convert", path, tmp_path / "o.npz", "--at", "model", "--select", "a", "--select", "n", "--dtype", "float16", "--json")
-    assert "n is left out" in found["warnings"][0] and {k: v.dtype for k, v in np.load(tmp_path / "o.npz").items()} == {"a": "f2"}
+    found = run(
+        "convert",
+        path,
+        tmp_path / "o.npz",
+        "--at",
+        "model",
+        "--select",
+        "a",
+        "--select",
+        "n",
+        "--dtype",
+        "float16",
+        "--json",
+    )
+    assert "n is left out" in found["warnings"][0] and {k: v.dtype for k, v in np.load(tmp_path / "o.npz").items()} == {
+        "a": "f2"
+    }
 
 
 def test_a_runs_steps_are_listed_with_their_health(tmp_path):

@@ -30,7 +30,9 @@ def third_parties():
 
 
 @pytest.mark.parametrize("check", ws.testing.CHECKS, ids=lambda check: check.__name__)
-@pytest.mark.parametrize("device", ["cpu", "shared", "opencl", "paged", "plain_torch", pytest.param("cuda:0", marks=gpu)])
+@pytest.mark.parametrize(
+    "device", ["cpu", "shared", "opencl", "paged", "plain_torch", pytest.param("cuda:0", marks=gpu)]
+)
 def test_every_device_keeps_the_contract(device, check, request):
     if device == "opencl":
         request.getfixturevalue("queue")

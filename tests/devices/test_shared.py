@@ -57,4 +57,6 @@ if __name__ == "__main__":
     assert pickle.loads(pickle.dumps(tree["other"].copy())).tolist() == [1, 1, 1]
 """
     )
-    support.python("import subprocess, sys; subprocess.check_call([sys.executable, *sys.argv[1:]])", tmp_path / "serve.py", path)
+    support.python(
+        "import subprocess, sys; subprocess.check_call([sys.executable, *sys.argv[1:]])", tmp_path / "serve.py", path
+    )

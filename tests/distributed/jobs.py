@@ -24,7 +24,9 @@ from warmstart.files.local_source import LocalSource
 
 def build(seed, parallel="fsdp"):
     torch.manual_seed(seed)
-    model = nn.Sequential(nn.Embedding(7, 8), nn.Linear(8, 16), nn.Dropout(0.2), nn.Linear(16, 8), nn.Linear(8, 7), nn.Linear(7, 1))
+    model = nn.Sequential(
+        nn.Embedding(7, 8), nn.Linear(8, 16), nn.Dropout(0.2), nn.Linear(16, 8), nn.Linear(8, 7), nn.Linear(7, 1)
+    )
     model[4].weight = model[0].weight
     if parallel == "2d":
         mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
@@ -53,7 +55,10 @@ def gathered(state):
         return (tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor).detach().clone()
 
     return {
-        name.removeprefix("module."): {"value": whole(p), **{key: whole(x) for key, x in state["optim"].state[p].items()}}
+        name.removeprefix("module."): {
+            "value": whole(p),
+            **{key: whole(x) for key, x in state["optim"].state[p].items()},
+        }
         for name, p in state["model"].named_parameters()
     }
 
@@ -83,14 +88,19 @@ def save_on_four(folder):
 
     ws.save({f"w{at}": torch.full((5000,), at) for at in range(8)}, folder / "replicated", group=WORLD)
     ws.save({"stage": {f"layer{RANK}": torch.tensor(RANK)}}, folder / "pipeline", group=WORLD)
-    assert ws.restore({"stage": {f"layer{RANK}": None}}, folder / "pipeline", group=WORLD)["stage"][f"layer{RANK}"] == RANK
+    assert (
+        ws.restore({"stage": {f"layer{RANK}": None}}, folder / "pipeline", group=WORLD)["stage"][f"layer{RANK}"] == RANK
+    )
     ws.save(large(), folder / "large", group=WORLD)
     if RANK == 0:
         ws.save(truth, folder / "truth")
 
 
 def large():
-    return [distribute_tensor(torch.arange(3e6).view(3000, -1) + at, init_device_mesh("cpu", (SIZE,)), [Shard(0)]) for at in range(3)]
+    return [
+        distribute_tensor(torch.arange(3e6).view(3000, -1) + at, init_device_mesh("cpu", (SIZE,)), [Shard(0)])
+        for at in range(3)
+    ]
 
 
 def reshard(folder):
@@ -101,8 +111,14 @@ def reshard(folder):
         assert_same(gathered(state), ws.load(folder / "truth"))
     blanks, counts = [each * 0 for each in large()], []
     fetch, scatter = LocalSource.fetch, LocalSource.read_scattered
-    LocalSource.fetch = lambda self, at, nbytes, out: (counts.append(nbytes * (not self.is_warm(at, nbytes))), fetch(self, at, nbytes, out))[1]
-    LocalSource.read_scattered = lambda self, at, buffers: (counts.append(sum(map(len, buffers))), scatter(self, at, buffers))[1]
+    LocalSource.fetch = lambda self, at, nbytes, out: (
+        counts.append(nbytes * (not self.is_warm(at, nbytes))),
+        fetch(self, at, nbytes, out),
+    )[1]
+    LocalSource.read_scattered = lambda self, at, buffers: (
+        counts.append(sum(map(len, buffers))),
+        scatter(self, at, buffers),
+    )[1]
     ws.restore(blanks, folder / "large", group=WORLD)
     assert 1 <= sum(counts) / sum(each.to_local().nbytes for each in blanks) <= 1.2
     assert_same([each.to_local() for each in blanks], [each.to_local() for each in large()])

@@ -123,13 +123,17 @@ def test_killing_a_rank_gives_the_others_an_error_and_never_loses_a_step(tmp_pat
         assert [line[1:4] for line in lines if line[0] == "error"] == [["Error", "rank", f"{victim}:"]] * 2
         acknowledged = max([acknowledged, *(int(line[1]) for line in lines if line[0] == "saved")])
         if acknowledged:
-            assert run.steps()[-1] >= acknowledged and (ws.load(run.path(run.steps()[-1]))["w"] == run.steps()[-1]).all()
+            assert (
+                run.steps()[-1] >= acknowledged and (ws.load(run.path(run.steps()[-1]))["w"] == run.steps()[-1]).all()
+            )
     parent.communicate()
     assert acknowledged
 
 
 @pytest.mark.parametrize("boxes", [[(0, 2), (3, 1)], [(0, 3), (2, 2)], [(0, 2), (1, 2)], [(0, 2), (0, 2)]])
 def test_pieces_that_leave_a_gap_or_overlap_are_never_committed(boxes):
-    reports = [Report("", NO_TRAITS, {}, {"w": Part("uint8", (4,), ((start,), (size,)), size)}) for start, size in boxes]
+    reports = [
+        Report("", NO_TRAITS, {}, {"w": Part("uint8", (4,), ((start,), (size,)), size)}) for start, size in boxes
+    ]
     with pytest.raises(ws.MismatchError, match="exactly once"):
         plan_team(reports)

@@ -37,7 +37,8 @@ def test_a_kill_at_any_moment_leaves_the_old_or_the_new_checkpoint(shard_bytes, 
             if not os.fork():
                 print(os.getpid(), flush=True)
                 for n in itertools.count(int(line)):
-                    save({{"n": n, "w": [np.full(200_000, n) for _ in range(3)]}}, sys.argv[1], shard_bytes={shard_bytes})
+                    state = {{"n": n, "w": [np.full(200_000, n) for _ in range(3)]}}
+                    save(state, sys.argv[1], shard_bytes={shard_bytes})
                     os.write(1, b"%d\\n" % n)
             os.wait()
             print("dead", flush=True)

@@ -83,7 +83,12 @@ def test_a_run_prunes_sets_aside_and_serves_the_command_line(root):
     with run, pytest.warns(UserWarning, match="passed over"):
         assert run.resume() == 2 == run.state["w"][0]
     assert run.folders() == {"step-000002": "committed", "step-000003.damaged": "set aside"}
-    for command in (["ls", root], ["convert", run.path(2), f"{root}/o.pt"], ["diff", f"{root}/o.pt", run.path(2)], ["inspect", root]):
+    for command in (
+        ["ls", root],
+        ["convert", run.path(2), f"{root}/o.pt"],
+        ["diff", f"{root}/o.pt", run.path(2)],
+        ["inspect", root],
+    ):
         assert CliRunner().invoke(app, command).exit_code == 0
 
 
@@ -136,7 +141,8 @@ def test_through_a_bad_network_a_save_is_whole_or_leaves_the_old_checkpoint(shar
             possible, successes = {number}, successes + 1
         proxy.misbehave(0.15, number)
         loaded = ws.load(url)
-        assert (current := loaded["n"]) in possible and np.array_equal(loaded["w"], NEW["w"])
+        current = loaded["n"]
+        assert current in possible and np.array_equal(loaded["w"], NEW["w"])
     assert successes >= 4
 
 
@@ -146,7 +152,12 @@ def test_credentials_never_appear_in_errors(port, monkeypatch):
     for name, value in secrets.items():
         monkeypatch.setenv(name, value)
     with_password = url.replace("//", f"//{s3.KEY}:{s3.SECRET}@")
-    for attempt in (lambda: ws.save(OLD, url), lambda: ws.save(NEW, url), lambda: ws.load(url), lambda: ws.load(with_password)):
+    for attempt in (
+        lambda: ws.save(OLD, url),
+        lambda: ws.save(NEW, url),
+        lambda: ws.load(url),
+        lambda: ws.load(with_password),
+    ):
         with pytest.raises((OSError, ValueError), match="[cC]redentials") as caught:
             attempt()
         text = "".join(traceback.format_exception(caught.value))

@@ -14,7 +14,9 @@ INDEX = "model.safetensors.index.json"
 STATE = {"a": torch.ones(300), "b": torch.zeros(300)}
 
 
-@pytest.mark.parametrize(("index", "save"), [(INDEX, safetensors.torch.save_file), ("pytorch_model.bin.index.json", torch.save)])
+@pytest.mark.parametrize(
+    ("index", "save"), [(INDEX, safetensors.torch.save_file), ("pytorch_model.bin.index.json", torch.save)]
+)
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_hub_folder_opens_through_the_caches_links(index, save, encoding, tmp_path):
     (tmp_path / "snapshot").mkdir()
@@ -60,7 +62,10 @@ def test_an_overwrite_takes_new_names_and_spares_other_files(tmp_path):
         ws.save(STATE, tmp_path, shard_bytes=1200)
         names.append(set(os.listdir(tmp_path)))
         assert_same(ws.load(tmp_path), STATE)
-    assert [len(each) for each in names] == [4] * 3 and names[0] & names[1] == names[1] & names[2] == {"config.json", INDEX}
+    assert [len(each) for each in names] == [4] * 3 and names[0] & names[1] == names[1] & names[2] == {
+        "config.json",
+        INDEX,
+    }
 
 
 def test_a_shard_from_another_save_is_noticed(tmp_path):

@@ -25,7 +25,14 @@ def zero_unit():
 
 @pytest.mark.parametrize(
     "data",
-    [zero_unit(), npy("<M8[0s]"), npy("<M8[s/0]"), npy([("t", "<m8[0s]")]), npy("<U0", f"({2**40},)"), npy([], f"({2**40},)")],
+    [
+        zero_unit(),
+        npy("<M8[0s]"),
+        npy("<M8[s/0]"),
+        npy([("t", "<m8[0s]")]),
+        npy("<U0", f"({2**40},)"),
+        npy([], f"({2**40},)"),
+    ],
     ids=range(6),
 )
 def test_dtypes_that_crash_numpy_or_allocate_for_nothing_are_refused(data):

@@ -61,7 +61,9 @@ def test_a_second_reader_can_be_written_from_the_format_page():
     size = int(ours["warmstart.block_bytes"])
     assert start % 4096 == 0
     assert ours["warmstart.header_xxh3"] == xxhash.xxh3_64_hexdigest(data[:50] + data[66:start])
-    assert ours["warmstart.blocks_xxh3"] == "".join(xxhash.xxh3_64_hexdigest(data[at : at + size]) for at in range(start, len(data), size))
+    assert ours["warmstart.blocks_xxh3"] == "".join(
+        xxhash.xxh3_64_hexdigest(data[at : at + size]) for at in range(start, len(data), size)
+    )
     tag, _, note = json.loads(ours["warmstart.manifest"])["tree"]["numpy"]["row"]
     at = start + header[note["entry"]]["data_offsets"][0] + note["offset"]
     assert tag == "tensor" and np.frombuffer(data, note["dtype"], note["shape"][0], at).tolist() == [6, 7, 8, 9, 10, 11]

@@ -7,7 +7,11 @@ import warmstart as ws
 
 @pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
 def test_npz_and_npy_in_any_order_and_byte_order(save, tmp_path):
-    arrays = {**samples.numpy_arrays(), "large": np.asfortranarray(np.arange(2e6).reshape(1000, -1)), "dir/ü": np.ones(1)}
+    arrays = {
+        **samples.numpy_arrays(),
+        "large": np.asfortranarray(np.arange(2e6).reshape(1000, -1)),
+        "dir/ü": np.ones(1),
+    }
     arrays["objects"] = np.array([{"a": 1}, None])
     save(tmp_path / "all.npz", **arrays, big=np.arange(4, dtype=">i4"))
     loaded = ws.load(tmp_path / "all.npz")

@@ -68,7 +68,9 @@ def test_what_torch_writes_matches_what_torch_reads(data, legacy, protocol):
         leaves.append(data.draw(st.sampled_from([view, view.expand(2, *view.shape), view.conj(), base[1, 2, 3]])))
     plain = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text() | st.binary()
     nest = lambda inner: st.lists(inner) | st.tuples(inner, inner) | st.dictionaries(st.text() | st.integers(), inner)  # noqa: E731
-    saved = torch_saved([leaves, data.draw(st.recursive(plain | st.sampled_from(leaves), nest, max_leaves=6))], legacy, protocol)
+    saved = torch_saved(
+        [leaves, data.draw(st.recursive(plain | st.sampled_from(leaves), nest, max_leaves=6))], legacy, protocol
+    )
     theirs, ours = torch.load(io.BytesIO(saved), weights_only=False), load(saved)
     assert_same(ours, theirs)
     plain_views = [(a, b) for a, b in zip(ours[0], theirs[0]) if b.numel() and not b.is_conj()]
@@ -88,7 +90,9 @@ def test_standard_types_are_rebuilt_under_every_protocol(protocol):
     state["turned"] = np.arange(24).reshape(2, 3, 4).transpose(1, 0, 2)
     assert_same(load(pickle.dumps(state, protocol)), pickle.loads(pickle.dumps(state, protocol)))
     generators = [np.random.default_rng(1), np.random.RandomState(2)]
-    assert [each.random() for each in load(pickle.dumps(generators, max(protocol, 2)))] == [each.random() for each in generators]
+    assert [each.random() for each in load(pickle.dumps(generators, max(protocol, 2)))] == [
+        each.random() for each in generators
+    ]
 
 
 @pytest.mark.parametrize("legacy", [False, True])
@@ -122,7 +126,9 @@ def test_the_2016_tar_format(device, path):
         assert_same(loaded, torch.load(file, weights_only=False, map_location="cpu"))
 
 
-@pytest.mark.parametrize("options", [{"compression": zipfile.ZIP_DEFLATED}, {"zip64": True}, {"rename": lambda n: "ü x" + n}])
+@pytest.mark.parametrize(
+    "options", [{"compression": zipfile.ZIP_DEFLATED}, {"zip64": True}, {"rename": lambda n: "ü x" + n}]
+)
 def test_zips_that_were_packed_again(options, path):
     state = {"big": torch.arange(3_000_000.0).view(1000, 3000).t(), "small": torch.ones(3)}
     path.write_bytes(samples.rezip(torch_saved(state), **options))
@@ -137,7 +143,13 @@ def test_zips_that_were_packed_again(options, path):
 
 def test_big_endian_zips():
     def swap(name, body):
-        return b"big" if name.endswith("byteorder") else np.frombuffer(body, "u4").byteswap().tobytes() if "/data/" in name else body
+        return (
+            b"big"
+            if name.endswith("byteorder")
+            else np.frombuffer(body, "u4").byteswap().tobytes()
+            if "/data/" in name
+            else body
+        )
 
     base = torch.randn(4, 3)
     state = {"a": base, "b": base[1:, 1], "c": torch.randn(2, dtype=torch.complex64)}
@@ -151,7 +163,12 @@ def test_crcs_are_checked_even_for_a_slice(path):
     data = bytearray(torch_saved({"ok": torch.zeros(9), "bad": torch.full((2_000_000,), 1.5)}))
     data[len(data) // 2] ^= 1
     path.write_bytes(data)
-    for read in (ws.load, lambda p: ws.open(p).verify(), lambda p: ws.open(p).read("bad", 0), lambda p: ws.convert(p, p)):
+    for read in (
+        ws.load,
+        lambda p: ws.open(p).verify(),
+        lambda p: ws.open(p).read("bad", 0),
+        lambda p: ws.convert(p, p),
+    ):
         with pytest.raises(ws.CorruptError, match="They hold bad"):
             read(path)
     assert path.read_bytes() == data and ws.load(path, select="ok")["ok"].sum() == 0
@@ -212,10 +229,17 @@ class Settings(dict):
 
 def test_a_pickle_that_names_a_function_is_inert(tmp_path, path):
     proof = tmp_path / "proof"
-    state = {"w": torch.ones(1), "a": Bomb(subprocess.call, (["touch", str(proof)],)), "b": Bomb(exec, (f"open({str(proof)!r}, 'w')",))}
+    state = {
+        "w": torch.ones(1),
+        "a": Bomb(subprocess.call, (["touch", str(proof)],)),
+        "b": Bomb(exec, (f"open({str(proof)!r}, 'w')",)),
+    }
     torch.save({**state, "config": Settings(mean=torch.zeros(1), args=argparse.Namespace(a=1))}, path)
     loaded = ws.load(path)
-    assert loaded["a"] == ws.Opaque("subprocess.call", (["touch", str(proof)],)) and loaded["b"].type_name == "builtins.exec"
+    assert (
+        loaded["a"] == ws.Opaque("subprocess.call", (["touch", str(proof)],))
+        and loaded["b"].type_name == "builtins.exec"
+    )
     assert loaded["config"].items["args"].a == 1 and list(ws.open(path).tensors) == ["w", "config.mean"]
     assert "subprocess.call" in ws.open(path).classes
     ws.convert(path, tmp_path / "ours")
@@ -246,7 +270,9 @@ def test_structures_that_blow_up_are_refused(data):
         load(data)
 
 
-@pytest.mark.parametrize("geometry", [(0, (5,), (1,)), (3, (2,), (1,)), (-1, (1,), (1,)), (3, (2,), (-1,)), (0, (2, 2), (1,))])
+@pytest.mark.parametrize(
+    "geometry", [(0, (5,), (1,)), (3, (2,), (1,)), (-1, (1,), (1,)), (3, (2,), (-1,)), (0, (2, 2), (1,))]
+)
 def test_a_view_outside_its_storage_is_refused(geometry):
     call = Bomb(torch._utils._rebuild_tensor_v2, (torch.ones(4)._typed_storage(), *geometry, False, {}))
     with pytest.raises(ws.FormatError):

@@ -20,7 +20,9 @@ def lightning_module():
         def __init__(self, width=8, dropout=0.0, activation=torch.nn.Tanh):
             super().__init__()
             self.save_hyperparameters()
-            self.net = torch.nn.Sequential(torch.nn.Linear(4, width), activation(), torch.nn.Dropout(dropout), torch.nn.Linear(width, 1))
+            self.net = torch.nn.Sequential(
+                torch.nn.Linear(4, width), activation(), torch.nn.Dropout(dropout), torch.nn.Linear(width, 1)
+            )
 
         def training_step(self, batch, index):
             maybe_die(self.global_step)
@@ -63,11 +65,23 @@ def transformers_job(folder, *, ours=True, steps=12, **options):
             maybe_die(state.global_step)
 
     torch.manual_seed(0)
-    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=1, n_embd=16, n_head=2, vocab_size=50, bos_token_id=0, eos_token_id=0))
+    model = transformers.GPT2LMHeadModel(
+        transformers.GPT2Config(n_layer=1, n_embd=16, n_head=2, vocab_size=50, bos_token_id=0, eos_token_id=0)
+    )
     data = [{"input_ids": row, "labels": row} for row in torch.randint(50, (20, 8))]
-    settings = {"per_device_train_batch_size": 4, "learning_rate": 0.01, "use_cpu": True, "disable_tqdm": True, "report_to": []}
-    args = transformers.TrainingArguments(str(folder), max_steps=steps, save_steps=2, save_total_limit=2, **settings, **options)
-    trainer = (warmstart.transformers if ours else transformers).Trainer(model, args, train_dataset=data, eval_dataset=data, callbacks=[Killer()])
+    settings = {
+        "per_device_train_batch_size": 4,
+        "learning_rate": 0.01,
+        "use_cpu": True,
+        "disable_tqdm": True,
+        "report_to": [],
+    }
+    args = transformers.TrainingArguments(
+        str(folder), max_steps=steps, save_steps=2, save_total_limit=2, **settings, **options
+    )
+    trainer = (warmstart.transformers if ours else transformers).Trainer(
+        model, args, train_dataset=data, eval_dataset=data, callbacks=[Killer()]
+    )
     trainer.train(resume_from_checkpoint=any(name.startswith("checkpoint-") for name in os.listdir(folder)))
     return model.state_dict()
 
@@ -88,7 +102,9 @@ def optax_job(folder):
         return {"train": state["train"].apply_gradients(grads=grads), "key": key}
 
     advance = jax.jit(advance, donate_argnums=0)
-    with ws.Run(folder, {"train": TrainState.create(apply_fn=model.apply, params=params, tx=tx), "key": jax.random.key(1)}) as run:
+    with ws.Run(
+        folder, {"train": TrainState.create(apply_fn=model.apply, params=params, tx=tx), "key": jax.random.key(1)}
+    ) as run:
         for step in range(run.resume(), 12):
             maybe_die(step)
             run.state = advance(run.state)

@@ -11,7 +11,10 @@ import warmstart as ws
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize(("job", "library", "die_at"), [("lightning_job", "lightning", 18), ("transformers_job", "transformers", 7), ("optax_job", "optax", 7)])
+@pytest.mark.parametrize(
+    ("job", "library", "die_at"),
+    [("lightning_job", "lightning", 18), ("transformers_job", "transformers", 7), ("optax_job", "optax", 7)],
+)
 def test_a_killed_job_resumes_to_the_weights_of_an_unbroken_one(job, library, die_at, tmp_path):
     support.need(library)
     for name in ("broken", "unbroken"):

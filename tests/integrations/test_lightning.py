@@ -27,7 +27,11 @@ def test_a_resume_equals_lightnings_own_from_either_kind_of_file(dropout, tmp_pa
     ends = []
     for name, first, second in (("theirs", False, False), ("switched", False, True), ("ours", True, True)):
         lightning_job(tmp_path / name, plugin=first, epochs=2, dropout=dropout)
-        ends.append(lightning_job(tmp_path / name, plugin=second, epochs=4, dropout=dropout, resume=tmp_path / name / "last.ckpt"))
+        ends.append(
+            lightning_job(
+                tmp_path / name, plugin=second, epochs=4, dropout=dropout, resume=tmp_path / name / "last.ckpt"
+            )
+        )
         assert_same(ends[-1], ends[0])
     unbroken = lightning_job(tmp_path / "unbroken", plugin=False, epochs=4, dropout=dropout)
     assert torch.equal(unbroken["net.0.weight"], ends[0]["net.0.weight"]) == (not dropout)

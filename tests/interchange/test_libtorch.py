@@ -32,8 +32,15 @@ def cpp():
         if not shutil.which("g++"):
             missing("g++")
         program.parent.mkdir(exist_ok=True)
-        folders = [f"-I{wheel}/include", f"-I{wheel}/include/torch/csrc/api/include", f"-L{wheel}/lib", f"-Wl,-rpath,{wheel}/lib"]
-        subprocess.run(["g++", "-std=c++20", "-w", source, "-o", f"{program}.new", *folders, "-ltorch_cpu", "-lc10"], check=True)
+        folders = [
+            f"-I{wheel}/include",
+            f"-I{wheel}/include/torch/csrc/api/include",
+            f"-L{wheel}/lib",
+            f"-Wl,-rpath,{wheel}/lib",
+        ]
+        subprocess.run(
+            ["g++", "-std=c++20", "-w", source, "-o", f"{program}.new", *folders, "-ltorch_cpu", "-lc10"], check=True
+        )
         pathlib.Path(f"{program}.new").rename(program)
 
     def run(*args):
@@ -74,7 +81,11 @@ def numbers(state):
     """Give an optimizer's state without the differences in how the two languages hold a number."""
 
     def plain(value):
-        return [plain(item) for item in value] if isinstance(value, list) else torch.as_tensor(value, dtype=torch.float64).tolist()
+        return (
+            [plain(item) for item in value]
+            if isinstance(value, list)
+            else torch.as_tensor(value, dtype=torch.float64).tolist()
+        )
 
     return {at: {key: plain(value) for key, value in each.items()} for at, each in state["state"].items() if each}
 
@@ -143,7 +154,9 @@ def test_archives_from_before_1_5_are_read_as_cpp_reads_them(kind, cpp, tmp_path
     for key in OLD[kind]:
         archive[f"{key}/size"] = torch.tensor(len(shapes))
         for at, shape in enumerate(shapes):
-            archive[f"{key}/{at}"] = torch.tensor(3) if key == "step_buffers" else torch.rand(shape, dtype=torch.float64)
+            archive[f"{key}/{at}"] = (
+                torch.tensor(3) if key == "step_buffers" else torch.rand(shape, dtype=torch.float64)
+            )
     libtorch.save(archive, tmp_path / "old.optim")
     cpp(kind, tmp_path / "old", tmp_path / "new", 0, 0)
     ours, theirs = (numbers(ws.load(tmp_path / name)) for name in ("old.optim", "new.optim"))
@@ -171,6 +184,11 @@ def test_an_option_that_the_other_side_lacks_is_named(path):
 
 def test_writing_needs_no_torch_and_names_stay_text(path):
     name = '"] = Tensor\n  def é(self): pass #\\'
-    code = "import sys; sys.modules['torch'] = None; import numpy, warmstart.libtorch as l; l.save({sys.argv[2]: numpy.ones(2)}, sys.argv[1])"
+    code = """
+        import sys, numpy
+        sys.modules["torch"] = None
+        from warmstart import libtorch
+        libtorch.save({sys.argv[2]: numpy.ones(2)}, sys.argv[1])
+    """
     python(code, path, name)
     assert_same(getattr(torch.jit.load(path), name), torch.from_numpy(np.ones(2)))

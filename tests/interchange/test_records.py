@@ -49,7 +49,9 @@ def test_records_follow_one_another_on_any_stream(kind):
         end.close() if kind == "socket" else os.close(end)
 
 
-@pytest.mark.parametrize("data", [b"", b"\1\0\0", struct.pack("<qf", 2, 1), struct.pack("<q", -1), struct.pack("<q", 2**60)])
+@pytest.mark.parametrize(
+    "data", [b"", b"\1\0\0", struct.pack("<qf", 2, 1), struct.pack("<q", -1), struct.pack("<q", 2**60)]
+)
 def test_a_short_or_absurd_record_is_an_error(data):
     out, into = os.pipe()
     os.write(into, data)

@@ -36,7 +36,9 @@ def test_a_new_machine_runs_without_building_anything(first_machine, tmp_path, p
     shutil.copy(checkpoint, path)
     for name in ("second", "third"):
         (tmp_path / name).mkdir()
-        output = python(JOB, path, TMPDIR=tmp_path / name, TORCHINDUCTOR_CACHE_DIR=tmp_path / name / "cache").stdout.split()
+        output = python(
+            JOB, path, TMPDIR=tmp_path / name, TORCHINDUCTOR_CACHE_DIR=tmp_path / name / "cache"
+        ).stdout.split()
         assert int(builds) > 0 and output == ["0", gradient]
         assert all("cache" in each.parts for each in (tmp_path / name).rglob("*") if each.is_file())
 

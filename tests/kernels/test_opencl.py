@@ -57,7 +57,10 @@ def test_a_change_of_source_options_or_any_header_is_a_miss(build, tmp_path):
 def test_a_damaged_or_rejected_binary_is_rebuilt_and_repaired(build, tmp_path):
     build()
     (entry,) = entries(tmp_path)
-    for damaged in (entry.read_bytes()[:500], xxhash.xxh3_128_digest(entry.name.encode() + b"junk" * 99) + b"junk" * 99):
+    for damaged in (
+        entry.read_bytes()[:500],
+        xxhash.xxh3_128_digest(entry.name.encode() + b"junk" * 99) + b"junk" * 99,
+    ):
         entry.write_bytes(damaged)
         assert [build(), build()] == [(1, False), (1, True)]
 
@@ -114,7 +117,10 @@ def test_eight_processes_compile_once_even_after_one_died_holding_the_lock(queue
 def test_another_device_is_a_miss_and_a_context_may_have_several(queue, tmp_path):
     if "pocl" not in queue.device.platform.version.lower():
         pytest.skip("only PoCL can be asked for more devices")
-    results = [support.start(BUILDER, tmp_path, POCL_DEVICES=devices).communicate("\n")[0].split()[1:] for devices in ("pthread", "pthread basic", "pthread basic", "basic")]
+    results = [
+        support.start(BUILDER, tmp_path, POCL_DEVICES=devices).communicate("\n")[0].split()[1:]
+        for devices in ("pthread", "pthread basic", "pthread basic", "basic")
+    ]
     assert results == [["1", "1"], ["1", "2"], ["0", "2"], ["0", "1"]]
 
 

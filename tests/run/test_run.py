@@ -40,7 +40,11 @@ def shard(folder, step):
 def test_a_new_run_starts_at_zero_and_deletes_nothing_unasked(tmp_path):
     assert resumed(tmp_path / "new") == 0
     run = fill(tmp_path, [500, 1_000_000])
-    assert run.steps() == [500, 1_000_000] and run.path(500) == str(tmp_path / "step-000500") and resumed(tmp_path) == 1_000_000
+    assert (
+        run.steps() == [500, 1_000_000]
+        and run.path(500) == str(tmp_path / "step-000500")
+        and resumed(tmp_path) == 1_000_000
+    )
     with pytest.raises(FileNotFoundError, match="500, 1000000"):
         resumed(tmp_path, 7)
 
@@ -176,7 +180,9 @@ def test_still_arrays_are_found_by_content_and_a_damaged_shard_is_never_linked(t
 
 
 def test_without_hard_links_shards_are_written_again(tmp_path, monkeypatch):
-    monkeypatch.setattr(os, "link", lambda *args: (_ for _ in ()).throw(OSError(errno.EPERM, "Operation not permitted")))
+    monkeypatch.setattr(
+        os, "link", lambda *args: (_ for _ in ()).throw(OSError(errno.EPERM, "Operation not permitted"))
+    )
     with ws.Run(tmp_path, {"w": np.ones(9)}) as run:
         run.save(1)
         run.save(2)

@@ -14,7 +14,11 @@ def sharded(values, spec, grid=(2, 2)):
 
 
 def test_arrays_and_keys_come_back_as_jax(trip, path):
-    state = {"half": jnp.arange(4, dtype=jnp.bfloat16), "keys": jax.random.split(jax.random.key(1, impl="rbg")), "scalar": jnp.int32(2)}
+    state = {
+        "half": jnp.arange(4, dtype=jnp.bfloat16),
+        "keys": jax.random.split(jax.random.key(1, impl="rbg")),
+        "scalar": jnp.int32(2),
+    }
     for tree in (trip(state), ws.restore(state.copy(), path)):
         for name, value in state.items():
             assert isinstance(tree[name], jax.Array) and tree[name].dtype == value.dtype and (tree[name] == value).all()

@@ -13,7 +13,9 @@ import warmstart as ws
 
 
 def tied(outputs=5):
-    model = nn.Sequential(collections.OrderedDict(embed=nn.Embedding(5, 4), norm=nn.BatchNorm1d(4), head=nn.Linear(4, outputs)))
+    model = nn.Sequential(
+        collections.OrderedDict(embed=nn.Embedding(5, 4), norm=nn.BatchNorm1d(4), head=nn.Linear(4, outputs))
+    )
     if outputs == 5:
         model.head.weight = model.embed.weight
     return model
@@ -81,7 +83,13 @@ def test_nested_and_flat_spellings_meet(path):
 
 
 @pytest.mark.parametrize(
-    "rename", [{"old": "new"}, {"old.": "new."}, {"old.weight": "new.weight", "old.bias": "new.bias"}, lambda n: n.replace("old", "new")]
+    "rename",
+    [
+        {"old": "new"},
+        {"old.": "new."},
+        {"old.weight": "new.weight", "old.bias": "new.bias"},
+        lambda n: n.replace("old", "new"),
+    ],
 )
 def test_rename_maps_the_files_names(rename, path):
     saved, live = (nn.ModuleDict({name: nn.Linear(2, 2), "same": nn.Linear(2, 2)}) for name in ("old", "new"))

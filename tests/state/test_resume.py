@@ -10,7 +10,12 @@ from torch.optim import lr_scheduler as schedulers
 
 import warmstart as ws
 
-CASES = [{"kind": kind, "reverse": reverse} for kind in OPTIMIZERS for reverse in (False, True) if (kind, reverse) != ("LBFGS", True)]
+CASES = [
+    {"kind": kind, "reverse": reverse}
+    for kind in OPTIMIZERS
+    for reverse in (False, True)
+    if (kind, reverse) != ("LBFGS", True)
+]
 CASES += [{"workers": 2}, {"own_generator": True}, {"workers": 2, "own_generator": True}]
 
 
@@ -32,7 +37,8 @@ def test_ten_steps_a_new_process_and_ten_more_equal_twenty(tmp_path):
         for number, case in enumerate(json.loads(sys.argv[2])):
             job = Job(**case, seed=99)
             ws.restore(job.state, f"{sys.argv[1]}/{number}")
-            ws.save({"losses": [job.step() for _ in range(10)], "weights": job.weights()}, f"{sys.argv[1]}/{number}.end")
+            losses = [job.step() for _ in range(10)]
+            ws.save({"losses": losses, "weights": job.weights()}, f"{sys.argv[1]}/{number}.end")
         """,
         tmp_path,
         json.dumps(CASES),
@@ -102,7 +108,12 @@ def test_a_wrong_kind_of_optimizer_is_a_mismatch(save, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("shapes", "words"), [([[2, 3], [4]], "1 groups, state has 2"), ([[2]], "2 parameters, state has 1"), ([[3, 2]], r"\(2,\), its parameter needs \(3,\)")]
+    ("shapes", "words"),
+    [
+        ([[2, 3], [4]], "1 groups, state has 2"),
+        ([[2]], "2 parameters, state has 1"),
+        ([[3, 2]], r"\(2,\), its parameter needs \(3,\)"),
+    ],
 )
 def test_positions_are_checked_first(shapes, words, path):
     def adagrad(shapes):
@@ -117,7 +128,11 @@ def test_several_optimizers_follow_wrappers_and_renames(path):
     def build(name, reverse):
         model = Net(reverse)
         biases, weights = ([p for p in model.parameters() if p.ndim == n] for n in (1, 2))
-        return model, {name: nn.DataParallel(model) if reverse else model, "a": torch.optim.Adam(biases), "b": torch.optim.Rprop(weights)}
+        return model, {
+            name: nn.DataParallel(model) if reverse else model,
+            "a": torch.optim.Adam(biases),
+            "b": torch.optim.Rprop(weights),
+        }
 
     (model, saved), (other, live) = build("old", False), build("new", True)
     model(torch.arange(8)).square().sum().backward()

@@ -18,12 +18,9 @@ from support import assert_same, raw, samples
 
 import warmstart as ws
 
-TORCH_DTYPES = [
-    getattr(torch, name)
-    for name in "bool uint8 int8 int16 uint16 int32 uint32 int64 uint64 float16 bfloat16 float32 float64 complex32 "
-    "complex64 complex128 float8_e4m3fn float8_e5m2 float8_e4m3fnuz float8_e5m2fnuz float8_e8m0fnu "
-    "float4_e2m1fn_x2".split()
-]
+NAMES = """bool uint8 int8 int16 uint16 int32 uint32 int64 uint64 float16 bfloat16 float32 float64 complex32 complex64
+complex128 float8_e4m3fn float8_e5m2 float8_e4m3fnuz float8_e5m2fnuz float8_e8m0fnu float4_e2m1fn_x2"""
+TORCH_DTYPES = [getattr(torch, name) for name in NAMES.split()]
 
 
 @dataclasses.dataclass
@@ -69,7 +66,19 @@ def test_every_torch_dtype_keeps_every_bit(dtype, trip, path):
 
 @pytest.mark.parametrize(
     "dtype",
-    [">f4", ">c16", ">M8[ms]", "m8[D]", "S5", ">U2", "V3", "g", ml_dtypes.bfloat16, ml_dtypes.int4, [("a", ">i2"), ("b", "u1")]],
+    [
+        ">f4",
+        ">c16",
+        ">M8[ms]",
+        "m8[D]",
+        "S5",
+        ">U2",
+        "V3",
+        "g",
+        ml_dtypes.bfloat16,
+        ml_dtypes.int4,
+        [("a", ">i2"), ("b", "u1")],
+    ],
     ids=str,
 )
 @pytest.mark.parametrize("view", [lambda a: a, lambda a: a.T, lambda a: a[::-1, ::2], lambda a: a[0, 0, ...]])
@@ -79,7 +88,11 @@ def test_unusual_numpy_dtypes_keep_every_bit(dtype, view, trip):
 
 
 def test_object_and_string_arrays_and_long_bytes(trip, path):
-    state = {"o": np.array([[1, "a"], [None, (2,)]], object), "t": np.array(["x"], "T"), "blob": bytes(range(256)) * 999}
+    state = {
+        "o": np.array([[1, "a"], [None, (2,)]], object),
+        "t": np.array(["x"], "T"),
+        "blob": bytes(range(256)) * 999,
+    }
     assert_same(trip(state), state)
     assert int.from_bytes(path.read_bytes()[:8], "little") < 4096
 
@@ -125,7 +138,13 @@ def test_views_write_only_their_own_bytes(trip, path):
     big[:3, :8] = torch.arange(24.0).view(3, 8)
     tall = big[:: 1 << 13]
     tall[:, :8] = 1
-    state = {"slice": big[1, :5], "a": tall[:, 0:2], "b": tall[:, 1:3], "c": tall[:, 4], "wide": big[2, :3].expand(10**6, 3)}
+    state = {
+        "slice": big[1, :5],
+        "a": tall[:, 0:2],
+        "b": tall[:, 1:3],
+        "c": tall[:, 4],
+        "wide": big[2, :3].expand(10**6, 3),
+    }
     loaded = trip(state)
     assert_same(loaded, state)
     assert path.stat().st_size < 4096 + 100 and loaded["wide"].stride() == (0, 1)
@@ -249,7 +268,11 @@ def test_trees_of_overlapping_views_round_trip(data):
     tree = data.draw(
         st.recursive(
             st.sampled_from(leaves) | st.integers() | st.floats() | st.text(max_size=2),
-            lambda inner: st.lists(inner) | st.tuples(inner) | st.dictionaries(st.text("a.", max_size=3) | st.integers(0, 2), inner),
+            lambda inner: (
+                st.lists(inner)
+                | st.tuples(inner)
+                | st.dictionaries(st.text("a.", max_size=3) | st.integers(0, 2), inner)
+            ),
             max_leaves=5,
         )
     )
@@ -258,7 +281,9 @@ def test_trees_of_overlapping_views_round_trip(data):
     loaded = ws.load(io.BytesIO(file.getvalue()))
     assert_same(loaded, state)
     for i, j in itertools.combinations(range(len(leaves)), 2):
-        before, after = (np.shares_memory(np.asarray(each[i]), np.asarray(each[j])) for each in (leaves, loaded["leaves"]))
+        before, after = (
+            np.shares_memory(np.asarray(each[i]), np.asarray(each[j])) for each in (leaves, loaded["leaves"])
+        )
         assert before == after
     blanks = [np.zeros(leaf.shape[::-1], np.asarray(leaf).dtype).T for leaf in leaves]
     ws.restore(blanks, io.BytesIO(file.getvalue()), at="leaves")

@@ -44,9 +44,7 @@ def environment(**extra):
 
 def python(code, *args, check=True, cwd=None, **env):
     """Run code in a new process."""
-    done = subprocess.run(
-        command(code, *args), capture_output=True, text=True, env=environment(**env), cwd=cwd
-    )
+    done = subprocess.run(command(code, *args), capture_output=True, text=True, env=environment(**env), cwd=cwd)
     assert not check or done.returncode == 0, done.stdout + done.stderr
     return done
 
@@ -88,9 +86,7 @@ def assert_same(got, want, path="state"):
         for name in ("dtype", "shape", "layout", "requires_grad"):
             assert getattr(got, name) == getattr(want, name), f"{path}: {name}"
         if want.is_quantized:
-            assert torch.equal(got.int_repr(), want.int_repr()) and torch.equal(
-                got.dequantize(), want.dequantize()
-            )
+            assert torch.equal(got.int_repr(), want.int_repr()) and torch.equal(got.dequantize(), want.dequantize())
         else:
             assert raw(got.to_dense()) == raw(want.to_dense()), path
     elif isinstance(want, dict):

@@ -50,7 +50,7 @@ class Recorder:
             if self._fail and self._fail[0] == self.operations:
                 self.failed = name
                 if name == "fsync":
-                    self._spoiled.add(os.fstat(first).st_ino)
+                    self._spoiled.add(self._node(path))
                     self._spoiled -= self._entries.keys()
                 raise OSError(self._fail[1], os.strerror(self._fail[1]))
             result = None if name == "fsync" else self._real[name](first, *args, **kwargs)

@@ -28,7 +28,12 @@ def program():
 
 def settings(port):
     endpoint = f"http://127.0.0.1:{port}"
-    return {"AWS_ENDPOINT_URL": endpoint, "AWS_ACCESS_KEY_ID": KEY, "AWS_SECRET_ACCESS_KEY": SECRET, "AWS_REGION": "us-east-1"}
+    return {
+        "AWS_ENDPOINT_URL": endpoint,
+        "AWS_ACCESS_KEY_ID": KEY,
+        "AWS_SECRET_ACCESS_KEY": SECRET,
+        "AWS_REGION": "us-east-1",
+    }
 
 
 @contextlib.contextmanager
@@ -36,12 +41,32 @@ def server(folder):
     """Give the port of a MinIO that has one bucket."""
     (folder / BUCKET).mkdir(parents=True)
     port = free_port()
-    env = {"MINIO_ROOT_USER": KEY, "MINIO_ROOT_PASSWORD": SECRET, "MINIO_UPDATE": "off", "MINIO_BROWSER": "off", "HOME": str(folder)}
-    command = [program(), "server", "--quiet", "--address", f"127.0.0.1:{port}", "--certs-dir", f"{folder}-certs", folder]
-    process = subprocess.Popen(command, env={"PATH": os.environ["PATH"], "MINIO_CI_CD": "1", **env}, stdout=subprocess.DEVNULL)
+    env = {
+        "MINIO_ROOT_USER": KEY,
+        "MINIO_ROOT_PASSWORD": SECRET,
+        "MINIO_UPDATE": "off",
+        "MINIO_BROWSER": "off",
+        "HOME": str(folder),
+    }
+    command = [
+        program(),
+        "server",
+        "--quiet",
+        "--address",
+        f"127.0.0.1:{port}",
+        "--certs-dir",
+        f"{folder}-certs",
+        folder,
+    ]
+    process = subprocess.Popen(
+        command, env={"PATH": os.environ["PATH"], "MINIO_CI_CD": "1", **env}, stdout=subprocess.DEVNULL
+    )
     try:
         for _ in range(600):
-            with contextlib.suppress(OSError), contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
+            with (
+                contextlib.suppress(OSError),
+                contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as connection,
+            ):
                 connection.request("GET", "/minio/health/cluster")
                 if connection.getresponse().status == 200:
                     break

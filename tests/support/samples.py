@@ -126,18 +126,9 @@ def torch_tar(junk=b"\xde\xad\xbe\xef", device="cpu"):
         return b"ctorch.nn.parameter\nParameter\n)\x81(" + _old_string(str(key)) + b"QNN\x88\x89tb"
 
     package = b"torch" if device == "cpu" else b"torch.cuda"
-    storages = (
-        pickle.dumps(1, 2)
-        + b"\x80\x02K\x01"
-        + _old_string(device)
-        + b"c"
-        + package
-        + b"\nFloatStorage\n\x87."
-    )
+    storages = pickle.dumps(1, 2) + b"\x80\x02K\x01" + _old_string(device) + b"c" + package + b"\nFloatStorage\n\x87."
     storages += struct.pack("<q6f", 6, *range(6)) + pickle.dumps([(2, 1, 3, 3)], 2)
-    pairs = b"".join(
-        b"](" + _old_string(name) + parameter(key) + b"e" for name, key in (("weight", 10), ("bias", 11))
-    )
+    pairs = b"".join(b"](" + _old_string(name) + parameter(key) + b"e" for name, key in (("weight", 10), ("bias", 11)))
     members = {
         "sys_info": pickle.dumps({"protocol_version": 1000, "little_endian": True}, 2),
         "pickle": b"\x80\x02ccollections\nOrderedDict\n](" + pairs + b"e\x85R.",

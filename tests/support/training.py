@@ -52,13 +52,24 @@ class Job:
         name, options = OPTIMIZERS[kind]
         self.model = Net(reverse, sparse=name == "SparseAdam")
         parameters = list(self.model.parameters())
-        groups = [{"params": [p for p in parameters if p.ndim == 2]}, {"params": [p for p in parameters if p.ndim == 1], "lr": 0.003}]
+        groups = [
+            {"params": [p for p in parameters if p.ndim == 2]},
+            {"params": [p for p in parameters if p.ndim == 1], "lr": 0.003},
+        ]
         groups = {"LBFGS": parameters, "Muon": groups[:1], "SparseAdam": [self.model.embed.weight]}.get(name, groups)
         self.optimizer = getattr(torch.optim, name)(groups[::-1] if reverse else groups, **options)
         self.scheduler = torch.optim.lr_scheduler.CosineAnnealingWarmRestarts(self.optimizer, 7)
         generator = torch.Generator().manual_seed(seed) if own_generator else None
-        self.loader = StatefulDataLoader(torch.arange(28) % 8, 4, shuffle=True, num_workers=workers, generator=generator)
-        self.state = {"rng": ws.RandomState(), "optim": self.optimizer, "sched": self.scheduler, "model": self.model, "data": self.loader}
+        self.loader = StatefulDataLoader(
+            torch.arange(28) % 8, 4, shuffle=True, num_workers=workers, generator=generator
+        )
+        self.state = {
+            "rng": ws.RandomState(),
+            "optim": self.optimizer,
+            "sched": self.scheduler,
+            "model": self.model,
+            "data": self.loader,
+        }
         self._batches = iter(())
 
     def step(self):

@@ -108,8 +108,7 @@ def _plan_foreign(kind: str, tree: Any, tensors: dict[str, Tensor]) -> tuple[Any
         unfit = [
             t
             for t in tensors.values()
-            if t.dtype.descr is None
-            and (to_numpy(t.dtype).name != t.dtype.name or to_numpy(t.dtype).isbuiltin != 1)
+            if t.dtype.descr is None and (to_numpy(t.dtype).name != t.dtype.name or to_numpy(t.dtype).isbuiltin != 1)
         ]
         unfit += [tensor for name, tensor in tensors.items() if "\0" in name]
     if unfit:

@@ -37,9 +37,8 @@ def copy(
     future resolves. Sizes that differ raise here: then no copy begins and `done` is not called.
     """
     label = f"copy {printable(name)!r}" if name else "copy"
-    pairs = _pair_up(
-        *(capture(Storage.wrap(side) if _is_buffer(side) else side) for side in (src, dst)), label
-    )
+    sides = [capture(Storage.wrap(side) if _is_buffer(side) else side) for side in (src, dst)]
+    pairs = _pair_up(sides.pop(0), sides.pop(), label)
     future: Future[None] = Future()
     future.set_running_or_notify_cancel()
 
@@ -91,31 +90,18 @@ def _pair_up(src: Captured, dst: Captured, label: str) -> list[tuple[Tensor, Ten
             b.traits.framework,
         ):  # untyped, so it takes the other side's type
             if a.nbytes != b.nbytes:
-                problems.append(
-                    f"{name} has {a.nbytes} bytes in the source and {b.nbytes} in the destination"
-                )
+                problems.append(f"{name} has {a.nbytes} bytes in the source and {b.nbytes} in the destination")
             untyped, typed = (a, b) if a.traits.framework == "storage" else (b, a)
             untyped.dtype, untyped.shape = typed.dtype, typed.shape
         elif (a.dtype, a.shape) != (b.dtype, b.shape):
-            problems.append(
-                f"{name} is {a.dtype} {a.shape} in the source and {b.dtype} {b.shape} in the destination"
-            )
+            problems.append(f"{name} is {a.dtype} {a.shape} in the source and {b.dtype} {b.shape} in the destination")
         pairs.append((a, b))
     if problems:
         raise MismatchError(f"{label}: nothing was copied, because {listing(problems, 20)}.")
     for value, b in dst.live:
         storage = getattr(value, "storage", value) if type(value) is Tensor else value
-        fixed = (
-            not value.flags.writeable
-            if isinstance(value, np.ndarray)
-            else getattr(storage, "readonly", False)
-        )
-        if (
-            fixed
-            or b.traits.framework == "jax"
-            or type(b.base) is not Storage
-            or distinct(b).nbytes < b.nbytes
-        ):
+        fixed = not value.flags.writeable if isinstance(value, np.ndarray) else getattr(storage, "readonly", False)
+        if fixed or b.traits.framework == "jax" or type(b.base) is not Storage or distinct(b).nbytes < b.nbytes:
             raise UnsupportedError(
                 f"{label}: the destination's {printable(b.name)} cannot be written. Pass a copy of it."
             )

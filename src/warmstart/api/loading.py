@@ -69,9 +69,7 @@ def read_tree(
     try:
         allocation.add(tensors)
     except MemoryError:
-        raise LimitError(
-            f"{index.name} does not fit in memory. Load part of it with select, or use mmap."
-        ) from None
+        raise LimitError(f"{index.name} does not fit in memory. Load part of it with select, or use mmap.") from None
     jobs = allocation.jobs if verify else [job for job in allocation.jobs if job[1] is not None]
     meter = Meter(progress, sum([src.nbytes for src, _ in jobs]) if progress else 0)
     reader.read(jobs, meter)
@@ -113,9 +111,7 @@ class Checkpoint:
                 ties.update(dict.fromkeys(group[1:], names[group[0]]))
         return MappingProxyType(
             {
-                name: TensorInfo(
-                    t.dtype.name, t.traits.packed_shape or t.shape, t.nbytes, t.traits.device, ties.get(t)
-                )
+                name: TensorInfo(t.dtype.name, t.traits.packed_shape or t.shape, t.nbytes, t.traits.device, ties.get(t))
                 for name, t in tensors.items()
             }
         )
@@ -177,8 +173,7 @@ def _narrowed(tensor: Tensor, index: Any) -> tuple[Tensor, Any]:
     """Return the part of a tensor that an index needs, and what is left of the index to apply to that."""
     parts = index if isinstance(index, tuple) else (index,)
     if not all(
-        part is ... or (isinstance(part, (slice, int, np.integer)) and not isinstance(part, bool))
-        for part in parts
+        part is ... or (isinstance(part, (slice, int, np.integer)) and not isinstance(part, bool)) for part in parts
     ):
         return tensor, index
     np.broadcast_to(np.uint8(0), tensor.shape)[parts]  # for NumPy's own errors

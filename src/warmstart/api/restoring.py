@@ -76,9 +76,7 @@ def restore_from(
 ) -> Any:
     def planned() -> Any:
         tree = index.tree if not at else selection.branch(index.tree, at, index.name)
-        return plan_restore(
-            state, tree if rename is None else selection.renamed(tree, rename), index.name, strict, at
-        )
+        return plan_restore(state, tree if rename is None else selection.renamed(tree, rename), index.name, strict, at)
 
     plan, result = agree(planned)
     reader = Reader(index)

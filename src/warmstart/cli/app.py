@@ -19,9 +19,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-Source = Annotated[
-    str, typer.Argument(help="A file, a folder, a URL such as s3://bucket/key, or - for stdin.")
-]
+Source = Annotated[str, typer.Argument(help="A file, a folder, a URL such as s3://bucket/key, or - for stdin.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
@@ -41,9 +39,7 @@ def _options(
 @app.command()
 def inspect(
     path: Source,
-    stats: Annotated[
-        bool, typer.Option("--stats", help="Read the data: min, max, mean, NaNs and infinities.")
-    ] = False,
+    stats: Annotated[bool, typer.Option("--stats", help="Read the data: min, max, mean, NaNs and infinities.")] = False,
     as_json: Json = False,
 ) -> None:
     """Show a checkpoint's tensors, ties and totals. For a run, show its newest step."""
@@ -98,16 +94,10 @@ def convert(
         str | None, typer.Option(help="warmstart, safetensors, torch or npz. Default: by suffix.")
     ] = None,
     at: Annotated[str | None, typer.Option(help="Take only this branch, such as model.")] = None,
-    select: Annotated[
-        list[str] | None, typer.Option(help="Keep the names that match this glob. Repeatable.")
-    ] = None,
-    dtype: Annotated[
-        str | None, typer.Option(help="Round floating tensors to this, such as bfloat16.")
-    ] = None,
+    select: Annotated[list[str] | None, typer.Option(help="Keep the names that match this glob. Repeatable.")] = None,
+    dtype: Annotated[str | None, typer.Option(help="Round floating tensors to this, such as bfloat16.")] = None,
     compress: Annotated[bool, typer.Option("--compress", help="Compress losslessly.")] = False,
-    shard_bytes: Annotated[
-        int | None, typer.Option(min=1, help="Write a folder of shards of this size.")
-    ] = None,
+    shard_bytes: Annotated[int | None, typer.Option(min=1, help="Write a folder of shards of this size.")] = None,
     as_json: Json = False,
 ) -> None:
     """Stream a checkpoint into another format."""
@@ -139,9 +129,7 @@ def ls(
     """List a run's steps with time, size, new bytes, health and metrics."""
     with output.reporting(as_json):
         if not runs.folders(path):
-            raise ws.FormatError(
-                f"{path} is not a run: it has no step folders. For one checkpoint, use inspect."
-            )
+            raise ws.FormatError(f"{path} is not a run: it has no step folders. For one checkpoint, use inspect.")
         _list_steps(path, quick, as_json)
 
 

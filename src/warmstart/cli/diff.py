@@ -57,11 +57,7 @@ def report(first: ws.Checkpoint, second: ws.Checkpoint, atol: float, rtol: float
 
 
 def show(first: str, second: str, found: dict[str, Any]) -> None:
-    rows = [
-        [name, f"only in {path}"]
-        for key, path in (("missing", first), ("extra", second))
-        for name in found[key]
-    ]
+    rows = [[name, f"only in {path}"] for key, path in (("missing", first), ("extra", second)) for name in found[key]]
     for name, change in found["changed"].items():
         parts = [f"{key} {change[key][0]} -> {change[key][1]}" for key in ("shape", "dtype") if key in change]
         if change.get("different"):
@@ -72,6 +68,4 @@ def show(first: str, second: str, found: dict[str, Any]) -> None:
     output.table(rows + [[name, f"{a} -> {b}"] for name, (a, b) in found["values"].items()])
     largest = f", max abs {found['max_abs']:.4g}, max rel {found['max_rel']:.4g}" if found["max_abs"] else ""
     verdict = "same" if found["same"] else "different"
-    output.say(
-        f"{verdict}: {found['compared']:,} tensors compared, {len(found['changed']):,} changed{largest}"
-    )
+    output.say(f"{verdict}: {found['compared']:,} tensors compared, {len(found['changed']):,} changed{largest}")

@@ -61,9 +61,7 @@ def _tensor_cells(info: dict[str, Any]) -> list[str]:
     notes = [f"tied to {info['tied_to']}"] * (info["tied_to"] is not None)
     notes += [f"saved on {info['device']}"] * (info["device"] != "cpu")
     if stats := info.get("stats"):
-        notes += [
-            f"{key} {value:.4g}" for key, value in stats.items() if value or (value == 0 and key[0] == "m")
-        ]
+        notes += [f"{key} {value:.4g}" for key, value in stats.items() if value or (value == 0 and key[0] == "m")]
     return [info["dtype"], str(tuple(info["shape"])), output.size(info["nbytes"]), "  ".join(notes)]
 
 
@@ -104,6 +102,4 @@ def show(path: str, found: dict[str, Any]) -> None:
         output.table([["", name] for name in found["classes"]])
     total = found["total"]
     output.say()
-    output.say(
-        f"{total['tensors']:,} tensors, {total['elements']:,} elements, {output.size(total['nbytes'])}"
-    )
+    output.say(f"{total['tensors']:,} tensors, {total['elements']:,} elements, {output.size(total['nbytes'])}")

@@ -65,9 +65,7 @@ def statistics(checkpoint: ws.Checkpoint, name: str) -> dict[str, Any] | None:
     }
 
 
-def difference(
-    first: ws.Checkpoint, second: ws.Checkpoint, name: str, atol: float, rtol: float
-) -> dict[str, Any]:
+def difference(first: ws.Checkpoint, second: ws.Checkpoint, name: str, atol: float, rtol: float) -> dict[str, Any]:
     """Count the elements further apart than atol + rtol * |second|. NaN equals NaN."""
     count, most, most_relative = 0, 0.0, 0.0
     numeric = _is_number(first.tensors[name].dtype) and _is_number(second.tensors[name].dtype)
@@ -82,9 +80,7 @@ def difference(
             x, y = _wide(a), _wide(b)
             gap = np.abs(x - y)
             if a.dtype == b.dtype and a.dtype.kind in "iu":  # exact, where float64 would round
-                gap = (np.maximum(a, b).astype(np.uint64) - np.minimum(a, b).astype(np.uint64)).astype(
-                    np.float64
-                )
+                gap = (np.maximum(a, b).astype(np.uint64) - np.minimum(a, b).astype(np.uint64)).astype(np.float64)
             else:
                 gap[(x == y) | (np.isnan(x) & np.isnan(y))] = 0
             gap[np.isnan(gap)] = np.inf

@@ -35,10 +35,7 @@ def report(path: str, *, quick: bool) -> list[dict[str, Any]]:
             try:
                 with ws.open(run.path(step)) as checkpoint:
                     row.update(
-                        {
-                            key: checkpoint.details.get(key)
-                            for key in ("time", "stored_bytes", "new_bytes", "metrics")
-                        }
+                        {key: checkpoint.details.get(key) for key in ("time", "stored_bytes", "new_bytes", "metrics")}
                     )
                     if not quick:
                         verify(checkpoint, name)
@@ -62,17 +59,10 @@ def exit_code(rows: list[dict[str, Any]]) -> int:
 def show(rows: list[dict[str, Any]]) -> None:
     lines = [["step", "time", "size", "new", "health", "metrics"]]
     for row in rows:
-        when = (
-            datetime.datetime.fromtimestamp(row["time"]).strftime("%Y-%m-%d %H:%M:%S")
-            if row.get("time")
-            else ""
-        )
-        sizes = [
-            "" if row.get(key) is None else output.size(row[key]) for key in ("stored_bytes", "new_bytes")
-        ]
+        when = datetime.datetime.fromtimestamp(row["time"]).strftime("%Y-%m-%d %H:%M:%S") if row.get("time") else ""
+        sizes = ["" if row.get(key) is None else output.size(row[key]) for key in ("stored_bytes", "new_bytes")]
         metrics = [
-            f"{key}={x:.6g}" if isinstance(x, float) else f"{key}={x}"
-            for key, x in (row.get("metrics") or {}).items()
+            f"{key}={x:.6g}" if isinstance(x, float) else f"{key}={x}" for key, x in (row.get("metrics") or {}).items()
         ]
         lines.append([row["name"], when, *sizes, row["health"], " ".join(metrics)])
     output.table(lines)

@@ -71,8 +71,7 @@ def register_copy(src_kind: str, dst_kind: str, fn: CopyFunction, *, replace: bo
         _install(dst_kind)
         if (src_kind, dst_kind) in _routes and not replace:
             raise ValueError(
-                f"a copy from {src_kind!r} to {dst_kind!r} is already registered. "
-                "Pass replace=True to replace it."
+                f"a copy from {src_kind!r} to {dst_kind!r} is already registered. Pass replace=True to replace it."
             )
         _routes[src_kind, dst_kind] = fn
 

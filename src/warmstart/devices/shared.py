@@ -59,9 +59,7 @@ class _Reference:
                 os.close(descriptor)
         except FileNotFoundError:
             pass
-        raise UnsupportedError(
-            "this shared storage is gone. Its sender must keep it until it has been received."
-        )
+        raise UnsupportedError("this shared storage is gone. Its sender must keep it until it has been received.")
 
 
 def _reduce(storage: Storage) -> tuple[Any, ...]:
@@ -69,9 +67,7 @@ def _reduce(storage: Storage) -> tuple[Any, ...]:
         return Storage, (0, "shared")
     descriptor = storage.buffer.descriptor
     inherited = multiprocessing.context.get_spawning_popen() is not None
-    handle = (
-        multiprocessing.reduction.DupFd(descriptor) if inherited or not tuned() else _Reference(descriptor)
-    )
+    handle = multiprocessing.reduction.DupFd(descriptor) if inherited or not tuned() else _Reference(descriptor)
     return _receive, (handle, storage.nbytes)
 
 

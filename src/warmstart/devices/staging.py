@@ -31,11 +31,7 @@ def borrowed(allocator: Allocator | None = None) -> Iterator[Storage]:
     try:
         buffer = idle.pop()
     except IndexError:
-        buffer = (
-            Storage(BUFFER_BYTES, allocator=allocator)
-            if allocator
-            else host_storage(BUFFER_BYTES, scratch=True)
-        )
+        buffer = Storage(BUFFER_BYTES, allocator=allocator) if allocator else host_storage(BUFFER_BYTES, scratch=True)
     yield buffer
     # Not reached after an error: a device might still be writing into the buffer.
     if len(idle) < THREADS:

@@ -75,7 +75,9 @@ def wait() -> None:
 def turn(*, queued: bool = False) -> Iterator[None]:
     """Hold the right to start the next save, once no snapshot is in memory, or at once if it is to queue."""
     if getattr(_here, "working", False):
-        raise UnsupportedError("a background save cannot start another. Call save there, or start it from your own thread.")
+        raise UnsupportedError(
+            "a background save cannot start another. Call save there, or start it from your own thread."
+        )
     with _state.turn:
         if not queued:
             wait()

@@ -41,12 +41,8 @@ def cast(tree: Any, name: object) -> Any:
     """Return the tree with its floating tensors in another dtype. Sharing and strides are kept."""
     dtype = dtype_named(name)
     if dtype.name not in _TARGETS:
-        raise UnsupportedError(
-            f"dtype changes floating tensors only, to one of {', '.join(_TARGETS)}; not {dtype}."
-        )
-    wanted = [
-        tensor for tensor in _outside_quantized(tree) if tensor.dtype.is_floating and tensor.dtype != dtype
-    ]
+        raise UnsupportedError(f"dtype changes floating tensors only, to one of {', '.join(_TARGETS)}; not {dtype}.")
+    wanted = [tensor for tensor in _outside_quantized(tree) if tensor.dtype.is_floating and tensor.dtype != dtype]
     changed: dict[Tensor, Tensor] = {}
     for views in overlap.by_base(wanted):
         kinds: dict[object, list[Tensor]] = {}
@@ -55,9 +51,7 @@ def cast(tree: Any, name: object) -> Any:
             regular = all(step % width == 0 for step in strides_of(view))
             kinds.setdefault((view.dtype, view.offset % width) if regular else view, []).append(view)
         for key, same in kinds.items():
-            changed.update(
-                _cast_views(same, dtype, whole=type(key) is Tensor or type(same[0].base) is Mosaic)
-            )
+            changed.update(_cast_views(same, dtype, whole=type(key) is Tensor or type(same[0].base) is Mosaic))
     return map_tensors(tree, lambda tensor: changed.get(tensor, tensor))
 
 
@@ -78,9 +72,7 @@ def _cast_views(views: list[Tensor], dtype: DType, *, whole: bool) -> dict[Tenso
     first, old, new = views[0], views[0].dtype.itemsize, dtype.itemsize
     start, stop = overlap.hull(views)
     source = (
-        first
-        if whole
-        else replace(covering(first, start, stop), dtype=first.dtype, shape=((stop - start) // old,))
+        first if whole else replace(covering(first, start, stop), dtype=first.dtype, shape=((stop - start) // old,))
     )
     base = Converted(source.nbytes // old * new, source, _round, dtype)
 

@@ -46,7 +46,5 @@ class CrcLedger:
             for _, nbytes, crc in sorted(pieces):
                 total = crc32_combine(total, crc, nbytes)
             if total != extent.crc32:
-                raise DamagedRange(
-                    extent.file.source, extent.offset_bytes, extent.offset_bytes + extent.nbytes
-                )
+                raise DamagedRange(extent.file.source, extent.offset_bytes, extent.offset_bytes + extent.nbytes)
             self._sound.add(extent)

@@ -18,12 +18,7 @@ def digest_each(entries: Mapping[str, Tensor], gatherer: Gatherer) -> dict[str, 
     def digest(name: str) -> None:
         tensor = entries[name]
         hasher, base = xxhash.xxh3_128(f"{tensor.dtype} {tensor.shape}".encode()), tensor.base
-        if (
-            type(base) is Storage
-            and base.address is not None
-            and not tensor.encoding
-            and is_contiguous(tensor)
-        ):
+        if type(base) is Storage and base.address is not None and not tensor.encoding and is_contiguous(tensor):
             hasher.update(host_memory(base, tensor.offset, tensor.nbytes) if tensor.nbytes else b"")
         else:
             for chunk in gatherer.chunks(tensor):

@@ -106,17 +106,13 @@ class _Save:
         self.meter.total_bytes = sum(tensor.nbytes for tensor in (*mine.values(), *own.values()))
         # Small checksum blocks, because another layout will want parts of these pieces.
         block_bytes = SMALLEST_BLOCK_BYTES if assignment.pieces else 0
-        writer = ShardWriter(
-            self._place, Gatherer(), self.meter, request.compress, request.linking, block_bytes
-        )
+        writer = ShardWriter(self._place, Gatherer(), self.meter, request.compress, request.linking, block_bytes)
         frozen = {*content.frozen, *map(piece_name, content.frozen)}
         groups = [Group(own, Manifest(tree, content.traits))] * assignment.own_tree
         groups += writer.group(mine, request.shard_bytes or _SHARD_BYTES, frozen)
         named = writer.name_for_rank(groups, self._rank, assignment.suffix)
         shards = writer.write(named, self._rank)
-        weight_map = {
-            entry: name for name, group in named.items() for entry in group.entries if entry in shared
-        }
+        weight_map = {entry: name for name, group in named.items() for entry in group.entries if entry in shared}
         wanted = not self._rank or assignment.adds_names
         return _Written(shards, weight_map, self.meter.total_bytes, bytes(tree) if wanted else None)
 
@@ -152,10 +148,5 @@ def _merge(into: Any, other: Any) -> None:
                 _merge(into[key], value)
             else:
                 into[key] = value
-    elif (
-        type(into) is list
-        and type(other) is list
-        and into[0] == other[0]
-        and into[0] in ("OrderedDict", "optimizer")
-    ):
+    elif type(into) is list and type(other) is list and into[0] == other[0] and into[0] in ("OrderedDict", "optimizer"):
         _merge(into[1], other[1])

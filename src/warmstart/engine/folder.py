@@ -38,9 +38,7 @@ class FolderWrite:
         folder.clear_drafts()
         names = {*self._shards_present(), *(self._old or ())}
         taken = {match[2] or "" for name in names if (match := SHARD_NAME.fullmatch(name))}
-        self.suffix = next(
-            suffix for suffix in ("", *(f"-g{n + 2}" for n in range(len(taken)))) if suffix not in taken
-        )
+        self.suffix = next(suffix for suffix in ("", *(f"-g{n + 2}" for n in range(len(taken)))) if suffix not in taken)
 
     def _shards_present(self) -> list[str]:
         return [name for name in self._folder.entries() if SHARD_NAME.fullmatch(name)]
@@ -71,9 +69,7 @@ class FolderWrite:
             self._folder.child(_SINGLE_FILE).remove()
             self._folder.flush_folder()
         old = [name for name in self._old or () if name.endswith(".safetensors")]
-        self._remove(
-            name for name in (*filter(SHARD_NAME.fullmatch, present), *old) if name not in manifest.shards
-        )
+        self._remove(name for name in (*filter(SHARD_NAME.fullmatch, present), *old) if name not in manifest.shards)
 
     def discard(self) -> None:
         """Remove this save's shards, unless the failure came after the index had begun to name them."""

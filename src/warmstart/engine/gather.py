@@ -37,11 +37,7 @@ class Gatherer:
         assert address is not None
         for tensor, start, stop, at in parts:
             base = tensor.base
-            if (
-                type(base) is Storage
-                and not tensor.encoding
-                and (not tensor.strides or is_contiguous(tensor))
-            ):
+            if type(base) is Storage and not tensor.encoding and (not tensor.strides or is_contiguous(tensor)):
                 if base.address is not None and stop - start < _SMALL_BYTES:
                     copy_bytes(address + at, base.address + tensor.offset + start, stop - start)
                 else:
@@ -60,9 +56,7 @@ class Gatherer:
                 self.fill([(tensor, start, stop, 0)], buffer)
                 yield host_memory(buffer, 0, stop - start)
 
-    def _fill_elements(
-        self, tensor: Tensor, start: int, stop: int, out: Storage, at: int, jobs: list[Job]
-    ) -> None:
+    def _fill_elements(self, tensor: Tensor, start: int, stop: int, out: Storage, at: int, jobs: list[Job]) -> None:
         base = tensor.base
         if type(base) is Converted and tensor.dtype != base.dtype:  # raw bytes of it, which start as whole values
             start, stop = tensor.offset + start, tensor.offset + stop

@@ -12,6 +12,7 @@ from warmstart.devices.staging import BLOCK_BYTES
 from warmstart.model.dtype import UINT8
 from warmstart.model.index import DataFile, Extent, Mosaic, extent_of
 from warmstart.model.limits import KIB, MIB
+from warmstart.model.memory import without_collections
 from warmstart.model.storage import Storage
 from warmstart.model.tensor import Tensor, box, is_contiguous, restrided, span, strides_of
 
@@ -50,6 +51,7 @@ def is_flat(src: Tensor, dst: Tensor) -> bool:
     return src.encoding == dst.encoding and is_contiguous(src) and is_contiguous(dst)
 
 
+@without_collections()
 def plan_reads(jobs: Iterable[Job], checked: bool) -> list[Read]:
     by_file: dict[DataFile, list[Move]] = {}
     file, origin = None, 0

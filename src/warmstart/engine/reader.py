@@ -18,7 +18,7 @@ from warmstart.model.dtype import UINT8
 from warmstart.model.elements import copy_elements
 from warmstart.model.index import DamagedRange, Deferred, Extent, Index, Mosaic
 from warmstart.model.limits import KIB
-from warmstart.model.memory import copy_bytes, memory_at
+from warmstart.model.memory import ALL_MEMORY, SMALL_COPY_BYTES, memory_at
 from warmstart.model.storage import Storage, host_memory
 from warmstart.model.tensor import Tensor, dense, span
 
@@ -90,6 +90,8 @@ class Reader:
                 tasks[-1].append(read)
             else:
                 tasks.append([read])
+        if threads > 1 and len(tasks) > 1 and all(map(_is_warm, (tasks[0][0], tasks[-1][-1]))):
+            threads = min(threads, 2 * staging.cores())  # no disk to keep busy, and more would only evict each other
         with self._naming_damage():
             staging.run_tasks(work, tasks, threads, between=meter.report)
         for src, dst in mirrored:
@@ -114,8 +116,10 @@ class Reader:
                 copy_elements(replace(views[0], base=buffer, offset=offset + shift), views[1])
             elif storage is None:
                 continue
-            elif nbytes < _CACHE_BYTES and storage.address is not None:
-                copy_bytes(storage.address + at, address + offset, nbytes)
+            elif nbytes < SMALL_COPY_BYTES and storage.address is not None:
+                at += storage.address - 1  # copy_bytes, inlined: this runs once for each small tensor
+                offset += shift
+                ALL_MEMORY[at : at + nbytes] = memory[offset : offset + nbytes]
             else:
                 registry.transfer(buffer, offset + shift, storage, at, nbytes)
 
@@ -135,7 +139,7 @@ class Reader:
             ]
             reach = offset + nbytes
         segments.append((spare[reach - start : read.stop_bytes - start], None))
-        if not source.is_warm(start, read.stop_bytes - start):
+        if not _is_warm(read):
             return False
         sums = read.file.sums if self._verify else None
         unit = sums.block_bytes if sums else _CACHE_BYTES
@@ -164,6 +168,10 @@ class Reader:
             ) from None
 
 
+def _is_warm(read: Read) -> bool:
+    return read.file.source.is_warm(read.start_bytes, read.stop_bytes - read.start_bytes)
+
+
 def _cut(
     segments: list[tuple[memoryview, Extent | None]], start: int, unit: int
 ) -> Iterator[tuple[int, list[tuple[memoryview, Extent | None]]]]:
@@ -189,6 +197,5 @@ def _touches(tensor: Tensor, damage: DamagedRange) -> bool:
         return False
     start, stop = span(tensor)
     return bool(
-        max(extent.offset_bytes + start, damage.start_bytes)
-        < min(extent.offset_bytes + stop, damage.stop_bytes)
+        max(extent.offset_bytes + start, damage.start_bytes) < min(extent.offset_bytes + stop, damage.stop_bytes)
     )

@@ -78,17 +78,16 @@ def store(content: Content, request: Request, gatherer: Gatherer | None = None) 
     total_bytes = sum([tensor.nbytes for tensor in entries.values()])
     meter, tree = Meter(request.progress, total_bytes), content.encoded_tree()
     if request.shard_bytes is None:
-        plan = native.plan_file(entries, native.Manifest(tree, content.traits), request.metadata)
-        write_file(plan, request.target, gatherer, meter, compress=request.compress)
+        plan = native.plan_file(
+            entries, native.Manifest(tree, content.traits), request.metadata, compress=request.compress
+        )
+        write_file(plan, request.target, gatherer, meter)
     else:
         place = locate.folder_of(request.target)
         with folder.writing(place) as write:
             writer = shards.ShardWriter(place, gatherer, meter, request.compress, request.linking)
             groups = writer.group(entries, request.shard_bytes, content.frozen)
-            names = [
-                f"model-{at + 1:05}-of-{len(groups):05}{write.suffix}.safetensors"
-                for at in range(len(groups))
-            ]
+            names = [f"model-{at + 1:05}-of-{len(groups):05}{write.suffix}.safetensors" for at in range(len(groups))]
             written = writer.write(dict(zip(names, groups)))
             manifest = msgspec.structs.replace(
                 request.about, tree=tree, traits=content.traits, metadata=request.metadata, shards=written

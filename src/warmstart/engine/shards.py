@@ -52,19 +52,11 @@ class ShardWriter:
         groups, before = [], dict[str, str]()
         for place, checksum, old, linkable in self._earlier(self.linking):
             before.update(old)
-            if (
-                linkable
-                and old
-                and all(name in rest and digests[name] == digest for name, digest in old.items())
-            ):
+            if linkable and old and all(name in rest and digests[name] == digest for name, digest in old.items()):
                 groups.append(Group({name: rest.pop(name) for name in old}, twin=(place, checksum)))
-        still = {
-            name for name in rest if (before[name] == digests[name] if name in before else name in frozen)
-        }
+        still = {name for name in rest if (before[name] == digests[name] if name in before else name in frozen)}
         for pile in (True, False):
-            groups += map(
-                Group, pack({name: rest[name] for name in rest if (name in still) == pile}, shard_bytes)
-            )
+            groups += map(Group, pack({name: rest[name] for name in rest if (name in still) == pile}, shard_bytes))
         for group in groups:
             group.manifest.digests = {name: digests[name] for name in group.entries}
         return groups
@@ -102,10 +94,10 @@ class ShardWriter:
                 written[name] = Shard(group.twin[1], rank, linked=True)
                 self.meter.advance(sum(tensor.nbytes for tensor in group.entries.values()))
             else:
-                plan = native.plan_file(group.entries, group.manifest, {}, self.block_bytes)
-                written[name] = Shard(
-                    write_file(plan, place, self.gatherer, self.meter, compress=self.compress), rank
+                plan = native.plan_file(
+                    group.entries, group.manifest, {}, compress=self.compress, block_bytes=self.block_bytes
                 )
+                written[name] = Shard(write_file(plan, place, self.gatherer, self.meter), rank)
         if written and written[name].linked:  # or the last shard's own commit has flushed the links too
             self.folder.flush_folder()
         return written
@@ -116,12 +108,8 @@ def _is_sound(place: Place, checksum: str) -> bool:
     try:
         with contextlib.closing(place.open()) as source:
             opened = open_shard(source, checksum)
-            Reader(Index(source.name, "", None, opened.entries, contents=[lambda: opened.data])).verify(
-                Meter()
-            )
+            Reader(Index(source.name, "", None, opened.entries, contents=[lambda: opened.data])).verify(Meter())
     except (Error, OSError) as error:
-        warn(
-            f"an earlier step's shard is written anew and not linked, because it no longer reads back: {error}"
-        )
+        warn(f"an earlier step's shard is written anew and not linked, because it no longer reads back: {error}")
         return False
     return True

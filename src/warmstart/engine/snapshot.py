@@ -53,7 +53,7 @@ class Snapshot:
                 entries[name] = self._place(name, tensor)
         pairs = [pair for copies in self._copies.values() for pair in copies]
         device = next((src.base.device for src, _ in pairs if src.base.address is None), None)
-        self._pinned = device and registry.staging_allocator(device)
+        self._pinned = registry.staging_allocator(device) if device else None
         self._buffer = _take_buffer(self._nbytes, self._pinned)
         for _, dst in pairs:
             dst.base = self._buffer

@@ -87,11 +87,7 @@ class Team:
     def _describe(self, error: Exception) -> Failure:
         text = str(error) if isinstance(error, (Error, OSError)) else f"{type(error).__name__}: {error}"
         kind = (
-            "OSError"
-            if isinstance(error, OSError)
-            else type(error).__name__
-            if isinstance(error, Error)
-            else "Error"
+            "OSError" if isinstance(error, OSError) else type(error).__name__ if isinstance(error, Error) else "Error"
         )
         kind = "CorruptError" if isinstance(error, CorruptError) else kind
         return self.rank, kind, getattr(error, "errno", None), text.encode("utf-8", "replace").decode()

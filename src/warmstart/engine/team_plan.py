@@ -59,17 +59,13 @@ def plan_team(reports: Sequence[Report], suffix: str = "") -> TeamPlan:
         assignment.adds_names = not (
             report.whole.keys() <= first.whole.keys() and report.parts.keys() <= first.parts.keys()
         )
-    if any(
-        assignment.adds_names for assignment in plan.assignments
-    ):  # the index then holds nobody's own tree
+    if any(assignment.adds_names for assignment in plan.assignments):  # the index then holds nobody's own tree
         for assignment in plan.assignments:
             assignment.own_tree = True
     return plan
 
 
-def _assign_parts(
-    reports: Sequence[Report], plan: TeamPlan, numbers: dict[str, int], loads: list[int]
-) -> None:
+def _assign_parts(reports: Sequence[Report], plan: TeamPlan, numbers: dict[str, int], loads: list[int]) -> None:
     holders: dict[str, dict[Part, list[int]]] = {}
     for rank, report in enumerate(reports):
         for name, part in report.parts.items():
@@ -77,9 +73,7 @@ def _assign_parts(
     known: dict[tuple[Shape, tuple[Piece, ...]], int] = {}
     for turn, (name, by_part) in enumerate(holders.items()):
         if len(kinds := {(part.dtype, part.shape) for part in by_part}) > 1:
-            raise MismatchError(
-                f"the ranks disagree on the dtype or shape of {printable(name)!r}: {sorted(kinds)}."
-            )
+            raise MismatchError(f"the ranks disagree on the dtype or shape of {printable(name)!r}: {sorted(kinds)}.")
         pieces = []
         for part, ranks in by_part.items():
             if part.box is not None:

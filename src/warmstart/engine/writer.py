@@ -18,18 +18,16 @@ from warmstart.model.source import Sink
 from warmstart.model.storage import Storage, host_memory
 
 
-def write_file(
-    plan: FilePlan, target: object, gatherer: Gatherer, meter: Meter, *, compress: bool = False
-) -> str:
+def write_file(plan: FilePlan, target: object, gatherer: Gatherer, meter: Meter) -> str:
     """Return the file's checksum once it is on stable storage. On failure the target is as it was."""
-    sink = locate.sink_for(target, len(plan.header) + plan.data_bytes, exact=not compress)
-    if compress:
+    sink = locate.sink_for(target, len(plan.header) + plan.data_bytes, exact=not plan.compress)
+    if plan.compress:
         from warmstart.formats.native.compressed import Compressor
 
         sink = Compressor(sink, plan)
     with sink:
         # A compressor borrows a second buffer for each block, as does a read from another file.
-        threads = staging.THREADS // 2 if compress or gatherer.reader else staging.THREADS
+        threads = staging.THREADS // 2 if plan.compress or gatherer.reader else staging.THREADS
         if gatherer.reader and gatherer.reader.is_sequential:
             threads = 1
         write = _write_in_order if sink.ordered else _write_header_last
@@ -69,11 +67,9 @@ class _Blocks:
         self._plan, self._gatherer, self._meter, self._threads = plan, gatherer, meter, threads
         bases = (tensor.base for tensor in plan.tensors)
         device = next((base.device for base in bases if type(base) is Storage and base.address is None), None)
-        self._pinned = device and registry.staging_allocator(device)
+        self._pinned = registry.staging_allocator(device) if device else None
 
-    def each(
-        self, write: Callable[[int, memoryview], None] | None, cancel: Callable[[], None] | None
-    ) -> list[int]:
+    def each(self, write: Callable[[int, memoryview], None] | None, cancel: Callable[[], None] | None) -> list[int]:
         """Pass each block to write, with its offset in the file, and return the checksums."""
         plan, unit = self._plan, self._plan.block_bytes
         offsets, tensors = plan.offsets, plan.tensors
@@ -82,9 +78,7 @@ class _Blocks:
         def work(start: int) -> None:
             stop = min(start + staging.BLOCK_BYTES, plan.data_bytes)
             first, last = bisect.bisect_right(offsets, start) - 1, bisect.bisect_left(offsets, stop) - 1
-            parts = [
-                (tensors[at], 0, tensors[at].nbytes, offsets[at] - start) for at in range(first, last + 1)
-            ]
+            parts = [(tensors[at], 0, tensors[at].nbytes, offsets[at] - start) for at in range(first, last + 1)]
             for at in {first, last}:
                 low, high = max(start, offsets[at]), min(stop, offsets[at + 1])
                 parts[at - first] = (tensors[at], low - offsets[at], high - offsets[at], low - start)

@@ -45,9 +45,7 @@ def _store(root: str, settings: tuple[tuple[str, str], ...], process: int) -> An
     """Make a client. The settings and the process are in the key so that a change of either makes a new one."""
     environment, options = dict(settings), dict[str, Any]()
     endpoint = (
-        environment.get("AWS_ENDPOINT_URL_S3")
-        or environment.get("AWS_ENDPOINT_URL")
-        or environment.get("AWS_ENDPOINT")
+        environment.get("AWS_ENDPOINT_URL_S3") or environment.get("AWS_ENDPOINT_URL") or environment.get("AWS_ENDPOINT")
     )
     if root.startswith("s3"):
         if endpoint:
@@ -80,13 +78,9 @@ def _translating(url: str) -> Iterator[None]:
         if not type(error).__module__.startswith(("obstore", "pyo3")) and not isinstance(error, OSError):
             raise
         if kind == "PreconditionError":
-            raise OSError(
-                errno.ESTALE, "The object changed while it was being read; open it again", url
-            ) from None
+            raise OSError(errno.ESTALE, "The object changed while it was being read; open it again", url) from None
         number = errno.EACCES if kind in ("PermissionDeniedError", "UnauthenticatedError") else errno.EIO
-        raise OSError(
-            number, f"{_without_secrets(str(error))}. Check the endpoint and credentials", url
-        ) from None
+        raise OSError(number, f"{_without_secrets(str(error))}. Check the endpoint and credentials", url) from None
 
 
 def _retrying(url: str, request: Callable[[], T]) -> T:
@@ -118,9 +112,7 @@ class BucketPlace(Place):
                 f"warmstart opens s3://, gs:// and az:// URLs, not {scheme}://. Download the file first."
             )
         if ("@" in bucket and not scheme.startswith("abfs")) or ":" in bucket or "?" in bucket or not bucket:
-            raise ValueError(
-                f"write the URL as {scheme}://bucket/key. Credentials go in the environment, not in it."
-            )
+            raise ValueError(f"write the URL as {scheme}://bucket/key. Credentials go in the environment, not in it.")
         return cls(f"{scheme}://{bucket}", key)
 
     @property
@@ -143,9 +135,7 @@ class BucketPlace(Place):
 
     def entries(self) -> dict[str, Listed]:
         try:
-            listing = _retrying(
-                self.path, lambda: self.store.list_with_delimiter(self.key or None)
-            )  # every page
+            listing = _retrying(self.path, lambda: self.store.list_with_delimiter(self.key or None))  # every page
         except OSError as error:
             if "NoSuchBucket" in str(error):
                 raise FileNotFoundError(errno.ENOENT, "No such bucket", self._root) from None
@@ -168,9 +158,7 @@ class BucketPlace(Place):
         assert isinstance(target, BucketPlace)
         names = sorted((name for name, entry in self.entries().items() if not entry.is_folder), key=_is_index)
         for name in names:
-            _retrying(
-                self.path, functools.partial(self.store.copy, self.child(name).key, target.child(name).key)
-            )
+            _retrying(self.path, functools.partial(self.store.copy, self.child(name).key, target.child(name).key))
         for name in reversed(names):  # the index arrives last and leaves first
             self.child(name).remove()
 
@@ -253,9 +241,7 @@ class _Upload(Sink):
         concurrency = max(2, _UPLOAD_BYTES // self._part_bytes)
         try:
             with _translating(self._place.path):
-                self._store.put(
-                    self._place.key, blocks(), chunk_size=self._part_bytes, max_concurrency=concurrency
-                )
+                self._store.put(self._place.key, blocks(), chunk_size=self._part_bytes, max_concurrency=concurrency)
         except BaseException as error:
             self._failure = error
 

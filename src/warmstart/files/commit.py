@@ -56,9 +56,7 @@ class Draft(Sink):
         mode = stat.S_IMODE(self._old.st_mode) | 0o600 if self._old else 0o666
         while self._descriptor < 0:
             self._path = os.path.join(folder, prefix + os.urandom(6).hex() + DRAFT_SUFFIX)
-            self._descriptor = os.open(
-                self._path, os.O_RDWR | os.O_CREAT | os.O_EXCL | descriptors.BINARY, mode
-            )
+            self._descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_EXCL | descriptors.BINARY, mode)
             if descriptors.lock(self._descriptor) is False or not os.path.exists(self._path):
                 self._close()  # another save took it for abandoned before we locked it
         if tuned() and size_bytes >= _DIRECT_FROM_BYTES:
@@ -179,9 +177,7 @@ def make_folders(folder: str) -> None:
             os.mkdir(folder)
         except FileExistsError:
             if not os.path.isdir(folder):
-                raise NotADirectoryError(
-                    errno.ENOTDIR, "Is a file, where a folder is needed", folder
-                ) from None
+                raise NotADirectoryError(errno.ENOTDIR, "Is a file, where a folder is needed", folder) from None
         flush_folder(os.path.dirname(folder))
 
 

@@ -27,9 +27,7 @@ class LocalSource(Source):
         """Open a path, or take over a descriptor that the path only names."""
         self.name, self._path = printable(path), path
         self._descriptor = self._direct = -1
-        self._descriptor = (
-            os.open(path, os.O_RDONLY | descriptors.BINARY) if descriptor is None else descriptor
-        )
+        self._descriptor = os.open(path, os.O_RDONLY | descriptors.BINARY) if descriptor is None else descriptor
         self.size_bytes = os.fstat(self._descriptor).st_size
         self._residency: _Residency | None = None
         self._lock = threading.Lock()
@@ -114,9 +112,7 @@ class _Residency:
         self._mincore: Any = ctypes.CDLL(None).mincore
         self._mincore.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_void_p)
         # Linux calls every page cached to a user who neither owns the file nor may write it.
-        self.truthful = os.fstat(descriptor).st_uid == os.geteuid() or os.access(
-            f"/proc/self/fd/{descriptor}", os.W_OK
-        )
+        self.truthful = os.fstat(descriptor).st_uid == os.geteuid() or os.access(f"/proc/self/fd/{descriptor}", os.W_OK)
 
     def mostly_cached(self, offset_bytes: int, nbytes: int) -> bool:
         lead = offset_bytes % mmap.PAGESIZE

@@ -38,9 +38,7 @@ class SeekableSource(Source):
         self._start = stream.tell()
         stream.seek(0, os.SEEK_END)
         self.size_bytes = max(stream.tell() - self._start, 0)
-        self.sequential = not isinstance(
-            stream, (io.BytesIO, io.FileIO, io.BufferedReader, io.BufferedRandom)
-        )
+        self.sequential = not isinstance(stream, (io.BytesIO, io.FileIO, io.BufferedReader, io.BufferedRandom))
         self._lock = threading.Lock()
 
     def read_into(self, offset_bytes: int, buffer: memoryview) -> None:

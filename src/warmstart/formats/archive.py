@@ -19,9 +19,7 @@ def read_index(source: Source) -> Index:
     elif all(name.endswith(".npy") for name in names):
         from warmstart.formats import numpy
 
-        index = numpy.read_archive(
-            archive, [name for name in archive.infos if not name.startswith("__MACOSX/")]
-        )
+        index = numpy.read_archive(archive, [name for name in archive.infos if not name.startswith("__MACOSX/")])
     else:
         raise FormatError(
             f"it is a zip, but neither torch's nor NumPy's. It holds {listing(names)}. "

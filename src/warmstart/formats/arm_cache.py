@@ -37,9 +37,7 @@ def read_records(source: Source) -> dict[str, Extent]:
     records: dict[str, Extent] = {}
     while at < source.size_bytes:
         lengths = source.read(at, min(2 * word, source.size_bytes - at))
-        name_bytes, binary_bytes = (
-            int.from_bytes(part, "little") for part in (lengths[:word], lengths[word:])
-        )
+        name_bytes, binary_bytes = (int.from_bytes(part, "little") for part in (lengths[:word], lengths[word:]))
         if (len(lengths) >= word and not name_bytes) or (len(lengths) == 2 * word and not binary_bytes):
             break
         stop = at + 2 * word + name_bytes + binary_bytes

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+from typing import cast
 
 from warmstart.errors import CorruptError, Error, FormatError, UnsupportedError, parsing
 from warmstart.formats import safetensors
@@ -53,8 +54,7 @@ def read_index(source: Source, *, lenient: bool = False) -> Index:
         if matches:
             reader = importlib.import_module(f"warmstart.formats.{module}")
             with parsing(source.name, what):
-                index = reader.read_index(source)
-            return index
+                return cast(Index, reader.read_index(source))
     from warmstart.formats import arm_cache
 
     if arm_cache.looks_like(head):
@@ -94,9 +94,7 @@ def _not_a_checkpoint(name: str, head: bytes) -> Error:
     if not any(head):
         return CorruptError(f"{name} starts with zeros: its space was reserved but never written. {again}")
     if text.startswith((b"{", b"[")):
-        return FormatError(
-            f"{name} is JSON text: a config, or a server's error. Pass the weights or their folder."
-        )
+        return FormatError(f"{name} is JSON text: a config, or a server's error. Pass the weights or their folder.")
     return FormatError(
         f"{name} is not a checkpoint in any format that warmstart reads (it starts with {head[:16]!r}). "
         "It reads safetensors, PyTorch and NumPy files."

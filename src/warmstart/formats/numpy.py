@@ -74,9 +74,7 @@ def read_index(source: Source) -> Index:
     if source.embedded and type(tree) is Tensor and tree.nbytes:
         extent.nbytes = tree.offset + tree.nbytes
         source.ends_at(extent.nbytes)
-    return Index(
-        source.name, "npy", tree, name_tensors(tree), contents=[lambda: extent], classes=sorted(classes)
-    )
+    return Index(source.name, "npy", tree, name_tensors(tree), contents=[lambda: extent], classes=sorted(classes))
 
 
 def read_archive(archive: Archive, names: list[str]) -> Index:

@@ -153,17 +153,11 @@ def _model_file(folder: Place) -> str:
     for name in _PREFERRED:
         if name in files:
             return name
-    if steps := sorted(
-        (name for name in entries if STEP_NAME.fullmatch(name)), key=lambda name: (len(name), name)
-    ):
-        raise FormatError(
-            f"{folder.name} is a run, not one checkpoint. Name one of its steps, such as {steps[-1]}."
-        )
+    if steps := sorted((name for name in entries if STEP_NAME.fullmatch(name)), key=lambda name: (len(name), name)):
+        raise FormatError(f"{folder.name} is a run, not one checkpoint. Name one of its steps, such as {steps[-1]}.")
     for suffixes in _MODEL_SUFFIXES:
         found = [name for name in files if name.endswith(suffixes)]
-        if any(
-            folder_index.SHARD_NAME.fullmatch(name) or re.search(r"-\d+-of-\d+\.", name) for name in found
-        ):
+        if any(folder_index.SHARD_NAME.fullmatch(name) or re.search(r"-\d+-of-\d+\.", name) for name in found):
             raise CorruptError(
                 f"{folder.name} has shards but no index: its save or download did not finish. "
                 "Fetch it again, or use an earlier checkpoint."
@@ -172,6 +166,4 @@ def _model_file(folder: Place) -> str:
             raise FormatError(f"{folder.name} holds several model files: {listing(found)}. Name one of them.")
         if found:
             return found[0]
-    raise FormatError(
-        f"{folder.name} is a folder with no checkpoint in it. It holds: {listing(entries) or 'nothing'}."
-    )
+    raise FormatError(f"{folder.name} is a folder with no checkpoint in it. It holds: {listing(entries) or 'nothing'}.")

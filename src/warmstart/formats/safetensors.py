@@ -11,6 +11,7 @@ from warmstart.errors import CorruptError, FormatError, LimitError, UnsupportedE
 from warmstart.model.dtype import BY_CODE, BY_NAME, UINT8, DType
 from warmstart.model.index import DataFile, Extent, Index
 from warmstart.model.limits import MAX_DIMENSIONS, MAX_HEADER_BYTES, MAX_TENSORS, PAGE_BYTES
+from warmstart.model.memory import without_collections
 from warmstart.model.source import Source
 from warmstart.model.tensor import NO_TRAITS, Shape, Tensor, Traits, checked_shape
 
@@ -65,6 +66,7 @@ def total_bytes(peek: Callable[[int], bytes]) -> int | None:
         return 8 + length  # enough for the reader to say what is wrong
 
 
+@without_collections()
 def read_entries(
     file: DataFile, start_bytes: int, members: Mapping[str, msgspec.Raw], traits: Traits = NO_TRAITS
 ) -> dict[str, Tensor]:

@@ -25,9 +25,7 @@ class Archive:
         self.source, self._file = source, DataFile(source)
         try:
             with zipfile.ZipFile(SourceFile(source)) as listing:
-                self.infos = {
-                    info.filename: info for info in listing.infolist() if not info.filename.endswith("/")
-                }
+                self.infos = {info.filename: info for info in listing.infolist() if not info.filename.endswith("/")}
         except zipfile.BadZipFile as error:
             raise CorruptError(
                 f"the zip's directory is missing or damaged ({printable(error)}). The file is probably cut short; "
@@ -52,17 +50,13 @@ class Archive:
                     "deflate. Unzip it and zip it again."
                 )
             if info.file_size > info.compress_size * (_BEST_DEFLATE_RATIO if info.compress_type else 1):
-                raise CorruptError(
-                    f"the zip member {printable(name)!r} declares more bytes than it can hold."
-                )
+                raise CorruptError(f"the zip member {printable(name)!r} declares more bytes than it can hold.")
             self._members[name] = Deferred(info.file_size, lambda: self._locate(info))
         return self._members[name]
 
     def _locate(self, info: zipfile.ZipInfo) -> Extent:
         source = self.source
-        magic, name_bytes, extra_bytes = _LOCAL_HEADER.unpack(
-            source.read(info.header_offset, _LOCAL_HEADER.size)
-        )
+        magic, name_bytes, extra_bytes = _LOCAL_HEADER.unpack(source.read(info.header_offset, _LOCAL_HEADER.size))
         start = info.header_offset + _LOCAL_HEADER.size + name_bytes + extra_bytes
         if magic != b"PK\x03\x04" or start + info.compress_size > source.size_bytes:
             raise CorruptError(
@@ -77,9 +71,7 @@ class Archive:
         """Return a whole member that is part of the index, checked."""
         member = self.member(name)
         if member.nbytes > max(MAX_HEADER_BYTES, 2 * self.infos[name].compress_size):
-            raise LimitError(
-                f"its member {printable(name)!r} unpacks past the limit of {MAX_HEADER_BYTES} bytes."
-            )
+            raise LimitError(f"its member {printable(name)!r} unpacks past the limit of {MAX_HEADER_BYTES} bytes.")
         extent = member.extent()
         data = extent.file.source.read(extent.offset_bytes, extent.nbytes)
         if extent.crc32 not in (None, zlib_ng.crc32(data)):
@@ -110,10 +102,8 @@ class _Inflated(Source):
             while at < stop:
                 packed = self._outer.read(taken, min(256 * KIB, self._stop - taken))
                 try:
-                    data = inflater.decompress(
-                        packed, min(MIB, (offset_bytes if at < offset_bytes else stop) - at)
-                    )
-                except zlib_ng.error:
+                    data = inflater.decompress(packed, min(MIB, (offset_bytes if at < offset_bytes else stop) - at))
+                except zlib_ng.error:  # type: ignore[misc]
                     data, packed = b"", bytearray()
                 if not data and (not packed or inflater.eof):
                     raise CorruptError(f"{self.name} does not unpack: it is damaged. Use another copy.")

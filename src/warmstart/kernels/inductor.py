@@ -40,7 +40,10 @@ class CompiledKernels(Carried):
     def state_dict(self) -> dict[str, Any]:
         artifacts = libraries = None
         if "torch._inductor.codecache" in sys.modules:
-            artifacts, libraries = require("torch", "torch").compiler.save_cache_artifacts(), _used_libraries()
+            artifacts, libraries = (
+                require("torch", "torch").compiler.save_cache_artifacts(),
+                _used_libraries(),
+            )
         if not artifacts and not libraries:  # nothing has run yet, so what was restored travels on
             return self._restored or {"environment": {}, "artifacts": b"", "libraries": {}, "probes": {}}
         return {
@@ -57,7 +60,9 @@ class CompiledKernels(Carried):
         if not state["environment"]:
             return
         here = _environment()
-        if changed := [f"{key} was {state['environment'].get(key)}" for key in here if here[key] != state["environment"].get(key)]:
+        if changed := [
+            f"{key} was {state['environment'].get(key)}" for key in here if here[key] != state["environment"].get(key)
+        ]:
             warn(f"skipped the torch.compile kernels, which will compile anew, because {listing(changed)}.")
             return
         try:
@@ -80,8 +85,10 @@ def _environment() -> dict[str, str]:
         compiler = subprocess.run([os.environ.get("CXX", "g++"), "--version"], capture_output=True, text=True).stdout
     except OSError:
         compiler = ""
-    features = getattr(torch.cpu, "get_capabilities", dict)()
-    processor = sorted(name for name, value in features.items() if value is True) or [torch.backends.cpu.get_cpu_capability()]
+    features: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
+    processor = sorted(name for name, value in features.items() if value is True) or [
+        torch.backends.cpu.get_cpu_capability()
+    ]
     return {
         "torch": f"{torch.__version__} {torch.version.git_version}",
         "python": str(sys.implementation.cache_tag),

@@ -44,7 +44,14 @@ class _Recipe:
 
 def _driver_of(device: Any) -> str:
     platform = device.platform
-    parts = (platform.name, platform.version, device.vendor, device.name, device.version, device.driver_version)
+    parts = (
+        platform.name,
+        platform.version,
+        device.vendor,
+        device.name,
+        device.version,
+        device.driver_version,
+    )
     return " | ".join(parts)
 
 
@@ -75,7 +82,9 @@ class KernelCache(Carried):
         self._unfinished: list[tuple[_Recipe, list[str]]] = []
         self._saves = 0
 
-    def build(self, context: Any, source: str | bytes, options: str | Sequence[str] = (), *, name: str | None = None) -> Any:
+    def build(
+        self, context: Any, source: str | bytes, options: str | Sequence[str] = (), *, name: str | None = None
+    ) -> Any:
         """Return a built pyopencl.Program. `name` is for `export_programs`; the default is its kernels'."""
         text = source.encode() if isinstance(source, str) else source
         recipe = _Recipe(context, text, (options,) if isinstance(options, str) else tuple(options))
@@ -175,7 +184,11 @@ class KernelCache(Carried):
             self._saves += 1
             if self._saves.bit_count() == 1:  # ever more rarely: kernels have their first launch early on
                 self.flush()
-            return {"opencl": {key: {"driver": driver, "binary": binary} for key, (driver, binary) in sorted(self._used.items())}}
+            return {
+                "opencl": {
+                    key: {"driver": driver, "binary": binary} for key, (driver, binary) in sorted(self._used.items())
+                }
+            }
 
     def fits(self, saved: dict[Any, Any]) -> bool:
         return "opencl" in saved
@@ -191,7 +204,9 @@ class KernelCache(Carried):
             if len(self._store.get(key) or b"") < len(entry["binary"]):
                 self._store.put(key, entry["binary"])
         if foreign:
-            warn(f"skipped OpenCL kernels that were built for another driver, and will compile anew: {listing(foreign)}")
+            warn(
+                f"skipped OpenCL kernels that were built for another driver, and will compile anew: {listing(foreign)}"
+            )
 
 
 def _local_drivers() -> set[str]:

@@ -39,7 +39,9 @@ class BinaryStore:
         except OSError as error:
             if not self._warned:
                 self._warned = True
-                warn(f"the kernel cache {printable(self._folder)} cannot be used, so kernels compile each time: {error}")
+                warn(
+                    f"the kernel cache {printable(self._folder)} cannot be used, so kernels compile each time: {error}"
+                )
 
     def get(self, key: str) -> bytes | None:
         if not self._trusted:

@@ -102,11 +102,7 @@ def check_tiling(name: str, shape: Shape, boxes: Sequence[tuple[Shape, Shape]]) 
     corners: Counter[Shape] = Counter()
     whole = ((0,) * len(shape), shape)
     fits = all(len(starts) == len(sizes) == len(shape) and min((0, *sizes)) >= 0 for starts, sizes in boxes)
-    split = [
-        axis
-        for axis, size in enumerate(shape)
-        if fits and any((a[axis], b[axis]) != (0, size) for a, b in boxes)
-    ]
+    split = [axis for axis, size in enumerate(shape) if fits and any((a[axis], b[axis]) != (0, size) for a, b in boxes)]
     if fits and len(split) <= 8:
         for weight, (starts, sizes) in [(-1, whole), *((1, each) for each in boxes)]:
             for far in itertools.product((0, 1), repeat=len(split)):

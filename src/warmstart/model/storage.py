@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Protocol
@@ -181,8 +182,7 @@ class Storage:
     def _refuse_if_viewed(self, verb: str) -> None:
         if self._leases:
             raise UnsupportedError(
-                f"cannot {verb} {self!r} while views or copies of it exist: they would dangle. "
-                "Drop them first."
+                f"cannot {verb} {self!r} while views or copies of it exist: they would dangle. Drop them first."
             )
 
     def __len__(self) -> int:
@@ -219,6 +219,10 @@ def borrow(owner: Any, address: int | None, nbytes: int, device: Device = CPU) -
     storage.allocator = storage._release = storage._leases = None
     storage._resizable = storage.readonly = storage.received = False
     return storage
+
+
+# All of the host's memory, for callers that have an address and hold its owner themselves.
+ADDRESS_SPACE = borrow(None, 0, sys.maxsize)
 
 
 def host_storage(nbytes: int, *, sparse: bool = False, scratch: bool = False) -> Storage:

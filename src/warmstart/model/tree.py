@@ -13,8 +13,7 @@ from warmstart.model.tensor import Tensor
 
 PLAIN = frozenset({type(None), bool, int, float, complex, str, bytes})
 FACTORIES: dict[str, Any] = {
-    kind.__name__: kind
-    for kind in (list, dict, set, tuple, int, float, bool, str, bytes, OrderedDict, Counter, deque)
+    kind.__name__: kind for kind in (list, dict, set, tuple, int, float, bool, str, bytes, OrderedDict, Counter, deque)
 }
 _MODULE_SLOTS = ("_parameters", "_buffers", "_modules")
 
@@ -110,9 +109,7 @@ def map_tensors(node: Any, change: Callable[[Tensor], Any]) -> Any:
     if kind in SEQUENCES:
         return like(node, [map_tensors(value, change) for value in node])
     if kind is Opaque:
-        return Opaque(
-            node.type_name, *[map_tensors(part, change) for part in (node.args, node.state, node.items)]
-        )
+        return Opaque(node.type_name, *[map_tensors(part, change) for part in (node.args, node.state, node.items)])
     return node
 
 

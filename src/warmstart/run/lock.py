@@ -7,6 +7,7 @@ import os
 import sys
 import threading
 import weakref
+from collections.abc import Callable
 
 from warmstart.errors import Error, warn
 from warmstart.files.local import LocalPlace
@@ -38,7 +39,7 @@ class WriterLock:
     """Object stores have no lock that ends with a process, so there this does nothing."""
 
     def __init__(self, root: Place) -> None:
-        self.release = lambda: None
+        self.release: Callable[[], object] = lambda: None
         root.make_folder()
         if not isinstance(root, LocalPlace):
             return

@@ -86,7 +86,7 @@ class Run:
 
     def _lead(self, action: Callable[[], T]) -> T:
         """Act on the folder, once for all ranks."""
-        return action() if self._team is None else self._team.lead(action)  # type: ignore[no-any-return]
+        return action() if self._team is None else self._team.lead(action)
 
     def _become_writer(self) -> None:
         def take() -> None:
@@ -107,9 +107,7 @@ class Run:
         self._become_writer()
         present = self._lead(lambda: self._steps.having(COMMITTED, NO_INDEX))
         if step is not None and step not in present:
-            raise FileNotFoundError(
-                2, f"No such step (the run has: {listing(present) or 'none'})", self.path(step)
-            )
+            raise FileNotFoundError(2, f"No such step (the run has: {listing(present) or 'none'})", self.path(step))
         damaged: dict[int, CorruptError] = {}
         for candidate in reversed(present) if step is None else [step]:
             try:
@@ -124,12 +122,8 @@ class Run:
             for number, reason in damaged.items():
                 name = self._lead(lambda number=number: self._steps.set_aside(number, "damaged"))  # type: ignore[misc]
                 warn(f"passed over {name_of(number)}, which is damaged and is now {name}: {reason}")
-            if later := [
-                name_of(number) for number in present if number > candidate and number not in damaged
-            ]:
-                warn(
-                    f"resumed from {name_of(candidate)}. The next save sets the later {listing(later)} aside."
-                )
+            if later := [name_of(number) for number in present if number > candidate and number not in damaged]:
+                warn(f"resumed from {name_of(candidate)}. The next save sets the later {listing(later)} aside.")
             return candidate
         if damaged:
             reasons = "".join(f"\n  {name_of(number)}: {reason}" for number, reason in damaged.items())
@@ -160,7 +154,7 @@ class Run:
         encoded = codec.encode(_plain_metrics(metrics or {}), {}, NO_TRAITS)
         self.wait()
         self._become_writer()
-        previous, displaced = self._position, []
+        previous, displaced = self._position, list[int]()
         if not self._surveyed or previous is None or step < previous:
             previous, displaced = self._lead(lambda: self._survey(step))
         if displaced:
@@ -197,9 +191,7 @@ class Run:
         """Find the step to link from, and the steps that do not lead up to this one."""
         present = self._steps.having(COMMITTED, NO_INDEX)
         last_own = step - 1 if self._position is None else self._position
-        displaced = [
-            number for number in present if number > last_own or (step < last_own and number >= step)
-        ]
+        displaced = [number for number in present if number > last_own or (step < last_own and number >= step)]
         return max(set(present) - set(displaced), default=None), displaced
 
     def _begin(self, step: int, displaced: list[int]) -> None:

@@ -34,9 +34,7 @@ class Steps:
     def numbers(self) -> list[int]:
         entries = self.root.entries().items()
         return sorted(
-            int(match[1])
-            for name, entry in entries
-            if entry.is_folder and (match := STEP_NAME.fullmatch(name))
+            int(match[1]) for name, entry in entries if entry.is_folder and (match := STEP_NAME.fullmatch(name))
         )
 
     def status(self, step: int) -> str | None:
@@ -53,11 +51,7 @@ class Steps:
 
     def survey(self) -> dict[str, str]:
         found = {name_of(step): status for step in self.numbers() if (status := self.status(step))}
-        aside = [
-            name
-            for name in self.root.entries()
-            if "." in name and STEP_NAME.fullmatch(name.partition(".")[0])
-        ]
+        aside = [name for name in self.root.entries() if "." in name and STEP_NAME.fullmatch(name.partition(".")[0])]
         return found | dict.fromkeys(sorted(aside), SET_ASIDE)
 
     def metrics(self) -> dict[int, dict[str, Any]]:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import functools
+from collections import Counter
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,9 +16,10 @@ from warmstart.model.device import CPU, Device
 from warmstart.model.dtype import DType
 from warmstart.model.index import DataFile, Mosaic, extent_of
 from warmstart.model.limits import round_up
-from warmstart.model.memory import OWN_MAPPING_BYTES
-from warmstart.model.storage import Storage, borrow, host_storage
+from warmstart.model.memory import OWN_MAPPING_BYTES, without_collections
+from warmstart.model.storage import ADDRESS_SPACE, Storage, borrow, host_storage
 from warmstart.model.tensor import (
+    NO_TRAITS,
     SWAPPED,
     Tensor,
     Traits,
@@ -58,9 +61,7 @@ class Allocation:
         if framework not in (None, *FRAMEWORKS):
             raise ValueError(f"framework is one of {', '.join(FRAMEWORKS)}, not {framework!r}")
         if mmap and device.kind != "cpu":
-            raise ValueError(
-                f"mmap=True gives host memory; it cannot be combined with device={str(device)!r}"
-            )
+            raise ValueError(f"mmap=True gives host memory; it cannot be combined with device={str(device)!r}")
         if (
             framework
             and device.kind not in ("cpu", "shared")
@@ -95,23 +96,20 @@ class Allocation:
         view.numpy()[...] = array
         return self._adapter(view).wrap(view, self._memo)
 
+    @without_collections()
     def add(self, tensors: Iterable[Tensor]) -> None:
         blocks: list[_Block] = []
         placed: dict[object, list[Tensor]] = {}
-        quick = self._device.kind == "cpu" and not self._mmap
+        if self._device.kind == "cpu" and not self._mmap:
+            tensors = self._add_small(tensors)
         for views in overlap.by_base(tensors):
-            first = views[0]
-            if quick and len(views) == 1 and self._add_small(first):
-                continue
             stored = []
             for view in views:
                 if view.placement is not None:
                     group = view.placement.group
                     placed.setdefault(view if group is None else group, []).append(view)
                 elif type(view.base) is Mosaic or not self._adapter(view).can_view(view):
-                    placed.setdefault(
-                        (view.base, view.offset, view.shape, view.strides, view.dtype), []
-                    ).append(view)
+                    placed.setdefault((view.base, view.offset, view.shape, view.strides, view.dtype), []).append(view)
                 elif not (self._mmap and self._add_mapped(view)):
                     stored.append(view)
             if stored:
@@ -131,30 +129,35 @@ class Allocation:
         if saved == "bytes":
             return arrays.named("numpy")
         if kind not in ("cpu", "shared"):
-            adapter = arrays.named(
-                "torch" if kind in _TORCH_DEVICES else "opencl" if kind == "opencl" else "views"
-            )
+            adapter = arrays.named("torch" if kind in _TORCH_DEVICES else "opencl" if kind == "opencl" else "views")
             return adapter if adapter.accepts(tensor.dtype) else arrays.named("views")
         if self._framework is None and saved in ("storage", "view"):
             return arrays.named("views")
         name = self._framework or (saved if saved in FRAMEWORKS and arrays.is_installed(saved) else "numpy")
         return arrays.named(name if arrays.named(name).accepts(tensor.dtype) else "numpy")
 
-    def _add_small(self, tensor: Tensor) -> bool:
-        if (
-            tensor.nbytes >= OWN_MAPPING_BYTES
-            or tensor.strides
-            or tensor.placement
-            or tensor.traits.big_endian
-        ):
-            return False
-        if self._whole and tensor.nbytes != tensor.base.nbytes:
-            return False
-        made = self._adapter(tensor).new(tensor)
-        if made is not None:
-            self._made[tensor] = made[0]
-            self.jobs.append((tensor, made[1]))
-        return made is not None
+    def _add_small(self, tensors: Iterable[Tensor]) -> list[Tensor]:
+        """Allocate the small row-major tensors that share nothing, and return the others. This loop is hot."""
+        tensors = list(tensors)
+        users = Counter([tensor.base for tensor in tensors])
+        rest, made, jobs = [], self._made, self.jobs
+        makers = functools.lru_cache(16)(lambda *key: self._maker(tensor))
+        for tensor in tensors:
+            nbytes, base = tensor.nbytes, tensor.base
+            plain = nbytes < OWN_MAPPING_BYTES and not (tensor.strides or tensor.placement) and users[base] == 1
+            if (
+                plain
+                and (nbytes == base.nbytes or not self._whole)
+                and (make := makers(tensor.shape, tensor.dtype, tensor.traits))
+            ):
+                made[tensor], address = make()
+                jobs.append((tensor, Tensor(ADDRESS_SPACE, tensor.dtype, tensor.shape, nbytes, NO_TRAITS, "", address)))
+            else:
+                rest.append(tensor)
+        return rest
+
+    def _maker(self, tensor: Tensor) -> Callable[[], tuple[Any, int]] | None:
+        return None if tensor.traits.big_endian else self._adapter(tensor).maker(tensor)
 
     def _add_mapped(self, tensor: Tensor) -> bool:
         extent = extent_of(tensor.base)
@@ -162,13 +165,7 @@ class Allocation:
             self._mappings[extent.file] = extent.file.source.mapped()
         mapping = self._mappings[extent.file]
         aligned = not (extent.offset_bytes + tensor.offset) % tensor.dtype.word_bytes
-        if (
-            mapping is None
-            or mapping.address is None
-            or tensor.encoding
-            or self._encoding(tensor)
-            or not aligned
-        ):
+        if mapping is None or mapping.address is None or tensor.encoding or self._encoding(tensor) or not aligned:
             return False
         if extent not in self._memo:
             self._memo[extent] = borrow(mapping, mapping.address + extent.offset_bytes, extent.nbytes)
@@ -190,10 +187,7 @@ class Allocation:
             start, stop = 0, first.base.nbytes
         elif self._whole:
             start %= first.dtype.itemsize
-        swap = (
-            encodings == {SWAPPED}
-            and len({(view.dtype, view.offset % view.dtype.itemsize) for view in views}) == 1
-        )
+        swap = encodings == {SWAPPED} and len({(view.dtype, view.offset % view.dtype.itemsize) for view in views}) == 1
         dst = covering(replace(first, encoding=first.encoding or SWAPPED * swap), start, stop)
         src = replace(dst, encoding=first.encoding)
         widest = max(views, key=lambda view: view.dtype.word_bytes)
@@ -215,9 +209,7 @@ class Allocation:
         for tensor in group:
             assert tensor.placement is not None
             strides = normal_strides(tensor.shape, tensor.placement.strides, tensor.dtype.itemsize)
-            view = replace(
-                tensor, offset=tensor.placement.offset, strides=strides, encoding=self._encoding(tensor)
-            )
+            view = replace(tensor, offset=tensor.placement.offset, strides=strides, encoding=self._encoding(tensor))
             view.placement = None
             if self._adapter(tensor).can_view(view):
                 views.append((tensor, view))

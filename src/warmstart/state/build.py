@@ -28,12 +28,10 @@ class Builder:
         if kind in MAPPINGS:
             array, build = self._array, self.build
             items = {
-                key if type(key) is str else self._key(key): array(item)
-                if type(item) is Tensor
-                else build(item)
+                key if type(key) is str else self._key(key): array(item) if type(item) is Tensor else build(item)
                 for key, item in node.items()
             }
-            made = items if kind is OptimizerState else like(node, items)
+            made: Any = items if kind is OptimizerState else like(node, items)
             if kind is OrderedDict and hasattr(node, "_metadata"):
                 made._metadata = build(node._metadata)
             return made

@@ -13,6 +13,7 @@ import numpy as np
 from warmstart.errors import Error, LimitError, UnsupportedError, printable
 from warmstart.model import values
 from warmstart.model.limits import KIB, MAX_DEPTH
+from warmstart.model.memory import without_collections
 from warmstart.model.storage import Storage, borrow
 from warmstart.model.tensor import Tensor, Traits
 from warmstart.model.tree import (
@@ -44,6 +45,7 @@ class Captured:
     optimizer_nodes: list[OptimizerState]
 
 
+@without_collections()
 def capture(state: Any) -> Captured:
     walk = _Walk()
     try:
@@ -100,9 +102,7 @@ class _Walk:
                 encoded = adapter.capture(value, self._memo)
             except UnsupportedError as error:
                 raise _Refused(
-                    f"cannot be saved: it {error}"
-                    if str(error).startswith("is ")
-                    else f"cannot be saved: {error}"
+                    f"cannot be saved: it {error}" if str(error).startswith("is ") else f"cannot be saved: {error}"
                 ) from None
             if type(encoded) is Tensor:
                 self.live.append((value, encoded))
@@ -111,9 +111,7 @@ class _Walk:
         if id(value) in self._open:
             raise _Refused("contains itself. A state cannot have a cycle")
         if depth >= MAX_DEPTH or self._branches > _MOST_BRANCHES:
-            raise _Refused(
-                f"is past the limit of {MAX_DEPTH} levels or {_MOST_BRANCHES} containers", LimitError
-            )
+            raise _Refused(f"is past the limit of {MAX_DEPTH} levels or {_MOST_BRANCHES} containers", LimitError)
         self._open.add(id(value))
         try:
             if kind in MAPPINGS or kind in SEQUENCES:
@@ -130,9 +128,7 @@ class _Walk:
         before = len(self.live)
         node = self.node(key, depth)
         if len(self.live) > before or has_tensors(node) or type(node).__hash__ is None:
-            raise _Refused(
-                f"has a {type(key).__name__} as a key or set member. Use a plain value, such as a name"
-            )
+            raise _Refused(f"has a {type(key).__name__} as a key or set member. Use a plain value, such as a name")
         return node
 
     def _container(self, value: Any, depth: int) -> Any:
@@ -213,16 +209,12 @@ def _merge_overlapping_buffers(tensors: list[Tensor]) -> None:
     starts = np.array([tensor.base.address for tensor in hosted], np.int64)
     order = np.argsort(starts, kind="stable")
     starts = starts[order]
-    reach = np.maximum.accumulate(
-        starts + np.array([tensor.base.nbytes for tensor in hosted], np.int64)[order]
-    )
+    reach = np.maximum.accumulate(starts + np.array([tensor.base.nbytes for tensor in hosted], np.int64)[order])
     edges = np.concatenate([[0], np.flatnonzero(starts[1:] >= reach[:-1]) + 1, [len(hosted)]])
     for run in np.flatnonzero(np.diff(edges) > 1):
         low, high = edges[run], edges[run + 1]
         members = [hosted[at] for at in order[low:high]]
-        merged = borrow(
-            [member.base for member in members], int(starts[low]), int(reach[high - 1] - starts[low])
-        )
+        merged = borrow([member.base for member in members], int(starts[low]), int(reach[high - 1] - starts[low]))
         for member in members:
             member.offset += member.base.address - merged.address
             member.base = merged

@@ -76,9 +76,7 @@ def split(value: Any) -> tuple[dict[Any, Any], Callable[[dict[Any, Any]], Any]] 
     if dataclasses.is_dataclass(kind):
         frozen = kind.__dataclass_params__.frozen  # type: ignore[attr-defined]
         own = {
-            field.name: getattr(value, field.name)
-            for field in dataclasses.fields(kind)
-            if hasattr(value, field.name)
+            field.name: getattr(value, field.name) for field in dataclasses.fields(kind) if hasattr(value, field.name)
         }
         return own, lambda fields: _with_attributes(copy.copy(value) if frozen else value, fields)
     return None

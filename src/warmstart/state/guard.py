@@ -32,9 +32,7 @@ if hasattr(os, "register_at_fork"):
 def frozen_names(captured: Captured) -> frozenset[str]:
     """Name the parameters that training should leave alone: those without gradients or without an optimizer."""
     if not captured.modules and not captured.optimizers:
-        return frozenset(
-            t.name for _, t in captured.live if t.traits.parameter and not t.traits.requires_grad
-        )
+        return frozenset(t.name for _, t in captured.live if t.traits.parameter and not t.traits.requires_grad)
     from warmstart.state.arrays.torch import identity
 
     trained = {identity(each) for each in _parameters(captured)}
@@ -48,12 +46,7 @@ def frozen_names(captured: Captured) -> frozenset[str]:
 
 
 def _parameters(captured: Captured) -> list[Any]:
-    return [
-        each
-        for optimizer in captured.optimizers
-        for group in optimizer.param_groups
-        for each in group["params"]
-    ]
+    return [each for optimizer in captured.optimizers for group in optimizer.param_groups for each in group["params"]]
 
 
 def _torch_tensors(captured: Captured) -> list[tuple[Any, Any]]:
@@ -75,9 +68,7 @@ class StepGuard:
         owned = {identity(each) for each in _parameters(captured)}
         own_state = {tensor for node in captured.optimizer_nodes for tensor in tensors_in(node.get("state"))}
         pairs = _torch_tensors(captured)
-        candidates = {
-            tensor: value for value, tensor in pairs if tensor in own_state or identity(value) in owned
-        }
+        candidates = {tensor: value for value, tensor in pairs if tensor in own_state or identity(value) in owned}
         # Memory that something else in the state also views may be written at any time.
         elsewhere = {tensor.base for tensor in captured.tensors.values() if tensor not in candidates}
         for tensor, value in candidates.items():

@@ -58,8 +58,10 @@ def flatten(node: Any, whole: Collection[str], prefix: str | None = None) -> dic
         if (
             is_leaf(child)
             or name in whole
-            or (name.endswith(("_extra_state", "_packed_params"))
-            and not any(other.startswith(name + ".") for other in whole))
+            or (
+                name.endswith(("_extra_state", "_packed_params"))
+                and not any(other.startswith(name + ".") for other in whole)
+            )
         ):
             flat[name] = child
         else:
@@ -87,7 +89,7 @@ def match_names(live: Collection[str], saved: Collection[str]) -> dict[str, str]
     best = {name: name for name in live if name in saved}
     if len(best) == min(len(live), len(saved)) or not any("mod" in name for name in (*live, *saved)):
         return best
-    depths: list[tuple[int | None, int | None]] = [*sorted(itertools.product(range(3), repeat=2), key=sum)]
+    depths: list[tuple[int | None, int | None]] = [*sorted(itertools.product(range(3), range(3)), key=sum)]
     for ours, theirs in [*depths, (None, None)]:
         live_as = dict(zip(map(_without(ours), live), live))
         saved_as = dict(zip(map(_without(theirs), saved), saved))

@@ -28,8 +28,7 @@ def _hooked_prefixes(module: Any) -> tuple[str, ...]:
     return tuple(
         f"{name}." if name else ""
         for name, part in module.named_modules(remove_duplicate=False)
-        if part._load_state_dict_pre_hooks
-        or type(part)._load_from_state_dict.__module__ not in _HARMLESS_LOADERS
+        if part._load_state_dict_pre_hooks or type(part)._load_from_state_dict.__module__ not in _HARMLESS_LOADERS
     )
 
 
@@ -85,9 +84,7 @@ def plan_module(plan: Plan, module: Any, node: Any, path: str | None, learn: Cal
     for key, src in strangers.items():
         if key.startswith(hooked):
             doubtful = True
-        elif has_tensors(src) or key.endswith(
-            "_extra_state"
-        ):  # a TorchScript file also holds plain attributes
+        elif has_tensors(src) or key.endswith("_extra_state"):  # a TorchScript file also holds plain attributes
             plan.unexpected(join(path, key), src)
 
     def as_state_dict(values: dict[str, Any]) -> Any:
@@ -99,9 +96,7 @@ def plan_module(plan: Plan, module: Any, node: Any, path: str | None, learn: Cal
 
     def load() -> None:
         _load(module, as_state_dict({key: later() for key, later in results.items()}), strict=False)
-        if empty := [
-            name for name, value in (*module.named_parameters(), *module.named_buffers()) if value.is_meta
-        ]:
+        if empty := [name for name, value in (*module.named_parameters(), *module.named_buffers()) if value.is_meta]:
             warn(f"{listing(empty)} are still on the meta device, because {plan.name} does not hold them.")
 
     if doubtful:

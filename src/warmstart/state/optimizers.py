@@ -29,9 +29,7 @@ def key_by_name(optimizers: list[tuple[Any, OptimizerState]], live: list[tuple[A
             continue
         keys: dict[Any, Any] = {}
         for group, saved in zip(optimizer.param_groups, node["param_groups"]):
-            keys.update(
-                (key, names.get(identity(each), key)) for each, key in zip(group["params"], saved["params"])
-            )
+            keys.update((key, names.get(identity(each), key)) for each, key in zip(group["params"], saved["params"]))
         if len(set(keys.values())) == len(keys):
             order = {key: at for at, key in enumerate(keys)}
             for saved in node["param_groups"]:
@@ -64,9 +62,7 @@ def plan_optimizer(plan: Plan, optimizer: Any, node: Any, path: str | None) -> N
         counts = len(node["param_groups"]), len(optimizer.param_groups)
         plan.problem(join(path, "param_groups"), "file has {} groups, state has {}".format(*counts))
     else:
-        if node["param_groups"][0].keys() == {
-            "params"
-        }:  # LibTorch before 1.5 lists only parameters with state
+        if node["param_groups"][0].keys() == {"params"}:  # LibTorch before 1.5 lists only parameters with state
             count = max(len(node["param_groups"][0]["params"]), len(optimizer.param_groups[0]["params"]))
             node = {**node, "param_groups": [{"params": list(range(count))}, *node["param_groups"][1:]]}
         order, groups = _match(plan, optimizer, node["param_groups"], path)
@@ -75,9 +71,7 @@ def plan_optimizer(plan: Plan, optimizer: Any, node: Any, path: str | None) -> N
         if kind == "LBFGS" and [key for _, key in groups[0]] != list(node["param_groups"][0]["params"]):
             plan.problem(path, "LBFGS keeps one flat history, so its parameters must come in the saved order")
             return
-        groups = [
-            [pair for pair in pairs if _fits(plan, optimizer, node["state"], pair, path)] for pairs in groups
-        ]
+        groups = [[pair for pair in pairs if _fits(plan, optimizer, node["state"], pair, path)] for pairs in groups]
         plan.preparations.append(lambda: _prepare(plan, optimizer, node, order, groups))
 
 
@@ -93,14 +87,9 @@ def _match(plan: Plan, optimizer: Any, saved: list[Any], path: str | None) -> tu
         )  # torch.distributed.checkpoint leaves out the model's own key
         if key in group_of and isinstance(value, torch.Tensor)
     }
-    aliases = {
-        name: key for group in saved for name, key in zip(group.get("param_names", ()), group["params"])
-    }
+    aliases = {name: key for group in saved for name, key in zip(group.get("param_names", ()), group["params"])}
     labels = [
-        [
-            named.get(identity(each), aliases.get(name))
-            for each, name in zip(group["params"], _own_names(group))
-        ]
+        [named.get(identity(each), aliases.get(name)) for each, name in zip(group["params"], _own_names(group))]
         for group in optimizer.param_groups
     ]
     order = [next((group_of[key] for key in keys if key is not None), at) for at, keys in enumerate(labels)]
@@ -121,9 +110,7 @@ def _match(plan: Plan, optimizer: Any, saved: list[Any], path: str | None) -> tu
         elif strays:
             plan.problem(where, f"file has state for {listing(strays)}, which this optimizer does not train")
         else:
-            plan.problem(
-                where, f"file has {len(saved[order[at]]['params'])} parameters, state has {len(keys)}"
-            )
+            plan.problem(where, f"file has {len(saved[order[at]]['params'])} parameters, state has {len(keys)}")
         groups.append([(each, key) for each, key in pairs if key is not None])
     return order, groups
 
@@ -216,9 +203,7 @@ def _load(
         for each, state in states.items()
     }
     passed = {
-        numbers[each]: {
-            name: item for name, item in state.items() if name not in exact[each] or _is_scalar(item)
-        }
+        numbers[each]: {name: item for name, item in state.items() if name not in exact[each] or _is_scalar(item)}
         for each, state in states.items()
         if state
     }

@@ -28,9 +28,7 @@ class Plan:
         self.name, self.strict = name, strict
         self.problems: list[tuple[str, str]] = []
         self.known: dict[str, classes.Decoder] = {}
-        self.receivers: list[
-            tuple[str, Any]
-        ] = []  # a saved tensor's name, and the live tensor that it is for
+        self.receivers: list[tuple[str, Any]] = []  # a saved tensor's name, and the live tensor that it is for
         self.checks: list[Callable[[], None]] = []  # run once the whole state has been matched
         self.trials: list[Callable[[Callable[[Jobs], None]], None]] = []  # run before the rest is touched
         self.preparations: list[Callable[[], None]] = []  # run once live tensors have real memory
@@ -52,7 +50,8 @@ class Plan:
     def fits(self, value: Any, node: Any, path: str | None, *, shapes: bool = True) -> bool:
         """Tell whether a live dense array can take a saved node, and note the problem if not."""
         adapter = arrays.for_type(type(value))
-        assert adapter is not None and (described := adapter.describe(value)) is not None
+        described = adapter and adapter.describe(value)
+        assert described
         dtype, shape = described
         if type(node) is not Tensor:
             self.problem(path, f"file has {summary(node)}, state has a tensor {dtype} {shape}")
@@ -104,9 +103,7 @@ class Plan:
         if self.problems and self.strict:
             remedy = "Pass `at` to read from a branch of the file, or `rename` to map its names."
             raise self.mismatch(
-                f"Pass strict=False to restore the other {len(self._fills)} tensors."
-                if self._fills
-                else remedy
+                f"Pass strict=False to restore the other {len(self._fills)} tensors." if self._fills else remedy
             )
 
     def allocate(self) -> Jobs:

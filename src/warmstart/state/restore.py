@@ -79,12 +79,7 @@ class _Walk:
             return self._stateful(live, node, path)
         holds = self._holds_live(live)
         record = None if kind in BRANCHES or isinstance(live, enum.Enum) else classes.split(live)
-        if (
-            record is None
-            and not isinstance(live, dict)
-            and kind not in SEQUENCES
-            and not (kind is Opaque and holds)
-        ):
+        if record is None and not isinstance(live, dict) and kind not in SEQUENCES and not (kind is Opaque and holds):
             return self._value(live, node)
         if type(node) not in BRANCHES or (type(node) is Opaque and node.type_name in values.WHOLE_VALUES):
             if (holds or root) and not self._inside_object:
@@ -108,34 +103,27 @@ class _Walk:
         if not holds and not root and type(node) not in MAPPINGS:
             return plan.fresh(node)
         exact = bool(live) and (holds or root or has_tensors(node)) and not self._inside_object
-        return functools.partial(
-            self._refill, live, node, self._entries(live, fields(node), path, exact=exact)
-        )
+        return functools.partial(self._refill, live, node, self._entries(live, fields(node), path, exact=exact))
 
     def _array(self, adapter: arrays.Adapter, live: Any, node: Any, path: str | None) -> Later:
         plan, described = self._plan, adapter.describe(live)
         if type(node) is Opaque and node.type_name == values.PRNG_KEY and adapter is arrays.named("jax"):
             node = node.state["data"]
         if described is None:
-            if (
-                type(node) is not Opaque
-                or (saved := fields(node).get("shape")) is None
-                or saved == tuple(live.shape)
-            ):
+            if type(node) is not Opaque or (saved := fields(node).get("shape")) is None or saved == tuple(live.shape):
                 loaded = plan.fresh(node, "torch" if arrays.is_a(type(live), "torch", "Tensor") else None)
                 return lambda: adapter.overwrite(live, loaded())
             plan.problem(path, f"file has {saved}, state has {tuple(live.shape)}")
             return lambda: live
         if type(node) is Tensor:
             plan.receivers.append((node.name, live))
-        if self._inside_object and (type(node) is not Tensor or 0 in described[1] or not plan.strict):
-            if type(node) is not Tensor or (node.dtype, node.shape) != described:
-                return plan.fresh(node)
+        same = type(node) is Tensor and (node.dtype, node.shape) == described
+        lenient = type(node) is not Tensor or 0 in described[1] or not plan.strict
+        if self._inside_object and lenient and not same:
+            return plan.fresh(node)
         return plan.fill(live, node) if plan.fits(live, node, path) else lambda: live
 
-    def _entries(
-        self, live: dict[Any, Any], saved: dict[Any, Any], path: str | None, *, exact: bool
-    ) -> Later:
+    def _entries(self, live: dict[Any, Any], saved: dict[Any, Any], path: str | None, *, exact: bool) -> Later:
         """Plan a mapping's values. Unless exact, its keys are data too, and the file's replace them."""
         plan = self._plan
         keys = {capture_key(key): key for key in live}
@@ -151,10 +139,7 @@ class _Walk:
             kept = {} if plan.strict else live
             return lambda: {
                 **kept,
-                **{
-                    keys[key] if key in keys else plan.builder().build(key): later()
-                    for key, later in results.items()
-                },
+                **{keys[key] if key in keys else plan.builder().build(key): later() for key, later in results.items()},
             }
         missing = [key for key in keys if key not in matched]
         # A tensor that is tied to one in the file needs no entry of its own.
@@ -187,9 +172,7 @@ class _Walk:
         elif not holds:
             items = plan.fresh(list(node))
         else:
-            results = [
-                self.visit(own, saved, join(path, at)) for at, (own, saved) in enumerate(zip(live, node))
-            ]
+            results = [self.visit(own, saved, join(path, at)) for at, (own, saved) in enumerate(zip(live, node))]
             if self._inside_object:
                 results += map(plan.fresh, list(node)[len(live) :])
             elif len(live) != len(node):
@@ -230,9 +213,7 @@ class _Walk:
         carried = stateful.as_carried(live)
         if stateful.is_module(live) or stateful.is_optimizer(live) or carried is not None:
             if type(node) not in BRANCHES or (carried is not None and not carried.fits(fields(node))):
-                plan.problem(
-                    path, f"file has {summary(node)}, which is not the state of this {type(live).__name__}"
-                )
+                plan.problem(path, f"file has {summary(node)}, which is not the state of this {type(live).__name__}")
             elif carried is not None:
                 loaded = plan.fresh(node)
                 plan.at_the_end(carried.stage, lambda: carried.load_state_dict(loaded()))
@@ -247,9 +228,7 @@ class _Walk:
             return lambda: live
         own = _detached(live.state_dict())
         if isinstance(own, dict) and own and not _same_kind(own, node, live):
-            plan.problem(
-                path, f"file has {summary(node)} with other keys than this {type(live).__name__}'s state"
-            )
+            plan.problem(path, f"file has {summary(node)} with other keys than this {type(live).__name__}'s state")
             return lambda: live
         outer, self._inside_object = self._inside_object, True
         state = self.visit(own, node, path)
@@ -296,9 +275,7 @@ def _regrouped(state: Any, order: list[int]) -> Any:
     if type(state) is not dict:
         return state
     return {
-        key: [item[at] for at in order]
-        if key in _PER_GROUP and len(item) == len(order)
-        else _regrouped(item, order)
+        key: [item[at] for at in order] if key in _PER_GROUP and len(item) == len(order) else _regrouped(item, order)
         for key, item in state.items()
     }
 
@@ -319,8 +296,7 @@ def _is_generator(value: Any) -> bool:
     kind = type(value)
     return (
         kind is random.Random
-        or (kind.__module__.startswith("numpy.random")
-        and not kind.__name__.endswith("Sequence"))
+        or (kind.__module__.startswith("numpy.random") and not kind.__name__.endswith("Sequence"))
         or arrays.is_a(kind, "torch", "Generator")
     )
 

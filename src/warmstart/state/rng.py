@@ -36,8 +36,9 @@ class RandomState(Carried):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         random.setstate(state["python"])
         saved = checked_generator_state(state["numpy"])
-        if type(np.random.get_bit_generator()).__name__ != saved["bit_generator"]:
-            np.random.set_bit_generator(getattr(np.random, saved["bit_generator"])())
+        module: Any = np.random
+        if type(module.get_bit_generator()).__name__ != saved["bit_generator"]:
+            module.set_bit_generator(getattr(module, saved["bit_generator"])())
         np.random.set_state(saved)
         if "torch" not in state or not is_installed("torch"):
             return

@@ -65,9 +65,7 @@ class _Loader(Carried):
 def as_carried(value: Any) -> Carried | None:
     if isinstance(value, Carried):
         return value
-    return (
-        _Loader(value) if is_a(type(value), "torchdata.stateful_dataloader", "StatefulDataLoader") else None
-    )
+    return _Loader(value) if is_a(type(value), "torchdata.stateful_dataloader", "StatefulDataLoader") else None
 
 
 def is_stateful(value: Any) -> bool:

@@ -50,13 +50,9 @@ def encode_tensor(value: Any) -> Opaque:
     if layout == "sparse_coo":
         state.update(indices=data._indices(), values=data._values(), coalesced=data.is_coalesced())
     elif layout in _COMPRESSED_ROWS:
-        state.update(
-            compressed_indices=data.crow_indices(), plain_indices=data.col_indices(), values=data.values()
-        )
+        state.update(compressed_indices=data.crow_indices(), plain_indices=data.col_indices(), values=data.values())
     else:
-        state.update(
-            compressed_indices=data.ccol_indices(), plain_indices=data.row_indices(), values=data.values()
-        )
+        state.update(compressed_indices=data.ccol_indices(), plain_indices=data.row_indices(), values=data.values())
     return Opaque(SPARSE, state=state)
 
 
@@ -103,9 +99,7 @@ def _quantized(node: Opaque) -> Any:
             shape, scale=state["scale"], zero_point=state["zero_point"], dtype=dtype, device=raw.device
         )
     else:
-        scales, zero_points = (
-            torch.as_tensor(state[part], device=raw.device) for part in ("scales", "zero_points")
-        )
+        scales, zero_points = (torch.as_tensor(state[part], device=raw.device) for part in ("scales", "zero_points"))
         if not scales.shape == zero_points.shape == (shape[state["axis"]],) or state["axis"] < 0:
             raise ValueError("a quantized tensor's scales do not fit its shape")
         made = torch._empty_per_channel_affine_quantized(

@@ -17,7 +17,11 @@ from warmstart.files.commit import flush_folder, make_folders
 from warmstart.files.local import LocalPlace
 from warmstart.model.tree import unused_name
 
-WEIGHTS, TRAINING_STATE, TRAINER_STATE = "model.safetensors", "training_state.safetensors", "trainer_state.json"
+WEIGHTS, TRAINING_STATE, TRAINER_STATE = (
+    "model.safetensors",
+    "training_state.safetensors",
+    "trainer_state.json",
+)
 _CHECKSUMS = "checksums.json"
 _UNFINISHED = ".unfinished-checkpoint"
 _NAME = re.compile(r"checkpoint-(\d+)")
@@ -72,7 +76,9 @@ def verify(folder: Path) -> None:
             if (folder / TRAINING_STATE).exists() or (folder / _CHECKSUMS).exists():
                 checksums = dict(json.loads((folder / _CHECKSUMS).read_bytes()))
             else:
-                checksums = {path.name: None for path in folder.iterdir() if path.suffix in (".safetensors", ".pt", ".pth")}
+                checksums = {
+                    path.name: None for path in folder.iterdir() if path.suffix in (".safetensors", ".pt", ".pth")
+                }
         for file, digest in checksums.items():
             if digest is None:
                 with ws.open(folder / file) as checkpoint:

@@ -27,7 +27,11 @@ class CheckpointMixin:
     background_saves = True
 
     def train(self: Any, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
-        if self.is_deepspeed_enabled or self.is_fsdp_enabled or getattr(self, "is_distributed_loading_by_transformers", False):
+        if (
+            self.is_deepspeed_enabled
+            or self.is_fsdp_enabled
+            or getattr(self, "is_distributed_loading_by_transformers", False)
+        ):
             raise UnsupportedError("this Trainer saves whole models, alone or under DDP. For FSDP, use warmstart.Run.")
         if resume_from_checkpoint is True:
             resume_from_checkpoint = self._on_first_rank(lambda: folders.newest_sound(self.args.output_dir)) or True
@@ -98,7 +102,9 @@ class CheckpointMixin:
         for callback in (*self.callback_handler.callbacks, self.control):
             if isinstance(callback, transformers.trainer_callback.ExportableState):
                 name = type(callback).__name__
-                saved[name] = [*saved[name], callback.state()] if isinstance(saved.get(name), list) else callback.state()
+                saved[name] = (
+                    [*saved[name], callback.state()] if isinstance(saved.get(name), list) else callback.state()
+                )
         self.state.save_to_json(str(draft / TRAINER_STATE))
         (draft / "training_args.json").write_text(self.args.to_json_string())
 
@@ -106,7 +112,11 @@ class CheckpointMixin:
         optimizer = self.optimizer
         while type(optimizer).__name__ == "AcceleratedOptimizer":
             optimizer = optimizer.optimizer
-        return {"optimizer": optimizer, "scheduler": self.lr_scheduler, "scaler": getattr(self.accelerator, "scaler", None)}
+        return {
+            "optimizer": optimizer,
+            "scheduler": self.lr_scheduler,
+            "scaler": getattr(self.accelerator, "scaler", None),
+        }
 
     def _load_optimizer_and_scheduler(self: Any, checkpoint: str | None) -> None:
         if (file := _own_state(checkpoint)) is None:

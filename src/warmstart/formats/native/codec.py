@@ -14,6 +14,7 @@ import msgspec
 from warmstart.errors import FormatError, LimitError, printable
 from warmstart.model import dtype as dtypes
 from warmstart.model.limits import MAX_DEPTH, MAX_SPAN_BYTES, MAX_TENSORS
+from warmstart.model.memory import without_collections
 from warmstart.model.tensor import NO_TRAITS, Placement, Tensor, Traits, checked_view
 from warmstart.model.tree import FACTORIES, Opaque, OptimizerState, is_utf8
 
@@ -86,6 +87,7 @@ class Decoder:
         self._find, self._usual = find, usual
         self.tensors: dict[str, Tensor] = {}
 
+    @without_collections()
     def decode(self, text: msgspec.Raw) -> Any:
         tree = self._value(msgspec.json.decode(text), 0)
         if len(self.tensors) > MAX_TENSORS:
@@ -123,7 +125,13 @@ class Decoder:
             raise LimitError(f"its tree is more than {MAX_DEPTH} levels deep.")
         below = depth + 1
         if kind is dict:
-            return {key: self._value(item, below) for key, item in node.items()}
+            tensor, value = self._tensor, self._value
+            return {
+                key: tensor(item[1])
+                if type(item) is list and len(item) == 2 and item[0] == "tensor"
+                else value(item, below)
+                for key, item in node.items()
+            }
         tag, *parts = node
         if tag in _SCALARS:
             return _SCALARS[tag](*[self._plain(part, below) for part in parts])

@@ -6,6 +6,7 @@ import bisect
 import contextlib
 import itertools
 import struct
+from collections.abc import Sequence
 
 import numpy as np
 import xxhash
@@ -19,6 +20,7 @@ from warmstart.model.index import DamagedRange
 from warmstart.model.limits import MAX_HEADER_BYTES, PAGE_BYTES, round_up
 from warmstart.model.source import Sink, Source
 from warmstart.model.storage import host_memory
+from warmstart.model.tensor import Tensor
 
 # As a safetensors header length this is absurd, so other readers refuse the file at once.
 MAGIC = b"\x89WSZ\r\n\xff\xff"
@@ -37,9 +39,9 @@ class Compressor(Sink):
         self._table = bytearray()
         self._end = 0
 
-    def _width(self, offset_bytes: int) -> int:
+    def _tensor_at(self, offset_bytes: int) -> Tensor:
         at = bisect.bisect_right(self._plan.offsets, offset_bytes - len(self._plan.header)) - 1
-        return self._plan.tensors[at].dtype.word_bytes
+        return self._plan.tensors[at]
 
     def _begin(self) -> None:
         if not self._end:
@@ -53,12 +55,12 @@ class Compressor(Sink):
         block = np.frombuffer(data, np.uint8)
         with staging.borrowed() as buffer:
             out = np.frombuffer(host_memory(buffer), np.uint8)
-            table, used = bytearray(), 0
+            table, used, sampled = bytearray(), 0, None
             for start in range(0, len(block), FRAME_BYTES):
                 frame = block[start : start + FRAME_BYTES]
-                stop = used + planes.encode(
-                    frame, self._width(offset_bytes + start + len(frame) // 2), out[used:]
-                )
+                if (tensor := self._tensor_at(offset_bytes + start + len(frame) // 2)) is not sampled:
+                    sampled, worthwhile = tensor, planes.promising(frame, tensor.dtype.word_bytes)
+                stop = used + planes.encode(frame, worthwhile, out[used:])
                 if start + FRAME_BYTES >= len(block):  # whole pages, for direct I/O
                     out[stop : round_up(stop, PAGE_BYTES)] = 0
                     stop = round_up(stop, PAGE_BYTES)
@@ -125,6 +127,19 @@ class Decompressed(Source):
         out = np.frombuffer(buffer, np.uint8)[len(head) :]
         for at in range(0, len(out), staging.BLOCK_BYTES):
             self._read_data(start + at, out[at : at + staging.BLOCK_BYTES])
+
+    def is_warm(self, offset_bytes: int, nbytes: int) -> bool:
+        """From the page cache a frame is cheap to fetch alone, and can be unpacked straight into its tensor."""
+        begin = self._starts[max(0, offset_bytes - len(self._header)) // FRAME_BYTES]
+        return self._inner.is_warm(begin, min(nbytes // 2, self._starts[-1] - begin))
+
+    def read_scattered(self, offset_bytes: int, buffers: Sequence[memoryview]) -> None:
+        if len(buffers) == 1:
+            self.read_into(offset_bytes, buffers[0])
+            return
+        whole = memoryview(self.read(offset_bytes, sum(map(len, buffers))))  # so that the frame is unpacked once
+        for buffer in buffers:
+            buffer[:], whole = whole[: len(buffer)], whole[len(buffer) :]
 
     def _read_data(self, start: int, out: np.typing.NDArray[np.uint8]) -> None:
         first, last = start // FRAME_BYTES, (start + len(out) - 1) // FRAME_BYTES

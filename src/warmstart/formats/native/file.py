@@ -43,6 +43,7 @@ class FilePlan:
     tensors: list[Tensor]
     offsets: list[int]  # where each tensor starts in the data, and where the last one ends
     block_bytes: int  # 0 for a file without checksums
+    compress: bool = False
 
     @property
     def data_bytes(self) -> int:
@@ -53,9 +54,7 @@ class FilePlan:
         if not self.block_bytes:
             return ""
         start = self.header.index(_BLOCKS_KEY) + len(_BLOCKS_KEY)
-        self.header[start : start + 16 * len(digests)] = (
-            struct.pack(f">{len(digests)}Q", *digests).hex().encode()
-        )
+        self.header[start : start + 16 * len(digests)] = struct.pack(f">{len(digests)}Q", *digests).hex().encode()
         checksum = _checksum(self.header)
         self.header[_DIGEST] = checksum.encode()
         return checksum
@@ -64,21 +63,24 @@ class FilePlan:
 def checked_metadata(metadata: Mapping[str, str] | None) -> dict[str, str]:
     for key, value in (metadata or {}).items():
         if not isinstance(key, str) or not isinstance(value, str):
-            raise TypeError(
-                f"metadata maps strings to strings, but has {key!r}: {value!r}. Put it in the state."
-            )
+            raise TypeError(f"metadata maps strings to strings, but has {key!r}: {value!r}. Put it in the state.")
         if key.startswith(PREFIX):
-            raise ValueError(
-                f"metadata key {key!r} is reserved. Use one that does not start with {PREFIX!r}."
-            )
+            raise ValueError(f"metadata key {key!r} is reserved. Use one that does not start with {PREFIX!r}.")
     return dict(sorted((metadata or {}).items()))
 
 
 def plan_file(
-    entries: Mapping[str, Tensor], manifest: Manifest, metadata: Mapping[str, str], block_bytes: int = 0
+    entries: Mapping[str, Tensor],
+    manifest: Manifest,
+    metadata: Mapping[str, str],
+    *,
+    compress: bool,
+    block_bytes: int = 0,
 ) -> FilePlan:
     members, tensors, offsets = safetensors.arrange(entries)
-    if not block_bytes:
+    if compress:
+        block_bytes = LARGEST_BLOCK_BYTES  # a frame, which is the least that can be read anyway
+    elif not block_bytes:
         block_bytes = SMALLEST_BLOCK_BYTES
         while block_bytes < LARGEST_BLOCK_BYTES and offsets[-1] > 256 * block_bytes:
             block_bytes *= 2
@@ -91,7 +93,7 @@ def plan_file(
         "warmstart.manifest": msgspec.json.encode(manifest).decode(),
     }
     header = safetensors.build_header({**ours, **safetensors.with_format(metadata, tensors)}, members)
-    return FilePlan(header, tensors, offsets, block_bytes)
+    return FilePlan(header, tensors, offsets, block_bytes, compress)
 
 
 def plan_plain_file(entries: Mapping[str, Tensor], metadata: Mapping[str, str]) -> FilePlan:

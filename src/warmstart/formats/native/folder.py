@@ -123,9 +123,7 @@ class Folder:
             rank, _, sizes, slot = msgspec.structs.astuple(pieces[number])
             entry = self._of_rank(rank, piece_name(name, slot))
             if entry is None or entry.nbytes != math.prod(sizes) * dtype.itemsize:
-                raise CorruptError(
-                    f"{self._name}: rank {rank} has no piece of {printable(name)!r} that fits."
-                )
+                raise CorruptError(f"{self._name}: rank {rank} has no piece of {printable(name)!r} that fits.")
             return dense(entry.base, dtype, sizes)
 
         mosaic = Mosaic(math.prod(shape) * dtype.itemsize, self._boxes[key], piece)

@@ -115,9 +115,7 @@ def decode(data: bytes, name: str) -> FolderIndex:
 
 
 def check_inside(file: str, index_name: str) -> None:
-    if re.search(r"[\\:\0]", file) or any(
-        part in ("", "..") or len(part.encode()) > 255 for part in file.split("/")
-    ):
+    if re.search(r"[\\:\0]", file) or any(part in ("", "..") or len(part.encode()) > 255 for part in file.split("/")):
         raise FormatError(
             f"{index_name} names {printable(file)!r}, which is not a file inside its folder. "
             "An index may only name files beside or below it."

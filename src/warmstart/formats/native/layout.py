@@ -29,9 +29,7 @@ from warmstart.model.tree import unused_name
 @dataclass(slots=True)
 class Layout:
     entries: dict[str, Tensor]  # each is written in row-major order
-    notes: dict[str, dict[str, Any]] = field(
-        default_factory=dict
-    )  # for tensors that are not just their entry
+    notes: dict[str, dict[str, Any]] = field(default_factory=dict)  # for tensors that are not just their entry
 
 
 def plan_layout(tensors: Mapping[str, Tensor]) -> Layout:

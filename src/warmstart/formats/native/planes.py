@@ -11,7 +11,7 @@ import zstandard
 
 from warmstart.model.memory import Bytes
 
-_SAMPLE_WORDS = 1024
+_SAMPLE_WORDS = 2048
 _WORTHWHILE = 0.97
 _local = threading.local()
 
@@ -35,23 +35,26 @@ def most_stored_bytes(nbytes: int) -> int:
     return nbytes + 1 + 4 * 8
 
 
-def encode(frame: Bytes, width: int, out: Bytes) -> int:
-    """Write the frame's stored form to out, and return its length."""
-    width = width if len(frame) % width == 0 else 1
-    count, compress = len(frame) // width, _compressor().compress
-    words = frame.view(f"<u{width}")
-    sample = frame.reshape(count, width)[:: max(1, count // _SAMPLE_WORDS)]
-    lengths, at = [], 1 + 4 * width
-    for byte in range(width):
+def promising(frame: Bytes, width: int) -> list[bool]:
+    """Tell from a sample which planes are worth compressing. The low bytes of a weight are noise."""
+    count = len(frame) // width
+    sample = frame[: count * width].reshape(count, width)[:: max(1, count // _SAMPLE_WORDS)]
+    return [len(_compressor().compress(plane.tobytes())) < _WORTHWHILE * len(plane) for plane in sample.T]
+
+
+def encode(frame: Bytes, worthwhile: list[bool], out: Bytes) -> int:
+    """Write the frame's stored form to out, with one plane for each flag, and return its length."""
+    worthwhile = worthwhile if len(frame) % len(worthwhile) == 0 else [True]
+    width = len(worthwhile)
+    count, lengths, at = len(frame) // width, [], 1 + 4 * width
+    for byte, wanted in enumerate(worthwhile):
         plane = out[at : at + count]
-        # Narrowing casts are vectorised; a strided copy of single bytes is not.
-        np.copyto(plane, words >> (8 * byte) if byte else words, casting="unsafe")
-        length = count
-        if len(compress(sample[:, byte].tobytes())) < _WORTHWHILE * len(sample):
-            packed = compress(plane)
-            if len(packed) < _WORTHWHILE * count:
-                length = len(packed)
-                plane[:length] = np.frombuffer(packed, np.uint8)
+        # Narrowing words that start at this byte is vectorised; a strided copy of single bytes is not.
+        np.copyto(plane[:-1], frame[byte : byte - width].view(f"<u{width}"), casting="unsafe")
+        plane[-1], length = frame[byte - width], count
+        if wanted and len(packed := _compressor().compress(plane)) < _WORTHWHILE * count:
+            length = len(packed)
+            out.data[at : at + length] = packed
         lengths.append(length)
         at += length
     struct.pack_into(f"<B{width}I", out.data, 0, width, *lengths)
@@ -69,11 +72,18 @@ def decode(stored: memoryview, frame: Bytes) -> None:
         plane = stored[at : at + length]
         planes.append(np.frombuffer(plane if length == count else inflate(plane, count), np.uint8, count))
         at += length
-    words = frame.view(f"<u{width}")
-    np.copyto(words, planes.pop())
-    for low in reversed(planes):
-        words <<= 8
-        words |= low
+    while len(planes) > 1:  # join neighbours into words of twice the width
+        joined = []
+        for low, high in zip(planes[::2], planes[1::2]):
+            kind = f"<u{2 * low.itemsize}"
+            words = frame.view(kind) if len(planes) == 2 else np.empty(count, kind)
+            np.copyto(words, high)
+            words *= 1 << 8 * low.itemsize
+            words |= low
+            joined.append(words)
+        planes = joined
+    if width == 1:
+        frame[:] = planes[0]
 
 
 def deflate(data: bytes | bytearray | memoryview) -> bytes:

@@ -244,9 +244,7 @@ class _Machine:
         elif code == "\x80":
             self._protocol = protocol = self._number(1)
             if protocol > 5:
-                raise UnsupportedError(
-                    f"pickle protocol {protocol} is unknown to this release. Upgrade warmstart."
-                )
+                raise UnsupportedError(f"pickle protocol {protocol} is unknown to this release. Upgrade warmstart.")
         elif code == "\x95":
             self._take(8)
         elif code == "\x97":

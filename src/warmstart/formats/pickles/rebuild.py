@@ -49,9 +49,7 @@ class Rebuilder:
     def value(self, raw: Any) -> Any:
         kind = type(raw)
         if kind in PLAIN or kind is OldString:
-            size = (
-                len(raw) if kind in (str, bytes, OldString) else raw.bit_length() // 8 if kind is int else 0
-            )
+            size = len(raw) if kind in (str, bytes, OldString) else raw.bit_length() // 8 if kind is int else 0
             self.spend(1 + size // 64)
             return raw.text() if kind is OldString else raw
         if kind is bytearray:

@@ -79,9 +79,7 @@ def _set(kind: Any) -> Rule:
 
 
 def _deque(rebuilder: Rebuilder, call: Call) -> Any:
-    return deque(
-        [rebuilder.value(raw) for raw in _elements(call)], call.args[1] if len(call.args) > 1 else None
-    )
+    return deque([rebuilder.value(raw) for raw in _elements(call)], call.args[1] if len(call.args) > 1 else None)
 
 
 def _reconstructor(rebuilder: Rebuilder, call: Call) -> Any:
@@ -204,9 +202,7 @@ def _from_buffer(rebuilder: Rebuilder, call: Call) -> Any:
         steps = row_major(tensor.shape, tensor.dtype.itemsize)
         if sorted(axes[0]) != list(range(len(steps))):
             raise FormatError("its pickle has an array whose axes are no permutation.")
-        tensor.shape, tensor.strides = (
-            tuple(each[axis] for axis in axes[0]) for each in (tensor.shape, steps)
-        )
+        tensor.shape, tensor.strides = (tuple(each[axis] for axis in axes[0]) for each in (tensor.shape, steps))
     return tensor
 
 
@@ -220,11 +216,7 @@ def _scalar(rebuilder: Rebuilder, call: Call) -> Any:
 
 def _listed(tensor: Tensor) -> Any:
     source = tensor.base.file.source
-    if (
-        type(source) is not BytesSource
-        or tensor.dtype.name not in ("uint32", "uint64")
-        or len(tensor.shape) != 1
-    ):
+    if type(source) is not BytesSource or tensor.dtype.name not in ("uint32", "uint64") or len(tensor.shape) != 1:
         raise FormatError("its pickle has a random generator with an unexpected state.")
     kind = np.dtype(tensor.dtype.name).newbyteorder(">" if tensor.encoding else "<")
     return np.frombuffer(source.read(0, tensor.nbytes), kind).tolist()
@@ -242,10 +234,9 @@ def _generator(name: str) -> Rule:
         if name.endswith("RandomState"):
             return Opaque(name, (state,))
         fields = ("entropy", "n_children_spawned", "pool", "pool_size", "spawn_key")
-        known = type(seeds) is Opaque and type(seeds.state) is tuple and len(seeds.state) == len(fields)
-        return Opaque(
-            name, (state, {k: v for k, v in zip(fields, seeds.state) if k != "pool"} if known else None)
-        )
+        parts: Any = seeds.state if type(seeds) is Opaque else None
+        known = type(parts) is tuple and len(parts) == len(fields)
+        return Opaque(name, (state, {k: v for k, v in zip(fields, parts) if k != "pool"} if known else None))
 
     return rule
 

@@ -91,9 +91,7 @@ def _json_module(archive: Archive, folder: str) -> dict[str, Any]:
     def module(entry: dict[str, Any], depth: int) -> dict[str, Any]:
         if depth > 100:
             raise RecursionError
-        found: dict[str, Any] = {
-            str(each["name"]): tensor(each["tensorId"]) for each in entry.get("parameters", ())
-        }
+        found: dict[str, Any] = {str(each["name"]): tensor(each["tensorId"]) for each in entry.get("parameters", ())}
         return found | {str(each["name"]): module(each, depth + 1) for each in entry.get("submodules", ())}
 
     return module(model["mainModule"], 0)

@@ -34,14 +34,14 @@ _RULES = {**tensors.RULES, "torch.distributed.checkpoint.metadata.MetadataIndex"
 def nest(flat: Mapping[str, Any], paths: Mapping[str, Sequence[Any]] | None) -> dict[Any, Any]:
     """Undo the planner's flattening. In its paths, a number is a position in a list."""
     root: dict[Any, Any] = {}
-    for name, value in flat.items():
+    for name in dict.fromkeys([*(name for name in paths or () if name in flat), *flat]):  # the saver's order
         *parents, last = (paths or {}).get(name) or (name,)
         if len(parents) > MAX_DEPTH:
             raise LimitError(f"its tree is more than {MAX_DEPTH} levels deep.")
         node = root
         for key in parents:
             node = node.setdefault(key, _Branch())
-        node[last] = value
+        node[last] = flat[name]
     return {key: _with_lists(item) for key, item in root.items()}
 
 
@@ -68,9 +68,7 @@ class _Folder:
             if place.get("transform_descriptors"):
                 raise UnsupportedError("it was written with a stream extension. Save it again without one.")
             check_inside(place["relative_path"], self._name)
-            return detect.read_index(
-                Window(self._open(place["relative_path"]), place["offset"], place["length"])
-            )
+            return detect.read_index(Window(self._open(place["relative_path"]), place["offset"], place["length"]))
 
     def value(self, name: str) -> Any:
         item = self._item((name, None))
@@ -100,12 +98,10 @@ class _Folder:
             item = self._item((name, starts))
             found = item.tensors.get(name, item.tree)
             if type(found) is not Tensor or (found.dtype, found.shape) != (dtype, sizes):
-                raise CorruptError(
-                    f"{self._name}: a piece of {printable(name)!r} is not what the metadata says."
-                )
+                raise CorruptError(f"{self._name}: a piece of {printable(name)!r} is not what the metadata says.")
             return found
 
-        mosaic = Mosaic(math.prod(shape) * dtype.itemsize, boxes, piece)  # type: ignore[arg-type]
+        mosaic = Mosaic(math.prod(shape) * dtype.itemsize, boxes, piece)
         self.contents += [lambda at=at: extent_of(mosaic.values(at).base) for at in range(len(boxes))]  # type: ignore[misc]
         tensor = dense(mosaic, dtype, shape)
         tensor.traits = Traits("torch")

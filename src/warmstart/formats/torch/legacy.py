@@ -18,15 +18,11 @@ _MAGIC, _VERSION = 0x1950A86A20F9469CFC6C, 1001
 
 
 def no_storages(rebuilder: Rebuilder, key: Any) -> Any:
-    raise FormatError(
-        "its pickle refers to data outside itself. Open the whole checkpoint, not one member of it."
-    )
+    raise FormatError("its pickle refers to data outside itself. Open the whole checkpoint, not one member of it.")
 
 
 def plain(source: Source, pickle: Pickle) -> Any:
-    return Rebuilder(
-        source.name, pickle, {"builtins.dict": tensors.RULES["builtins.dict"]}, no_storages
-    ).tree()
+    return Rebuilder(source.name, pickle, {"builtins.dict": tensors.RULES["builtins.dict"]}, no_storages).tree()
 
 
 def read_index(source: Source) -> Index:
@@ -40,9 +36,7 @@ def read_stream(source: Source, rules: Mapping[str, Rule]) -> Index:
         return _index(file, "pickle", tree, first, first.stop_bytes)
     version = read_pickle(source, first.stop_bytes)
     if plain(source, version) != _VERSION:
-        raise UnsupportedError(
-            f"it has the unknown version {printable(plain(source, version))} of torch's format."
-        )
+        raise UnsupportedError(f"it has the unknown version {printable(plain(source, version))} of torch's format.")
     # The third pickle tells the writer's byte order, but the records are little-endian whatever it says.
     main = read_pickle(source, read_pickle(source, version.stop_bytes).stop_bytes, 1 << 16)
     storages: dict[Any, tuple[Extent, DType]] = {}
@@ -64,9 +58,7 @@ def read_stream(source: Source, rules: Mapping[str, Rule]) -> Index:
             raise FormatError(f"it lists the storage {printable(name)!r} twice, or never uses it.")
         extent, dtype = storages.pop(name)
         if int.from_bytes(source.read(at, 8), "little") * dtype.itemsize != extent.nbytes:
-            raise CorruptError(
-                f"the storage at byte {at} has another size than its pickle says. Fetch it again."
-            )
+            raise CorruptError(f"the storage at byte {at} has another size than its pickle says. Fetch it again.")
         extent.offset_bytes, at = at + 8, at + 8 + extent.nbytes
     if storages:
         raise FormatError("its pickle uses a storage that the file does not hold. Fetch it again.")

@@ -52,9 +52,7 @@ def as_state(tree: Any, scalar: Scalar) -> Any:
         return tree
     if tree.keys() == {"pytorch_version", "state", "param_groups"}:
         if tree["pytorch_version"] != _VERSION:
-            raise UnsupportedError(
-                f"it has the unknown optimizer layout {printable(tree['pytorch_version'])}."
-            )
+            raise UnsupportedError(f"it has the unknown optimizer layout {printable(tree['pytorch_version'])}.")
         return _from_current(tree)
     if any(f"{key}/size" in tree for key in (*_OLD_LISTS, "old_dirs")):
         return _from_old(tree, scalar)
@@ -82,9 +80,7 @@ def _from_old(tree: dict[str, Any], scalar: Scalar) -> OptimizerState:
     if "old_dirs/size" in tree:
         # The history is of no use without the products that were not saved, so C++ starts it anew too.
         state[0] = {key: tree[key] for key in ("d", "H_diag", "prev_flat_grad")}
-        state[0].update(
-            {key: float(scalar(tree[key])) for key in ("t", "prev_loss")}, func_evals=0, n_iter=0, ro=[]
-        )
+        state[0].update({key: float(scalar(tree[key])) for key in ("t", "prev_loss")}, func_evals=0, n_iter=0, ro=[])
         state[0].update({key: _listed(tree, key) for key in ("old_dirs", "old_stps")})
     for key, name in _OLD_LISTS.items():
         for at, buffer in enumerate(_listed(tree, key)):
@@ -101,20 +97,14 @@ def check_options(kind: str, group: dict[str, Any]) -> None:
         raise UnsupportedError(f"LibTorch has no {printable(kind)} optimizer. It has {listing(OPTIONS)}.")
     neutral = {"maximize": False, "differentiable": False, "decoupled_weight_decay": kind == "AdamW"}
     for name, value in group.items():
-        if (
-            name not in OPTIONS[kind]
-            and name not in _BOOKKEEPING
-            and (name not in neutral or neutral[name] != value)
-        ):
+        if name not in OPTIONS[kind] and name not in _BOOKKEEPING and (name not in neutral or neutral[name] != value):
             raise UnsupportedError(
                 f"LibTorch's {kind} cannot express the option {printable(name)}={printable(value)}. "
                 "Remove it from the parameter group, or keep this optimizer in Python."
             )
 
 
-def as_archive(
-    kind: str, node: dict[str, Any], scalar: Scalar, tensor: Callable[[Any], Tensor]
-) -> dict[str, Any]:
+def as_archive(kind: str, node: dict[str, Any], scalar: Scalar, tensor: Callable[[Any], Tensor]) -> dict[str, Any]:
     """Lay an optimizer's state out as C++ reads it. `tensor` makes a 0-d tensor of a number."""
 
     def number(value: Any, to: Any) -> Any:
@@ -142,7 +132,6 @@ def as_archive(
                 entry["H_diag"] = tensor(entry["H_diag"])
         if entry:
             state[keys[key]] = {
-                name: number(item, _NUMBERS[name]) if name in _NUMBERS else item
-                for name, item in entry.items()
+                name: number(item, _NUMBERS[name]) if name in _NUMBERS else item for name, item in entry.items()
             }
     return {"pytorch_version": _VERSION, "state": state, "param_groups": groups}

@@ -21,9 +21,7 @@ class TensorMetadata(NamedTuple):
 def decode_count(data: bytes | bytearray) -> int:
     count: int = struct.unpack("<q", data)[0]
     if count < 0:
-        raise FormatError(
-            f"a storage record has the negative length {count}. The stream is not at a record's start."
-        )
+        raise FormatError(f"a storage record has the negative length {count}. The stream is not at a record's start.")
     return count
 
 
@@ -31,9 +29,7 @@ def decode_tensor(read: Callable[[int], bytes | bytearray]) -> TensorMetadata:
     (dimensions,) = struct.unpack("<i4x", read(8))  # the writer held this in 4 bytes; the others may be junk
     if dimensions > MAX_DIMENSIONS:
         raise LimitError(f"a tensor record has {dimensions} dimensions; the limit is {MAX_DIMENSIONS}.")
-    numbers = (
-        struct.unpack(f"<{2 * dimensions + 1}q", read(16 * dimensions + 8)) if dimensions >= 0 else (-1,)
-    )
+    numbers = struct.unpack(f"<{2 * dimensions + 1}q", read(16 * dimensions + 8)) if dimensions >= 0 else (-1,)
     if min(numbers) < 0:
         raise FormatError("a tensor record has a negative number. The stream is not at a record's start.")
     return TensorMetadata(numbers[:dimensions], numbers[dimensions:-1], numbers[-1])

@@ -48,9 +48,7 @@ def members(tree: dict[str, Any], is_parameter: Callable[[Tensor], bool]) -> lis
         name = f"Module{len(classes)}"
         lines = [f"class {name}(Module):"]
         for slot, wanted in (("parameters", True), ("buffers", False)):
-            keys = [
-                key for key, item in node.items() if type(item) is Tensor and is_parameter(item) == wanted
-            ]
+            keys = [key for key, item in node.items() if type(item) is Tensor and is_parameter(item) == wanted]
             lines.append(f"  __{slot}__ = [{''.join(_literal(key) + ', ' for key in keys)}]")
         lines.append("  __annotations__ = []")
         lines += [f"  __annotations__[{_literal(key)}] = {kind}" for key, (kind, _) in parts.items()]

@@ -43,16 +43,10 @@ def _key(raw: Any) -> int:
 
 def read_index(source: Source) -> Index:
     try:
-        with tarfile.open(fileobj=SourceFile(source), mode="r:") as archive:  # type: ignore[call-overload]
-            found = {
-                info.name: info
-                for info in itertools.islice(archive, 16)
-                if info.isreg() and not info.issparse()
-            }
+        with tarfile.open(fileobj=SourceFile(source), mode="r:") as archive:
+            found = {info.name: info for info in itertools.islice(archive, 16) if info.isreg() and not info.issparse()}
     except tarfile.ReadError as error:
-        raise CorruptError(
-            f"its tar archive is cut short or damaged ({error}). Fetch the file again."
-        ) from None
+        raise CorruptError(f"its tar archive is cut short or damaged ({error}). Fetch the file again.") from None
     if not found.keys() >= set(_MEMBERS):
         raise FormatError("it is a tar archive, but not torch's. Unpack it, and open the checkpoint inside.")
     members = {name: Window(source, found[name].offset_data, found[name].size) for name in _MEMBERS}
@@ -65,9 +59,7 @@ def read_index(source: Source) -> Index:
         dtype, count = tensors.element_of(storage_type), records.decode_count(cursor.read(8))
         extent = Extent(file, found["storages"].offset_data + cursor.at, count * dtype.itemsize)
         cursor.at += extent.nbytes  # the next read notices if that passes the member's end
-        objects[_key(key)] = tensors.storage(
-            extent, dtype, count, device if type(device) is str else device.text()
-        )
+        objects[_key(key)] = tensors.storage(extent, dtype, count, device if type(device) is str else device.text())
     for key, root, start, count in cursor.pickled():
         objects[_key(key)] = tensors.view(objects[_key(root)], start, (count,), (1,))
 
@@ -87,6 +79,4 @@ def read_index(source: Source) -> Index:
     pickle = read_pickle(members["pickle"], 0, members["pickle"].size_bytes)
     tree = Rebuilder(source.name, pickle, tensors.RULES, persistent).tree()
     contents = [lambda: Extent(file, 0, source.size_bytes)]
-    return Index(
-        source.name, "torch tar", tree, name_tensors(tree), contents=contents, classes=sorted(pickle.names)
-    )
+    return Index(source.name, "torch tar", tree, name_tensors(tree), contents=contents, classes=sorted(pickle.names))

@@ -43,9 +43,7 @@ def element_name(storage_type: Any) -> str:
     name = storage_type.name if type(storage_type) is Global else ""
     short = name.rpartition(".")[2].removesuffix("Storage")
     if not name.startswith("torch.") or short not in STORAGE_TYPES:
-        raise UnsupportedError(
-            f"it has a storage of the unknown type {printable(name)!r}. Upgrade warmstart."
-        )
+        raise UnsupportedError(f"it has a storage of the unknown type {printable(name)!r}. Upgrade warmstart.")
     return STORAGE_TYPES[short]
 
 
@@ -54,9 +52,7 @@ def element_of(storage_type: Any) -> DType:
     return BY_NAME[QUANTIZED_DTYPES.get(name, name)]
 
 
-def storage(
-    base: Any, dtype: DType, count: int, device: Any, swapped: bool = False, start: int = 0
-) -> Tensor:
+def storage(base: Any, dtype: DType, count: int, device: Any, swapped: bool = False, start: int = 0) -> Tensor:
     """Stand for a storage as a flat tensor, which is also what it is when a file holds one bare."""
     flat = checked_view(base, dtype, (count,), None, start)
     flat.traits, flat.encoding = Traits("torch", str(device)), SWAPPED * swapped
@@ -86,9 +82,7 @@ def _arguments(rebuilder: Rebuilder, call: Call) -> list[Any]:
 def _trainable(tensor: Any, requires_grad: Any, parameter: bool = False) -> Any:
     if type(tensor) is not Tensor or not (requires_grad or parameter):
         return tensor
-    return replace(
-        tensor, traits=replace(tensor.traits, requires_grad=bool(requires_grad), parameter=parameter)
-    )
+    return replace(tensor, traits=replace(tensor.traits, requires_grad=bool(requires_grad), parameter=parameter))
 
 
 def _tensor(typed: bool) -> Rule:
@@ -164,9 +158,7 @@ def _quantized(rebuilder: Rebuilder, call: Call) -> Any:
     else:
         raw = view(flat, offset, shape, strides)
     keys = ("scale", "zero_point") if len(numbers) == 2 else ("scales", "zero_points", "axis")
-    return Opaque(
-        QUANTIZED, state={"dtype": name, "shape": tuple(shape), "int_repr": raw, **dict(zip(keys, numbers))}
-    )
+    return Opaque(QUANTIZED, state={"dtype": name, "shape": tuple(shape), "int_repr": raw, **dict(zip(keys, numbers))})
 
 
 def _from_other_device(rebuilder: Rebuilder, call: Call) -> Any:
@@ -220,7 +212,5 @@ RULES: dict[str, Rule] = {
     "torch.torch_version.TorchVersion": _constant("torch.TorchVersion"),
     "torch.Size": lambda rebuilder, call: Opaque("torch.Size", (tuple(_first_argument(rebuilder, call)),)),
     "torch.jit._pickle.restore_type_tag": _first_argument,
-    **{
-        f"torch.jit._pickle.build_{kind}list": _first_argument for kind in ("int", "tensor", "double", "bool")
-    },
+    **{f"torch.jit._pickle.build_{kind}list": _first_argument for kind in ("int", "tensor", "double", "bool")},
 }

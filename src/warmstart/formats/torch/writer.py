@@ -36,9 +36,7 @@ class _Writer:
         self.changes.append(f"{path or 'the state'} ({before} becomes {after})")
 
     def _pairs(self, node: Any, path: str | None) -> bytes:
-        return pickler.items(
-            (self._key(key, path), self.value(item, join(path, key))) for key, item in node.items()
-        )
+        return pickler.items((self._key(key, path), self.value(item, join(path, key))) for key, item in node.items())
 
     def _key(self, key: Any, path: str | None) -> bytes:
         if type(key) in (Opaque, frozenset) or (
@@ -55,9 +53,7 @@ class _Writer:
                 self._changed(path, f"a {node.traits.framework} array", "a tensor")
             if node.traits.parameter:
                 data = self.storages.tensor(node)
-                return call(
-                    "torch._utils", "_rebuild_parameter", data, plain(node.traits.requires_grad), _HOOKS
-                )
+                return call("torch._utils", "_rebuild_parameter", data, plain(node.traits.requires_grad), _HOOKS)
             return self.storages.tensor(node, node.traits.requires_grad)
         if kind is int and node.bit_length() >= 2040:
             self._changed(path, "a very long integer", "hexadecimal text")
@@ -83,9 +79,7 @@ class _Writer:
         if kind is set or kind is frozenset:
             if kind is frozenset:
                 self._changed(path, "frozenset", "set")
-            return call(
-                "builtins", "set", pickler.elements(sorted(self._key(member, path) for member in node))
-            )
+            return call("builtins", "set", pickler.elements(sorted(self._key(member, path) for member in node)))
         parts = [self.value(item, join(path, at)) for at, item in enumerate(node)]
         if kind not in (list, tuple):
             self._changed(path, kind.__name__, "list")

@@ -47,8 +47,8 @@ class Adapter(abc.ABC):
         """Tell whether an array can have these strides."""
         return True
 
-    def new(self, like: Tensor) -> tuple[Any, Tensor] | None:
-        """Make a small row-major host array and a view of it, if there is a quicker way than wrap."""
+    def maker(self, like: Tensor) -> Callable[[], tuple[Any, int]] | None:
+        """Give a function that makes small row-major host arrays like this, with their addresses, quickly."""
         return None
 
     def overwrite(self, value: Any, loaded: Any) -> Any:
@@ -78,8 +78,7 @@ def is_a(kind: type, module: str, name: str) -> bool:
     return base is not None and issubclass(kind, base)
 
 
-@functools.lru_cache(maxsize=1024)
-def for_type(kind: type) -> Adapter | None:
+def _find(kind: type) -> Adapter | None:
     if issubclass(kind, np.ndarray):
         return named("numpy")
     if kind is Tensor or issubclass(kind, Storage):
@@ -95,3 +94,6 @@ def for_type(kind: type) -> Adapter | None:
     ):
         return named("jax")
     return None
+
+
+for_type: Callable[[type], Adapter | None] = functools.lru_cache(maxsize=1024)(_find)

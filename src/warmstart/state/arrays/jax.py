@@ -38,13 +38,9 @@ class _Jax(Adapter):
         if isinstance(value, jax.ShapeDtypeStruct):
             raise UnsupportedError("is only a shape and a dtype. Save the array itself")
         if value.is_deleted():
-            raise UnsupportedError(
-                "is a JAX array that has been donated or deleted. Assign the new state first"
-            )
+            raise UnsupportedError("is a JAX array that has been donated or deleted. Assign the new state first")
         if _is_key(value):
-            return Opaque(
-                PRNG_KEY, state={"impl": str(jax.random.key_impl(value)), "data": jax.random.key_data(value)}
-            )
+            return Opaque(PRNG_KEY, state={"impl": str(jax.random.key_impl(value)), "data": jax.random.key_data(value)})
         if not value.is_fully_addressable and not value.is_fully_replicated:
             raise UnsupportedError("is spread over several processes. Gather it with process_allgather")
         traits = Traits("jax", next(iter(value.devices())).platform)
@@ -52,9 +48,7 @@ class _Jax(Adapter):
         pieces = [view_of(np.asarray(data), traits) for data in shards.values()]
         if len(pieces) == 1:
             return pieces[0]
-        whole = dense(
-            Mosaic(value.nbytes, list(shards), pieces.__getitem__), pieces[0].dtype, tuple(value.shape)
-        )
+        whole = dense(Mosaic(value.nbytes, list(shards), pieces.__getitem__), pieces[0].dtype, tuple(value.shape))
         whole.traits = traits
         return whole
 
@@ -76,9 +70,7 @@ class _Jax(Adapter):
                 host = hosts[box].numpy()
                 shard = jax.device_put(host.copy() if box in taken else host, device)
                 taken.add(box)
-                shards.append(
-                    jax.random.wrap_key_data(shard, impl=value.dtype._impl) if _is_key(value) else shard
-                )
+                shards.append(jax.random.wrap_key_data(shard, impl=value.dtype._impl) if _is_key(value) else shard)
             return (
                 shards[0]
                 if sharding is None
@@ -92,9 +84,7 @@ class _Jax(Adapter):
         if dtype.descr is not None or kind.name != dtype.name:
             return False
         if jax.dtypes.canonicalize_dtype(kind) != kind:
-            warn(
-                f"JAX would round {dtype}, so such tensors come back as NumPy arrays. Enable jax_enable_x64."
-            )
+            warn(f"JAX would round {dtype}, so such tensors come back as NumPy arrays. Enable jax_enable_x64.")
             return False
         return True
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -63,12 +64,15 @@ class _NumPy(Adapter):
             return shared_array(view)
         return view.numpy()
 
-    def new(self, like: Tensor) -> tuple[Any, Tensor] | None:
-        nbytes = like.nbytes
-        padded = np.empty(nbytes + 64, np.uint8)
-        address = address_of(padded)
-        array = np.ndarray(like.shape, dtypes.to_numpy(like.dtype), padded, -address % 64)
-        return array, Tensor(borrow(padded, address + -address % 64, nbytes), like.dtype, like.shape, nbytes)
+    def maker(self, like: Tensor) -> Callable[[], tuple[Any, int]]:
+        shape, dtype, padded_bytes = like.shape, dtypes.to_numpy(like.dtype), like.nbytes + 64
+
+        def make() -> tuple[Any, int]:
+            padded = np.empty(padded_bytes, np.uint8)
+            address = address_of(padded)
+            return np.ndarray(shape, dtype, padded, -address % 64), address + -address % 64
+
+        return make
 
     def overwrite(self, value: Any, loaded: Any) -> Any:
         if isinstance(loaded, np.ndarray) and loaded.shape == value.shape and value.flags.writeable:

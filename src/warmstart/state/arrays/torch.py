@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -63,9 +64,7 @@ def _is_lazy(value: Any) -> bool:
 
 
 def _is_wrapper(value: Any) -> bool:
-    return (
-        type(value) not in _ORDINARY and type(value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-    )
+    return type(value) not in _ORDINARY and type(value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
 def _local_box(value: Any) -> tuple[Shape, Shape]:
@@ -93,9 +92,7 @@ def _view_of(value: Any, memo: Memo) -> Tensor:
 
         tensor.base, tensor.offset = storage_of(value, memo), value.storage_offset() * dtype.itemsize
     if value.requires_grad or type(value) is not torch.Tensor or not value.is_cpu:
-        tensor.traits = Traits(
-            "torch", str(value.device), value.requires_grad, isinstance(value, torch.nn.Parameter)
-        )
+        tensor.traits = Traits("torch", str(value.device), value.requires_grad, isinstance(value, torch.nn.Parameter))
     if dtype.word_bytes > 1:
         tensor.encoding = CONJUGATED * value.is_conj() | NEGATED * value.is_neg()
     return tensor
@@ -160,9 +157,7 @@ class _Torch(Adapter):
             if _is_lazy(value):
                 raise UnsupportedError("is a lazy parameter with no shape yet. Run one forward pass first")
             if _is_wrapper(value):
-                raise UnsupportedError(
-                    f"is a {type(value).__name__}. Teach warmstart its parts with register_type"
-                )
+                raise UnsupportedError(f"is a {type(value).__name__}. Teach warmstart its parts with register_type")
         return _view_of(value, memo) if is_dense(value) else torch_values.encode_tensor(value)
 
     def _capture_distributed(self, value: Any, memo: Memo) -> Tensor:
@@ -171,9 +166,7 @@ class _Torch(Adapter):
         if (key := ("distributed", identity(value))) not in memo:
             memo[key] = Mosaic(whole.nbytes, [_local_box(value)] if local.nbytes else [], lambda _: local)
         whole.base = memo[key]
-        whole.traits = Traits(
-            "torch", value.device.type, value.requires_grad, isinstance(value, torch.nn.Parameter)
-        )
+        whole.traits = Traits("torch", value.device.type, value.requires_grad, isinstance(value, torch.nn.Parameter))
         return whole
 
     def describe(self, value: Any) -> tuple[DType, Shape] | None:
@@ -213,11 +206,15 @@ class _Torch(Adapter):
         made.set_(untyped, offset // itemsize, view.shape, [step // itemsize for step in strides_of(view)])
         return _with_traits(made, view.traits)
 
-    def new(self, like: Tensor) -> tuple[Any, Tensor] | None:
-        made = torch.empty(like.shape, dtype=TO_TORCH[like.dtype], device="cpu")
-        view = Tensor(borrow(made, made.data_ptr(), like.nbytes), like.dtype, like.shape, like.nbytes)
-        traits = like.traits
-        return (_with_traits(made, traits) if traits.requires_grad or traits.parameter else made), view
+    def maker(self, like: Tensor) -> Callable[[], tuple[Any, int]]:
+        template, traits = torch.empty(like.shape, dtype=TO_TORCH[like.dtype], device="cpu"), like.traits
+        empty_like, plain = torch.empty_like, not (traits.requires_grad or traits.parameter)
+
+        def make() -> tuple[Any, int]:
+            made = empty_like(template)  # half the time of torch.empty, which parses more arguments
+            return made if plain else _with_traits(made, traits), made.data_ptr()
+
+        return make
 
     def overwrite(self, value: Any, loaded: Any) -> Any:
         if not isinstance(loaded, torch.Tensor) or _is_lazy(value) or value.layout != loaded.layout:

@@ -34,15 +34,19 @@ OVER_A_ROW = {
     "distance": ("s += pown(a[row + k] - b[row + k], 2)", "sqrt(s)"),
     "fourier": ("s += a[row + k] * cospi(k * (i % 64) / 32.0f)", "s"),
 }
-OPENING = "__kernel void run(__global float *a, __global float *b, __global float *out) { int i = get_global_id(0); float x = a[i];"
+OPENING = """__kernel void run(__global float *a, __global float *b, __global float *out) {
+    int i = get_global_id(0); float x = a[i];"""
 SOURCES = [f"{OPENING} out[i] = {value}; }}" for value in ELEMENTWISE.values()]
-SOURCES += [f"{OPENING} int row = i & ~63; float s = 0; for (int k = 0; k < 64; k++) {step}; out[i] = {value}; }}" for step, value in OVER_A_ROW.values()]
+SOURCES += [
+    f"{OPENING} int row = i & ~63; float s = 0; for (int k = 0; k < 64; k++) {step}; out[i] = {value}; }}"
+    for step, value in OVER_A_ROW.values()
+]
 
 
 def fresh(function, *args, **kept):
     with tempfile.TemporaryDirectory(dir=WORK) as empty:
         caches = dict.fromkeys(("TMPDIR", "XDG_CACHE_HOME", "POCL_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR"), empty)
-        return harness.in_new_process("kernels", function, *args, **{**caches, **kept})
+        return harness.in_new_process("on_devices", function, *args, **{**caches, **kept})
 
 
 def first_results(cache_folder):
@@ -89,13 +93,22 @@ def first_step(path):
 
 def compiled():
     cold, *carried = (fresh("first_step", str(WORK / "compiled")) for _ in range(3))
-    yield faster("first step under `torch.compile`, restore included", {"warmstart": np.median(carried), "cold": cold}, 5)
+    yield faster(
+        "first step under `torch.compile`, restore included", {"warmstart": np.median(carried), "cold": cold}, 5
+    )
 
 
 def device_race(host, on_device, label):
     path = WORK / "device"
-    for job, operation, prepare in (("save from", ws.save, harness.remove), ("restore, cold, to", ws.restore, harness.evict), ("restore, warm, to", ws.restore, harness.cache)):
-        ways = {"warmstart": lambda operation=operation: operation(on_device, path), "host path": lambda operation=operation: operation(host, path)}
+    for job, operation, prepare in (
+        ("save from", ws.save, harness.remove),
+        ("restore, cold, to", ws.restore, harness.evict),
+        ("restore, warm, to", ws.restore, harness.cache),
+    ):
+        ways = {
+            "warmstart": lambda operation=operation: operation(on_device, path),
+            "host path": lambda operation=operation: operation(host, path),
+        }
         yield faster(f"{job} {label}", harness.race(ways, lambda _, prepare=prepare: prepare(path), 0.3 * GB, 3), 0.7)
 
 
@@ -103,7 +116,10 @@ def opencl_state():
     import pyopencl as cl
     import pyopencl.array
 
-    queue, noise = cl.CommandQueue(cl.create_some_context(interactive=False)), np.random.default_rng(0).random(2_500_000, np.float32)
+    queue, noise = (
+        cl.CommandQueue(cl.create_some_context(interactive=False)),
+        np.random.default_rng(0).random(2_500_000, np.float32),
+    )
     host = [noise + at for at in range(150)]
     on_device = [pyopencl.array.to_device(queue, array) for array in host]
     peak = harness.extra_memory(lambda: (ws.save(on_device, WORK / "device"), ws.restore(on_device, WORK / "device")))

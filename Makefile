@@ -1,0 +1,45 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/pip install --quiet --disable-pip-version-check
+TORCH := torch==2.13.0
+
+.PHONY: demo test lint soak fuzz bench
+
+demo: .venv/.demo
+	$(BIN)/python examples/demo.py
+
+test: lint .tools/.ready
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check --quiet .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# The checks that need gigabytes, real models or other Pythons.
+soak: .venv/.dev
+	$(BIN)/pytest -m slow
+
+fuzz: .venv/.dev
+	$(BIN)/python fuzz/fuzz.py $(ARGS)
+
+bench: .venv/.bench .tools/.ready
+	$(BIN)/python benchmarks/run.py $(ARGS)
+
+.venv/.demo: pyproject.toml
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(PIP) $(TORCH) --editable .
+	touch $@
+
+.venv/.dev: .venv/.demo requirements/test.txt
+	$(PIP) $(TORCH) --requirement requirements/test.txt
+	touch $@
+
+.venv/.bench: .venv/.dev requirements/bench.txt
+	$(PIP) $(TORCH) --requirement requirements/bench.txt
+	touch $@
+
+.tools/.ready: .venv/.dev scripts/install-tools
+	scripts/install-tools
+	touch $@
