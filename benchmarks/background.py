@@ -36,6 +36,7 @@ def stalls():
         for name, save in saves.items():
             harness.remove(WORK / name)
             harness.touch_memory(3 * GB)
+            models.train_step(state)  # so that the next has its memory
             alone.append(timed(lambda: models.train_step(state))[0])
             waits.clear()
             call, pending = timed(lambda save=save, name=name: save(WORK / name))

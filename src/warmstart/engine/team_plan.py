@@ -10,6 +10,7 @@ import msgspec
 from warmstart.errors import FormatError, MismatchError, printable
 from warmstart.formats.native.folder_index import Piece
 from warmstart.model.index import check_tiling
+from warmstart.model.memory import without_collections
 from warmstart.model.tensor import NO_TRAITS, Shape, Traits
 
 Box = tuple[Shape, Shape]
@@ -48,6 +49,7 @@ class TeamPlan:
     tilings: list[list[Piece]]
 
 
+@without_collections()
 def plan_team(reports: Sequence[Report], suffix: str = "") -> TeamPlan:
     first, numbers = reports[0], dict[str, int]()
     plan = TeamPlan([Assignment(tilings=numbers, traits=first.traits, suffix=suffix) for _ in reports], [])
@@ -66,30 +68,36 @@ def plan_team(reports: Sequence[Report], suffix: str = "") -> TeamPlan:
 
 
 def _assign_parts(reports: Sequence[Report], plan: TeamPlan, numbers: dict[str, int], loads: list[int]) -> None:
-    holders: dict[str, dict[Part, list[int]]] = {}
-    for rank, report in enumerate(reports):
-        for name, part in report.parts.items():
-            holders.setdefault(name, {}).setdefault(part, []).append(rank)
-    known: dict[tuple[Shape, tuple[Piece, ...]], int] = {}
-    for turn, (name, by_part) in enumerate(holders.items()):
-        if len(kinds := {(part.dtype, part.shape) for part in by_part}) > 1:
-            raise MismatchError(f"the ranks disagree on the dtype or shape of {printable(name)!r}: {sorted(kinds)}.")
-        pieces = []
-        for part, ranks in by_part.items():
-            if part.box is not None:
-                rank = ranks[turn % len(ranks)]  # replicas take turns
-                plan.assignments[rank].pieces.append(name)
-                loads[rank] += part.nbytes
-                pieces.append(Piece(rank, *part.box))
-        key = (kinds.pop()[1], tuple(pieces))
-        if (number := known.get(key)) is None:
-            try:
-                check_tiling(name, key[0], [(piece.starts, piece.sizes) for piece in pieces])
-            except FormatError as error:
-                raise MismatchError(f"{error} Pass a group that has every rank of its mesh.") from None
-            number = known[key] = len(plan.tilings)
-            plan.tilings.append(pieces)
-        numbers[name] = number
+    # Tensors of one shape and placement have the same part on each rank, and are worked out once.
+    replicas: dict[tuple[Part | None, ...], dict[Part, list[int]]] = {}
+    tilings: dict[tuple[int, tuple[int, ...]], int] = {}
+    names = dict.fromkeys(name for report in reports for name in report.parts)
+    for turn, name in enumerate(names):
+        parts = tuple([report.parts.get(name) for report in reports])
+        if (holders := replicas.get(parts)) is None:
+            holders = replicas[parts] = _holders(name, parts)
+        writers = tuple([ranks[turn % len(ranks)] for ranks in holders.values()])  # replicas take turns
+        for rank, part in zip(writers, holders):
+            plan.assignments[rank].pieces.append(name)
+            loads[rank] += part.nbytes
+        numbers[name] = tilings.setdefault((id(holders), writers), len(tilings))
+        if numbers[name] == len(plan.tilings):
+            plan.tilings.append([Piece(rank, *part.box) for rank, part in zip(writers, holders) if part.box])
+
+
+def _holders(name: str, parts: Sequence[Part | None]) -> dict[Part, list[int]]:
+    """Give the ranks that hold each part, having checked that the parts make up the tensor."""
+    if len(kinds := {(part.dtype, part.shape) for part in parts if part}) > 1:
+        raise MismatchError(f"the ranks disagree on the dtype or shape of {printable(name)!r}: {sorted(kinds)}.")
+    holders: dict[Part, list[int]] = {}
+    for rank, part in enumerate(parts):
+        if part and part.box:
+            holders.setdefault(part, []).append(rank)
+    try:
+        check_tiling(name, kinds.pop()[1], [part.box for part in holders if part.box])
+    except FormatError as error:
+        raise MismatchError(f"{error} Pass a group that has every rank of its mesh.") from None
+    return holders
 
 
 def _assign_whole(reports: Sequence[Report], assignments: list[Assignment], loads: list[int]) -> None:

@@ -79,12 +79,12 @@ class _Folder:
         properties = about["properties"].state
         dtype = dtypes.from_json((properties["dtype"] if type(properties) is dict else properties[0]).args[0])
         shape = checked_shape(about["size"].args[0], dtype.itemsize)
-        boxes = [
+        boxes: list[Any] = [
             tuple(checked_shape(chunk.state[key].args[0], 1) for key in ("offsets", "sizes"))
             for chunk in about["chunks"]
         ]
         boxes = [(starts, sizes) for starts, sizes in boxes if 0 not in sizes]
-        check_tiling(name, shape, boxes)  # type: ignore[arg-type]
+        check_tiling(name, shape, boxes)
         for starts, sizes in boxes:
             place = self._places[name, starts].state
             check_inside(place["relative_path"], self._name)
@@ -102,7 +102,7 @@ class _Folder:
             return found
 
         mosaic = Mosaic(math.prod(shape) * dtype.itemsize, boxes, piece)
-        self.contents += [lambda at=at: extent_of(mosaic.values(at).base) for at in range(len(boxes))]  # type: ignore[misc]
+        self.contents += [lambda at=at: extent_of(mosaic.values(at).base) for at in range(len(boxes))]
         tensor = dense(mosaic, dtype, shape)
         tensor.traits = Traits("torch")
         return tensor
