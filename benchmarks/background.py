@@ -32,7 +32,7 @@ def stalls():
         "overlap": lambda path: ws.save_async(state, path, overlap=True),
     }
     stalled, behind, alone = {name: [] for name in saves}, {name: [] for name in saves}, []
-    for _ in range(4):
+    for _ in range(3):
         for name, save in saves.items():
             harness.remove(WORK / name)
             harness.touch_memory(3 * GB)

@@ -40,7 +40,7 @@ def lightning_job():
     for name, plugins in (("default", []), ("warmstart", [ws.lightning.CheckpointIO()])):
         quiet = dict.fromkeys(("logger", "enable_progress_bar", "enable_model_summary", "enable_checkpointing"), False)
         trainer = lightning.Trainer(max_steps=1, accelerator="cpu", plugins=plugins, **quiet)
-        trainer.fit(Module(model), [torch.randint(50257, (1, 16))])
+        trainer.fit(Module(model), torch.utils.data.DataLoader(torch.randint(50257, (1, 16))))
         ways[name] = lambda trainer=trainer, name=name: trainer.save_checkpoint(WORK / name)
     times = stall(ways)
     yield harness.share("Lightning stalled by a save", times["warmstart"], "its default", times["default"], 0.25)

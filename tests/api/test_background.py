@@ -71,6 +71,16 @@ def test_exit_waits_and_a_lost_save_fails_the_process(path):
     assert failed.returncode == 1 and "background save failed" in failed.stderr and failed.stdout == "bye\n"
 
 
+def test_a_save_that_another_thread_loses_after_the_main_one_ended_fails_the_process(tmp_path):
+    code = """
+        import sys, threading
+        from warmstart import save_async
+        threading.Thread(target=lambda: (threading.main_thread().join(), save_async(1, sys.argv[1]))).start()
+    """
+    failed = python(code, tmp_path, check=False)
+    assert failed.returncode == 1 and "background save failed" in failed.stderr
+
+
 def test_forks_and_ctrl_c_during_a_save(path):
     done = python(
         """

@@ -129,7 +129,7 @@ def start(work: Callable[[], None], name: str) -> Pending:
     return pending
 
 
-def _at_exit() -> None:
+def _at_exit(handlers_follow: bool) -> None:
     _state.idle.wait()
     if not _state.failed:
         return
@@ -137,7 +137,8 @@ def _at_exit() -> None:
     for pending in list(_state.failed):
         traceback.print_exception(pending.exception())
     # Python ignores exceptions at exit, and a job that lost its checkpoint must not report success.
-    atexit._run_exitfuncs()
+    if handlers_follow:
+        atexit._run_exitfuncs()
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError, ValueError):
             stream.flush()
@@ -151,6 +152,7 @@ def _forget_parent() -> None:
 
 with contextlib.suppress(RuntimeError):
     # This runs before other threads are joined and before atexit's handlers, in child processes too.
-    threading._register_atexit(_at_exit)  # type: ignore[attr-defined]
+    threading._register_atexit(_at_exit, True)  # type: ignore[attr-defined]
+atexit.register(_at_exit, False)  # for saves that other threads begin after the main one has ended
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_forget_parent)

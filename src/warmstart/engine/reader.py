@@ -91,7 +91,7 @@ class Reader:
             else:
                 tasks.append([read])
         if threads > 1 and len(tasks) > 1 and all(map(_is_warm, (tasks[0][0], tasks[-1][-1]))):
-            threads = min(threads, 2 * staging.cores())  # no disk to keep busy, and more would only evict each other
+            threads = min(threads, staging.cores())  # no disk to keep busy, and more would only evict each other
         with self._naming_damage():
             staging.run_tasks(work, tasks, threads, between=meter.report)
         for src, dst in mirrored:

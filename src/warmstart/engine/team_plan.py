@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
+import math
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import msgspec
+import numpy as np
 
 from warmstart.errors import FormatError, MismatchError, printable
 from warmstart.formats.native.folder_index import Piece
@@ -16,7 +21,7 @@ from warmstart.model.tensor import NO_TRAITS, Shape, Traits
 Box = tuple[Shape, Shape]
 
 
-class Part(msgspec.Struct, array_like=True, frozen=True, gc=False):
+class Part(msgspec.Struct, array_like=True, frozen=True, gc=False, cache_hash=True):
     """One rank's part of a sharded tensor."""
 
     dtype: str
@@ -68,21 +73,32 @@ def plan_team(reports: Sequence[Report], suffix: str = "") -> TeamPlan:
 
 
 def _assign_parts(reports: Sequence[Report], plan: TeamPlan, numbers: dict[str, int], loads: list[int]) -> None:
-    # Tensors of one shape and placement have the same part on each rank, and are worked out once.
-    replicas: dict[tuple[Part | None, ...], dict[Part, list[int]]] = {}
-    tilings: dict[tuple[int, tuple[int, ...]], int] = {}
-    names = dict.fromkeys(name for report in reports for name in report.parts)
+    # Reports are read rank by rank into a table of numbers. Going across thousands of them for each
+    # tensor would miss the processor's cache at every step.
+    names = list(dict.fromkeys(itertools.chain.from_iterable(report.parts for report in reports)))
+    known: defaultdict[Part | None, int] = defaultdict(itertools.count().__next__)
+    table = np.empty((len(reports), len(names)), np.int32)
+    for row, report in zip(table, reports):
+        row[:] = list(map(known.__getitem__, map(report.parts.get, names)))
+    parts, writes = list(known), np.zeros(table.shape, bool)
+    # Tensors of one shape and placement have equal columns, and are worked out once.
+    replicas: dict[bytes, tuple[dict[Part, list[int]], int]] = {}
+    tilings: dict[tuple[bytes, int], tuple[int, Any]] = {}
     for turn, name in enumerate(names):
-        parts = tuple([report.parts.get(name) for report in reports])
-        if (holders := replicas.get(parts)) is None:
-            holders = replicas[parts] = _holders(name, parts)
-        writers = tuple([ranks[turn % len(ranks)] for ranks in holders.values()])  # replicas take turns
-        for rank, part in zip(writers, holders):
-            plan.assignments[rank].pieces.append(name)
-            loads[rank] += part.nbytes
-        numbers[name] = tilings.setdefault((id(holders), writers), len(tilings))
-        if numbers[name] == len(plan.tilings):
-            plan.tilings.append([Piece(rank, *part.box) for rank, part in zip(writers, holders) if part.box])
+        if (column := table[:, turn].tobytes()) not in replicas:
+            holders = _holders(name, [parts[number] for number in table[:, turn].tolist()])
+            replicas[column] = holders, math.lcm(*map(len, holders.values()))
+        holders, period = replicas[column]
+        if (key := (column, turn % period)) not in tilings:  # replicas take turns
+            pieces = [Piece(ranks[turn % len(ranks)], *part.box) for part, ranks in holders.items() if part.box]
+            tilings[key] = len(plan.tilings), np.array([piece.rank for piece in pieces], np.intp)
+            plan.tilings.append(pieces)
+        numbers[name], writers = tilings[key]
+        writes[writers, turn] = True
+    sizes = np.array([part.nbytes if part else 0 for part in parts], np.int64)
+    for rank, assignment in enumerate(plan.assignments):
+        assignment.pieces = list(itertools.compress(names, writes[rank].tolist()))
+        loads[rank] += int(sizes[table[rank]] @ writes[rank])
 
 
 def _holders(name: str, parts: Sequence[Part | None]) -> dict[Part, list[int]]:

@@ -28,6 +28,8 @@ def write_file(plan: FilePlan, target: object, gatherer: Gatherer, meter: Meter)
     with sink:
         # A compressor borrows a second buffer for each block, as does a read from another file.
         threads = staging.THREADS // 2 if plan.compress or gatherer.reader else staging.THREADS
+        if plan.compress:  # bound by the processor, with one more to wait for the sink
+            threads = min(threads, staging.cores() + 1)
         if gatherer.reader and gatherer.reader.is_sequential:
             threads = 1
         write = _write_in_order if sink.ordered else _write_header_last

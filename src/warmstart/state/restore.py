@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import enum
 import functools
-import random
 from collections import OrderedDict, deque
 from collections.abc import Iterable
 from typing import Any
@@ -19,11 +18,11 @@ from warmstart.model.tensor import Tensor
 from warmstart.model.tree import BRANCHES, MAPPINGS, PLAIN, SEQUENCES, Opaque, has_tensors, join
 from warmstart.state import arrays, classes, stateful
 from warmstart.state.capture import capture_key
+from warmstart.state.generators import is_generator, set_generator
 from warmstart.state.matching import align
+from warmstart.state.objects import detached, regrouped, same_kind
 from warmstart.state.plan import Later, Plan, summary
 from warmstart.state.stateful import Stage
-
-_PER_GROUP = ("base_lrs", "_last_lr", "min_lrs", "max_lrs", "base_momentums", "max_momentums", "lr_lambdas")
 
 
 def plan_restore(state: Any, tree: Any, name: str, strict: bool, at: str | None) -> tuple[Plan, Later]:
@@ -56,7 +55,7 @@ class _Walk:
         kind = type(value)
         if kind in PLAIN or kind in classes.ENCODERS:
             return False
-        if arrays.for_type(kind) or stateful.is_stateful(value) or _is_generator(value):
+        if arrays.for_type(kind) or stateful.is_stateful(value) or is_generator(value):
             return True
         if id(value) not in self._holds:
             if id(value) in self._open:
@@ -131,8 +130,7 @@ class _Walk:
             is_branch = {key: _is_branch(live[own]) for key, own in keys.items()}
             matched, left = align(is_branch, saved)
         else:
-            matched = {key: node for key, node in saved.items() if key in keys}
-            left = {key: node for key, node in saved.items() if key not in keys}
+            matched, left = {key: node for key, node in saved.items() if key in keys}, {}
         results = {key: self.visit(live[keys[key]], node, join(path, key)) for key, node in matched.items()}
         if not exact:
             results = {key: results.get(key) or plan.fresh(node) for key, node in saved.items()}
@@ -202,7 +200,7 @@ class _Walk:
             if isinstance(live, (set, bytearray)):
                 live.clear()
                 (live.update if isinstance(live, set) else live.extend)(value)
-            elif not _is_generator(live) or not _set_generator(live, value):
+            elif not is_generator(live) or not set_generator(live, value):
                 return value
             return live
 
@@ -226,8 +224,8 @@ class _Walk:
 
                 plan.checks.append(lambda: plan_optimizer(plan, live, node, path))
             return lambda: live
-        own = _detached(live.state_dict())
-        if isinstance(own, dict) and own and not _same_kind(own, node, live):
+        own = detached(live.state_dict())
+        if isinstance(own, dict) and own and not same_kind(own, node, live):
             plan.problem(path, f"file has {summary(node)} with other keys than this {type(live).__name__}'s state")
             return lambda: live
         outer, self._inside_object = self._inside_object, True
@@ -236,48 +234,10 @@ class _Walk:
 
         def load() -> None:
             order = plan.group_orders.get(id(getattr(live, "optimizer", None)))
-            live.load_state_dict(state() if order is None else _regrouped(state(), order))
+            live.load_state_dict(state() if order is None else regrouped(state(), order))
 
         plan.at_the_end(Stage.OBJECTS, load)
         return lambda: live
-
-
-def _same_kind(own: dict[Any, Any], node: Any, live: Any) -> bool:
-    if type(node) not in MAPPINGS:
-        return False
-    if type(live).__module__ == "torch.optim.lr_scheduler":
-        # A scheduler takes any dict into its attributes. Its settings have public names.
-        settings = {key for key in own if not key.startswith("_")} - {"default_min_lr"}
-        return settings <= node.keys() and {key for key in node if not str(key).startswith("_")} <= {
-            *own,
-            "verbose",
-        }
-    return not node or any(capture_key(key) in node for key in own) or not has_tensors(node)
-
-
-def _detached(state: Any) -> Any:
-    """Copy a state_dict's containers, which may be the object's own: only its load_state_dict changes those."""
-    if isinstance(state, dict):
-        copy = state.copy()
-        for key, item in state.items():
-            copy[key] = _detached(item)
-        return copy
-    if type(state) in SEQUENCES:
-        items = [_detached(item) for item in state]
-        return deque(items, state.maxlen) if type(state) is deque else type(state)(items)
-    return set(state) if type(state) is set else state
-
-
-def _regrouped(state: Any, order: list[int]) -> Any:
-    """Put a scheduler's per-group lists in the order that the live optimizer has its groups."""
-    if type(state) is list:
-        return [_regrouped(item, order) for item in state]
-    if type(state) is not dict:
-        return state
-    return {
-        key: [item[at] for at in order] if key in _PER_GROUP and len(item) == len(order) else _regrouped(item, order)
-        for key, item in state.items()
-    }
 
 
 def _is_branch(value: Any) -> bool:
@@ -290,29 +250,3 @@ def _memory_of(value: Any) -> object:
 
         return identity(value)
     return id(value) if isinstance(value, np.ndarray) else None
-
-
-def _is_generator(value: Any) -> bool:
-    kind = type(value)
-    return (
-        kind is random.Random
-        or (kind.__module__.startswith("numpy.random") and not kind.__name__.endswith("Sequence"))
-        or arrays.is_a(kind, "torch", "Generator")
-    )
-
-
-def _set_generator(live: Any, saved: Any) -> bool:
-    if isinstance(live, random.Random):
-        live.setstate(saved.getstate())
-    elif isinstance(live, np.random.RandomState):
-        live.set_state(saved.get_state(legacy=False))
-    elif hasattr(live, "get_state"):
-        if live.device.type != saved.device.type:
-            return False
-        live.set_state(saved.get_state())
-    else:
-        ours, theirs = (getattr(each, "bit_generator", each) for each in (live, saved))
-        if type(ours) is not type(theirs):
-            return False
-        ours.__setstate__(theirs.__getstate__())
-    return True
