@@ -32,11 +32,10 @@ def stalls():
         "overlap": lambda path: ws.save_async(state, path, overlap=True),
     }
     stalled, behind, alone = {name: [] for name in saves}, {name: [] for name in saves}, []
-    for _ in range(3):
+    for _ in range(4):
         for name, save in saves.items():
             harness.remove(WORK / name)
             harness.touch_memory(3 * GB)
-            models.train_step(state)  # so that the next has its memory
             alone.append(timed(lambda: models.train_step(state))[0])
             waits.clear()
             call, pending = timed(lambda save=save, name=name: save(WORK / name))
