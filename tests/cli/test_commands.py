@@ -7,17 +7,15 @@ import sys
 import numpy as np
 import pytest
 import torch
-from support import flip, samples
-from typer.testing import CliRunner
+from support import cli, flip, samples
 
 import warmstart as ws
-from warmstart.cli.app import app
 
 
 def run(*args, code=0):
-    result = CliRunner().invoke(app, list(map(str, args)), catch_exceptions=False)
-    assert result.exit_code == code, result.output
-    return json.loads(result.stdout) if "--json" in args else " ".join(result.output.split())
+    status, out, errors = cli(*args)
+    assert status == code, out + errors
+    return json.loads(out) if "--json" in args else " ".join((out + errors).split())
 
 
 def test_inspect_shows_a_tree_with_ties_and_totals(path):

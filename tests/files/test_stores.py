@@ -7,11 +7,9 @@ import uuid
 
 import numpy as np
 import pytest
-from support import assert_same, missing, need, s3
-from typer.testing import CliRunner
+from support import assert_same, cli, missing, need, s3
 
 import warmstart as ws
-from warmstart.cli.app import app
 from warmstart.files import bucket
 from warmstart.files.locate import folder_of
 
@@ -89,7 +87,7 @@ def test_a_run_prunes_sets_aside_and_serves_the_command_line(root):
         ["diff", f"{root}/o.pt", run.path(2)],
         ["inspect", root],
     ):
-        assert CliRunner().invoke(app, command).exit_code == 0
+        assert cli(*command)[0] == 0
 
 
 def test_a_listing_longer_than_a_page(root):

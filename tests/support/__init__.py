@@ -1,7 +1,9 @@
 """Helpers that tests share."""
 
+import contextlib
 import dataclasses
 import importlib
+import io
 import os
 import pathlib
 import struct
@@ -52,6 +54,14 @@ def python(code, *args, check=True, cwd=None, **env):
 def start(code, *args, **env):
     pipe = subprocess.PIPE
     return subprocess.Popen(command(code, *args), stdin=pipe, stdout=pipe, text=True, env=environment(**env))
+
+
+def cli(*args):
+    """Run the command line in this process, and give its status, output and errors."""
+    out, errors = io.StringIO(), io.StringIO()
+    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(errors), pytest.raises(SystemExit) as ended:
+        importlib.import_module("warmstart.cli").main(list(map(str, args)))
+    return ended.value.code, out.getvalue(), errors.getvalue()
 
 
 def flip(path, offset, mask=0x10):

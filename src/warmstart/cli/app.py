@@ -1,143 +1,124 @@
-"""The commands and their options."""
+"""The commands and their options. On argparse, because richer libraries take as long to start as `inspect` to run."""
 
+from __future__ import annotations
+
+import argparse
+import os
 import sys
-from typing import Annotated
-
-import typer
+from collections.abc import Callable, Sequence
 
 import warmstart as ws
-from warmstart.cli import diff as differences
-from warmstart.cli import inspect as inspection
-from warmstart.cli import output, runs
+from warmstart.cli import diff, inspect, output, runs
 
-app = typer.Typer(
-    help="Look into, check, compare and convert checkpoints, without running their code.\n\n"
-    "Exit status: 0 for success, 1 for damaged or different, 2 for usage or unreadable input.",
-    no_args_is_help=True,
-    add_completion=False,
-    rich_markup_mode=None,
-    pretty_exceptions_enable=False,
-)
-
-Source = Annotated[str, typer.Argument(help="A file, a folder, a URL such as s3://bucket/key, or - for stdin.")]
-Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+_SOURCE = "a file, a folder, a URL such as s3://bucket/key, or - for stdin"
 
 
-def _version(asked: bool) -> None:
-    if asked:
-        print(f"warmstart {ws.__version__}")
-        raise typer.Exit
-
-
-@app.callback()
-def _options(
-    version: Annotated[bool, typer.Option("--version", callback=_version, help="Print the version.")] = False,
-) -> None:
-    pass
-
-
-@app.command()
-def inspect(
-    path: Source,
-    stats: Annotated[bool, typer.Option("--stats", help="Read the data: min, max, mean, NaNs and infinities.")] = False,
-    as_json: Json = False,
-) -> None:
+def _inspect(args: argparse.Namespace) -> int:
     """Show a checkpoint's tensors, ties and totals. For a run, show its newest step."""
-    with output.reporting(as_json):
-        if runs.folders(path) and (steps := ws.Run(path).steps()):
-            path = ws.Run(path).path(steps[-1])
-        with ws.open(output.source(path)) as checkpoint:
-            found = inspection.report(checkpoint, stats)
-        output.emit(found) if as_json else inspection.show(path, found)
+    path = args.path
+    if runs.folders(path) and (steps := ws.Run(path).steps()):
+        path = ws.Run(path).path(steps[-1])
+    with ws.open(output.source(path)) as checkpoint:
+        found = inspect.report(checkpoint, args.stats)
+    output.emit(found) if args.json else inspect.show(path, found)
+    return 0
 
 
-@app.command()
-def verify(path: Source, as_json: Json = False) -> None:
+def _verify(args: argparse.Namespace) -> int:
     """Read every byte against its checksum. For a run, check every step."""
-    with output.reporting(as_json):
-        if runs.folders(path):
-            _list_steps(path, False, as_json)
-        with ws.open(output.source(path)) as checkpoint:
-            runs.verify(checkpoint, "verifying")
-        if as_json:
-            output.emit({"ok": True, "format": checkpoint.format, "checksummed": checkpoint.checksummed})
-        elif checkpoint.checksummed:
-            output.say(f"{path}: ok, {len(checkpoint.tensors):,} tensors match their checksums")
-        else:
-            output.say(
-                f"{path}: whole and readable, but this {checkpoint.format} checkpoint has no checksums to check, "
-                "so changed values would go unnoticed"
-            )
+    if runs.folders(args.path):
+        return _ls(args)
+    with ws.open(output.source(args.path)) as checkpoint:
+        runs.verify(checkpoint, "verifying")
+    if args.json:
+        output.emit({"ok": True, "format": checkpoint.format, "checksummed": checkpoint.checksummed})
+    elif checkpoint.checksummed:
+        output.say(f"{args.path}: ok, {len(checkpoint.tensors):,} tensors match their checksums")
+    else:
+        output.say(
+            f"{args.path}: whole and readable, but this {checkpoint.format} checkpoint has no checksums to check, "
+            "so changed values would go unnoticed"
+        )
+    return 0
 
 
-@app.command()
-def diff(
-    first: Source,
-    second: Source,
-    atol: Annotated[float, typer.Option(min=0, help="Absolute tolerance.")] = 0.0,
-    rtol: Annotated[float, typer.Option(min=0, help="Tolerance relative to the second's values.")] = 0.0,
-    as_json: Json = False,
-) -> None:
+def _diff(args: argparse.Namespace) -> int:
     """Compare two checkpoints of any formats: names, shapes, dtypes and values."""
-    with output.reporting(as_json):
-        with ws.open(output.source(first)) as a, ws.open(output.source(second)) as b:
-            found = differences.report(a, b, atol, rtol)
-        output.emit(found) if as_json else differences.show(first, second, found)
-    raise typer.Exit(0 if found["same"] else output.DIFFERENT)
+    if not (args.atol >= 0 and args.rtol >= 0):
+        raise ValueError("--atol and --rtol are numbers from 0 up")
+    with ws.open(output.source(args.first)) as first, ws.open(output.source(args.second)) as second:
+        found = diff.report(first, second, args.atol, args.rtol)
+    output.emit(found) if args.json else diff.show(args.first, args.second, found)
+    return 0 if found["same"] else output.DIFFERENT
 
 
-@app.command()
-def convert(
-    source: Source,
-    target: Annotated[str, typer.Argument(help="Where to write, or - for stdout.")],
-    format: Annotated[
-        str | None, typer.Option(help="warmstart, safetensors, torch or npz. Default: by suffix.")
-    ] = None,
-    at: Annotated[str | None, typer.Option(help="Take only this branch, such as model.")] = None,
-    select: Annotated[list[str] | None, typer.Option(help="Keep the names that match this glob. Repeatable.")] = None,
-    dtype: Annotated[str | None, typer.Option(help="Round floating tensors to this, such as bfloat16.")] = None,
-    compress: Annotated[bool, typer.Option("--compress", help="Compress losslessly.")] = False,
-    shard_bytes: Annotated[int | None, typer.Option(min=1, help="Write a folder of shards of this size.")] = None,
-    as_json: Json = False,
-) -> None:
+def _convert(args: argparse.Namespace) -> int:
     """Stream a checkpoint into another format."""
-    with output.reporting(as_json and target != "-") as warnings:
-        with output.progress("converting") as advance:
-            ws.convert(
-                output.source(source),
-                sys.stdout.buffer if target == "-" else target,
-                format=format,
-                at=at,
-                select=select or None,
-                dtype=dtype,
-                compress=compress,
-                shard_bytes=shard_bytes,
-                progress=advance,
-            )
-        if target != "-":
-            output.emit({"ok": True, "target": target, "warnings": warnings}) if as_json else output.say(
-                f"wrote {target}"
-            )
+    options = {name: getattr(args, name) for name in ("format", "at", "select", "dtype", "compress", "shard_bytes")}
+    target = sys.stdout.buffer if args.target == "-" else args.target
+    with output.progress("converting") as advance:
+        ws.convert(output.source(args.source), target, progress=advance, **options)
+    if args.target != "-":
+        report = {"ok": True, "target": target, "warnings": args.warnings}
+        output.emit(report) if args.json else output.say(f"wrote {target}")
+    return 0
 
 
-@app.command()
-def ls(
-    path: Annotated[str, typer.Argument(help="A run's folder or URL.")],
-    quick: Annotated[bool, typer.Option("--quick", help="Read the indexes alone, and not the data.")] = False,
-    as_json: Json = False,
-) -> None:
+def _ls(args: argparse.Namespace) -> int:
     """List a run's steps with time, size, new bytes, health and metrics."""
-    with output.reporting(as_json):
-        if not runs.folders(path):
-            raise ws.FormatError(f"{path} is not a run: it has no step folders. For one checkpoint, use inspect.")
-        _list_steps(path, quick, as_json)
+    if not runs.folders(args.path):
+        raise ws.FormatError(f"{args.path} is not a run: it has no step folders. For one checkpoint, use inspect.")
+    rows = runs.report(args.path, quick=getattr(args, "quick", False))
+    output.emit({"ok": not runs.exit_code(rows), "steps": rows}) if args.json else runs.show(rows)
+    return runs.exit_code(rows)
 
 
-def _list_steps(path: str, quick: bool, as_json: bool) -> None:
-    rows = runs.report(path, quick=quick)
-    output.emit({"ok": not runs.exit_code(rows), "steps": rows}) if as_json else runs.show(rows)
-    raise typer.Exit(runs.exit_code(rows))
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "warmstart",
+        description="Look into, check, compare and convert checkpoints, without running their code.",
+        epilog="Exit status: 0 for success, 1 for damaged or different, 2 for usage or unreadable input.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=f"warmstart {ws.__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(action: Callable[[argparse.Namespace], int], **operands: str) -> Callable[..., object]:
+        about = action.__doc__
+        sub = commands.add_parser(action.__name__[1:], help=about, description=about, allow_abbrev=False)
+        sub.set_defaults(action=action)
+        for name, meaning in operands.items():
+            sub.add_argument(name, help=meaning)
+        sub.add_argument("--json", action="store_true", help="print JSON")
+        return sub.add_argument
+
+    option = command(_inspect, path=_SOURCE)
+    option("--stats", action="store_true", help="read the data: min, max, mean, NaNs and infinities")
+    command(_verify, path=_SOURCE)
+    option = command(_diff, first=_SOURCE, second=_SOURCE)
+    option("--atol", type=float, default=0.0, help="absolute tolerance")
+    option("--rtol", type=float, default=0.0, help="tolerance relative to the second's values")
+    option = command(_convert, source=_SOURCE, target="where to write, or - for stdout")
+    option("--format", help="warmstart, safetensors, torch or npz; by default the suffix chooses")
+    option("--at", help="take only this branch, such as model")
+    option("--select", action="append", help="keep the names that match this glob; repeatable")
+    option("--dtype", help="round floating tensors to this, such as bfloat16")
+    option("--compress", action="store_true", help="compress losslessly")
+    option("--shard-bytes", type=int, help="write a folder of shards of this size")
+    option = command(_ls, path="a run's folder or URL")
+    option("--quick", action="store_true", help="read the indexes alone, and not the data")
+    return parser
 
 
-def main() -> None:
-    app(prog_name="warmstart")
+def main(argv: Sequence[str] | None = None) -> None:
+    args = _parser().parse_args(argv)
+    try:
+        with output.reporting(args.json) as args.warnings:
+            status = args.action(args)
+            sys.stdout.flush()
+    except BrokenPipeError:  # as under `| head`: end as a program that SIGPIPE killed would
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        status = 141
+    except KeyboardInterrupt:
+        status = 130
+    sys.exit(status)

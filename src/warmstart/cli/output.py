@@ -11,8 +11,6 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import typer
-
 import warmstart as ws
 from warmstart.errors import printable
 
@@ -100,4 +98,4 @@ def reporting(as_json: bool) -> Iterator[list[str]]:
             if as_json:
                 emit({"ok": False, "error": type(error).__name__, "message": str(error)})
             _complain(f"error: {error}")
-            raise typer.Exit(DIFFERENT if isinstance(error, ws.CorruptError) else UNREADABLE) from None
+            raise SystemExit(DIFFERENT if isinstance(error, ws.CorruptError) else UNREADABLE) from None

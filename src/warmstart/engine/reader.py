@@ -90,8 +90,12 @@ class Reader:
                 tasks[-1].append(read)
             else:
                 tasks.append([read])
-        if threads > 1 and len(tasks) > 1 and all(map(_is_warm, (tasks[0][0], tasks[-1][-1]))):
-            threads = min(threads, staging.cores())  # no disk to keep busy, and more would only evict each other
+        if (
+            threads > 1
+            and len(tasks) > 1
+            and all(map(_is_warm, (task[0] for task in tasks[:: max(1, len(tasks) // 8)])))
+        ):
+            threads = min(threads, staging.cores())  # there is no disk to keep busy
         with self._naming_damage():
             staging.run_tasks(work, tasks, threads, between=meter.report)
         for src, dst in mirrored:
