@@ -133,6 +133,17 @@ def test_a_meta_model_gets_real_memory_and_keeps_its_ties(path):
     assert_same(live.state_dict(), saved.state_dict())
 
 
+def test_a_meta_rnn_can_be_restored_and_trained(path):
+    saved, inputs = nn.LSTM(2, 2), torch.ones(1, 2)
+    ws.save(saved, path)
+    with torch.device("meta"):
+        live = nn.LSTM(2, 2)
+    ws.restore(live, path)
+    for model in (saved, live):
+        model(inputs)[0].sum().backward()
+    assert torch.equal(live.weight_ih_l0.grad, saved.weight_ih_l0.grad)
+
+
 def test_autograd_notices_a_restore(path):
     model = nn.Linear(2, 2)
     ws.save(model, path)

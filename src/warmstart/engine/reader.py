@@ -90,11 +90,8 @@ class Reader:
                 tasks[-1].append(read)
             else:
                 tasks.append([read])
-        if (
-            threads > 1
-            and len(tasks) > 1
-            and all(map(_is_warm, (task[0] for task in tasks[:: max(1, len(tasks) // 8)])))
-        ):
+        sample = tasks[:: max(1, len(tasks) // 8)] if min(threads, len(tasks)) > 1 else []
+        if sample and all(_is_warm(task[0]) for task in sample):
             threads = min(threads, staging.cores())  # there is no disk to keep busy
         with self._naming_damage():
             staging.run_tasks(work, tasks, threads, between=meter.report)

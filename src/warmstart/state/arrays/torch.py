@@ -105,10 +105,8 @@ def _give_memory(value: Any, memo: Memo) -> None:
         memo[key] = theirs, _untyped(host_storage(theirs.nbytes()), memo)
     real = torch.empty(0, dtype=value.dtype, device="cpu")
     real.set_(memo[key][1], value.storage_offset(), value.shape, value.stride())
-    real = real.as_subclass(type(value)).detach() if type(value) not in _ORDINARY else real
-    real.__class__ = type(value)
-    real.requires_grad_(value.requires_grad).__dict__.update(value.__dict__)
-    torch.utils.swap_tensors(value, real)
+    # Not torch.utils.swap_tensors, which refuses weakly referenced tensors, as an RNN's weights are.
+    torch._C._swap_tensor_impl(value, real.requires_grad_(value.requires_grad))
 
 
 def note_write(value: Any) -> None:
