@@ -90,6 +90,9 @@ def assert_same(got, want, path="state"):
     torch = sys.modules.get("torch")
     if isinstance(want, np.ndarray) and want.dtype.kind in "OT":
         assert_same(got.tolist(), want.tolist(), path)
+    elif isinstance(want, np.ndarray) and want.dtype.names:  # NumPy's own copies leave the padding undefined
+        assert got.dtype == want.dtype, path
+        assert_same([got[name] for name in want.dtype.names], [want[name] for name in want.dtype.names], path)
     elif isinstance(want, (np.ndarray, np.generic)):
         assert (got.dtype, got.shape, got.tobytes()) == (want.dtype, want.shape, want.tobytes()), path
     elif torch and isinstance(want, torch.Tensor):

@@ -222,7 +222,7 @@ def borrow(owner: Any, address: int | None, nbytes: int, device: Device = CPU) -
 
 
 # All of the host's memory, for callers that have an address and hold its owner themselves.
-ADDRESS_SPACE = borrow(None, 0, sys.maxsize)
+ADDRESS_SPACE = borrow(None, 1, sys.maxsize - 1)  # a buffer cannot start at address 0
 
 
 def host_storage(nbytes: int, *, sparse: bool = False, scratch: bool = False) -> Storage:

@@ -151,7 +151,9 @@ class Allocation:
                 and (make := makers(tensor.shape, tensor.dtype, tensor.traits))
             ):
                 made[tensor], address = make()
-                jobs.append((tensor, Tensor(ADDRESS_SPACE, tensor.dtype, tensor.shape, nbytes, NO_TRAITS, "", address)))
+                jobs.append(
+                    (tensor, Tensor(ADDRESS_SPACE, tensor.dtype, tensor.shape, nbytes, NO_TRAITS, "", address - 1))
+                )
             else:
                 rest.append(tensor)
         return rest
