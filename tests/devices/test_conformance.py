@@ -6,13 +6,11 @@ import threading
 import numpy as np
 import pytest
 import torch
-from support import ROOT, assert_same
+from support import ROOT, assert_same, gpus
 
 import warmstart as ws
 import warmstart.testing
 from warmstart.devices import torch as torch_devices
-
-gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 class OpaqueTorchAllocator(ws.Allocator):
@@ -31,7 +29,7 @@ def third_parties():
 
 @pytest.mark.parametrize("check", ws.testing.CHECKS, ids=lambda check: check.__name__)
 @pytest.mark.parametrize(
-    "device", ["cpu", "shared", "opencl", "paged", "plain_torch", pytest.param("cuda:0", marks=gpu)]
+    "device", ["cpu", "shared", "opencl", "paged", "plain_torch", pytest.param("cuda:0", marks=gpus())]
 )
 def test_every_device_keeps_the_contract(device, check, request):
     if device == "opencl":

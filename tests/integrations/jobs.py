@@ -37,7 +37,9 @@ def lightning_module():
     return Module
 
 
-def lightning_job(folder, *, plugin=True, epochs=8, resume="last", **hyperparameters):
+def lightning_job(
+    folder, *, plugin=True, epochs=8, resume="last", hardware=(("accelerator", "cpu"),), **hyperparameters
+):
     import lightning
     import torch
 
@@ -48,7 +50,7 @@ def lightning_job(folder, *, plugin=True, epochs=8, resume="last", **hyperparame
     keeper = lightning.pytorch.callbacks.ModelCheckpoint(folder, monitor="loss", save_top_k=2, save_last=True)
     plugins = [warmstart.lightning.CheckpointIO()] * plugin
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-    trainer = lightning.Trainer(max_epochs=epochs, accelerator="cpu", callbacks=[keeper], plugins=plugins, **quiet)
+    trainer = lightning.Trainer(max_epochs=epochs, callbacks=[keeper], plugins=plugins, **dict(hardware), **quiet)
     loader = torch.utils.data.DataLoader(torch.arange(64.0).sin().view(16, 4), batch_size=4)
     trainer.fit(module, loader, ckpt_path=resume, weights_only=False)
     return module.state_dict()
@@ -77,7 +79,7 @@ def transformers_job(folder, *, ours=True, steps=12, **options):
         "report_to": [],
     }
     args = transformers.TrainingArguments(
-        str(folder), max_steps=steps, save_steps=2, save_total_limit=2, **settings, **options
+        str(folder), max_steps=steps, save_steps=2, save_total_limit=2, **settings | options
     )
     trainer = (warmstart.transformers if ours else transformers).Trainer(
         model, args, train_dataset=data, eval_dataset=data, callbacks=[Killer()]

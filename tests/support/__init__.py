@@ -32,6 +32,11 @@ def need(module):
         missing(module)
 
 
+def gpus(count=1):
+    """Mark a test that needs GPUs. It skips without them, in CI too."""
+    return pytest.mark.skipif(need("torch").cuda.device_count() < count, reason=f"needs {count} GPU(s)")
+
+
 def command(code, *args):
     return [sys.executable, "-c", textwrap.dedent(code), *map(str, args)]
 
@@ -39,7 +44,7 @@ def command(code, *args):
 def environment(**extra):
     return {
         **os.environ,
-        "PYTHONPATH": str(ROOT / "tests"),
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")])),
         **{key: str(value) for key, value in extra.items()},
     }
 

@@ -46,11 +46,11 @@ class Net(nn.Module):
 
 
 class Job:
-    def __init__(self, kind="AdamW", *, seed=0, reverse=False, workers=0, own_generator=False):
+    def __init__(self, kind="AdamW", *, seed=0, reverse=False, workers=0, own_generator=False, device="cpu"):
         for seed_with in (torch.manual_seed, np.random.seed, random.seed):
             seed_with(seed)
         name, options = OPTIMIZERS[kind]
-        self.model = Net(reverse, sparse=name == "SparseAdam")
+        self.model = Net(reverse, sparse=name == "SparseAdam").to(device)
         parameters = list(self.model.parameters())
         groups = [
             {"params": [p for p in parameters if p.ndim == 2]},
@@ -75,6 +75,7 @@ class Job:
     def step(self):
         while (tokens := next(self._batches, None)) is None:
             self._batches = iter(self.loader)
+        tokens = tokens.to(self.model.embed.weight.device)
         scale = 1 + random.random() / 10 + np.random.rand() / 10
 
         def closure():
