@@ -198,12 +198,7 @@ def make_seeds(folder):
     optimizer = torch.optim.Adam(model.parameters())
     model(torch.rand(3, 2)).sum().backward()
     optimizer.step()
-    states = {
-        "values": values,
-        "arrays": arrays,
-        "tensors": tensors,
-        "job": {"model": model, "optim": optimizer},
-    }
+    states = {"values": values, "arrays": arrays, "tensors": tensors, "job": {"model": model, "optim": optimizer}}
     for name, state in states.items():
         ws.save(state, seed("safetensors", name))
         ws.save(state, seed("index", name), shard_bytes=200)

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from warmstart.api.loading import load, read_tree
-from warmstart.engine.folder import FolderWrite
+from warmstart.engine.folder import FolderWrite, Written
 from warmstart.engine.gather import Gatherer
 from warmstart.engine.meter import Meter
 from warmstart.engine.reader import Reader
@@ -20,7 +20,7 @@ from warmstart.files import locate
 from warmstart.formats.native import codec
 from warmstart.formats.native.file import SMALLEST_BLOCK_BYTES
 from warmstart.formats.native.folder import piece_name
-from warmstart.formats.native.folder_index import FolderManifest, Piece, Shard
+from warmstart.formats.native.folder_index import FolderManifest, Piece
 from warmstart.formats.opening import Opened
 from warmstart.formats.torch.dcp import nest
 from warmstart.model import dtype as dtypes
@@ -43,8 +43,6 @@ from warmstart.state.arrays.torch import TO_TORCH  # noqa: E402
 
 __all__ = ["StorageReader", "StorageWriter"]
 
-_SHARD_BYTES = 4 << 30
-
 
 def _finished(result: Any) -> Any:
     future = torch.futures.Future()
@@ -53,14 +51,12 @@ def _finished(result: Any) -> Any:
 
 
 @dataclasses.dataclass
-class _Written:
+class _Report:
     """What one rank tells the coordinator."""
 
-    values: dict[str, bytes] = dataclasses.field(default_factory=dict)  # encoded branches of the tree
-    pieces: list[tuple[str, Any, Piece]] = dataclasses.field(default_factory=list)
-    shards: dict[str, Shard] = dataclasses.field(default_factory=dict)
-    weight_map: dict[str, str] = dataclasses.field(default_factory=dict)
-    nbytes: int = 0
+    values: dict[str, bytes]  # encoded branches of the tree
+    pieces: list[tuple[str, Any, Piece]]
+    written: Written
 
 
 class _Located:
@@ -98,7 +94,7 @@ class StorageWriter(_Located, checkpoint.StorageWriter):  # type: ignore[misc]
 
     def write_data(self, plan: Any, planner: Any) -> Any:
         rank, suffix = plan.storage_data
-        written, entries, shared = _Written(), dict[str, Tensor](), set[str]()
+        values, pieces, entries, shared = {}, [], dict[str, Tensor](), set[str]()
         for item in plan.items:
             name, about = item.index.fqn, item.tensor_data
             if about is not None and about.chunk.sizes != about.size:
@@ -106,26 +102,21 @@ class StorageWriter(_Located, checkpoint.StorageWriter):  # type: ignore[misc]
                 slot = next(at for at in range(len(entries) + 1) if piece_name(name, at) not in entries)
                 entries[piece_name(name, slot)] = tensor
                 piece = Piece(rank, tuple(about.chunk.offsets), tuple(about.chunk.sizes), slot)
-                written.pieces.append((name, dtypes.to_json(tensor.dtype), piece))
+                pieces.append((name, dtypes.to_json(tensor.dtype), piece))
                 continue
             captured = capture({name: planner.resolve_data(item).detach() if about else _value_of(item, planner)})
             content = Content.of(captured.tree, captured.tensors)
-            written.values[name] = bytes(codec.encode(captured.tree[name], content.layout.notes, NO_TRAITS))
+            values[name] = bytes(codec.encode(captured.tree[name], content.layout.notes, NO_TRAITS))
             entries.update(content.layout.entries)
             shared.update(content.layout.entries)
-        block_bytes = SMALLEST_BLOCK_BYTES if written.pieces else 0
+        block_bytes = SMALLEST_BLOCK_BYTES if pieces else 0
         writer = ShardWriter(locate.folder_of(self.path), Gatherer(), Meter(), self._compress, None, block_bytes)
-        named = writer.name_for_rank(writer.group(entries, _SHARD_BYTES, ()), rank, suffix)
-        written.shards = writer.write(named, rank)
-        written.weight_map = {
-            entry: file for file, group in named.items() for entry in group.entries if entry in shared
-        }
-        written.nbytes = sum(tensor.nbytes for tensor in entries.values())
+        written = writer.write(writer.group(entries, None, ()), shared, suffix, rank)
         first = plan.items[0].index if plan.items else checkpoint.metadata.MetadataIndex("")
-        return _finished([WriteResult(first, written.nbytes, written)])
+        return _finished([WriteResult(first, written.nbytes, _Report(values, pieces, written))])
 
     def finish(self, metadata: Any, results: list[list[Any]]) -> None:
-        ranks: list[_Written] = [result.storage_data for each in results for result in each]
+        ranks: list[_Report] = [result.storage_data for each in results for result in each]
         nodes = {name: msgspec.Raw(text) for each in ranks for name, text in each.values.items()}
         pieces: dict[str, tuple[Any, list[Piece]]] = {}
         for name, dtype, piece in (entry for each in ranks for entry in each.pieces):
@@ -141,14 +132,8 @@ class StorageWriter(_Located, checkpoint.StorageWriter):  # type: ignore[misc]
             note = {"dtype": dtype, "shape": shape, "tiling": tiling, "traits": Traits("torch")}
             nodes[name] = msgspec.Raw(msgspec.json.encode(("tensor", name, note)))
         tree = nest({name: nodes[name] for name in metadata.state_dict_metadata}, metadata.planner_data)
-        manifest = FolderManifest(
-            tree=codec.encode(tree, {}, NO_TRAITS),
-            shards={file: shard for each in ranks for file, shard in each.shards.items()},
-            ranks=len(ranks),
-            tilings=[list(parts) for parts in tilings],
-        )
-        weight_map = {entry: file for each in ranks for entry, file in each.weight_map.items()}
-        self._write.commit(manifest, weight_map, sum(each.nbytes for each in ranks))
+        manifest = FolderManifest(codec.encode(tree, {}, NO_TRAITS), tilings=[list(parts) for parts in tilings])
+        self._write.commit(manifest, [each.written for each in ranks])
 
 
 def _value_of(item: Any, planner: Any) -> Any:
@@ -205,10 +190,7 @@ class StorageReader(_Located, checkpoint.StorageReader):  # type: ignore[misc]
                     data.seek(0)
                     planner.load_bytes(item, data)
                     continue
-                src, target = (
-                    part_of(node, item.storage_offsets, item.lengths),
-                    planner.resolve_tensor(item).detach(),
-                )
+                src, target = (part_of(node, item.storage_offsets, item.lengths), planner.resolve_tensor(item).detach())
                 if tuple(target.shape) != src.shape:
                     raise MismatchError(
                         f"{index.name}: {printable(node.name)} has {src.shape}, not {tuple(target.shape)}."

@@ -19,12 +19,7 @@ from warmstart.state.capture import capture
 
 __all__ = ["CheckpointIO"]
 
-_HYPERPARAMETERS = (
-    "hyper_parameters",
-    "hparams_type",
-    "datamodule_hyper_parameters",
-    "datamodule_hparams_type",
-)
+_HYPERPARAMETERS = ("hyper_parameters", "hparams_type", "datamodule_hyper_parameters", "datamodule_hparams_type")
 
 
 def _bases() -> list[Any]:

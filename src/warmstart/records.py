@@ -54,7 +54,7 @@ def read_storage(stream: Any, dtype: object = "uint8", *, device: Device | str =
         storage = Storage(nbytes, device)  # host pages cost nothing until the stream fills them
     except (MemoryError, OverflowError, ValueError):
         raise LimitError(f"{name_of(stream)}: a storage record declares {nbytes} bytes, which do not fit.") from None
-    with staging.borrowed(registry.staging_allocator(storage.device)) as buffer:
+    with staging.borrowed(registry.staging_for([storage])) as buffer:
         for start in range(0, nbytes, staging.BLOCK_BYTES):
             count = min(staging.BLOCK_BYTES, nbytes - start)
             direct = storage.address is not None

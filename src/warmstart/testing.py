@@ -194,18 +194,12 @@ def a_state_is_saved_loaded_and_restored(device: str) -> None:
     ws.save(state_on(_holding(data, device)), file)
     turned = np.frombuffer(data, np.int16, 15, 14).reshape(5, 3).T
     on_host = ws.load(io.BytesIO(file.getvalue()), framework="numpy")
-    _expect(
-        on_host["whole"].tobytes() == data and np.array_equal(on_host["turned"], turned),
-        "it opens on the host",
-    )
+    _expect(on_host["whole"].tobytes() == data and np.array_equal(on_host["turned"], turned), "it opens on the host")
     blank = ws.Storage(_LARGE, device)
     ws.restore(state_on(blank), io.BytesIO(file.getvalue()))
     _expect(_bytes_of(blank) == data, "it is restored in place")
     loaded = ws.load(io.BytesIO(file.getvalue()), device=device)
-    _expect(
-        _bytes_of(loaded["whole"]) == data and _bytes_of(loaded["turned"]) == turned.tobytes(),
-        "it loads there",
-    )
+    _expect(_bytes_of(loaded["whole"]) == data and _bytes_of(loaded["turned"]) == turned.tobytes(), "it loads there")
 
 
 @_check

@@ -1,4 +1,5 @@
 import io
+import itertools
 import json
 import os
 import pathlib
@@ -9,9 +10,12 @@ import safetensors.numpy
 import torch
 import xxhash
 from golden import make
+from hypothesis import given
+from hypothesis import strategies as st
 from support import assert_same, flip, samples
 
 import warmstart as ws
+from warmstart.model.checksums import BlockHasher
 
 GOLDEN = pathlib.Path(make.__file__).parent / "v1"
 SMALL = {"w": np.arange(6, dtype=np.float32), "n": np.arange(3, dtype=np.uint8), "step": 3}
@@ -51,6 +55,25 @@ def test_the_same_state_gives_the_same_bytes(path, both_paths):
     for compress in (False, True):
         ws.save(state, path, compress=compress)
         assert path.read_bytes() == saved(state, compress=compress)
+
+
+def test_weights_start_on_cache_lines_and_writes_on_round_offsets(path, monkeypatch):
+    state = {name: [np.float32(1)[...], np.arange(1_100_000, dtype=np.float32), np.ones(3, bool)] for name in "abc"}
+    offsets, write = [], os.pwrite
+    monkeypatch.setattr(os, "pwrite", lambda *args: (offsets.append(args[2]), write(*args))[1])
+    ws.save(state, path)
+    assert {4 << 20, 8 << 20, 12 << 20} <= set(offsets)
+    assert [part[1].ctypes.data % 64 for part in ws.load(path, mmap=True).values()] == [0, 0, 0]
+
+
+@given(st.binary(max_size=100), st.integers(1, 8), st.integers(0, 20), st.randoms())
+def test_blocks_hash_alike_however_the_runs_are_cut_and_ordered(data, block_bytes, first_cut, rng):
+    cuts = sorted({0, *range(first_cut, len(data), 3 * block_bytes), len(data)})
+    hasher = BlockHasher(len(data), block_bytes)
+    for start, stop in rng.sample(list(itertools.pairwise(cuts)), len(cuts) - 1):
+        hasher.add(start, memoryview(data)[start:stop])
+    blocks = [data[at : at + block_bytes] for at in range(0, len(data), block_bytes)]
+    assert hasher.digests == list(map(xxhash.xxh3_64_intdigest, blocks))
 
 
 def test_a_second_reader_can_be_written_from_the_format_page():

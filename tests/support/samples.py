@@ -43,13 +43,7 @@ def plain_values():
         ],
         "numbers": [decimal.Decimal("1.10"), fractions.Fraction(2, 3), uuid.UUID(int=7)],
         "namespace": argparse.Namespace(lr=0.1, out=pathlib.Path("out"), seed=np.int64(3)),
-        "scalars": [
-            np.float32(1.5),
-            np.float64("nan"),
-            np.bool_(True),
-            np.str_("x"),
-            np.datetime64("2020-01-01"),
-        ],
+        "scalars": [np.float32(1.5), np.float64("nan"), np.bool_(True), np.str_("x"), np.datetime64("2020-01-01")],
         "dtype": np.dtype("float16"),
     }
 
@@ -90,13 +84,7 @@ def torch_tensors():
     }
 
 
-def rezip(
-    data,
-    change=lambda name, body: body,
-    compression=zipfile.ZIP_STORED,
-    rename=lambda name: name,
-    zip64=False,
-):
+def rezip(data, change=lambda name, body: body, compression=zipfile.ZIP_STORED, rename=lambda name: name, zip64=False):
     out = io.BytesIO()
     with zipfile.ZipFile(io.BytesIO(data)) as old, zipfile.ZipFile(out, "w", compression) as new:
         for name in old.namelist():

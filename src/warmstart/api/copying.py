@@ -85,10 +85,7 @@ def _pair_up(src: Captured, dst: Captured, label: str) -> list[tuple[Tensor, Ten
     for name, a in src.tensors.items():
         if (b := dst.tensors.get(name)) is None:
             continue
-        if "storage" in (
-            a.traits.framework,
-            b.traits.framework,
-        ):  # untyped, so it takes the other side's type
+        if "storage" in (a.traits.framework, b.traits.framework):  # untyped, so it takes the other side's type
             if a.nbytes != b.nbytes:
                 problems.append(f"{name} has {a.nbytes} bytes in the source and {b.nbytes} in the destination")
             untyped, typed = (a, b) if a.traits.framework == "storage" else (b, a)

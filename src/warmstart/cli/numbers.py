@@ -90,8 +90,4 @@ def difference(first: ws.Checkpoint, second: ws.Checkpoint, name: str, atol: flo
             most_relative = max(
                 most_relative, float(np.nan_to_num(gap / scale, nan=np.inf, posinf=np.inf).max(initial=0))
             )
-    return {
-        "different": count,
-        "max_abs": most if numeric else None,
-        "max_rel": most_relative if numeric else None,
-    }
+    return {"different": count, "max_abs": most if numeric else None, "max_rel": most_relative if numeric else None}

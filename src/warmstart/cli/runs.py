@@ -24,11 +24,7 @@ def report(path: str, *, quick: bool) -> list[dict[str, Any]]:
     run, rows = ws.Run(path), []
     for name, status in run.folders().items():
         step = int(name.partition(".")[0].removeprefix("step-"))
-        row: dict[str, Any] = {
-            "name": name,
-            "step": step,
-            "health": "damaged" if status == "no index" else status,
-        }
+        row: dict[str, Any] = {"name": name, "step": step, "health": "damaged" if status == "no index" else status}
         if status == "no index":
             row["message"] = "it has shards but no index"
         elif status == "committed":
@@ -43,10 +39,7 @@ def report(path: str, *, quick: bool) -> list[dict[str, Any]]:
             except (ws.Error, OSError) as error:
                 if step not in run.steps():  # pruned while we looked
                     continue
-                row.update(
-                    health="damaged" if isinstance(error, ws.CorruptError) else "unreadable",
-                    message=str(error),
-                )
+                row.update(health="damaged" if isinstance(error, ws.CorruptError) else "unreadable", message=str(error))
         rows.append(row)
     return rows
 

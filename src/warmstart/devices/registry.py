@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,7 +35,7 @@ def _copy_on_host(src: Storage, src_offset: int, dst: Storage, dst_offset: int, 
 _lock = threading.RLock()
 _kinds: dict[str, _Kind] = {"cpu": _Kind(HostAllocator)}
 _routes: dict[tuple[str, str], CopyFunction] = {("cpu", "cpu"): _copy_on_host}
-_BUILT_IN = {"shared": "shared", "opencl": "opencl", "cuda": "torch", "mps": "torch", "xpu": "torch"}
+_BUILT_IN = {"shared": "shared", "opencl": "opencl", "cuda": "cuda", "mps": "torch", "xpu": "torch"}
 
 
 def register_device(
@@ -90,7 +90,8 @@ def _install(kind: str) -> None:
 
 
 def is_known(kind: str) -> bool:
-    return kind in _kinds or kind in _BUILT_IN
+    with _lock:  # a built-in kind is in neither table while it is being installed
+        return kind in _kinds or kind in _BUILT_IN
 
 
 def routes() -> dict[tuple[str, str], CopyFunction]:
@@ -122,8 +123,10 @@ def allocator(device: Device) -> Allocator:
     return _kind(device.kind).allocator(device)
 
 
-def staging_allocator(device: Device) -> Allocator | None:
-    return _kind(device.kind).staging
+def staging_for(bases: Iterable[object]) -> Allocator | None:
+    """Give the host memory that suits the first of these that is a storage out of the host's reach."""
+    remote = (base for base in bases if type(base) is Storage and base.address is None)
+    return next((_kind(storage.device.kind).staging for storage in remote), None)
 
 
 def fence(storage: Storage) -> None:
@@ -170,7 +173,7 @@ def transfer(src: Storage, src_offset: int, dst: Storage, dst_offset: int, nbyte
 
 def relay(src: Storage, src_offset: int, dst: Storage, dst_offset: int, nbytes: int) -> None:
     """Copy through the host with two buffers, so that one block goes up while the next comes down."""
-    pinned = staging_allocator(src.device) or staging_allocator(dst.device)
+    pinned = staging_for([src]) or staging_for([dst])
 
     def move(start: int) -> None:
         count = min(staging.BLOCK_BYTES, nbytes - start)

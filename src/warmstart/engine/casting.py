@@ -82,18 +82,10 @@ def _cast_views(views: list[Tensor], dtype: DType, *, whole: bool) -> dict[Tenso
     made = {}
     for view in views:
         tensor = Tensor(
-            base,
-            dtype,
-            view.shape,
-            math.prod(view.shape) * new,
-            replace(view.traits, big_endian=False),
-            view.name,
+            base, dtype, view.shape, math.prod(view.shape) * new, replace(view.traits, big_endian=False), view.name
         )
         if not whole:
-            tensor.offset, tensor.strides = (
-                (view.offset - start) // old * new,
-                view.strides and scaled(view.strides),
-            )
+            tensor.offset, tensor.strides = ((view.offset - start) // old * new, view.strides and scaled(view.strides))
         if (place := view.placement) and not any(step % old for step in (place.offset, *place.strides)):
             group = None if place.group is None else f"{place.group} as {view.dtype}"
             tensor.placement = Placement(scaled(place.strides), place.offset // old * new, group)

@@ -22,20 +22,12 @@ from warmstart.files import locate
 from warmstart.formats.native import codec
 from warmstart.formats.native.file import SMALLEST_BLOCK_BYTES, Manifest
 from warmstart.formats.native.folder import OWN, piece_name
-from warmstart.formats.native.folder_index import Shard
 from warmstart.model import dtype as dtypes
 from warmstart.model.index import Mosaic
 from warmstart.model.tensor import NO_TRAITS
 from warmstart.model.tree import tensors_in
 
-_SHARD_BYTES = 4 << 30
-
-
-class _Written(msgspec.Struct, array_like=True):
-    shards: dict[str, Shard]
-    weight_map: dict[str, str]
-    nbytes: int
-    tree: bytes | None
+_Outcome = tuple[folder.Written, bytes | None]  # with the rank's tree, if the index needs it
 
 
 def store_together(team: Team, make_content: Callable[[], Content], request: Request) -> None:
@@ -85,7 +77,7 @@ class _Save:
         self._plan = plan_team(msgspec.convert(reports, list[Report]), self._write.suffix)
         return self._plan.assignments
 
-    def write(self, assignment: Assignment) -> _Written:
+    def write(self, assignment: Assignment) -> _Outcome:
         content, request = self._content, self._request
         entries, notes = content.layout.entries, content.layout.notes
         for tensor in tensors_in(content.tree):
@@ -109,35 +101,24 @@ class _Save:
         writer = ShardWriter(self._place, Gatherer(), self.meter, request.compress, request.linking, block_bytes)
         frozen = {*content.frozen, *map(piece_name, content.frozen)}
         groups = [Group(own, Manifest(tree, content.traits))] * assignment.own_tree
-        groups += writer.group(mine, request.shard_bytes or _SHARD_BYTES, frozen)
-        named = writer.name_for_rank(groups, self._rank, assignment.suffix)
-        shards = writer.write(named, self._rank)
-        weight_map = {entry: name for name, group in named.items() for entry in group.entries if entry in shared}
+        groups += writer.group(mine, request.shard_bytes, frozen)
         wanted = not self._rank or assignment.adds_names
-        return _Written(shards, weight_map, self.meter.total_bytes, bytes(tree) if wanted else None)
+        return writer.write(groups, shared, assignment.suffix, self._rank), bytes(tree) if wanted else None
 
     def commit(self, reports: list[Any]) -> list[None]:
-        written = msgspec.convert(reports, list[_Written])
-        trees = [each.tree for each in written if each.tree is not None]
+        outcomes = msgspec.convert(reports, list[_Outcome])
+        trees = [tree for _, tree in outcomes if tree is not None]
         tree = trees[0]
         if len(trees) > 1:
             union = msgspec.json.decode(tree)
             for other in trees[1:]:
                 _merge(union, msgspec.json.decode(other))
             tree = msgspec.json.encode(union)
-        manifest = replace(
-            self._request.about,
-            tree=msgspec.Raw(tree),
-            traits=self._content.traits,
-            metadata=self._request.metadata,
-            shards={name: shard for each in written for name, shard in each.shards.items()},
-            ranks=len(written),
-            own_trees=[rank for rank, assignment in enumerate(self._plan.assignments) if assignment.own_tree],
-            tilings=self._plan.tilings,
-        )
-        weight_map = {entry: name for each in written for entry, name in each.weight_map.items()}
-        self._write.commit(manifest, weight_map, sum(each.nbytes for each in written))
-        return [None] * len(written)
+        manifest = self._request.manifest(msgspec.Raw(tree), self._content.traits)
+        manifest.own_trees = [rank for rank, assignment in enumerate(self._plan.assignments) if assignment.own_tree]
+        manifest.tilings = self._plan.tilings
+        self._write.commit(manifest, [written for written, _ in outcomes])
+        return [None] * len(outcomes)
 
 
 def _merge(into: Any, other: Any) -> None:

@@ -3,15 +3,25 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+import msgspec
 
 from warmstart.errors import CorruptError, Error
 from warmstart.files.place import Place
 from warmstart.formats.native import folder_index
-from warmstart.formats.native.folder_index import INDEX_NAME, SHARD_NAME, FolderManifest
+from warmstart.formats.native.folder_index import INDEX_NAME, SHARD_NAME, FolderManifest, Shard
 from warmstart.model.tensor import Tensor
 
 _SINGLE_FILE = "model.safetensors"  # transformers prefers it to an index, so it must not outlive one
+
+
+class Written(msgspec.Struct, array_like=True):
+    """What one rank has put in the folder."""
+
+    shards: dict[str, Shard]
+    weight_map: dict[str, str]
+    nbytes: int
 
 
 def pack(entries: Mapping[str, Tensor], shard_bytes: int) -> list[dict[str, Tensor]]:
@@ -55,7 +65,11 @@ class FolderWrite:
             with contextlib.suppress(OSError):  # litter does no harm, and the next save tries again
                 self._folder.child(name).remove()
 
-    def commit(self, manifest: FolderManifest, weight_map: dict[str, str], total_bytes: int) -> None:
+    def commit(self, about: FolderManifest, ranks: Sequence[Written]) -> None:
+        shards = {name: shard for rank in ranks for name, shard in rank.shards.items()}
+        weight_map = {entry: name for rank in ranks for entry, name in rank.weight_map.items()}
+        manifest = msgspec.structs.replace(about, shards=shards, ranks=len(ranks))
+        total_bytes = sum(rank.nbytes for rank in ranks)
         present = self._folder.entries()
         for name, shard in manifest.shards.items():
             if name not in present:

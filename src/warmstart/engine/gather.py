@@ -10,7 +10,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from warmstart.devices import registry, staging
-from warmstart.engine.read_plan import Job, pieces_of
+from warmstart.engine.read_plan import pieces_of
 from warmstart.engine.reader import Reader
 from warmstart.model.dtype import to_numpy
 from warmstart.model.elements import copy_elements
@@ -18,7 +18,7 @@ from warmstart.model.index import Converted, Mosaic, part_of
 from warmstart.model.limits import KIB, MIB
 from warmstart.model.memory import copy_bytes
 from warmstart.model.storage import Storage, host_memory, host_storage
-from warmstart.model.tensor import Tensor, box, boxes_of_range, covering, dense, is_contiguous, span
+from warmstart.model.tensor import Job, Tensor, box, boxes_of_range, covering, dense, is_contiguous, span
 
 Part = tuple[Tensor, int, int, int]  # a tensor, a range of its values in bytes, and where that goes
 _SMALL_BYTES = 512 * KIB

@@ -14,9 +14,7 @@ from warmstart.model.index import DataFile, Extent, Mosaic, extent_of
 from warmstart.model.limits import KIB, MIB
 from warmstart.model.memory import without_collections
 from warmstart.model.storage import Storage
-from warmstart.model.tensor import Tensor, box, is_contiguous, restrided, span, strides_of
-
-Job = tuple[Tensor, Tensor | None]  # values in a file, and where they go; nowhere means only to check them
+from warmstart.model.tensor import Job, Tensor, box, is_contiguous, restrided, span, strides_of
 
 # (offset in the file, length, destination, offset there, extent, views). Without views the bytes are
 # copied as they are. With them, the first is a view of the bytes read, and the second is filled from it.
@@ -107,10 +105,7 @@ def _in_file_order(src: Tensor, dst: Tensor) -> tuple[Tensor, Tensor]:
     for size, src_step, dst_step in zip(src.shape, strides_of(src), strides_of(dst)):
         if size > 1 and (src_step or dst_step):
             if src_step < 0:
-                src_offset, dst_offset = (
-                    src_offset + (size - 1) * src_step,
-                    dst_offset + (size - 1) * dst_step,
-                )
+                src_offset, dst_offset = (src_offset + (size - 1) * src_step, dst_offset + (size - 1) * dst_step)
                 src_step, dst_step = -src_step, -dst_step
             axes.append((src_step, dst_step, size))
     axes.sort(reverse=True)

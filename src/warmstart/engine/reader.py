@@ -12,15 +12,16 @@ from warmstart.devices import registry, staging
 from warmstart.engine.crc import CrcLedger, crc32
 from warmstart.engine.meter import Meter
 from warmstart.engine.mirror import on_host
-from warmstart.engine.read_plan import Job, Read, is_flat, pieces_of, plan_reads
+from warmstart.engine.read_plan import Read, is_flat, pieces_of, plan_reads
 from warmstart.errors import CorruptError, listing
+from warmstart.model.checksums import block_digest
 from warmstart.model.dtype import UINT8
 from warmstart.model.elements import copy_elements
 from warmstart.model.index import DamagedRange, Deferred, Extent, Index, Mosaic
 from warmstart.model.limits import KIB
 from warmstart.model.memory import ALL_MEMORY, SMALL_COPY_BYTES, memory_at
 from warmstart.model.storage import Storage, host_memory
-from warmstart.model.tensor import Tensor, dense, span
+from warmstart.model.tensor import Job, Tensor, dense, span
 
 _CACHE_BYTES = 512 * KIB  # what is still in the processor's cache when it is hashed
 _MOST_SCATTERED = 64
@@ -71,7 +72,7 @@ class Reader:
                 direct += parts
             elif all(to is None or is_flat(part, to) for part, to in parts):
                 direct += parts
-                pinned = registry.staging_allocator(dst.base.device)
+                pinned = pinned or registry.staging_for([dst.base])
             elif dst.nbytes:
                 mirrored.append((src, dst))
         if deferred := {src.base for src, _ in direct if type(src.base) is Deferred and not src.base.found}:
@@ -105,7 +106,7 @@ class Reader:
         if self._verify and (sums := read.file.sums):
             for low in range(start, read.stop_bytes, sums.block_bytes):
                 high = min(low + sums.block_bytes, read.stop_bytes)
-                digest = xxhash.xxh3_64_intdigest(memory[low + shift : high + shift])
+                digest = block_digest(memory[low + shift : high + shift])
                 if digest != sums.digests[(low - sums.start_bytes) // sums.block_bytes]:
                     raise DamagedRange(source, low, high)
         assert buffer.address is not None
@@ -134,10 +135,7 @@ class Reader:
         for offset, nbytes, storage, at, extent, _ in read.moves:
             if storage is None or storage.address is None or offset < reach:
                 return False
-            segments += [
-                (spare[reach - start : offset - start], None),
-                (host_memory(storage, at, nbytes), extent),
-            ]
+            segments += [(spare[reach - start : offset - start], None), (host_memory(storage, at, nbytes), extent)]
             reach = offset + nbytes
         segments.append((spare[reach - start : read.stop_bytes - start], None))
         if not _is_warm(read):

@@ -59,6 +59,9 @@ class Request:
                 raise ValueError(f"shard_bytes is a positive number of bytes, not {self.shard_bytes!r}")
         locate.place_of(self.target)
 
+    def manifest(self, tree: msgspec.Raw, traits: Traits) -> FolderManifest:
+        return msgspec.structs.replace(self.about, tree=tree, traits=traits, metadata=self.metadata)
+
 
 def check_whole(content: Content) -> None:
     """Refuse to pass one process's part of a sharded tensor off as all of it."""
@@ -87,14 +90,5 @@ def store(content: Content, request: Request, gatherer: Gatherer | None = None) 
         with folder.writing(place) as write:
             writer = shards.ShardWriter(place, gatherer, meter, request.compress, request.linking)
             groups = writer.group(entries, request.shard_bytes, content.frozen)
-            names = [f"model-{at + 1:05}-of-{len(groups):05}{write.suffix}.safetensors" for at in range(len(groups))]
-            written = writer.write(dict(zip(names, groups)))
-            manifest = msgspec.structs.replace(
-                request.about, tree=tree, traits=content.traits, metadata=request.metadata, shards=written
-            )
-            write.commit(
-                manifest,
-                {entry: name for name, group in zip(names, groups) for entry in group.entries},
-                total_bytes,
-            )
+            write.commit(request.manifest(tree, content.traits), [writer.write(groups, entries, write.suffix)])
     meter.finish()

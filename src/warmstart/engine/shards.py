@@ -7,19 +7,21 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 from warmstart.engine.digests import digest_each
-from warmstart.engine.folder import pack
+from warmstart.engine.folder import Written, pack
 from warmstart.engine.gather import Gatherer
 from warmstart.engine.meter import Meter
 from warmstart.engine.reader import Reader
 from warmstart.engine.writer import write_file
 from warmstart.errors import Error, warn
 from warmstart.files.place import Place
-from warmstart.formats.native import compressed, folder_index
 from warmstart.formats.native import file as native
+from warmstart.formats.native import folder_index
 from warmstart.formats.native.folder import open_shard
 from warmstart.formats.native.folder_index import INDEX_NAME, Shard
 from warmstart.model.index import Index
 from warmstart.model.tensor import Tensor
+
+_SHARD_BYTES = 4 << 30  # unless the caller says; S3 copies no object of more than 5 GB
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,8 +46,9 @@ class ShardWriter:
     linking: Linking | None
     block_bytes: int = 0
 
-    def group(self, entries: Mapping[str, Tensor], shard_bytes: int, frozen: Collection[str]) -> list[Group]:
+    def group(self, entries: Mapping[str, Tensor], shard_bytes: int | None, frozen: Collection[str]) -> list[Group]:
         """Keep the earlier shards that are unchanged, then put what is still apart from what moves."""
+        shard_bytes = shard_bytes or _SHARD_BYTES
         if self.linking is None:
             return [Group(part) for part in pack(entries, shard_bytes)]
         digests, rest = digest_each(entries, self.gatherer), dict(entries)
@@ -70,35 +73,31 @@ class ShardWriter:
                     if shard.rank == linking.rank:
                         place = linking.previous.child(name)
                         with contextlib.suppress(Error, OSError), contextlib.closing(place.open()) as source:
-                            same_form = (source.read(0, 8) == compressed.MAGIC) == self.compress
+                            digests = open_shard(source, shard.checksum).manifest.digests
                             found.append(
-                                (
-                                    place,
-                                    shard.checksum,
-                                    open_shard(source, shard.checksum).manifest.digests,
-                                    same_form,
-                                )
+                                (place, shard.checksum, digests, native.is_compressed(source) == self.compress)
                             )
         return found
 
-    @staticmethod
-    def name_for_rank(groups: list[Group], rank: int, suffix: str) -> dict[str, Group]:
-        return {f"rank-{rank:05}-{at + 1:05}{suffix}.safetensors": group for at, group in enumerate(groups)}
-
-    def write(self, groups: Mapping[str, Group], rank: int = 0) -> dict[str, Shard]:
-        """Return once every shard is durable under its name."""
-        written = {}
-        for name, group in groups.items():
-            place = self.folder.child(name)
-            if group.twin is not None and _is_sound(*group.twin) and group.twin[0].link_to(place):
-                written[name] = Shard(group.twin[1], rank, linked=True)
-                self.meter.advance(sum(tensor.nbytes for tensor in group.entries.values()))
+    def write(self, groups: list[Group], listed: Collection[str], suffix: str, rank: int | None = None) -> Written:
+        """Return once every shard is durable. `listed` entries go in the weight map, and a lone writer has no rank."""
+        written, linked = Written({}, {}, 0), False
+        for number, group in enumerate(groups, 1):
+            stem = f"model-{number:05}-of-{len(groups):05}" if rank is None else f"rank-{rank:05}-{number:05}"
+            name, nbytes = f"{stem}{suffix}.safetensors", sum(tensor.nbytes for tensor in group.entries.values())
+            place, twin = self.folder.child(name), group.twin
+            if twin is not None and _is_sound(*twin) and twin[0].link_to(place):
+                checksum, linked = twin[1], True
+                self.meter.advance(nbytes)
             else:
                 plan = native.plan_file(
                     group.entries, group.manifest, {}, compress=self.compress, block_bytes=self.block_bytes
                 )
-                written[name] = Shard(write_file(plan, place, self.gatherer, self.meter), rank)
-        if written and written[name].linked:  # or the last shard's own commit has flushed the links too
+                checksum, linked = write_file(plan, place, self.gatherer, self.meter), False
+            written.shards[name] = Shard(checksum, rank or 0, linked)
+            written.weight_map.update((entry, name) for entry in group.entries if entry in listed)
+            written.nbytes += nbytes
+        if linked:  # or the last shard's own commit has flushed the links too
             self.folder.flush_folder()
         return written
 

@@ -12,7 +12,7 @@ from warmstart.devices import registry, staging
 from warmstart.engine.gather import Gatherer, Part
 from warmstart.model.device import Allocator
 from warmstart.model.index import Mosaic
-from warmstart.model.limits import round_up
+from warmstart.model.limits import CACHE_LINE_BYTES, round_up
 from warmstart.model.storage import Storage, host_storage
 from warmstart.model.tensor import Tensor, dense
 
@@ -52,15 +52,13 @@ class Snapshot:
             else:
                 entries[name] = self._place(name, tensor)
         pairs = [pair for copies in self._copies.values() for pair in copies]
-        device = next((src.base.device for src, _ in pairs if src.base.address is None), None)
-        self._pinned = registry.staging_allocator(device) if device else None
-        self._buffer = _take_buffer(self._nbytes, self._pinned)
+        self._buffer = _take_buffer(self._nbytes, registry.staging_for(src.base for src, _ in pairs))
         for _, dst in pairs:
             dst.base = self._buffer
 
     def _place(self, name: str, src: Tensor) -> Tensor:
         dst = replace(dense(None, src.dtype, src.shape, self._nbytes), traits=src.traits, name=src.name)
-        self._nbytes += round_up(src.nbytes, 64)
+        self._nbytes += round_up(src.nbytes, CACHE_LINE_BYTES)
         self._copies[name].append((src, dst))
         return dst
 

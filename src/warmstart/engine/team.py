@@ -112,12 +112,7 @@ class Team:
 
 
 def _lost(rank: int) -> Failure:
-    return (
-        rank,
-        "Error",
-        None,
-        "it has died or stopped answering. Restart the job; earlier checkpoints are intact.",
-    )
+    return (rank, "Error", None, "it has died or stopped answering. Restart the job; earlier checkpoints are intact.")
 
 
 def _rebuilt(failures: Sequence[Failure]) -> Exception:

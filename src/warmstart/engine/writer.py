@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import bisect
+import itertools
 from collections.abc import Callable
-
-import xxhash
 
 from warmstart.devices import registry, staging
 from warmstart.engine.gather import Gatherer
@@ -14,8 +13,11 @@ from warmstart.errors import CorruptError
 from warmstart.files import locate
 from warmstart.files.turns import Turns
 from warmstart.formats.native.file import FilePlan
+from warmstart.model.checksums import BlockHasher
 from warmstart.model.source import Sink
-from warmstart.model.storage import Storage, host_memory
+from warmstart.model.storage import host_memory
+
+_Write = Callable[[int, memoryview], None]
 
 
 def write_file(plan: FilePlan, target: object, gatherer: Gatherer, meter: Meter) -> str:
@@ -40,7 +42,7 @@ def write_file(plan: FilePlan, target: object, gatherer: Gatherer, meter: Meter)
 
 
 def _write_header_last(plan: FilePlan, sink: Sink, blocks: _Blocks) -> str:
-    checksum = plan.seal(blocks.each(sink.write_at, sink.cancel))
+    checksum = plan.seal(blocks.each(sink.write_at, sink.cancel, aligned=sink.wants_aligned))
     sink.write_at(0, memoryview(plan.header))
     return checksum
 
@@ -67,18 +69,20 @@ def _write_in_order(plan: FilePlan, sink: Sink, blocks: _Blocks) -> str:
 class _Blocks:
     def __init__(self, plan: FilePlan, gatherer: Gatherer, meter: Meter, threads: int) -> None:
         self._plan, self._gatherer, self._meter, self._threads = plan, gatherer, meter, threads
-        bases = (tensor.base for tensor in plan.tensors)
-        device = next((base.device for base in bases if type(base) is Storage and base.address is None), None)
-        self._pinned = registry.staging_allocator(device) if device else None
+        self._pinned = registry.staging_for(tensor.base for tensor in plan.tensors)
 
-    def each(self, write: Callable[[int, memoryview], None] | None, cancel: Callable[[], None] | None) -> list[int]:
-        """Pass each block to write, with its offset in the file, and return the checksums."""
-        plan, unit = self._plan, self._plan.block_bytes
+    def each(self, write: _Write | None, cancel: Callable[[], None] | None, *, aligned: bool = False) -> list[int]:
+        """Pass each block to write, with its offset in the file, and return the checksums.
+
+        Blocks are cut at round offsets of the data or, if aligned, of the file. Stripes, erase blocks and a
+        host's large pages are then written whole.
+        """
+        plan = self._plan
         offsets, tensors = plan.offsets, plan.tensors
-        digests = [0] * -(-plan.data_bytes // unit) if unit else []
+        hasher = BlockHasher(plan.data_bytes, plan.block_bytes) if plan.block_bytes else None
 
-        def work(start: int) -> None:
-            stop = min(start + staging.BLOCK_BYTES, plan.data_bytes)
+        def work(block: tuple[int, int]) -> None:
+            start, stop = block
             first, last = bisect.bisect_right(offsets, start) - 1, bisect.bisect_left(offsets, stop) - 1
             parts = [(tensors[at], 0, tensors[at].nbytes, offsets[at] - start) for at in range(first, last + 1)]
             for at in {first, last}:
@@ -87,12 +91,15 @@ class _Blocks:
             with staging.borrowed(self._pinned) as buffer:
                 self._gatherer.fill(parts, buffer)
                 data = host_memory(buffer, 0, stop - start)
-                for low in range(0, len(data), unit) if unit else ():
-                    digests[(start + low) // unit] = xxhash.xxh3_64_intdigest(data[low : low + unit])
+                if hasher is not None:
+                    hasher.add(start, data)
                 if write is not None:
                     write(len(plan.header) + start, data)
                     self._meter.advance(len(data))
 
-        starts = range(0, plan.data_bytes, staging.BLOCK_BYTES)
-        staging.run_tasks(work, starts, self._threads, between=self._meter.report, cancel=cancel)
-        return digests
+        first_cut = -len(plan.header) % staging.BLOCK_BYTES if aligned else 0
+        cuts = sorted({0, *range(first_cut, plan.data_bytes, staging.BLOCK_BYTES), plan.data_bytes})
+        staging.run_tasks(
+            work, list(itertools.pairwise(cuts)), self._threads, between=self._meter.report, cancel=cancel
+        )
+        return hasher.digests if hasher else []

@@ -248,8 +248,7 @@ class _Upload(Sink):
     def commit(self) -> None:
         if self._thread is None:
             _retrying(
-                self._place.path,
-                lambda: self._store.put(self._place.key, bytes(self._small), use_multipart=False),
+                self._place.path, lambda: self._store.put(self._place.key, bytes(self._small), use_multipart=False)
             )
             return
         self._hand_over(None)

@@ -25,9 +25,5 @@ def read_index(source: Source) -> Index:
             f"it is a zip, but neither torch's nor NumPy's. It holds {listing(names)}. "
             "Unzip it, and open the checkpoint inside."
         )
-    index.contents, index.checksummed, index.sequential = (
-        archive.contents(),
-        archive.checksummed,
-        archive.deflated,
-    )
+    index.contents, index.checksummed, index.sequential = (archive.contents(), archive.checksummed, archive.deflated)
     return index

@@ -64,10 +64,5 @@ def encode(binaries: Mapping[str, bytes], word_bytes: int) -> bytes:
     parts = []
     for name, binary in binaries.items():
         text = name.encode("utf-8", "surrogateescape")
-        parts += [
-            len(text).to_bytes(word_bytes, "little"),
-            len(binary).to_bytes(word_bytes, "little"),
-            text,
-            binary,
-        ]
+        parts += [len(text).to_bytes(word_bytes, "little"), len(binary).to_bytes(word_bytes, "little"), text, binary]
     return b"".join(parts)

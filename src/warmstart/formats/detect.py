@@ -12,17 +12,7 @@ from warmstart.model.index import Index
 from warmstart.model.source import Source
 
 HEAD_BYTES = 512
-_COMPRESSED = b"\x89WSZ\r\n\xff\xff"
-_PICKLES = (
-    b"\x80\x02",
-    b"\x80\x03",
-    b"\x80\x04",
-    b"\x80\x05",
-    b"L1195470371460",
-    b"(dp",
-    b"}q",
-    b"ccollections\n",
-)
+_PICKLES = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05", b"L1195470371460", b"(dp", b"}q", b"ccollections\n")
 _OTHER_FORMATS = {
     b"GGUF": "a GGUF file. Convert it with llama.cpp's tools",
     b"\x89HDF": "an HDF5 file. Export its weights with Keras or h5py",
@@ -36,7 +26,7 @@ _OTHER_FORMATS = {
 def read_index(source: Source, *, lenient: bool = False) -> Index:
     """Read any one file. If lenient, a file of ours that another tool rewrote opens as plain safetensors."""
     head = bytes(source.read(0, min(HEAD_BYTES, source.size_bytes)))
-    if head.startswith(_COMPRESSED):
+    if head.startswith(native.COMPRESSED_MAGIC):
         from warmstart.formats.native.compressed import Decompressed
 
         plain = Decompressed(source)
@@ -77,7 +67,7 @@ def _not_a_checkpoint(name: str, head: bytes) -> Error:
     again = "Fetch it again, or use an earlier checkpoint."
     if not head:
         return CorruptError(f"{name} is empty: a download, copy or save did not finish. {again}")
-    if native.is_ours(head) or sum(a == b for a, b in zip(head, _COMPRESSED)) >= 6:
+    if native.is_ours(head) or sum(a == b for a, b in zip(head, native.COMPRESSED_MAGIC)) >= 6:
         return CorruptError(f"{name} is a warmstart file whose first bytes are damaged. {again}")
     if text.startswith(b"version https://git-lfs"):
         return FormatError(f"{name} is a Git LFS pointer, not the file itself. Run: git lfs pull")

@@ -47,12 +47,7 @@ def _read_header(source: Source) -> tuple[np.dtype[Any], Any, bool, int]:
         except SyntaxError:  # Python 2 wrote its long integers as 3L
             header = ast.literal_eval(re.sub(r"(?<=[0-9])L(?=[,)])", "", text))
         dtype = from_descr(header["descr"])
-    return (
-        dtype,
-        checked_shape(header["shape"], dtype.itemsize),
-        bool(header["fortran_order"]),
-        8 + width + length,
-    )
+    return (dtype, checked_shape(header["shape"], dtype.itemsize), bool(header["fortran_order"]), 8 + width + length)
 
 
 def _read_array(extent: Extent, whole: Any, classes: set[str]) -> Any:

@@ -10,7 +10,7 @@ import msgspec
 from warmstart.errors import CorruptError, FormatError, LimitError, UnsupportedError, printable
 from warmstart.model.dtype import BY_CODE, BY_NAME, UINT8, DType
 from warmstart.model.index import DataFile, Extent, Index
-from warmstart.model.limits import MAX_DIMENSIONS, MAX_HEADER_BYTES, MAX_TENSORS, PAGE_BYTES
+from warmstart.model.limits import CACHE_LINE_BYTES, MAX_DIMENSIONS, MAX_HEADER_BYTES, MAX_TENSORS, PAGE_BYTES
 from warmstart.model.memory import without_collections
 from warmstart.model.source import Source
 from warmstart.model.tensor import NO_TRAITS, Shape, Tensor, Traits, checked_shape
@@ -144,16 +144,19 @@ def stored_as(tensor: Tensor) -> tuple[DType, Shape]:
 
 
 def arrange(entries: Mapping[str, Tensor]) -> tuple[dict[str, Entry], list[Tensor], list[int]]:
-    """Order entries widest first, which keeps each aligned. Returns them with every boundary's offset."""
+    """Order entries by the power of two that divides their size, so that each starts on a multiple of its own.
+
+    That aligns each to its item size, and ordinary weights to a cache line, which copies and mapped tensors
+    run faster on. Returns them with every boundary's offset.
+    """
     if len(entries) > MAX_TENSORS:
         raise LimitError(f"there are {len(entries)} entries; the limit is {MAX_TENSORS}.")
-    by_width: dict[int, list[tuple[str, Tensor]]] = {16: [], 8: [], 4: [], 2: [], 1: []}
+    by_alignment: dict[int, list[tuple[str, Tensor]]] = {CACHE_LINE_BYTES >> at: [] for at in range(7)}
     for item in entries.items():
-        dtype = item[1].dtype
-        by_width[dtype.itemsize if dtype.word_bytes > 1 else 1].append(item)
+        by_alignment[math.gcd(item[1].nbytes, CACHE_LINE_BYTES)].append(item)
     members, tensors, offsets = {}, [], [0]
     reach = 0
-    for items in by_width.values():
+    for items in by_alignment.values():
         for name, tensor in items:
             dtype, shape = tensor.dtype, tensor.shape
             if dtype.code is None or dtype.packed_bits:

@@ -40,10 +40,7 @@ class CompiledKernels(Carried):
     def state_dict(self) -> dict[str, Any]:
         artifacts = libraries = None
         if "torch._inductor.codecache" in sys.modules:
-            artifacts, libraries = (
-                require("torch", "torch").compiler.save_cache_artifacts(),
-                _used_libraries(),
-            )
+            artifacts, libraries = (require("torch", "torch").compiler.save_cache_artifacts(), _used_libraries())
         if not artifacts and not libraries:  # nothing has run yet, so what was restored travels on
             return self._restored or {"environment": {}, "artifacts": b"", "libraries": {}, "probes": {}}
         return {

@@ -44,14 +44,7 @@ class _Recipe:
 
 def _driver_of(device: Any) -> str:
     platform = device.platform
-    parts = (
-        platform.name,
-        platform.version,
-        device.vendor,
-        device.name,
-        device.version,
-        device.driver_version,
-    )
+    parts = (platform.name, platform.version, device.vendor, device.name, device.version, device.driver_version)
     return " | ".join(parts)
 
 

@@ -64,13 +64,7 @@ BY_NAME = {dtype.name: dtype for dtype in _table()}
 BY_CODE = {dtype.code: dtype for dtype in BY_NAME.values() if dtype.code}
 UINT8 = BY_NAME["uint8"]
 # Torch's quantized types, and the integers that hold them.
-QUANTIZED_DTYPES = {
-    "qint8": "int8",
-    "quint8": "uint8",
-    "qint32": "int32",
-    "quint4x2": "uint8",
-    "quint2x4": "uint8",
-}
+QUANTIZED_DTYPES = {"qint8": "int8", "quint8": "uint8", "qint32": "int32", "quint4x2": "uint8", "quint2x4": "uint8"}
 
 
 def dtype_named(name: object) -> DType:

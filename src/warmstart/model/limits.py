@@ -3,6 +3,7 @@
 KIB = 1 << 10
 MIB = 1 << 20
 PAGE_BYTES = 4096
+CACHE_LINE_BYTES = 64
 
 MAX_HEADER_BYTES = 100_000_000  # safetensors' own
 MAX_DEPTH = 200

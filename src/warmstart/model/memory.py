@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from warmstart.model.limits import MIB, PAGE_BYTES, round_up
+from warmstart.model.limits import CACHE_LINE_BYTES, MIB, PAGE_BYTES, round_up
 from warmstart.model.platform import tuned
 
 Bytes = NDArray[np.uint8]
@@ -72,7 +72,7 @@ def allocate(nbytes: int, *, sparse: bool = False, scratch: bool = False) -> Byt
     if (nbytes >= OWN_MAPPING_BYTES or scratch) and tuned():
         with contextlib.suppress(OSError):  # out of mappings, which the heap does not need
             return _map(nbytes, sparse, scratch)
-    alignment = PAGE_BYTES if scratch else 64
+    alignment = PAGE_BYTES if scratch else CACHE_LINE_BYTES
     padded = (np.zeros if sparse else np.empty)(nbytes + alignment, np.uint8)
     start = -address_of(padded) % alignment
     return padded[start : start + nbytes]

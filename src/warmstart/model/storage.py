@@ -71,12 +71,7 @@ class Storage:
     received: bool  # opened from another process's storage
 
     def __init__(
-        self,
-        nbytes: int = 0,
-        device: Device | str = CPU,
-        *,
-        allocator: Allocator | None = None,
-        resizable: bool = True,
+        self, nbytes: int = 0, device: Device | str = CPU, *, allocator: Allocator | None = None, resizable: bool = True
     ) -> None:
         if nbytes < 0:
             raise ValueError(f"a storage cannot have {nbytes} bytes")

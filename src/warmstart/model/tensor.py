@@ -79,6 +79,9 @@ class Tensor(msgspec.Struct, eq=False, gc=False):
         return f"Tensor({self.dtype}, {self.shape}, {self.base!r})"
 
 
+Job = tuple[Tensor, Tensor | None]  # values in a file, and where they go; nowhere means only to check them
+
+
 def _unpickle_view(storage: Any, dtype: DType, shape: Shape, strides: Shape | None, offset: int) -> Tensor:
     steps = strides and [stride // dtype.itemsize for stride in strides]
     view: Tensor = storage.view(dtype, shape, steps, offset // dtype.itemsize)

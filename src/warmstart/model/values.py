@@ -27,16 +27,7 @@ TORCH_VALUES = frozenset(
     {SPARSE, QUANTIZED}
     | {
         f"torch.{name}"
-        for name in (
-            "dtype",
-            "layout",
-            "memory_format",
-            "qscheme",
-            "device",
-            "Size",
-            "Generator",
-            "TorchVersion",
-        )
+        for name in ("dtype", "layout", "memory_format", "qscheme", "device", "Size", "Generator", "TorchVersion")
     }
 )
 OBJECT_ARRAY = "numpy.object_array"

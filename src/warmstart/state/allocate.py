@@ -15,12 +15,13 @@ from warmstart.model import overlap
 from warmstart.model.device import CPU, Device
 from warmstart.model.dtype import DType
 from warmstart.model.index import DataFile, Mosaic, extent_of
-from warmstart.model.limits import round_up
+from warmstart.model.limits import CACHE_LINE_BYTES, round_up
 from warmstart.model.memory import OWN_MAPPING_BYTES, without_collections
 from warmstart.model.storage import ADDRESS_SPACE, Storage, borrow, host_storage
 from warmstart.model.tensor import (
     NO_TRAITS,
     SWAPPED,
+    Job,
     Tensor,
     Traits,
     compact_strides,
@@ -34,7 +35,6 @@ from warmstart.state import arrays
 
 FRAMEWORKS = ("numpy", "torch", "jax")
 _TORCH_DEVICES = ("cuda", "mps", "xpu")
-_ALIGNMENT = 64
 
 
 @dataclass(slots=True)
@@ -51,12 +51,7 @@ class Allocation:
     """`whole_storages` keeps the offsets of views, as torch.load does, at the price of the bytes around them."""
 
     def __init__(
-        self,
-        framework: str | None = None,
-        device: Device = CPU,
-        *,
-        mmap: bool = False,
-        whole_storages: bool = False,
+        self, framework: str | None = None, device: Device = CPU, *, mmap: bool = False, whole_storages: bool = False
     ) -> None:
         if framework not in (None, *FRAMEWORKS):
             raise ValueError(f"framework is one of {', '.join(FRAMEWORKS)}, not {framework!r}")
@@ -74,7 +69,7 @@ class Allocation:
         self._made: dict[Tensor, Any] = {}
         self._views: dict[Tensor, Tensor] = {}
         self._memo: arrays.Memo = {}
-        self.jobs: list[tuple[Tensor, Tensor | None]] = []
+        self.jobs: list[Job] = []
 
     def value(self, tensor: Tensor) -> Any:
         """Return the array for a tensor. Call it after the reads."""
@@ -235,14 +230,14 @@ class Allocation:
     def _allocate(self, blocks: list[_Block]) -> None:
         arena, at = None, 0
         if self._device.kind == "shared":  # one segment, so that a worker needs one descriptor
-            arena = Storage(sum(round_up(block.nbytes, _ALIGNMENT) for block in blocks), self._device)
+            arena = Storage(sum(round_up(block.nbytes, CACHE_LINE_BYTES) for block in blocks), self._device)
         for block in blocks:
             if self._device.kind == "cpu" or block.views[0][0].traits.framework == "bytes":
                 storage, offset = host_storage(block.nbytes, sparse=block.sparse), 0
             elif arena is None:
                 storage, offset = Storage(block.nbytes, self._device), 0
             else:
-                storage, offset, at = arena, at, at + round_up(block.nbytes, _ALIGNMENT)
+                storage, offset, at = arena, at, at + round_up(block.nbytes, CACHE_LINE_BYTES)
             for _, view in (*block.reads, *block.views):
                 view.base, view.offset = storage, view.offset + offset
                 if span(view)[1] > storage.nbytes and view.nbytes:

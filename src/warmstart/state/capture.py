@@ -61,7 +61,7 @@ def capture(state: Any) -> Captured:
         from warmstart.state.optimizers import key_by_name
 
         key_by_name(walk.optimizers, walk.live)
-        tensors = name_tensors(tree)
+        tensors = name_tensors(tree)  # the optimizers' keys were positions, and are now the names just given
     _merge_overlapping_buffers(list(tensors.values()))
     optimizers, nodes = [pair[0] for pair in walk.optimizers], [pair[1] for pair in walk.optimizers]
     return Captured(tree, tensors, walk.live, walk.modules, optimizers, nodes)

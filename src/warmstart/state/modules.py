@@ -15,7 +15,7 @@ from warmstart.model.tree import has_tensors, join, tensors_in
 from warmstart.state.allocate import Allocation
 from warmstart.state.arrays.torch import ADAPTER, identity, is_distributed
 from warmstart.state.matching import flatten, match_names
-from warmstart.state.plan import Jobs, Later, Plan
+from warmstart.state.plan import Later, Plan, Read
 from warmstart.state.stateful import Stage
 
 _HARMLESS_LOADERS = ("torch.nn.modules.module", "torch.nn.modules.batchnorm", "torch.nn.modules.instancenorm")
@@ -112,7 +112,7 @@ def _try_hooks(
     offered: dict[str, Any],
     as_state_dict: Callable[[dict[str, Any]], Any],
     path: str | None,
-    read: Callable[[Jobs], None],
+    read: Read,
 ) -> None:
     """Let a module's hooks try a file that does not fit as it stands, and undo it if they cannot."""
     allocation = Allocation("torch")

@@ -17,10 +17,7 @@ def same_kind(own: dict[Any, Any], node: Any, live: Any) -> bool:
     if type(live).__module__ == "torch.optim.lr_scheduler":
         # A scheduler takes any dict into its attributes. Its settings have public names.
         settings = {key for key in own if not key.startswith("_")} - {"default_min_lr"}
-        return settings <= node.keys() and {key for key in node if not str(key).startswith("_")} <= {
-            *own,
-            "verbose",
-        }
+        return settings <= node.keys() and {key for key in node if not str(key).startswith("_")} <= {*own, "verbose"}
     return not node or any(capture_key(key) in node for key in own) or not has_tensors(node)
 
 

@@ -13,10 +13,7 @@ _KINDS = {
     "Adadelta": ("rho eps", "step square_avg acc_delta"),
     "Adafactor": ("beta2_decay d", "step row_var col_var variance"),
     "Adagrad": ("lr_decay", "step sum"),
-    "LBFGS": (
-        "max_iter history_size",
-        "func_evals n_iter d t old_dirs old_stps ro al H_diag prev_flat_grad prev_loss",
-    ),
+    "LBFGS": ("max_iter history_size", "func_evals n_iter d t old_dirs old_stps ro al H_diag prev_flat_grad prev_loss"),
     "Muon": ("ns_steps", "momentum_buffer"),
     "NAdam": ("betas momentum_decay", "step mu_product exp_avg exp_avg_sq"),
     "RMSprop": ("alpha centered", "step square_avg momentum_buffer grad_avg"),

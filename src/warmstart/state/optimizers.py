@@ -81,10 +81,7 @@ def _match(plan: Plan, optimizer: Any, saved: list[Any], path: str | None) -> tu
     named = {
         identity(value): key
         for name, value in plan.receivers
-        for key in (
-            name.partition(".")[2],
-            name,
-        )  # torch.distributed.checkpoint leaves out the model's own key
+        for key in (name.partition(".")[2], name)  # torch.distributed.checkpoint leaves out the model's own key
         if key in group_of and isinstance(value, torch.Tensor)
     }
     aliases = {name: key for group in saved for name, key in zip(group.get("param_names", ()), group["params"])}
@@ -186,11 +183,7 @@ def _receive(plan: Plan, node: Any, live: Any, parameter: Any, on_device: bool) 
 
 
 def _load(
-    optimizer: Any,
-    states: dict[Any, Any],
-    options: list[Any],
-    extra_state: dict[Any, Any],
-    extra: dict[Any, Any],
+    optimizer: Any, states: dict[Any, Any], options: list[Any], extra_state: dict[Any, Any], extra: dict[Any, Any]
 ) -> None:
     """Go through load_state_dict, for its hooks and upgrades, but keep it from casting the saved values."""
     numbers: dict[Any, int] = {}

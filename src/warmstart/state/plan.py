@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from warmstart.errors import MismatchError, printable
-from warmstart.model.tensor import Tensor
+from warmstart.model.tensor import Job, Tensor
 from warmstart.model.tree import Opaque, has_tensors, tensors_in
 from warmstart.state import arrays, classes
 from warmstart.state.allocate import Allocation
@@ -14,7 +14,7 @@ from warmstart.state.build import Builder
 from warmstart.state.stateful import Stage
 
 Later = Callable[[], Any]  # gives a restored value, once the reads are done
-Jobs = Sequence[tuple[Tensor, Tensor | None]]
+Read = Callable[[Sequence[Job]], None]
 
 
 def summary(node: Any) -> str:
@@ -30,7 +30,7 @@ class Plan:
         self.known: dict[str, classes.Decoder] = {}
         self.receivers: list[tuple[str, Any]] = []  # a saved tensor's name, and the live tensor that it is for
         self.checks: list[Callable[[], None]] = []  # run once the whole state has been matched
-        self.trials: list[Callable[[Callable[[Jobs], None]], None]] = []  # run before the rest is touched
+        self.trials: list[Callable[[Read], None]] = []  # run before the rest is touched
         self.preparations: list[Callable[[], None]] = []  # run once live tensors have real memory
         self.group_orders: dict[int, list[int]] = {}  # by optimizer id, where groups come in another order
         self._actions: list[tuple[Stage, Callable[[], object]]] = []
@@ -39,7 +39,7 @@ class Plan:
         self._allocations = {name: Allocation(name) for name in (None, "torch")}
         self._wanted: dict[str | None, list[Tensor]] = {name: [] for name in self._allocations}
         self._memo: arrays.Memo = {}
-        self._jobs: dict[object, tuple[Tensor, Tensor | None]] = {}
+        self._jobs: dict[object, Job] = {}
 
     def problem(self, path: str | None, text: str) -> None:
         self.problems.append((path or "the state", text))
@@ -58,8 +58,7 @@ class Plan:
         elif node.dtype != dtype and (node.dtype.packed_bits == 0 or dtype.name != "uint8"):
             both = node.shape != shape
             self.problem(
-                path,
-                f"file has {summary(node) if both else node.dtype}, state has {dtype}{f' {shape}' * both}",
+                path, f"file has {summary(node) if both else node.dtype}, state has {dtype}{f' {shape}' * both}"
             )
         elif node.shape != shape and shapes:
             self.problem(path, f"file has {node.shape}, state has {shape}")
@@ -106,7 +105,7 @@ class Plan:
                 f"Pass strict=False to restore the other {len(self._fills)} tensors." if self._fills else remedy
             )
 
-    def allocate(self) -> Jobs:
+    def allocate(self) -> list[Job]:
         """Return all the reads. From here on the live state may change."""
         self._open_fills()
         for prepare in self.preparations:
@@ -125,6 +124,7 @@ class Plan:
             jobs, result = adapter.fill(value, src, self._memo)
             self._filled.append(result)
             for part, dst in jobs:
+                assert dst is not None
                 # Tied tensors are read once. If the file has them apart the last wins, as in torch.
                 where = dst.base if dst.base.address is None else dst.base.address
                 self._jobs[where, dst.offset, dst.shape, dst.strides, dst.dtype] = part, dst

@@ -25,9 +25,11 @@ class RandomState(Carried):
     def state_dict(self) -> dict[str, Any]:
         state = {"python": random.getstate(), "numpy": without_arrays(np.random.get_state(legacy=False))}
         if torch := sys.modules.get("torch"):
-            state["torch"] = bytes(torch.get_rng_state().numpy())
+            from warmstart.state.torch_values import state_bytes
+
+            state["torch"] = state_bytes(torch.get_rng_state())
             if torch.cuda.is_initialized():
-                state["cuda"] = [bytes(each.numpy()) for each in torch.cuda.get_rng_state_all()]
+                state["cuda"] = [state_bytes(each) for each in torch.cuda.get_rng_state_all()]
         return state
 
     def fits(self, saved: dict[Any, Any]) -> bool:

@@ -71,11 +71,7 @@ def _sparse(node: Opaque) -> Any:
     # The indices come from a file, and torch's kernels trust them.
     if state["layout"] == "sparse_coo":
         made = torch.sparse_coo_tensor(
-            state["indices"],
-            state["values"],
-            state["shape"],
-            check_invariants=True,
-            is_coalesced=state["coalesced"],
+            state["indices"], state["values"], state["shape"], check_invariants=True, is_coalesced=state["coalesced"]
         )
     else:
         parts = [state[part].contiguous() for part in ("compressed_indices", "plain_indices")]

@@ -17,11 +17,7 @@ from warmstart.files.commit import flush_folder, make_folders
 from warmstart.files.local import LocalPlace
 from warmstart.model.tree import unused_name
 
-WEIGHTS, TRAINING_STATE, TRAINER_STATE = (
-    "model.safetensors",
-    "training_state.safetensors",
-    "trainer_state.json",
-)
+WEIGHTS, TRAINING_STATE, TRAINER_STATE = ("model.safetensors", "training_state.safetensors", "trainer_state.json")
 _CHECKSUMS = "checksums.json"
 _UNFINISHED = ".unfinished-checkpoint"
 _NAME = re.compile(r"checkpoint-(\d+)")

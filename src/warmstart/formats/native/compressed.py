@@ -15,15 +15,14 @@ from warmstart.devices import staging
 from warmstart.errors import CorruptError, FormatError, parsing
 from warmstart.files.turns import Turns
 from warmstart.formats.native import planes
-from warmstart.formats.native.file import LARGEST_BLOCK_BYTES, VERSION, FilePlan, check_version
+from warmstart.formats.native.file import COMPRESSED_MAGIC, LARGEST_BLOCK_BYTES, VERSION, FilePlan, check_version
+from warmstart.model.checksums import block_digest
 from warmstart.model.index import DamagedRange
 from warmstart.model.limits import MAX_HEADER_BYTES, PAGE_BYTES, round_up
 from warmstart.model.source import Sink, Source
 from warmstart.model.storage import host_memory
 from warmstart.model.tensor import Tensor
 
-# As a safetensors header length this is absurd, so other readers refuse the file at once.
-MAGIC = b"\x89WSZ\r\n\xff\xff"
 FRAME_BYTES = LARGEST_BLOCK_BYTES
 _FRAME = struct.Struct("<IQ")  # stored length, checksum
 _FOOTER = struct.Struct("<QQQ")  # stored header length, header length, data length; a checksum follows
@@ -35,7 +34,7 @@ class Compressor(Sink):
     def __init__(self, inner: Sink, plan: FilePlan) -> None:
         self.name, self._inner, self._plan = inner.name, inner, plan
         self._turns = Turns(len(plan.header))
-        self._first_page = (MAGIC + struct.pack("<Q", VERSION)).ljust(PAGE_BYTES, b"\0")
+        self._first_page = (COMPRESSED_MAGIC + struct.pack("<Q", VERSION)).ljust(PAGE_BYTES, b"\0")
         self._table = bytearray()
         self._end = 0
 
@@ -64,7 +63,7 @@ class Compressor(Sink):
                 if start + FRAME_BYTES >= len(block):  # whole pages, for direct I/O
                     out[stop : round_up(stop, PAGE_BYTES)] = 0
                     stop = round_up(stop, PAGE_BYTES)
-                table += _FRAME.pack(stop - used, xxhash.xxh3_64_intdigest(out[used:stop].data))
+                table += _FRAME.pack(stop - used, block_digest(out[used:stop].data))
                 used = stop
             with contextlib.ExitStack() as turn:
                 turn.enter_context(self._turns.take(offset_bytes, len(data)))
@@ -150,7 +149,7 @@ class Decompressed(Source):
                 stored = memory[self._starts[number] + shift : self._starts[number + 1] + shift]
                 low = number * FRAME_BYTES
                 high = min(low + FRAME_BYTES, self.size_bytes - len(self._header))
-                if xxhash.xxh3_64_intdigest(stored) != self._digests[number]:
+                if block_digest(stored) != self._digests[number]:
                     raise DamagedRange(self, len(self._header) + low, len(self._header) + high)
                 wanted = out[max(low - start, 0) : high - start]
                 frame = wanted if len(wanted) == high - low else np.empty(high - low, np.uint8)

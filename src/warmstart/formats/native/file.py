@@ -20,6 +20,7 @@ from warmstart.model.tensor import NO_TRAITS, Tensor, Traits
 
 VERSION = 1
 PREFIX = "warmstart."
+COMPRESSED_MAGIC = b"\x89WSZ\r\n\xff\xff"  # absurd as a safetensors header length, so other readers refuse at once
 _OPENING = b'{"__metadata__":{"warmstart.header_xxh3":"'
 _DIGEST = slice(8 + len(_OPENING), 8 + len(_OPENING) + 16)
 _BLOCKS_KEY = b'"warmstart.blocks_xxh3":"'
@@ -107,6 +108,10 @@ def _checksum(header: bytearray) -> str:
     hasher = xxhash.xxh3_64(view[: _DIGEST.start])
     hasher.update(view[_DIGEST.stop :])
     return hasher.hexdigest()
+
+
+def is_compressed(source: Source) -> bool:
+    return source.read(0, min(8, source.size_bytes)) == COMPRESSED_MAGIC
 
 
 def is_ours(header: bytes | bytearray) -> bool:

@@ -14,7 +14,7 @@ from warmstart.devices import staging
 from warmstart.errors import CorruptError, Error, FormatError, parsing, printable
 from warmstart.formats import safetensors
 from warmstart.formats.native import codec, compressed
-from warmstart.formats.native.file import OpenFile, missing_entry, open_file
+from warmstart.formats.native.file import OpenFile, is_compressed, missing_entry, open_file
 from warmstart.formats.native.folder_index import FolderIndex, FolderManifest, Piece
 from warmstart.model import dtype as dtypes
 from warmstart.model.index import Extent, Index, Mosaic, check_tiling
@@ -31,7 +31,7 @@ def piece_name(name: str, slot: int = 0) -> str:
 def open_shard(source: Source, checksum: str) -> OpenFile:
     """Open the shard that an index vouches for. Anything else in its place is damage."""
     try:
-        if source.read(0, 8) == compressed.MAGIC:
+        if is_compressed(source):
             source = compressed.Decompressed(source)
         opened = open_file(source, safetensors.read_header(source))
     except Error as error:

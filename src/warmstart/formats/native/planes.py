@@ -20,12 +20,7 @@ def _compressor() -> Any:
     if not hasattr(_local, "compressor"):
         # Exponents are skewed but not repetitive. A tiny match table leaves the work to the entropy coder.
         options = zstandard.ZstdCompressionParameters(
-            strategy=zstandard.STRATEGY_FAST,
-            window_log=17,
-            hash_log=6,
-            chain_log=6,
-            search_log=1,
-            min_match=7,
+            strategy=zstandard.STRATEGY_FAST, window_log=17, hash_log=6, chain_log=6, search_log=1, min_match=7
         )
         _local.compressor = zstandard.ZstdCompressor(compression_params=options)
     return _local.compressor

@@ -22,11 +22,7 @@ class Rebuilder:
     """A part that the pickle shares is repeated in the tree, within a budget set by the pickle's own size."""
 
     def __init__(
-        self,
-        name: str,
-        pickle: Pickle,
-        rules: Mapping[str, Rule],
-        persistent: Callable[[Rebuilder, Any], Any],
+        self, name: str, pickle: Pickle, rules: Mapping[str, Rule], persistent: Callable[[Rebuilder, Any], Any]
     ) -> None:
         self.name, self._pickle, self._rules, self._persistent = name, pickle, rules, persistent
         self._budget = 100_000 + 8 * pickle.opcodes + pickle.stop_bytes // 8

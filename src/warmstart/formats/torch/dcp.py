@@ -121,12 +121,5 @@ def read_index(name: str, open_member: Callable[[str], Source]) -> Index:
         }
         tree = nest(flat, state.get("planner_data"))
         return Index(
-            name,
-            "torch distributed",
-            tree,
-            name_tensors(tree),
-            {},
-            folder.contents,
-            True,
-            sorted(pickle.names),
+            name, "torch distributed", tree, name_tensors(tree), {}, folder.contents, True, sorted(pickle.names)
         )

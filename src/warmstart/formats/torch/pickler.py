@@ -25,14 +25,7 @@ _UNTYPED: tuple[str, ...] = (
     "bits1x8",
     "bits2x4",
 )
-_UNTYPED += (
-    "bits4x2",
-    "float8_e4m3fn",
-    "float8_e5m2",
-    "float8_e4m3fnuz",
-    "float8_e5m2fnuz",
-    "float8_e8m0fnu",
-)
+_UNTYPED += ("bits4x2", "float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz", "float8_e8m0fnu")
 
 
 def name(module: str, attribute: str) -> bytes:
@@ -105,10 +98,7 @@ class Storages:
             and all(step >= 0 and step % itemsize == 0 for step in steps)
             and stop - start <= sum(distinct(view).nbytes for view in views)
         ):
-            self._add(
-                covering(first, start, stop),
-                {view: (view.offset - start, strides_of(view)) for view in views},
-            )
+            self._add(covering(first, start, stop), {view: (view.offset - start, strides_of(view)) for view in views})
         else:
             for view in views:
                 self._add(view, {view: (0, row_major(view.shape, view.dtype.itemsize))})
@@ -124,12 +114,7 @@ class Storages:
         cls = name("torch", f"{typed}Storage") if typed else name("torch.storage", "UntypedStorage")
         count = self.data[number].nbytes // (itemsize if typed else 1)
         key = group([plain("storage"), cls, plain(str(number)), plain("cpu"), plain(count)]) + b"Q"
-        return [
-            key,
-            plain(offset // itemsize),
-            plain(tensor.shape),
-            plain([step // itemsize for step in strides]),
-        ]
+        return [key, plain(offset // itemsize), plain(tensor.shape), plain([step // itemsize for step in strides])]
 
     def tensor(self, tensor: Tensor, requires_grad: bool = False) -> bytes:
         arguments = [*self.storage(tensor), plain(requires_grad), call("collections", "OrderedDict")]

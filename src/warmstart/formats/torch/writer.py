@@ -107,12 +107,7 @@ class _Writer:
             return self._quantized(state, path)
         if kind == "numpy.scalar":
             number = values.DECODERS[kind](node)
-            if isinstance(number, (np.number, np.bool_)) and type(number.item()) in (
-                bool,
-                int,
-                float,
-                complex,
-            ):
+            if isinstance(number, (np.number, np.bool_)) and type(number.item()) in (bool, int, float, complex):
                 self._changed(path, f"numpy.{number.dtype}", type(number.item()).__name__)
                 return self.value(number.item(), path)
         own = fields(node)

@@ -15,10 +15,9 @@ import numpy as np
 from warmstart.errors import require
 from warmstart.model.dtype import DType
 from warmstart.model.storage import Storage
-from warmstart.model.tensor import Shape, Tensor
+from warmstart.model.tensor import Job, Shape, Tensor
 from warmstart.model.tree import Opaque
 
-Job = tuple[Tensor, Tensor]
 Filling = tuple[list[Job], Callable[[], Any]]  # reads to do, and what gives the value afterwards
 Memo = dict[Any, Any]  # one operation's storages, so that views of one buffer share one
 
@@ -87,11 +86,7 @@ def _find(kind: type) -> Adapter | None:
         return named("torch")
     if is_a(kind, "pyopencl.array", "Array"):
         return named("opencl")
-    if kind.__module__.startswith("jax") and kind.__name__ in (
-        "ArrayImpl",
-        "PRNGKeyArray",
-        "ShapeDtypeStruct",
-    ):
+    if kind.__module__.startswith("jax") and kind.__name__ in ("ArrayImpl", "PRNGKeyArray", "ShapeDtypeStruct"):
         return named("jax")
     return None
 

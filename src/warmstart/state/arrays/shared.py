@@ -24,13 +24,7 @@ class SharedArray(np.ndarray[Any, np.dtype[Any]]):
             owner = owner.base
         if not isinstance(owner, Lease) or owner.storage.address is None or not self.size:
             return np.asarray(self).__reduce_ex__(protocol)
-        return _view, (
-            owner.storage,
-            self.shape,
-            self.dtype,
-            self.ctypes.data - owner.storage.address,
-            self.strides,
-        )
+        return _view, (owner.storage, self.shape, self.dtype, self.ctypes.data - owner.storage.address, self.strides)
 
 
 def _view(storage: Storage, shape: Any, dtype: Any, offset: int, strides: Any) -> SharedArray:
