@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator, Sequence
 
-import xxhash
 from msgspec.structs import replace
 
 from warmstart.devices import registry, staging
@@ -17,13 +16,13 @@ from warmstart.errors import CorruptError, listing
 from warmstart.model.checksums import block_digest
 from warmstart.model.dtype import UINT8
 from warmstart.model.elements import copy_elements
-from warmstart.model.index import DamagedRange, Deferred, Extent, Index, Mosaic
-from warmstart.model.limits import KIB
+from warmstart.model.index import DamagedRange, DataFile, Deferred, Extent, Index, Mosaic
+from warmstart.model.limits import MIB
 from warmstart.model.memory import ALL_MEMORY, SMALL_COPY_BYTES, memory_at
 from warmstart.model.storage import Storage, host_memory
 from warmstart.model.tensor import Job, Tensor, dense, span
 
-_CACHE_BYTES = 512 * KIB  # what is still in the processor's cache when it is hashed
+_CACHE_BYTES = MIB  # what is still in the processor's cache when it is hashed
 _MOST_SCATTERED = 64
 
 
@@ -81,7 +80,9 @@ class Reader:
         def work(reads: list[Read]) -> None:
             for read in reads:
                 with staging.borrowed(pinned) as buffer:
-                    if not self._read_in_place(read, host_memory(buffer)):
+                    if _goes_in_place(read):
+                        self._read_in_place(read, host_memory(buffer))
+                    else:
                         self._read_staged(read, buffer)
                 meter.advance(sum([move[1] for move in read.moves]))
 
@@ -103,12 +104,8 @@ class Reader:
     def _read_staged(self, read: Read, buffer: Storage) -> None:
         memory, start, source = host_memory(buffer), read.start_bytes, read.file.source
         shift = source.fetch(start, read.stop_bytes - start, memory) - start
-        if self._verify and (sums := read.file.sums):
-            for low in range(start, read.stop_bytes, sums.block_bytes):
-                high = min(low + sums.block_bytes, read.stop_bytes)
-                digest = block_digest(memory[low + shift : high + shift])
-                if digest != sums.digests[(low - sums.start_bytes) // sums.block_bytes]:
-                    raise DamagedRange(source, low, high)
+        if self._verify and read.file.sums:
+            _check(read.file, start, [memory[start + shift : read.stop_bytes + shift]])
         assert buffer.address is not None
         address = buffer.address + shift
         for offset, nbytes, storage, at, extent, views in read.moves:
@@ -125,35 +122,26 @@ class Reader:
             else:
                 registry.transfer(buffer, offset + shift, storage, at, nbytes)
 
-    def _read_in_place(self, read: Read, spare: memoryview) -> bool:
-        """From the page cache, bytes can go straight to their tensors and be hashed there: one copy, not two."""
-        source, start = read.file.source, read.start_bytes
-        if len(read.moves) > _MOST_SCATTERED:
-            return False
-        segments: list[tuple[memoryview, Extent | None]] = []
-        reach = start
+    def _read_in_place(self, read: Read, spare: memoryview) -> None:
+        """Read straight into the tensors, and check the bytes there while the processor still has them."""
+        source, start, sums = read.file.source, read.start_bytes, read.file.sums if self._verify else None
+        segments, reach = [], start
         for offset, nbytes, storage, at, extent, _ in read.moves:
-            if storage is None or storage.address is None or offset < reach:
-                return False
-            segments += [(spare[reach - start : offset - start], None), (host_memory(storage, at, nbytes), extent)]
-            reach = offset + nbytes
-        segments.append((spare[reach - start : read.stop_bytes - start], None))
-        if not _is_warm(read):
-            return False
-        sums = read.file.sums if self._verify else None
-        unit = sums.block_bytes if sums else _CACHE_BYTES
-        for low, parts in _cut(segments, start, unit):
-            source.read_scattered(low, [part for part, _ in parts])
-            hasher, high = xxhash.xxh3_64(), low
-            for part, owner in parts:
-                if sums:
-                    hasher.update(part)
-                elif self._verify and owner is not None and owner.crc32 is not None:
-                    self._ledger.add(owner, high, len(part), crc32(part))
-                high += len(part)
-            if sums and hasher.intdigest() != sums.digests[(low - sums.start_bytes) // unit]:
-                raise DamagedRange(source, low, high)
-        return True
+            assert storage is not None
+            memory = host_memory(storage, at, nbytes)
+            if sums:  # their blocks also cover the gaps
+                segments += [spare[reach - start : offset - start], memory]
+                reach = offset + nbytes
+                continue
+            for low, (part,) in _cut([memory], offset, _CACHE_BYTES):
+                source.read_into(low, part)
+                if self._verify and extent.crc32 is not None:
+                    self._ledger.add(extent, low, len(part), crc32(part))
+        if sums:
+            segments.append(spare[reach - start : read.stop_bytes - start])
+            for stretch, parts in _cut(segments, start, _CACHE_BYTES):
+                source.read_scattered(stretch, parts)
+                _check(read.file, stretch, parts)
 
     @contextlib.contextmanager
     def _naming_damage(self) -> Iterator[None]:
@@ -171,19 +159,38 @@ def _is_warm(read: Read) -> bool:
     return read.file.source.is_warm(read.start_bytes, read.stop_bytes - read.start_bytes)
 
 
-def _cut(
-    segments: list[tuple[memoryview, Extent | None]], start: int, unit: int
-) -> Iterator[tuple[int, list[tuple[memoryview, Extent | None]]]]:
+def _goes_in_place(read: Read) -> bool:
+    """From the page cache, bytes can go straight to tensors in host memory: one copy, not two."""
+    if len(read.moves) > _MOST_SCATTERED:
+        return False
+    reach = read.start_bytes
+    for offset, nbytes, storage, *_ in read.moves:
+        if storage is None or storage.address is None or offset < reach:
+            return False
+        reach = offset + nbytes
+    return _is_warm(read)
+
+
+def _check(file: DataFile, start_bytes: int, parts: list[memoryview]) -> None:
+    """Compare whole blocks, which lie in these parts one after another, with their checksums."""
+    sums = file.sums
+    assert sums is not None
+    for low, block in _cut(parts, start_bytes, sums.block_bytes):
+        if block_digest(*block) != sums.digests[(low - sums.start_bytes) // sums.block_bytes]:
+            raise DamagedRange(file.source, low, low + sum(map(len, block)))
+
+
+def _cut(segments: list[memoryview], start: int, unit: int) -> Iterator[tuple[int, list[memoryview]]]:
     """Regroup consecutive segments into runs of unit bytes, each with its offset."""
-    parts, room = [], unit
-    for segment, owner in segments:
-        while segment:
-            part, segment = segment[:room], segment[room:]
-            parts.append((part, owner))
-            room -= len(part)
-            if not room:
-                yield start, parts
-                start, parts, room = start + unit, [], unit
+    parts: list[memoryview] = []
+    room = unit
+    for segment in segments:
+        while len(segment) >= room:
+            yield start, [*parts, segment[:room]]
+            start, segment, parts, room = start + unit, segment[room:], [], unit
+        if segment:
+            parts.append(segment)
+            room -= len(segment)
     if parts:
         yield start, parts
 

@@ -13,13 +13,14 @@ from typing import Any
 
 from warmstart.errors import printable
 from warmstart.files import descriptors
-from warmstart.model.limits import MIB, PAGE_BYTES, round_up
+from warmstart.model.limits import KIB, MIB, PAGE_BYTES, round_up
 from warmstart.model.memory import address_of
 from warmstart.model.platform import tuned
 from warmstart.model.source import Source
 from warmstart.model.storage import Storage
 
 _DIRECT_FROM_BYTES = MIB  # smaller files are not worth a second descriptor
+_SAMPLE_BYTES = 128 * KIB
 
 
 class LocalSource(Source):
@@ -115,6 +116,8 @@ class _Residency:
         self.truthful = os.fstat(descriptor).st_uid == os.geteuid() or os.access(f"/proc/self/fd/{descriptor}", os.W_OK)
 
     def mostly_cached(self, offset_bytes: int, nbytes: int) -> bool:
+        if nbytes > _SAMPLE_BYTES:  # the kernel looks at each page, so let the middle speak for all
+            offset_bytes, nbytes = offset_bytes + (nbytes - _SAMPLE_BYTES) // 2, _SAMPLE_BYTES
         lead = offset_bytes % mmap.PAGESIZE
         pages = ctypes.create_string_buffer(round_up(lead + nbytes, mmap.PAGESIZE) // mmap.PAGESIZE)
         if self._mincore(self._address + offset_bytes - lead, lead + nbytes, pages):

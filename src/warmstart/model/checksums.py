@@ -5,9 +5,11 @@ from __future__ import annotations
 import xxhash
 
 
-def block_digest(data: bytes | memoryview) -> int:
-    # Not xxh3_64_intdigest, which before xxhash 4 keeps other threads waiting.
-    return xxhash.xxh3_64(data).intdigest()
+def block_digest(first: bytearray | memoryview, *rest: bytearray | memoryview) -> int:
+    hasher = xxhash.xxh3_64(first)  # not xxh3_64_intdigest, which before xxhash 4 keeps other threads waiting
+    for part in rest:
+        hasher.update(part)
+    return hasher.intdigest()
 
 
 class BlockHasher:
@@ -28,7 +30,6 @@ class BlockHasher:
             mine = bytearray(part)
             if (other := self._halves.setdefault(low, mine)) is not mine:
                 del self._halves[low]
-                first, second = (other, mine) if low < start_bytes else (mine, other)
-                hasher = xxhash.xxh3_64(first)
-                hasher.update(second)
-                self.digests[low // unit] = hasher.intdigest()
+                self.digests[low // unit] = (
+                    block_digest(other, mine) if low < start_bytes else block_digest(mine, other)
+                )
