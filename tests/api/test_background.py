@@ -166,3 +166,14 @@ def test_a_thousand_saves_leak_nothing(tmp_path):
         growth = [after - earlier for after, earlier in zip(usage(), before)]
     assert growth[0] < 12 << 20 and growth[1] < 500 and growth[2] <= 0 and growth[3] <= 1, growth
     assert len(job.optimizer._optimizer_step_pre_hooks) == 1
+
+
+def test_a_path_means_the_same_as_in_the_foreground(tmp_path, monkeypatch):
+    (tmp_path / "deep/down").mkdir(parents=True)
+    (tmp_path / "link").symlink_to("deep/down")
+    monkeypatch.chdir(tmp_path)
+    for save, name in ((ws.save, "now"), (lambda *args: ws.save_async(*args).result(), "later")):
+        for target in (f"link/../{name}", f"link/../new/{name}/"):
+            save({"step": 1}, target)
+        assert ws.load(f"deep/{name}") == ws.load(f"deep/new/{name}/model.safetensors.index.json") == {"step": 1}
+    assert sorted(os.listdir()) == ["deep", "link"]

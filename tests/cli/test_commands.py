@@ -71,10 +71,38 @@ def test_diff_across_formats(path, tmp_path):
         "new only in",
         "(2,) -> (3,)",
         "float64 -> float32",
-        "int 1 elements differ, max abs 1,",
+        "int 1 element differs, max abs 1,",
         "1 -> 2",
     ):
         assert part in text
+
+
+def test_diff_names_the_setting_that_changed_and_is_never_lenient_with_infinities(path, tmp_path):
+    for target, lr, values in ((path, 0.1, [1, np.nan, np.inf, 0]), (tmp_path / "b", 0.2, [np.inf, 1, -np.inf, 0])):
+        ws.save({"groups": [{**dict.fromkeys("abcdef"), "lr": lr}], "w": np.array(values)}, target)
+    found = run("diff", path, tmp_path / "b", "--rtol", 9, "--json", code=1)
+    assert found["values"] == {"groups.0.lr": ["0.1", "0.2"]}
+    assert found["changed"] == {"w": {"different": 3, "max_abs": "inf", "max_rel": "inf"}}
+
+
+def test_weights_are_published_from_a_run_and_compared_with_it(tmp_path):
+    weights = {"a": np.ones(600, "f4"), "b": np.ones(600, "f4")}
+    with ws.Run(tmp_path / "run", {"model": {**weights, "tied": weights["a"]}, "moment": np.ones(1)}) as job:
+        for step in (1, 2):
+            weights["b"] += 1
+            job.save(step)
+    assert "step-000002" in run("convert", tmp_path / "run", f"{tmp_path}/whole/", "--at", "model")
+    assert "3 tensors compared, 0 changed" in run("diff", tmp_path / "run", tmp_path / "whole", "--at", "model")
+    assert "same" in run("diff", job.path(1), tmp_path / "whole", "--at", "model", "--select", "[at]*")
+    assert "b 600 elements differ" in run("diff", job.path(1), tmp_path / "whole", "--at", "model", code=1)
+    assert "not a branch" in run("diff", job.path(1), job.path(2), "--at", "mode", code=2)
+    assert "matches nothing" in run("diff", job.path(1), job.path(2), "--select", "b", code=2)
+    assert run("inspect", tmp_path / "run", "--select", "*.tied", "--json")["total"]["nbytes"] == 2400
+    run("convert", tmp_path / "whole", tmp_path / "small", "--dtype", "bf16", "--shard-bytes", "1.5kB")
+    found = run("inspect", tmp_path / "small", "--json")
+    assert (tmp_path / "whole").is_dir() and found["shards"] == 2 and found["tensors"]["b"]["dtype"] == "bfloat16"
+    assert "one file" in run("convert", tmp_path / "whole", f"{tmp_path}/x/", "--format", "torch", code=2)
+    assert "No such file" in run("ls", tmp_path / "absent", code=2)
 
 
 def test_convert_takes_every_option_and_reports_losses(path, tmp_path):

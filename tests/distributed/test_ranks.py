@@ -2,14 +2,12 @@ import os
 import pathlib
 import random
 import signal
-import subprocess
-import sys
 import time
 
 import pytest
 import support
 import torch
-from support import assert_same, flip, python, s3
+from support import assert_same, flip, python
 
 import warmstart as ws
 from warmstart.engine.team_plan import Part, Report, plan_team
@@ -19,9 +17,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:warmstart.*rank 0's")
 
 
 def torchrun(ranks, jobs, folder):
-    launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1"]
-    command = [*launcher, f"--master-port={s3.free_port()}", pathlib.Path(__file__).with_name("jobs.py"), jobs, folder]
-    done = subprocess.run(command, env=support.environment(), capture_output=True, text=True)
+    done = support.torchrun(ranks, pathlib.Path(__file__).with_name("jobs.py"), jobs, folder)
     assert done.returncode == 0, done.stderr[:6000]
 
 

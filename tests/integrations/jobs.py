@@ -56,7 +56,7 @@ def lightning_job(
     return module.state_dict()
 
 
-def transformers_job(folder, *, ours=True, steps=12, **options):
+def transformers_job(folder, *, ours=True, steps=12, adapter=False, **options):
     import torch
     import transformers
 
@@ -70,6 +70,10 @@ def transformers_job(folder, *, ours=True, steps=12, **options):
     model = transformers.GPT2LMHeadModel(
         transformers.GPT2Config(n_layer=1, n_embd=16, n_head=2, vocab_size=50, bos_token_id=0, eos_token_id=0)
     )
+    if adapter:
+        import peft
+
+        model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", fan_in_fan_out=True))
     data = [{"input_ids": row, "labels": row} for row in torch.randint(50, (20, 8))]
     settings = {
         "per_device_train_batch_size": 4,

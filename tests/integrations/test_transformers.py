@@ -37,3 +37,15 @@ def test_the_best_model_is_loaded_at_the_end(tmp_path):
     options = {"eval_strategy": "steps", "eval_steps": 2, "load_best_model_at_end": True, "greater_is_better": True}
     weights = transformers_job(tmp_path, steps=8, **options)
     assert_same(dict(weights), dict(ws.load(tmp_path / "checkpoint-2")))
+
+
+def test_an_adapter_resumes_and_peft_loads_it(tmp_path):
+    peft = need("peft")
+    unbroken = transformers_job(tmp_path, steps=6, adapter=True)
+    flip(tmp_path / "checkpoint-6/adapter_model.safetensors", -1)
+    with pytest.warns(UserWarning, match="passed over checkpoint-6"):
+        assert_same(transformers_job(tmp_path, steps=6, adapter=True), unbroken)
+    saved = peft.load_peft_weights(tmp_path / "checkpoint-6", "cpu")
+    assert len(saved) == 2
+    for name, tensor in saved.items():
+        assert_same(tensor, unbroken[name.replace(".weight", ".default.weight")])

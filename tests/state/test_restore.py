@@ -227,3 +227,25 @@ def test_any_object_with_a_state_dict_decides_its_own_keys(path):
     assert live.state["shadow"][0] is first
     with pytest.raises(ws.MismatchError, match="shadow.0"):
         ws.restore(Average(shadow=[np.zeros(9)]), path)
+
+
+def test_a_mismatch_names_the_remedy_that_fits(path, tmp_path):
+    model = nn.Linear(2, 2)
+    state = {"other": nn.Linear(3, 3), "model": model, "optim": torch.optim.SGD(model.parameters())}
+    ws.save(state, path)
+    for live, options, remedy in (
+        (model, {}, "Pass at='model'"),
+        (nn.Linear(4, 4), {}, "`rename`"),
+        (nn.Linear(2, 2).half(), {"at": "model"}, "never rounds"),
+        ({"model": model}, {}, r"an optimizer's state(?s:.*)strict=False"),
+    ):
+        with pytest.raises(ws.MismatchError, match=remedy):
+            ws.restore(live, path, **options)
+    with ws.Run(tmp_path / "run", state) as run:
+        run.save(3)
+        run.state = {"model": model}
+        with pytest.raises(ws.MismatchError, match=r"restore\(state, run.path\(3\)"):
+            run.resume()
+        run.state = None
+        with pytest.raises(TypeError, match="no state to save"):
+            run.save(4)

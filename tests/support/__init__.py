@@ -56,6 +56,14 @@ def python(code, *args, check=True, cwd=None, **env):
     return done
 
 
+def torchrun(ranks, *args, **env):
+    launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1"]
+    port = importlib.import_module("support.s3").free_port()
+    return subprocess.run(
+        [*launcher, f"--master-port={port}", *args], capture_output=True, text=True, env=environment(**env)
+    )
+
+
 def start(code, *args, **env):
     pipe = subprocess.PIPE
     return subprocess.Popen(command(code, *args), stdin=pipe, stdout=pipe, text=True, env=environment(**env))

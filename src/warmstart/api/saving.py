@@ -35,7 +35,7 @@ def save(
 ) -> None:
     """Put a state on stable storage. If this fails or is killed, what was at target is intact.
 
-    With `shard_bytes` or `group`, target is a folder. With `group`, every rank calls this.
+    With `shard_bytes`, `group` or a final slash, target is a folder. With `group`, every rank calls this.
     `progress(done_bytes, total_bytes)` is called from the calling thread.
     """
     request = Request(target, dict(metadata or {}), compress, shard_bytes, progress)
@@ -67,7 +67,8 @@ def save_async(
     The state is copied to host memory before this returns. With `overlap`, what the state's optimizers own
     is copied in the background too, and their next step waits for that.
     """
-    request = Request(locate.anchored(target), dict(metadata or {}), compress, shard_bytes, progress)
+    request = Request(target, dict(metadata or {}), compress, shard_bytes, progress)
+    request.target = locate.anchored(target)
     name = request.target.name if isinstance(request.target, Place) else "a file object"
     return start_save(state, storing(request, team_of(group)), name, overlap=overlap, alone=group is None)
 

@@ -4,22 +4,22 @@ from __future__ import annotations
 
 import argparse
 import os
+import re
 import sys
 from collections.abc import Callable, Sequence
 
 import warmstart as ws
 from warmstart.cli import diff, inspect, output, runs
+from warmstart.cli.view import views
 
-_SOURCE = "a file, a folder, a URL such as s3://bucket/key, or - for stdin"
+_SOURCE = "a file, a folder, a run, a URL such as s3://bucket/key, or - for stdin"
 
 
 def _inspect(args: argparse.Namespace) -> int:
     """Show a checkpoint's tensors, ties and totals. For a run, show its newest step."""
-    path = args.path
-    if runs.folders(path) and (steps := ws.Run(path).steps()):
-        path = ws.Run(path).path(steps[-1])
+    path = runs.newest(args.path)
     with ws.open(output.source(path)) as checkpoint:
-        found = inspect.report(checkpoint, args.stats)
+        found = inspect.report(views([checkpoint], args.at, args.select)[0], args.stats)
     output.emit(found) if args.json else inspect.show(path, found)
     return 0
 
@@ -43,34 +43,50 @@ def _verify(args: argparse.Namespace) -> int:
 
 
 def _diff(args: argparse.Namespace) -> int:
-    """Compare two checkpoints of any formats: names, shapes, dtypes and values."""
+    """Compare two checkpoints of any formats: names, shapes, dtypes and values. For a run, take its newest step."""
     if not (args.atol >= 0 and args.rtol >= 0):
         raise ValueError("--atol and --rtol are numbers from 0 up")
-    with ws.open(output.source(args.first)) as first, ws.open(output.source(args.second)) as second:
+    paths = runs.newest(args.first), runs.newest(args.second)
+    with ws.open(output.source(paths[0])) as one, ws.open(output.source(paths[1])) as other:
+        first, second = views([one, other], args.at, args.select)
         found = diff.report(first, second, args.atol, args.rtol)
-    output.emit(found) if args.json else diff.show(args.first, args.second, found)
+    if args.json:
+        output.emit({"paths": paths, **found})
+    else:
+        if paths != (args.first, args.second):
+            output.say(" against ".join(paths))
+        diff.show(*paths, found)
     return 0 if found["same"] else output.DIFFERENT
 
 
 def _convert(args: argparse.Namespace) -> int:
-    """Stream a checkpoint into another format."""
+    """Stream a checkpoint into another format. For a run, take its newest step."""
     options = {name: getattr(args, name) for name in ("format", "at", "select", "dtype", "compress", "shard_bytes")}
-    target = sys.stdout.buffer if args.target == "-" else args.target
+    source, target = runs.newest(args.source), sys.stdout.buffer if args.target == "-" else args.target
     with output.progress("converting") as advance:
-        ws.convert(output.source(args.source), target, progress=advance, **options)
+        ws.convert(output.source(source), target, progress=advance, **options)
     if args.target != "-":
-        report = {"ok": True, "target": target, "warnings": args.warnings}
-        output.emit(report) if args.json else output.say(f"wrote {target}")
+        report = {"ok": True, "source": source, "target": target, "warnings": args.warnings}
+        output.emit(report) if args.json else output.say(f"wrote {target} from {source}")
     return 0
 
 
 def _ls(args: argparse.Namespace) -> int:
     """List a run's steps with time, size, new bytes, health and metrics."""
     if not runs.folders(args.path):
+        if "://" not in args.path:
+            os.stat(args.path)
         raise ws.FormatError(f"{args.path} is not a run: it has no step folders. For one checkpoint, use inspect.")
     rows = runs.report(args.path, quick=getattr(args, "quick", False))
     output.emit({"ok": not runs.exit_code(rows), "steps": rows}) if args.json else runs.show(rows)
     return runs.exit_code(rows)
+
+
+def _size(text: str) -> int:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([kmgt])(i?))?b?", text.lower())
+    if match is None:
+        raise argparse.ArgumentTypeError(f"write a size such as 5GB, 500MiB or 1000000, not {text!r}")
+    return round(float(match[1]) * int((1024 if match[3] else 1000) ** " kmgt".index(match[2] or " ")))
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -81,7 +97,7 @@ def _parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=f"warmstart {ws.__version__}")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    commands = parser.add_subparsers(required=True)
 
     def command(action: Callable[[argparse.Namespace], int], **operands: str) -> Callable[..., object]:
         about = action.__doc__
@@ -92,19 +108,21 @@ def _parser() -> argparse.ArgumentParser:
         sub.add_argument("--json", action="store_true", help="print JSON")
         return sub.add_argument
 
-    option = command(_inspect, path=_SOURCE)
+    def narrow(option: Callable[..., object]) -> None:
+        option("--at", help="take only this branch, such as model")
+        option("--select", action="append", help="keep the names that match this glob; repeatable")
+
+    narrow(option := command(_inspect, path=_SOURCE))
     option("--stats", action="store_true", help="read the data: min, max, mean, NaNs and infinities")
     command(_verify, path=_SOURCE)
-    option = command(_diff, first=_SOURCE, second=_SOURCE)
+    narrow(option := command(_diff, first=_SOURCE, second=_SOURCE))
     option("--atol", type=float, default=0.0, help="absolute tolerance")
     option("--rtol", type=float, default=0.0, help="tolerance relative to the second's values")
-    option = command(_convert, source=_SOURCE, target="where to write, or - for stdout")
+    narrow(option := command(_convert, source=_SOURCE, target="a file, a folder/ or - for stdout"))
     option("--format", help="warmstart, safetensors, torch or npz; by default the suffix chooses")
-    option("--at", help="take only this branch, such as model")
-    option("--select", action="append", help="keep the names that match this glob; repeatable")
     option("--dtype", help="round floating tensors to this, such as bfloat16")
     option("--compress", action="store_true", help="compress losslessly")
-    option("--shard-bytes", type=int, help="write a folder of shards of this size")
+    option("--shard-bytes", type=_size, help="write a folder of shards of this size, such as 5GB")
     option = command(_ls, path="a run's folder or URL")
     option("--quick", action="store_true", help="read the indexes alone, and not the data")
     return parser

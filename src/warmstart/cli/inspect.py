@@ -8,6 +8,7 @@ from typing import Any
 
 import warmstart as ws
 from warmstart.cli import numbers, output
+from warmstart.cli.view import View
 
 
 def describe(value: Any, room: int = 60) -> str:
@@ -30,17 +31,18 @@ def describe(value: Any, room: int = 60) -> str:
     return text if len(text) <= max(room, 24) else text[: max(room, 24)] + "..."
 
 
-def report(checkpoint: ws.Checkpoint, stats: bool) -> dict[str, Any]:
-    tensors = {name: dataclasses.asdict(info) for name, info in checkpoint.tensors.items()}
+def report(view: View, stats: bool) -> dict[str, Any]:
+    checkpoint = view.checkpoint
+    tensors = {name: dataclasses.asdict(info) for name, info in view.tensors.items()}
     if stats:
         with output.progress("reading") as advance:
             done, total = 0, sum(info["nbytes"] for info in tensors.values())
             for name, info in tensors.items():
-                info["stats"] = numbers.statistics(checkpoint, name)
+                info["stats"] = numbers.statistics(view, name)
                 done += info["nbytes"]
                 if advance:
                     advance(done, total)
-    own = [info for info in checkpoint.tensors.values() if info.tied_to is None]
+    own = [info for info in view.tensors.values() if info.tied_to is None]
     return {
         "format": checkpoint.format,
         "checksummed": checkpoint.checksummed,
@@ -48,7 +50,7 @@ def report(checkpoint: ws.Checkpoint, stats: bool) -> dict[str, Any]:
         "metadata": checkpoint.metadata,
         "classes": checkpoint.classes,
         "tensors": tensors,
-        "values": {name: describe(value) for name, value in checkpoint.values.items()},
+        "values": {name: describe(value) for name, value in view.values.items()},
         "total": {
             "tensors": len(tensors),
             "elements": sum(math.prod(info.shape) for info in own),

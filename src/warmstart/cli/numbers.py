@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-import warmstart as ws
+from warmstart.cli.view import View
 
-_BLOCK_ELEMENTS = 1 << 22
+_BLOCK_ELEMENTS = 1 << 23  # read at once
+_CACHED_ELEMENTS = 1 << 15  # worked on at once, so that the temporary arrays stay in the processor's cache
 
 
 def _indexes(shape: tuple[int, ...]) -> Iterator[tuple[Any, ...]]:
@@ -26,11 +27,12 @@ def _is_packed(dtype: str) -> bool:
     return dtype.endswith(("_x2", "_packed")) or dtype.startswith("bits")
 
 
-def _blocks(checkpoint: ws.Checkpoint, name: str) -> Iterator[Any]:
-    info = checkpoint.tensors[name]
+def _blocks(view: View, name: str) -> Iterator[Any]:
+    info = view.tensors[name]
     for index in _indexes(() if _is_packed(info.dtype) else info.shape):
-        block = checkpoint.read(name, index or None, framework="numpy").reshape(-1)
-        yield block.astype(block.dtype.newbyteorder("<")) if block.dtype.byteorder == ">" else block
+        block = view.read(name, index or None).reshape(-1)
+        block = block.astype(block.dtype.newbyteorder("<")) if block.dtype.byteorder == ">" else block
+        yield from (block[at : at + _CACHED_ELEMENTS] for at in range(0, block.size, _CACHED_ELEMENTS))
 
 
 def _is_number(dtype: str) -> bool:
@@ -41,13 +43,13 @@ def _wide(block: Any) -> Any:
     return block.astype(np.complex128 if "complex" in block.dtype.name else np.float64)
 
 
-def statistics(checkpoint: ws.Checkpoint, name: str) -> dict[str, Any] | None:
+def statistics(view: View, name: str) -> dict[str, Any] | None:
     """Give min, max and mean of the finite values (of magnitudes, if complex), and count the others."""
-    if not _is_number(checkpoint.tensors[name].dtype):
+    if not _is_number(view.tensors[name].dtype):
         return None
     lows, highs, total, count, nans, infinities = [], [], 0.0, 0, 0, 0
     with np.errstate(all="ignore"):
-        for block in _blocks(checkpoint, name):
+        for block in _blocks(view, name):
             values = block if block.dtype.kind in "iu" else _wide(block)
             values = np.abs(values) if values.dtype.kind == "c" else values
             nans, infinities = nans + int(np.isnan(values).sum()), infinities + int(np.isinf(values).sum())
@@ -65,7 +67,7 @@ def statistics(checkpoint: ws.Checkpoint, name: str) -> dict[str, Any] | None:
     }
 
 
-def difference(first: ws.Checkpoint, second: ws.Checkpoint, name: str, atol: float, rtol: float) -> dict[str, Any]:
+def difference(first: View, second: View, name: str, atol: float, rtol: float) -> dict[str, Any]:
     """Count the elements further apart than atol + rtol * |second|. NaN equals NaN."""
     count, most, most_relative = 0, 0.0, 0.0
     numeric = _is_number(first.tensors[name].dtype) and _is_number(second.tensors[name].dtype)
@@ -77,17 +79,23 @@ def difference(first: ws.Checkpoint, second: ws.Checkpoint, name: str, atol: flo
                 raw = [np.frombuffer(each.tobytes(), f"V{each.itemsize}") for each in (a, b)]
                 count += int((raw[0] != raw[1]).sum()) if a.dtype == b.dtype else a.size
                 continue
-            x, y = _wide(a), _wide(b)
-            gap = np.abs(x - y)
-            if a.dtype == b.dtype and a.dtype.kind in "iu":  # exact, where float64 would round
-                gap = (np.maximum(a, b).astype(np.uint64) - np.minimum(a, b).astype(np.uint64)).astype(np.float64)
-            else:
-                gap[(x == y) | (np.isnan(x) & np.isnan(y))] = 0
-            gap[np.isnan(gap)] = np.inf
-            gap, scale = gap[gap > 0], np.abs(y[gap > 0])
-            count += int((np.isinf(gap) | (gap > atol + rtol * scale)).sum())
-            most = max(most, float(gap.max(initial=0)))
-            most_relative = max(
-                most_relative, float(np.nan_to_num(gap / scale, nan=np.inf, posinf=np.inf).max(initial=0))
+            gap, scale = _gaps(a, b)
+            count += int(np.count_nonzero(gap > atol + rtol * scale if atol or rtol else gap))
+            most, most_relative = (
+                max(most, float(gap.max())),
+                max(most_relative, float(np.fmax.reduce(gap / scale, initial=0))),
             )
     return {"different": count, "max_abs": most if numeric else None, "max_rel": most_relative if numeric else None}
+
+
+def _gaps(a: Any, b: Any) -> tuple[Any, Any]:
+    """Give each pair's distance, which is infinite if only one is a number, and the finite size of b."""
+    x, y = _wide(a), _wide(b)
+    if a.dtype == b.dtype and a.dtype.kind in "iu":  # exact, where float64 would round
+        return (np.maximum(a, b).astype(np.uint64) - np.minimum(a, b).astype(np.uint64)).astype(np.float64), np.abs(y)
+    gap, scale = np.abs(x - y), np.abs(y)
+    if not np.isfinite(gap.max()):
+        gap[np.isnan(gap)] = np.inf
+        gap[(x == y) | (np.isnan(x) & np.isnan(y))] = 0
+        scale[~np.isfinite(scale)] = 0
+    return gap, scale

@@ -15,6 +15,12 @@ def folders(path: str) -> dict[str, str]:
     return ws.Run(path).folders() if os.path.isdir(path) or "://" in path else {}
 
 
+def newest(path: str) -> str:
+    """Give a run's newest step, and any other path as it is."""
+    committed = [name for name, status in folders(path).items() if status == "committed"]
+    return f"{path.rstrip('/')}/{committed[-1]}" if committed else path
+
+
 def verify(checkpoint: ws.Checkpoint, label: str) -> None:
     with output.progress(label) as advance:
         checkpoint.verify(advance)

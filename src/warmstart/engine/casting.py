@@ -26,6 +26,7 @@ _TARGETS = (
     "float8_e4m3fnuz",
     "float8_e5m2fnuz",
 )
+_SHORT_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64": "float64"}
 
 
 def _round(values: Any, out: Any) -> None:
@@ -39,7 +40,7 @@ def _round(values: Any, out: Any) -> None:
 
 def cast(tree: Any, name: object) -> Any:
     """Return the tree with its floating tensors in another dtype. Sharing and strides are kept."""
-    dtype = dtype_named(name)
+    dtype = dtype_named(_SHORT_NAMES.get(str(name), name))
     if dtype.name not in _TARGETS:
         raise UnsupportedError(f"dtype changes floating tensors only, to one of {', '.join(_TARGETS)}; not {dtype}.")
     wanted = [tensor for tensor in _outside_quantized(tree) if tensor.dtype.is_floating and tensor.dtype != dtype]

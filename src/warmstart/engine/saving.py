@@ -53,6 +53,8 @@ class Request:
 
     def __post_init__(self) -> None:
         self.metadata = native.checked_metadata(self.metadata)
+        if self.shard_bytes is None and locate.ends_in_slash(self.target):
+            self.shard_bytes = shards.SHARD_BYTES
         if self.shard_bytes is not None:
             locate.folder_of(self.target)
             if not isinstance(self.shard_bytes, int) or self.shard_bytes <= 0:

@@ -21,7 +21,7 @@ from warmstart.formats.native.folder_index import INDEX_NAME, Shard
 from warmstart.model.index import Index
 from warmstart.model.tensor import Tensor
 
-_SHARD_BYTES = 4 << 30  # unless the caller says; S3 copies no object of more than 5 GB
+SHARD_BYTES = 4 << 30  # unless the caller says; S3 copies no object of more than 5 GB
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,7 +48,7 @@ class ShardWriter:
 
     def group(self, entries: Mapping[str, Tensor], shard_bytes: int | None, frozen: Collection[str]) -> list[Group]:
         """Keep the earlier shards that are unchanged, then put what is still apart from what moves."""
-        shard_bytes = shard_bytes or _SHARD_BYTES
+        shard_bytes = shard_bytes or SHARD_BYTES
         if self.linking is None:
             return [Group(part) for part in pack(entries, shard_bytes)]
         digests, rest = digest_each(entries, self.gatherer), dict(entries)

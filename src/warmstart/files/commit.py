@@ -50,7 +50,7 @@ class Draft(Sink):
             self._old = None
             make_folders(folder)
         if self._old and stat.S_ISDIR(self._old.st_mode):
-            raise OSError(errno.EISDIR, "Is a folder (pass shard_bytes to write a folder checkpoint)")
+            raise OSError(errno.EISDIR, "Is a folder (end it with a slash to write a folder checkpoint)")
         prefix = f".{xxhash.xxh3_64_hexdigest(os.fsencode(name))}."
         clear_abandoned(folder, prefix)
         mode = stat.S_IMODE(self._old.st_mode) | 0o600 if self._old else 0o666
@@ -170,7 +170,7 @@ def flush_folder(folder: str) -> None:
 
 def make_folders(folder: str) -> None:
     """Create a folder and its parents, durably."""
-    folder = os.path.abspath(folder)
+    folder = os.path.realpath(folder)
     if not os.path.isdir(folder):
         make_folders(os.path.dirname(folder))
         try:

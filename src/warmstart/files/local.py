@@ -64,7 +64,7 @@ class LocalPlace(Place):
 
     def move_folder(self, target: Place) -> None:
         os.rename(self.path, target.path)
-        commit.flush_folder(os.path.dirname(os.path.abspath(target.path)))
+        commit.flush_folder(target.parent().path)
 
     def link_to(self, target: Place) -> bool:
         if self._reflink(target.path):

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import errno
 import os
+import pathlib
 import re
 import urllib.parse
 from typing import IO, Any
@@ -23,7 +25,10 @@ def place_of(location: object) -> Place | None:
         return location
     if not isinstance(location, (str, bytes, os.PathLike)):
         if not any(hasattr(location, method) for method in ("read", "readinto", "write")):
-            raise TypeError(f"expected a path, a URL or a binary file object, not {type(location).__name__}")
+            raise TypeError(
+                f"expected a path, a URL or a binary file object, not {type(location).__name__}. "
+                "In save and restore, the state comes first."
+            )
         check_binary(location)
         return None
     path = os.fsdecode(location)
@@ -43,12 +48,19 @@ def folder_of(location: object) -> Place:
     return place
 
 
+def ends_in_slash(location: object) -> bool:
+    return isinstance(location, (str, bytes)) and os.fsdecode(location).endswith(("/", os.sep))
+
+
 def anchored(location: Any) -> Any:
     """Fix a relative path now, for work that may run after the working directory has changed."""
     place = place_of(location)
-    return LocalPlace(os.path.abspath(place.path)) if isinstance(place, LocalPlace) else place or location
+    # Not abspath, whose way with `..` is wrong after a symlink.
+    return LocalPlace(str(pathlib.Path(place.path).absolute())) if isinstance(place, LocalPlace) else place or location
 
 
 def sink_for(location: object, size_bytes: int, *, exact: bool = True) -> Sink:
+    if ends_in_slash(location):
+        raise IsADirectoryError(errno.EISDIR, "Names a folder, and this format is one file", location)
     place = place_of(location)
     return StreamSink(location) if place is None else place.create(size_bytes, exact=exact)

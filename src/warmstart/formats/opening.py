@@ -154,7 +154,8 @@ def _model_file(folder: Place) -> str:
         if name in files:
             return name
     if steps := sorted((name for name in entries if STEP_NAME.fullmatch(name)), key=lambda name: (len(name), name)):
-        raise FormatError(f"{folder.name} is a run, not one checkpoint. Name one of its steps, such as {steps[-1]}.")
+        example = folder.child(steps[-1]).name
+        raise FormatError(f"{folder.name} is a run, not one checkpoint. Name one of its steps, such as {example}.")
     for suffixes in _MODEL_SUFFIXES:
         found = [name for name in files if name.endswith(suffixes)]
         if any(folder_index.SHARD_NAME.fullmatch(name) or re.search(r"-\d+-of-\d+\.", name) for name in found):

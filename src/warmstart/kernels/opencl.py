@@ -66,7 +66,7 @@ class KernelCache(Carried):
 
     def __init__(self, directory: str | os.PathLike[str], *, max_bytes: int = 1024 * MIB) -> None:
         self.hits = self.misses = 0
-        self._store = BinaryStore(os.path.abspath(directory), max_bytes)
+        self._store = BinaryStore(os.path.realpath(directory), max_bytes)
         self._lock = threading.RLock()
         self._carried: dict[str, bytes] = {}  # from a checkpoint
         self._used: dict[str, tuple[str, bytes]] = {}  # driver and binary

@@ -17,7 +17,7 @@ from warmstart.engine.meter import Meter
 from warmstart.engine.reader import Reader
 from warmstart.engine.saving import Content, Request
 from warmstart.engine.shards import Linking
-from warmstart.errors import CorruptError, listing, warn
+from warmstart.errors import CorruptError, MismatchError, listing, warn
 from warmstart.files import locate
 from warmstart.formats.native import codec
 from warmstart.formats.native.folder_index import INDEX_NAME, FolderManifest
@@ -117,7 +117,7 @@ class Run:
                     raise
                 damaged[candidate] = error
                 continue
-            self.state = restore(self.state, self._steps.folder(candidate), group=self._group)  # type: ignore[arg-type]
+            self._restore(candidate)
             self._position, self._surveyed = candidate, False
             for number, reason in damaged.items():
                 name = self._lead(lambda number=number: self._steps.set_aside(number, "damaged"))  # type: ignore[misc]
@@ -132,6 +132,14 @@ class Run:
                 "Bring a step back from a copy, or move these away to start afresh."
             )
         return 0
+
+    def _restore(self, step: int) -> None:
+        try:
+            self.state = restore(self.state, self._steps.folder(step), group=self._group)  # type: ignore[arg-type]
+        except MismatchError as error:
+            raise MismatchError(
+                f"{error}\nFor options, call warmstart.restore(state, run.path({step}), ...) in place of resume."
+            ) from None
 
     def _verify(self, step: int) -> None:
         def verify() -> None:
@@ -151,6 +159,8 @@ class Run:
         step = operator.index(step)
         if step < 0:
             raise ValueError(f"a step is a number from 0 up, not {step}")
+        if self.state is None:
+            raise TypeError(f"{self!r} has no state to save. Pass one to Run, or assign run.state.")
         encoded = codec.encode(_plain_metrics(metrics or {}), {}, NO_TRAITS)
         self.wait()
         self._become_writer()

@@ -7,7 +7,7 @@ from typing import Any
 
 from warmstart.errors import MismatchError, printable
 from warmstart.model.tensor import Job, Tensor
-from warmstart.model.tree import Opaque, has_tensors, tensors_in
+from warmstart.model.tree import Opaque, OptimizerState, has_tensors, tensors_in
 from warmstart.state import arrays, classes
 from warmstart.state.allocate import Allocation
 from warmstart.state.build import Builder
@@ -20,6 +20,8 @@ Read = Callable[[Sequence[Job]], None]
 def summary(node: Any) -> str:
     if type(node) is Tensor:
         return f"{node.dtype} {node.shape}"
+    if type(node) is OptimizerState:
+        return "an optimizer's state"
     return printable(node.type_name) if type(node) is Opaque else type(node).__name__
 
 
@@ -33,6 +35,7 @@ class Plan:
         self.trials: list[Callable[[Read], None]] = []  # run before the rest is touched
         self.preparations: list[Callable[[], None]] = []  # run once live tensors have real memory
         self.group_orders: dict[int, list[int]] = {}  # by optimizer id, where groups come in another order
+        self._dtypes_differ = False
         self._actions: list[tuple[Stage, Callable[[], object]]] = []
         self._fills: list[tuple[Any, Tensor]] = []
         self._filled: list[Later] = []
@@ -56,7 +59,7 @@ class Plan:
         if type(node) is not Tensor:
             self.problem(path, f"file has {summary(node)}, state has a tensor {dtype} {shape}")
         elif node.dtype != dtype and (node.dtype.packed_bits == 0 or dtype.name != "uint8"):
-            both = node.shape != shape
+            both, self._dtypes_differ = node.shape != shape, True
             self.problem(
                 path, f"file has {summary(node) if both else node.dtype}, state has {dtype}{f' {shape}' * both}"
             )
@@ -95,15 +98,23 @@ class Plan:
         lines = "".join(f"  {path.ljust(width)}   {text}\n" for path, (_, text) in zip(paths, self.problems))
         return MismatchError(f"{self.name} does not fit this state (nothing was changed):\n{lines}{remedy}")
 
-    def check(self) -> None:
+    def check(self, likely_branch: Callable[[], str | None]) -> None:
         """Raise every mismatch in one error, unless the caller allowed them."""
         for check in self.checks:
             check()
         if self.problems and self.strict:
-            remedy = "Pass `at` to read from a branch of the file, or `rename` to map its names."
-            raise self.mismatch(
-                f"Pass strict=False to restore the other {len(self._fills)} tensors." if self._fills else remedy
-            )
+            raise self.mismatch(self._remedy(likely_branch))
+
+    def _remedy(self, likely_branch: Callable[[], str | None]) -> str:
+        casting = "A restore never rounds: give the state the file's dtype, or convert the file with dtype=."
+        if self._fills:
+            rest = f"Pass strict=False to restore the other {len(self._fills)} tensors."
+            return f"{casting} {rest}" if self._dtypes_differ else rest
+        if self._dtypes_differ:
+            return casting
+        if (branch := likely_branch()) is not None:
+            return f"Pass at={printable(branch)!r}: that branch of the file fits."
+        return "Pass `at` to read from a branch of the file, or `rename` to map its names."
 
     def allocate(self) -> list[Job]:
         """Return all the reads. From here on the live state may change."""

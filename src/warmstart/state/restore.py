@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import functools
 from collections import OrderedDict, deque
@@ -10,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from warmstart.errors import LimitError, UnsupportedError
+from warmstart.errors import LimitError, MismatchError, UnsupportedError
 from warmstart.model import values
 from warmstart.model.limits import MAX_DEPTH
 from warmstart.model.selection import fields
@@ -24,12 +25,26 @@ from warmstart.state.objects import detached, regrouped, same_kind
 from warmstart.state.plan import Later, Plan, summary
 from warmstart.state.stateful import Stage
 
+_MOST_GUESSES = 16
+
 
 def plan_restore(state: Any, tree: Any, name: str, strict: bool, at: str | None) -> tuple[Plan, Later]:
     plan = Plan(name, strict)
     result = _Walk(plan).visit(state, tree, at, root=True)
-    plan.check()
+    plan.check(lambda: _likely_branch(state, tree, at))
     return plan, result
+
+
+def _likely_branch(state: Any, tree: Any, at: str | None) -> str | None:
+    """Find a branch at the top of the file that the state would take as it is."""
+    for key, node in list(fields(tree).items())[:_MOST_GUESSES]:
+        if type(node) in BRANCHES and has_tensors(node):
+            trial = Plan("", True)
+            _Walk(trial).visit(state, node, None, root=True)
+            with contextlib.suppress(MismatchError):
+                trial.check(lambda: None)
+                return join(at, key)
+    return None
 
 
 def _parts(value: Any) -> Iterable[Any]:

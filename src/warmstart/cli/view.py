@@ -1,0 +1,45 @@
+"""The part of a checkpoint that `--at` and `--select` leave."""
+
+from __future__ import annotations
+
+import dataclasses
+import fnmatch
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import warmstart as ws
+
+
+class View:
+    """Names are relative to the branch `at`. A checkpoint without that branch is seen whole."""
+
+    def __init__(self, checkpoint: ws.Checkpoint, at: str | None, select: Sequence[str] | None) -> None:
+        self.checkpoint, self._select = checkpoint, select
+        names = (*checkpoint.tensors, *checkpoint.values) if at else ()
+        self.prefix = f"{at}." if any(name.startswith(f"{at}.") for name in names) else ""
+        kept = self._kept(checkpoint.tensors)
+        self.tensors = {}
+        for name, short in kept.items():
+            info = checkpoint.tensors[name]
+            self.tensors[short] = dataclasses.replace(info, tied_to=kept.get(info.tied_to)) if info.tied_to else info
+        self.values = {short: checkpoint.values[name] for name, short in self._kept(checkpoint.values).items()}
+
+    def _kept(self, names: Iterable[str]) -> dict[str, str]:
+        under = {name: name[len(self.prefix) :] for name in names if name.startswith(self.prefix)}
+        return {name: short for name, short in under.items() if self._matches(short)}
+
+    def _matches(self, name: str) -> bool:
+        return not self._select or any(name == glob or fnmatch.fnmatchcase(name, glob) for glob in self._select)
+
+    def read(self, name: str, index: Any) -> Any:
+        return self.checkpoint.read(self.prefix + name, index, framework="numpy")
+
+
+def views(checkpoints: Sequence[ws.Checkpoint], at: str | None, select: Sequence[str] | None) -> list[View]:
+    """Refuse a choice that fits none of them, or two checkpoints would be the same for want of anything to compare."""
+    found = [View(checkpoint, at, select) for checkpoint in checkpoints]
+    if at and not any(view.prefix for view in found):
+        raise ws.MismatchError(f"--at {at} is not a branch. Run inspect to see the names.")
+    if select and not any(view.tensors or view.values for view in found):
+        raise ws.MismatchError(f"--select {' '.join(select)} matches nothing. A pattern is for whole names: 'model.*'.")
+    return found
