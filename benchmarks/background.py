@@ -21,10 +21,10 @@ def timed(action):
     return time.perf_counter() - start, result
 
 
-def stalls():
-    state, waits, real_wait = models.job(fused=True), [], guard._before_step
+def stalls(device="cpu"):
+    state, waits, real_wait = models.job(device, fused=True), [], guard._before_step
     guard._before_step = lambda *args: waits.append(timed(lambda: real_wait(*args))[0])
-    stager = dcp.FileSystemWriter(WORK / "async_save", thread_count=2, cache_staged_state_dict=False)
+    stager = dcp.FileSystemWriter(WORK / "async_save", thread_count=2, cache_staged_state_dict=device != "cpu")
     saves = {
         "torch.save": lambda path: (torch.save(models.trees(state), path), harness.flush(path))[1],
         "async_save": lambda path: dcp.async_save(models.trees(state), storage_writer=stager, no_dist=True),
@@ -32,15 +32,16 @@ def stalls():
         "overlap": lambda path: ws.save_async(state, path, overlap=True),
     }
     stalled, behind, alone = {name: [] for name in saves}, {name: [] for name in saves}, []
-    for _ in range(4):
+    for turn in range(4):
         for name, save in saves.items():
             harness.remove(WORK / name)
-            harness.touch_memory(3 * GB)
+            models.train_step(state)  # or the next would pay for the pages that the last trim gave back
             alone.append(timed(lambda: models.train_step(state))[0])
+            harness.touch_memory(3 * GB, trim=False)
             waits.clear()
             call, pending = timed(lambda save=save, name=name: save(WORK / name))
             while pending is not None and not pending.done():
-                behind[name].append(timed(lambda: models.train_step(state))[0])
+                behind[name] += [timed(lambda: models.train_step(state))[0]][:turn]
             stalled[name].append(call + sum(waits))
             if pending is not None:
                 pending.result()

@@ -90,7 +90,7 @@ def durable(save, path):
     return lambda: (save(path), harness.flush(path))
 
 
-def race_reads(ours, others, slot, prepare, touch, repeats=None):
+def race_reads(ours, others, slot, prepare, touch):
     ways = {("warmstart", 0): ours}
     ways.update(
         {
@@ -99,7 +99,7 @@ def race_reads(ours, others, slot, prepare, touch, repeats=None):
             for at, way in enumerate(peer[slot])
         }
     )
-    times = race(ways, lambda key: prepare(WORK / key[0]), touch, repeats)
+    times = race(ways, lambda key: prepare(WORK / key[0]), touch)
     return {name: min(value for key, value in times.items() if key[0] == name) for name, _ in times}
 
 
@@ -126,12 +126,12 @@ def large():
         touch = 1.6 * GB * (heat == "cold")
         yield faster(
             f"restore, {heat}",
-            race_reads(lambda: ws.restore(state, path), others, 1, prepare, touch + 0.2 * GB, 3),
+            race_reads(lambda: ws.restore(state, path), others, 1, prepare, touch + 0.2 * GB),
             goal,
             chart=True,
         )
         yield faster(
-            f"load, {heat}", race_reads(lambda: ws.load(path), others, 2, prepare, touch + 1.6 * GB, 3), 1.3, chart=True
+            f"load, {heat}", race_reads(lambda: ws.load(path), others, 2, prepare, touch + 1.6 * GB), 1.3, chart=True
         )
 
 
@@ -158,7 +158,6 @@ def fresh_optimizer():
             1,
             lambda path, prepare=prepare: (renew(), prepare(path)),
             3 * GB,
-            3,
         )
         yield faster(f"restore into a fresh optimizer, {heat}", times, goal)
     yield harness.memory(
@@ -194,22 +193,18 @@ def at_size(count, elements, repeats):
     """Give the seconds and the extra memory of a save and of a cold restore."""
     noise = np.random.default_rng(0).random(elements, np.float32)
     state, path = {str(at): noise + at for at in range(count)}, WORK / "scale"
-    peaks = []
-
-    def measured(operation):
-        return lambda: peaks.append(harness.extra_memory(lambda: operation(state, path)))
-
-    prepare = {"save": harness.remove, "restore": harness.evict}
+    ways = {"save": lambda: ws.save(state, path), "restore": lambda: ws.restore(state, path)}
+    peak = harness.extra_memory(lambda: [way() for way in ways.values()])
     times = {}
-    for name, operation in (("save", ws.save), ("restore", ws.restore)):
-        times |= race({name: measured(operation)}, lambda name: prepare[name](path), 0.3 * GB, repeats)
+    for name, prepare in (("save", harness.remove), ("restore", harness.evict)):
+        times |= race({name: ways[name]}, lambda _, prepare=prepare: prepare(path), 0.3 * GB, repeats)
     harness.remove(path)
-    return times, max(peaks)
+    return times, peak
 
 
 def scaling():
     for what, sizes in (
-        ("bytes (1.5 to 15 GB)", ((150, 2_500_000, 3), (150, 25_000_000, 1))),
+        ("bytes (1.5 to 15 GB)", ((150, 2_500_000, 5), (150, 25_000_000, 1))),
         ("tensors (20,000 to 200,000)", ((20_000, 256, 3), (200_000, 256, 3))),
     ):
         (base, low), (tenfold, high) = (harness.in_new_process("engine", "at_size", *size) for size in sizes)
@@ -252,7 +247,6 @@ def torch_zip():
             {"warmstart": lambda: ws.load(path), "torch.load": lambda: torch.load(path)},
             lambda _, prepare=prepare: prepare(path),
             3 * GB,
-            3,
         )
         yield faster(f"load a torch zip with its CRCs checked, {heat}", times, 1.2)
     commands = {"inspect": ["-m", "warmstart", "inspect", path], "torch": ["-c", "import torch"]}

@@ -16,7 +16,7 @@ import time
 
 ROOT = pathlib.Path(__file__).parents[1]
 WORK = pathlib.Path(os.environ.get("BENCH_DIR", ROOT / "build")) / "bench-files"
-REPEATS = int(os.environ.get("BENCH_REPEATS", 3))
+REPEATS = int(os.environ.get("BENCH_REPEATS", 5))
 GB, MB = 1e9, 1e6
 
 
@@ -31,10 +31,11 @@ class Row:
     seconds: dict | None = None  # for the chart
 
 
-def touch_memory(nbytes):
+def touch_memory(nbytes, trim=True):
     """On a virtual machine, memory that has lain free is many times slower at its first touch."""
     gc.collect()
-    ctypes.CDLL(None).malloc_trim(0)  # or a contestant would inherit the last one's pages from the heap
+    if trim:  # or a contestant would inherit the last one's pages from the heap
+        ctypes.CDLL(None).malloc_trim(0)
     with mmap.mmap(-1, max(int(nbytes), 1), flags=mmap.MAP_PRIVATE) as memory:
         with contextlib.suppress(OSError, AttributeError):
             memory.madvise(mmap.MADV_HUGEPAGE)

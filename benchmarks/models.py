@@ -4,10 +4,10 @@ import torch
 import transformers
 
 
-def gpt2():
+def gpt2(device="cpu"):
     with torch.device("meta"):
         model = transformers.GPT2LMHeadModel(transformers.GPT2Config())
-    model.to_empty(device="cpu").tie_weights()
+    model.to_empty(device=device).tie_weights()
     for parameter in model.parameters():
         torch.nn.init.uniform_(parameter, -0.03, 0.03)
     return model
@@ -22,8 +22,8 @@ def stepped(model, **options):
     return optimizer
 
 
-def job(**options):
-    model = gpt2()
+def job(device="cpu", **options):
+    model = gpt2(device)
     return {"model": model, "optim": stepped(model, **options)}
 
 
@@ -40,7 +40,9 @@ def trees(state):
 
 
 def train_step(state):
-    tokens = torch.randint(50257, (1, 128))
+    device = state["model"].device
+    tokens = torch.randint(50257, (1, 128) if device.type == "cpu" else (8, 512), device=device)
     state["model"](tokens, labels=tokens).loss.backward()
     state["optim"].step()
     state["optim"].zero_grad()
+    tokens.sum().item()  # waits for a GPU

@@ -98,7 +98,7 @@ def compiled():
     )
 
 
-def device_race(host, on_device, label):
+def device_race(host, on_device, label, target):
     path = WORK / "device"
     for job, operation, prepare in (
         ("save from", ws.save, harness.remove),
@@ -109,7 +109,7 @@ def device_race(host, on_device, label):
             "warmstart": lambda operation=operation: operation(on_device, path),
             "host path": lambda operation=operation: operation(host, path),
         }
-        yield faster(f"{job} {label}", harness.race(ways, lambda _, prepare=prepare: prepare(path), 0.3 * GB, 3), 0.7)
+        yield faster(f"{job} {label}", harness.race(ways, lambda _, prepare=prepare: prepare(path), 0.3 * GB), target)
 
 
 def opencl_state():
@@ -123,14 +123,5 @@ def opencl_state():
     host = [noise + at for at in range(150)]
     on_device = [pyopencl.array.to_device(queue, array) for array in host]
     peak = harness.extra_memory(lambda: (ws.save(on_device, WORK / "device"), ws.restore(on_device, WORK / "device")))
-    yield from device_race(host, on_device, "OpenCL buffers")
+    yield from device_race(host, on_device, "OpenCL buffers", 0.7)
     yield harness.memory("extra memory with OpenCL buffers", peak, 128)
-
-
-def cuda_state():
-    import models
-    import torch
-
-    if torch.cuda.is_available():
-        host = models.flat(models.job())
-        yield from device_race(host, {name: tensor.cuda() for name, tensor in host.items()}, "CUDA")

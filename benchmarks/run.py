@@ -2,7 +2,8 @@
 
     python benchmarks/run.py [--publish] [name ...]
 
-Each benchmark has a process of its own. --publish puts the newest results into docs/.
+Each benchmark has a process of its own. --publish puts the newest results into docs/, and without
+a GPU leaves the GPU's rows there as they are.
 """
 
 import argparse
@@ -18,10 +19,11 @@ from harness import ROOT, WORK, Row
 
 BENCHMARKS = {
     "engine": ["large", "fresh_optimizer", "small", "scaling", "start_up", "torch_zip"],
-    "on_devices": ["opencl", "compiled", "opencl_state", "cuda_state"],
+    "on_devices": ["opencl", "compiled", "opencl_state"],
     "background": ["stalls", "unchanged", "compression"],
     "scale_out": ["ranks", "bucket", "planning"],
     "trainers": ["lightning_job", "transformers_job", "jax_job"],
+    "on_gpu": ["cuda_state", "cuda_stalls"],
 }
 RESULTS = ROOT / "build/bench"
 
@@ -78,7 +80,9 @@ def main():
         chart(rows, (ROOT / "docs" if args.publish else RESULTS) / "chart.png")
     if args.publish:
         page = ROOT / "docs/performance.md"
-        page.write_text(re.sub(r"(?m)^\| job \|.*\n(\|.*\n)*", lambda _: table(rows) + "\n", page.read_text()))
+        text = page.read_text()
+        kept = [] if any(row.job.startswith("GPU") for row in rows) else re.findall(r"(?m)^\| GPU.*\n", text)
+        page.write_text(re.sub(r"(?m)^\| job \|.*\n(\|.*\n)*", lambda _: "".join([table(rows), "\n", *kept]), text))
 
 
 if __name__ == "__main__":

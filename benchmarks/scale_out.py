@@ -66,9 +66,7 @@ def two_ranks():
             dist.barrier()
 
         return race(
-            {name: lambda way=way, name=name: (way(WORK / name), dist.barrier()) for name, way in ways.items()},
-            before,
-            repeats=3,
+            {name: lambda way=way, name=name: (way(WORK / name), dist.barrier()) for name, way in ways.items()}, before
         )
 
     peak = harness.extra_memory(
@@ -120,12 +118,12 @@ def bucket():
             "warmstart": lambda: ws.save(state, f"{url}/ours"),
             "torch.save + s3fs": lambda: through_s3fs("wb", lambda file: torch.save(models.trees(state), file)),
         }
-        yield faster("save to MinIO on loopback", race(saves, touch=2 * GB, repeats=3), 1.5)
+        yield faster("save to MinIO on loopback", race(saves, touch=2 * GB), 1.5)
         loads = {
             "warmstart": lambda: ws.load(f"{url}/ours"),
             "torch.load + s3fs": lambda: through_s3fs("rb", torch.load),
         }
-        yield faster("load from MinIO on loopback", race(loads, touch=3 * GB, repeats=3), 1.5)
+        yield faster("load from MinIO on loopback", race(loads, touch=3 * GB), 1.5)
         yield Row("extra memory with a bucket", f"{peak / 1e6:.0f} MB", "", "")
 
 

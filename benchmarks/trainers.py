@@ -17,7 +17,7 @@ def stall(ways):
 
     for way in ways.values():  # reach the steady state
         way()
-    times = race(ways, before, 2 * GB, 3)
+    times = race(ways, before, 2 * GB)
     ws.Run(WORK).wait()
     return times
 
@@ -72,7 +72,7 @@ def jax_job():
         "warmstart": lambda: ws.save(state, WORK / "warmstart"),
         "Orbax": lambda: (theirs.save(WORK / "Orbax", state), harness.flush(WORK / "Orbax")),
     }
-    yield harness.faster("JAX, durable save", race(saves, lambda name: harness.remove(WORK / name), 3 * GB, 3), 1.5)
+    yield harness.faster("JAX, durable save", race(saves, lambda name: harness.remove(WORK / name), 3 * GB), 1.5)
     arguments = orbax.checkpoint.checkpoint_utils.construct_restore_args(state)
     loads = {
         "warmstart": lambda: jax.block_until_ready(ws.restore(dict(state), WORK / "warmstart")),
@@ -80,5 +80,5 @@ def jax_job():
     }
     for heat, prepare in (("cold", harness.evict), ("warm", harness.cache)):
         yield harness.faster(
-            f"JAX, restore, {heat}", race(loads, lambda name, prepare=prepare: prepare(WORK / name), 3 * GB, 3), 1.5
+            f"JAX, restore, {heat}", race(loads, lambda name, prepare=prepare: prepare(WORK / name), 3 * GB), 1.5
         )

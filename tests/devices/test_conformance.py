@@ -49,8 +49,17 @@ def test_the_suite_fails_a_device_that_ignores_offsets():
         ws.testing.check_device("careless")
 
 
+def test_small_tensors_reach_a_torch_device_together(path, monkeypatch):
+    ws.save([np.full(9, at, np.uint8) for at in range(50)], path)
+    batches, copy_all = [], torch_devices.TorchRoute.copy_all
+    monkeypatch.setattr(torch_devices.TorchRoute, "copy_all", lambda *args: (batches.append(args[1]), copy_all(*args)))
+    ws.save(ws.load(path, device="plain_torch"), path)
+    assert list(map(len, batches)) == [50, 50]
+    assert_same(ws.load(path, framework="numpy"), [np.full(9, at, np.uint8) for at in range(50)])
+
+
 def test_a_pair_is_registered_once():
-    for pair in (("cpu", "paged"), ("cpu", "cpu"), ("opencl", "cpu")):
+    for pair in (("cpu", "paged"), ("cpu", "cpu"), ("cuda", "cpu")):
         with pytest.raises(ValueError, match="replace=True"):
             ws.register_copy(*pair, print)
     with pytest.raises(ValueError, match="replace=True"):

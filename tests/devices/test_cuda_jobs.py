@@ -60,7 +60,7 @@ def test_transformers_resumes_in_mixed_precision(tmp_path):
 def test_jax_resumes_on_the_gpu(tmp_path):
     need("optax")
     code = """
-        import pathlib, shutil, sys, jax, pytest, warmstart as ws
+        import pathlib, shutil, sys, jax, warmstart as ws
         from integrations.jobs import optax_job
         if jax.default_backend() != "gpu":
             sys.exit(print("no plug-in"))
@@ -70,6 +70,8 @@ def test_jax_resumes_on_the_gpu(tmp_path):
             shutil.rmtree(folder / f"run/step-{step:06}")
         ws.save(state := optax_job(folder / "run"), folder / "got")
         assert state["train"].params["params"]["kernel"].device.platform == "gpu"
+        loaded = ws.load(folder / "got", select="*.params.params.kernel")["train"].state["params"]["params"]["kernel"]
+        assert loaded.device.platform == "cpu" and not loaded.committed
     """
     if "no plug-in" in python(code, tmp_path, JAX_PLATFORMS="", XLA_PYTHON_CLIENT_PREALLOCATE="false").stdout:
         pytest.skip("needs JAX's CUDA plug-in")

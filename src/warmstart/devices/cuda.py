@@ -5,10 +5,10 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
-from typing import Any
+from collections.abc import Sequence
 
 from warmstart.devices import registry
-from warmstart.devices.torch import Buffer, TorchAllocator, copy_range, torch
+from warmstart.devices.torch import Buffer, TorchAllocator, TorchRoute, torch
 from warmstart.model import memory
 from warmstart.model.device import Allocator
 from warmstart.model.storage import Storage
@@ -21,7 +21,7 @@ class _PinnedAllocator(Allocator):
 
     def __init__(self) -> None:
         super().__init__()
-        self.gpu: Any = None  # one that this process uses
+        self.gpu: int | None = None  # one that this process uses
         self._process = os.getpid()
 
     def allocate(self, nbytes: int) -> memory.Bytes:
@@ -42,8 +42,8 @@ _pinned = _PinnedAllocator()
 
 def _mark(buffer: Buffer) -> Buffer:
     """Note the point in the caller's stream that our side streams must wait for."""
-    _pinned.gpu = buffer.bytes.device
-    buffer.ready = torch.cuda.current_stream(buffer.bytes.device).record_event()
+    _pinned.gpu = gpu = buffer.bytes.get_device()
+    buffer.ready = torch.cuda.current_stream(gpu).record_event()
     return buffer
 
 
@@ -56,22 +56,24 @@ class _CudaAllocator(TorchAllocator):
         return _mark(super().allocate(nbytes))  # torch reuses memory that queued kernels may still touch
 
 
-def _copy_on_side_stream(src: Storage, src_offset: int, dst: Storage, dst_offset: int, nbytes: int) -> None:
-    buffers = [storage.buffer for storage in (src, dst) if storage.address is None]
-    # A peer copy is ordered against the current streams of both devices, so each gets a side stream.
-    streams = [torch.cuda.Stream(gpu) for gpu in {buffer.bytes.device for buffer in buffers}]
-    # A new thread is on GPU 0. Left there, each rank would open a context on it, of about 500 MB.
-    with torch.cuda.device(streams[0].device_index), contextlib.ExitStack() as current:
-        for stream in streams:
-            current.enter_context(torch.cuda.stream(stream))
-            for buffer in buffers:
-                stream.wait_event(buffer.ready)
-        copy_range(src, src_offset, dst, dst_offset, nbytes, non_blocking=True)
-        for stream in streams:
-            stream.synchronize()
+class _SideStreams(TorchRoute):
+    non_blocking = True
+
+    def copy_all(self, transfers: Sequence[registry.Transfer]) -> None:
+        storages = {storage for src, _, dst, _, _ in transfers for storage in (src, dst) if storage.address is None}
+        # A peer copy is ordered against the current streams of both devices, so each gets a side stream.
+        streams = [torch.cuda.Stream(gpu) for gpu in {storage.buffer.bytes.get_device() for storage in storages}]
+        # A new thread is on GPU 0. Left there, each rank would open a context on it, of about 500 MB.
+        with torch.cuda.device(streams[0].device_index), contextlib.ExitStack() as afterwards:
+            for stream in streams:
+                afterwards.enter_context(torch.cuda.stream(stream))
+                afterwards.callback(stream.synchronize)
+                for storage in storages:
+                    stream.wait_event(storage.buffer.ready)
+            super().copy_all(transfers)
 
 
 def install(kind: str) -> None:
     registry.register_device(kind, _CudaAllocator, staging=_pinned, fence=_fence)
-    for route in ((kind, "cpu"), ("cpu", kind), (kind, kind)):
-        registry.register_copy(*route, _copy_on_side_stream)
+    for pair in ((kind, "cpu"), ("cpu", kind), (kind, kind)):
+        registry.register_copy(*pair, _SideStreams())

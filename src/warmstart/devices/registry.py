@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import abc
 import importlib
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +18,18 @@ from warmstart.model.storage import Storage
 # fn(src, src_offset, dst, dst_offset, nbytes). It returns None once the bytes have landed, or else a
 # future or an event whose result() or wait() returns when they have.
 CopyFunction = Callable[[Storage, int, Storage, int, int], Any]
+Transfer = tuple[Storage, int, Storage, int, int]  # its arguments
+
+
+class BulkRoute(abc.ABC):
+    """A copy function whose cost for each call is worth sharing among many copies."""
+
+    @abc.abstractmethod
+    def copy_all(self, transfers: Sequence[Transfer]) -> None:
+        """Return when all the bytes have landed."""
+
+    def __call__(self, src: Storage, src_offset: int, dst: Storage, dst_offset: int, nbytes: int) -> None:
+        self.copy_all([(src, src_offset, dst, dst_offset, nbytes)])
 
 
 @dataclass(slots=True)
@@ -169,6 +182,18 @@ def transfer(src: Storage, src_offset: int, dst: Storage, dst_offset: int, nbyte
         _finish(_begin(src, src_offset, dst, dst_offset, nbytes))
     else:
         relay(src, src_offset, dst, dst_offset, nbytes)
+
+
+def transfer_all(transfers: Iterable[Transfer]) -> None:
+    """As transfer, for runs that do not depend on one another."""
+    batches: dict[BulkRoute, list[Transfer]] = {}
+    for each in transfers:
+        if each[4] and isinstance(route := _route(each[0], each[2]), BulkRoute):
+            batches.setdefault(route, []).append(each)
+        else:
+            transfer(*each)
+    for route, batch in batches.items():
+        route.copy_all(batch)
 
 
 def relay(src: Storage, src_offset: int, dst: Storage, dst_offset: int, nbytes: int) -> None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,13 +21,18 @@ class Buffer:
     ready: Any = None  # a CUDA event after the last kernel that may use it
 
 
+@functools.cache
+def _known_device(device: Any) -> Device:
+    if not registry.is_known(device.type):
+        install(device.type)
+    return Device(device)
+
+
 def storage_of(tensor: Any, memo: dict[Any, Any]) -> Storage:
-    untyped, kind = tensor.untyped_storage(), tensor.device.type
-    if (key := (kind, untyped._cdata)) not in memo:
-        if not registry.is_known(kind):
-            install(kind)
-        flat = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(untyped)
-        memo[key] = borrow(Buffer(flat), None, untyped.nbytes(), Device(tensor.device))
+    untyped, device = tensor.untyped_storage(), tensor.device
+    if (key := ("device", untyped._cdata)) not in memo:
+        flat = torch.empty(0, dtype=torch.uint8, device=device).set_(untyped)
+        memo[key] = borrow(Buffer(flat), None, untyped.nbytes(), _known_device(device))
         registry.fence(memo[key])
     storage: Storage = memo[key]
     return storage
@@ -42,17 +49,21 @@ class TorchAllocator(Allocator):
 def _range(storage: Storage, offset: int, nbytes: int) -> Any:
     if storage.address is not None:
         return torch.frombuffer(host_memory(storage, offset, nbytes), dtype=torch.uint8)
-    return storage.buffer.bytes[offset : offset + nbytes]
+    whole = storage.buffer.bytes
+    return whole if nbytes == storage.nbytes else whole[offset : offset + nbytes]
 
 
-def copy_range(
-    src: Storage, src_offset: int, dst: Storage, dst_offset: int, nbytes: int, *, non_blocking: bool = False
-) -> None:
-    with torch.inference_mode():  # which also allows writing to tensors that were made in it
-        _range(dst, dst_offset, nbytes).copy_(_range(src, src_offset, nbytes), non_blocking=non_blocking)
+class TorchRoute(registry.BulkRoute):
+    non_blocking = False
+
+    def copy_all(self, transfers: Sequence[registry.Transfer]) -> None:
+        with torch.inference_mode():  # which also allows writing to tensors that were made in it
+            sources = [_range(src, offset, nbytes) for src, offset, _, _, nbytes in transfers]
+            targets = [_range(dst, offset, nbytes) for _, _, dst, offset, nbytes in transfers]
+            torch._foreach_copy_(targets, sources, non_blocking=self.non_blocking)
 
 
 def install(kind: str) -> None:
     registry.register_device(kind, TorchAllocator)
-    for route in ((kind, "cpu"), ("cpu", kind)):
-        registry.register_copy(*route, copy_range)
+    for pair in ((kind, "cpu"), ("cpu", kind)):
+        registry.register_copy(*pair, TorchRoute())

@@ -33,7 +33,7 @@ class Gatherer:
         self._lock = threading.RLock()
 
     def fill(self, parts: Iterable[Part], out: Storage) -> None:
-        address, jobs = out.address, list[Job]()
+        address, jobs, transfers = out.address, list[Job](), list[registry.Transfer]()
         assert address is not None
         for tensor, start, stop, at in parts:
             base = tensor.base
@@ -41,9 +41,10 @@ class Gatherer:
                 if base.address is not None and stop - start < _SMALL_BYTES:
                     copy_bytes(address + at, base.address + tensor.offset + start, stop - start)
                 else:
-                    registry.transfer(base, tensor.offset + start, out, at, stop - start)
+                    transfers.append((base, tensor.offset + start, out, at, stop - start))
             elif start < stop:
                 self._fill_elements(tensor, start, stop, out, at, jobs)
+        registry.transfer_all(transfers)
         if jobs:
             assert self.reader is not None
             self.reader.fetch(jobs)

@@ -107,7 +107,7 @@ class Reader:
         if self._verify and read.file.sums:
             _check(read.file, start, [memory[start + shift : read.stop_bytes + shift]])
         assert buffer.address is not None
-        address = buffer.address + shift
+        address, transfers = buffer.address + shift, []
         for offset, nbytes, storage, at, extent, views in read.moves:
             if extent.crc32 is not None and self._verify:
                 self._ledger.add(extent, offset, nbytes, crc32(memory_at(address + offset, nbytes)))
@@ -120,7 +120,8 @@ class Reader:
                 offset += shift
                 ALL_MEMORY[at : at + nbytes] = memory[offset : offset + nbytes]
             else:
-                registry.transfer(buffer, offset + shift, storage, at, nbytes)
+                transfers.append((buffer, offset + shift, storage, at, nbytes))
+        registry.transfer_all(transfers)
 
     def _read_in_place(self, read: Read, spare: memoryview) -> None:
         """Read straight into the tensors, and check the bytes there while the processor still has them."""

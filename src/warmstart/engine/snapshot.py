@@ -12,9 +12,11 @@ from warmstart.devices import registry, staging
 from warmstart.engine.gather import Gatherer, Part
 from warmstart.model.device import Allocator
 from warmstart.model.index import Mosaic
-from warmstart.model.limits import CACHE_LINE_BYTES, round_up
+from warmstart.model.limits import CACHE_LINE_BYTES, MIB, round_up
 from warmstart.model.storage import Storage, host_storage
 from warmstart.model.tensor import Tensor, dense
+
+_PINNED_TASK_BYTES = 64 * MIB  # a device moves a block in less time than it takes to ask for it
 
 _spare: list[Storage] = []
 
@@ -52,7 +54,9 @@ class Snapshot:
             else:
                 entries[name] = self._place(name, tensor)
         pairs = [pair for copies in self._copies.values() for pair in copies]
-        self._buffer = _take_buffer(self._nbytes, registry.staging_for(src.base for src, _ in pairs))
+        pinned = registry.staging_for(src.base for src, _ in pairs)
+        self._buffer = _take_buffer(self._nbytes, pinned)
+        self._task_bytes = _PINNED_TASK_BYTES if pinned else staging.BLOCK_BYTES
         for _, dst in pairs:
             dst.base = self._buffer
 
@@ -62,21 +66,21 @@ class Snapshot:
         self._copies[name].append((src, dst))
         return dst
 
-    def copy(self, *, skip: Collection[str] = (), threads: int | None = None) -> None:
+    def copy(self, *, skip: Collection[str] = ()) -> None:
         """Copy the entries that have not been copied, and let go of their live memory."""
         tasks: list[list[Part]] = [[]]
-        room = staging.BLOCK_BYTES
+        room = self._task_bytes
         for name in [name for name in self._copies if name not in skip]:
             for src, dst in self._copies.pop(name):
-                for start in range(0, src.nbytes, staging.BLOCK_BYTES):
-                    stop = min(start + staging.BLOCK_BYTES, src.nbytes)
+                for start in range(0, src.nbytes, self._task_bytes):
+                    stop = min(start + self._task_bytes, src.nbytes)
                     if room <= 0:
                         tasks.append([])
-                        room = staging.BLOCK_BYTES
+                        room = self._task_bytes
                     tasks[-1].append((src, start, stop, dst.offset + start))
                     room -= stop - start
         gatherer = Gatherer()
-        threads = threads or min(staging.cores(), staging.THREADS)
+        threads = min(staging.cores(), staging.THREADS)
         staging.run_tasks(lambda parts: gatherer.fill(parts, self._buffer), tasks, threads)
 
     @contextlib.contextmanager

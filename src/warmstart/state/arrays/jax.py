@@ -28,6 +28,13 @@ def _box(index: Any, shape: Shape) -> tuple[Shape, Shape]:
     return tuple(span.start for span in spans), tuple(map(len, spans))
 
 
+def _host_device() -> Any:
+    try:
+        return jax.local_devices(backend="cpu")[0]
+    except RuntimeError:  # JAX_PLATFORMS leaves it out
+        return None
+
+
 def decode_key(node: Opaque) -> Any:
     data = node.state["data"]
     return jax.random.wrap_key_data(data, impl=node.state["impl"]) if isinstance(data, jax.Array) else node
@@ -92,9 +99,9 @@ class _Jax(Adapter):
         # JAX may adopt the memory, and later overwrite it if the array is donated: no two may share any.
         host, first = view.numpy(), view.base not in memo
         memo[view.base] = True
-        return jax.device_put(
-            host if first else host.copy(), None if jax.default_backend() == "cpu" else jax.devices("cpu")[0]
-        )
+        # On the CPU, but not committed to it: one such step counter would pull a whole jitted step off the GPU.
+        with jax.default_device(_host_device()):
+            return jax.device_put(host if first else host.copy())
 
 
 ADAPTER = _Jax()
