@@ -124,7 +124,7 @@ def bucket():
             "torch.load + s3fs": lambda: through_s3fs("rb", torch.load),
         }
         yield faster("load from MinIO on loopback", race(loads, touch=3 * GB), 1.5)
-        yield Row("extra memory with a bucket", f"{peak / 1e6:.0f} MB", "", "")
+        yield harness.memory("extra memory with a bucket", peak, 128)
 
 
 def planning():
@@ -175,4 +175,5 @@ if __name__ == "__main__":
     rows = [dataclasses.asdict(row) for row in globals()[sys.argv[1]]()]
     if not torch.distributed.get_rank():
         (WORK / "rows.json").write_text(json.dumps(rows))
+    torch.distributed.barrier()  # gloo can abort if Python exits while its thread still holds a gathered tensor
     torch.distributed.destroy_process_group()

@@ -28,8 +28,9 @@ def write_file(plan: FilePlan, target: object, gatherer: Gatherer, meter: Meter)
 
         sink = Compressor(sink, plan)
     with sink:
-        # A compressor borrows a second buffer for each block, as does a read from another file.
-        threads = staging.THREADS // 2 if plan.compress or gatherer.reader else staging.THREADS
+        # A compressor borrows a second buffer for each block, as does a read from another file. An ordered
+        # sink takes one block at a time, and may have buffers of its own.
+        threads = staging.THREADS // 2 if plan.compress or gatherer.reader or sink.ordered else staging.THREADS
         if plan.compress:  # bound by the processor, with one more to wait for the sink
             threads = min(threads, staging.cores() + 1)
         if gatherer.reader and gatherer.reader.is_sequential:

@@ -28,7 +28,7 @@ _SETTINGS = ("AWS_", "GOOGLE_", "AZURE_")
 _SECRET = re.compile("KEY|SECRET|TOKEN|PASSWORD|SAS|CREDENTIAL")
 _FIRST_BYTES = 16 * KIB
 _SMALLEST_PART_BYTES, _MOST_PARTS = 8 * MIB, 9_900  # S3 wants parts of 5 MiB or more, and 10,000 at most
-_UPLOAD_BYTES = 48 * MIB  # in flight at once
+_UPLOAD_BYTES = 32 * MIB  # in flight at once
 _RETRY = {
     "max_retries": 10,
     "retry_timeout": timedelta(minutes=3),
