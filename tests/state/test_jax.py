@@ -25,6 +25,16 @@ def test_arrays_and_keys_come_back_as_jax(trip, path):
     assert ws.load(path, framework="torch")["half"].tolist() == [0, 1, 2, 3]
 
 
+def test_weak_types_come_back_so_that_promotion_is_as_before(trip, path):
+    state = {"rate": jnp.asarray(0.1), "grid": sharded(jnp.full((2, 4), 3), Spec("x")), "strong": jnp.float32(0.1)}
+    loaded, restored = trip(state), ws.restore(state.copy(), path)
+    for tree in (loaded, restored):
+        assert [value.weak_type for value in tree.values()] == [True, True, False]
+        assert all(np.array_equal(tree[name], value) for name, value in state.items())
+        assert (jnp.ones(1, "bfloat16") * tree["rate"]).dtype == "bfloat16" and not tree["rate"].committed
+    assert restored["grid"].sharding == state["grid"].sharding
+
+
 def test_64_bit_values_are_never_rounded_in_silence(trip):
     with pytest.warns(UserWarning, match="jax_enable_x64"):
         loaded = trip([np.array([2**40]), np.ones(1, np.float32)], framework="jax")

@@ -17,7 +17,6 @@ from warmstart.errors import MismatchError, UnsupportedError, listing, printable
 from warmstart.model.elements import copy_elements
 from warmstart.model.storage import Storage, host_storage
 from warmstart.model.tensor import Tensor, dense, distinct, is_contiguous, is_dense, span, strides_of
-from warmstart.state import arrays
 from warmstart.state.capture import Captured, capture
 
 _log = logging.getLogger("warmstart.copy")
@@ -102,11 +101,10 @@ def _pair_up(src: Captured, dst: Captured, label: str) -> list[tuple[Tensor, Ten
             raise UnsupportedError(
                 f"{label}: the destination's {printable(b.name)} cannot be written. Pass a copy of it."
             )
-    for value, _ in dst.live:
-        if arrays.is_a(type(value), "torch", "Tensor"):
-            from warmstart.state.arrays.torch import note_write
+    for value, _ in dst.torch_tensors():
+        from warmstart.state.arrays.torch import note_write
 
-            note_write(value)
+        note_write(value)
     return pairs
 
 

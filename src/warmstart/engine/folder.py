@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import msgspec
 
@@ -11,7 +11,6 @@ from warmstart.errors import CorruptError, Error
 from warmstart.files.place import Place
 from warmstart.formats.native import folder_index
 from warmstart.formats.native.folder_index import INDEX_NAME, SHARD_NAME, FolderManifest, Shard
-from warmstart.model.tensor import Tensor
 
 _SINGLE_FILE = "model.safetensors"  # transformers prefers it to an index, so it must not outlive one
 
@@ -22,19 +21,6 @@ class Written(msgspec.Struct, array_like=True):
     shards: dict[str, Shard]
     weight_map: dict[str, str]
     nbytes: int
-
-
-def pack(entries: Mapping[str, Tensor], shard_bytes: int) -> list[dict[str, Tensor]]:
-    """Fill shards in order. An entry is never split, so one larger than the limit has a shard to itself."""
-    shards: list[dict[str, Tensor]] = []
-    room = -1
-    for name, tensor in entries.items():
-        if tensor.nbytes > room:
-            shards.append({})
-            room = shard_bytes
-        shards[-1][name] = tensor
-        room -= tensor.nbytes
-    return shards
 
 
 class FolderWrite:

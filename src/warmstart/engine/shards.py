@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 from warmstart.engine.digests import digest_each
-from warmstart.engine.folder import Written, pack
+from warmstart.engine.folder import Written
 from warmstart.engine.gather import Gatherer
 from warmstart.engine.meter import Meter
 from warmstart.engine.reader import Reader
@@ -50,7 +50,7 @@ class ShardWriter:
         """Keep the earlier shards that are unchanged, then put what is still apart from what moves."""
         shard_bytes = shard_bytes or SHARD_BYTES
         if self.linking is None:
-            return [Group(part) for part in pack(entries, shard_bytes)]
+            return [Group(part) for part in _pack(entries, shard_bytes)]
         digests, rest = digest_each(entries, self.gatherer), dict(entries)
         groups, before = [], dict[str, str]()
         for place, checksum, old, linkable in self._earlier(self.linking):
@@ -59,7 +59,7 @@ class ShardWriter:
                 groups.append(Group({name: rest.pop(name) for name in old}, twin=(place, checksum)))
         still = {name for name in rest if (before[name] == digests[name] if name in before else name in frozen)}
         for pile in (True, False):
-            groups += map(Group, pack({name: rest[name] for name in rest if (name in still) == pile}, shard_bytes))
+            groups += map(Group, _pack({name: rest[name] for name in rest if (name in still) == pile}, shard_bytes))
         for group in groups:
             group.manifest.digests = {name: digests[name] for name in group.entries}
         return groups
@@ -100,6 +100,19 @@ class ShardWriter:
         if linked:  # or the last shard's own commit has flushed the links too
             self.folder.flush_folder()
         return written
+
+
+def _pack(entries: Mapping[str, Tensor], shard_bytes: int) -> list[dict[str, Tensor]]:
+    """Fill shards in order. An entry is never split, so one larger than the limit has a shard to itself."""
+    shards: list[dict[str, Tensor]] = []
+    room = -1
+    for name, tensor in entries.items():
+        if tensor.nbytes > room:
+            shards.append({})
+            room = shard_bytes
+        shards[-1][name] = tensor
+        room -= tensor.nbytes
+    return shards
 
 
 def _is_sound(place: Place, checksum: str) -> bool:

@@ -5,95 +5,25 @@ from __future__ import annotations
 import contextlib
 import errno
 import functools
-import os
 import queue
-import random
-import re
 import threading
-import time
-import urllib.parse
-from collections.abc import Callable, Iterator
-from datetime import timedelta
-from typing import Any, TypeVar
+from collections.abc import Iterator
+from typing import Any
 
-from warmstart.errors import CorruptError, UnsupportedError, printable, require
+from warmstart.errors import CorruptError, UnsupportedError
+from warmstart.files.bucket_client import client_for, retrying, translating
 from warmstart.files.place import Listed, Place
 from warmstart.model.limits import KIB, MIB, round_up
 from warmstart.model.source import Sink, Source
 
-T = TypeVar("T")
-
 _SCHEMES = ("s3", "s3a", "gs", "az", "azure", "abfs", "abfss")
-_SETTINGS = ("AWS_", "GOOGLE_", "AZURE_")
-_SECRET = re.compile("KEY|SECRET|TOKEN|PASSWORD|SAS|CREDENTIAL")
 _FIRST_BYTES = 16 * KIB
 _SMALLEST_PART_BYTES, _MOST_PARTS = 8 * MIB, 9_900  # S3 wants parts of 5 MiB or more, and 10,000 at most
 _UPLOAD_BYTES = 32 * MIB  # in flight at once
-_RETRY = {
-    "max_retries": 10,
-    "retry_timeout": timedelta(minutes=3),
-    "backoff": {"init_backoff": timedelta(milliseconds=50), "max_backoff": timedelta(seconds=10), "base": 2},
-}
 
 
 def part_bytes(size_bytes: int) -> int:
     return max(_SMALLEST_PART_BYTES, round_up(-(-size_bytes // _MOST_PARTS), MIB))
-
-
-@functools.lru_cache(maxsize=16)
-def _store(root: str, settings: tuple[tuple[str, str], ...], process: int) -> Any:
-    """Make a client. The settings and the process are in the key so that a change of either makes a new one."""
-    environment, options = dict(settings), dict[str, Any]()
-    endpoint = (
-        environment.get("AWS_ENDPOINT_URL_S3") or environment.get("AWS_ENDPOINT_URL") or environment.get("AWS_ENDPOINT")
-    )
-    if root.startswith("s3"):
-        if endpoint:
-            options.update(endpoint=endpoint, client_options={"allow_http": endpoint.startswith("http://")})
-        if "AWS_PROFILE" in environment and "AWS_ACCESS_KEY_ID" not in environment:
-            require("boto3", "s3")
-            options["credential_provider"] = require("obstore.auth.boto3", "s3").Boto3CredentialProvider()
-    options["client_options"] = {**options.get("client_options", {}), "timeout": timedelta(minutes=10)}
-    return require("obstore.store", "s3").from_url(root, retry_config=_RETRY, **options)
-
-
-def _without_secrets(text: str) -> str:
-    for name, value in os.environ.items():
-        if name.startswith(_SETTINGS) and _SECRET.search(name) and len(value) > 3:
-            text = text.replace(value, "***").replace(urllib.parse.quote(value, safe=""), "***")
-    # A server's answer may quote the signed request, and a URL may carry a token or a password.
-    code = re.search(r"<Code>(\w+)</Code>", text)
-    text = re.split(r"<\?xml|<Error|\n", text)[0] + (code[1] if code else "")
-    return printable(re.sub(r"(?<=://)[^/\s]*@|\?\S*", "", text), 600)
-
-
-@contextlib.contextmanager
-def _translating(url: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        kind = type(error).__name__
-        if isinstance(error, FileNotFoundError):
-            raise FileNotFoundError(errno.ENOENT, "No such object or bucket", url) from None
-        if not type(error).__module__.startswith(("obstore", "pyo3")) and not isinstance(error, OSError):
-            raise
-        if kind == "PreconditionError":
-            raise OSError(errno.ESTALE, "The object changed while it was being read; open it again", url) from None
-        number = errno.EACCES if kind in ("PermissionDeniedError", "UnauthenticatedError") else errno.EIO
-        raise OSError(number, f"{_without_secrets(str(error))}. Check the endpoint and credentials", url) from None
-
-
-def _retrying(url: str, request: Callable[[], T]) -> T:
-    """obstore retries a request that fails to start. This also retries one whose answer breaks off."""
-    for attempt in range(6):
-        try:
-            with _translating(url):
-                return request()
-        except OSError as error:
-            if error.errno != errno.EIO or "retries" in str(error) or attempt == 5:
-                raise
-            time.sleep(random.SystemRandom().uniform(0.5, 1) * 0.05 * 2**attempt)
-    raise AssertionError
 
 
 class BucketPlace(Place):
@@ -117,9 +47,8 @@ class BucketPlace(Place):
 
     @property
     def store(self) -> Any:
-        settings = tuple(sorted(item for item in os.environ.items() if item[0].startswith(_SETTINGS)))
-        with _translating(self.path):
-            return _store(self._root, settings, os.getpid())
+        with translating(self.path):
+            return client_for(self._root)
 
     def child(self, name: str) -> BucketPlace:
         return BucketPlace(self._root, f"{self.key}/{name}")
@@ -129,13 +58,13 @@ class BucketPlace(Place):
 
     def is_folder(self) -> bool:
         with contextlib.suppress(FileNotFoundError):
-            if self.key and _retrying(self.path, lambda: self.store.head(self.key))["size"]:
+            if self.key and retrying(self.path, lambda: self.store.head(self.key))["size"]:
                 return False
         return bool(self.entries())
 
     def entries(self) -> dict[str, Listed]:
         try:
-            listing = _retrying(self.path, lambda: self.store.list_with_delimiter(self.key or None))  # every page
+            listing = retrying(self.path, lambda: self.store.list_with_delimiter(self.key or None))  # every page
         except OSError as error:
             if "NoSuchBucket" in str(error):
                 raise FileNotFoundError(errno.ENOENT, "No such bucket", self._root) from None
@@ -152,13 +81,13 @@ class BucketPlace(Place):
 
     def remove(self) -> None:
         with contextlib.suppress(FileNotFoundError):
-            _retrying(self.path, lambda: self.store.delete(self.key))
+            retrying(self.path, lambda: self.store.delete(self.key))
 
     def move_folder(self, target: Place) -> None:
         assert isinstance(target, BucketPlace)
         names = sorted((name for name, entry in self.entries().items() if not entry.is_folder), key=_is_index)
         for name in names:
-            _retrying(self.path, functools.partial(self.store.copy, self.child(name).key, target.child(name).key))
+            retrying(self.path, functools.partial(self.store.copy, self.child(name).key, target.child(name).key))
         for name in reversed(names):  # the index arrives last and leaves first
             self.child(name).remove()
 
@@ -172,7 +101,7 @@ class _Object(Source):
 
     def __init__(self, place: BucketPlace) -> None:
         self.name, self._place, self._store = place.name, place, place.store
-        about = _retrying(place.path, lambda: self._store.head(place.key))
+        about = retrying(place.path, lambda: self._store.head(place.key))
         self.size_bytes, self._version = about["size"], about["e_tag"]
         self._first = memoryview(bytearray(min(_FIRST_BYTES, self.size_bytes)))
         if self._first:
@@ -195,7 +124,7 @@ class _Object(Source):
             if at != len(buffer):
                 raise OSError(errno.EIO, "the answer was cut short")
 
-        _retrying(self._place.path, request)
+        retrying(self._place.path, request)
 
 
 class _Upload(Sink):
@@ -240,14 +169,14 @@ class _Upload(Sink):
 
         concurrency = max(2, _UPLOAD_BYTES // self._part_bytes)
         try:
-            with _translating(self._place.path):
+            with translating(self._place.path):
                 self._store.put(self._place.key, blocks(), chunk_size=self._part_bytes, max_concurrency=concurrency)
         except BaseException as error:
             self._failure = error
 
     def commit(self) -> None:
         if self._thread is None:
-            _retrying(
+            retrying(
                 self._place.path, lambda: self._store.put(self._place.key, bytes(self._small), use_multipart=False)
             )
             return

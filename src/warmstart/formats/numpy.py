@@ -12,9 +12,9 @@ import numpy as np
 
 from warmstart.devices import staging
 from warmstart.errors import FormatError, LimitError, UnsupportedError
-from warmstart.files.stream import Window
-from warmstart.formats.pickles import standard
+from warmstart.files.views import Window
 from warmstart.formats.pickles.machine import read_pickle
+from warmstart.formats.pickles.numpy import array_view
 from warmstart.formats.pickles.rebuild import Rebuilder
 from warmstart.formats.torch import legacy, tensors
 from warmstart.formats.zip import Archive
@@ -60,7 +60,7 @@ def _read_array(extent: Extent, whole: Any, classes: set[str]) -> Any:
         return Rebuilder(source.name, pickle, tensors.RULES, legacy.no_storages).tree()
     if (needed := start + math.prod(shape) * dtype.itemsize) > extent.nbytes:
         raise source.cut_short(needed)
-    return standard.array_view(extent, dtype, shape, fortran, start)
+    return array_view(extent, dtype, shape, fortran, start)
 
 
 def read_index(source: Source) -> Index:

@@ -11,7 +11,7 @@ from typing import Any
 from zlib_ng import zlib_ng
 
 from warmstart.errors import CorruptError, LimitError, UnsupportedError, printable
-from warmstart.files.stream import SourceFile
+from warmstart.files.views import SourceFile
 from warmstart.model.index import DataFile, Deferred, Extent
 from warmstart.model.limits import KIB, MAX_HEADER_BYTES, MIB
 from warmstart.model.source import Source

@@ -30,6 +30,7 @@ class Traits(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=True):
     requires_grad: bool = False
     parameter: bool = False
     big_endian: bool = False
+    weak_type: bool = False  # a JAX array that promotes as a Python number does
     packed_shape: Shape | None = None  # the shape in values, where several share a byte
 
 

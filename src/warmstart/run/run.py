@@ -10,7 +10,8 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 from warmstart.api.restoring import restore
-from warmstart.api.saving import start_save, storing, team_of
+from warmstart.api.saving import storing, team_of
+from warmstart.api.snapshotting import start_save
 from warmstart.engine import background, snapshot
 from warmstart.engine.background import Pending
 from warmstart.engine.meter import Meter

@@ -44,6 +44,12 @@ class Captured:
     optimizers: list[Any]
     optimizer_nodes: list[OptimizerState]
 
+    def trained_parameters(self) -> list[Any]:
+        return [each for optimizer in self.optimizers for group in optimizer.param_groups for each in group["params"]]
+
+    def torch_tensors(self) -> list[tuple[Any, Tensor]]:
+        return [pair for pair in self.live if arrays.is_a(type(pair[0]), "torch", "Tensor")]
+
 
 @without_collections()
 def capture(state: Any) -> Captured:

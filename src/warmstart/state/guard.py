@@ -9,7 +9,6 @@ from typing import Any
 
 from warmstart.errors import CorruptError, listing
 from warmstart.model.tree import tensors_in
-from warmstart.state import arrays
 from warmstart.state.capture import Captured
 
 _waiting: weakref.WeakKeyDictionary[Any, threading.Event] = weakref.WeakKeyDictionary()
@@ -29,30 +28,6 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_release_all)  # the thread that would set them stays in the parent
 
 
-def frozen_names(captured: Captured) -> frozenset[str]:
-    """Name the parameters that training should leave alone: those without gradients or without an optimizer."""
-    if not captured.modules and not captured.optimizers:
-        return frozenset(t.name for _, t in captured.live if t.traits.parameter and not t.traits.requires_grad)
-    from warmstart.state.arrays.torch import identity
-
-    trained = {identity(each) for each in _parameters(captured)}
-    still = {
-        identity(each)
-        for module in captured.modules
-        for each in module.parameters()
-        if not each.requires_grad or (trained and identity(each) not in trained)
-    }
-    return frozenset(tensor.name for value, tensor in _torch_tensors(captured) if identity(value) in still)
-
-
-def _parameters(captured: Captured) -> list[Any]:
-    return [each for optimizer in captured.optimizers for group in optimizer.param_groups for each in group["params"]]
-
-
-def _torch_tensors(captured: Captured) -> list[tuple[Any, Any]]:
-    return [pair for pair in captured.live if arrays.is_a(type(pair[0]), "torch", "Tensor")]
-
-
 class StepGuard:
     """`deferred` names the tensors that only a step changes. The step waits until `release` is called."""
 
@@ -65,9 +40,9 @@ class StepGuard:
             return
         from warmstart.state.arrays.torch import identity
 
-        owned = {identity(each) for each in _parameters(captured)}
+        owned = {identity(each) for each in captured.trained_parameters()}
         own_state = {tensor for node in captured.optimizer_nodes for tensor in tensors_in(node.get("state"))}
-        pairs = _torch_tensors(captured)
+        pairs = captured.torch_tensors()
         candidates = {tensor: value for value, tensor in pairs if tensor in own_state or identity(value) in owned}
         # Memory that something else in the state also views may be written at any time.
         elsewhere = {tensor.base for tensor in captured.tensors.values() if tensor not in candidates}

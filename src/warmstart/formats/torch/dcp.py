@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from warmstart.errors import CorruptError, FormatError, LimitError, UnsupportedError, parsing, printable
-from warmstart.files.stream import Window
+from warmstart.files.views import Window
 from warmstart.formats import detect
 from warmstart.formats.native.folder_index import check_inside
 from warmstart.formats.pickles.machine import Call, read_pickle

@@ -9,7 +9,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from warmstart.errors import CorruptError, FormatError
-from warmstart.files.stream import SourceFile, Window
+from warmstart.files.views import SourceFile, Window
 from warmstart.formats.pickles.machine import Global, read_pickle
 from warmstart.formats.pickles.rebuild import Rebuilder
 from warmstart.formats.torch import records, tensors

@@ -8,7 +8,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from warmstart.errors import FormatError, UnsupportedError, printable
-from warmstart.formats.pickles import standard
+from warmstart.formats.pickles import numpy, standard
 from warmstart.formats.pickles.machine import Call, Global
 from warmstart.formats.pickles.rebuild import Rebuilder, Rule
 from warmstart.model.dtype import BY_NAME, QUANTIZED_DTYPES, DType
@@ -193,6 +193,7 @@ def _constant(type_name: str) -> Rule:
 
 RULES: dict[str, Rule] = {
     **standard.RULES,
+    **numpy.RULES,
     "torch._utils._rebuild_tensor": _tensor(typed=False),
     "torch._utils._rebuild_tensor_v2": _tensor(typed=False),
     "torch._utils._rebuild_tensor_v3": _tensor(typed=True),

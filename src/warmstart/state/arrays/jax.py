@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import jax
@@ -35,6 +36,16 @@ def _host_device() -> Any:
         return None
 
 
+def _typed_as(array: Any, traits: Traits) -> Any:
+    """Make an array weakly typed again if it was. Or a learning rate would turn bfloat16 weights into float32."""
+    if not traits.weak_type or (weak := jax.numpy.asarray(array.dtype.type().item())).dtype != array.dtype:
+        return array
+    weaken: Any = functools.partial(jax.lax.full_like, weak)  # the one public call that passes weakness on
+    for _ in array.shape:
+        weaken = jax.vmap(weaken)
+    return jax.device_put(weaken(array), array.sharding) if array.committed else weaken(array)
+
+
 def decode_key(node: Opaque) -> Any:
     data = node.state["data"]
     return jax.random.wrap_key_data(data, impl=node.state["impl"]) if isinstance(data, jax.Array) else node
@@ -50,7 +61,7 @@ class _Jax(Adapter):
             return Opaque(PRNG_KEY, state={"impl": str(jax.random.key_impl(value)), "data": jax.random.key_data(value)})
         if not value.is_fully_addressable and not value.is_fully_replicated:
             raise UnsupportedError("is spread over several processes. Gather it with process_allgather")
-        traits = Traits("jax", next(iter(value.devices())).platform)
+        traits = Traits("jax", next(iter(value.devices())).platform, weak_type=value.weak_type)
         shards = {_box(shard.index, value.shape): shard.data for shard in value.addressable_shards}
         pieces = [view_of(np.asarray(data), traits) for data in shards.values()]
         if len(pieces) == 1:
@@ -78,11 +89,9 @@ class _Jax(Adapter):
                 shard = jax.device_put(host.copy() if box in taken else host, device)
                 taken.add(box)
                 shards.append(jax.random.wrap_key_data(shard, impl=value.dtype._impl) if _is_key(value) else shard)
-            return (
-                shards[0]
-                if sharding is None
-                else jax.make_array_from_single_device_arrays(value.shape, sharding, shards)
-            )
+            if sharding is None:
+                return _typed_as(shards[0], src.traits)
+            return _typed_as(jax.make_array_from_single_device_arrays(value.shape, sharding, shards), src.traits)
 
         return [(parts[box], host) for box, host in hosts.items()], assemble
 
@@ -101,7 +110,7 @@ class _Jax(Adapter):
         memo[view.base] = True
         # On the CPU, but not committed to it: one such step counter would pull a whole jitted step off the GPU.
         with jax.default_device(_host_device()):
-            return jax.device_put(host if first else host.copy())
+            return _typed_as(jax.device_put(host if first else host.copy()), view.traits)
 
 
 ADAPTER = _Jax()

@@ -1,0 +1,57 @@
+"""A range of a source, as a source or as a file object."""
+
+from __future__ import annotations
+
+import io
+import os
+from typing import Any
+
+from warmstart.model.source import Source
+
+
+class SourceFile(io.RawIOBase):
+    """A range of a source as a file object, for the standard library's parsers."""
+
+    def __init__(self, source: Source, start_bytes: int = 0, nbytes: int | None = None) -> None:
+        self._source, self._start, self._position = source, start_bytes, 0
+        self._size = source.size_bytes - start_bytes if nbytes is None else nbytes
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = max(0, offset + (0, self._position, self._size)[whence])
+        return self._position
+
+    def read(self, size: int | None = -1) -> bytes:
+        left = max(0, self._size - self._position)  # so that a forged size allocates nothing
+        return super().read(left if size is None or size < 0 else min(size, left)) or b""
+
+    def readinto(self, buffer: Any) -> int:
+        count = max(0, min(len(buffer), self._size - self._position))
+        if count:
+            self._source.read_into(self._start + self._position, memoryview(buffer)[:count])
+        self._position += count
+        return count
+
+
+class Window(Source):
+    """A range of another source, as a file of its own."""
+
+    def __init__(self, outer: Source, start_bytes: int, nbytes: int) -> None:
+        if start_bytes < 0 or nbytes < 0 or start_bytes + nbytes > outer.size_bytes:
+            raise outer.cut_short(start_bytes + nbytes)
+        self.name, self.size_bytes = outer.name, nbytes
+        self._outer, self._start = outer, start_bytes
+
+    def read_into(self, offset_bytes: int, buffer: memoryview) -> None:
+        self._outer.read_into(self._start + offset_bytes, buffer)
+
+    def fetch(self, offset_bytes: int, nbytes: int, staging: memoryview) -> int:
+        return self._outer.fetch(self._start + offset_bytes, nbytes, staging)
+
+    def is_warm(self, offset_bytes: int, nbytes: int) -> bool:
+        return self._outer.is_warm(self._start + offset_bytes, nbytes)
