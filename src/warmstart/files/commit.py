@@ -50,7 +50,7 @@ class Draft(Sink):
             self._old = None
             make_folders(folder)
         if self._old and stat.S_ISDIR(self._old.st_mode):
-            raise OSError(errno.EISDIR, "Is a folder (end it with a slash to write a folder checkpoint)")
+            raise OSError(errno.EISDIR, "Is a folder (to write one, pass shard_bytes or end it with a slash)")
         prefix = f".{xxhash.xxh3_64_hexdigest(os.fsencode(name))}."
         clear_abandoned(folder, prefix)
         mode = stat.S_IMODE(self._old.st_mode) | 0o600 if self._old else 0o666
