@@ -39,9 +39,13 @@ def beside_peers(label, state, tensors, heats):
 @on_a_gpu
 def cuda_state():
     state = models.job("cuda")
-    tensors = models.flat(state)
-    peak = harness.extra_memory(lambda: (ws.save(state, WORK / "first"), ws.restore(state, WORK / "first")))
-    yield from beside_peers("", state, tensors, {"cold": harness.evict, "warm": harness.cache})
+    return beside_peers("", state, models.flat(state), {"cold": harness.evict, "warm": harness.cache})
+
+
+@on_a_gpu
+def cuda_overheads():
+    tensors = models.flat(models.job("cuda"))
+    peak = harness.extra_memory(lambda: (ws.save(tensors, WORK / "first"), ws.restore(tensors, WORK / "first")))
     yield from device_race({name: tensor.cpu() for name, tensor in tensors.items()}, tensors, "its memory", None)
     yield harness.memory("extra host memory in save and restore", peak, 128)
     small = {f"layer.{at}.weight": torch.rand(256, device="cuda") for at in range(5000)}

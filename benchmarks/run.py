@@ -23,7 +23,7 @@ BENCHMARKS = {
     "background": ["stalls", "unchanged", "compression"],
     "scale_out": ["ranks", "bucket", "planning"],
     "trainers": ["lightning_job", "transformers_job", "jax_job"],
-    "on_gpu": ["cuda_state", "cuda_stalls"],
+    "on_gpu": ["cuda_state", "cuda_overheads", "cuda_stalls"],
 }
 RESULTS = ROOT / "build/bench"
 

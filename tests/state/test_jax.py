@@ -35,6 +35,14 @@ def test_weak_types_come_back_so_that_promotion_is_as_before(trip, path):
     assert restored["grid"].sharding == state["grid"].sharding
 
 
+def test_a_loaded_counter_does_not_pull_a_step_off_the_default_device(path):
+    ws.save({"step": jnp.int32(3), "w": jnp.ones(2)}, path)
+    with jax.default_device(jax.devices()[1]):  # which stands for a GPU
+        state = ws.restore({"step": 0, "w": jnp.zeros(2)}, path)
+        assert state["step"].device == jax.devices()[0]
+        assert jax.jit(lambda state: state["w"] * state["step"])(state).device == jax.devices()[1]
+
+
 def test_64_bit_values_are_never_rounded_in_silence(trip):
     with pytest.warns(UserWarning, match="jax_enable_x64"):
         loaded = trip([np.array([2**40]), np.ones(1, np.float32)], framework="jax")

@@ -143,6 +143,7 @@ def stored_as(tensor: Tensor) -> tuple[DType, Shape]:
     return part, (*shape, parts) if len(shape) < MAX_DIMENSIONS else (math.prod(shape) * parts,)
 
 
+@without_collections()
 def arrange(entries: Mapping[str, Tensor]) -> tuple[dict[str, Entry], list[Tensor], list[int]]:
     """Order entries by the power of two that divides their size, so that each starts on a multiple of its own.
 

@@ -28,6 +28,7 @@ def usual_traits(tensors: Mapping[str, Tensor]) -> Traits:
     return counts.most_common(1)[0][0] if counts else NO_TRAITS
 
 
+@without_collections()
 def encode(tree: Any, notes: Mapping[str, Note], usual: Traits) -> msgspec.Raw:
     def tensor(node: Tensor) -> tuple[Any, ...]:
         note = notes.get(node.name)
