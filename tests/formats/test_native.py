@@ -12,7 +12,7 @@ import xxhash
 from golden import make
 from hypothesis import given
 from hypothesis import strategies as st
-from support import assert_same, flip, samples
+from support import assert_same, flip, need, samples
 
 import warmstart as ws
 from warmstart.model.checksums import BlockHasher
@@ -109,6 +109,12 @@ def test_golden_runs_and_ranks_open_whole():
     with pytest.warns(UserWarning, match="rank 0's"):
         loaded = ws.load(GOLDEN / "ranks")
     assert_same(loaded, {"sharded": torch.arange(15.0).reshape(5, 3), "same": torch.ones(2), "own": torch.tensor([0])})
+
+
+def test_the_golden_jax_file_opens_whole():
+    jax, loaded = need("jax"), ws.load(GOLDEN / "jax.safetensors")
+    assert loaded["rate"] == 0.5 and loaded["rate"].weak_type and loaded["key"] == jax.random.key(7)
+    assert loaded["half"].dtype == "bfloat16" and loaded["half"].tolist() == [0, 1, 2]
 
 
 def test_a_newer_version_asks_for_an_upgrade():

@@ -35,6 +35,12 @@ def job():
     return {"model": model, "optim": optimizer}
 
 
+def jax_state():
+    import jax
+
+    return {"rate": jax.numpy.asarray(0.5), "half": jax.numpy.arange(3, dtype="bfloat16"), "key": jax.random.key(7)}
+
+
 if __name__ == "__main__":
     import torch.distributed as dist
     from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
@@ -48,6 +54,7 @@ if __name__ == "__main__":
         ws.save(state(), folder / "state.safetensors", metadata={"note": "golden"})
         ws.save(state(), folder / "compressed.safetensors", compress=True)
         ws.save(state(), folder / "folder", shard_bytes=700)
+        ws.save(jax_state(), folder / "jax.safetensors")
         with ws.Run(folder / "run", job()) as run:
             run.save(7, {"loss": 0.25})
         (folder / "run/.lock").unlink()
