@@ -6,7 +6,7 @@ import threading
 import numpy as np
 import pytest
 import torch
-from support import ROOT, assert_same, gpus
+from support import ROOT, assert_same, gpus, need
 
 import warmstart as ws
 import warmstart.testing
@@ -64,6 +64,12 @@ def test_a_pair_is_registered_once():
             ws.register_copy(*pair, print)
     with pytest.raises(ValueError, match="replace=True"):
         ws.register_device("shared", ws.Allocator)
+
+
+def test_the_opencl_pair_is_registered_once():
+    need("pyopencl")
+    with pytest.raises(ValueError, match="replace=True"):
+        ws.register_copy("opencl", "cpu", print)
 
 
 def test_with_no_direct_route_blocks_are_bounded_and_double_buffered():
