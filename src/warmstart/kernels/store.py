@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import re
+import time
 from collections.abc import Iterator
 
 import xxhash
@@ -54,14 +55,14 @@ class BinaryStore:
             return None
         if checksum != _checksum(key, binary):  # a driver may crash on a damaged binary
             return None
-        with contextlib.suppress(OSError):
-            os.utime(path)  # its place in the order of eviction
+        _note_use(path)
         return binary
 
     def put(self, key: str, binary: bytes) -> None:
         if self._trusted:
             with self._tolerating():
-                LocalPlace(os.path.join(self._folder, key)).write(_checksum(key, binary) + binary)
+                LocalPlace(path := os.path.join(self._folder, key)).write(_checksum(key, binary) + binary)
+                _note_use(path)
                 self._evict()
 
     def _evict(self) -> None:
@@ -88,6 +89,12 @@ class BinaryStore:
                     path = os.path.join(self._folder, f"lock-{key[:2]}")  # so that lock files do not pile up
                     held.enter_context(filelock.FileLock(path, timeout=_LOCK_PATIENCE_S))
             yield
+
+
+def _note_use(path: str) -> None:
+    """Set its place in the order of eviction. The kernel's own stamps are too coarse to order quick uses."""
+    with contextlib.suppress(OSError):
+        os.utime(path, ns=(time.time_ns(),) * 2)
 
 
 def _checksum(key: str, binary: bytes) -> bytes:
