@@ -41,7 +41,9 @@ def stalls(device="cpu"):
             waits.clear()
             call, pending = timed(lambda save=save, name=name: save(WORK / name))
             while pending is not None and not pending.done():
-                behind[name] += [timed(lambda: models.train_step(state))[0]][:turn]
+                elapsed, _ = timed(lambda: models.train_step(state))
+                if turn:  # the first reaches the steady state
+                    behind[name].append(elapsed)
             stalled[name].append(call + sum(waits))
             if pending is not None:
                 pending.result()

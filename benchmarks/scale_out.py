@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import os
-import subprocess
 import sys
 import time
 
@@ -17,14 +16,11 @@ sys.path.insert(0, str(ROOT / "tests"))
 
 
 def torchrun(ranks, function):
-    from support import s3
+    import support
 
-    launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1"]
-    subprocess.run(
-        [*launcher, f"--master-port={s3.free_port()}", __file__, function],
-        check=True,
-        env={**os.environ, "GLOO_SOCKET_IFNAME": "lo"},
-    )
+    done = support.torchrun(ranks, __file__, function, GLOO_SOCKET_IFNAME="lo")
+    sys.stderr.write(done.stderr)
+    done.check_returncode()
     return [Row(**row) for row in json.loads((WORK / "rows.json").read_text())]
 
 

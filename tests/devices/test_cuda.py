@@ -2,16 +2,12 @@
 
 import pytest
 import torch
-from support import assert_same, flip, gpus, resident_bytes
+from support import assert_same, flip, gpus, on_host, resident_bytes
 from torch import nn
 
 import warmstart as ws
 
 gpu = gpus()
-
-
-def on_host(tree):
-    return {name: tensor.detach().cpu() for name, tensor in tree.items()}
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")

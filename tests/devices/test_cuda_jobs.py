@@ -2,16 +2,12 @@
 
 import pytest
 from integrations import jobs
-from support import assert_same, gpus, need, python, s3
+from support import assert_same, gpus, need, on_host, python, s3
 from support.training import OPTIMIZERS, Job
 
 import warmstart as ws
 
 pytestmark = [gpus(), pytest.mark.filterwarnings("ignore")]
-
-
-def on_host(weights):
-    return {name: tensor.cpu() for name, tensor in weights.items()}
 
 
 @pytest.mark.parametrize("kind", [kind for kind in OPTIMIZERS if kind != "fused Adagrad"])  # that one is CPU only

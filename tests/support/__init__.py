@@ -89,6 +89,10 @@ def resident_bytes():
     return int(pathlib.Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
 
+def on_host(tensors):
+    return {name: tensor.detach().cpu() for name, tensor in tensors.items()}
+
+
 def raw(tensor):
     """Give a torch tensor's values as bytes."""
     torch = sys.modules["torch"]

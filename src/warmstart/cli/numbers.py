@@ -81,18 +81,17 @@ def difference(first: View, second: View, name: str, atol: float, rtol: float) -
                 continue
             gap, scale = _gaps(a, b)
             count += int(np.count_nonzero(gap > atol + rtol * scale if atol or rtol else gap))
-            most, most_relative = (
-                max(most, float(gap.max())),
-                max(most_relative, float(np.fmax.reduce(gap / scale, initial=0))),
-            )
+            most = max(most, float(gap.max()))
+            most_relative = max(most_relative, float(np.fmax.reduce(gap / scale, initial=0)))
     return {"different": count, "max_abs": most if numeric else None, "max_rel": most_relative if numeric else None}
 
 
 def _gaps(a: Any, b: Any) -> tuple[Any, Any]:
     """Give each pair's distance, which is infinite if only one is a number, and the finite size of b."""
-    x, y = _wide(a), _wide(b)
+    y = _wide(b)
     if a.dtype == b.dtype and a.dtype.kind in "iu":  # exact, where float64 would round
         return (np.maximum(a, b).astype(np.uint64) - np.minimum(a, b).astype(np.uint64)).astype(np.float64), np.abs(y)
+    x = _wide(a)
     gap, scale = np.abs(x - y), np.abs(y)
     if not np.isfinite(gap.max()):
         gap[np.isnan(gap)] = np.inf

@@ -125,24 +125,18 @@ class Reader:
 
     def _read_in_place(self, read: Read, spare: memoryview) -> None:
         """Read straight into the tensors, and check the bytes there while the processor still has them."""
-        source, start, sums = read.file.source, read.start_bytes, read.file.sums if self._verify else None
-        segments, reach = [], start
+        source = read.file.source
+        if self._verify and read.file.sums:
+            for stretch, parts in _cut(_with_gaps(read, spare), read.start_bytes, _CACHE_BYTES):
+                source.read_scattered(stretch, parts)
+                _check(read.file, stretch, parts)
+            return
         for offset, nbytes, storage, at, extent, _ in read.moves:
             assert storage is not None
-            memory = host_memory(storage, at, nbytes)
-            if sums:  # their blocks also cover the gaps
-                segments += [spare[reach - start : offset - start], memory]
-                reach = offset + nbytes
-                continue
-            for low, (part,) in _cut([memory], offset, _CACHE_BYTES):
+            for low, (part,) in _cut([host_memory(storage, at, nbytes)], offset, _CACHE_BYTES):
                 source.read_into(low, part)
                 if self._verify and extent.crc32 is not None:
                     self._ledger.add(extent, low, len(part), crc32(part))
-        if sums:
-            segments.append(spare[reach - start : read.stop_bytes - start])
-            for stretch, parts in _cut(segments, start, _CACHE_BYTES):
-                source.read_scattered(stretch, parts)
-                _check(read.file, stretch, parts)
 
     @contextlib.contextmanager
     def _naming_damage(self) -> Iterator[None]:
@@ -170,6 +164,16 @@ def _goes_in_place(read: Read) -> bool:
             return False
         reach = offset + nbytes
     return _is_warm(read)
+
+
+def _with_gaps(read: Read, spare: memoryview) -> list[memoryview]:
+    """List a read's destinations, with spare memory for the bytes around them, which the checksums also cover."""
+    segments, start, reach = [], read.start_bytes, read.start_bytes
+    for offset, nbytes, storage, at, _, _ in read.moves:
+        assert storage is not None
+        segments += [spare[reach - start : offset - start], host_memory(storage, at, nbytes)]
+        reach = offset + nbytes
+    return [*segments, spare[reach - start : read.stop_bytes - start]]
 
 
 def _check(file: DataFile, start_bytes: int, parts: list[memoryview]) -> None:

@@ -1,4 +1,4 @@
-"""A range of a source, as a source or as a file object."""
+"""A source as a file object, and a range of one as a source."""
 
 from __future__ import annotations
 
@@ -10,11 +10,10 @@ from warmstart.model.source import Source
 
 
 class SourceFile(io.RawIOBase):
-    """A range of a source as a file object, for the standard library's parsers."""
+    """A source as a file object, for the standard library's parsers."""
 
-    def __init__(self, source: Source, start_bytes: int = 0, nbytes: int | None = None) -> None:
-        self._source, self._start, self._position = source, start_bytes, 0
-        self._size = source.size_bytes - start_bytes if nbytes is None else nbytes
+    def __init__(self, source: Source) -> None:
+        self._source, self._size, self._position = source, source.size_bytes, 0
 
     def readable(self) -> bool:
         return True
@@ -33,7 +32,7 @@ class SourceFile(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         count = max(0, min(len(buffer), self._size - self._position))
         if count:
-            self._source.read_into(self._start + self._position, memoryview(buffer)[:count])
+            self._source.read_into(self._position, memoryview(buffer)[:count])
         self._position += count
         return count
 

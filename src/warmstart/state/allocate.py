@@ -22,6 +22,7 @@ from warmstart.model.tensor import (
     NO_TRAITS,
     SWAPPED,
     Job,
+    Shape,
     Tensor,
     Traits,
     compact_strides,
@@ -136,7 +137,7 @@ class Allocation:
         tensors = list(tensors)
         users = Counter([tensor.base for tensor in tensors])
         rest, made, jobs = [], self._made, self.jobs
-        makers = functools.lru_cache(16)(lambda *key: self._maker(tensor))
+        makers = functools.lru_cache(16)(self._maker)
         for tensor in tensors:
             nbytes, base = tensor.nbytes, tensor.base
             plain = nbytes < OWN_MAPPING_BYTES and not (tensor.strides or tensor.placement) and users[base] == 1
@@ -153,8 +154,9 @@ class Allocation:
                 rest.append(tensor)
         return rest
 
-    def _maker(self, tensor: Tensor) -> Callable[[], tuple[Any, int]] | None:
-        return None if tensor.traits.big_endian else self._adapter(tensor).maker(tensor)
+    def _maker(self, shape: Shape, dtype: DType, traits: Traits) -> Callable[[], tuple[Any, int]] | None:
+        like = replace(dense(None, dtype, shape), traits=traits)
+        return None if traits.big_endian else self._adapter(like).maker(like)
 
     def _add_mapped(self, tensor: Tensor) -> bool:
         extent = extent_of(tensor.base)

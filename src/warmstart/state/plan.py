@@ -98,23 +98,14 @@ class Plan:
         lines = "".join(f"  {path.ljust(width)}   {text}\n" for path, (_, text) in zip(paths, self.problems))
         return MismatchError(f"{self.name} does not fit this state (nothing was changed):\n{lines}{remedy}")
 
-    def check(self, likely_branch: Callable[[], str | None]) -> None:
-        """Raise every mismatch in one error, unless the caller allowed them."""
-        for check in self.checks:
-            check()
-        if self.problems and self.strict:
-            raise self.mismatch(self._remedy(likely_branch))
-
-    def _remedy(self, likely_branch: Callable[[], str | None]) -> str:
-        casting = "A restore never rounds: give the state the file's dtype, or convert the file with dtype=."
-        if self._fills:
-            rest = f"Pass strict=False to restore the other {len(self._fills)} tensors."
-            return f"{casting} {rest}" if self._dtypes_differ else rest
+    def remedies(self) -> list[str]:
+        """Say what would help, as far as the mismatches themselves tell."""
+        found = []
         if self._dtypes_differ:
-            return casting
-        if (branch := likely_branch()) is not None:
-            return f"Pass at={printable(branch)!r}: that branch of the file fits."
-        return "Pass `at` to read from a branch of the file, or `rename` to map its names."
+            found.append("A restore never rounds: give the state the file's dtype, or convert the file with dtype=.")
+        if self._fills:
+            found.append(f"Pass strict=False to restore the other {len(self._fills)} tensors.")
+        return found
 
     def allocate(self) -> list[Job]:
         """Return all the reads. From here on the live state may change."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import enum
 import functools
 from collections import OrderedDict, deque
@@ -11,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from warmstart.errors import LimitError, MismatchError, UnsupportedError
+from warmstart.errors import LimitError, UnsupportedError, printable
 from warmstart.model import values
 from warmstart.model.limits import MAX_DEPTH
 from warmstart.model.selection import fields
@@ -29,22 +28,27 @@ _MOST_GUESSES = 16
 
 
 def plan_restore(state: Any, tree: Any, name: str, strict: bool, at: str | None) -> tuple[Plan, Later]:
-    plan = Plan(name, strict)
-    result = _Walk(plan).visit(state, tree, at, root=True)
-    plan.check(lambda: _likely_branch(state, tree, at))
+    """Raise every mismatch in one error, unless the caller allowed them."""
+    plan, result = _match(state, tree, name, strict, at)
+    if plan.problems and strict:
+        raise plan.mismatch(" ".join(plan.remedies()) or _where_to_look(state, tree, at))
     return plan, result
 
 
-def _likely_branch(state: Any, tree: Any, at: str | None) -> str | None:
-    """Find a branch at the top of the file that the state would take as it is."""
+def _match(state: Any, tree: Any, name: str, strict: bool, at: str | None) -> tuple[Plan, Later]:
+    plan = Plan(name, strict)
+    result = _Walk(plan).visit(state, tree, at, root=True)
+    for check in plan.checks:
+        check()
+    return plan, result
+
+
+def _where_to_look(state: Any, tree: Any, at: str | None) -> str:
+    """Name a branch at the top of the file that the state would take as it is, if there is one."""
     for key, node in list(fields(tree).items())[:_MOST_GUESSES]:
-        if type(node) in BRANCHES and has_tensors(node):
-            trial = Plan("", True)
-            _Walk(trial).visit(state, node, None, root=True)
-            with contextlib.suppress(MismatchError):
-                trial.check(lambda: None)
-                return join(at, key)
-    return None
+        if type(node) in BRANCHES and has_tensors(node) and not _match(state, node, "", True, None)[0].problems:
+            return f"Pass at={printable(join(at, key))!r}: that branch of the file fits."
+    return "Pass `at` to read from a branch of the file, or `rename` to map its names."
 
 
 def _parts(value: Any) -> Iterable[Any]:
