@@ -12,7 +12,7 @@ import torch.distributed.checkpoint as dcp
 from harness import GB, WORK, Row, seconds
 
 import warmstart as ws
-from warmstart.state import guard
+from warmstart.frameworks.torch import guard
 
 
 def timed(action):

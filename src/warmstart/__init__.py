@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from warmstart.api.saving import save, save_async
     from warmstart.devices.registry import register_copy, register_device
     from warmstart.engine.background import Pending
+    from warmstart.frameworks.rng import RandomState
     from warmstart.kernels.inductor import CompiledKernels
     from warmstart.kernels.opencl import KernelCache
     from warmstart.model.device import Allocator, Device
@@ -23,7 +24,6 @@ if TYPE_CHECKING:
     from warmstart.model.tree import Opaque
     from warmstart.run.run import Run
     from warmstart.state.classes import register_type
-    from warmstart.state.rng import RandomState
 
 __version__ = "0.1.0"
 
@@ -38,7 +38,7 @@ _HOMES = {
     "Device": "model.device",
     "Opaque": "model.tree",
     "Pending": "engine.background",
-    "RandomState": "state.rng",
+    "RandomState": "frameworks.rng",
     "Storage": "model.storage",
     "convert": "api.converting",
     "load": "api.loading",

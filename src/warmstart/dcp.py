@@ -23,12 +23,12 @@ from warmstart.formats.native.folder import piece_name
 from warmstart.formats.native.folder_index import FolderManifest, Piece
 from warmstart.formats.opening import Opened
 from warmstart.formats.torch.dcp import nest
+from warmstart.frameworks import arrays
+from warmstart.frameworks.allocate import Allocation
 from warmstart.model import dtype as dtypes
 from warmstart.model.index import part_of
 from warmstart.model.tensor import NO_TRAITS, Tensor, Traits
 from warmstart.model.tree import map_tensors, tensors_in
-from warmstart.state import arrays
-from warmstart.state.allocate import Allocation
 from warmstart.state.capture import capture
 
 require("torch", "torch")
@@ -39,7 +39,7 @@ from torch.distributed.checkpoint._nested_dict import flatten_state_dict  # noqa
 from torch.distributed.checkpoint.metadata import TensorProperties  # noqa: E402
 from torch.distributed.checkpoint.storage import WriteResult  # noqa: E402
 
-from warmstart.state.arrays.torch import TO_TORCH  # noqa: E402
+from warmstart.frameworks.torch.arrays import TO_TORCH  # noqa: E402
 
 __all__ = ["StorageReader", "StorageWriter"]
 

@@ -17,10 +17,10 @@ from warmstart.files import locate
 from warmstart.files.locate import Location
 from warmstart.formats.native.file import plan_plain_file
 from warmstart.formats.opening import Opened
-from warmstart.model import selection
 from warmstart.model.dtype import to_numpy
 from warmstart.model.tensor import Tensor
 from warmstart.model.tree import name_tensors
+from warmstart.transforms import selection
 
 FORMATS = ("warmstart", "safetensors", "torch", "npz")
 _SYNONYMS = {"native": "warmstart", "torch zip": "torch", "pt": "torch"}
@@ -57,7 +57,7 @@ def convert(
         if select is not None:
             tree = selection.select(tree, select, index.name)
         if dtype is not None:
-            from warmstart.engine.casting import cast
+            from warmstart.transforms.casting import cast
 
             tree = cast(tree, dtype)
         tensors = name_tensors(tree) if select is not None or dtype is not None else tensors

@@ -102,7 +102,7 @@ def _pair_up(src: Captured, dst: Captured, label: str) -> list[tuple[Tensor, Ten
                 f"{label}: the destination's {printable(b.name)} cannot be written. Pass a copy of it."
             )
     for value, _ in dst.torch_tensors():
-        from warmstart.state.arrays.torch import note_write
+        from warmstart.frameworks.torch.arrays import note_write
 
         note_write(value)
     return pairs

@@ -18,12 +18,13 @@ from warmstart.engine.reader import Reader
 from warmstart.errors import LimitError, MismatchError, listing, printable, warn
 from warmstart.files.locate import Location
 from warmstart.formats.opening import Opened
-from warmstart.model import overlap, selection
+from warmstart.frameworks.allocate import Allocation
+from warmstart.model import overlap
 from warmstart.model.index import Index, Mosaic, part_of
 from warmstart.model.tensor import Placement, Tensor, restrided, row_major, strides_of
 from warmstart.model.tree import tensors_in
-from warmstart.state.allocate import Allocation
 from warmstart.state.build import Builder
+from warmstart.transforms import selection
 
 
 def load(

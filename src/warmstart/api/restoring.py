@@ -13,10 +13,10 @@ from warmstart.engine.reader import Reader
 from warmstart.errors import Error, warn
 from warmstart.files.locate import Location
 from warmstart.formats.opening import Opened
-from warmstart.model import selection
 from warmstart.model.index import Index
-from warmstart.model.selection import Rename
 from warmstart.state.restore import plan_restore
+from warmstart.transforms import selection
+from warmstart.transforms.selection import Rename
 
 T = TypeVar("T")
 Agree = Callable[[Callable[[], T]], T]  # runs a step, and raises on every rank if it failed on any

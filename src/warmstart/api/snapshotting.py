@@ -12,10 +12,10 @@ from warmstart.engine import background
 from warmstart.engine.background import Pending
 from warmstart.engine.saving import Content, check_whole
 from warmstart.engine.snapshot import Snapshot
+from warmstart.frameworks.torch.frozen import frozen_names
+from warmstart.frameworks.torch.guard import StepGuard
 from warmstart.model.tree import map_tensors
 from warmstart.state.capture import capture
-from warmstart.state.frozen import frozen_names
-from warmstart.state.guard import StepGuard
 
 Store = Callable[[Callable[[], Content]], None]  # asks for the content, which may raise, and stores it
 

@@ -7,10 +7,11 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from warmstart.errors import parsing, printable
+from warmstart.frameworks import arrays
 from warmstart.model import values
 from warmstart.model.tensor import Tensor
 from warmstart.model.tree import MAPPINGS, SEQUENCES, Opaque, OptimizerState, like
-from warmstart.state import arrays, classes
+from warmstart.state import classes
 
 
 class Builder:
@@ -58,11 +59,11 @@ class Builder:
             return classes.DECODERS[name](node)  # the user's code, whose errors are the user's to see
         decoder = values.DECODERS.get(name)
         if name in values.TORCH_VALUES and arrays.is_installed("torch"):
-            from warmstart.state import torch_values
+            from warmstart.frameworks.torch import values as torch_values
 
             decoder = torch_values.DECODERS[name]
         elif name == values.PRNG_KEY and arrays.is_installed("jax"):
-            from warmstart.state.arrays.jax import decode_key
+            from warmstart.frameworks.jax.arrays import decode_key
 
             decoder = decode_key
         # A script's classes live in __main__ on one day and in a module on the next.

@@ -11,6 +11,8 @@ from typing import Any
 import numpy as np
 
 from warmstart.errors import Error, LimitError, UnsupportedError, printable
+from warmstart.frameworks import arrays
+from warmstart.frameworks.numpy import view_of
 from warmstart.model import values
 from warmstart.model.limits import KIB, MAX_DEPTH
 from warmstart.model.memory import without_collections
@@ -28,8 +30,7 @@ from warmstart.model.tree import (
     like,
     name_tensors,
 )
-from warmstart.state import arrays, classes, stateful
-from warmstart.state.arrays.numpy import view_of
+from warmstart.state import classes, stateful
 
 _LONG_BYTES = 64 * KIB  # longer bytes go with the data, not in the header
 _MOST_BRANCHES = 5_000_000
@@ -64,7 +65,7 @@ def capture(state: Any) -> Captured:
         finish()
     tensors = name_tensors(tree)
     if walk.optimizers:
-        from warmstart.state.optimizers import key_by_name
+        from warmstart.frameworks.torch.optimizers import key_by_name
 
         key_by_name(walk.optimizers, walk.live)
         tensors = name_tensors(tree)  # the optimizers' keys were positions, and are now the names just given
@@ -195,7 +196,7 @@ def _encode(value: Any) -> Opaque:
     except UnsupportedError as error:
         raise _Refused(f"cannot be saved: {error}") from None
     if node is None and type(value).__module__.startswith("torch"):
-        from warmstart.state import torch_values
+        from warmstart.frameworks.torch import values as torch_values
 
         node = torch_values.encode(value)
     node = node or classes.encode_own(value)

@@ -11,18 +11,19 @@ from typing import Any
 import numpy as np
 
 from warmstart.errors import LimitError, UnsupportedError, printable
+from warmstart.frameworks import arrays
+from warmstart.frameworks.generators import is_generator, set_generator
 from warmstart.model import values
 from warmstart.model.limits import MAX_DEPTH
-from warmstart.model.selection import fields
 from warmstart.model.tensor import Tensor
 from warmstart.model.tree import BRANCHES, MAPPINGS, PLAIN, SEQUENCES, Opaque, has_tensors, join
-from warmstart.state import arrays, classes, stateful
+from warmstart.plan.matching import align
+from warmstart.plan.plan import Later, Plan, summary
+from warmstart.state import classes, stateful
 from warmstart.state.capture import capture_key
-from warmstart.state.generators import is_generator, set_generator
-from warmstart.state.matching import align
 from warmstart.state.objects import detached, regrouped, same_kind
-from warmstart.state.plan import Later, Plan, summary
 from warmstart.state.stateful import Stage
+from warmstart.transforms.selection import fields
 
 _MOST_GUESSES = 16
 
@@ -235,11 +236,11 @@ class _Walk:
                 loaded = plan.fresh(node)
                 plan.at_the_end(carried.stage, lambda: carried.load_state_dict(loaded()))
             elif stateful.is_module(live):
-                from warmstart.state.modules import plan_module
+                from warmstart.frameworks.torch.modules import plan_module
 
                 plan_module(plan, live, node, path, self._holds_live)
             else:
-                from warmstart.state.optimizers import plan_optimizer
+                from warmstart.frameworks.torch.optimizers import plan_optimizer
 
                 plan.checks.append(lambda: plan_optimizer(plan, live, node, path))
             return lambda: live
@@ -265,7 +266,7 @@ def _is_branch(value: Any) -> bool:
 
 def _memory_of(value: Any) -> object:
     if arrays.is_a(type(value), "torch", "Tensor"):
-        from warmstart.state.arrays.torch import identity
+        from warmstart.frameworks.torch.arrays import identity
 
         return identity(value)
     return id(value) if isinstance(value, np.ndarray) else None

@@ -6,7 +6,7 @@ import abc
 import enum
 from typing import Any
 
-from warmstart.state.arrays import is_a
+from warmstart.frameworks.arrays import is_a
 
 _GENERATOR = "warmstart.generator"
 

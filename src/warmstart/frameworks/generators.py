@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from warmstart.state import arrays
+from warmstart.frameworks import arrays
 
 
 def is_generator(value: Any) -> bool:

@@ -8,10 +8,10 @@ from msgspec.structs import replace
 
 from warmstart.devices import registry
 from warmstart.errors import UnsupportedError
+from warmstart.frameworks.arrays import Adapter, Filling, Memo
 from warmstart.model.dtype import UINT8, DType
 from warmstart.model.storage import Lease, Storage
 from warmstart.model.tensor import Shape, Tensor, Traits
-from warmstart.state.arrays import Adapter, Filling, Memo
 
 
 class _Views(Adapter):

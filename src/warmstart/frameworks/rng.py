@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from warmstart.errors import warn
+from warmstart.frameworks.arrays import is_installed
 from warmstart.model.values import checked_generator_state, without_arrays
-from warmstart.state.arrays import is_installed
 from warmstart.state.stateful import Carried, Stage
 
 
@@ -25,7 +25,7 @@ class RandomState(Carried):
     def state_dict(self) -> dict[str, Any]:
         state = {"python": random.getstate(), "numpy": without_arrays(np.random.get_state(legacy=False))}
         if torch := sys.modules.get("torch"):
-            from warmstart.state.torch_values import state_bytes
+            from warmstart.frameworks.torch.values import state_bytes
 
             state["torch"] = state_bytes(torch.get_rng_state())
             if torch.cuda.is_initialized():
@@ -46,7 +46,7 @@ class RandomState(Carried):
             return
         import torch
 
-        from warmstart.state.torch_values import state_tensor
+        from warmstart.frameworks.torch.values import state_tensor
 
         torch.set_rng_state(state_tensor(state["torch"]))
         gpus = state.get("cuda", [])

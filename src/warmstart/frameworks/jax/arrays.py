@@ -9,6 +9,8 @@ import jax
 import numpy as np
 
 from warmstart.errors import UnsupportedError, warn
+from warmstart.frameworks.arrays import Adapter, Filling, Memo
+from warmstart.frameworks.numpy import view_of
 from warmstart.model import dtype as dtypes
 from warmstart.model.dtype import DType
 from warmstart.model.index import Mosaic, part_of
@@ -16,8 +18,6 @@ from warmstart.model.storage import host_storage
 from warmstart.model.tensor import Shape, Tensor, Traits, dense
 from warmstart.model.tree import Opaque
 from warmstart.model.values import PRNG_KEY
-from warmstart.state.arrays import Adapter, Filling, Memo
-from warmstart.state.arrays.numpy import view_of
 
 
 def _is_key(value: Any) -> bool:

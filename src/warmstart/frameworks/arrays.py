@@ -56,13 +56,14 @@ class Adapter(abc.ABC):
 
 
 _LIBRARIES = {"torch": "torch", "jax": "jax", "opencl": "pyopencl"}
+_MODULES = {"torch": "torch.arrays", "jax": "jax.arrays"}
 
 
 @functools.cache
 def named(name: str) -> Adapter:
     if name in _LIBRARIES:
         require(_LIBRARIES[name], name)
-    adapter: Adapter = importlib.import_module(f"{__name__}.{name}").ADAPTER
+    adapter: Adapter = importlib.import_module(f"warmstart.frameworks.{_MODULES.get(name, name)}").ADAPTER
     return adapter
 
 

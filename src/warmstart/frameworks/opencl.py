@@ -9,12 +9,12 @@ import pyopencl.array
 
 from warmstart.devices import opencl
 from warmstart.errors import UnsupportedError
+from warmstart.frameworks.arrays import Adapter, Filling, Memo
 from warmstart.model import dtype as dtypes
 from warmstart.model.device import Device
 from warmstart.model.dtype import DType
 from warmstart.model.storage import borrow, host_storage
 from warmstart.model.tensor import Shape, Tensor, Traits, dense, normal_strides, strides_of
-from warmstart.state.arrays import Adapter, Filling, Memo
 
 _TRAITS = Traits("opencl", "opencl")
 

@@ -38,7 +38,7 @@ class StepGuard:
         self.deferred: set[str] = set()
         if not captured.optimizers:
             return
-        from warmstart.state.arrays.torch import identity
+        from warmstart.frameworks.torch.arrays import identity
 
         owned = {identity(each) for each in captured.trained_parameters()}
         own_state = {tensor for node in captured.optimizer_nodes for tensor in tensors_in(node.get("state"))}

@@ -11,6 +11,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from warmstart.errors import UnsupportedError, printable
+from warmstart.frameworks import arrays
 from warmstart.model import overlap
 from warmstart.model.device import CPU, Device
 from warmstart.model.dtype import DType
@@ -32,7 +33,6 @@ from warmstart.model.tensor import (
     normal_strides,
     span,
 )
-from warmstart.state import arrays
 
 FRAMEWORKS = ("numpy", "torch", "jax")
 _TORCH_DEVICES = ("cuda", "mps", "xpu")

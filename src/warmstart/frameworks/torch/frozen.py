@@ -9,7 +9,7 @@ def frozen_names(captured: Captured) -> frozenset[str]:
     """Name the parameters that training should leave alone: those without gradients or without an optimizer."""
     if not captured.modules and not captured.optimizers:
         return frozenset(t.name for _, t in captured.live if t.traits.parameter and not t.traits.requires_grad)
-    from warmstart.state.arrays.torch import identity
+    from warmstart.frameworks.torch.arrays import identity
 
     trained = {identity(each) for each in captured.trained_parameters()}
     still = {

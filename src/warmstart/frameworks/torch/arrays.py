@@ -10,6 +10,8 @@ from typing import Any
 import torch
 
 from warmstart.errors import UnsupportedError
+from warmstart.frameworks.arrays import Adapter, Filling, Memo, is_a
+from warmstart.frameworks.torch import values as torch_values
 from warmstart.model.dtype import BY_NAME, DType
 from warmstart.model.index import Mosaic, part_of
 from warmstart.model.storage import Storage, borrow, host_storage
@@ -26,8 +28,6 @@ from warmstart.model.tensor import (
     strides_of,
 )
 from warmstart.model.tree import Opaque
-from warmstart.state import torch_values
-from warmstart.state.arrays import Adapter, Filling, Memo, is_a
 
 TO_TORCH = {dtype: getattr(torch, name) for name, dtype in BY_NAME.items() if hasattr(torch, name)}
 FROM_TORCH = {theirs: ours for ours, theirs in TO_TORCH.items()}

@@ -9,6 +9,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from warmstart.errors import UnsupportedError
+from warmstart.frameworks.arrays import Adapter, Filling, Memo, is_a
 from warmstart.model import dtype as dtypes
 from warmstart.model.dtype import DType
 from warmstart.model.memory import address_of
@@ -16,7 +17,6 @@ from warmstart.model.storage import borrow, host_storage
 from warmstart.model.tensor import SWAPPED, Shape, Tensor, Traits, dense, distinct, normal_strides, span
 from warmstart.model.tree import Opaque
 from warmstart.model.values import OBJECT_ARRAY
-from warmstart.state.arrays import Adapter, Filling, Memo, is_a
 
 _LITTLE, _BIG = Traits("numpy"), Traits("numpy", big_endian=True)
 
@@ -59,7 +59,7 @@ class _NumPy(Adapter):
 
     def wrap(self, view: Tensor, memo: Memo) -> Any:
         if view.base.device.kind == "shared":
-            from warmstart.state.arrays.shared import shared_array
+            from warmstart.frameworks.shared import shared_array
 
             return shared_array(view)
         return view.numpy()

@@ -6,10 +6,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from warmstart.errors import MismatchError, printable
+from warmstart.frameworks import arrays
+from warmstart.frameworks.allocate import Allocation
 from warmstart.model.tensor import Job, Tensor
 from warmstart.model.tree import Opaque, OptimizerState, has_tensors, tensors_in
-from warmstart.state import arrays, classes
-from warmstart.state.allocate import Allocation
+from warmstart.state import classes
 from warmstart.state.build import Builder
 from warmstart.state.stateful import Stage
 

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 
 from warmstart.errors import listing, printable
+from warmstart.frameworks.torch import optimizer_kinds
+from warmstart.frameworks.torch.arrays import ADAPTER, empty_like, identity
 from warmstart.model.tensor import Tensor
 from warmstart.model.tree import MAPPINGS, SEQUENCES, OptimizerState, join, map_tensors, tensors_in
-from warmstart.state import optimizer_kinds
-from warmstart.state.arrays.torch import ADAPTER, empty_like, identity
-from warmstart.state.plan import Plan, summary
+from warmstart.plan.plan import Plan, summary
 from warmstart.state.stateful import Stage, optimizer_kind
 
 Pairs = list[tuple[Any, Any]]  # each live parameter, with its key in the saved state

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 
 from warmstart.errors import listing, printable, warn
+from warmstart.frameworks.allocate import Allocation
+from warmstart.frameworks.torch.arrays import ADAPTER, identity, is_distributed
 from warmstart.model.tensor import Tensor
 from warmstart.model.tree import has_tensors, join, tensors_in
-from warmstart.state.allocate import Allocation
-from warmstart.state.arrays.torch import ADAPTER, identity, is_distributed
-from warmstart.state.matching import flatten, match_names
-from warmstart.state.plan import Later, Plan, Read
+from warmstart.plan.matching import flatten, match_names
+from warmstart.plan.plan import Later, Plan, Read
 from warmstart.state.stateful import Stage
 
 _HARMLESS_LOADERS = ("torch.nn.modules.module", "torch.nn.modules.batchnorm", "torch.nn.modules.instancenorm")

@@ -1,0 +1,1 @@
+"""PyTorch. This package can be imported without it, and most of its modules cannot."""
