@@ -20,7 +20,7 @@ from warmstart.files.locate import Location
 from warmstart.formats.opening import Opened
 from warmstart.frameworks.allocate import Allocation
 from warmstart.model import overlap
-from warmstart.model.index import Index, Mosaic, part_of
+from warmstart.model.index import Index, Sharded, part_of
 from warmstart.model.tensor import Placement, Tensor, restrided, row_major, strides_of
 from warmstart.model.tree import tensors_in
 from warmstart.state.build import Builder
@@ -183,7 +183,7 @@ def _narrowed(tensor: Tensor, index: Any) -> tuple[Tensor, Any]:
     parts = (*given[:at], *[slice(None)] * (len(tensor.shape) - len(given)), *given[at:])
     picks = [range(size)[part] for size, part in zip(tensor.shape, parts)]
     spans = [pick if isinstance(pick, range) else range(pick, pick + 1) for pick in picks]
-    if type(tensor.base) is Mosaic:
+    if type(tensor.base) is Sharded:
         starts = [min(span[0], span[-1]) if span else 0 for span in spans]
         sizes = [abs(span[-1] - span[0]) + 1 if span else 0 for span in spans]
         rest = tuple(slice(None, None, pick.step) if isinstance(pick, range) else 0 for pick in picks)

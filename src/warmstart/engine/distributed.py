@@ -23,7 +23,7 @@ from warmstart.formats.native import codec
 from warmstart.formats.native.file import SMALLEST_BLOCK_BYTES, Manifest
 from warmstart.formats.native.folder import OWN, piece_name
 from warmstart.model import dtype as dtypes
-from warmstart.model.index import Mosaic
+from warmstart.model.index import Sharded
 from warmstart.model.tensor import NO_TRAITS
 from warmstart.model.tree import tensors_in
 
@@ -57,15 +57,15 @@ class _Save:
             if ":" in tensor.traits.device:
                 tensor.traits = replace(tensor.traits, device=tensor.traits.device.partition(":")[0])
         entries = content.layout.entries
-        whole = {name: tensor for name, tensor in entries.items() if type(tensor.base) is not Mosaic}
+        whole = {name: tensor for name, tensor in entries.items() if type(tensor.base) is not Sharded}
         parts = {}
         for name, tensor in entries.items():
             if name not in whole:
-                mosaic = tensor.base
-                if len(mosaic.boxes) > 1:  # all of it is here, as with a JAX array over local devices
+                sharded = tensor.base
+                if len(sharded.boxes) > 1:  # all of it is here, as with a JAX array over local devices
                     whole[name] = tensor
                 else:
-                    box, nbytes = (mosaic.boxes[0], mosaic.values(0).nbytes) if mosaic.boxes else (None, 0)
+                    box, nbytes = (sharded.boxes[0], sharded.values(0).nbytes) if sharded.boxes else (None, 0)
                     parts[name] = Part(tensor.dtype.name, tensor.shape, box, nbytes)
         digests = digest_each(whole, Gatherer())
         tree_digest = xxhash.xxh3_128_hexdigest(codec.encode(content.tree, content.layout.notes, NO_TRAITS))

@@ -14,7 +14,7 @@ from warmstart.engine.read_plan import pieces_of
 from warmstart.engine.reader import Reader
 from warmstart.model.dtype import to_numpy
 from warmstart.model.elements import copy_elements
-from warmstart.model.index import Converted, Mosaic, part_of
+from warmstart.model.index import Converted, Sharded, part_of
 from warmstart.model.limits import KIB, MIB
 from warmstart.model.memory import copy_bytes
 from warmstart.model.storage import Storage, host_memory, host_storage
@@ -70,7 +70,7 @@ class Gatherer:
             return
         first, count = start // itemsize, (stop - start) // itemsize
         on_host = type(base) is Storage and base.address is not None
-        if type(base) is Mosaic or (on_host and tensor.strides):
+        if type(base) is Sharded or (on_host and tensor.strides):
             for starts, sizes in boxes_of_range(tensor.shape, first, first + count):
                 dst = dense(out, tensor.dtype, sizes, at)
                 if on_host:

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from warmstart.devices.staging import BLOCK_BYTES
 from warmstart.model.dtype import UINT8
-from warmstart.model.index import DataFile, Extent, Mosaic, extent_of
+from warmstart.model.index import DataFile, Extent, Sharded, extent_of
 from warmstart.model.limits import KIB, MIB
 from warmstart.model.memory import without_collections
 from warmstart.model.storage import Storage
@@ -33,14 +33,14 @@ class Read:
 
 
 def pieces_of(src: Tensor, dst: Tensor | None) -> Iterator[Job]:
-    """Split a job over a mosaic into one for each piece that it touches."""
-    mosaic: Mosaic = src.base
-    origin = mosaic.origin or (0,) * len(src.shape)
-    for number, (starts, sizes) in enumerate(mosaic.boxes):
+    """Split a job over a sharded tensor into one for each piece that it touches."""
+    sharded: Sharded = src.base
+    origin = sharded.origin or (0,) * len(src.shape)
+    for number, (starts, sizes) in enumerate(sharded.boxes):
         low = list(map(max, starts, origin))
         counts = [min(a + b, c + d) - at for a, b, c, d, at in zip(starts, sizes, origin, src.shape, low)]
         if all(count > 0 for count in counts):
-            piece = box(mosaic.values(number), list(map(operator.sub, low, starts)), counts)
+            piece = box(sharded.values(number), list(map(operator.sub, low, starts)), counts)
             piece.name = src.name
             yield piece, dst and box(dst, list(map(operator.sub, low, origin)), counts)
 

@@ -16,7 +16,7 @@ from warmstart.errors import CorruptError, listing
 from warmstart.model.checksums import block_digest
 from warmstart.model.dtype import UINT8
 from warmstart.model.elements import copy_elements
-from warmstart.model.index import DamagedRange, DataFile, Deferred, Extent, Index, Mosaic
+from warmstart.model.index import DamagedRange, DataFile, Deferred, Extent, Index, Sharded
 from warmstart.model.limits import MIB
 from warmstart.model.memory import ALL_MEMORY, SMALL_COPY_BYTES, memory_at
 from warmstart.model.storage import Storage, host_memory
@@ -63,10 +63,10 @@ class Reader:
         pinned = None
         for job in jobs:
             src, dst = job
-            if type(src.base) is not Mosaic and (dst is None or dst.base.address is not None):
+            if type(src.base) is not Sharded and (dst is None or dst.base.address is not None):
                 direct.append(job)
                 continue
-            parts = list(pieces_of(src, dst)) if type(src.base) is Mosaic else [job]
+            parts = list(pieces_of(src, dst)) if type(src.base) is Sharded else [job]
             if dst is None or dst.base.address is not None:
                 direct += parts
             elif all(to is None or is_flat(part, to) for part, to in parts):
@@ -201,7 +201,7 @@ def _cut(segments: list[memoryview], start: int, unit: int) -> Iterator[tuple[in
 
 
 def _touches(tensor: Tensor, damage: DamagedRange) -> bool:
-    if type(tensor.base) is Mosaic:
+    if type(tensor.base) is Sharded:
         return any(_touches(piece, damage) for piece in tensor.base.seen.values())
     extent = tensor.base.found if type(tensor.base) is Deferred else tensor.base
     if extent is None or extent.file.source is not damage.source:

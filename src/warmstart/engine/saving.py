@@ -18,7 +18,7 @@ from warmstart.formats.native import codec
 from warmstart.formats.native import file as native
 from warmstart.formats.native.folder_index import FolderManifest
 from warmstart.formats.native.layout import Layout, plan_layout
-from warmstart.model.index import Mosaic, check_tiling
+from warmstart.model.index import Sharded, check_tiling
 from warmstart.model.tensor import Tensor, Traits
 
 
@@ -68,7 +68,7 @@ class Request:
 def check_whole(content: Content) -> None:
     """Refuse to pass one process's part of a sharded tensor off as all of it."""
     for name, tensor in content.layout.entries.items():
-        if type(tensor.base) is Mosaic and tensor.base.origin is None:
+        if type(tensor.base) is Sharded and tensor.base.origin is None:
             try:
                 check_tiling(name, tensor.shape, tensor.base.boxes)
             except FormatError:

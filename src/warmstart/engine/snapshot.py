@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from warmstart.devices import registry, staging
 from warmstart.engine.gather import Gatherer, Part
 from warmstart.model.device import Allocator
-from warmstart.model.index import Mosaic
+from warmstart.model.index import Sharded
 from warmstart.model.limits import CACHE_LINE_BYTES, MIB, round_up
 from warmstart.model.storage import Storage, host_storage
 from warmstart.model.tensor import Tensor, dense
@@ -47,10 +47,10 @@ class Snapshot:
         self._copies: dict[str, list[tuple[Tensor, Tensor]]] = {name: [] for name in entries}
         self._nbytes = 0
         for name, tensor in entries.items():
-            if type(tensor.base) is Mosaic:
-                mosaic = tensor.base
-                pieces = [self._place(name, mosaic.values(at)) for at in range(len(mosaic.boxes))]
-                entries[name] = replace(tensor, base=Mosaic(mosaic.nbytes, mosaic.boxes, pieces.__getitem__))
+            if type(tensor.base) is Sharded:
+                sharded = tensor.base
+                pieces = [self._place(name, sharded.values(at)) for at in range(len(sharded.boxes))]
+                entries[name] = replace(tensor, base=Sharded(sharded.nbytes, sharded.boxes, pieces.__getitem__))
             else:
                 entries[name] = self._place(name, tensor)
         pairs = [pair for copies in self._copies.values() for pair in copies]

@@ -15,7 +15,7 @@ from warmstart.frameworks import arrays
 from warmstart.model import overlap
 from warmstart.model.device import CPU, Device
 from warmstart.model.dtype import DType
-from warmstart.model.index import DataFile, Mosaic, extent_of
+from warmstart.model.index import DataFile, Sharded, extent_of
 from warmstart.model.limits import CACHE_LINE_BYTES, round_up
 from warmstart.model.memory import OWN_MAPPING_BYTES, without_collections
 from warmstart.model.storage import ADDRESS_SPACE, Storage, borrow, host_storage
@@ -104,7 +104,7 @@ class Allocation:
                 if view.placement is not None:
                     group = view.placement.group
                     placed.setdefault(view if group is None else group, []).append(view)
-                elif type(view.base) is Mosaic or not self._adapter(view).can_view(view):
+                elif type(view.base) is Sharded or not self._adapter(view).can_view(view):
                     placed.setdefault((view.base, view.offset, view.shape, view.strides, view.dtype), []).append(view)
                 elif not (self._mmap and self._add_mapped(view)):
                     stored.append(view)

@@ -69,7 +69,7 @@ def extent_of(base: Extent | Deferred) -> Extent:
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Mosaic:
+class Sharded:
     """A tensor kept as boxes. `piece(i)` gives the values of `boxes[i]`, which is (starts, sizes)."""
 
     nbytes: int
@@ -86,14 +86,14 @@ class Mosaic:
 
 def part_of(tensor: Tensor, starts: Sequence[int], sizes: Sequence[int]) -> Tensor:
     """Return a box of a tensor in a file, whether it is stored whole or in pieces."""
-    if type(tensor.base) is not Mosaic:
+    if type(tensor.base) is not Sharded:
         part = box(tensor, starts, sizes)
         part.placement = None
         return part
     origin = tuple(map(operator.add, tensor.base.origin or [0] * len(starts), starts))
     nbytes = math.prod(sizes) * tensor.dtype.itemsize
-    mosaic = Mosaic(nbytes, tensor.base.boxes, tensor.base.piece, origin, tensor.base.seen)
-    return msgspec.structs.replace(tensor, base=mosaic, shape=tuple(sizes), nbytes=nbytes)
+    sharded = Sharded(nbytes, tensor.base.boxes, tensor.base.piece, origin, tensor.base.seen)
+    return msgspec.structs.replace(tensor, base=sharded, shape=tuple(sizes), nbytes=nbytes)
 
 
 def check_tiling(name: str, shape: Shape, boxes: Sequence[tuple[Shape, Shape]]) -> None:

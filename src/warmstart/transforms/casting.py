@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from warmstart.errors import UnsupportedError
 from warmstart.model import overlap
 from warmstart.model.dtype import DType, dtype_named
-from warmstart.model.index import Converted, Mosaic
+from warmstart.model.index import Converted, Sharded
 from warmstart.model.tensor import Placement, Tensor, covering, strides_of
 from warmstart.model.tree import MAPPINGS, SEQUENCES, Opaque, map_tensors
 from warmstart.model.values import QUANTIZED
@@ -52,7 +52,7 @@ def cast(tree: Any, name: object) -> Any:
             regular = all(step % width == 0 for step in strides_of(view))
             kinds.setdefault((view.dtype, view.offset % width) if regular else view, []).append(view)
         for key, same in kinds.items():
-            changed.update(_cast_views(same, dtype, whole=type(key) is Tensor or type(same[0].base) is Mosaic))
+            changed.update(_cast_views(same, dtype, whole=type(key) is Tensor or type(same[0].base) is Sharded))
     return map_tensors(tree, lambda tensor: changed.get(tensor, tensor))
 
 

@@ -17,7 +17,7 @@ from warmstart.formats.native import codec, compressed
 from warmstart.formats.native.file import OpenFile, is_compressed, missing_entry, open_file
 from warmstart.formats.native.folder_index import FolderIndex, FolderManifest, Piece
 from warmstart.model import dtype as dtypes
-from warmstart.model.index import Extent, Index, Mosaic, check_tiling
+from warmstart.model.index import Extent, Index, Sharded, check_tiling
 from warmstart.model.source import Source
 from warmstart.model.tensor import NO_TRAITS, Shape, Tensor, checked_shape, dense
 
@@ -60,7 +60,7 @@ class Folder:
         self._files_of: dict[int, list[str]] = {}
         for file, shard in self._manifest.shards.items():
             self._files_of.setdefault(shard.rank, []).append(file)
-        self._mosaics: dict[object, Mosaic] = {}
+        self._sharded_bases: dict[object, Sharded] = {}
         self._boxes: dict[tuple[int, Shape], list[tuple[Shape, Shape]]] = {}
 
     def read_index(self, rank: int | None) -> Index:
@@ -101,7 +101,7 @@ class Folder:
 
     def _find(self, rank: int | None, name: str, note: codec.Note) -> Tensor:
         if "tiling" in note:
-            return self._mosaic(name, note)
+            return self._sharded(name, note)
         found = self._of_rank(rank, name + OWN) if rank in self._manifest.own_trees else None
         if found is None and name in self._weight_map:
             found = self._shard(self._weight_map[name]).entries.get(name)
@@ -109,7 +109,7 @@ class Folder:
             raise missing_entry(name)
         return found
 
-    def _mosaic(self, name: str, note: codec.Note) -> Tensor:
+    def _sharded(self, name: str, note: codec.Note) -> Tensor:
         dtype = dtypes.from_json(note["dtype"])
         shape = checked_shape(note["shape"], dtype.itemsize)
         pieces: list[Piece] = self._manifest.tilings[note["tiling"]]
@@ -126,5 +126,5 @@ class Folder:
                 raise CorruptError(f"{self._name}: rank {rank} has no piece of {printable(name)!r} that fits.")
             return dense(entry.base, dtype, sizes)
 
-        mosaic = Mosaic(math.prod(shape) * dtype.itemsize, self._boxes[key], piece)
-        return dense(self._mosaics.setdefault((name, dtype, key), mosaic), dtype, shape)  # ties share one
+        sharded = Sharded(math.prod(shape) * dtype.itemsize, self._boxes[key], piece)
+        return dense(self._sharded_bases.setdefault((name, dtype, key), sharded), dtype, shape)  # ties share one

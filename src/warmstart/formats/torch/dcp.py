@@ -16,7 +16,7 @@ from warmstart.formats.pickles.machine import Call, read_pickle
 from warmstart.formats.pickles.rebuild import Rebuilder
 from warmstart.formats.torch import legacy, tensors
 from warmstart.model import dtype as dtypes
-from warmstart.model.index import Extent, Index, Mosaic, check_tiling, extent_of
+from warmstart.model.index import Extent, Index, Sharded, check_tiling, extent_of
 from warmstart.model.limits import MAX_DEPTH
 from warmstart.model.source import Source
 from warmstart.model.tensor import Tensor, Traits, checked_shape, dense
@@ -101,9 +101,9 @@ class _Folder:
                 raise CorruptError(f"{self._name}: a piece of {printable(name)!r} is not what the metadata says.")
             return found
 
-        mosaic = Mosaic(math.prod(shape) * dtype.itemsize, boxes, piece)
-        self.contents += [lambda at=at: extent_of(mosaic.values(at).base) for at in range(len(boxes))]
-        tensor = dense(mosaic, dtype, shape)
+        sharded = Sharded(math.prod(shape) * dtype.itemsize, boxes, piece)
+        self.contents += [lambda at=at: extent_of(sharded.values(at).base) for at in range(len(boxes))]
+        tensor = dense(sharded, dtype, shape)
         tensor.traits = Traits("torch")
         return tensor
 

@@ -13,7 +13,7 @@ from warmstart.frameworks.arrays import Adapter, Filling, Memo
 from warmstart.frameworks.numpy import view_of
 from warmstart.model import dtype as dtypes
 from warmstart.model.dtype import DType
-from warmstart.model.index import Mosaic, part_of
+from warmstart.model.index import Sharded, part_of
 from warmstart.model.storage import host_storage
 from warmstart.model.tensor import Shape, Tensor, Traits, dense
 from warmstart.model.tree import Opaque
@@ -66,7 +66,7 @@ class _Jax(Adapter):
         pieces = [view_of(np.asarray(data), traits) for data in shards.values()]
         if len(pieces) == 1:
             return pieces[0]
-        whole = dense(Mosaic(value.nbytes, list(shards), pieces.__getitem__), pieces[0].dtype, tuple(value.shape))
+        whole = dense(Sharded(value.nbytes, list(shards), pieces.__getitem__), pieces[0].dtype, tuple(value.shape))
         whole.traits = traits
         return whole
 

@@ -13,7 +13,7 @@ from warmstart.errors import UnsupportedError
 from warmstart.frameworks.arrays import Adapter, Filling, Memo, is_a
 from warmstart.frameworks.torch import values as torch_values
 from warmstart.model.dtype import BY_NAME, DType
-from warmstart.model.index import Mosaic, part_of
+from warmstart.model.index import Sharded, part_of
 from warmstart.model.storage import Storage, borrow, host_storage
 from warmstart.model.tensor import (
     CONJUGATED,
@@ -162,7 +162,7 @@ class _Torch(Adapter):
         local = _view_of(value._local_tensor, memo)
         whole = dense(None, local.dtype, tuple(value.shape))
         if (key := ("distributed", identity(value))) not in memo:
-            memo[key] = Mosaic(whole.nbytes, [_local_box(value)] if local.nbytes else [], lambda _: local)
+            memo[key] = Sharded(whole.nbytes, [_local_box(value)] if local.nbytes else [], lambda _: local)
         whole.base = memo[key]
         whole.traits = Traits("torch", value.device.type, value.requires_grad, isinstance(value, torch.nn.Parameter))
         return whole
