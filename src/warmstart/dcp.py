@@ -26,7 +26,7 @@ from warmstart.formats.torch.dcp import nest
 from warmstart.frameworks import arrays
 from warmstart.frameworks.allocate import Allocation
 from warmstart.model import dtype as dtypes
-from warmstart.model.index import part_of
+from warmstart.model.bases import part_of
 from warmstart.model.tensor import NO_TRAITS, Tensor, Traits
 from warmstart.model.tree import map_tensors, tensors_in
 from warmstart.state.capture import capture

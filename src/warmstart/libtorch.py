@@ -15,8 +15,8 @@ from warmstart.formats.torch import libtorch, script_writer
 from warmstart.formats.torch.archive import read_scalar
 from warmstart.formats.zip_writer import write_zip
 from warmstart.frameworks.numpy import view_of
+from warmstart.model.bases import DataFile, Extent
 from warmstart.model.dtype import BY_NAME, to_numpy
-from warmstart.model.index import DataFile, Extent
 from warmstart.model.source import BytesSource
 from warmstart.model.tensor import Tensor, dense
 from warmstart.model.tree import MAPPINGS, key_text, map_tensors, tensors_in

@@ -20,7 +20,8 @@ from warmstart.files.locate import Location
 from warmstart.formats.opening import Opened
 from warmstart.frameworks.allocate import Allocation
 from warmstart.model import overlap
-from warmstart.model.index import Index, Sharded, part_of
+from warmstart.model.bases import Sharded, part_of
+from warmstart.model.index import Index
 from warmstart.model.tensor import Placement, Tensor, restrided, row_major, strides_of
 from warmstart.model.tree import tensors_in
 from warmstart.state.build import Builder

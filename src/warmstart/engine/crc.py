@@ -7,8 +7,8 @@ import threading
 from zlib_ng.zlib_ng import crc32 as crc32
 from zlib_ng.zlib_ng import crc32_combine
 
+from warmstart.model.bases import DamagedRange, Extent
 from warmstart.model.dtype import UINT8
-from warmstart.model.index import DamagedRange, Extent
 from warmstart.model.tensor import Tensor, dense
 
 

@@ -23,7 +23,7 @@ from warmstart.formats.native import codec
 from warmstart.formats.native.file import SMALLEST_BLOCK_BYTES, Manifest
 from warmstart.formats.native.folder import OWN, piece_name
 from warmstart.model import dtype as dtypes
-from warmstart.model.index import Sharded
+from warmstart.model.bases import Sharded
 from warmstart.model.tensor import NO_TRAITS
 from warmstart.model.tree import tensors_in
 

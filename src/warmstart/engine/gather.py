@@ -12,9 +12,9 @@ from msgspec.structs import replace
 from warmstart.devices import registry, staging
 from warmstart.engine.read_plan import pieces_of
 from warmstart.engine.reader import Reader
+from warmstart.model.bases import Converted, Sharded, part_of
 from warmstart.model.dtype import to_numpy
 from warmstart.model.elements import copy_elements
-from warmstart.model.index import Converted, Sharded, part_of
 from warmstart.model.limits import KIB, MIB
 from warmstart.model.memory import copy_bytes
 from warmstart.model.storage import Storage, host_memory, host_storage

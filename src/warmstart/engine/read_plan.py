@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from warmstart.devices.staging import BLOCK_BYTES
+from warmstart.model.bases import DataFile, Extent, Sharded, extent_of
 from warmstart.model.dtype import UINT8
-from warmstart.model.index import DataFile, Extent, Sharded, extent_of
 from warmstart.model.limits import KIB, MIB
 from warmstart.model.memory import without_collections
 from warmstart.model.storage import Storage

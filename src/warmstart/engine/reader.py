@@ -13,10 +13,11 @@ from warmstart.engine.meter import Meter
 from warmstart.engine.mirror import on_host
 from warmstart.engine.read_plan import Read, is_flat, pieces_of, plan_reads
 from warmstart.errors import CorruptError, listing
+from warmstart.model.bases import DamagedRange, DataFile, Deferred, Extent, Sharded
 from warmstart.model.checksums import block_digest
 from warmstart.model.dtype import UINT8
 from warmstart.model.elements import copy_elements
-from warmstart.model.index import DamagedRange, DataFile, Deferred, Extent, Index, Sharded
+from warmstart.model.index import Index
 from warmstart.model.limits import MIB
 from warmstart.model.memory import ALL_MEMORY, SMALL_COPY_BYTES, memory_at
 from warmstart.model.storage import Storage, host_memory

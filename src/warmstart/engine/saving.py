@@ -18,7 +18,7 @@ from warmstart.formats.native import codec
 from warmstart.formats.native import file as native
 from warmstart.formats.native.folder_index import FolderManifest
 from warmstart.formats.native.layout import Layout, plan_layout
-from warmstart.model.index import Sharded, check_tiling
+from warmstart.model.bases import Sharded, check_tiling
 from warmstart.model.tensor import Tensor, Traits
 
 

@@ -10,8 +10,8 @@ from msgspec.structs import replace
 
 from warmstart.devices import registry, staging
 from warmstart.engine.gather import Gatherer, Part
+from warmstart.model.bases import Sharded
 from warmstart.model.device import Allocator
-from warmstart.model.index import Sharded
 from warmstart.model.limits import CACHE_LINE_BYTES, MIB, round_up
 from warmstart.model.storage import Storage, host_storage
 from warmstart.model.tensor import Tensor, dense

@@ -14,7 +14,7 @@ import numpy as np
 
 from warmstart.errors import FormatError, MismatchError, printable
 from warmstart.formats.native.folder_index import Piece
-from warmstart.model.index import check_tiling
+from warmstart.model.bases import check_tiling
 from warmstart.model.memory import without_collections
 from warmstart.model.tensor import NO_TRAITS, Shape, Traits
 

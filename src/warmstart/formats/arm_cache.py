@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from warmstart.errors import CorruptError, LimitError
+from warmstart.model.bases import DataFile, Extent
 from warmstart.model.dtype import UINT8
-from warmstart.model.index import DataFile, Extent, Index
+from warmstart.model.index import Index
 from warmstart.model.limits import MAX_TENSORS
 from warmstart.model.source import Source
 from warmstart.model.tensor import dense

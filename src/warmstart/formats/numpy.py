@@ -18,8 +18,9 @@ from warmstart.formats.pickles.numpy import array_view
 from warmstart.formats.pickles.rebuild import Rebuilder
 from warmstart.formats.torch import legacy, tensors
 from warmstart.formats.zip import Archive
+from warmstart.model.bases import DataFile, Extent
 from warmstart.model.dtype import from_descr, to_numpy
-from warmstart.model.index import DataFile, Extent, Index
+from warmstart.model.index import Index
 from warmstart.model.limits import round_up
 from warmstart.model.source import BytesSource, Source
 from warmstart.model.tensor import Tensor, checked_shape

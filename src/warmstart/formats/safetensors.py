@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterable, Mapping
 import msgspec
 
 from warmstart.errors import CorruptError, FormatError, LimitError, UnsupportedError, printable
+from warmstart.model.bases import DataFile, Extent
 from warmstart.model.dtype import BY_CODE, BY_NAME, UINT8, DType
-from warmstart.model.index import DataFile, Extent, Index
+from warmstart.model.index import Index
 from warmstart.model.limits import CACHE_LINE_BYTES, MAX_DIMENSIONS, MAX_HEADER_BYTES, MAX_TENSORS, PAGE_BYTES
 from warmstart.model.memory import without_collections
 from warmstart.model.source import Source

@@ -12,7 +12,7 @@ from zlib_ng import zlib_ng
 
 from warmstart.errors import CorruptError, LimitError, UnsupportedError, printable
 from warmstart.files.views import SourceFile
-from warmstart.model.index import DataFile, Deferred, Extent
+from warmstart.model.bases import DataFile, Deferred, Extent
 from warmstart.model.limits import KIB, MAX_HEADER_BYTES, MIB
 from warmstart.model.source import Source
 

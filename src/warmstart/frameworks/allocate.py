@@ -13,9 +13,9 @@ from msgspec.structs import replace
 from warmstart.errors import UnsupportedError, printable
 from warmstart.frameworks import arrays
 from warmstart.model import overlap
+from warmstart.model.bases import DataFile, Sharded, extent_of
 from warmstart.model.device import CPU, Device
 from warmstart.model.dtype import DType
-from warmstart.model.index import DataFile, Sharded, extent_of
 from warmstart.model.limits import CACHE_LINE_BYTES, round_up
 from warmstart.model.memory import OWN_MAPPING_BYTES, without_collections
 from warmstart.model.storage import ADDRESS_SPACE, Storage, borrow, host_storage

@@ -10,8 +10,8 @@ from msgspec.structs import replace
 
 from warmstart.errors import UnsupportedError
 from warmstart.model import overlap
+from warmstart.model.bases import Converted, Sharded
 from warmstart.model.dtype import DType, dtype_named
-from warmstart.model.index import Converted, Sharded
 from warmstart.model.tensor import Placement, Tensor, covering, strides_of
 from warmstart.model.tree import MAPPINGS, SEQUENCES, Opaque, map_tensors
 from warmstart.model.values import QUANTIZED

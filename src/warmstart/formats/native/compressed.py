@@ -16,8 +16,8 @@ from warmstart.errors import CorruptError, FormatError, parsing
 from warmstart.files.turns import Turns
 from warmstart.formats.native import planes
 from warmstart.formats.native.file import COMPRESSED_MAGIC, LARGEST_BLOCK_BYTES, VERSION, FilePlan, check_version
+from warmstart.model.bases import DamagedRange
 from warmstart.model.checksums import block_digest
-from warmstart.model.index import DamagedRange
 from warmstart.model.limits import MAX_HEADER_BYTES, PAGE_BYTES, round_up
 from warmstart.model.source import Sink, Source
 from warmstart.model.storage import host_memory

@@ -13,7 +13,8 @@ import xxhash
 from warmstart.errors import CorruptError, Error, FormatError, UnsupportedError, parsing, printable
 from warmstart.formats import safetensors
 from warmstart.formats.native import codec
-from warmstart.model.index import BlockSums, DataFile, Extent, Index
+from warmstart.model.bases import BlockSums, DataFile, Extent
+from warmstart.model.index import Index
 from warmstart.model.limits import KIB, PAGE_BYTES
 from warmstart.model.source import Source
 from warmstart.model.tensor import NO_TRAITS, Tensor, Traits

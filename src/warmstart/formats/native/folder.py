@@ -17,7 +17,8 @@ from warmstart.formats.native import codec, compressed
 from warmstart.formats.native.file import OpenFile, is_compressed, missing_entry, open_file
 from warmstart.formats.native.folder_index import FolderIndex, FolderManifest, Piece
 from warmstart.model import dtype as dtypes
-from warmstart.model.index import Extent, Index, Sharded, check_tiling
+from warmstart.model.bases import Extent, Sharded, check_tiling
+from warmstart.model.index import Index
 from warmstart.model.source import Source
 from warmstart.model.tensor import NO_TRAITS, Shape, Tensor, checked_shape, dense
 

@@ -12,7 +12,7 @@ from warmstart.formats.pickles.rebuild import Rebuilder, Rule
 from warmstart.formats.pickles.standard import raw_bytes
 from warmstart.model import dtype as dtypes
 from warmstart.model import values
-from warmstart.model.index import DataFile, Extent
+from warmstart.model.bases import DataFile, Extent
 from warmstart.model.source import BytesSource
 from warmstart.model.tensor import SWAPPED, Tensor, Traits, checked_shape, checked_view, row_major
 from warmstart.model.tree import MAPPINGS, Opaque, map_tensors

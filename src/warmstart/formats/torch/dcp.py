@@ -16,7 +16,8 @@ from warmstart.formats.pickles.machine import Call, read_pickle
 from warmstart.formats.pickles.rebuild import Rebuilder
 from warmstart.formats.torch import legacy, tensors
 from warmstart.model import dtype as dtypes
-from warmstart.model.index import Extent, Index, Sharded, check_tiling, extent_of
+from warmstart.model.bases import Extent, Sharded, check_tiling, extent_of
+from warmstart.model.index import Index
 from warmstart.model.limits import MAX_DEPTH
 from warmstart.model.source import Source
 from warmstart.model.tensor import Tensor, Traits, checked_shape, dense

@@ -9,8 +9,9 @@ from warmstart.errors import CorruptError, FormatError, UnsupportedError, printa
 from warmstart.formats.pickles.machine import Pickle, read_pickle
 from warmstart.formats.pickles.rebuild import Rebuilder, Rule
 from warmstart.formats.torch import tensors
+from warmstart.model.bases import DataFile, Extent
 from warmstart.model.dtype import DType
-from warmstart.model.index import DataFile, Extent, Index
+from warmstart.model.index import Index
 from warmstart.model.source import Source
 from warmstart.model.tree import name_tensors
 

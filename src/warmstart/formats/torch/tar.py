@@ -13,7 +13,8 @@ from warmstart.files.views import SourceFile, Window
 from warmstart.formats.pickles.machine import Global, read_pickle
 from warmstart.formats.pickles.rebuild import Rebuilder
 from warmstart.formats.torch import records, tensors
-from warmstart.model.index import DataFile, Extent, Index
+from warmstart.model.bases import DataFile, Extent
+from warmstart.model.index import Index
 from warmstart.model.source import Source
 from warmstart.model.tensor import Tensor
 from warmstart.model.tree import name_tensors

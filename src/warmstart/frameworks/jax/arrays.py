@@ -12,8 +12,8 @@ from warmstart.errors import UnsupportedError, warn
 from warmstart.frameworks.arrays import Adapter, Filling, Memo
 from warmstart.frameworks.numpy import view_of
 from warmstart.model import dtype as dtypes
+from warmstart.model.bases import Sharded, part_of
 from warmstart.model.dtype import DType
-from warmstart.model.index import Sharded, part_of
 from warmstart.model.storage import host_storage
 from warmstart.model.tensor import Shape, Tensor, Traits, dense
 from warmstart.model.tree import Opaque

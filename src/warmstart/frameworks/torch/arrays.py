@@ -12,8 +12,8 @@ import torch
 from warmstart.errors import UnsupportedError
 from warmstart.frameworks.arrays import Adapter, Filling, Memo, is_a
 from warmstart.frameworks.torch import values as torch_values
+from warmstart.model.bases import Sharded, part_of
 from warmstart.model.dtype import BY_NAME, DType
-from warmstart.model.index import Sharded, part_of
 from warmstart.model.storage import Storage, borrow, host_storage
 from warmstart.model.tensor import (
     CONJUGATED,
