@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 
 from warmstart.api.loading import load, read_tree
+from warmstart.engine import fill
 from warmstart.engine.folder import FolderWrite, Written
 from warmstart.engine.gather import Gatherer
 from warmstart.engine.meter import Meter
@@ -200,7 +201,7 @@ class StorageReader(_Located, checkpoint.StorageReader):  # type: ignore[misc]
                 else:  # the stock reader converts dtypes too
                     target.copy_(fresh(src, "torch"))
                 targets.append((item, target))
-            reader.read(jobs)
+            fill.read(jobs, reader)
         for item, target in targets:
             planner.commit_tensor(item, target)
         return _finished(None)

@@ -10,13 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from warmstart.devices import registry, streams
-from warmstart.engine.gather import Gatherer
-from warmstart.engine.mirror import on_host
+from warmstart.devices import streams
+from warmstart.engine.fill import fill
 from warmstart.errors import MismatchError, UnsupportedError, listing, printable
-from warmstart.model.elements import copy_elements
-from warmstart.model.storage import Storage, host_storage
-from warmstart.model.tensor import Tensor, dense, distinct, is_contiguous, is_dense, span, strides_of
+from warmstart.model.storage import Storage
+from warmstart.model.tensor import Tensor, distinct
 from warmstart.state.capture import Captured, capture
 
 _log = logging.getLogger("warmstart.copy")
@@ -44,13 +42,11 @@ def copy(
     def run() -> None:
         error, nbytes = None, sum(pair[0].nbytes for pair in pairs)
         try:
-            for pair in pairs:
-                _copy_tensor(*pair)
+            fill(pairs)
             _log.debug("%s: %d bytes have landed", label, nbytes)
         except BaseException as failure:
             error = _labelled(failure, label)
             _log.debug("%s", error)
-        pair = None  # type: ignore[assignment]
         pairs.clear()  # the storages may be resized or freed from here on
         try:
             if done is not None:
@@ -106,19 +102,3 @@ def _pair_up(src: Captured, dst: Captured, label: str) -> list[tuple[Tensor, Ten
 
         note_write(value)
     return pairs
-
-
-def _copy_tensor(src: Tensor, dst: Tensor) -> None:
-    if not src.nbytes:
-        return
-    if type(src.base) is Storage and src.encoding == dst.encoding:
-        alike = strides_of(src) == strides_of(dst) and is_dense(src)
-        if alike or (is_contiguous(src) and is_contiguous(dst)):
-            registry.transfer(src.base, span(src)[0], dst.base, span(dst)[0], src.nbytes)
-            return
-    if type(src.base) is not Storage or src.base.address is None:
-        values = dense(host_storage(src.nbytes), src.dtype, src.shape)
-        Gatherer().fill([(src, 0, src.nbytes, 0)], values.base)
-        src = values
-    with on_host(dst) as mirror:
-        copy_elements(src, mirror)

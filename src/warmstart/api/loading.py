@@ -13,6 +13,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from warmstart.devices import registry
+from warmstart.engine import fill
 from warmstart.engine.meter import Meter, Progress
 from warmstart.engine.reader import Reader
 from warmstart.errors import LimitError, MismatchError, listing, printable, warn
@@ -20,7 +21,7 @@ from warmstart.files.locate import Location
 from warmstart.formats.opening import Opened
 from warmstart.frameworks.allocate import Allocation
 from warmstart.model import overlap
-from warmstart.model.bases import Sharded, part_of
+from warmstart.model.bases import Extent, Sharded, part_of
 from warmstart.model.index import Index
 from warmstart.model.tensor import Placement, Tensor, restrided, row_major, strides_of
 from warmstart.model.tree import tensors_in
@@ -74,7 +75,7 @@ def read_tree(
         raise LimitError(f"{index.name} does not fit in memory. Load part of it with select, or use mmap.") from None
     jobs = allocation.jobs if verify else [job for job in allocation.jobs if job[1] is not None]
     meter = Meter(progress, sum([src.nbytes for src, _ in jobs]) if progress else 0)
-    reader.read(jobs, meter)
+    fill.read(jobs, reader, meter)
     meter.finish()
     return Builder(index.name, allocation.value).build(tree)
 
@@ -91,12 +92,13 @@ class TensorInfo:
 
 
 class Checkpoint:
-    """An open checkpoint. Only its index has been read."""
+    """An open checkpoint. Only its index has been read. Several threads may read from it at once."""
 
     def __init__(self, source: Location) -> None:
         self._opened = Opened(source)
         self._index: Index = self._opened.index
-        self._reader: Reader | None = Reader(self._index)
+        self._sound: set[Extent] = set()
+        self._closed = False
         self.format: str = self._index.format
         self.metadata: dict[str, str] = self._index.metadata
         self.checksummed: bool = self._index.checksummed
@@ -148,12 +150,13 @@ class Checkpoint:
         Reader(self._index).verify(Meter(progress))
 
     def _live_reader(self) -> Reader:
-        if self._reader is None:
+        """Each read has its own, so that one thread's verdict is never taken for another's."""
+        if self._closed:
             raise ValueError(f"{self._index.name} has been closed")
-        return self._reader
+        return Reader(self._index, sound=self._sound)
 
     def close(self) -> None:
-        self._reader = None
+        self._closed = True
         self._opened.close()
 
     def __enter__(self) -> Checkpoint:

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from warmstart.api.loading import warn_of_other_ranks
 from warmstart.api.saving import team_of
 from warmstart.engine import background
+from warmstart.engine.fill import read
 from warmstart.engine.meter import Meter, Progress
 from warmstart.engine.reader import Reader
 from warmstart.errors import Error, warn
@@ -83,11 +84,11 @@ def restore_from(
 
     def fill() -> Any:
         for trial in plan.trials:
-            trial(reader.read)
+            trial(lambda jobs: read(jobs, reader))
         jobs = plan.allocate()
         meter = Meter(progress, sum([src.nbytes for src, _ in jobs]))
         try:
-            reader.read(jobs, meter)
+            read(jobs, reader, meter)
         except Error as error:
             raise type(error)(f"{error} {_PARTLY}") from None
         except OSError as error:

@@ -14,6 +14,7 @@ from warmstart.engine.saving import Content, check_whole
 from warmstart.engine.snapshot import Snapshot
 from warmstart.frameworks.torch.frozen import frozen_names
 from warmstart.frameworks.torch.guard import StepGuard
+from warmstart.model.storage import NOWHERE
 from warmstart.model.tree import map_tensors
 from warmstart.state.capture import capture
 
@@ -85,7 +86,7 @@ def _take_snapshot(state: Any, write: Store, overlap: bool, alone: bool) -> _Wor
     snapshot = Snapshot(content.layout.entries)
     snapshot.copy(skip=guard.deferred if guard else ())
     # The tree only names the entries from here on, and must not keep the live memory.
-    content.tree = map_tensors(content.tree, lambda tensor: replace(tensor, base=None, lease=None))
+    content.tree = map_tensors(content.tree, lambda tensor: replace(tensor, base=NOWHERE, lease=None))
     if guard is not None:
         guard.hold()
     return _Work(content, snapshot, guard, write)

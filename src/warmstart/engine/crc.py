@@ -13,9 +13,11 @@ from warmstart.model.tensor import Tensor, dense
 
 
 class CrcLedger:
-    def __init__(self) -> None:
+    """One operation's pieces. Another thread may add a member to `sound` at any time, and it is then skipped."""
+
+    def __init__(self, sound: set[Extent]) -> None:
         self._pieces: dict[Extent, list[tuple[int, int, int]]] = {}
-        self._sound: set[Extent] = set()
+        self._sound = sound
         self._lock = threading.Lock()
 
     def add(self, extent: Extent, offset_bytes: int, nbytes: int, crc: int) -> None:
@@ -42,6 +44,8 @@ class CrcLedger:
         with self._lock:
             read, self._pieces = self._pieces, {}
         for extent, pieces in read.items():
+            if extent in self._sound:
+                continue
             total = 0
             for _, nbytes, crc in sorted(pieces):
                 total = crc32_combine(total, crc, nbytes)

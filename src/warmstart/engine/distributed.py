@@ -57,16 +57,14 @@ class _Save:
             if ":" in tensor.traits.device:
                 tensor.traits = replace(tensor.traits, device=tensor.traits.device.partition(":")[0])
         entries = content.layout.entries
-        whole = {name: tensor for name, tensor in entries.items() if type(tensor.base) is not Sharded}
-        parts = {}
+        whole, parts = {}, {}
         for name, tensor in entries.items():
-            if name not in whole:
-                sharded = tensor.base
-                if len(sharded.boxes) > 1:  # all of it is here, as with a JAX array over local devices
-                    whole[name] = tensor
-                else:
-                    box, nbytes = (sharded.boxes[0], sharded.values(0).nbytes) if sharded.boxes else (None, 0)
-                    parts[name] = Part(tensor.dtype.name, tensor.shape, box, nbytes)
+            base = tensor.base
+            if type(base) is not Sharded or len(base.boxes) > 1:  # several pieces: a JAX array over local devices
+                whole[name] = tensor
+            else:
+                box, nbytes = (base.boxes[0], base.values(0).nbytes) if base.boxes else (None, 0)
+                parts[name] = Part(tensor.dtype.name, tensor.shape, box, nbytes)
         digests = digest_each(whole, Gatherer())
         tree_digest = xxhash.xxh3_128_hexdigest(codec.encode(content.tree, content.layout.notes, NO_TRAITS))
         sized = {name: (digest, whole[name].nbytes) for name, digest in digests.items()}
@@ -93,7 +91,10 @@ class _Save:
         tree = content.encoded_tree()
         shared = set(assignment.shared)
         mine = {name: tensor for name, tensor in entries.items() if name in shared}
-        mine.update({piece_name(name): entries[name].base.values(0) for name in assignment.pieces})
+        for name in assignment.pieces:
+            sharded = entries[name].base
+            assert type(sharded) is Sharded
+            mine[piece_name(name)] = sharded.values(0)
         own = {name + OWN: entries[name] for name in assignment.own}
         self.meter.total_bytes = sum(tensor.nbytes for tensor in (*mine.values(), *own.values()))
         # Small checksum blocks, because another layout will want parts of these pieces.

@@ -15,12 +15,12 @@ from warmstart.model.tensor import Tensor, distinct, is_dense, span
 @contextlib.contextmanager
 def on_host(dst: Tensor) -> Iterator[Tensor]:
     """Give a host view to fill in dst's place, and send it to the device afterwards."""
-    if dst.base.address is not None:
+    if dst.storage.address is not None:
         yield dst
         return
     start, stop = span(dst)
     mirror = host_storage(stop - start)
     if not is_dense(distinct(dst)):  # its gaps are someone else's bytes
-        registry.transfer(dst.base, start, mirror, 0, mirror.nbytes)
+        registry.transfer(dst.storage, start, mirror, 0, mirror.nbytes)
     yield replace(dst, base=mirror, offset=dst.offset - start)
-    registry.transfer(mirror, 0, dst.base, start, mirror.nbytes)
+    registry.transfer(mirror, 0, dst.storage, start, mirror.nbytes)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from warmstart.devices.staging import BLOCK_BYTES
-from warmstart.model.bases import DataFile, Extent, Sharded, extent_of
+from warmstart.model.bases import DataFile, Extent, extent_of
 from warmstart.model.dtype import UINT8
 from warmstart.model.limits import KIB, MIB
 from warmstart.model.memory import without_collections
@@ -30,19 +30,6 @@ class Read:
     start_bytes: int
     stop_bytes: int
     moves: list[Move]
-
-
-def pieces_of(src: Tensor, dst: Tensor | None) -> Iterator[Job]:
-    """Split a job over a sharded tensor into one for each piece that it touches."""
-    sharded: Sharded = src.base
-    origin = sharded.origin or (0,) * len(src.shape)
-    for number, (starts, sizes) in enumerate(sharded.boxes):
-        low = list(map(max, starts, origin))
-        counts = [min(a + b, c + d) - at for a, b, c, d, at in zip(starts, sizes, origin, src.shape, low)]
-        if all(count > 0 for count in counts):
-            piece = box(sharded.values(number), list(map(operator.sub, low, starts)), counts)
-            piece.name = src.name
-            yield piece, dst and box(dst, list(map(operator.sub, low, origin)), counts)
 
 
 def is_flat(src: Tensor, dst: Tensor) -> bool:
@@ -70,7 +57,7 @@ def plan_reads(jobs: Iterable[Job], checked: bool) -> list[Read]:
                 if not is_flat(src, dst):
                     moves += _box_moves(extent, src, dst)
                     continue
-            start, nbytes, storage, at = extent.offset_bytes + src.offset, src.nbytes, dst.base, dst.offset
+            start, nbytes, storage, at = extent.offset_bytes + src.offset, src.nbytes, dst.storage, dst.offset
         while nbytes > (room := BLOCK_BYTES - (start - origin) % BLOCK_BYTES):
             moves.append((start, room, storage, at, extent, None))
             start, at, nbytes = start + room, at + room, nbytes - room

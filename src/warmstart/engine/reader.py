@@ -10,8 +10,7 @@ from msgspec.structs import replace
 from warmstart.devices import registry, staging
 from warmstart.engine.crc import CrcLedger, crc32
 from warmstart.engine.meter import Meter
-from warmstart.engine.mirror import on_host
-from warmstart.engine.read_plan import Read, is_flat, pieces_of, plan_reads
+from warmstart.engine.read_plan import Read, plan_reads
 from warmstart.errors import CorruptError, listing
 from warmstart.model.bases import DamagedRange, DataFile, Deferred, Extent, Sharded
 from warmstart.model.checksums import block_digest
@@ -28,27 +27,24 @@ _MOST_SCATTERED = 64
 
 
 class Reader:
-    """Reads from one checkpoint. Several threads may call `fetch` at once; `settle` ends the checks."""
+    """One operation's reads from a checkpoint. Several threads may call `fetch` at once; `settle` ends the checks."""
 
-    def __init__(self, index: Index, *, verify: bool = True) -> None:
+    def __init__(self, index: Index, *, verify: bool = True, sound: set[Extent] | None = None) -> None:
+        """`sound` holds the zip members whose CRC has been checked. Readers of one checkpoint may share it."""
         self._index, self._verify = index, verify
-        self._ledger = CrcLedger()
+        self._ledger = CrcLedger(set() if sound is None else sound)
 
     @property
     def is_sequential(self) -> bool:
         return self._index.sequential
-
-    def read(self, jobs: Sequence[Job], meter: Meter | None = None) -> None:
-        """Fill every destination, or raise. Nothing that failed a check is left unreported."""
-        self.fetch(jobs, meter, staging.THREADS)
-        self.settle()
 
     def verify(self, meter: Meter, part: int = 0, parts: int = 1) -> None:
         """Read all of the checkpoint's data, or one share of its files, and keep none."""
         extents: list[Extent] = []
         staging.run_tasks(lambda find: extents.append(find()), self._index.contents[part::parts])
         meter.total_bytes = sum(extent.nbytes for extent in extents)
-        self.read([(dense(extent, UINT8, (extent.nbytes,)), None) for extent in extents], meter)
+        self.fetch([(dense(extent, UINT8, (extent.nbytes,)), None) for extent in extents], meter, staging.THREADS)
+        self.settle()
         meter.finish()
 
     def settle(self) -> None:
@@ -58,24 +54,10 @@ class Reader:
             self._ledger.check()
 
     def fetch(self, jobs: Sequence[Job], meter: Meter | None = None, threads: int = 1) -> None:
+        """Read tensors that lie in a file. A destination on a device must take its bytes as they are."""
         meter = meter or Meter()
-        direct: list[Job] = []
-        mirrored: list[tuple[Tensor, Tensor]] = []
-        pinned = None
-        for job in jobs:
-            src, dst = job
-            if type(src.base) is not Sharded and (dst is None or dst.base.address is not None):
-                direct.append(job)
-                continue
-            parts = list(pieces_of(src, dst)) if type(src.base) is Sharded else [job]
-            if dst is None or dst.base.address is not None:
-                direct += parts
-            elif all(to is None or is_flat(part, to) for part, to in parts):
-                direct += parts
-                pinned = pinned or registry.staging_for([dst.base])
-            elif dst.nbytes:
-                mirrored.append((src, dst))
-        if deferred := {src.base for src, _ in direct if type(src.base) is Deferred and not src.base.found}:
+        pinned = registry.staging_for(dst.base for _, dst in jobs if dst is not None and dst.storage.address is None)
+        if deferred := {src.base for src, _ in jobs if type(src.base) is Deferred and not src.base.found}:
             staging.run_tasks(Deferred.extent, list(deferred), threads)
 
         def work(reads: list[Read]) -> None:
@@ -88,7 +70,7 @@ class Reader:
                 meter.advance(sum([move[1] for move in read.moves]))
 
         tasks: list[list[Read]] = []
-        for read in plan_reads(direct, self._verify):
+        for read in plan_reads(jobs, self._verify):
             if read.file.source.sequential and tasks and tasks[-1][0].file is read.file:
                 tasks[-1].append(read)
             else:
@@ -98,9 +80,6 @@ class Reader:
             threads = min(threads, staging.cores())  # there is no disk to keep busy
         with self._naming_damage():
             staging.run_tasks(work, tasks, threads, between=meter.report)
-        for src, dst in mirrored:
-            with on_host(dst) as mirror:
-                self.fetch([(src, mirror)], meter, threads)
 
     def _read_staged(self, read: Read, buffer: Storage) -> None:
         memory, start, source = host_memory(buffer), read.start_bytes, read.file.source
@@ -205,7 +184,7 @@ def _touches(tensor: Tensor, damage: DamagedRange) -> bool:
     if type(tensor.base) is Sharded:
         return any(_touches(piece, damage) for piece in tensor.base.seen.values())
     extent = tensor.base.found if type(tensor.base) is Deferred else tensor.base
-    if extent is None or extent.file.source is not damage.source:
+    if not isinstance(extent, Extent) or extent.file.source is not damage.source:
         return False
     start, stop = span(tensor)
     return bool(

@@ -13,7 +13,7 @@ from warmstart.engine.gather import Gatherer, Part
 from warmstart.model.bases import Sharded
 from warmstart.model.device import Allocator
 from warmstart.model.limits import CACHE_LINE_BYTES, MIB, round_up
-from warmstart.model.storage import Storage, host_storage
+from warmstart.model.storage import NOWHERE, Storage, host_storage
 from warmstart.model.tensor import Tensor, dense
 
 _PINNED_TASK_BYTES = 64 * MIB  # a device moves a block in less time than it takes to ask for it
@@ -61,7 +61,7 @@ class Snapshot:
             dst.base = self._buffer
 
     def _place(self, name: str, src: Tensor) -> Tensor:
-        dst = replace(dense(None, src.dtype, src.shape, self._nbytes), traits=src.traits, name=src.name)
+        dst = replace(dense(NOWHERE, src.dtype, src.shape, self._nbytes), traits=src.traits, name=src.name)
         self._nbytes += round_up(src.nbytes, CACHE_LINE_BYTES)
         self._copies[name].append((src, dst))
         return dst
@@ -81,7 +81,7 @@ class Snapshot:
                     room -= stop - start
         gatherer = Gatherer()
         threads = min(staging.cores(), staging.THREADS)
-        staging.run_tasks(lambda parts: gatherer.fill(parts, self._buffer), tasks, threads)
+        staging.run_tasks(lambda parts: gatherer.gather(parts, self._buffer), tasks, threads)
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:

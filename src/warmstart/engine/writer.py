@@ -90,7 +90,7 @@ class _Blocks:
                 low, high = max(start, offsets[at]), min(stop, offsets[at + 1])
                 parts[at - first] = (tensors[at], low - offsets[at], high - offsets[at], low - start)
             with staging.borrowed(self._pinned) as buffer:
-                self._gatherer.fill(parts, buffer)
+                self._gatherer.gather(parts, buffer)
                 data = host_memory(buffer, 0, stop - start)
                 if hasher is not None:
                     hasher.add(start, data)

@@ -13,12 +13,12 @@ from msgspec.structs import replace
 from warmstart.errors import UnsupportedError, printable
 from warmstart.frameworks import arrays
 from warmstart.model import overlap
-from warmstart.model.bases import DataFile, Sharded, extent_of
+from warmstart.model.bases import Computed, DataFile, Sharded, extent_of
 from warmstart.model.device import CPU, Device
 from warmstart.model.dtype import DType
 from warmstart.model.limits import CACHE_LINE_BYTES, round_up
 from warmstart.model.memory import OWN_MAPPING_BYTES, without_collections
-from warmstart.model.storage import ADDRESS_SPACE, Storage, borrow, host_storage
+from warmstart.model.storage import ADDRESS_SPACE, NOWHERE, Storage, borrow, host_storage
 from warmstart.model.tensor import (
     NO_TRAITS,
     SWAPPED,
@@ -155,10 +155,12 @@ class Allocation:
         return rest
 
     def _maker(self, shape: Shape, dtype: DType, traits: Traits) -> Callable[[], tuple[Any, int]] | None:
-        like = replace(dense(None, dtype, shape), traits=traits)
+        like = replace(dense(NOWHERE, dtype, shape), traits=traits)
         return None if traits.big_endian else self._adapter(like).maker(like)
 
     def _add_mapped(self, tensor: Tensor) -> bool:
+        if type(tensor.base) is Computed:
+            return False
         extent = extent_of(tensor.base)
         if extent.file not in self._mappings:
             self._mappings[extent.file] = extent.file.source.mapped()

@@ -13,7 +13,7 @@ from warmstart.frameworks.arrays import Adapter, Filling, Memo, is_a
 from warmstart.model import dtype as dtypes
 from warmstart.model.dtype import DType
 from warmstart.model.memory import address_of
-from warmstart.model.storage import borrow, host_storage
+from warmstart.model.storage import NOWHERE, borrow, host_storage
 from warmstart.model.tensor import SWAPPED, Shape, Tensor, Traits, dense, distinct, normal_strides, span
 from warmstart.model.tree import Opaque
 from warmstart.model.values import OBJECT_ARRAY
@@ -24,7 +24,7 @@ _LITTLE, _BIG = Traits("numpy"), Traits("numpy", big_endian=True)
 def view_of(array: Any, traits: Traits = _LITTLE) -> Tensor:
     """View an array's memory. The storage is exactly the bytes that the array can reach."""
     kind = array.dtype
-    tensor = Tensor(None, dtypes.from_numpy(kind), array.shape, array.nbytes, traits)
+    tensor = Tensor(NOWHERE, dtypes.from_numpy(kind), array.shape, array.nbytes, traits)
     if kind.byteorder == ">" and dtypes.is_big_endian(kind):
         tensor.traits, tensor.encoding = _BIG, SWAPPED
     flags = array.flags
@@ -58,7 +58,7 @@ class _NumPy(Adapter):
         return [(src, dst)], lambda: value
 
     def wrap(self, view: Tensor, memo: Memo) -> Any:
-        if view.base.device.kind == "shared":
+        if view.storage.device.kind == "shared":
             from warmstart.frameworks.shared import shared_array
 
             return shared_array(view)

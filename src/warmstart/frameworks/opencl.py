@@ -45,7 +45,7 @@ class _OpenCl(Adapter):
         return [(src, self.capture(value, memo))], lambda: value
 
     def wrap(self, view: Tensor, memo: Memo) -> Any:
-        buffer, dtype = view.base.buffer, dtypes.to_numpy(view.dtype)
+        buffer, dtype = view.storage.buffer, dtypes.to_numpy(view.dtype)
         queue = opencl.array_queue(buffer.context)
         return pyopencl.array.Array(queue, view.shape, dtype, data=buffer, offset=view.offset, strides=strides_of(view))
 

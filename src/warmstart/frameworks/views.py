@@ -18,22 +18,22 @@ class _Views(Adapter):
     def capture(self, value: Any, memo: Memo) -> Tensor:
         whole = isinstance(value, Storage)
         view: Tensor = value.view() if whole else value
-        registry.fence(view.base)
-        return replace(view, traits=Traits("storage" if whole else "view", str(view.base.device)))
+        registry.fence(view.storage)
+        return replace(view, traits=Traits("storage" if whole else "view", str(view.storage.device)))
 
     def describe(self, value: Any) -> tuple[DType, Shape]:
         return (UINT8, (value.nbytes,)) if isinstance(value, Storage) else (value.dtype, value.shape)
 
     def fill(self, value: Any, src: Tensor, memo: Memo) -> Filling:
         dst = self.capture(value, memo)
-        if dst.base.readonly:
+        if dst.storage.readonly:
             raise UnsupportedError(f"{dst.base!r} wraps read-only memory, so it cannot be filled.")
         return [(src, dst)], lambda: value
 
     def wrap(self, view: Tensor, memo: Memo) -> Any:
         if view.traits.framework == "storage" and view.nbytes == view.base.nbytes:
             return view.base
-        return replace(view, lease=Lease(view.base))
+        return replace(view, lease=Lease(view.storage))
 
 
 ADAPTER = _Views()

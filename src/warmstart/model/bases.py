@@ -1,4 +1,4 @@
-"""Where a tensor's bytes come from, when they are not simply in memory."""
+"""Where a tensor's bytes come from. `Base` lists every kind, and `engine.fill` evaluates them all."""
 
 from __future__ import annotations
 
@@ -8,14 +8,16 @@ import operator
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import msgspec
 
 from warmstart.errors import CorruptError, FormatError, printable
 from warmstart.model.dtype import DType
 from warmstart.model.source import Source
-from warmstart.model.tensor import Shape, Tensor, box
+from warmstart.model.storage import Storage
+from warmstart.model.tensor import Shape, Tensor, box, is_contiguous, restrided, strides_of
+
+Kernel = Callable[..., None]  # takes a flat array for the result, and then one for each input
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,10 +66,6 @@ class Deferred:
         return self.found
 
 
-def extent_of(base: Extent | Deferred) -> Extent:
-    return base if isinstance(base, Extent) else base.extent()
-
-
 @dataclass(frozen=True, slots=True, eq=False)
 class Sharded:
     """A tensor kept as boxes. `piece(i)` gives the values of `boxes[i]`, which is (starts, sizes)."""
@@ -84,8 +82,60 @@ class Sharded:
         return self.seen[number]
 
 
+@dataclass(frozen=True, slots=True, eq=False)
+class Computed:
+    """Row-major values that a kernel makes, element by element, from other tensors of one shape."""
+
+    inputs: tuple[Tensor, ...]
+    kernel: Kernel
+    dtype: DType
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.inputs[0].shape) * self.dtype.itemsize
+
+
+Base = Storage | Extent | Deferred | Sharded | Computed
+
+
+def extent_of(base: Base) -> Extent:
+    """Return the bytes of a base that is known to lie in a file."""
+    if isinstance(base, Deferred):
+        return base.extent()
+    assert isinstance(base, Extent)
+    return base
+
+
+def operands(tensor: Tensor) -> Sequence[Tensor] | None:
+    """Give the views of a Computed's inputs from which this view of it is made, if views can say that."""
+    computed = tensor.base
+    assert type(computed) is Computed
+    if tensor.shape == computed.inputs[0].shape and not tensor.offset and is_contiguous(tensor):
+        return computed.inputs
+    if not all(map(_is_addressable, computed.inputs)):
+        return None
+    itemsize, views = computed.dtype.itemsize, []
+    for each in computed.inputs:
+        strides = tuple(stride // itemsize * each.dtype.itemsize for stride in strides_of(tensor))
+        offset = each.offset + tensor.offset // itemsize * each.dtype.itemsize
+        views.append(restrided(each, tensor.shape, strides, offset))
+    return views
+
+
+def _is_addressable(tensor: Tensor) -> bool:
+    """Tell whether element n of a tensor is n elements past its offset."""
+    if type(tensor.base) is Computed and not all(map(_is_addressable, tensor.base.inputs)):
+        return False
+    return type(tensor.base) is not Sharded and is_contiguous(tensor)
+
+
 def part_of(tensor: Tensor, starts: Sequence[int], sizes: Sequence[int]) -> Tensor:
-    """Return a box of a tensor in a file, whether it is stored whole or in pieces."""
+    """Return a box of a tensor, whether it is stored whole or in pieces, or is computed."""
+    if type(tensor.base) is Computed:
+        inputs = operands(tensor)
+        assert inputs is not None
+        computed = Computed(tuple(part_of(each, starts, sizes) for each in inputs), tensor.base.kernel, tensor.dtype)
+        return Tensor(computed, tensor.dtype, tuple(sizes), computed.nbytes, tensor.traits, tensor.name)
     if type(tensor.base) is not Sharded:
         part = box(tensor, starts, sizes)
         part.placement = None
@@ -111,13 +161,3 @@ def check_tiling(name: str, shape: Shape, boxes: Sequence[tuple[Shape, Shape]]) 
         if 0 in shape or not any(corners.values()):
             return
     raise FormatError(f"the pieces of {printable(name)!r} do not cover its shape {shape} exactly once.")
-
-
-@dataclass(frozen=True, slots=True, eq=False)
-class Converted:
-    """The row-major values of another tensor, in another dtype."""
-
-    nbytes: int
-    source: Tensor
-    convert: Callable[[Any, Any], None]  # (values, out), both flat arrays
-    dtype: DType

@@ -17,7 +17,7 @@ def raw_array(tensor: Tensor) -> NDArray[Any]:
     """View the elements as uninterpreted words. The caller keeps the storage alive."""
     itemsize = tensor.dtype.itemsize
     kind = _RAW.get(itemsize, f"V{itemsize}")
-    return np.ndarray(tensor.shape, kind, host_memory(tensor.base), tensor.offset, tensor.strides)
+    return np.ndarray(tensor.shape, kind, host_memory(tensor.storage), tensor.offset, tensor.strides)
 
 
 def copy_elements(src: Tensor, dst: Tensor) -> None:

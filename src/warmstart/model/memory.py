@@ -55,7 +55,8 @@ def copy_bytes(destination: int, source: int, nbytes: int) -> None:
 def without_collections() -> Iterator[None]:
     """Pause the cycle collector while many objects without cycles are made. It would scan the whole heap."""
     enabled = gc.isenabled()
-    gc.disable()
+    if enabled:  # or a thread that found it paused could pause it again just after it was resumed, for good
+        gc.disable()
     try:
         yield
     finally:

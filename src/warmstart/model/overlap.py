@@ -17,7 +17,7 @@ def by_base(tensors: Iterable[Tensor]) -> list[list[Tensor]]:
     """Group the views that read one base in one way."""
     groups: dict[object, list[Tensor]] = {}
     for tensor in tensors:
-        key = tensor.base
+        key: object = tensor.base
         if tensor.encoding:
             key = (key, tensor.encoding, tensor.dtype, tensor.offset % tensor.dtype.itemsize)
         if key in groups:

@@ -220,6 +220,10 @@ def borrow(owner: Any, address: int | None, nbytes: int, device: Device = CPU) -
 ADDRESS_SPACE = borrow(None, 1, sys.maxsize - 1)  # a buffer cannot start at address 0
 
 
+# The base of a view that is only a shape and strides, or whose memory is found later.
+NOWHERE = borrow(None, None, 0)
+
+
 def host_storage(nbytes: int, *, sparse: bool = False, scratch: bool = False) -> Storage:
     buffer = memory.allocate(nbytes, sparse=sparse, scratch=scratch)
     return borrow(buffer, memory.address_of(buffer), nbytes)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 import numpy as np
@@ -15,6 +15,10 @@ from numpy.typing import NDArray
 from warmstart.errors import FormatError, LimitError
 from warmstart.model.dtype import UINT8, DType, to_numpy
 from warmstart.model.limits import MAX_DIMENSIONS
+
+if TYPE_CHECKING:
+    from warmstart.model.bases import Base
+    from warmstart.model.storage import Storage
 
 Shape = tuple[int, ...]
 
@@ -46,9 +50,9 @@ class Placement(msgspec.Struct, frozen=True, array_like=True):
 
 
 class Tensor(msgspec.Struct, eq=False, gc=False):
-    """A view of a base: a Storage, or one of the places in `model.index`. Offset and strides count bytes."""
+    """A view of a base: memory, a place in a file, pieces or a computation. Offset and strides count bytes."""
 
-    base: Any
+    base: Base
     dtype: DType
     shape: Shape
     nbytes: int
@@ -61,9 +65,9 @@ class Tensor(msgspec.Struct, eq=False, gc=False):
     lease: object = None
 
     @property
-    def storage(self) -> Any:
-        """The Storage that this views."""
-        return self.base
+    def storage(self) -> Storage:
+        """The Storage that this views, for a view that is known to be of memory."""
+        return self.base  # type: ignore[return-value]
 
     def numpy(self) -> NDArray[Any]:
         """Return an array that shares this view's host memory."""
@@ -71,7 +75,7 @@ class Tensor(msgspec.Struct, eq=False, gc=False):
         dtype = dtype.newbyteorder(">") if self.encoding & SWAPPED else dtype
         if not self.nbytes:
             return np.empty(self.shape, dtype)
-        return np.ndarray(self.shape, dtype, self.base.numpy(), self.offset, self.strides)
+        return np.ndarray(self.shape, dtype, self.storage.numpy(), self.offset, self.strides)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickle_view, (self.base, self.dtype, self.shape, self.strides, self.offset)
@@ -80,7 +84,7 @@ class Tensor(msgspec.Struct, eq=False, gc=False):
         return f"Tensor({self.dtype}, {self.shape}, {self.base!r})"
 
 
-Job = tuple[Tensor, Tensor | None]  # values in a file, and where they go; nowhere means only to check them
+Job = tuple[Tensor, Tensor | None]  # a source, and the memory that it goes to; nowhere means only to check it
 
 
 def _unpickle_view(storage: Any, dtype: DType, shape: Shape, strides: Shape | None, offset: int) -> Tensor:
@@ -89,7 +93,7 @@ def _unpickle_view(storage: Any, dtype: DType, shape: Shape, strides: Shape | No
     return view
 
 
-def dense(base: object, dtype: DType, shape: Shape, offset: int = 0) -> Tensor:
+def dense(base: Base, dtype: DType, shape: Shape, offset: int = 0) -> Tensor:
     return Tensor(base, dtype, shape, math.prod(shape) * dtype.itemsize, offset=offset)
 
 
@@ -206,7 +210,7 @@ def checked_shape(shape: Sequence[int], itemsize: int, error: type[Exception] = 
 
 
 def checked_view(
-    base: Any,
+    base: Base,
     dtype: DType,
     shape: Sequence[int],
     strides: Sequence[int] | None,

@@ -129,7 +129,7 @@ class Plan:
             for part, dst in jobs:
                 assert dst is not None
                 # Tied tensors are read once. If the file has them apart the last wins, as in torch.
-                where = dst.base if dst.base.address is None else dst.base.address
+                where = dst.base if dst.storage.address is None else dst.storage.address
                 self._jobs[where, dst.offset, dst.shape, dst.strides, dst.dtype] = part, dst
 
     def finish(self, result: Later) -> Any:

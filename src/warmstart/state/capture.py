@@ -210,10 +210,10 @@ def _encode(value: Any) -> Opaque:
 
 def _merge_overlapping_buffers(tensors: list[Tensor]) -> None:
     """Give one storage to host buffers that overlap, so that sharing a base is the only way to alias."""
-    hosted = [t for t in tensors if t.nbytes and type(t.base) is Storage and t.base.address is not None]
+    hosted = [t for t in tensors if t.nbytes and type(t.base) is Storage and t.storage.address is not None]
     if len(hosted) < 2:
         return
-    starts = np.array([tensor.base.address for tensor in hosted], np.int64)
+    starts = np.array([tensor.storage.address for tensor in hosted], np.int64)
     order = np.argsort(starts, kind="stable")
     starts = starts[order]
     reach = np.maximum.accumulate(starts + np.array([tensor.base.nbytes for tensor in hosted], np.int64)[order])
@@ -223,5 +223,5 @@ def _merge_overlapping_buffers(tensors: list[Tensor]) -> None:
         members = [hosted[at] for at in order[low:high]]
         merged = borrow([member.base for member in members], int(starts[low]), int(reach[high - 1] - starts[low]))
         for member in members:
-            member.offset += member.base.address - merged.address
+            member.offset += member.storage.address - merged.address
             member.base = merged

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from warmstart.errors import UnsupportedError
 from warmstart.model import overlap
-from warmstart.model.bases import Converted, Sharded
+from warmstart.model.bases import Computed, Sharded
 from warmstart.model.dtype import DType, dtype_named
 from warmstart.model.tensor import Placement, Tensor, covering, strides_of
 from warmstart.model.tree import MAPPINGS, SEQUENCES, Opaque, map_tensors
@@ -29,7 +29,7 @@ _TARGETS = (
 _SHORT_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64": "float64"}
 
 
-def _round(values: Any, out: Any) -> None:
+def _round(out: Any, values: Any) -> None:
     with np.errstate(all="ignore"):
         # Torch reaches every type narrower than float32 by way of float32.
         values = values.astype(np.float32, copy=False) if out.itemsize < 4 or values.itemsize < 4 else values
@@ -75,7 +75,7 @@ def _cast_views(views: list[Tensor], dtype: DType, *, whole: bool) -> dict[Tenso
     source = (
         first if whole else replace(covering(first, start, stop), dtype=first.dtype, shape=((stop - start) // old,))
     )
-    base = Converted(source.nbytes // old * new, source, _round, dtype)
+    base = Computed((source,), _round, dtype)
 
     def scaled(steps: tuple[int, ...]) -> tuple[int, ...]:
         return tuple(step // old * new for step in steps)

@@ -15,6 +15,7 @@ from warmstart.errors import FormatError, LimitError, printable
 from warmstart.model import dtype as dtypes
 from warmstart.model.limits import MAX_DEPTH, MAX_SPAN_BYTES, MAX_TENSORS
 from warmstart.model.memory import without_collections
+from warmstart.model.storage import borrow
 from warmstart.model.tensor import NO_TRAITS, Placement, Tensor, Traits, checked_view
 from warmstart.model.tree import FACTORIES, Opaque, OptimizerState, is_utf8
 
@@ -186,6 +187,6 @@ def _viewed(entry: Tensor, note: Note) -> Tensor:
     tensor = checked_view(entry.base, dtype, shape, strides, offset, unit_bytes=1)
     if "placement" in note:
         placement = tensor.placement = msgspec.convert(note["placement"], Placement)
-        room = Tensor(None, dtype, (), MAX_SPAN_BYTES if placement.group is not None else entry.nbytes)
+        room = borrow(None, None, MAX_SPAN_BYTES if placement.group is not None else entry.nbytes)
         checked_view(room, dtype, shape, placement.strides, placement.offset, unit_bytes=1)
     return tensor

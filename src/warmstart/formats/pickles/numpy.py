@@ -12,7 +12,7 @@ from warmstart.formats.pickles.rebuild import Rebuilder, Rule
 from warmstart.formats.pickles.standard import raw_bytes
 from warmstart.model import dtype as dtypes
 from warmstart.model import values
-from warmstart.model.bases import DataFile, Extent
+from warmstart.model.bases import DataFile, Extent, extent_of
 from warmstart.model.source import BytesSource
 from warmstart.model.tensor import SWAPPED, Tensor, Traits, checked_shape, checked_view, row_major
 from warmstart.model.tree import MAPPINGS, Opaque, map_tensors
@@ -97,7 +97,7 @@ def _scalar(rebuilder: Rebuilder, call: Call) -> Any:
 
 
 def _listed(tensor: Tensor) -> Any:
-    source = tensor.base.file.source
+    source = extent_of(tensor.base).file.source
     if type(source) is not BytesSource or tensor.dtype.name not in ("uint32", "uint64") or len(tensor.shape) != 1:
         raise FormatError("its pickle has a random generator with an unexpected state.")
     kind = np.dtype(tensor.dtype.name).newbyteorder(">" if tensor.encoding else "<")

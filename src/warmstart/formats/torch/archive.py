@@ -13,6 +13,7 @@ from warmstart.formats.pickles.machine import read_pickle
 from warmstart.formats.pickles.rebuild import Rebuilder
 from warmstart.formats.torch import libtorch, tensors
 from warmstart.formats.zip import Archive
+from warmstart.model.bases import extent_of
 from warmstart.model.dtype import BY_NAME, to_numpy
 from warmstart.model.index import Index
 from warmstart.model.source import BytesSource
@@ -68,7 +69,7 @@ def read_scalar(tensor: Tensor) -> Any:
     """Read a number that LibTorch keeps as a tensor, where Python keeps it in the tree."""
     if tensor.nbytes != tensor.dtype.itemsize or tensor.base.nbytes > 1024:
         raise FormatError("it has a tensor where one number should be.")
-    extent, kind = tensor.base.extent(), to_numpy(tensor.dtype)
+    extent, kind = extent_of(tensor.base), to_numpy(tensor.dtype)
     data = extent.file.source.read(extent.offset_bytes, extent.nbytes)
     if extent.crc32 not in (None, zlib.crc32(data)):
         raise CorruptError("a counter does not match its CRC. Use another copy.")

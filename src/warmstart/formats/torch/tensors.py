@@ -12,6 +12,7 @@ from warmstart.formats.pickles import numpy, standard
 from warmstart.formats.pickles.machine import Call, Global
 from warmstart.formats.pickles.rebuild import Rebuilder, Rule
 from warmstart.model.dtype import BY_NAME, QUANTIZED_DTYPES, DType
+from warmstart.model.storage import borrow
 from warmstart.model.tensor import CONJUGATED, NEGATED, SWAPPED, Tensor, Traits, checked_shape, checked_view
 from warmstart.model.tree import Opaque
 from warmstart.model.values import QUANTIZED, SPARSE
@@ -64,7 +65,7 @@ def view(flat: Any, offset: Any, shape: Any, strides: Any, dtype: DType | None =
         raise FormatError("its pickle builds a tensor on something that is not a storage.")
     if any(stride < 0 for stride in strides):
         raise FormatError("its pickle has a tensor with a negative stride.")
-    tensor = checked_view(flat, dtype or flat.dtype, shape, strides, offset)
+    tensor = checked_view(borrow(None, None, flat.nbytes), dtype or flat.dtype, shape, strides, offset)
     tensor.base, tensor.traits = flat.base, flat.traits
     tensor.offset += flat.offset
     tensor.encoding = flat.encoding if tensor.dtype.word_bytes > 1 else 0

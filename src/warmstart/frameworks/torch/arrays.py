@@ -14,7 +14,7 @@ from warmstart.frameworks.arrays import Adapter, Filling, Memo, is_a
 from warmstart.frameworks.torch import values as torch_values
 from warmstart.model.bases import Sharded, part_of
 from warmstart.model.dtype import BY_NAME, DType
-from warmstart.model.storage import Storage, borrow, host_storage
+from warmstart.model.storage import NOWHERE, Storage, borrow, host_storage
 from warmstart.model.tensor import (
     CONJUGATED,
     NEGATED,
@@ -40,7 +40,7 @@ def _geometry(size: Any, steps: Shape, kind: Any) -> tuple[DType, Shape, int, Sh
     dtype, shape = FROM_TORCH[kind], tuple(size)
     strides = normal_strides(shape, tuple(step * dtype.itemsize for step in steps), dtype.itemsize)
     nbytes = math.prod(shape) * dtype.itemsize
-    return dtype, shape, nbytes, strides, span(Tensor(None, dtype, shape, nbytes, strides=strides))[1]
+    return dtype, shape, nbytes, strides, span(Tensor(NOWHERE, dtype, shape, nbytes, strides=strides))[1]
 
 
 def is_distributed(value: Any) -> bool:
@@ -80,10 +80,10 @@ def _local_box(value: Any) -> tuple[Shape, Shape]:
 
 def _view_of(value: Any, memo: Memo) -> Tensor:
     dtype, shape, nbytes, strides, reach = _geometry(value.shape, value.stride(), value.dtype)
-    tensor = Tensor(None, dtype, shape, nbytes, _PLAIN, "", 0, strides)
+    tensor = Tensor(NOWHERE, dtype, shape, nbytes, _PLAIN, "", 0, strides)
     if value.is_cpu:
         tensor.base = borrow(value, value.data_ptr(), reach)
-        if reach and not tensor.base.address:
+        if reach and not tensor.storage.address:
             raise UnsupportedError("is a tensor whose memory has been released")
     elif value.is_meta:
         raise UnsupportedError("is on the meta device and has no values. Give it memory, or leave it out")
@@ -160,7 +160,7 @@ class _Torch(Adapter):
 
     def _capture_distributed(self, value: Any, memo: Memo) -> Tensor:
         local = _view_of(value._local_tensor, memo)
-        whole = dense(None, local.dtype, tuple(value.shape))
+        whole = dense(NOWHERE, local.dtype, tuple(value.shape))
         if (key := ("distributed", identity(value))) not in memo:
             memo[key] = Sharded(whole.nbytes, [_local_box(value)] if local.nbytes else [], lambda _: local)
         whole.base = memo[key]
@@ -195,9 +195,10 @@ class _Torch(Adapter):
         return all(step >= 0 and step % view.dtype.itemsize == 0 for step in strides_of(view))
 
     def wrap(self, view: Tensor, memo: Memo) -> Any:
-        itemsize, storage = view.dtype.itemsize, view.base
+        itemsize, storage = view.dtype.itemsize, view.storage
         offset = view.offset
         if offset % itemsize:  # torch counts offsets in elements, so this view needs a storage of its own
+            assert storage.address is not None
             storage, offset = borrow(storage, storage.address + offset, storage.nbytes - offset), 0
         untyped = _untyped(storage, memo)
         made = torch.empty(0, dtype=TO_TORCH[view.dtype], device=untyped.device)

@@ -1,0 +1,134 @@
+"""Evaluates computed tensors in blocks, so that no input is ever whole in memory."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from msgspec.structs import replace
+from numpy.typing import NDArray
+
+from warmstart.devices import staging
+from warmstart.engine.meter import Meter
+from warmstart.model.bases import Computed, Extent, Kernel, Sharded, operands, part_of
+from warmstart.model.dtype import to_numpy
+from warmstart.model.limits import CACHE_LINE_BYTES, round_up
+from warmstart.model.storage import host_memory
+from warmstart.model.tensor import Job, Tensor, boxes_of_range, dense, is_contiguous, restrided, strides_of
+
+# A staging buffer holds a task's inputs in its first half, and a result on its way out in the second.
+_HALF_BYTES = staging.BUFFER_BYTES // 2
+
+Fill = Callable[[Sequence[Job]], None]
+
+
+@dataclass(slots=True)
+class Block:
+    """One call of a kernel. The inputs and the result have one shape."""
+
+    kernel: Kernel
+    inputs: list[Tensor]
+    result: Tensor
+
+    @property
+    def input_bytes(self) -> int:
+        return sum(round_up(each.nbytes, CACHE_LINE_BYTES) for each in self.inputs)
+
+
+def blocks_of(source: Tensor, destination: Tensor) -> Iterator[Block]:
+    """Cut the work of filling a destination from a view of a Computed into blocks that fit a staging buffer."""
+    computed = source.base
+    assert type(computed) is Computed
+    if source.dtype != computed.dtype:  # its raw bytes, which are always asked for as whole elements
+        flat = (source.nbytes // computed.dtype.itemsize,)
+        source = dense(computed, computed.dtype, flat, source.offset)
+        destination = dense(destination.base, computed.dtype, flat, destination.offset)
+    widest = max(computed.dtype.itemsize, sum(each.dtype.itemsize for each in computed.inputs))
+    step = (_HALF_BYTES - (len(computed.inputs) - 1) * CACHE_LINE_BYTES) // widest
+    for views in _side_by_side(source, computed, destination):
+        views = _in_reading_order(views)
+        shape = views[0].shape
+        count = math.prod(shape)
+        for first in range(0, count, step):
+            for starts, sizes in boxes_of_range(shape, first, min(first + step, count)):
+                *inputs, result = (part_of(view, starts, sizes) for view in views)
+                yield Block(computed.kernel, inputs, result)
+
+
+def _side_by_side(source: Tensor, computed: Computed, destination: Tensor) -> Iterator[list[Tensor]]:
+    """Yield views of the inputs and, last, of the destination, that pair up element by element."""
+    if (inputs := operands(source)) is not None:
+        yield [*inputs, destination]
+        return
+    # A run of elements, of inputs that can be addressed only by boxes.
+    assert is_contiguous(source) and is_contiguous(destination)
+    itemsize, offset = computed.dtype.itemsize, destination.offset
+    first = source.offset // itemsize
+    for starts, sizes in boxes_of_range(computed.inputs[0].shape, first, first + source.nbytes // itemsize):
+        result = replace(dense(destination.base, computed.dtype, sizes, offset), encoding=destination.encoding)
+        yield [*(part_of(each, starts, sizes) for each in computed.inputs), result]
+        offset += result.nbytes
+
+
+def _in_reading_order(views: list[Tensor]) -> list[Tensor]:
+    """Arrange all views alike, so that a block of the first one is a single stretch of its file."""
+    if any(isinstance(view.base, (Sharded, Computed)) for view in views):
+        return views
+    if all(map(is_contiguous, views)):
+        return [replace(view, shape=(math.prod(view.shape),), strides=None) for view in views]
+    leading = strides_of(views[0])
+    axes = sorted(range(len(leading)), key=lambda axis: -abs(leading[axis]))
+    shape = tuple(views[0].shape[axis] for axis in axes)
+    return [restrided(view, shape, tuple(strides_of(view)[axis] for axis in axes), view.offset) for view in views]
+
+
+def evaluate(blocks: list[Block], fill: Fill, meter: Meter, threads: int) -> None:
+    """Run the blocks. Small ones that are neighbours in a file share a task, and so one read."""
+    tasks: list[list[Block]] = []
+    room = 0
+    for block in sorted(blocks, key=_place_in_file):
+        if block.input_bytes > room:
+            tasks.append([])
+            room = _HALF_BYTES
+        tasks[-1].append(block)
+        room -= block.input_bytes
+
+    def work(task: list[Block]) -> None:
+        _run(task, fill)
+        meter.advance(sum(block.result.nbytes for block in task))
+
+    staging.run_tasks(work, tasks, threads, between=meter.report)
+
+
+def _place_in_file(block: Block) -> tuple[str, int]:
+    first = block.inputs[0]
+    if type(first.base) is not Extent:
+        return "", 0
+    return first.base.file.source.name, first.base.offset_bytes + first.offset
+
+
+def _run(task: list[Block], fill: Fill) -> None:
+    with staging.borrowed() as buffer:
+        staged: dict[Tensor, Tensor] = {}
+        offset = 0
+        for block in task:
+            for each in block.inputs:
+                staged[each] = dense(buffer, each.dtype, each.shape, offset)
+                offset += round_up(each.nbytes, CACHE_LINE_BYTES)
+        fill(list(staged.items()))
+        for block in task:
+            inputs = [_flat_array(staged[each]) for each in block.inputs]
+            result = block.result
+            if result.storage.address is not None and is_contiguous(result) and not result.encoding:
+                block.kernel(_flat_array(result), *inputs)
+            else:
+                on_the_way = dense(buffer, result.dtype, result.shape, _HALF_BYTES)
+                block.kernel(_flat_array(on_the_way), *inputs)
+                fill([(on_the_way, result)])
+
+
+def _flat_array(view: Tensor) -> NDArray[Any]:
+    return np.frombuffer(host_memory(view.storage, view.offset, view.nbytes), to_numpy(view.dtype))

@@ -1,0 +1,123 @@
+"""Gives a destination the values of a source, whatever kind of base the source has."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from warmstart.devices import registry, staging
+from warmstart.engine import computing
+from warmstart.engine.meter import Meter
+from warmstart.engine.mirror import on_host
+from warmstart.engine.read_plan import is_flat
+from warmstart.engine.reader import Reader
+from warmstart.model.bases import Computed, Deferred, Extent, Sharded
+from warmstart.model.elements import copy_elements
+from warmstart.model.storage import Storage, host_storage
+from warmstart.model.tensor import Job, Tensor, box, is_dense, span, strides_of
+
+if TYPE_CHECKING:
+    from typing_extensions import assert_never
+
+
+def read(jobs: Sequence[Job], reader: Reader, meter: Meter | None = None) -> None:
+    """Fill every destination from a checkpoint, or raise. Nothing that failed a check is left unreported."""
+    fill(jobs, reader, meter, staging.THREADS)
+    reader.settle()
+
+
+def fill(jobs: Sequence[Job], reader: Reader | None = None, meter: Meter | None = None, threads: int = 1) -> None:
+    """Give each destination its source's values, a block at a time. Safe for several threads.
+
+    `reader` serves the sources that lie in a file. Its CRCs are only checked once it is settled.
+    """
+    meter = meter or Meter()
+    stored: list[Job] = []
+    blocks: list[computing.Block] = []
+    mirrored: list[tuple[Tensor, Tensor]] = []
+    for job in jobs:
+        source, destination = job
+        if type(source.base) is Extent and (destination is None or destination.storage.address is not None):
+            stored.append(job)  # the common case, which runs once for each tensor of a file
+        elif destination is not None and _needs_mirror(source, destination):
+            mirrored.append((source, destination))
+        else:
+            _route(source, destination, stored, blocks)
+    if stored:
+        assert reader is not None
+        reader.fetch(stored, meter, threads)
+    if blocks:
+        one_by_one = reader is not None and reader.is_sequential
+        computing.evaluate(blocks, lambda inputs: fill(inputs, reader), meter, 1 if one_by_one else threads)
+    for source, destination in mirrored:
+        with on_host(destination) as mirror:
+            fill([(source, mirror)], reader, meter, threads)
+
+
+def _route(source: Tensor, destination: Tensor | None, stored: list[Job], blocks: list[computing.Block]) -> None:
+    """Copy what is in memory at once, and add the rest to the reads or to the blocks to compute."""
+    if not source.nbytes:
+        return
+    match source.base:
+        case Extent() | Deferred():
+            stored.append((source, destination))
+        case Sharded():
+            for piece, place in _pieces(source, source.base, destination):
+                _route(piece, place, stored, blocks)
+        case Computed():
+            assert destination is not None
+            blocks += computing.blocks_of(source, destination)
+        case Storage():
+            assert destination is not None
+            _copy(source, destination)
+        case unknown:
+            if TYPE_CHECKING:
+                assert_never(unknown)
+            raise TypeError(f"a tensor cannot have the base {unknown!r}")
+
+
+def _needs_mirror(source: Tensor, destination: Tensor) -> bool:
+    """Tell whether a device would have to scatter the values. Devices copy only runs of bytes."""
+    if destination.storage.address is not None or not source.nbytes:
+        return False
+    match source.base:
+        case Storage():
+            return False
+        case Sharded():
+            pieces = _pieces(source, source.base, destination)
+            return not all(place and is_flat(piece, place) for piece, place in pieces)
+        case Computed(inputs):
+            return not is_flat(source, destination) or any(each.strides for each in inputs)
+        case _:
+            return not is_flat(source, destination)
+
+
+def _pieces(source: Tensor, sharded: Sharded, destination: Tensor | None) -> Iterator[Job]:
+    """Split a job into one for each piece that its source touches."""
+    origin = sharded.origin or (0,) * len(source.shape)
+    for number, (starts, sizes) in enumerate(sharded.boxes):
+        low = list(map(max, starts, origin))
+        high = map(min, map(operator.add, starts, sizes), map(operator.add, origin, source.shape))
+        counts = list(map(operator.sub, high, low))
+        if all(count > 0 for count in counts):
+            piece = box(sharded.values(number), list(map(operator.sub, low, starts)), counts)
+            piece.name = source.name
+            yield piece, destination and box(destination, list(map(operator.sub, low, origin)), counts)
+
+
+def _copy(source: Tensor, destination: Tensor) -> None:
+    """Copy between memory on any devices."""
+    start, stop = span(source)
+    same_layout = strides_of(source) == strides_of(destination) and is_dense(source)
+    if is_flat(source, destination) or (same_layout and source.encoding == destination.encoding):
+        registry.transfer(source.storage, start, destination.storage, span(destination)[0], source.nbytes)
+        return
+    if source.storage.address is None:
+        on_the_host = host_storage(stop - start)
+        registry.transfer(source.storage, start, on_the_host, 0, stop - start)
+        source = replace(source, base=on_the_host, offset=source.offset - start)
+    with on_host(destination) as mirror:
+        copy_elements(source, mirror)
