@@ -18,9 +18,11 @@ from warmstart.files.locate import Location
 from warmstart.formats.native.file import plan_plain_file
 from warmstart.formats.opening import Opened
 from warmstart.model.dtype import to_numpy
+from warmstart.model.fields import plain_leaves
+from warmstart.model.patterns import Globs
 from warmstart.model.tensor import Tensor
-from warmstart.model.tree import name_tensors
-from warmstart.transforms import selection
+from warmstart.transforms.renaming import Rename
+from warmstart.transforms.stage import Transform
 
 FORMATS = ("warmstart", "safetensors", "torch", "npz")
 _SYNONYMS = {"native": "warmstart", "torch zip": "torch", "pt": "torch"}
@@ -33,7 +35,9 @@ def convert(
     *,
     format: str | None = None,
     at: str | None = None,
-    select: str | Iterable[str] | None = None,
+    select: Globs | None = None,
+    exclude: Globs | None = None,
+    rename: Rename | None = None,
     dtype: object = None,
     compress: bool = False,
     shard_bytes: int | None = None,
@@ -42,25 +46,18 @@ def convert(
     """Stream any readable checkpoint into another format, in bounded memory and as safely as `save`.
 
     `format` is "warmstart", "safetensors" (plain), "torch" or "npz"; by default the target's suffix chooses
-    torch or npz, and anything else is ours. `select` matches the names under `at`. `dtype` rounds the
-    floating tensors. A warning lists whatever the target format cannot hold.
+    torch or npz, and anything else is ours. `at`, `select`, `exclude`, `rename` and `dtype` mean what they mean
+    in `load`. A warning lists whatever the target format cannot hold.
     """
     kind = _format_of(target, format)
     if kind != "warmstart" and (compress or shard_bytes is not None):
         raise UnsupportedError(f"compress and shard_bytes need the warmstart format, not {kind}.")
     request = Request(target, {}, compress, shard_bytes, progress)
+    transform = Transform(at, select, exclude, rename, dtype)
     background.settle()
     with Opened(source) as index:
         warn_of_other_ranks(index)
-        tree = selection.branch(index.tree, at, index.name) if at else index.tree
-        tensors = name_tensors(tree)
-        if select is not None:
-            tree = selection.select(tree, select, index.name)
-        if dtype is not None:
-            from warmstart.transforms.casting import cast
-
-            tree = cast(tree, dtype)
-        tensors = name_tensors(tree) if select is not None or dtype is not None else tensors
+        tree, tensors = transform.apply(index.tree, index.tensors, index.name)
         reader = Reader(index)
         if kind == "warmstart":
             request.metadata = index.metadata
@@ -98,7 +95,7 @@ def _plan_foreign(kind: str, tree: Any, tensors: dict[str, Tensor]) -> tuple[Any
         from warmstart.formats.torch import writer
 
         return writer.members(tree)
-    losses = [f"{name} is left out" for name in selection.plain_leaves(tree)]
+    losses = [f"{name} is left out" for name in plain_leaves(tree)]
     if kind == "safetensors":
         members, unfit = None, [tensor for tensor in tensors.values() if tensor.dtype.code is None]
     else:

@@ -22,11 +22,13 @@ from warmstart.formats.opening import Opened
 from warmstart.frameworks.allocate import Allocation
 from warmstart.model import overlap
 from warmstart.model.bases import Extent, Sharded, part_of
+from warmstart.model.fields import plain_leaves
 from warmstart.model.index import Index
+from warmstart.model.patterns import Globs
 from warmstart.model.tensor import Placement, Tensor, restrided, row_major, strides_of
-from warmstart.model.tree import tensors_in
 from warmstart.state.build import Builder
-from warmstart.transforms import selection
+from warmstart.transforms.renaming import Rename
+from warmstart.transforms.stage import Transform
 
 
 def load(
@@ -34,22 +36,32 @@ def load(
     *,
     framework: str | None = None,
     device: object = None,
-    select: str | Iterable[str] | None = None,
+    at: str | None = None,
+    select: Globs | None = None,
+    exclude: Globs | None = None,
+    rename: Rename | None = None,
+    dtype: object = None,
     mmap: bool = False,
     verify: bool = True,
     progress: Progress | None = None,
 ) -> Any:
     """Return a checkpoint of any format as a new tree in memory of its own. Runs none of the file's code.
 
-    Tensors come back on the CPU in the framework that saved them, or as NumPy if that is missing.
-    `select` keeps the names that match its glob patterns. `mmap` maps a local file copy-on-write.
+    Tensors come back on the CPU in the framework that saved them, or as NumPy if that is missing, unless
+    `framework` or `device` says otherwise. A run's folder stands for its newest step.
+
+    These apply in order. `at` takes one branch. `select` keeps the names under it that match its globs, and
+    `exclude` drops the names and branches that match. `rename` maps old names or branches to new ones, or is a
+    function of the name. `dtype` rounds the floating tensors, except counters such as Adam's step.
+
+    `mmap` maps a local file copy-on-write. `verify=False` skips the checksums.
     """
-    allocation = Allocation(framework, registry.device_of(device), mmap=mmap, whole_storages=select is None)
+    transform = Transform(at, select, exclude, rename, dtype)
+    allocation = Allocation(framework, registry.device_of(device), mmap=mmap, whole_storages=not transform.narrows)
     with Opened(source, lenient=not verify) as index:
         warn_of_other_ranks(index)
-        tree = index.tree if select is None else selection.select(index.tree, select, index.name)
-        tensors = index.tensors.values() if select is None else tensors_in(tree)
-        return read_tree(index, Reader(index, verify=verify), tree, tensors, allocation, progress, verify)
+        tree, tensors = transform.apply(index.tree, index.tensors, index.name)
+        return read_tree(index, Reader(index, verify=verify), tree, tensors.values(), allocation, progress, verify)
 
 
 def warn_of_other_ranks(index: Index) -> None:
@@ -123,7 +135,7 @@ class Checkpoint:
     @cached_property
     def values(self) -> Mapping[str, Any]:
         """Everything that is not a tensor, by dotted name. Objects stay Opaque, so nothing is imported."""
-        return MappingProxyType(selection.plain_leaves(self._index.tree))
+        return MappingProxyType(plain_leaves(self._index.tree))
 
     def read(self, name: str, index: Any = None, *, framework: str | None = None) -> Any:
         """Return one tensor, or `tensor[index]` by NumPy's rules. Slices read little more than their bytes."""

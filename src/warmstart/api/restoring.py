@@ -16,8 +16,8 @@ from warmstart.files.locate import Location
 from warmstart.formats.opening import Opened
 from warmstart.model.index import Index
 from warmstart.state.restore import plan_restore
-from warmstart.transforms import selection
-from warmstart.transforms.selection import Rename
+from warmstart.transforms.renaming import Rename
+from warmstart.transforms.stage import Transform
 
 T = TypeVar("T")
 Agree = Callable[[Callable[[], T]], T]  # runs a step, and raises on every rank if it failed on any
@@ -76,8 +76,8 @@ def restore_from(
     agree: Agree[Any] = _alone,
 ) -> Any:
     def planned() -> Any:
-        tree = index.tree if not at else selection.branch(index.tree, at, index.name)
-        return plan_restore(state, tree if rename is None else selection.renamed(tree, rename), index.name, strict, at)
+        tree = Transform(at, rename=rename).for_restore(index.tree, index.name, set())
+        return plan_restore(state, tree, index.name, strict, at)
 
     plan, result = agree(planned)
     reader = Reader(index)

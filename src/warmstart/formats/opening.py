@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import errno
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from warmstart.devices import staging
 from warmstart.errors import CorruptError, FormatError, listing, printable
 from warmstart.files import locate, stream
 from warmstart.files.local import LocalPlace
-from warmstart.files.place import Place
+from warmstart.files.place import Listed, Place
 from warmstart.formats import detect, safetensors
 from warmstart.formats.native import folder_index
 from warmstart.model.index import Index
@@ -75,7 +75,10 @@ class Opened:
         return detect.read_index(self._keep(source), lenient=self._lenient)
 
     def _open_folder(self, folder: Place) -> Index:
-        name = _model_file(folder)
+        entries = folder.entries()
+        if not entries.keys() & _PREFERRED and any(map(STEP_NAME.fullmatch, entries)):
+            return self._open_folder(_newest_step(folder, entries))
+        name = _model_file(folder, entries)
         if name == ".metadata":
             from warmstart.formats.torch import dcp
 
@@ -147,15 +150,20 @@ class Opened:
         )
 
 
-def _model_file(folder: Place) -> str:
-    entries = folder.entries()
+def _newest_step(run: Place, entries: Mapping[str, Listed]) -> Place:
+    """Find a run's newest committed step. If that is damaged, reading it says so: an older one never stands in."""
+    names = [name for name, entry in entries.items() if entry.is_folder and STEP_NAME.fullmatch(name)]
+    for name in sorted(names, key=lambda name: (len(name), name), reverse=True):
+        if folder_index.INDEX_NAME in run.child(name).entries():
+            return run.child(name)
+    raise FormatError(f"{run.name} is a run with no committed step yet. It holds: {listing(entries)}.")
+
+
+def _model_file(folder: Place, entries: Mapping[str, Listed]) -> str:
     files = sorted(name for name, entry in entries.items() if not entry.is_folder)
     for name in _PREFERRED:
         if name in files:
             return name
-    if steps := sorted((name for name in entries if STEP_NAME.fullmatch(name)), key=lambda name: (len(name), name)):
-        example = folder.child(steps[-1]).name
-        raise FormatError(f"{folder.name} is a run, not one checkpoint. Name one of its steps, such as {example}.")
     for suffixes in _MODEL_SUFFIXES:
         found = [name for name in files if name.endswith(suffixes)]
         if any(folder_index.SHARD_NAME.fullmatch(name) or re.search(r"-\d+-of-\d+\.", name) for name in found):

@@ -22,7 +22,8 @@ from warmstart.model.tree import Opaque
 
 # These stand for one value, so a selection takes all of their tensors or none.
 SPARSE, QUANTIZED, LONG_BYTES, PRNG_KEY = "torch.sparse", "torch.quantized", "bytes", "jax.random.key"
-WHOLE_VALUES = frozenset({SPARSE, QUANTIZED, LONG_BYTES, PRNG_KEY})
+SUBCLASS = "torch.subclass"
+WHOLE_VALUES = frozenset({SPARSE, QUANTIZED, SUBCLASS, LONG_BYTES, PRNG_KEY})
 TORCH_VALUES = frozenset(
     {SPARSE, QUANTIZED}
     | {
@@ -30,8 +31,23 @@ TORCH_VALUES = frozenset(
         for name in ("dtype", "layout", "memory_format", "qscheme", "device", "Size", "Generator", "TorchVersion")
     }
 )
+_PICKLED_SUBCLASS = ("torch.dtype", "torch.layout")
 OBJECT_ARRAY = "numpy.object_array"
 BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
+
+
+def is_subclass(node: Any) -> bool:
+    """Tell a tensor that wraps other tensors, in our form or as torch.save pickles it."""
+    if type(node) is not Opaque:
+        return False
+    if len(node.args) != 7:
+        return node.type_name == SUBCLASS
+    dtype, _, _, _, layout, _, _ = node.args
+    return type(dtype) is type(layout) is Opaque and (dtype.type_name, layout.type_name) == _PICKLED_SUBCLASS
+
+
+def is_whole(node: Opaque) -> bool:
+    return node.type_name in WHOLE_VALUES or is_subclass(node)
 
 
 def encode(value: Any) -> Opaque | None:

@@ -6,8 +6,8 @@ import itertools
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
+from warmstart.model.fields import fields, is_leaf
 from warmstart.model.tree import join, key_text
-from warmstart.transforms.selection import fields, is_leaf
 
 # torch.compile, activation checkpointing and FSDP add these at any depth. No one names a layer so.
 _WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")

@@ -14,6 +14,7 @@ from warmstart.errors import LimitError, UnsupportedError, printable
 from warmstart.frameworks import arrays
 from warmstart.frameworks.generators import is_generator, set_generator
 from warmstart.model import values
+from warmstart.model.fields import fields
 from warmstart.model.limits import MAX_DEPTH
 from warmstart.model.tensor import Tensor
 from warmstart.model.tree import BRANCHES, MAPPINGS, PLAIN, SEQUENCES, Opaque, has_tensors, join
@@ -23,7 +24,6 @@ from warmstart.state import classes, stateful
 from warmstart.state.capture import capture_key
 from warmstart.state.objects import detached, regrouped, same_kind
 from warmstart.state.stateful import Stage
-from warmstart.transforms.selection import fields
 
 _MOST_GUESSES = 16
 

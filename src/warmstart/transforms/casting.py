@@ -1,8 +1,9 @@
-"""Changes the dtype of a tree's floating tensors lazily: values are rounded block by block, as they are written."""
+"""Changes the dtype of a tree's floating tensors lazily: values are rounded block by block, as they are read."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -12,9 +13,11 @@ from warmstart.errors import UnsupportedError
 from warmstart.model import overlap
 from warmstart.model.bases import Computed, Sharded
 from warmstart.model.dtype import DType, dtype_named
+from warmstart.model.fields import is_optimizer_state
 from warmstart.model.tensor import Placement, Tensor, covering, strides_of
-from warmstart.model.tree import MAPPINGS, SEQUENCES, Opaque, map_tensors
-from warmstart.model.values import QUANTIZED
+from warmstart.model.tree import Opaque, children, key_text, map_tensors
+from warmstart.model.values import QUANTIZED, is_subclass
+from warmstart.transforms.counters import is_counter, is_optimizer_counter
 
 _TARGETS = (
     "float64",
@@ -32,18 +35,33 @@ _SHORT_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64"
 def _round(out: Any, values: Any) -> None:
     with np.errstate(all="ignore"):
         # Torch reaches every type narrower than float32 by way of float32.
-        values = values.astype(np.float32, copy=False) if out.itemsize < 4 or values.itemsize < 4 else values
+        if out.dtype != np.float32 and min(out.itemsize, values.itemsize) < 4:
+            values = values.astype(np.float32, copy=False)
         if out.dtype.name == "float8_e4m3fn":  # it has no infinity, and torch saturates
             values = np.clip(values, -448, 448)
         np.copyto(out, values, casting="unsafe")
 
 
-def cast(tree: Any, name: object) -> Any:
-    """Return the tree with its floating tensors in another dtype. Sharing and strides are kept."""
+def floating_dtype(name: object) -> DType:
     dtype = dtype_named(_SHORT_NAMES.get(str(name), name))
     if dtype.name not in _TARGETS:
         raise UnsupportedError(f"dtype changes floating tensors only, to one of {', '.join(_TARGETS)}; not {dtype}.")
-    wanted = [tensor for tensor in _outside_quantized(tree) if tensor.dtype.is_floating and tensor.dtype != dtype]
+    return dtype
+
+
+def can_cast(old: DType, new: DType) -> bool:
+    return old.is_floating and new.name in _TARGETS
+
+
+def cast_tensor(tensor: Tensor, dtype: DType) -> Tensor:
+    """Return a tensor's values in another floating dtype, row-major."""
+    base = Computed((tensor,), _round, dtype)
+    return Tensor(base, dtype, tensor.shape, base.nbytes, replace(tensor.traits, big_endian=False), tensor.name)
+
+
+def cast_tree(tree: Any, dtype: DType) -> Any:
+    """Return the tree with its floating tensors, except counters, in another dtype. Sharing and strides are kept."""
+    wanted = [tensor for tensor in _weights(tree, "") if tensor.dtype.is_floating and tensor.dtype != dtype]
     changed: dict[Tensor, Tensor] = {}
     for views in overlap.by_base(wanted):
         kinds: dict[object, list[Tensor]] = {}
@@ -56,17 +74,23 @@ def cast(tree: Any, name: object) -> Any:
     return map_tensors(tree, lambda tensor: changed.get(tensor, tensor))
 
 
-def _outside_quantized(node: Any) -> list[Tensor]:
-    """A quantized tensor's scales are part of its encoding, not weights."""
-    if type(node) is Opaque:
-        return [] if node.type_name == QUANTIZED else _outside_quantized([node.args, node.state, node.items])
-    if type(node) in MAPPINGS or type(node) in SEQUENCES:
-        return [
-            tensor
-            for item in (node.values() if type(node) in MAPPINGS else node)
-            for tensor in _outside_quantized(item)
-        ]
-    return [node] if type(node) is Tensor else []
+def _weights(node: Any, name: str) -> Iterator[Tensor]:
+    """Yield the tensors that a cast is for."""
+    if type(node) is Tensor:
+        if not is_counter(name, node):
+            yield node
+    elif is_optimizer_state(node):
+        for state in node["state"].values():
+            for key, entry in children(state):
+                yield from (tensor for tensor in _weights(entry, "") if not is_optimizer_counter(key, tensor))
+    elif not _is_encoded(node):
+        for key, child in children(node):
+            yield from _weights(child, name if type(key) is int else key_text(key))
+
+
+def _is_encoded(node: Any) -> bool:
+    """The scales of a quantized tensor, or the parts of a subclass, are its encoding and not weights."""
+    return type(node) is Opaque and (node.type_name == QUANTIZED or is_subclass(node))
 
 
 def _cast_views(views: list[Tensor], dtype: DType, *, whole: bool) -> dict[Tensor, Tensor]:

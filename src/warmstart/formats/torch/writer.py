@@ -11,9 +11,9 @@ from warmstart.formats.torch import pickler
 from warmstart.formats.torch.pickler import call, group, name, plain
 from warmstart.formats.zip_writer import Member
 from warmstart.model import values
+from warmstart.model.fields import fields
 from warmstart.model.tensor import Tensor, row_major
 from warmstart.model.tree import MAPPINGS, Opaque, OptimizerState, join, key_text, tensors_in
-from warmstart.transforms.selection import fields
 
 _HOOKS = call("collections", "OrderedDict")
 

@@ -1,0 +1,35 @@
+"""Globs over dotted names."""
+
+from __future__ import annotations
+
+import fnmatch
+import re
+from collections.abc import Iterable
+
+Globs = str | Iterable[str]
+
+
+class Patterns:
+    """Each pattern is a glob, and also stands for the name that is spelled exactly like it."""
+
+    def __init__(self, globs: Globs) -> None:
+        self.globs = [globs] if isinstance(globs, str) else list(globs)
+        if strays := [glob for glob in self.globs if not isinstance(glob, str)]:
+            raise TypeError(f"a pattern is a string such as 'model.*', not {strays[0]!r}")
+        self._exact = set(self.globs)
+        wild = [fnmatch.translate(glob) for glob in self.globs if re.search(r"[*?[]", glob)]
+        self._wild = re.compile("|".join(wild) or "(?!)")
+
+    def match(self, name: str) -> bool:
+        return name in self._exact or self._wild.match(name) is not None
+
+    def cover(self, name: str | None) -> bool:
+        """Tell whether a pattern matches this name, a branch that it lies in, or all that lies in it."""
+        if name is None or not self.globs:
+            return False
+        return self.match(name) or self.match(name + ".") or any(map(self.match, parents(name)))
+
+
+def parents(name: str) -> list[str]:
+    """List the branches that a dotted name lies in, outermost first."""
+    return [name[:at] for at, char in enumerate(name) if char == "."]

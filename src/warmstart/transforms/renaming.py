@@ -1,0 +1,211 @@
+"""A tree under other names. A branch whose parts all move together moves as it is, with its kind and its values."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from warmstart.errors import MismatchError, printable
+from warmstart.model.fields import fields, has_fields, is_optimizer_state, with_fields
+from warmstart.model.patterns import parents
+from warmstart.model.tree import MAPPINGS, OptimizerState, has_tensors, key_text, like
+
+Rename = Mapping[str, str] | Callable[[str], str | None]
+
+_ROOT = ""
+
+
+@dataclass(slots=True)
+class _Move:
+    """Where a node goes. `parts` is empty if it goes there as it is."""
+
+    node: Any
+    target: str | None  # None drops it
+    parts: dict[Any, _Move] = field(default_factory=dict)
+
+
+def renamed(tree: Any, rename: Rename, spared: set[str] | None = None) -> Any:
+    """Return the tree with its leaves and branches under their new names.
+
+    None from a function drops a value. If `spared` is given it drops only tensors: the other values stay where
+    they are, and their names are added to it.
+    """
+    renamer = _Renamer(rename, spared)
+    if not has_fields(tree) or type(tree) is OptimizerState:
+        if type(tree) in MAPPINGS or not has_tensors(tree):
+            return tree
+        name = renamer.new_name("tensor")
+        return tree if name == "tensor" else {} if name is None else {name: tree}
+    move = renamer.plan_branch(tree, _ROOT)
+    return {} if move.target is None else _carry_out(move, [])
+
+
+def _join(prefix: str, key: str) -> str:
+    return f"{prefix}.{key}" if prefix and key else prefix or key
+
+
+def _without_tail(name: str | None, tail: str) -> str | None:
+    """Give the branch in which a name ends with this tail."""
+    if name == tail:
+        return _ROOT
+    return name[: -len(tail) - 1] if name is not None and name.endswith("." + tail) else None
+
+
+class _Renamer:
+    def __init__(self, rename: Rename, spared: set[str] | None) -> None:
+        self._is_function = callable(rename)
+        self.new_name = rename if callable(rename) else _by_prefix(rename)
+        self._spared = spared
+        self._taken: dict[str, bool] = {}  # each leaf's new name, and whether it had another before
+
+    def plan_branch(self, node: Any, path: str) -> _Move:
+        parts = {key: self._plan(child, _join(path, key_text(key))) for key, child in fields(node).items()}
+        if parts and all(part.target is None for part in parts.values()):
+            return _Move(node, None)
+        homes = Counter([_without_tail(part.target, key_text(key)) for key, part in parts.items()])
+        votes = [home for home, _ in homes.most_common() if home is not None]
+        if path == _ROOT or path in votes:
+            target = path
+        else:
+            target = votes[0] if votes else path if self._is_function else self.new_name(path) or _ROOT
+        is_intact = homes.keys() <= {target} and not any(part.parts for part in parts.values())
+        return _Move(node, target, {} if is_intact else parts)
+
+    def _plan(self, node: Any, path: str) -> _Move:
+        if has_fields(node) and not self._moves_whole(node):
+            return self.plan_branch(node, path)
+        is_tensor = has_tensors(node) and not is_optimizer_state(node)
+        target = self.new_name(path) if is_tensor else self._name_of_value(node, path)
+        if target is None and not is_tensor and self._spared is not None:
+            self._spared.add(target := path)
+        if target is not None and not has_fields(node):
+            if target in self._taken and (self._taken[target] or target != path):
+                raise _clash(target)
+            self._taken[target] = target != path
+        return _Move(node, target)
+
+    def _moves_whole(self, node: Any) -> bool:
+        """A function that was written for tensors must not meet a scheduler's `gamma` or an optimizer's `betas`."""
+        if type(node) is OptimizerState:  # its entries follow their parameters, whatever those are called now
+            return True
+        return self._is_function and (is_optimizer_state(node) or not has_tensors(node))
+
+    def _name_of_value(self, node: Any, path: str) -> str | None:
+        """Ask about a first part too, because a function may know a branch only as the start of longer names."""
+        if self._is_function and has_fields(node):
+            first = key_text(next(iter(fields(node)), ""))
+            answer = self._ask(_join(path, first))
+            home = _without_tail(answer, first)
+            if home not in (None, path):
+                return home
+            if answer is None and self._ask(path) == path:
+                return None
+        return self._ask(path)
+
+    def _ask(self, name: str) -> str | None:
+        try:
+            return self.new_name(name)
+        except LookupError:  # a table of the tensors' names
+            return name
+
+
+def _by_prefix(mapping: Mapping[str, str]) -> Callable[[str], str | None]:
+    table = {old.removesuffix("."): new for old, new in mapping.items()}
+
+    def rename(name: str) -> str | None:
+        for old in (name, *reversed(parents(name)), _ROOT):
+            if old in table:
+                rest = name[len(old) :].removeprefix(".") if old else name
+                return None if table[old] is None else _join(table[old].removesuffix("."), rest)
+        return name
+
+    return rename
+
+
+def _clash(name: str) -> MismatchError:
+    return MismatchError(
+        f"rename gives two tensors or values the name {printable(name)!r}. Give one of them another name."
+    )
+
+
+def _carry_out(move: _Move, leaving: list[tuple[str, Any]]) -> Any:
+    """Build a node anew. The parts that belong outside it are added to `leaving`, with their new names."""
+    if not move.parts:
+        return move.node
+    home = move.target or _ROOT
+    branch = _Branch(move.node, home, {})
+    for part in move.parts.values():
+        if part.target is None:
+            continue
+        arriving: list[tuple[str, Any]] = []
+        node = _carry_out(part, arriving)
+        if not part.parts or has_fields(node):  # unless everything has left it
+            arriving.insert(0, (part.target, node))
+        for name, value in arriving:
+            if home == _ROOT or name == home or name.startswith(home + "."):
+                branch.put(name[len(home) + 1 :] if home else name, value)
+            else:
+                leaving.append((name, value))
+    return branch.finish()
+
+
+class _Branch:
+    """A branch that is being put together from entries with dotted names."""
+
+    def __init__(self, node: Any, name: str, entries: dict[Any, Any]) -> None:
+        self._node, self._name, self._entries = node, name, entries
+        self._keys = {key_text(key): key for key in fields(node)}
+        self._newcomers: list[str] = []
+        self._replacement: list[Any] = []  # a value that has taken the branch's own name
+
+    def put(self, name: str, node: Any) -> None:
+        key = self._keys.get(name, name)
+        if name == _ROOT and name not in self._keys:
+            self._merge(node)
+        elif key in self._entries:
+            self._open(key)._merge(node)
+        else:
+            self._entries[key] = node
+            if name not in self._keys:
+                self._newcomers.append(name)
+
+    def _merge(self, node: Any) -> None:
+        if not _takes_entries(node):
+            self._replacement.append(node)
+            return
+        if not self._entries and hasattr(node, "_metadata"):
+            self._node = like(node, {})
+        for key, child in fields(node).items():
+            self._keys.setdefault(key_text(key), key)
+            self.put(key_text(key), child)
+
+    def _open(self, key: Any) -> _Branch:
+        entry = self._entries[key]
+        if type(entry) is not _Branch:
+            if not _takes_entries(entry):
+                raise _clash(_join(self._name, key_text(key)))
+            entry = self._entries[key] = _Branch(entry, _join(self._name, key_text(key)), fields(entry))
+        return entry
+
+    def finish(self) -> Any:
+        if self._replacement:
+            if self._entries or len(self._replacement) > 1:
+                raise _clash(self._name)
+            return self._replacement[0]
+        for name in self._newcomers:  # a dotted name goes inside the branch that it starts with, if that is here
+            for parent in reversed(parents(name)):
+                owner = self._entries.get(key := self._keys.get(parent, parent))
+                if type(owner) is _Branch or _takes_entries(owner):
+                    self._open(key).put(name[len(parent) + 1 :], _finished(self._entries.pop(name)))
+                    break
+        return with_fields(self._node, {key: _finished(entry) for key, entry in self._entries.items()})
+
+
+def _takes_entries(node: Any) -> bool:
+    return type(node) is not OptimizerState and (type(node) in MAPPINGS or has_fields(node))
+
+
+def _finished(entry: Any) -> Any:
+    return entry.finish() if type(entry) is _Branch else entry

@@ -1,0 +1,83 @@
+"""The options that `load`, `restore` and `convert` share, applied in one order for all three."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from warmstart.model.fields import is_optimizer_state, rekey_optimizer
+from warmstart.model.patterns import Globs, Patterns
+from warmstart.model.tensor import Tensor
+from warmstart.model.tree import children, name_tensors, tensors_in, unused_name
+from warmstart.transforms import casting, selection
+from warmstart.transforms.renaming import Rename, renamed
+
+
+@dataclass(frozen=True, slots=True)
+class Transform:
+    """First `at`, then `select` and `exclude` on the names under it, then `rename`, then `dtype`."""
+
+    at: str | None = None
+    select: Globs | None = None
+    exclude: Globs | None = None
+    rename: Rename | None = None
+    dtype: object = None
+
+    @property
+    def narrows(self) -> bool:
+        return bool(self.at) or self.select is not None or self.exclude is not None
+
+    def for_restore(self, tree: Any, file_name: str, spared: set[str]) -> Any:
+        """Return the tree that a state is matched with. Its tensors keep the names that they have in the file.
+
+        `spared` gets the names of the plain values that `rename` would drop.
+        """
+        tree = self._branch(tree, file_name)
+        return tree if self.rename is None else renamed(tree, self.rename, spared)
+
+    def apply(self, tree: Any, tensors: dict[str, Tensor], file_name: str) -> tuple[Any, dict[str, Tensor]]:
+        """Return a tree that stands alone, and its tensors by their new names."""
+        if self == Transform():
+            return tree, tensors
+        tree = self._branch(tree, file_name)
+        if self.at:
+            _name_anew(tree)
+        if self.select is not None:
+            tree = selection.select(tree, Patterns(self.select), file_name)
+        if self.exclude is not None:
+            tree = selection.exclude(tree, Patterns(self.exclude), file_name)
+        if self.rename is not None:
+            tree = renamed(tree, self.rename)
+        if self.dtype is not None:
+            tree = casting.cast_tree(tree, casting.floating_dtype(self.dtype))
+        return tree, _name_anew(tree)
+
+    def _branch(self, tree: Any, file_name: str) -> Any:
+        return selection.branch(tree, self.at, file_name) if self.at else tree
+
+
+def _name_anew(tree: Any) -> dict[str, Tensor]:
+    """Name the tensors by their places, and have each optimizer call its parameters by those names."""
+    before = [(tensor.name, tensor) for tensor in tensors_in(tree)]
+    tensors = name_tensors(tree)
+    new_names = {old: tensor.name for old, tensor in before if old != tensor.name}
+    optimizers = list(_optimizers_in(tree)) if new_names else []
+    for node in optimizers:
+        keys = [key for group in node["param_groups"] for key in group["params"]]
+        new_keys = {key: new_names[key] for key in keys if key in new_names}
+        taken = set(new_keys.values())
+        for key in keys:
+            if key in taken and key not in new_keys:  # its parameter is gone, and another has its name now
+                new_keys[key] = unused_name(key, taken)
+        rekey_optimizer(node, new_keys)
+    return name_tensors(tree) if optimizers else tensors
+
+
+def _optimizers_in(node: Any) -> Iterator[Any]:
+    if is_optimizer_state(node):
+        yield node
+        return
+    for _, child in children(node):
+        if type(child) is not Tensor:
+            yield from _optimizers_in(child)
