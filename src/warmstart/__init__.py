@@ -5,14 +5,22 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING
 
-from warmstart.errors import CorruptError, Error, FormatError, LimitError, MismatchError, UnsupportedError
+from warmstart.errors import (
+    CorruptError,
+    Error,
+    FormatError,
+    LimitError,
+    MismatchError,
+    PartialRestoreWarning,
+    UnsupportedError,
+)
 
 if TYPE_CHECKING:
     from warmstart import keep
     from warmstart.api.converting import convert
     from warmstart.api.copying import copy
     from warmstart.api.loading import Checkpoint, load, open
-    from warmstart.api.restoring import restore
+    from warmstart.api.restoring import match, restore
     from warmstart.api.saving import save, save_async
     from warmstart.devices.registry import register_copy, register_device
     from warmstart.engine.background import Pending
@@ -22,6 +30,7 @@ if TYPE_CHECKING:
     from warmstart.model.device import Allocator, Device
     from warmstart.model.storage import Storage
     from warmstart.model.tree import Opaque
+    from warmstart.plan.report import Report
     from warmstart.run.run import Run
     from warmstart.state.classes import register_type
 
@@ -33,6 +42,7 @@ _HOMES = {
     "Checkpoint": "api.loading",
     "CompiledKernels": "kernels.inductor",
     "KernelCache": "kernels.opencl",
+    "Report": "plan.report",
     "Run": "run.run",
     "copy": "api.copying",
     "Device": "model.device",
@@ -42,6 +52,7 @@ _HOMES = {
     "Storage": "model.storage",
     "convert": "api.converting",
     "load": "api.loading",
+    "match": "api.restoring",
     "open": "api.loading",
     "register_copy": "devices.registry",
     "register_device": "devices.registry",
@@ -64,8 +75,10 @@ __all__ = [
     "LimitError",
     "MismatchError",
     "Opaque",
+    "PartialRestoreWarning",
     "Pending",
     "RandomState",
+    "Report",
     "Run",
     "Storage",
     "UnsupportedError",
@@ -73,6 +86,7 @@ __all__ = [
     "copy",
     "keep",
     "load",
+    "match",
     "open",
     "register_copy",
     "register_device",

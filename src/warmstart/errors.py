@@ -4,9 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import sys
 import warnings
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from warmstart.plan.report import Report
 
 
 class Error(Exception):
@@ -22,7 +26,18 @@ class CorruptError(Error):
 
 
 class MismatchError(Error):
-    """The checkpoint is sound, but does not fit what was asked of it."""
+    """The checkpoint is sound, but does not fit what was asked of it.
+
+    If it comes from matching a state with a file, `report` has the names.
+    """
+
+    report: Report | None = None
+
+
+class PartialRestoreWarning(UserWarning):
+    """A restore with `strict=False` left something out. `report` has the names."""
+
+    report: Report
 
 
 class UnsupportedError(Error):
@@ -49,8 +64,12 @@ def listing(names: Iterable[object], most: int = 8) -> str:
     return shown if len(every) <= most else f"{shown} and {len(every) - most} more"
 
 
-def warn(message: str) -> None:
-    warnings.warn(f"warmstart: {message}", stacklevel=3)
+def warn(message: str | Warning) -> None:
+    """Warn at the caller's own line, however deep inside warmstart this is."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith("warmstart."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(f"warmstart: {message}" if isinstance(message, str) else message, stacklevel=level)
 
 
 def require(module: str, extra: str) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from warmstart.api.restoring import restore_from
+from warmstart.api.restoring import Options, restore_from
 from warmstart.engine.gather import Gatherer
 from warmstart.errors import UnsupportedError, listing, printable
 from warmstart.files.locate import Location, sink_for
@@ -15,12 +15,12 @@ from warmstart.formats.torch import libtorch, script_writer
 from warmstart.formats.torch.archive import read_scalar
 from warmstart.formats.zip_writer import write_zip
 from warmstart.frameworks.numpy import view_of
+from warmstart.frameworks.torch import kinds
 from warmstart.model.bases import DataFile, Extent
 from warmstart.model.dtype import BY_NAME, to_numpy
 from warmstart.model.source import BytesSource
 from warmstart.model.tensor import Tensor, dense
 from warmstart.model.tree import MAPPINGS, key_text, map_tensors, tensors_in
-from warmstart.state import stateful
 from warmstart.state.capture import capture
 
 __all__ = ["restore", "save"]
@@ -50,7 +50,7 @@ def save(obj: Any, target: Location, *, kind: str | None = None) -> None:
         archive = libtorch.as_archive(kind, tree, scalar, lambda number: view_of(np.array(number)))
     else:
         archive = _nested(tree)
-        if stateful.is_module(obj):
+        if kinds.is_module(obj):
             parameters = {name for name, _ in obj.named_parameters(remove_duplicate=False)}
     members = script_writer.members(archive, lambda tensor: tensor.name in parameters)
     with sink_for(target, sum(tensor.nbytes for tensor in tensors_in(tree)), exact=False) as sink:
@@ -80,8 +80,8 @@ def _nested(state: dict[Any, Any]) -> dict[str, Any]:
 def restore(obj: Any, source: Location, *, strict: bool = True) -> None:
     """Fill an optimizer or a module from an archive that `torch::save` wrote. Parameters match by position."""
     with Opened(source) as index:
-        if stateful.is_optimizer(obj):
-            kind = stateful.optimizer_kind(obj)
+        if kinds.is_standard_optimizer(obj):
+            kind = kinds.optimizer_kind(obj)
             for group in obj.param_groups:
                 # What the archive cannot say would stay as it is here, and change the steps.
                 libtorch.check_options(kind, {key: group[key] for key in obj.defaults if key in group})
@@ -91,7 +91,7 @@ def restore(obj: Any, source: Location, *, strict: bool = True) -> None:
                 if group.keys() >= libtorch.OPTIONS[kind].keys() and (extra := group.keys() - known):
                     raise UnsupportedError(f"{index.name}: Python's {kind} cannot express the option {listing(extra)}.")
         index.tree = map_tensors(index.tree, _as_counter)
-        restore_from(obj, index, strict=strict)
+        restore_from(obj, index, Options(strict=strict, takes_at=False))
 
 
 def _as_counter(tensor: Tensor) -> Tensor:

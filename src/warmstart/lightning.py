@@ -13,8 +13,8 @@ from warmstart.api.saving import save, save_queued
 from warmstart.engine import background, snapshot
 from warmstart.errors import UnsupportedError, listing, require, warn
 from warmstart.files import locate
+from warmstart.frameworks.python import is_stateful, type_name
 from warmstart.model.tree import Opaque
-from warmstart.state import classes, stateful
 from warmstart.state.capture import capture
 
 __all__ = ["CheckpointIO"]
@@ -85,7 +85,7 @@ class CheckpointIO(*_bases()):  # type: ignore[misc]
 
 def _storable(value: Any, path: str, lost: list[str]) -> Any:
     """Keep what a config object holds. Resuming needs no hyperparameter, so code in one must not stop a save."""
-    if not stateful.is_stateful(value):
+    if not is_stateful(value):
         if isinstance(value, Mapping):
             return {key: _storable(item, f"{path}.{key}", lost) for key, item in value.items()}
         try:
@@ -96,9 +96,7 @@ def _storable(value: Any, path: str, lost: list[str]) -> Any:
         else:
             return value
     lost.append(path)
-    return Opaque(
-        f"global {classes.type_name(value)}" if hasattr(value, "__qualname__") else classes.type_name(type(value))
-    )
+    return Opaque(f"global {type_name(value)}" if hasattr(value, "__qualname__") else type_name(type(value)))
 
 
 def _as_plain(value: Any) -> Any:

@@ -224,7 +224,7 @@ def test_any_object_with_a_state_dict_decides_its_own_keys(path):
     live = Average(shadow=[first])
     ws.restore(live, path)
     assert_same(live.state, saved.state)
-    assert live.state["shadow"][0] is first
+    assert not first.any()  # its loader gets tensors of its own
     with pytest.raises(ws.MismatchError, match="shadow.0"):
         ws.restore(Average(shadow=[np.zeros(9)]), path)
 
@@ -234,7 +234,7 @@ def test_a_mismatch_names_the_remedy_that_fits(path, tmp_path):
     state = {"other": nn.Linear(3, 3), "model": model, "optim": torch.optim.SGD(model.parameters())}
     ws.save(state, path)
     for live, options, remedy in (
-        (model, {}, "Pass at='model'"),
+        (model, {}, 'Pass at="model"'),
         (nn.Linear(4, 4), {}, "`rename`"),
         (nn.Linear(2, 2).half(), {"at": "model"}, "never rounds"),
         ({"model": model}, {}, r"an optimizer's state(?s:.*)strict=False"),
@@ -244,7 +244,7 @@ def test_a_mismatch_names_the_remedy_that_fits(path, tmp_path):
     with ws.Run(tmp_path / "run", state) as run:
         run.save(3)
         run.state = {"model": model}
-        with pytest.raises(ws.MismatchError, match=r"restore\(state, run.path\(3\)"):
+        with pytest.raises(ws.MismatchError, match=r'ignore=\["other.\*", "optim"\]'):
             run.resume()
         run.state = None
         with pytest.raises(TypeError, match="no state to save"):

@@ -15,7 +15,14 @@ class Refusal:
 
 
 # warmstart may raise one of its own errors for these, when it saves or when it restores.
-REFUSED = [Refusal("bitsandbytes/Linear4bit", BOTH_FILES, words="weight.absmax")]
+REFUSED = [
+    Refusal("bitsandbytes/Linear4bit", BOTH_FILES, words="weight.absmax"),
+    # Their state holds objects of their own classes, and a new optimizer has none to fill.
+    *(
+        Refusal(f"pytorch-optimizer/{name}", BOTH_FILES, words="warmstart.register_type")
+        for name in ("APOLLO", "Conda", "Fira", "GaLore", "ScalableShampoo")
+    ),
+]
 
 # `torch.load` and `load_state_dict` do not reproduce the unbroken run of these, for the reason given.
 # Our restored run must equal either the unbroken run or the run that their own loader resumes.

@@ -18,7 +18,7 @@ from warmstart.files.locate import Location
 from warmstart.formats.native.file import plan_plain_file
 from warmstart.formats.opening import Opened
 from warmstart.model.dtype import to_numpy
-from warmstart.model.fields import plain_leaves
+from warmstart.model.fields import WHOLE_MODULE, has_whole_module, plain_leaves
 from warmstart.model.patterns import Globs
 from warmstart.model.tensor import Tensor
 from warmstart.transforms.renaming import Rename
@@ -71,7 +71,8 @@ def convert(
             warn(f"the {kind} format cannot hold all of {index.name}: {listing(losses, 20)}.")
         meter = Meter(progress, sum(tensor.nbytes for tensor in tensors.values()))
         if members is None:
-            write_file(plan_plain_file(tensors, index.metadata), target, Gatherer(reader), meter)
+            metadata = {**index.metadata, **(WHOLE_MODULE if has_whole_module(tree) else {})}
+            write_file(plan_plain_file(tensors, metadata), target, Gatherer(reader), meter)
         else:
             _write_members(members, target, reader, meter)
         meter.finish()

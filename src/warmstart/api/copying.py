@@ -13,9 +13,11 @@ import numpy as np
 from warmstart.devices import streams
 from warmstart.engine.fill import fill
 from warmstart.errors import MismatchError, UnsupportedError, listing, printable
+from warmstart.frameworks.contracts import Captured
+from warmstart.frameworks.torch.kinds import torch_tensors
 from warmstart.model.storage import Storage
 from warmstart.model.tensor import Tensor, distinct
-from warmstart.state.capture import Captured, capture
+from warmstart.state.capture import capture
 
 _log = logging.getLogger("warmstart.copy")
 
@@ -97,7 +99,7 @@ def _pair_up(src: Captured, dst: Captured, label: str) -> list[tuple[Tensor, Ten
             raise UnsupportedError(
                 f"{label}: the destination's {printable(b.name)} cannot be written. Pass a copy of it."
             )
-    for value, _ in dst.torch_tensors():
+    for value, _ in torch_tensors(dst):
         from warmstart.frameworks.torch.arrays import note_write
 
         note_write(value)

@@ -1,27 +1,47 @@
-"""restore."""
+"""restore and match."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from warmstart.api.loading import warn_of_other_ranks
 from warmstart.api.saving import team_of
-from warmstart.engine import background
-from warmstart.engine.fill import read
+from warmstart.engine import background, fill
+from warmstart.engine.digests import digest_of
+from warmstart.engine.gather import Gatherer
 from warmstart.engine.meter import Meter, Progress
 from warmstart.engine.reader import Reader
-from warmstart.errors import Error, warn
+from warmstart.errors import Error, MismatchError, PartialRestoreWarning, warn
 from warmstart.files.locate import Location
+from warmstart.files.place import Place
 from warmstart.formats.opening import Opened
+from warmstart.model.fields import WHOLE_MODULE
 from warmstart.model.index import Index
-from warmstart.state.restore import plan_restore
-from warmstart.transforms.renaming import Rename
+from warmstart.model.patterns import Globs, Patterns
+from warmstart.model.tensor import Job, Tensor
+from warmstart.plan.plan import Request
+from warmstart.plan.report import Guess, Report, differences, explanation, report_of
+from warmstart.state.classes import Classes
+from warmstart.state.execution import Execution
+from warmstart.state.planning import better_guess, plan_restore
+from warmstart.transforms.renaming import Rename, Trail
 from warmstart.transforms.stage import Transform
 
 T = TypeVar("T")
-Agree = Callable[[Callable[[], T]], T]  # runs a step, and raises on every rank if it failed on any
 _PARTLY = "The state is partly overwritten: restore another checkpoint into it before you use it."
+
+
+@dataclass(frozen=True, slots=True)
+class Options:
+    at: str | None = None
+    strict: bool = True
+    rename: Rename | None = None
+    cast: bool = False
+    ignore: Globs = ()
+    takes_at: bool = True  # whether the function that was called has that argument, for an error to suggest
 
 
 def restore(
@@ -31,22 +51,49 @@ def restore(
     at: str | None = None,
     strict: bool = True,
     rename: Rename | None = None,
+    cast: bool = False,
+    ignore: Globs = (),
     group: Any = None,
     progress: Progress | None = None,
 ) -> Any:
     """Fill live objects in place, and return the restored tree for the values that cannot be.
 
-    Names, shapes and dtypes are checked before the first byte is changed. `at` reads from a branch of the
-    file, and `rename` maps the names under it to the state's. With `strict=False`, what does not fit is left
-    as it is. With `group`, every rank calls this and reads only what it holds.
+    Names, shapes and dtypes are checked before the first byte is changed. If any differ, a MismatchError lists
+    them all, and its `report` has their names. With `strict=False`, what fits is restored instead, and one
+    PartialRestoreWarning lists the rest.
+
+    `at` reads from a branch of the file, and `rename` maps the names under it to the state's. `cast=True`
+    converts floating tensors to the live ones' dtypes, as `copy_` rounds, except counters. `ignore` is globs
+    over names on either side: those need no partner, and are left alone. With `group`, every rank calls this
+    and reads only what it holds. `progress(done_bytes, total_bytes)` is called from the calling thread.
     """
-    background.settle()
+    return restore_with(state, source, Options(at, strict, rename, cast, ignore), group, progress)
+
+
+def match(
+    state: Any,
+    source: Location,
+    *,
+    at: str | None = None,
+    rename: Rename | None = None,
+    cast: bool = False,
+    ignore: Globs = (),
+    group: Any = None,
+) -> Report:
+    """Return what `restore` would do with these arguments, and change nothing.
+
+    With `group`, every rank calls this and gets the report of its own state.
+    """
+    options, team = Options(at, True, rename, cast, ignore), team_of(group)
+    with _opened(source, team) as index:
+        return _together(team, lambda: _Restore(state, index, options).report())
+
+
+def restore_with(
+    state: Any, source: Location | Place, options: Options, group: Any, progress: Progress | None = None
+) -> Any:
     team = team_of(group)
-    agree: Any = team.agree if team else _alone
-    opened: list[Opened] = []
-    try:
-        agree(lambda: opened.append(Opened(source, rank=team.rank if team else None)))
-        index = opened[0].index
+    with _opened(source, team) as index:
         if team is None:
             warn_of_other_ranks(index)
         elif index.details.get("per_rank_state") and index.details["ranks"] != team.size:
@@ -55,45 +102,123 @@ def restore(
                 f"{index.name} was saved by {saved} ranks and is restored on {team.size}. Rank r gets the per-rank "
                 f"state (random state, data position) of saved rank r % {saved}, so the job will not repeat exactly."
             )
-        return restore_from(state, index, at=at, strict=strict, rename=rename, progress=progress, agree=agree)
-    finally:
-        for each in opened:
-            each.close()
+        return restore_from(state, index, options, team, progress)
 
 
-def _alone(step: Callable[[], T]) -> T:
-    return step()
+def restore_from(state: Any, index: Index, options: Options, team: Any = None, progress: Progress | None = None) -> Any:
+    job = _together(team, lambda: _Restore(state, index, options))
+    try:
+        _together(team, job.check)
+        _together(team, lambda: job.read(progress))
+        return _together(team, job.finish)
+    except MismatchError as error:
+        error.report = error.report or job.report()  # an error that came from another rank has none
+        raise
 
 
-def restore_from(
-    state: Any,
-    index: Index,
-    *,
-    at: str | None = None,
-    strict: bool = True,
-    rename: Rename | None = None,
-    progress: Progress | None = None,
-    agree: Agree[Any] = _alone,
-) -> Any:
-    def planned() -> Any:
-        tree = Transform(at, rename=rename).for_restore(index.tree, index.name, set())
-        return plan_restore(state, tree, index.name, strict, at)
+@contextlib.contextmanager
+def _opened(source: Location | Place, team: Any) -> Iterator[Index]:
+    background.settle()
+    with contextlib.ExitStack() as held:
+        index = _together(team, lambda: held.enter_context(Opened(source, rank=team.rank if team else None)))
+        if team is not None:
+            team.exchange(lambda: index.details.get("step"), lambda steps: _one_step(steps, index))
+        yield index
 
-    plan, result = agree(planned)
-    reader = Reader(index)
 
-    def fill() -> Any:
-        for trial in plan.trials:
-            trial(lambda jobs: read(jobs, reader))
-        jobs = plan.allocate()
-        meter = Meter(progress, sum([src.nbytes for src, _ in jobs]))
+def _one_step(steps: list[int | None], index: Index) -> list[int | None]:
+    if len(set(steps)) > 1:
+        raise Error(f"the ranks opened different steps, such as {index.name}. Name one step's folder on all of them.")
+    return steps
+
+
+def _together(team: Any, step: Callable[[], T]) -> T:
+    """Run a step, and raise on every rank if it failed on any."""
+    result: T = step() if team is None else team.agree(step)
+    return result
+
+
+class _Contents:
+    def __init__(self, index: Index) -> None:
+        self._index = index
+
+    def read(self, jobs: list[Job]) -> None:
+        fill.read(jobs, Reader(self._index))
+
+    def digest(self, tensor: Tensor) -> str:
+        reader = Reader(self._index)
+        digest = digest_of(tensor, Gatherer(reader))
+        reader.settle()
+        return digest
+
+
+class _Restore:
+    """One restore. Making it plans everything, and nothing changes until `read`."""
+
+    def __init__(self, state: Any, index: Index, options: Options) -> None:
+        self._state, self._index, self._options = state, index, options
+        self._known = Classes()
+        trail, ignore = Trail(), Patterns(options.ignore)
+        tree = Transform(options.at, rename=options.rename).for_restore(index.tree, index.name, trail)
+        ignored_by_old_name = [new for new, old in trail.origins.items() if ignore.cover(old)]
+        request = Request(
+            index.name,
+            tree,
+            _Contents(index),
+            at=options.at,
+            strict=options.strict,
+            cast=options.cast,
+            ignore=ignore.with_names(ignored_by_old_name),
+            optional=frozenset(trail.spared),
+            is_whole_module=WHOLE_MODULE.items() <= index.metadata.items(),
+        )
+        self._plan = plan_restore(state, request, self._known)
+        self._guess = self._better_guess()
+        self._execution = Execution(self._plan, self._known)
+
+    def _better_guess(self) -> Guess | None:
+        if not self._plan.findings or self._options.rename is not None:
+            return None
+        return better_guess(self._state, self._plan, self._known, takes_at=self._options.takes_at)
+
+    def report(self) -> Report:
+        return report_of(self._plan, self._guess)
+
+    def check(self) -> None:
+        if self._plan.findings and self._options.strict:
+            why = explanation(self._plan, self._guess)
+            raise self._mismatch(f"{self._index.name} does not fit this state (nothing was changed):{why}")
+
+    def _mismatch(self, message: str) -> MismatchError:
+        error = MismatchError(message)
+        error.report = self.report()
+        return error
+
+    def read(self, progress: Progress | None) -> None:
+        jobs = self._execution.begin()
+        meter = Meter(progress, sum([source.nbytes for source, _ in jobs]))
         try:
-            read(jobs, reader, meter)
+            fill.read(jobs, Reader(self._index), meter)
         except Error as error:
             raise type(error)(f"{error} {_PARTLY}") from None
         except OSError as error:
             raise OSError(error.errno, f"{error.strerror or error}. {_PARTLY}", error.filename) from error
         meter.finish()
 
-    agree(fill)
-    return agree(lambda: plan.finish(result))
+    def finish(self) -> Any:
+        plan, execution = self._plan, self._execution
+        state = execution.finish()
+        plan.findings += [*execution.lost, *execution.refused]
+        if execution.lost or (execution.refused and self._options.strict):
+            raise self._mismatch(
+                f"{self._index.name} could not be restored:{differences(plan)}\nThe module's state_dict saves more "
+                f"than its load_state_dict takes back. Build it from these weights with its own library. {_PARTLY}"
+            )
+        for message in plan.warnings:
+            warn(message)
+        if plan.findings:
+            why = explanation(plan, self._guess)
+            warning = PartialRestoreWarning(f"warmstart: {self._index.name} was restored only in part:{why}")
+            warning.report = self.report()
+            warn(warning)
+        return state

@@ -12,18 +12,21 @@ from warmstart.model.storage import Storage, host_memory
 from warmstart.model.tensor import Tensor, is_contiguous
 
 
+def digest_of(tensor: Tensor, gatherer: Gatherer) -> str:
+    hasher, base = xxhash.xxh3_128(f"{tensor.dtype} {tensor.shape}".encode()), tensor.base
+    if type(base) is Storage and base.address is not None and not tensor.encoding and is_contiguous(tensor):
+        hasher.update(host_memory(base, tensor.offset, tensor.nbytes) if tensor.nbytes else b"")
+    else:
+        for chunk in gatherer.chunks(tensor):
+            hasher.update(chunk)
+    return hasher.hexdigest()
+
+
 def digest_each(entries: Mapping[str, Tensor], gatherer: Gatherer) -> dict[str, str]:
     found = dict.fromkeys(entries, "")
 
     def digest(name: str) -> None:
-        tensor = entries[name]
-        hasher, base = xxhash.xxh3_128(f"{tensor.dtype} {tensor.shape}".encode()), tensor.base
-        if type(base) is Storage and base.address is not None and not tensor.encoding and is_contiguous(tensor):
-            hasher.update(host_memory(base, tensor.offset, tensor.nbytes) if tensor.nbytes else b"")
-        else:
-            for chunk in gatherer.chunks(tensor):
-                hasher.update(chunk)
-        found[name] = hasher.hexdigest()
+        found[name] = digest_of(entries[name], gatherer)
 
     largest_first = sorted(entries, key=lambda name: -entries[name].nbytes)
     staging.run_tasks(digest, largest_first, min(staging.cores(), staging.THREADS))

@@ -60,11 +60,15 @@ class _Save:
         whole, parts = {}, {}
         for name, tensor in entries.items():
             base = tensor.base
-            if type(base) is not Sharded or len(base.boxes) > 1:  # several pieces: a JAX array over local devices
+            if type(base) is not Sharded:
+                whole[name] = tensor
+                continue
+            held_bytes = sum(base.values(at).nbytes for at in range(len(base.boxes)))
+            if len(base.boxes) > 1 and held_bytes == tensor.nbytes:  # as with a JAX array over local devices
                 whole[name] = tensor
             else:
-                box, nbytes = (base.boxes[0], base.values(0).nbytes) if base.boxes else (None, 0)
-                parts[name] = Part(tensor.dtype.name, tensor.shape, box, nbytes)
+                first = base.boxes[0] if base.boxes else None
+                parts[name] = Part(tensor.dtype.name, tensor.shape, first, held_bytes, tuple(base.boxes[1:]))
         digests = digest_each(whole, Gatherer())
         tree_digest = xxhash.xxh3_128_hexdigest(codec.encode(content.tree, content.layout.notes, NO_TRAITS))
         sized = {name: (digest, whole[name].nbytes) for name, digest in digests.items()}
@@ -94,13 +98,13 @@ class _Save:
         for name in assignment.pieces:
             sharded = entries[name].base
             assert type(sharded) is Sharded
-            mine[piece_name(name)] = sharded.values(0)
+            mine.update({piece_name(name, slot): sharded.values(slot) for slot in range(len(sharded.boxes))})
         own = {name + OWN: entries[name] for name in assignment.own}
         self.meter.total_bytes = sum(tensor.nbytes for tensor in (*mine.values(), *own.values()))
         # Small checksum blocks, because another layout will want parts of these pieces.
         block_bytes = SMALLEST_BLOCK_BYTES if assignment.pieces else 0
         writer = ShardWriter(self._place, Gatherer(), self.meter, request.compress, request.linking, block_bytes)
-        frozen = {*content.frozen, *map(piece_name, content.frozen)}
+        frozen = {*content.frozen, *(entry for entry in mine if entry.rpartition("#piece")[0] in content.frozen)}
         groups = [Group(own, Manifest(tree, content.traits))] * assignment.own_tree
         groups += writer.group(mine, request.shard_bytes, frozen)
         wanted = not self._rank or assignment.adds_names

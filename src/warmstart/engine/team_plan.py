@@ -21,13 +21,18 @@ from warmstart.model.tensor import NO_TRAITS, Shape, Traits
 Box = tuple[Shape, Shape]
 
 
-class Part(msgspec.Struct, array_like=True, frozen=True, gc=False, cache_hash=True):
+class Part(msgspec.Struct, array_like=True, omit_defaults=True, frozen=True, gc=False, cache_hash=True):
     """One rank's part of a sharded tensor."""
 
     dtype: str
     shape: Shape
     box: Box | None  # None if it holds no elements
     nbytes: int
+    more_boxes: tuple[Box, ...] = ()  # a strided shard has several
+
+    @property
+    def boxes(self) -> tuple[Box, ...]:
+        return () if self.box is None else (self.box, *self.more_boxes)
 
 
 class Report(msgspec.Struct, array_like=True):
@@ -90,7 +95,11 @@ def _assign_parts(reports: Sequence[Report], plan: TeamPlan, numbers: dict[str, 
             replicas[column] = holders, math.lcm(*map(len, holders.values()))
         holders, period = replicas[column]
         if (key := (column, turn % period)) not in tilings:  # replicas take turns
-            pieces = [Piece(ranks[turn % len(ranks)], *part.box) for part, ranks in holders.items() if part.box]
+            pieces = [
+                Piece(ranks[turn % len(ranks)], starts, sizes, slot)
+                for part, ranks in holders.items()
+                for slot, (starts, sizes) in enumerate(part.boxes)
+            ]
             tilings[key] = len(plan.tilings), np.array([piece.rank for piece in pieces], np.intp)
             plan.tilings.append(pieces)
         numbers[name], writers = tilings[key]
@@ -110,7 +119,7 @@ def _holders(name: str, parts: Sequence[Part | None]) -> dict[Part, list[int]]:
         if part and part.box:
             holders.setdefault(part, []).append(rank)
     try:
-        check_tiling(name, kinds.pop()[1], [part.box for part in holders if part.box])
+        check_tiling(name, kinds.pop()[1], [box for part in holders for box in part.boxes])
     except FormatError as error:
         raise MismatchError(f"{error} Pass a group that has every rank of its mesh.") from None
     return holders

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import abc
+import copy
 import functools
 import importlib
 import importlib.util
 import sys
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from msgspec.structs import replace
 
 from warmstart.errors import require
 from warmstart.model.dtype import DType
@@ -18,8 +21,23 @@ from warmstart.model.storage import Storage
 from warmstart.model.tensor import Job, Shape, Tensor
 from warmstart.model.tree import Opaque
 
+if TYPE_CHECKING:
+    from warmstart.frameworks.contracts import Scope, Walk
+    from warmstart.plan.records import Step
+
 Filling = tuple[list[Job], Callable[[], Any]]  # reads to do, and what gives the value afterwards
 Memo = dict[Any, Any]  # one operation's storages, so that views of one buffer share one
+
+
+HOST = "host"
+
+
+@dataclass(slots=True)
+class Located:
+    """Where an array's elements are. The view's offset counts from the start of the space."""
+
+    space: object
+    view: Tensor
 
 
 class Adapter(abc.ABC):
@@ -53,6 +71,45 @@ class Adapter(abc.ABC):
     def overwrite(self, value: Any, loaded: Any) -> Any:
         """Put a loaded value in the place of one that is not dense, and return whichever holds it."""
         return loaded
+
+    def plan_composite(self, walk: Walk, value: Any, node: Any, name: str, scope: Scope) -> Step | None:
+        """Plan a value that is not one dense array, or note why it is left as it is and return None."""
+        raise NotImplementedError
+
+    def dense_part(self, value: Any, node: Any) -> Any:
+        """Give the tensor in a node that stands for a dense value, such as the data of a random key."""
+        return node
+
+    def inner_values(self, value: Any) -> Any:
+        """Give what an array of a user's class holds. Its classes may be rebuilt, as may its own."""
+        return None
+
+    def locate(self, value: Any, memo: Memo) -> Located | None:
+        """Say which memory `fill` would write, or None if it would make a new array."""
+        view = self.capture(value, memo)
+        assert type(view) is Tensor
+        address = view.storage.address
+        return (
+            Located(view.base, view) if address is None else Located(HOST, replace(view, offset=address + view.offset))
+        )
+
+    def identity(self, value: Any) -> object:
+        """Give equal keys to arrays that are filled together because they are one, or None."""
+        return None
+
+    def is_weight(self, value: Any) -> bool:
+        return False
+
+    def host_framework(self, value: Any) -> str | None:
+        """Name the framework in which `load` makes an array like this one, if it can."""
+        return None
+
+    @abc.abstractmethod
+    def blank_like(self, value: Any) -> Any:
+        """Make an array that can be filled in a live one's place, on its device."""
+
+    def duplicate(self, value: Any) -> Any:
+        return copy.deepcopy(value)
 
 
 _LIBRARIES = {"torch": "torch", "jax": "jax", "opencl": "pyopencl"}
@@ -93,3 +150,8 @@ def _find(kind: type) -> Adapter | None:
 
 
 for_type: Callable[[type], Adapter | None] = functools.lru_cache(maxsize=1024)(_find)
+
+
+def identity(value: Any) -> object:
+    adapter = for_type(type(value))
+    return adapter and adapter.identity(value)

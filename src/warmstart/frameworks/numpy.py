@@ -9,7 +9,9 @@ import numpy as np
 from msgspec.structs import replace
 
 from warmstart.errors import UnsupportedError
-from warmstart.frameworks.arrays import Adapter, Filling, Memo, is_a
+from warmstart.frameworks.arrays import HOST, Adapter, Filling, Located, Memo, is_a
+from warmstart.frameworks.contracts import Scope, Walk
+from warmstart.frameworks.filling import Overwrite
 from warmstart.model import dtype as dtypes
 from warmstart.model.dtype import DType
 from warmstart.model.memory import address_of
@@ -17,6 +19,7 @@ from warmstart.model.storage import NOWHERE, borrow, host_storage
 from warmstart.model.tensor import SWAPPED, Shape, Tensor, Traits, dense, distinct, normal_strides, span
 from warmstart.model.tree import Opaque
 from warmstart.model.values import OBJECT_ARRAY
+from warmstart.plan.records import Step
 
 _LITTLE, _BIG = Traits("numpy"), Traits("numpy", big_endian=True)
 
@@ -37,6 +40,10 @@ def view_of(array: Any, traits: Traits = _LITTLE) -> Tensor:
     return tensor
 
 
+def _can_be_filled(array: Any, view: Tensor) -> bool:
+    return bool(array.flags.writeable) and distinct(view).nbytes == view.nbytes
+
+
 class _NumPy(Adapter):
     def capture(self, value: Any, memo: Memo) -> Tensor | Opaque:
         if type(value) is not np.ndarray and is_a(type(value), "numpy.ma", "MaskedArray"):
@@ -52,7 +59,7 @@ class _NumPy(Adapter):
 
     def fill(self, value: Any, src: Tensor, memo: Memo) -> Filling:
         dst = view_of(value)
-        if not value.flags.writeable or distinct(dst).nbytes < dst.nbytes:
+        if not _can_be_filled(value, dst):
             dst = replace(dense(host_storage(dst.nbytes), dst.dtype, dst.shape), encoding=dst.encoding)
             value = dst.numpy()
         return [(src, dst)], lambda: value
@@ -73,6 +80,25 @@ class _NumPy(Adapter):
             return np.ndarray(shape, dtype, padded, -address % 64), address + -address % 64
 
         return make
+
+    def locate(self, value: Any, memo: Memo) -> Located | None:
+        view = view_of(value)
+        view.offset += view.storage.address or 0
+        return Located(HOST, view) if _can_be_filled(value, view) else None
+
+    def identity(self, value: Any) -> object:
+        return id(value)
+
+    def host_framework(self, value: Any) -> str:
+        return "numpy"
+
+    def blank_like(self, value: Any) -> Any:
+        return np.empty_like(value)
+
+    def plan_composite(self, walk: Walk, value: Any, node: Any, name: str, scope: Scope) -> Step | None:
+        walk.learn(list(value.flat))
+        loaded = walk.load(node, name)
+        return Overwrite(self, value, loaded) if loaded and scope.in_place else loaded
 
     def overwrite(self, value: Any, loaded: Any) -> Any:
         if isinstance(loaded, np.ndarray) and loaded.shape == value.shape and value.flags.writeable:

@@ -44,6 +44,12 @@ class _OpenCl(Adapter):
     def fill(self, value: Any, src: Tensor, memo: Memo) -> Filling:
         return [(src, self.capture(value, memo))], lambda: value
 
+    def blank_like(self, value: Any) -> Any:
+        return pyopencl.array.empty(value.queue or opencl.array_queue(value.context), value.shape, value.dtype)
+
+    def duplicate(self, value: Any) -> Any:
+        return value.copy()
+
     def wrap(self, view: Tensor, memo: Memo) -> Any:
         buffer, dtype = view.storage.buffer, dtypes.to_numpy(view.dtype)
         queue = opencl.array_queue(buffer.context)

@@ -10,8 +10,9 @@ import numpy as np
 
 from warmstart.errors import warn
 from warmstart.frameworks.arrays import is_installed
+from warmstart.frameworks.contracts import Carried
 from warmstart.model.values import checked_generator_state, without_arrays
-from warmstart.state.stateful import Carried, Stage
+from warmstart.plan.records import Stage
 
 
 class RandomState(Carried):

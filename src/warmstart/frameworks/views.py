@@ -30,6 +30,11 @@ class _Views(Adapter):
             raise UnsupportedError(f"{dst.base!r} wraps read-only memory, so it cannot be filled.")
         return [(src, dst)], lambda: value
 
+    def blank_like(self, value: Any) -> Any:
+        if isinstance(value, Storage):
+            return Storage(value.nbytes, value.device)
+        return Storage(value.nbytes, value.storage.device).view(value.dtype, value.shape)
+
     def wrap(self, view: Tensor, memo: Memo) -> Any:
         if view.traits.framework == "storage" and view.nbytes == view.base.nbytes:
             return view.base

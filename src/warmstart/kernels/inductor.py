@@ -13,7 +13,7 @@ from typing import Any
 
 from warmstart.errors import FormatError, listing, printable, require, warn
 from warmstart.files.local import LocalPlace
-from warmstart.state.stateful import Carried
+from warmstart.frameworks.contracts import Carried
 
 _LOADERS = ("CppCodeCache", "CppPythonBindingsCodeCache", "CppWrapperCodeCache")
 # Torch's test programs. Where one is optional, the attribute that says whether it passed.

@@ -16,11 +16,11 @@ from warmstart.errors import listing, require, warn
 from warmstart.files.locate import folder_of
 from warmstart.formats import arm_cache
 from warmstart.frameworks.arrays import is_installed
+from warmstart.frameworks.contracts import Carried
 from warmstart.kernels import sources
 from warmstart.kernels.store import KEY, BinaryStore
 from warmstart.model.limits import MIB
 from warmstart.model.tree import unused_name
-from warmstart.state.stateful import Carried
 
 
 @dataclass(frozen=True, slots=True)

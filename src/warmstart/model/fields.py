@@ -20,6 +20,9 @@ from warmstart.model.tree import (
 )
 from warmstart.model.values import LONG_BYTES, is_whole
 
+# A flat file's metadata says this if its tensors include the plain attributes of modules.
+WHOLE_MODULE = {"converted_from": "whole module"}
+
 
 def is_leaf(node: Any) -> bool:
     """Tell whether a node has no tensors that can be taken out of it one by one."""
@@ -86,6 +89,13 @@ def plain_leaves(node: Any, path: str | None = None) -> dict[str, Any]:
     for key, child in fields(node).items():
         found.update(plain_leaves(child, join(path, key)))
     return found
+
+
+def has_whole_module(node: Any) -> bool:
+    """Tell whether a tree holds a pickled or TorchScript module, which has its attributes beside its state."""
+    if is_pickled_module(node) or (type(node) is dict and type(node.get("training")) is bool and has_tensors(node)):
+        return True
+    return any(has_whole_module(child) for _, child in children(node) if type(child) in BRANCHES)
 
 
 def is_optimizer_state(node: Any) -> bool:

@@ -20,6 +20,12 @@ class Patterns:
         wild = [fnmatch.translate(glob) for glob in self.globs if re.search(r"[*?[]", glob)]
         self._wild = re.compile("|".join(wild) or "(?!)")
 
+    def with_names(self, names: Iterable[str]) -> Patterns:
+        """Return patterns that also match these names, and are still spelled as the caller gave them."""
+        wider = Patterns(self.globs)
+        wider._exact.update(names)
+        return wider
+
     def match(self, name: str) -> bool:
         return name in self._exact or self._wild.match(name) is not None
 

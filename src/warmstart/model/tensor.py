@@ -93,6 +93,11 @@ def _unpickle_view(storage: Any, dtype: DType, shape: Shape, strides: Shape | No
     return view
 
 
+def view_key(tensor: Tensor) -> tuple[object, ...]:
+    """Give equal keys to tensors that view the same bytes in the same way. The base comes first."""
+    return tensor.base, tensor.offset, tensor.dtype, tensor.shape, tensor.strides, tensor.encoding
+
+
 def dense(base: Base, dtype: DType, shape: Shape, offset: int = 0) -> Tensor:
     return Tensor(base, dtype, shape, math.prod(shape) * dtype.itemsize, offset=offset)
 

@@ -15,6 +15,7 @@ PLAIN = frozenset({type(None), bool, int, float, complex, str, bytes})
 FACTORIES: dict[str, Any] = {
     kind.__name__: kind for kind in (list, dict, set, tuple, int, float, bool, str, bytes, OrderedDict, Counter, deque)
 }
+CYCLE = "warmstart.cycle"  # the type name that stands where a pickle refers back to an object that holds it
 _MODULE_SLOTS = ("_parameters", "_buffers", "_modules")
 
 

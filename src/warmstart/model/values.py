@@ -46,6 +46,12 @@ def is_subclass(node: Any) -> bool:
     return type(dtype) is type(layout) is Opaque and (dtype.type_name, layout.type_name) == _PICKLED_SUBCLASS
 
 
+def class_name(node: Opaque) -> str:
+    """Name the class of the object that a node stands for."""
+    is_ours = node.type_name == SUBCLASS and type(node.state) is dict
+    return str(node.state.get("class")) if is_ours else node.type_name
+
+
 def is_whole(node: Opaque) -> bool:
     return node.type_name in WHOLE_VALUES or is_subclass(node)
 

@@ -7,15 +7,12 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from warmstart.model.fields import fields, is_leaf
+from warmstart.model.patterns import parents
 from warmstart.model.tree import join, key_text
 
 # torch.compile, activation checkpointing and FSDP add these at any depth. No one names a layer so.
 _WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 _Spelling = Callable[[str], str]
-
-
-def _parents(name: str) -> list[str]:
-    return [name[:at] for at, char in enumerate(name) if char == "."]
 
 
 def align(is_branch: Mapping[Any, bool], saved: dict[Any, Any]) -> tuple[dict[Any, Any], dict[Any, Any]]:
@@ -24,7 +21,7 @@ def align(is_branch: Mapping[Any, bool], saved: dict[Any, Any]) -> tuple[dict[An
     if len(matched) == len(saved):
         return matched, {}
     by_text = {key_text(key): key for key in is_branch}
-    wanted = {parent for text, key in by_text.items() if key not in matched for parent in _parents(text)}
+    wanted = {parent for text, key in by_text.items() if key not in matched for parent in parents(text)}
     queue = [(key, node) for key, node in reversed(saved.items()) if key not in matched]
     left: dict[Any, Any] = {}
     gathered: dict[Any, dict[str, Any]] = {}
@@ -35,7 +32,7 @@ def align(is_branch: Mapping[Any, bool], saved: dict[Any, Any]) -> tuple[dict[An
             matched[by_text[text]] = node
         elif text in wanted and not is_leaf(node):
             queue += [(join(text, name), child) for name, child in reversed(fields(node).items())]
-        elif owners := [name for name in _parents(text) if name in by_text and is_branch[by_text[name]]]:
+        elif owners := [name for name in parents(text) if name in by_text and is_branch[by_text[name]]]:
             gathered.setdefault(by_text[owners[-1]], {})[text[len(owners[-1]) + 1 :]] = node
         else:
             left[key] = node
@@ -84,16 +81,55 @@ def _without(leading: int | None) -> _Spelling:
     return spell
 
 
-def match_names(live: Collection[str], saved: Collection[str]) -> dict[str, str]:
-    """Map live names to saved ones. Wrappers are dropped only as far as that fits more names."""
-    best = {name: name for name in live if name in saved}
-    if len(best) == min(len(live), len(saved)) or not any("mod" in name for name in (*live, *saved)):
+def _as_it_is(name: str) -> str:
+    return name
+
+
+def _best_spellings(live: Collection[str], saved: Collection[str]) -> tuple[_Spelling, _Spelling]:
+    """Choose how to spell each side's names. Wrappers are dropped only as far as that fits more of them."""
+    best = (_as_it_is, _as_it_is)
+    common = sum(name in saved for name in live)
+    if common == min(len(live), len(saved)) or not any("mod" in name for name in (*live, *saved)):
         return best
+    best_score = _score(live, saved)
     depths: list[tuple[int | None, int | None]] = [*sorted(itertools.product(range(3), range(3)), key=sum)]
     for ours, theirs in [*depths, (None, None)]:
-        live_as = dict(zip(map(_without(ours), live), live))
-        saved_as = dict(zip(map(_without(theirs), saved), saved))
-        if len(live_as) == len(live) and len(saved_as) == len(saved):
-            pairs = {name: saved_as[short] for short, name in live_as.items() if short in saved_as}
-            best = pairs if len(pairs) > len(best) else best
+        spellings = _without(ours), _without(theirs)
+        live_as, saved_as = set(map(spellings[0], live)), set(map(spellings[1], saved))
+        if (len(live_as), len(saved_as)) == (len(live), len(saved)) and (
+            score := _score(live_as, saved_as)
+        ) > best_score:
+            best, best_score = spellings, score  # type: ignore[assignment]
     return best
+
+
+def _score(live: Collection[str], saved: Collection[str]) -> tuple[int, int]:
+    """Count the names that both sides have, and then those that at least have their owner on the live side."""
+    owners = {"", *(parent for name in live for parent in parents(name))}
+    return sum(name in live for name in saved), sum(name.rpartition(".")[0] in owners for name in saved)
+
+
+def match_names(live: Collection[str], saved: Collection[str]) -> dict[str, str]:
+    """Map live names to saved ones."""
+    ours, theirs = _best_spellings(live, saved)
+    saved_as = dict(zip(map(theirs, saved), saved))
+    return {name: saved_as[short] for name in live if (short := ours(name)) in saved_as}
+
+
+def respelling(live: Collection[str], saved: Collection[str]) -> _Spelling:
+    """Give a function that spells any saved name with the live side's wrappers, whether or not that side has it."""
+    ours, theirs = _best_spellings(live, saved)
+    if ours is theirs is _as_it_is:
+        return _as_it_is
+    names = dict(zip(map(ours, live), live))
+    prefixes = sorted({"", *(parent + "." for name in live for parent in parents(name))}, key=len)
+    owners = {ours(prefix + "x")[:-1]: prefix for prefix in prefixes}  # of a wrapper and what it wraps, the latter
+
+    def respell(name: str) -> str:
+        short = theirs(name)
+        if short in names:
+            return names[short]
+        owner = next((parent + "." for parent in reversed(parents(short)) if parent + "." in owners), "")
+        return owners[owner] + short[len(owner) :]
+
+    return respell

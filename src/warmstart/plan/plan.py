@@ -2,138 +2,157 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, Protocol, TypeVar
 
-from warmstart.errors import MismatchError, printable
-from warmstart.frameworks import arrays
-from warmstart.frameworks.allocate import Allocation
-from warmstart.model.tensor import Job, Tensor
-from warmstart.model.tree import Opaque, OptimizerState, has_tensors, tensors_in
-from warmstart.state import classes
-from warmstart.state.build import Builder
-from warmstart.state.stateful import Stage
+from warmstart.model.bases import Computed
+from warmstart.model.dtype import DType
+from warmstart.model.fields import leaves
+from warmstart.model.patterns import Patterns
+from warmstart.model.tensor import Job, Shape, Tensor, view_key
+from warmstart.model.tree import tensors_in
+from warmstart.plan.findings import WHOLE_STATE, Difference, Finding, summary
+from warmstart.plan.records import Assign, Call, FillArray, HandOver, Keep, LoadValue, NewArray, Step
+from warmstart.transforms.casting import can_cast, cast_tensor
+from warmstart.transforms.counters import is_counter
 
-Later = Callable[[], Any]  # gives a restored value, once the reads are done
-Read = Callable[[Sequence[Job]], None]
+Record = FillArray | NewArray | LoadValue | Assign | HandOver
+R = TypeVar("R", bound=Record)
 
 
-def summary(node: Any) -> str:
-    if type(node) is Tensor:
-        return f"{node.dtype} {node.shape}"
-    if type(node) is OptimizerState:
-        return "an optimizer's state"
-    return printable(node.type_name) if type(node) is Opaque else type(node).__name__
+class Contents(Protocol):
+    """A file's data. Planning reads some only where the index cannot tell whether a restore would be right."""
+
+    def read(self, jobs: list[Job]) -> None: ...
+
+    def digest(self, tensor: Tensor) -> str: ...
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """What is to be restored, and on what terms."""
+
+    file_name: str
+    tree: Any  # under `at`, and renamed
+    contents: Contents
+    at: str | None = None
+    strict: bool = True
+    cast: bool = False
+    ignore: Patterns = field(default_factory=lambda: Patterns(()))
+    optional: frozenset[str] = frozenset()  # values of the file that need no place in the state
+    is_whole_module: bool = False  # the file was converted from one that held modules with all their attributes
+
+
+@dataclass(slots=True)
+class Pairing:
+    """A live array, and the tensor that the file has for it. Optimizers find their parameters' names by these."""
+
+    name: str
+    live: Any
+    saved: Tensor | None
 
 
 class Plan:
-    def __init__(self, name: str, strict: bool) -> None:
-        self.name, self.strict = name, strict
-        self.problems: list[tuple[str, str]] = []
-        self.known: dict[str, classes.Decoder] = {}
-        self.receivers: list[tuple[str, Any]] = []  # a saved tensor's name, and the live tensor that it is for
-        self.checks: list[Callable[[], None]] = []  # run once the whole state has been matched
-        self.trials: list[Callable[[Read], None]] = []  # run before the rest is touched
-        self.preparations: list[Callable[[], None]] = []  # run once live tensors have real memory
-        self.group_orders: dict[int, list[int]] = {}  # by optimizer id, where groups come in another order
-        self._dtypes_differ = False
-        self._actions: list[tuple[Stage, Callable[[], object]]] = []
-        self._fills: list[tuple[Any, Tensor]] = []
-        self._filled: list[Later] = []
-        self._allocations = {name: Allocation(name) for name in (None, "torch")}
-        self._wanted: dict[str | None, list[Tensor]] = {name: [] for name in self._allocations}
-        self._memo: arrays.Memo = {}
-        self._jobs: dict[object, Job] = {}
+    """`barred` holds what an earlier walk found out too late to leave it out itself."""
 
-    def problem(self, path: str | None, text: str) -> None:
-        self.problems.append((path or "the state", text))
+    def __init__(self, request: Request, barred: dict[str, Finding]) -> None:
+        self.request, self.barred = request, barred
+        self.records: list[Record] = []
+        self.calls: list[Call] = []
+        self.result: Step = Keep(None)
+        self.findings: list[Finding] = []
+        self.warnings: list[str] = []
+        self.pairings: list[Pairing] = []
+        self.strays: dict[Tensor, str] = {}  # the file's tensors that have no place, with their names here
+        self._casts: dict[object, Tensor] = {}
+
+    def add(self, record: R) -> R:
+        self.records.append(record)
+        return record
+
+    def restored(self) -> Iterator[tuple[str, bool]]:
+        """Yield each name that gets its saved value, and whether that is cast on the way."""
+        for record in self.records:
+            match record:
+                case FillArray() | NewArray():
+                    yield record.name, type(record.source.base) is Computed
+                case LoadValue(name=str(name)):
+                    yield name, any(type(tensor.base) is Computed for tensor in tensors_in(record.node))
+                case HandOver():
+                    yield record.name, record.is_cast
+                case Assign():
+                    yield record.name, False
+
+    def ignores(self, name: str | None, node: Any = None) -> bool:
+        """Tell whether `ignore` covers a name of the state's, or the name that its tensor has in the file."""
+        ignore, at = self.request.ignore, self.request.at
+        if not ignore.globs:
+            return False
+        if ignore.cover(name):
+            return True
+        return type(node) is Tensor and ignore.cover(node.name.removeprefix(f"{at}.") if at else node.name)
+
+    def note(self, finding: Finding) -> None:
+        if not self.ignores(finding.name):
+            self.findings.append(finding)
+
+    def missing(self, name: str | None, detail: str = "") -> None:
+        self.note(Finding(name or WHOLE_STATE, Difference.MISSING, detail))
+
+    def mismatch(self, name: str | None, detail: str) -> None:
+        self.note(Finding(name or WHOLE_STATE, Difference.MISMATCHED, detail))
 
     def unexpected(self, path: str, node: Any) -> None:
-        self.problem(path, f"is in the file ({summary(node)}), but not in the state")
+        for name, leaf in leaves(node, path):
+            assert name is not None
+            if type(leaf) is Tensor:
+                self.strays[leaf] = name
+            if not self.ignores(name, leaf) and name not in self.request.optional:
+                self.findings.append(Finding(name, Difference.UNEXPECTED, summary(leaf)))
 
-    def fits(self, value: Any, node: Any, path: str | None, *, shapes: bool = True) -> bool:
-        """Tell whether a live dense array can take a saved node, and note the problem if not."""
-        adapter = arrays.for_type(type(value))
-        described = adapter and adapter.describe(value)
-        assert described
-        dtype, shape = described
+    def is_barred(self, name: str) -> bool:
+        if name in self.barred:
+            self.note(self.barred[name])
+        return name in self.barred
+
+    def fit(self, name: str, node: Any, dtype: DType, shape: Shape, *, is_weight: bool = False) -> Tensor | None:
+        """Return the tensor to read into a live array of this dtype and shape, or note why there is none.
+
+        What `is_weight` is never taken for a counter, whatever it is called.
+        """
         if type(node) is not Tensor:
-            self.problem(path, f"file has {summary(node)}, state has a tensor {dtype} {shape}")
-        elif node.dtype != dtype and (node.dtype.packed_bits == 0 or dtype.name != "uint8"):
-            both, self._dtypes_differ = node.shape != shape, True
-            self.problem(
-                path, f"file has {summary(node) if both else node.dtype}, state has {dtype}{f' {shape}' * both}"
-            )
-        elif node.shape != shape and shapes:
-            self.problem(path, f"file has {node.shape}, state has {shape}")
-        else:
-            return True
-        return False
+            self.mismatch(name, f"file has {summary(node)}, state has a tensor {dtype} {shape}")
+            return None
+        same_dtype = node.dtype == dtype or (node.dtype.packed_bits > 0 and dtype.name == "uint8")
+        if node.shape != shape:
+            theirs, ours = (node.shape, shape) if same_dtype else (summary(node), f"{dtype} {shape}")
+            self.mismatch(name, f"file has {theirs}, state has {ours}")
+            return None
+        if self.barred and self.is_barred(name):
+            return None
+        if same_dtype:
+            return node
+        if not is_weight and can_cast(node.dtype, dtype) and is_counter(name, node) and self._rounds(node, dtype):
+            self.mismatch(name, f"is a counter that {dtype} cannot hold exactly. Keep it in {node.dtype}")
+            return None
+        return self.cast(node, dtype) if self.allows_cast(name, node.dtype, dtype) else None
 
-    def fill(self, value: Any, src: Tensor) -> Later:
-        """Read a tensor straight into a live array."""
-        number = len(self._fills)
-        self._fills.append((value, src))
-        return lambda: self._filled[number]()
+    def allows_cast(self, name: str, saved: DType, live: DType) -> bool:
+        """Tell whether the caller asked for this change of dtype, and note the mismatch if not."""
+        castable = can_cast(saved, live)
+        if not (castable and self.request.cast):
+            dtypes = (saved.name, live.name) if castable else None
+            self.note(Finding(name, Difference.MISMATCHED, f"file has {saved}, state has {live}", dtypes))
+        return castable and self.request.cast
 
-    def fresh(self, node: Any, framework: str | None = None) -> Later:
-        """Load a branch into memory of its own."""
-        if has_tensors(node):
-            self._wanted[framework] += tensors_in(node)
-        return lambda: self.builder(self._allocations[framework]).build(node)
+    def cast(self, tensor: Tensor, dtype: DType) -> Tensor:
+        """Tensors that are tied in the file stay tied."""
+        key = (view_key(tensor), dtype)
+        if key not in self._casts:
+            self._casts[key] = cast_tensor(tensor, dtype)
+        return self._casts[key]
 
-    def builder(self, allocation: Allocation | None = None) -> Builder:
-        return Builder(self.name, (allocation or self._allocations[None]).value, self.known)
-
-    def at_the_end(self, stage: Stage, action: Callable[[], object]) -> None:
-        self._actions.append((stage, action))
-
-    def learn(self, kind: type) -> None:
-        """Remember a class of the live state's, so that the file's instances of it can be rebuilt."""
-        if (name := classes.type_name(kind)) not in self.known and (decoder := classes.decoder_for(kind)):
-            self.known[name] = self.known[kind.__name__] = decoder
-
-    def mismatch(self, remedy: str) -> MismatchError:
-        paths = [printable(path) for path, _ in self.problems]
-        width = min(60, max(map(len, paths)))
-        lines = "".join(f"  {path.ljust(width)}   {text}\n" for path, (_, text) in zip(paths, self.problems))
-        return MismatchError(f"{self.name} does not fit this state (nothing was changed):\n{lines}{remedy}")
-
-    def remedies(self) -> list[str]:
-        """Say what would help, as far as the mismatches themselves tell."""
-        found = []
-        if self._dtypes_differ:
-            found.append("A restore never rounds: give the state the file's dtype, or convert the file with dtype=.")
-        if self._fills:
-            found.append(f"Pass strict=False to restore the other {len(self._fills)} tensors.")
-        return found
-
-    def allocate(self) -> list[Job]:
-        """Return all the reads. From here on the live state may change."""
-        self._open_fills()
-        for prepare in self.preparations:
-            prepare()
-        self._open_fills()
-        jobs = list(self._jobs.values())
-        for framework, allocation in self._allocations.items():
-            allocation.add(self._wanted[framework])
-            jobs += allocation.jobs
-        return jobs
-
-    def _open_fills(self) -> None:
-        for value, src in self._fills[len(self._filled) :]:
-            adapter = arrays.for_type(type(value))
-            assert adapter is not None
-            jobs, result = adapter.fill(value, src, self._memo)
-            self._filled.append(result)
-            for part, dst in jobs:
-                assert dst is not None
-                # Tied tensors are read once. If the file has them apart the last wins, as in torch.
-                where = dst.base if dst.storage.address is None else dst.storage.address
-                self._jobs[where, dst.offset, dst.shape, dst.strides, dst.dtype] = part, dst
-
-    def finish(self, result: Later) -> Any:
-        value = result()
-        for _, action in sorted(self._actions, key=lambda entry: entry[0]):
-            action()
-        return value
+    def _rounds(self, tensor: Tensor, dtype: DType) -> bool:
+        there_and_back = cast_tensor(cast_tensor(tensor, dtype), tensor.dtype)
+        return self.request.contents.digest(there_and_back) != self.request.contents.digest(tensor)

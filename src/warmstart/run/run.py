@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
-from warmstart.api.restoring import restore
+from warmstart.api.restoring import Options, restore_with
 from warmstart.api.saving import storing, team_of
 from warmstart.api.snapshotting import start_save
 from warmstart.engine import background, snapshot
@@ -18,17 +18,20 @@ from warmstart.engine.meter import Meter
 from warmstart.engine.reader import Reader
 from warmstart.engine.saving import Content, Request
 from warmstart.engine.shards import Linking
-from warmstart.errors import CorruptError, MismatchError, listing, warn
+from warmstart.errors import CorruptError, listing, warn
 from warmstart.files import locate
 from warmstart.formats.native import codec
 from warmstart.formats.native.folder_index import INDEX_NAME, FolderManifest
 from warmstart.formats.opening import Opened
 from warmstart.keep import Policy
 from warmstart.model.limits import MIB
+from warmstart.model.patterns import Globs
 from warmstart.model.tensor import NO_TRAITS
 from warmstart.model.tree import PLAIN
+from warmstart.run import config as configs
 from warmstart.run.lock import WriterLock
 from warmstart.run.steps import COMMITTED, NO_INDEX, Steps, name_of
+from warmstart.transforms.renaming import Rename
 
 T = TypeVar("T")
 _SHARD_BYTES = 1024 * MIB
@@ -39,6 +42,8 @@ class Run:
 
     Making one changes nothing, so readers can use `steps` and `path` while another process writes.
     `with`, `resume` and `save` take the writer's lock. With `group`, every rank makes the same calls.
+
+    `config` is recorded in each step and never restored: `resume` warns of what differs from it.
     """
 
     def __init__(
@@ -52,11 +57,13 @@ class Run:
         link: bool = True,
         signals: Iterable[int] = (),
         group: Any = None,
+        config: Any = None,
     ) -> None:
         if keep is not None and not isinstance(keep, Policy):
             raise TypeError(f"keep is a policy such as warmstart.keep.last(3), not {keep!r}")
         self.state = state
         self.preempted = False
+        self._config = config
         self._steps = Steps(locate.folder_of(locate.anchored(directory)))
         self._keep, self._compress, self._overlap, self._link = keep, compress, overlap, link
         self._group, self._team = group, team_of(group)
@@ -99,10 +106,19 @@ class Run:
             self._lead(take)
             self._writing, self._surveyed = True, False
 
-    def resume(self, step: int | None = None) -> int:
+    def resume(
+        self,
+        step: int | None = None,
+        *,
+        strict: bool = True,
+        cast: bool = False,
+        ignore: Globs = (),
+        rename: Rename | None = None,
+    ) -> int:
         """Restore the newest step that verifies, or the given one, and return its number: 0 for a new run.
 
         Damaged steps are passed over with a warning and set aside. Anything else raises, and moves nothing.
+        `strict`, `cast`, `ignore` and `rename` are those of `restore`.
         """
         self.wait()
         self._become_writer()
@@ -118,8 +134,10 @@ class Run:
                     raise
                 damaged[candidate] = error
                 continue
-            self._restore(candidate)
+            options = Options(None, strict, rename, cast, ignore, takes_at=False)
+            self.state = restore_with(self.state, self._steps.folder(candidate), options, self._group)
             self._position, self._surveyed = candidate, False
+            self._compare_config(candidate)
             for number, reason in damaged.items():
                 name = self._lead(lambda number=number: self._steps.set_aside(number, "damaged"))  # type: ignore[misc]
                 warn(f"passed over {name_of(number)}, which is damaged and is now {name}: {reason}")
@@ -134,13 +152,12 @@ class Run:
             )
         return 0
 
-    def _restore(self, step: int) -> None:
-        try:
-            self.state = restore(self.state, self._steps.folder(step), group=self._group)  # type: ignore[arg-type]
-        except MismatchError as error:
-            raise MismatchError(
-                f"{error}\nFor options, call warmstart.restore(state, run.path({step}), ...) in place of resume."
-            ) from None
+    def _compare_config(self, step: int) -> None:
+        if self._config is None or (self._team is not None and self._team.rank):  # a step has rank 0's
+            return
+        then = self._steps.config(step)
+        if then is not None and (changes := configs.differences(then, configs.recorded(self._config))):
+            warn(f"the config differs from the one that {name_of(step)} was saved with, and is not restored:{changes}")
 
     def _verify(self, step: int) -> None:
         def verify() -> None:
@@ -180,6 +197,8 @@ class Run:
             else None
         )
         about = FolderManifest(step=step, metrics=encoded, time=time.time())
+        if self._config is not None:
+            about.config = codec.encode(configs.recorded(self._config), {}, NO_TRAITS)
         folder = self._steps.folder(step)
         store = storing(Request(folder, {}, self._compress, _SHARD_BYTES, None, about, linking), self._team)
 

@@ -9,7 +9,7 @@ from warmstart.errors import Error, parsing
 from warmstart.files.commit import DRAFT_SUFFIX
 from warmstart.files.place import Place
 from warmstart.formats.native import folder_index
-from warmstart.formats.native.folder import metrics_of
+from warmstart.formats.native.folder import metrics_of, plain_values
 from warmstart.formats.native.folder_index import INDEX_NAME, SHARD_NAME
 from warmstart.formats.opening import STEP_NAME
 from warmstart.model.tree import unused_name
@@ -65,6 +65,13 @@ class Steps:
                     if manifest is not None and manifest.step == step:
                         self._metrics[step] = metrics_of(manifest)
         return {step: self._metrics[step] for step in numbers if step in self._metrics}
+
+    def config(self, step: int) -> Any:
+        """Give the config that a step records, or None."""
+        place = self.folder(step).child(INDEX_NAME)
+        with parsing(place.name, "the config"):
+            manifest = folder_index.read(place).manifest
+            return plain_values(manifest.config) if manifest is not None and manifest.config else None
 
     def begin(self, step: int) -> None:
         self._metrics.pop(step, None)

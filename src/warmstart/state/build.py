@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 from warmstart.errors import parsing, printable
-from warmstart.frameworks import arrays
 from warmstart.model import values
 from warmstart.model.tensor import Tensor
 from warmstart.model.tree import MAPPINGS, SEQUENCES, Opaque, OptimizerState, like
@@ -15,12 +14,11 @@ from warmstart.state import classes
 
 
 class Builder:
-    """`known` holds decoders for the classes met in a live state, by name."""
+    """Builds the classes that are registered or `known`. An object of any other stays an Opaque."""
 
-    def __init__(
-        self, name: str, array: Callable[[Tensor], Any], known: Mapping[str, classes.Decoder] | None = None
-    ) -> None:
-        self._name, self._array, self._known = name, array, {} if known is None else known
+    def __init__(self, name: str, array: Callable[[Tensor], Any], known: classes.Classes | None = None) -> None:
+        self._name, self._array, self._known = name, array, known or classes.Classes()
+        self._in_subclass = False
 
     def build(self, node: Any) -> Any:
         kind = type(node)
@@ -41,8 +39,7 @@ class Builder:
         if kind is set or kind is frozenset:
             return kind([self._key(member) for member in node])
         if kind is Opaque:
-            args = tuple([self.build(arg) for arg in node.args])
-            return self._decode(Opaque(node.type_name, args, self.build(node.state), self.build(node.items)))
+            return self._object(node)
         return node
 
     def _key(self, node: Any) -> Any:
@@ -53,22 +50,15 @@ class Builder:
             return node
         return key
 
-    def _decode(self, node: Opaque) -> Any:
-        name = node.type_name
-        if name in classes.DECODERS:
-            return classes.DECODERS[name](node)  # the user's code, whose errors are the user's to see
-        decoder = values.DECODERS.get(name)
-        if name in values.TORCH_VALUES and arrays.is_installed("torch"):
-            from warmstart.frameworks.torch import values as torch_values
-
-            decoder = torch_values.DECODERS[name]
-        elif name == values.PRNG_KEY and arrays.is_installed("jax"):
-            from warmstart.frameworks.jax.arrays import decode_key
-
-            decoder = decode_key
-        # A script's classes live in __main__ on one day and in a module on the next.
-        decoder = decoder or self._known.get(name) or self._known.get(name.rpartition(".")[2])
+    def _object(self, node: Opaque) -> Any:
+        is_subclass, outer = values.is_subclass(node), self._in_subclass
+        decoder = self._known.decoder(node, outer)
+        self._in_subclass = outer or (is_subclass and decoder is not None)
+        made = Opaque(node.type_name, tuple(map(self.build, node.args)), self.build(node.state), self.build(node.items))
+        self._in_subclass = outer
+        if node.type_name in classes.DECODERS and not is_subclass:
+            return classes.DECODERS[node.type_name](made)  # the user's code, whose errors are the user's to see
         if decoder is None:
-            return node
-        with parsing(self._name, f"a saved {printable(name)}"):
-            return decoder(node)
+            return made
+        with parsing(self._name, f"a saved {printable(values.class_name(node))}"):
+            return decoder(made)

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
 from warmstart.errors import Error, LimitError, UnsupportedError, printable
-from warmstart.frameworks import arrays
+from warmstart.frameworks import arrays, python, table
+from warmstart.frameworks.contracts import Captured, Carried
 from warmstart.frameworks.numpy import view_of
 from warmstart.model import values
 from warmstart.model.limits import KIB, MAX_DEPTH
@@ -24,37 +25,22 @@ from warmstart.model.tree import (
     PLAIN,
     SEQUENCES,
     Opaque,
-    OptimizerState,
     has_tensors,
     key_text,
     like,
     name_tensors,
 )
-from warmstart.state import classes, stateful
+from warmstart.plan.records import Stage
+from warmstart.state import classes
 
 _LONG_BYTES = 64 * KIB  # longer bytes go with the data, not in the header
 _MOST_BRANCHES = 5_000_000
 
 
-@dataclass(slots=True)
-class Captured:
-    tree: Any
-    tensors: dict[str, Tensor]
-    live: list[tuple[Any, Tensor]]  # each array, with its view
-    modules: list[Any]
-    optimizers: list[Any]
-    optimizer_nodes: list[OptimizerState]
-
-    def trained_parameters(self) -> list[Any]:
-        return [each for optimizer in self.optimizers for group in optimizer.param_groups for each in group["params"]]
-
-    def torch_tensors(self) -> list[tuple[Any, Tensor]]:
-        return [pair for pair in self.live if arrays.is_a(type(pair[0]), "torch", "Tensor")]
-
-
 @without_collections()
-def capture(state: Any) -> Captured:
-    walk = _Walk()
+def capture(state: Any, *, keeps_code: bool = False) -> Captured:
+    """With `keeps_code`, a function anywhere is left to the live state, as one inside an object always is."""
+    walk = _Walk(keeps_code)
     try:
         tree = walk.node(state, 0)
     except _Refused as refusal:
@@ -63,15 +49,17 @@ def capture(state: Any) -> Captured:
         raise refusal.kind(f"{place} {refusal.reason}. Nothing was written.") from None
     for finish in walk.last:
         finish()
-    tensors = name_tensors(tree)
-    if walk.optimizers:
-        from warmstart.frameworks.torch.optimizers import key_by_name
+    captured = Captured(tree, name_tensors(tree), walk.live, walk.objects)
+    for framework in table.imported() if walk.objects else ():
+        framework.finish_capture(captured)
+    _merge_overlapping_buffers(list(captured.tensors.values()))
+    return captured
 
-        key_by_name(walk.optimizers, walk.live)
-        tensors = name_tensors(tree)  # the optimizers' keys were positions, and are now the names just given
-    _merge_overlapping_buffers(list(tensors.values()))
-    optimizers, nodes = [pair[0] for pair in walk.optimizers], [pair[1] for pair in walk.optimizers]
-    return Captured(tree, tensors, walk.live, walk.modules, optimizers, nodes)
+
+def holder_of_state(value: Any) -> Any:
+    for framework in table.imported():
+        value = framework.holder_of_state(value)
+    return value
 
 
 def capture_key(key: Any) -> Any:
@@ -88,10 +76,10 @@ class _Refused(Exception):
 
 
 class _Walk:
-    def __init__(self) -> None:
+    def __init__(self, keeps_code: bool) -> None:
+        self._keeps_code = keeps_code
         self.live: list[tuple[Any, Tensor]] = []
-        self.modules: list[Any] = []
-        self.optimizers: list[tuple[Any, OptimizerState]] = []
+        self.objects: list[tuple[Any, Any]] = []
         self.last: list[Callable[[], None]] = []
         self._memo: arrays.Memo = {}
         self._open: set[int] = set()
@@ -162,47 +150,56 @@ class _Walk:
 
     def _object(self, value: Any, depth: int) -> Any:
         kind = type(value)
+        if kind is not Opaque and kind not in classes.ENCODERS and python.is_stateful(value):
+            return self._stateful(value, depth)
         if kind in classes.ENCODERS:
             value = classes.ENCODERS[kind](value)
         elif kind is not Opaque:
-            if stateful.is_stateful(value):
-                return self._stateful(value, depth)
-            value = _encode(value)
-        args = tuple([self.node(arg, depth + 1) for arg in value.args])
-        return Opaque(value.type_name, args, self.node(value.state, depth), self.node(value.items, depth))
+            value = _encode(value, self._keeps_code)
+        # `load` would have nothing to put in place of a registered class's function.
+        with self._keeping_code(self._keeps_code or kind not in classes.ENCODERS):
+            args = tuple([self.node(arg, depth + 1) for arg in value.args])
+            return Opaque(value.type_name, args, self.node(value.state, depth), self.node(value.items, depth))
+
+    @contextlib.contextmanager
+    def _keeping_code(self, keeps: bool) -> Iterator[None]:
+        outer, self._keeps_code = self._keeps_code, keeps
+        yield
+        self._keeps_code = outer
 
     def _stateful(self, value: Any, depth: int) -> Any:
-        carried = stateful.as_carried(value)
-        if carried is not None and carried.stage is stateful.Stage.RANDOM:
+        try:
+            value = holder_of_state(value)
+        except UnsupportedError as error:
+            raise _Refused(str(error)) from None
+        if isinstance(value, Carried) and value.stage is Stage.RANDOM:
             node: dict[str, Any] = {}  # filled last: asking a data loader for its state can draw numbers
-            self.last.append(functools.partial(self._fill, node, carried, depth))
+            self.last.append(functools.partial(self._fill, node, value, depth))
             return node
-        state = self.node((value if carried is None else carried).state_dict(), depth)
-        if stateful.is_module(value):
-            self.modules.append(value)
-        elif stateful.is_optimizer(value):
-            state = OptimizerState(state)
-            state.kind = stateful.optimizer_kind(value)
-            self.optimizers.append((value, state))
+        with self._keeping_code(True):
+            state = self.node(value.state_dict(), depth)
+        for framework in table.imported():
+            state = framework.stored_form(value, state)
+        self.objects.append((value, state))
         return state
 
-    def _fill(self, node: dict[str, Any], carried: stateful.Carried, depth: int) -> None:
+    def _fill(self, node: dict[str, Any], carried: Carried, depth: int) -> None:
         node.update(self.node(carried.state_dict(), depth))
 
 
-def _encode(value: Any) -> Opaque:
+def _encode(value: Any, keeps_code: bool) -> Opaque:
     try:
         node = values.encode(value)
     except UnsupportedError as error:
         raise _Refused(f"cannot be saved: {error}") from None
-    if node is None and type(value).__module__.startswith("torch"):
-        from warmstart.frameworks.torch import values as torch_values
-
-        node = torch_values.encode(value)
+    for framework in table.imported():
+        node = node or framework.encode(value)
     node = node or classes.encode_own(value)
+    if node is None and keeps_code and python.is_code(value):
+        return python.code_node(value)
     if node is None:
         raise _Refused(
-            f"is a {classes.type_name(type(value))}, which cannot be saved without storing code. "
+            f"is a {python.type_name(type(value))}, which cannot be saved without storing code. "
             "Leave it out, convert it to plain values, or teach it with warmstart.register_type"
         )
     return node

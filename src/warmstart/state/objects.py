@@ -1,46 +1,45 @@
-"""What restoring any other stateful object, such as a scheduler, needs to know of its state_dict."""
+"""What can be told of an object of any class from its state_dict or from a pickle of it."""
 
 from __future__ import annotations
 
-from collections import deque
 from typing import Any
 
-from warmstart.model.tree import MAPPINGS, SEQUENCES, has_tensors
+from warmstart.frameworks import python
+from warmstart.model.tree import MAPPINGS, Opaque, has_tensors
 from warmstart.state.capture import capture_key
+from warmstart.state.classes import Classes
 
-_PER_GROUP = ("base_lrs", "_last_lr", "min_lrs", "max_lrs", "base_momentums", "max_momentums", "lr_lambdas")
 
-
-def same_kind(own: dict[Any, Any], node: Any, live: Any) -> bool:
-    if type(node) not in MAPPINGS:
+def is_same_kind(own: dict[Any, Any], node: Any) -> bool:
+    """Tell whether a node could be a state_dict of the object whose present one is `own`."""
+    saved = node.items if type(node) is Opaque else node
+    if type(saved) not in MAPPINGS:
         return False
-    if type(live).__module__ == "torch.optim.lr_scheduler":
-        # A scheduler takes any dict into its attributes. Its settings have public names.
-        settings = {key for key in own if not key.startswith("_")} - {"default_min_lr"}
-        return settings <= node.keys() and {key for key in node if not str(key).startswith("_")} <= {*own, "verbose"}
-    return not node or any(capture_key(key) in node for key in own) or not has_tensors(node)
+    return not saved or any(capture_key(key) in saved for key in own) or not has_tensors(saved)
 
 
-def detached(state: Any) -> Any:
-    """Copy a state_dict's containers, which may be the object's own: only its load_state_dict changes those."""
-    if isinstance(state, dict):
-        copy = state.copy()
-        for key, item in state.items():
-            copy[key] = detached(item)
-        return copy
-    if type(state) in SEQUENCES:
-        items = [detached(item) for item in state]
-        return deque(items, state.maxlen) if type(state) is deque else type(state)(items)
-    return set(state) if type(state) is set else state
+def is_pickled(node: Any, own: Any) -> bool:
+    """Tell whether the file has an object's attributes where the live object has a state_dict."""
+    return type(node) is Opaque and type(node.state) is dict and node.items is None and isinstance(own, dict)
 
 
-def regrouped(state: Any, order: list[int]) -> Any:
-    """Put a scheduler's per-group lists in the order that the live optimizer has its groups."""
-    if type(state) is list:
-        return [regrouped(item, order) for item in state]
-    if type(state) is not dict:
-        return state
+def as_state_dict(node: Opaque, own: dict[Any, Any], live: Any, known: Classes) -> dict[Any, Any] | None:
+    """Pick a state_dict out of a pickled object's attributes, or return None if they are something else.
+
+    An attribute that the live object does not have yet is taken too, if its state_dict is its attributes.
+    """
+    attributes = getattr(live, "__dict__", None)
+    if not own.keys() <= node.state.keys():
+        return None
+    if attributes is None or not own.keys() <= attributes.keys():
+        return {key: node.state[key] for key in own}
     return {
-        key: [item[at] for at in order] if key in _PER_GROUP and len(item) == len(order) else regrouped(item, order)
-        for key, item in state.items()
+        key: item for key, item in node.state.items() if key in own or not (key in attributes or known.obstacle(item))
     }
+
+
+def is_pickled_twin(live: Any, node: Opaque) -> bool:
+    """Tell whether a node is a pickle of an object of the live one's class, which setting attributes rebuilds."""
+    same_class = python.short_name(node.type_name) == type(live).__name__
+    only_attributes = not node.args and node.items is None and (node.state is None or type(node.state) is dict)
+    return same_class and only_attributes and python.is_only_attributes(live)

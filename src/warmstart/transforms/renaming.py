@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from warmstart.errors import MismatchError, printable
-from warmstart.model.fields import fields, has_fields, is_optimizer_state, with_fields
+from warmstart.model.fields import fields, has_fields, is_optimizer_state, leaves, with_fields
 from warmstart.model.patterns import parents
 from warmstart.model.tree import MAPPINGS, OptimizerState, has_tensors, key_text, like
 
@@ -26,13 +26,17 @@ class _Move:
     parts: dict[Any, _Move] = field(default_factory=dict)
 
 
-def renamed(tree: Any, rename: Rename, spared: set[str] | None = None) -> Any:
-    """Return the tree with its leaves and branches under their new names.
+@dataclass(slots=True)
+class Trail:
+    """What a restore needs to know of a renaming. With one, None from a function drops only tensors."""
 
-    None from a function drops a value. If `spared` is given it drops only tensors: the other values stay where
-    they are, and their names are added to it.
-    """
-    renamer = _Renamer(rename, spared)
+    origins: dict[str, str] = field(default_factory=dict)  # the old name of each leaf that has a new one
+    spared: set[str] = field(default_factory=set)  # the other values that None was given for
+
+
+def renamed(tree: Any, rename: Rename, trail: Trail | None = None) -> Any:
+    """Return the tree with its leaves and branches under their new names. None from a function drops one."""
+    renamer = _Renamer(rename, trail)
     if not has_fields(tree) or type(tree) is OptimizerState:
         if type(tree) in MAPPINGS or not has_tensors(tree):
             return tree
@@ -54,10 +58,10 @@ def _without_tail(name: str | None, tail: str) -> str | None:
 
 
 class _Renamer:
-    def __init__(self, rename: Rename, spared: set[str] | None) -> None:
+    def __init__(self, rename: Rename, trail: Trail | None) -> None:
         self._is_function = callable(rename)
         self.new_name = rename if callable(rename) else _by_prefix(rename)
-        self._spared = spared
+        self._trail = trail
         self._taken: dict[str, bool] = {}  # each leaf's new name, and whether it had another before
 
     def plan_branch(self, node: Any, path: str) -> _Move:
@@ -78,8 +82,11 @@ class _Renamer:
             return self.plan_branch(node, path)
         is_tensor = has_tensors(node) and not is_optimizer_state(node)
         target = self.new_name(path) if is_tensor else self._name_of_value(node, path)
-        if target is None and not is_tensor and self._spared is not None:
-            self._spared.add(target := path)
+        if self._trail is not None and target is None and not is_tensor:
+            self._trail.spared.update(name for name, _ in leaves(node, path) if name)
+            target = path
+        elif self._trail is not None and target is not None and target != path:
+            self._trail.origins[target] = path
         if target is not None and not has_fields(node):
             if target in self._taken and (self._taken[target] or target != path):
                 raise _clash(target)

@@ -11,7 +11,8 @@ from warmstart.model.patterns import Globs, Patterns
 from warmstart.model.tensor import Tensor
 from warmstart.model.tree import children, name_tensors, tensors_in, unused_name
 from warmstart.transforms import casting, selection
-from warmstart.transforms.renaming import Rename, renamed
+from warmstart.transforms.configs import with_plain_configs
+from warmstart.transforms.renaming import Rename, Trail, renamed
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,13 +29,10 @@ class Transform:
     def narrows(self) -> bool:
         return bool(self.at) or self.select is not None or self.exclude is not None
 
-    def for_restore(self, tree: Any, file_name: str, spared: set[str]) -> Any:
-        """Return the tree that a state is matched with. Its tensors keep the names that they have in the file.
-
-        `spared` gets the names of the plain values that `rename` would drop.
-        """
-        tree = self._branch(tree, file_name)
-        return tree if self.rename is None else renamed(tree, self.rename, spared)
+    def for_restore(self, tree: Any, file_name: str, trail: Trail) -> Any:
+        """Return the tree that a state is matched with. Its tensors keep the names that they have in the file."""
+        tree = with_plain_configs(self._branch(tree, file_name))
+        return tree if self.rename is None else renamed(tree, self.rename, trail)
 
     def apply(self, tree: Any, tensors: dict[str, Tensor], file_name: str) -> tuple[Any, dict[str, Tensor]]:
         """Return a tree that stands alone, and its tensors by their new names."""

@@ -44,11 +44,17 @@ def open_shard(source: Source, checksum: str) -> OpenFile:
     return opened
 
 
-def metrics_of(manifest: FolderManifest) -> dict[str, Any]:
+def plain_values(tree: msgspec.Raw) -> Any:
+    """Decode a tree that has no tensors."""
+
     def refuse(name: str, note: codec.Note) -> Tensor:
         raise missing_entry(name)
 
-    return dict(codec.Decoder(refuse, NO_TRAITS).decode(manifest.metrics)) if manifest.metrics else {}
+    return codec.Decoder(refuse, NO_TRAITS).decode(tree)
+
+
+def metrics_of(manifest: FolderManifest) -> dict[str, Any]:
+    return dict(plain_values(manifest.metrics)) if manifest.metrics else {}
 
 
 class Folder:
@@ -81,6 +87,8 @@ class Folder:
             if manifest.step is not None:
                 index.details.update(step=manifest.step, metrics=metrics_of(manifest), time=manifest.time)
                 index.details["new_bytes"] = sum(shard.nbytes for shard in shards if not shard.linked)
+            if manifest.config:
+                index.details["config"] = plain_values(manifest.config)
             if manifest.ranks > 1:
                 index.details.update(ranks=manifest.ranks, per_rank_state=bool(manifest.own_trees))
         index.contents = [functools.partial(self._data, file) for file in manifest.shards]

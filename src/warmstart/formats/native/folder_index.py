@@ -40,6 +40,7 @@ class FolderManifest(msgspec.Struct, omit_defaults=True):
     shards: dict[str, Shard] = {}
     step: int | None = None
     metrics: msgspec.Raw = NO_TREE
+    config: msgspec.Raw = NO_TREE
     time: float | None = None
     ranks: int = 1
     own_trees: list[int] = []  # ranks whose state differs from the tree here

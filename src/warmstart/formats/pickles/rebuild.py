@@ -12,10 +12,9 @@ from warmstart.formats.pickles.machine import Call, Global, OldString, Persisten
 from warmstart.model.dtype import BY_NAME, QUANTIZED_DTYPES
 from warmstart.model.limits import MAX_DEPTH
 from warmstart.model.tensor import Tensor
-from warmstart.model.tree import PLAIN, Opaque, has_tensors, map_tensors
+from warmstart.model.tree import CYCLE, PLAIN, Opaque, has_tensors, map_tensors
 
 Rule = Callable[["Rebuilder", Call], Any]
-CYCLE = "warmstart.cycle"
 
 
 class Rebuilder:

@@ -95,6 +95,22 @@ class _Jax(Adapter):
 
         return [(parts[box], host) for box, host in hosts.items()], assemble
 
+    def dense_part(self, value: Any, node: Any) -> Any:
+        if type(node) is not Opaque or node.type_name != PRNG_KEY or type(node.state) is not dict:
+            return node
+        # Two kinds of key can have data of one shape, and draw other numbers from it.
+        is_other_kind = _is_key(value) and node.state.get("impl") != value.dtype._impl.name
+        return Opaque(f"a key of {node.state.get('impl')}") if is_other_kind else node.state.get("data")
+
+    def locate(self, value: Any, memo: Memo) -> None:
+        return None
+
+    def blank_like(self, value: Any) -> Any:
+        return value  # `fill` makes a new array in any case
+
+    def duplicate(self, value: Any) -> Any:
+        return value
+
     def accepts(self, dtype: DType) -> bool:
         kind = dtypes.to_numpy(dtype)
         if dtype.descr is not None or kind.name != dtype.name:

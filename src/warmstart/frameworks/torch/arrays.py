@@ -5,13 +5,18 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from warmstart.errors import UnsupportedError
-from warmstart.frameworks.arrays import Adapter, Filling, Memo, is_a
+from warmstart.errors import UnsupportedError, printable
+from warmstart.frameworks.arrays import HOST, Adapter, Filling, Located, Memo, is_a
+from warmstart.frameworks.contracts import Scope, Walk
+from warmstart.frameworks.filling import Overwrite
+from warmstart.frameworks.torch import subclasses
 from warmstart.frameworks.torch import values as torch_values
+from warmstart.frameworks.torch.sharding import local_boxes
 from warmstart.model.bases import Sharded, part_of
 from warmstart.model.dtype import BY_NAME, DType
 from warmstart.model.storage import NOWHERE, Storage, borrow, host_storage
@@ -21,6 +26,7 @@ from warmstart.model.tensor import (
     Shape,
     Tensor,
     Traits,
+    box,
     dense,
     distinct,
     normal_strides,
@@ -28,6 +34,10 @@ from warmstart.model.tensor import (
     strides_of,
 )
 from warmstart.model.tree import Opaque
+from warmstart.model.values import QUANTIZED, SPARSE, is_subclass
+from warmstart.plan.findings import summary
+from warmstart.plan.plan import Plan
+from warmstart.plan.records import FillArray, Step
 
 TO_TORCH = {dtype: getattr(torch, name) for name, dtype in BY_NAME.items() if hasattr(torch, name)}
 FROM_TORCH = {theirs: ours for ours, theirs in TO_TORCH.items()}
@@ -54,28 +64,17 @@ def is_dense(value: Any) -> bool:
 def identity(value: Any) -> object:
     """Give equal keys to a parameter and to its detached twin in a state_dict."""
     local = value._local_tensor if is_distributed(value) else value
-    if _is_lazy(local) or not is_dense(local) or _is_wrapper(local):
+    if is_lazy(local) or not is_dense(local) or is_wrapper(local):
         return id(value)
     return local.untyped_storage()._cdata, local.storage_offset(), local.shape, local.stride(), local.dtype
 
 
-def _is_lazy(value: Any) -> bool:
+def is_lazy(value: Any) -> bool:
     return type(value) not in _ORDINARY and torch.nn.parameter.is_lazy(value)
 
 
-def _is_wrapper(value: Any) -> bool:
-    return type(value) not in _ORDINARY and type(value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-
-
-def _local_box(value: Any) -> tuple[Shape, Shape]:
-    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
-
-    if any(placement.is_partial() for placement in value.placements):
-        raise UnsupportedError("is a DTensor of partial sums. Redistribute it to Shard or Replicate")
-    sizes, starts = compute_local_shape_and_global_offset(value.shape, value.device_mesh, value.placements)
-    if math.prod(sizes) and tuple(sizes) != tuple(value._local_tensor.shape):
-        raise UnsupportedError("is a DTensor whose local part is not one box. Redistribute it to plain Shard")
-    return tuple(starts), tuple(sizes)
+def is_wrapper(value: Any) -> bool:
+    return type(value) not in _ORDINARY and subclasses.is_wrapper_class(type(value))
 
 
 def _view_of(value: Any, memo: Memo) -> Tensor:
@@ -98,7 +97,7 @@ def _view_of(value: Any, memo: Memo) -> Tensor:
     return tensor
 
 
-def _give_memory(value: Any, memo: Memo) -> None:
+def give_memory(value: Any, memo: Memo) -> None:
     """Turn a meta tensor into a real one. It stays the same object, so ties and optimizers still hold it."""
     theirs = value.untyped_storage()
     if (key := ("meta", theirs._cdata)) not in memo:
@@ -132,19 +131,45 @@ def _with_traits(made: Any, traits: Traits) -> Any:
     return torch.nn.Parameter(made, trainable) if traits.parameter else made.requires_grad_(trainable)
 
 
-def empty_like(parameter: Any, src: Tensor, device: Any) -> Any:
-    """Allocate an optimizer's tensor as torch would beside its parameter, but on huge pages."""
-    dtype = TO_TORCH[src.dtype]
-    twin = src.shape == tuple(parameter.shape) and device == parameter.device and is_dense(parameter)
-    if twin and (device.type != "cpu" or is_distributed(parameter)):
-        return torch.empty_like(parameter, dtype=dtype, requires_grad=False)
-    if device.type != "cpu":
-        return torch.empty(src.shape, dtype=dtype, device=device)
-    view = dense(host_storage(src.nbytes), src.dtype, src.shape)
-    if twin and not parameter.is_contiguous():
-        steps = torch.empty_like(parameter, device="meta").stride()
-        view.strides = tuple(step * src.dtype.itemsize for step in steps)
-    return ADAPTER.wrap(view, {})
+@dataclass(frozen=True, slots=True)
+class Beside:
+    """A tensor on a device. If it has a parameter's shape it is laid out and sharded as that is, as torch would."""
+
+    parameter: Any
+    device: Any
+
+    def make(self, source: Tensor) -> Any:
+        parameter, dtype, device = self.parameter, TO_TORCH[source.dtype], self.device
+        if device.type == "meta":  # it was when this was planned, and has been given memory since
+            device = torch.device("cpu")
+        is_twin = parameter is not None and not is_lazy(parameter) and source.shape == tuple(parameter.shape)
+        is_twin = is_twin and device == parameter.device and ADAPTER.describe(parameter) is not None
+        if is_twin and (device.type != "cpu" or is_distributed(parameter)):
+            return torch.empty_like(parameter, dtype=dtype, requires_grad=False)
+        if device.type != "cpu":
+            return torch.empty(source.shape, dtype=dtype, device=device)
+        view = dense(host_storage(source.nbytes), source.dtype, source.shape)  # on huge pages
+        if is_twin and not parameter.is_contiguous():
+            steps = torch.empty_like(parameter, device="meta").stride()
+            view.strides = tuple(step * source.dtype.itemsize for step in steps)
+        return ADAPTER.wrap(view, {})
+
+
+def misfit(value: Any, node: Any) -> str | None:
+    """Say how a saved node is unlike a live tensor that is not dense and is not flattened, apart from its dtype."""
+    if is_distributed(value):
+        return "is a DTensor of a tensor subclass, which cannot be restored. Quantize it after the restore"
+    if is_wrapper(value):
+        fits = node.shape == value.shape if type(node) is Tensor else is_subclass(node)
+        return None if fits else f"file has {summary(node)}, state has a {type(value).__name__} {tuple(value.shape)}"
+    kind, form = (QUANTIZED, "dtype") if value.is_quantized else (SPARSE, "layout")
+    own = str(getattr(value, form)).removeprefix("torch.")
+    saved = node.state if type(node) is Opaque and node.type_name == kind and type(node.state) is dict else {}
+    if saved.get(form) != own:
+        return f"file has {printable(saved.get(form) or summary(node))}, state has a {own} tensor"
+    return (
+        None if saved.get("shape") == value.shape else f"file has {saved.get('shape')}, state has {tuple(value.shape)}"
+    )
 
 
 class _Torch(Adapter):
@@ -152,41 +177,111 @@ class _Torch(Adapter):
         if type(value) not in _ORDINARY:
             if is_distributed(value):
                 return self._capture_distributed(value, memo)
-            if _is_lazy(value):
+            if is_lazy(value):
                 raise UnsupportedError("is a lazy parameter with no shape yet. Run one forward pass first")
-            if _is_wrapper(value):
-                raise UnsupportedError(f"is a {type(value).__name__}. Teach warmstart its parts with register_type")
+            if is_wrapper(value):
+                return subclasses.encode(value)
         return _view_of(value, memo) if is_dense(value) else torch_values.encode_tensor(value)
 
     def _capture_distributed(self, value: Any, memo: Memo) -> Tensor:
+        if is_wrapper(value._local_tensor):
+            raise UnsupportedError(f"is a DTensor of {type(value._local_tensor).__name__}. Save it in a plain dtype")
         local = _view_of(value._local_tensor, memo)
         whole = dense(NOWHERE, local.dtype, tuple(value.shape))
         if (key := ("distributed", identity(value))) not in memo:
-            memo[key] = Sharded(whole.nbytes, [_local_box(value)] if local.nbytes else [], lambda _: local)
+            held = local_boxes(value)
+            pieces = [box(local, each.local_starts, each.sizes) for each in held]
+            memo[key] = Sharded(whole.nbytes, [(each.starts, each.sizes) for each in held], pieces.__getitem__)
         whole.base = memo[key]
         whole.traits = Traits("torch", value.device.type, value.requires_grad, isinstance(value, torch.nn.Parameter))
         return whole
 
     def describe(self, value: Any) -> tuple[DType, Shape] | None:
-        if _is_lazy(value) or not is_dense(value) or (_is_wrapper(value) and not is_distributed(value)):
-            return None
-        return FROM_TORCH[value.dtype], tuple(value.shape)
+        if type(value) not in _ORDINARY:
+            local = value._local_tensor if is_distributed(value) else value
+            if is_lazy(local) or is_wrapper(local):
+                return None
+        return (FROM_TORCH[value.dtype], tuple(value.shape)) if is_dense(value) else None
 
     def fill(self, value: Any, src: Tensor, memo: Memo) -> Filling:
-        target = value
-        if is_distributed(value):
-            target = value._local_tensor
-            if not target.numel():
-                return [], lambda: value
-            src = part_of(src, *_local_box(value))
+        if is_lazy(value):
+            value.materialize(src.shape, device="cpu" if value.device.type == "meta" else None)
+        is_part = is_distributed(value)
+        target = value._local_tensor if is_part else value
+        if is_part and not target.numel():
+            return [], lambda: value
         if target.is_meta:
-            _give_memory(target, memo)
+            give_memory(target, memo)
         dst = _view_of(target, memo)
         if distinct(dst).nbytes < dst.nbytes:  # expanded: it has no room for distinct values
             target.data = target.data.contiguous()
             dst = _view_of(target, memo)
         note_write(value)
-        return [(src, dst)], lambda: value
+        if not is_part:
+            return [(src, dst)], lambda: value
+        held = local_boxes(value)
+        return [
+            (part_of(src, each.starts, each.sizes), box(dst, each.local_starts, each.sizes)) for each in held
+        ], lambda: value
+
+    def locate(self, value: Any, memo: Memo) -> Located | None:
+        local = value._local_tensor if is_distributed(value) else value
+        if self.describe(local) is None:
+            return None
+        dtype, shape, nbytes, strides, _ = _geometry(local.shape, local.stride(), local.dtype)
+        view = Tensor(NOWHERE, dtype, shape, nbytes, strides=strides)
+        if local.is_meta:
+            view.offset = local.storage_offset() * dtype.itemsize
+            return Located(local.untyped_storage()._cdata, view)
+        view.offset = local.data_ptr()
+        if strides and 0 in strides:  # it will get memory of its own
+            return Located(id(local), view)
+        return Located(HOST if local.is_cpu else local.device, view)
+
+    def identity(self, value: Any) -> object:
+        return identity(value)
+
+    def is_weight(self, value: Any) -> bool:
+        return isinstance(value, torch.nn.Parameter)
+
+    def host_framework(self, value: Any) -> str | None:
+        return "torch" if value.device.type in ("cpu", "meta") and not is_distributed(value) else None
+
+    def blank_like(self, value: Any) -> Any:
+        return torch.empty_like(value, requires_grad=False)
+
+    def duplicate(self, value: Any) -> Any:
+        return value.detach().clone() if isinstance(value, torch.Tensor) and not is_lazy(value) else value
+
+    def inner_values(self, value: Any) -> Any:
+        is_own_form = is_wrapper(value) and not is_distributed(value)
+        return is_own_form and (subclasses.flattened(value) if subclasses.can_flatten(value) else True)
+
+    def plan_composite(self, walk: Walk, value: Any, node: Any, name: str, scope: Scope) -> Step | None:
+        plan = walk.plan
+        if is_lazy(value) and scope.in_place:
+            source = plan.fit(name, node, FROM_TORCH[value.dtype], getattr(node, "shape", ()), is_weight=True)
+            return None if source is None else plan.add(FillArray(name, source, value))
+        if is_wrapper(value) and not is_distributed(value) and subclasses.can_flatten(value):
+            return subclasses.plan_wrapper(walk, value, node, name, scope)
+        walk.learn(value)
+        if not (is_lazy(value) or scope.lenient or (type(node) is Tensor and not is_wrapper(value))):
+            if (reason := misfit(value, node)) is not None:
+                plan.mismatch(name, reason)
+                return None
+            if (node := self.in_its_dtype(plan, value, node, name)) is None:
+                return None
+        loaded = walk.load(node, name, "torch")
+        return Overwrite(self, value, loaded) if loaded and scope.in_place else loaded
+
+    def in_its_dtype(self, plan: Plan, value: Any, node: Any, name: str) -> Any:
+        """Return a node that fits a sparse or wrapping tensor with its values cast if need be, or note why not."""
+        is_sparse = type(node) is Opaque and node.type_name == SPARSE
+        saved = node.state.get("values") if is_sparse else node
+        if type(saved) is not Tensor or value.dtype not in FROM_TORCH:
+            return node
+        source = plan.fit(name, saved, FROM_TORCH[value.dtype], saved.shape, is_weight=True)
+        return Opaque(SPARSE, state={**node.state, "values": source}) if is_sparse and source else source
 
     def accepts(self, dtype: DType) -> bool:
         return dtype in TO_TORCH
@@ -216,8 +311,12 @@ class _Torch(Adapter):
         return make
 
     def overwrite(self, value: Any, loaded: Any) -> Any:
-        if not isinstance(loaded, torch.Tensor) or _is_lazy(value) or value.layout != loaded.layout:
+        if not isinstance(loaded, torch.Tensor) or value.layout != loaded.layout:
             return loaded
+        if value.is_meta and is_wrapper(value):
+            is_parameter = isinstance(value, torch.nn.Parameter)
+            torch.utils.swap_tensors(value, torch.nn.Parameter(loaded, value.requires_grad) if is_parameter else loaded)
+            return value
         if value.layout not in (torch.strided, torch.sparse_coo) and value._nnz() != loaded._nnz():
             return loaded.to(value.device)
         with torch.no_grad():

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-from warmstart.state.capture import Captured
+from warmstart.frameworks.contracts import Captured
+from warmstart.frameworks.torch import kinds
 
 
 def frozen_names(captured: Captured) -> frozenset[str]:
     """Name the parameters that training should leave alone: those without gradients or without an optimizer."""
-    if not captured.modules and not captured.optimizers:
+    modules = [value for value, _ in captured.objects if kinds.is_module(value)]
+    if not modules and not kinds.standard_optimizers(captured):
         return frozenset(t.name for _, t in captured.live if t.traits.parameter and not t.traits.requires_grad)
     from warmstart.frameworks.torch.arrays import identity
 
-    trained = {identity(each) for each in captured.trained_parameters()}
+    trained = {identity(each) for each in kinds.trained_parameters(captured)}
     still = {
         identity(each)
-        for module in captured.modules
+        for module in modules
         for each in module.parameters()
         if not each.requires_grad or (trained and identity(each) not in trained)
     }
-    return frozenset(tensor.name for value, tensor in captured.torch_tensors() if identity(value) in still)
+    return frozenset(tensor.name for value, tensor in kinds.torch_tensors(captured) if identity(value) in still)

@@ -8,8 +8,9 @@ import weakref
 from typing import Any
 
 from warmstart.errors import CorruptError, listing
+from warmstart.frameworks.contracts import Captured
+from warmstart.frameworks.torch import kinds
 from warmstart.model.tree import tensors_in
-from warmstart.state.capture import Captured
 
 _waiting: weakref.WeakKeyDictionary[Any, threading.Event] = weakref.WeakKeyDictionary()
 
@@ -32,17 +33,18 @@ class StepGuard:
     """`deferred` names the tensors that only a step changes. The step waits until `release` is called."""
 
     def __init__(self, captured: Captured) -> None:
-        self._optimizers = captured.optimizers
+        optimizers = kinds.standard_optimizers(captured)
+        self._optimizers = [optimizer for optimizer, _ in optimizers]
         self._copied = threading.Event()
         self._watched: list[tuple[str, Any, int]] = []
         self.deferred: set[str] = set()
-        if not captured.optimizers:
+        if not optimizers:
             return
         from warmstart.frameworks.torch.arrays import identity
 
-        owned = {identity(each) for each in captured.trained_parameters()}
-        own_state = {tensor for node in captured.optimizer_nodes for tensor in tensors_in(node.get("state"))}
-        pairs = captured.torch_tensors()
+        owned = {identity(each) for each in kinds.trained_parameters(captured)}
+        own_state = {tensor for _, node in optimizers for tensor in tensors_in(node.get("state"))}
+        pairs = kinds.torch_tensors(captured)
         candidates = {tensor: value for value, tensor in pairs if tensor in own_state or identity(value) in owned}
         # Memory that something else in the state also views may be written at any time.
         elsewhere = {tensor.base for tensor in captured.tensors.values() if tensor not in candidates}

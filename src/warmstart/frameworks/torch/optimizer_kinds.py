@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
+from warmstart.frameworks.torch import kinds
+from warmstart.model.tensor import Shape
 from warmstart.model.tree import MAPPINGS
-from warmstart.state.stateful import optimizer_kind
 
 # The options that every version of it has, and the keys that its per-parameter state may have.
 _KINDS = {
@@ -27,17 +28,52 @@ _KINDS = {
 _SCALARS = ("step", "eta", "mu", "mu_product", "t", "H_diag", "ro", "al", "prev_loss")
 
 
-def other_kind(kind: str, node: Any) -> str | None:
-    """Name the optimizer that saved a state, if it is not of this kind."""
-    if recorded := getattr(node, "kind", ""):
-        return None if recorded == kind else str(recorded)
+# What schedulers and torch itself add to a group.
+_BOOKKEEPING = {"params", "param_names", "initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum", "swa_lr"}
+_ANOTHER = "another optimizer"
+
+
+def other_kind(optimizer: Any, node: Any) -> str | None:
+    """Name the optimizer that saved a state, if it is of another kind. Libraries share names, so options count too."""
+    kind, recorded = kinds.optimizer_kind(optimizer), str(getattr(node, "kind", ""))
+    options = node["param_groups"][0] if node["param_groups"] else {}
     family = "Adam" if kind == "AdamW" else kind
-    if family not in _KINDS or not node["param_groups"]:
+    is_torchs = kinds.torch_class(optimizer) is not None and family in _KINDS
+    if recorded and recorded != kind:
+        # A wrapper, or a variant that pages its state, has another name for the same state.
+        is_variant = not kinds.is_standard_optimizer(optimizer) and _settings(options) >= _defaults(optimizer)
+        return None if is_variant and _settings(optimizer.param_groups[0]) >= _settings(options) else recorded
+    if not options:
         return None
-    options = node["param_groups"][0]
+    if not is_torchs:
+        return (
+            (f"another library's {kind}" if recorded else _ANOTHER) if _has_other_options(optimizer, options) else None
+        )
+    if recorded:
+        return None if options.keys() >= set(_KINDS[family][0].split()) else f"another library's {kind}"
+    return _other_than_torchs(kind, family, options, node)
+
+
+def _settings(options: Any) -> set[Any]:
+    return set(options) - _BOOKKEEPING
+
+
+def _defaults(optimizer: Any) -> set[Any]:
+    return _settings(getattr(optimizer, "defaults", None) or ()) & _settings(optimizer.param_groups[0])
+
+
+def _has_other_options(optimizer: Any, options: Any) -> bool:
+    """A new version may add options or drop them. Another optimizer differs both ways, or is plainly torch's."""
+    absent = _defaults(optimizer) - options.keys()
+    strange = _settings(options) - optimizer.param_groups[0].keys()
+    return bool(absent and strange) or strange >= {"foreach", "differentiable"}
+
+
+def _other_than_torchs(kind: str, family: str, options: Any, node: Any) -> str | None:
+    """Tell from its options and the keys of its state which of torch's optimizers saved a file."""
     kept = {key for state in node["state"].values() if type(state) in MAPPINGS for key in state}
     if options.keys() == {"params"}:  # LibTorch before 1.5 saved no options
-        return None if kept <= set(_KINDS[family][1].split()) else "another optimizer"
+        return None if kept <= set(_KINDS[family][1].split()) else _ANOTHER
     likely = [name for name, (needs, _) in _KINDS.items() if options.keys() >= set(needs.split())]
     likely = [name for name in likely if kept <= set(_KINDS[name][1].split())] or likely
     if likely[:1] == ["Adam"] == [family] and "decoupled_weight_decay" in options:
@@ -47,15 +83,15 @@ def other_kind(kind: str, node: Any) -> str | None:
         return None
     if family == "Adam" and likely[:1] == ["RAdam"] and "foreach" not in options:
         return None  # Adam from before amsgrad existed
-    return likely[0] if likely else "another optimizer"
+    return likely[0] if likely else _ANOTHER
 
 
-def expected_shape(optimizer: Any, parameter: Any, name: Any) -> tuple[int, ...] | None:
+def expected_shape(optimizer: Any, shape: Shape | None, name: Any, live: Any) -> Shape | None:
     """Give the shape that an entry of a parameter's state must have, where that is known."""
-    kind, shape = optimizer_kind(optimizer), tuple(parameter.shape)
+    kind = kinds.torch_class(optimizer) or ""
     kept = _KINDS.get("Adam" if kind == "AdamW" else kind, ("", ""))[1].split()
-    if name not in kept or not type(optimizer).step.__module__.startswith("torch.optim"):
-        own = getattr(optimizer.state.get(parameter, {}).get(name), "shape", None)
+    if shape is None or name not in kept or not type(optimizer).step.__module__.startswith("torch.optim"):
+        own = getattr(live, "shape", None)
         return None if own is None else tuple(own)
     if name in _SCALARS:
         return None

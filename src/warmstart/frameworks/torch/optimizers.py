@@ -1,217 +1,295 @@
-"""A torch optimizer's state, stored under its parameters' names and restored to them in any order."""
+"""Plans a torch optimizer: each parameter's state goes to that parameter, whatever has become of the groups."""
 
 from __future__ import annotations
 
+from functools import cached_property
 from typing import Any
 
 import torch
 
-from warmstart.errors import listing, printable
-from warmstart.frameworks.torch import optimizer_kinds
-from warmstart.frameworks.torch.arrays import ADAPTER, empty_like, identity
-from warmstart.model.tensor import Tensor
-from warmstart.model.tree import MAPPINGS, SEQUENCES, OptimizerState, join, map_tensors, tensors_in
-from warmstart.plan.plan import Plan, summary
-from warmstart.state.stateful import Stage, optimizer_kind
+from warmstart.errors import printable
+from warmstart.frameworks.contracts import FOR_A_LOADER, IN_PLACE, Walk
+from warmstart.frameworks.torch import kinds, optimizer_kinds
+from warmstart.frameworks.torch.arrays import ADAPTER, FROM_TORCH, Beside, identity
+from warmstart.frameworks.torch.optimizer_loading import LoadOptimizer
+from warmstart.frameworks.torch.optimizer_matching import Group, Match, Model, Parameter, match_parameters
+from warmstart.frameworks.torch.schedulers import Regrouping
+from warmstart.model.dtype import DType
+from warmstart.model.fields import is_optimizer_state
+from warmstart.model.tensor import Tensor, view_key
+from warmstart.model.tree import MAPPINGS, Opaque, has_tensors, join, map_tensors, tensors_in
+from warmstart.model.values import is_subclass
+from warmstart.plan.findings import Difference, Finding, summary
+from warmstart.plan.records import Entries, FillArray, Keep, LoadValue, NewArray, Step
+from warmstart.transforms.casting import can_cast
+from warmstart.transforms.counters import is_optimizer_counter
 
-Pairs = list[tuple[Any, Any]]  # each live parameter, with its key in the saved state
-
-
-def key_by_name(optimizers: list[tuple[Any, OptimizerState]], live: list[tuple[Any, Tensor]]) -> None:
-    """Replace positions with names, for the parameters that the state holds. load_state_dict takes either."""
-    theirs = {id(tensor) for _, node in optimizers for tensor in tensors_in(node)}
-    names: dict[object, str] = {}
-    for value, tensor in live:
-        if isinstance(value, torch.Tensor) and id(tensor) not in theirs:
-            names.setdefault(identity(value), tensor.name)
-    for optimizer, node in optimizers:
-        if not _is_layout(node):
-            continue
-        keys: dict[Any, Any] = {}
-        for group, saved in zip(optimizer.param_groups, node["param_groups"]):
-            keys.update((key, names.get(identity(each), key)) for each, key in zip(group["params"], saved["params"]))
-        if len(set(keys.values())) == len(keys):
-            order = {key: at for at, key in enumerate(keys)}
-            for saved in node["param_groups"]:
-                saved["params"] = [keys.get(key, key) for key in saved["params"]]
-            items = sorted(node["state"].items(), key=lambda item: order.get(item[0], len(order)))
-            node["state"] = {keys.get(key, key): item for key, item in items}
+_HOST = torch.device("cpu")
+_MEMBERSHIP = ("params", "param_names")
 
 
-def _is_layout(node: Any) -> bool:
-    return (
-        type(node) in MAPPINGS
-        and type(node.get("state")) in MAPPINGS
-        and type(node.get("param_groups")) in SEQUENCES
-        and all(
-            type(group) in MAPPINGS
-            and type(group.get("params")) in SEQUENCES
-            and all(type(key) in (int, str) for key in group["params"])
-            for group in node["param_groups"]
-        )
-    )
+class OptimizerPlanner:
+    """Plans the optimizers of one restore, once all its modules have been planned."""
 
+    def __init__(self, walk: Walk) -> None:
+        self._walk = walk
+        self.regroupings: dict[int, Regrouping] = {}  # by the id of the optimizer
 
-def plan_optimizer(plan: Plan, optimizer: Any, node: Any, path: str | None) -> None:
-    kind = optimizer_kind(optimizer)
-    if not _is_layout(node):
-        plan.problem(path, f"file has {summary(node)}, which is not an optimizer's state and param_groups")
-    elif other := optimizer_kinds.other_kind(kind, node):
-        plan.problem(path, f"file has the state of {printable(other)}, state has {kind}")
-    elif len(node["param_groups"]) != len(optimizer.param_groups):
-        counts = len(node["param_groups"]), len(optimizer.param_groups)
-        plan.problem(join(path, "param_groups"), "file has {} groups, state has {}".format(*counts))
-    else:
-        if node["param_groups"][0].keys() == {"params"}:  # LibTorch before 1.5 lists only parameters with state
-            count = max(len(node["param_groups"][0]["params"]), len(optimizer.param_groups[0]["params"]))
-            node = {**node, "param_groups": [{"params": list(range(count))}, *node["param_groups"][1:]]}
-        order, groups = _match(plan, optimizer, node["param_groups"], path)
-        if order != sorted(order):
-            plan.group_orders[id(optimizer)] = order
-        if kind == "LBFGS" and [key for _, key in groups[0]] != list(node["param_groups"][0]["params"]):
-            plan.problem(path, "LBFGS keeps one flat history, so its parameters must come in the saved order")
+    @cached_property
+    def _model(self) -> Model:
+        return Model(self._walk.plan)
+
+    def plan(self, optimizer: Any, node: Any, name: str | None) -> None:
+        plan = self._walk.plan
+        if not is_optimizer_state(node):
+            plan.mismatch(name, f"file has {summary(node)}, which is not an optimizer's state and param_groups")
             return
-        groups = [[pair for pair in pairs if _fits(plan, optimizer, node["state"], pair, path)] for pairs in groups]
-        plan.preparations.append(lambda: _prepare(plan, optimizer, node, order, groups))
+        if other := optimizer_kinds.other_kind(optimizer, node):
+            plan.mismatch(
+                name, f"file has the state of {printable(other)}, state has {kinds.optimizer_kind(optimizer)}"
+            )
+            return
+        node = _with_every_parameter(node, optimizer)
+        match = match_parameters(optimizer, node, self._model)
+        if (what := _kept_by_position(optimizer, node)) and not _is_in_saved_order(match, node):
+            plan.mismatch(name, f"{what}, so its parameters must come in the saved order")
+            return
+        if match.is_in_doubt:
+            plan.warnings.append(
+                f"{printable(name)} was matched by position, because the file does not name its parameters, and the "
+                "model's are in another order than the file's. Give the optimizer its parameters in the saved order."
+            )
+        order = [None if group.is_regrouped else group.saved for group in match.groups]
+        regrouping = Regrouping(len(node["param_groups"]), order)
+        self.regroupings[id(optimizer)] = regrouping
+        plan.calls.append(_Optimizer(self._walk, optimizer, node, name).call(match))
 
 
-def _match(plan: Plan, optimizer: Any, saved: list[Any], path: str | None) -> tuple[list[int], list[Pairs]]:
-    """Return the saved group for each live one, and each live group's parameters with their keys."""
-    group_of = {key: at for at, group in enumerate(saved) for key in group["params"]}
-    named = {
-        identity(value): key
-        for name, value in plan.receivers
-        for key in (name.partition(".")[2], name)  # torch.distributed.checkpoint leaves out the model's own key
-        if key in group_of and isinstance(value, torch.Tensor)
-    }
-    aliases = {name: key for group in saved for name, key in zip(group.get("param_names", ()), group["params"])}
-    labels = [
-        [named.get(identity(each), aliases.get(name)) for each, name in zip(group["params"], _own_names(group))]
-        for group in optimizer.param_groups
-    ]
-    order = [next((group_of[key] for key in keys if key is not None), at) for at, keys in enumerate(labels)]
-    if len(set(order)) != len(order):
-        order = sorted(range(len(order)))
-    groups = []
-    for at, (group, keys) in enumerate(zip(optimizer.param_groups, labels)):
-        where, claimed = join(join(path, "param_groups"), at), {key for each in labels for key in each}
-        pairs = list(zip(group["params"], keys))
-        if moved := [key for key in keys if key is not None and group_of[key] != order[at]]:
-            plan.problem(where, f"has {listing(moved)}, which the file has in another group")
-        rest = [key for key in saved[order[at]]["params"] if key not in claimed]
-        # Positions decide only where names cannot: with the model at hand, a stray name is another parameter.
-        strays = [key for key in rest if type(key) is str] if named else []
-        if keys.count(None) == len(rest) and not strays:
-            spare = iter(rest)
-            pairs = [(each, next(spare) if key is None else key) for each, key in pairs]
-        elif strays:
-            plan.problem(where, f"file has state for {listing(strays)}, which this optimizer does not train")
-        else:
-            plan.problem(where, f"file has {len(saved[order[at]]['params'])} parameters, state has {len(keys)}")
-        groups.append([(each, key) for each, key in pairs if key is not None])
-    return order, groups
+def _with_every_parameter(node: Any, optimizer: Any) -> Any:
+    """LibTorch before 1.5 has no options, and lists only the parameters that have state."""
+    groups = node["param_groups"]
+    if not groups or groups[0].keys() != {"params"} or not optimizer.defaults:
+        return node
+    count = max(len(groups[0]["params"]), len(optimizer.param_groups[0]["params"]))
+    return {**node, "param_groups": [{"params": list(range(count))}, *groups[1:]]}
 
 
-def _own_names(group: dict[str, Any]) -> list[str | None]:
-    return list(group.get("param_names") or [None] * len(group["params"]))
+def _kept_by_position(optimizer: Any, node: Any) -> str | None:
+    """Say what in a saved state knows its parameters only by their order."""
+    if kinds.torch_class(optimizer) == "LBFGS":
+        return "LBFGS keeps one flat history"
+    beside = [key for key, item in node.items() if key not in ("state", "param_groups") and has_tensors(item)]
+    if beside and not kinds.is_standard_optimizer(optimizer):
+        return f"its {printable(beside[0])!r} knows the parameters by position"
+    return None
 
 
-def _fits(plan: Plan, optimizer: Any, state: dict[Any, Any], pair: tuple[Any, Any], path: str | None) -> bool:
-    parameter, key = pair
-    saved, before = state.get(key, {}), len(plan.problems)
-    where = join(join(path, "state"), key)
-    if type(saved) not in MAPPINGS:
-        plan.problem(where, f"file has {summary(saved)}, not a parameter's state")
-    elif not torch.nn.parameter.is_lazy(parameter):
-        for name, node in saved.items():
-            shape = optimizer_kinds.expected_shape(optimizer, parameter, name)
-            for tensor in tensors_in(node) if type(node) in (Tensor, list) else ():
-                if shape is not None and tensor.shape != shape:
-                    plan.problem(join(where, name), f"file has {tensor.shape}, its parameter needs {shape}")
-                elif not ADAPTER.accepts(tensor.dtype):
-                    plan.problem(join(where, name), f"file has {tensor.dtype}, which torch does not have")
-    return len(plan.problems) == before
+def _is_in_saved_order(match: Match, node: Any) -> bool:
+    live = [[each.key for each in group.parameters] for group in match.groups]
+    return live == [list(group["params"]) for group in node["param_groups"]]
 
 
-def _prepare(plan: Plan, optimizer: Any, node: Any, order: list[int], groups: list[Pairs]) -> None:
-    """Allocate the state, reusing the optimizer's own tensors, and load it when the reads are done."""
-    states: dict[Any, Any] = {}
-    for at, pairs in zip(order, groups):
-        on_device = any(node["param_groups"][at].get(option) is True for option in ("fused", "capturable"))
-        for parameter, key in pairs:
-            live = optimizer.state.get(parameter, {})
-            states[parameter] = {
-                name: _receive(plan, item, live.get(name), parameter, on_device)
-                for name, item in node["state"].get(key, {}).items()
-            }
-    options = [
-        plan.fresh({k: v for k, v in node["param_groups"][at].items() if k not in ("params", "param_names")})
-        for at in order
-    ]
-    keys = {key for group in node["param_groups"] for key in group["params"]}
-    extra_state = plan.fresh({key: item for key, item in node["state"].items() if key not in keys})
-    extra = plan.fresh({key: item for key, item in node.items() if key not in ("state", "param_groups")})
+class _Optimizer:
+    def __init__(self, walk: Walk, optimizer: Any, node: Any, name: str | None) -> None:
+        self._walk, self._plan, self._optimizer, self._node, self._name = walk, walk.plan, optimizer, node, name
+        self._is_standard = kinds.is_standard_optimizer(optimizer)
+        # With a loader of its own, what it holds may be in another form than what its state_dict gives.
+        self._own = None if self._is_standard else optimizer.state_dict()
+        self._scope = IN_PLACE if self._is_standard else FOR_A_LOADER
+        self._faults = {finding.name: finding for finding in walk.plan.findings}
+        self._arrays: dict[object, Step] = {}
+        self._in_use = {identity(each) for group in optimizer.param_groups for each in group["params"]}
 
-    def load() -> None:
-        # Parameters that the file has nothing for (strict=False) keep what they have.
-        kept = {
-            each: optimizer.state[each]
-            for group in optimizer.param_groups
-            for each in group["params"]
-            if each in optimizer.state
-        }
-        restored = {**kept, **{each: plan.builder().build(state) for each, state in states.items()}}
-        _load(optimizer, restored, [later() for later in options], extra_state(), extra())
-
-    plan.at_the_end(Stage.OPTIMIZERS, load)
-
-
-def _receive(plan: Plan, node: Any, live: Any, parameter: Any, on_device: bool) -> Any:
-    def tensor_for(src: Tensor) -> Any:
-        on_host = not src.shape and src.traits.device == "cpu" and not on_device  # a step counter
-        device = torch.device("cpu") if on_host else parameter.device
-        reusable = isinstance(live, torch.Tensor) and src is node and live.device == device
-        value = (
-            live
-            if reusable and ADAPTER.describe(live) == (src.dtype, src.shape)
-            else empty_like(parameter, src, device)
+    def call(self, match: Match) -> LoadOptimizer:
+        node, states = self._node, {}
+        for group in match.groups:
+            saved_options = {} if group.saved is None else node["param_groups"][group.saved]
+            counts_on_device = any(saved_options.get(option) is True for option in ("fused", "capturable"))
+            for parameter in group.parameters:
+                step = None if group.misfit and parameter.key is None else self._state(parameter, counts_on_device)
+                states[parameter.live] = step or self._walk.keep(self._live_state(parameter), self._scope)
+        options = [self._options(at, group, len(match.groups)) for at, group in enumerate(match.groups)]
+        misfits = {group.saved for group in match.groups if group.misfit}
+        explained = {key for at, group in enumerate(node["param_groups"]) if at in misfits for key in group["params"]}
+        for key, weight in match.gone.items():
+            if key not in explained:
+                self._note_gone(key, weight)
+        keys = {key for group in node["param_groups"] for key in group["params"]}
+        other_state = {key: item for key, item in node["state"].items() if key not in keys}
+        beside = {key: item for key, item in node.items() if key not in ("state", "param_groups")}
+        return LoadOptimizer(
+            self._optimizer,
+            states,
+            options,
+            other_state=self._entries(other_state, getattr(self._optimizer, "state", {}), self._path("state")),
+            beside=self._entries(beside, self._own or {}, self._name),
         )
-        plan.fill(value, src)
-        return value
 
-    return map_tensors(node, tensor_for)
+    def _path(self, *keys: Any) -> str:
+        path = self._name
+        for key in keys:
+            path = join(path, key)
+        assert path is not None
+        return path
 
+    def _live_state(self, parameter: Parameter) -> Any:
+        if self._own is None:
+            return self._optimizer.state.get(parameter.live, {})
+        return self._own["state"].get(self._own_keys[parameter.position], {})
 
-def _load(
-    optimizer: Any, states: dict[Any, Any], options: list[Any], extra_state: dict[Any, Any], extra: dict[Any, Any]
-) -> None:
-    """Go through load_state_dict, for its hooks and upgrades, but keep it from casting the saved values."""
-    numbers: dict[Any, int] = {}
-    groups = [
-        {**group, **saved, "params": [numbers.setdefault(each, len(numbers)) for each in group["params"]]}
-        for group, saved in zip(optimizer.param_groups, options)
-    ]
-    exact = {
-        each: {name: item for name, item in state.items() if name != "step" and _would_change(item, each)}
-        for each, state in states.items()
-    }
-    passed = {
-        numbers[each]: {name: item for name, item in state.items() if name not in exact[each] or _is_scalar(item)}
-        for each, state in states.items()
-        if state
-    }
-    optimizer.load_state_dict({**extra, "state": {**extra_state, **passed}, "param_groups": groups})
-    for each, items in exact.items():
-        if items:
-            loaded = {**states[each], **optimizer.state[each], **items}
-            optimizer.state[each] = loaded
+    @cached_property
+    def _own_keys(self) -> list[Any]:
+        assert self._own is not None
+        return [key for group in self._own["param_groups"] for key in group["params"]]
 
+    def _is_excused(self, parameter: Parameter) -> bool:
+        """Ignoring a parameter is also leave to do without its state."""
+        pairing = parameter.pairing
+        return pairing is not None and self._plan.ignores(pairing.name, pairing.saved)
 
-def _is_scalar(item: Any) -> bool:
-    return isinstance(item, torch.Tensor) and item.ndim == 0
+    def _note_gone(self, key: Any, weight: Tensor | None) -> None:
+        plan, weight_name = self._plan, self._plan.strays.get(weight) if weight else None
+        if not (plan.ignores(weight_name, weight) or (type(key) is str and plan.ignores(key))):
+            clause = "which this optimizer does not train"
+            name = self._path("state", weight_name or key)
+            plan.note(Finding(name, Difference.UNEXPECTED, clause=clause, is_echo=weight is not None))
 
+    def _state(self, parameter: Parameter, counts_on_device: bool) -> Step | None:
+        """Plan one parameter's state, or return None if it keeps what it has."""
+        plan, name, pairing = self._plan, self._path("state", parameter.label), parameter.pairing
+        if plan.ignores(name) or (parameter.key is not None and plan.ignores(self._path("state", parameter.key))):
+            return None
+        if parameter.key is None:
+            if not self._is_excused(parameter):
+                plan.note(Finding(name, Difference.MISSING, is_echo=parameter.is_new))
+            return None
+        saved = self._node["state"].get(parameter.key, {})
+        if pairing is not None and pairing.name in self._faults:
+            if saved:
+                plan.note(Finding(name, Difference.MISMATCHED, "its parameter does not fit", is_echo=True))
+            return None
+        if self._is_excused(parameter) and not self._is_as_saved(parameter):
+            return None
+        if type(saved) not in MAPPINGS:
+            plan.mismatch(name, f"file has {summary(saved)}, not a parameter's state")
+            return None
+        live = self._live_state(parameter)
+        wanted = {key: item for key, item in saved.items() if not plan.ignores(join(name, key))}
+        misfits = [not self._fits(parameter, key, item, live, join(name, key)) for key, item in wanted.items()]
+        if any(misfits):
+            return None
+        steps: dict[Any, Step] = {}
+        for key, item in saved.items():
+            if key in wanted:
+                steps[key] = self._entry(parameter, key, item, live, join(name, key), counts_on_device)
+            elif key in live:
+                steps[key] = self._walk.keep(live[key], self._scope)
+        return Entries(steps)
 
-def _would_change(item: Any, parameter: Any) -> bool:
-    if isinstance(item, torch.Tensor):
-        return bool(item.dtype != parameter.dtype or item.device != parameter.device)
-    return item is not None and not isinstance(item, (int, float))
+    def _is_as_saved(self, parameter: Parameter) -> bool:
+        weight = parameter.weight
+        if weight is None or weight.shape != parameter.shape:
+            return False
+        return self._plan.request.cast or weight.dtype == FROM_TORCH.get(parameter.live.dtype)
+
+    def _fits(self, parameter: Parameter, key: Any, item: Any, live: Any, name: str) -> bool:
+        shape = optimizer_kinds.expected_shape(self._optimizer, parameter.shape, key, live.get(key))
+        for tensor in tensors_in(item) if type(item) in (Tensor, list) else ():
+            if shape is not None and tensor.shape != shape:
+                self._plan.mismatch(name, f"file has {tensor.shape}, its parameter needs {shape}")
+                return False
+            if not ADAPTER.accepts(tensor.dtype) and not self._stays_numpy(tensor):
+                self._plan.mismatch(name, f"file has {tensor.dtype}, which torch does not have")
+                return False
+        self._walk.learn(live.get(key))
+        return self._walk.can_stand_for(live.get(key), item) or self._walk.can_build(item, name)
+
+    def _stays_numpy(self, tensor: Tensor) -> bool:
+        """A live optimizer that we saved had a NumPy array here. In other files, one stands for a tensor."""
+        return tensor.traits.framework in ("numpy", "bytes") and bool(getattr(self._node, "kind", ""))
+
+    def _entry(self, parameter: Parameter, key: Any, item: Any, live: Any, name: str, counts_on_device: bool) -> Step:
+        if not self._walk.can_build(item, None):
+            return self._walk.visit(live[key], item, name, FOR_A_LOADER)
+        if self._plan.request.cast and not is_subclass(item):
+            item = map_tensors(item, lambda tensor: self._cast(parameter, key, tensor, live.get(key)))
+        placed: dict[Tensor, Step] = {}
+        for tensor in tensors_in(item):
+            if not self._stays_numpy(tensor):
+                is_counter = not tensor.shape and tensor.traits.device == "cpu" and not counts_on_device
+                device = _HOST if is_counter else parameter.live.device
+                blank = Beside(None if type(item) is Opaque else parameter.live, device)
+                placed[tensor] = self._array(name, tensor, blank, live.get(key) if tensor is item else None)
+        return self._plan.add(LoadValue(name, item, placed=placed))
+
+    def _cast(self, parameter: Parameter, key: Any, tensor: Tensor, live: Any) -> Tensor:
+        """A moment follows its parameter to a new dtype, unless the optimizer keeps it in one of its own."""
+        if is_optimizer_counter(key, tensor):
+            return tensor
+        weight = parameter.weight
+        dtype: DType | None = FROM_TORCH.get(parameter.live.dtype)
+        if isinstance(live, torch.Tensor):
+            dtype = FROM_TORCH.get(live.dtype)
+        elif weight is not None and tensor.dtype != weight.dtype:
+            return tensor
+        if dtype is None or dtype == tensor.dtype or not can_cast(tensor.dtype, dtype):
+            return tensor
+        return self._plan.cast(tensor, dtype)
+
+    def _array(self, name: str, source: Tensor, blank: Beside, live: Any) -> Step:
+        """Plan one tensor, in the optimizer's own if that is safe. What was one tensor when saved is one again."""
+        key = (view_key(source), blank.device)
+        if key not in self._arrays:
+            if self._is_reusable(name, source, blank.device, live):
+                self._in_use.add(identity(live))
+                self._arrays[key] = self._plan.add(FillArray(name, source, live))
+            else:
+                self._arrays[key] = self._plan.add(NewArray(name, source, blank))
+        return self._arrays[key]
+
+    def _is_reusable(self, name: str, source: Tensor, device: Any, live: Any) -> bool:
+        if not (self._is_standard and isinstance(live, torch.Tensor)) or name in self._plan.barred:
+            return False
+        is_alike = live.device == device and ADAPTER.describe(live) == (source.dtype, source.shape)
+        return is_alike and identity(live) not in self._in_use
+
+    def _options(self, at: int, group: Group, count: int) -> Step:
+        """Plan a group's options. One that is new or regrouped keeps those that the code gave it."""
+        plan, name, live = self._plan, self._path("param_groups", at), self._optimizer.param_groups[at]
+        saved_count = len(self._node["param_groups"])
+        if group.saved is None:
+            excused = [
+                self._is_excused(each) or plan.ignores(self._path("state", each.label)) for each in group.parameters
+            ]
+            if not all(excused):
+                detail = f"file has {saved_count} groups, state has {count}" if saved_count != count else ""
+                is_echo = all(each.is_new for each in group.parameters)
+                plan.note(Finding(name, Difference.MISSING, detail, is_echo=is_echo))
+            return Entries({})
+        saved = {key: item for key, item in self._node["param_groups"][group.saved].items() if key not in _MEMBERSHIP}
+        if group.misfit:
+            plan.mismatch(name, group.misfit)
+            return Entries({})
+        if not group.is_regrouped:
+            return self._entries(saved, live, name)
+        plan.mismatch(name, "is grouped otherwise in the file. Its parameters' state fits, but its options may not")
+        # Some optimizers count their steps in the group, and the moments are of no use without that.
+        counters = {key: item for key, item in saved.items() if key not in live and self._walk.can_build(item, None)}
+        return plan.add(LoadValue(None, counters))
+
+    def _entries(self, saved: dict[Any, Any], live: Any, path: str | None) -> Step:
+        steps: dict[Any, Step] = {}
+        for key, item in saved.items():
+            name, own = join(path, key), live.get(key)
+            self._walk.learn(own)
+            if self._plan.ignores(name):
+                step: Step | None = Keep(own) if key in live else None
+            elif type(item) is Tensor and isinstance(own, torch.Tensor):
+                step = self._array(name, item, Beside(None, own.device), None)
+            elif key in live and (self._own is not None or not self._walk.can_build(item, None)):
+                step = self._walk.visit(own, item, name, FOR_A_LOADER)
+            else:
+                step = self._walk.load(item, name)
+            if step is not None:
+                steps[key] = step
+        return Entries(steps)

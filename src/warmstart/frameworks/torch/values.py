@@ -117,12 +117,15 @@ def _constant(kind: type) -> Callable[[str], Any]:
 
 
 def _generator(device: str, data: bytes) -> Any:
-    if torch.device(device).type != "cpu" and not torch.accelerator.is_available():
-        return Opaque("torch.Generator", (device, data))  # saved on a GPU, opened without one
     return torch.Generator(device).set_state(state_tensor(data))
 
 
-DECODERS: dict[str, Callable[[Opaque], Any]] = {
+def decoder_for(node: Opaque) -> Callable[[Opaque], Any] | None:
+    is_gpu_generator = node.type_name == "torch.Generator" and node.args[:1] != ("cpu",)
+    return None if is_gpu_generator and not torch.accelerator.is_available() else _DECODERS[node.type_name]
+
+
+_DECODERS: dict[str, Callable[[Opaque], Any]] = {
     **{
         f"torch.{kind.__name__}": from_args(_constant(kind))
         for kind in (torch.dtype, torch.layout, torch.memory_format, torch.qscheme)

@@ -1,0 +1,74 @@
+"""Plans one live array, of any library."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from warmstart.frameworks.arrays import Adapter
+from warmstart.frameworks.contracts import Scope, Walk
+from warmstart.model.dtype import DType
+from warmstart.model.tensor import Shape, Tensor
+from warmstart.plan.plan import Pairing, Plan
+from warmstart.plan.records import FillArray, LoadValue, NewArray, Results, Step
+
+
+@dataclass(frozen=True, slots=True)
+class Like:
+    """An array on a live one's device, and sharded as it is."""
+
+    adapter: Adapter
+    live: Any
+
+    def make(self, source: Tensor) -> Any:
+        return self.adapter.blank_like(self.live)
+
+
+@dataclass(slots=True, eq=False)
+class Overwrite(Step):
+    """Put a loaded value into a live array that is not one dense block."""
+
+    adapter: Adapter
+    live: Any
+    loaded: Step
+
+    def value(self, results: Results) -> Any:
+        return self.adapter.overwrite(self.live, self.loaded.value(results))
+
+
+def plan_array(walk: Walk, adapter: Adapter, live: Any, node: Any, name: str, scope: Scope) -> Step:
+    plan = walk.plan
+    if type(node) is Tensor:
+        plan.pairings.append(Pairing(name, live, node))
+    if plan.ignores(name, node):
+        return walk.keep(live, scope)
+    described = adapter.describe(live)
+    if described is None:
+        return adapter.plan_composite(walk, live, node, name, scope) or walk.keep(live, scope)
+    node = adapter.dense_part(live, node)
+    if scope.lenient and _is_the_loaders_to_judge(plan, node, *described):
+        return walk.load(node, name) or walk.keep(live, scope)
+    source = plan.fit(name, node, *described, is_weight=adapter.is_weight(live))
+    if source is None:
+        return walk.keep(live, scope)
+    if scope.in_place:
+        return plan.add(FillArray(name, source, live))
+    return own_array(plan, adapter, live, source, name)
+
+
+def own_array(plan: Plan, adapter: Adapter, live: Any, source: Tensor, name: str) -> Step:
+    """Plan a new array like a live one. On the host, tensors that shared memory when they were saved do again."""
+    if (framework := adapter.host_framework(live)) is not None:
+        return plan.add(LoadValue(name, source, framework))
+    return plan.add(NewArray(name, source, Like(adapter, live)))
+
+
+def _is_the_loaders_to_judge(plan: Plan, node: Any, dtype: DType, shape: Shape) -> bool:
+    """Tell whether an object's loader gets the file's value as it is, although the object's own is unlike it."""
+    if type(node) is not Tensor:
+        return True
+    if node.shape == shape and (
+        node.dtype == dtype or (node.dtype.is_floating and dtype.is_floating and 0 not in shape)
+    ):
+        return False
+    return 0 in shape or not plan.request.strict

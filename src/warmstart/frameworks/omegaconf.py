@@ -1,0 +1,56 @@
+"""OmegaConf's configs. Interpolations stay as they are written."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+import omegaconf
+from omegaconf import DictConfig, ListConfig, OmegaConf
+
+from warmstart.frameworks.contracts import Decoder, Framework, Parts
+from warmstart.model.tree import Opaque
+
+
+def _child(config: Any, key: Any) -> Any:
+    """Give a nested config itself, and anything else as it is written: looking it up would resolve it."""
+    node = config._get_node(key)
+    raw = node._value()
+    return node if OmegaConf.is_config(node) and isinstance(raw, (dict, list)) else raw
+
+
+class _ConfigParts(Parts):
+    def __init__(self, live: Any) -> None:
+        self.is_sequence = isinstance(live, ListConfig)
+        self.has_fixed_keys = not self.is_sequence and OmegaConf.get_type(live) not in (dict, None)
+        super().__init__(live, {key: _child(live, key) for key in (range(len(live)) if self.is_sequence else live)})
+
+    def rebuilt(self, contents: Any, *, in_place: bool) -> Any:
+        target = self.live if in_place else copy.deepcopy(self.live)
+        with omegaconf.flag_override(target, ["readonly", "struct"], False):
+            if self.is_sequence:
+                target.clear()
+                target.extend(contents)
+                return target
+            for key in self.fields.keys() - contents.keys():
+                del target[key]
+            for key, value in contents.items():
+                if key not in self.fields or value is not self.fields[key]:
+                    target[key] = value
+        return target
+
+    def encoded(self, type_name: str) -> Opaque:
+        return Opaque(type_name, items=OmegaConf.to_container(self.live, resolve=False))
+
+
+class _OmegaConf(Framework):
+    def split(self, value: Any) -> Parts | None:
+        return _ConfigParts(value) if isinstance(value, (DictConfig, ListConfig)) else None
+
+    def decoder_for(self, kind: type) -> Decoder | None:
+        if kind is DictConfig:
+            return lambda node: DictConfig(node.items or {})
+        return (lambda node: ListConfig(node.items or [])) if kind is ListConfig else None
+
+
+FRAMEWORK = _OmegaConf()

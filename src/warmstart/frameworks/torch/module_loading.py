@@ -1,0 +1,129 @@
+"""Runs a module's own loading code once its tensors are read, and checks that what it was given took."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+
+from warmstart.errors import listing, printable, warn
+from warmstart.frameworks.torch import hooks, subclasses, values
+from warmstart.frameworks.torch.arrays import give_memory, is_dense, is_distributed, is_lazy, is_wrapper
+from warmstart.model.tree import PLAIN, join
+from warmstart.plan.records import Call, Results, Step
+
+EXTRA_STATE = "_extra_state"
+
+
+@dataclass(eq=False)
+class LoadModule(Call):
+    name: str | None
+    module: Any
+    file_name: str
+    metadata: Any  # each submodule's version
+    needs_loader: bool
+    entries: dict[str, Step] = field(default_factory=dict)
+    handed: dict[str, Any] = field(default_factory=dict)  # the parameters and buffers that the loader writes
+    withheld: list[Any] = field(default_factory=list)  # and those that it must not
+    extras: dict[str, Any] = field(default_factory=dict)  # entries that are neither, as they are before the load
+    is_upgrade: bool = False  # the file is in an older form, so the loader may store other values than it got
+
+    def prepare(self, memo: dict[Any, Any]) -> None:
+        for tensor in self.handed.values():
+            local = tensor._local_tensor if is_distributed(tensor) else tensor
+            if hooks.can_copy_to_itself(local) and local.is_meta:
+                give_memory(local, memo)
+
+    def run(self, results: Results) -> None:
+        entries = {key: step.value(results) for key, step in self.entries.items()}
+        if self.needs_loader:
+            self._load(entries, results)
+        tensors = (*self.module.named_parameters(), *self.module.named_buffers())
+        if empty := [name for name, tensor in tensors if tensor.is_meta]:
+            warn(f"{listing(empty)} are still on the meta device, because {self.file_name} does not hold them.")
+
+    def _load(self, entries: dict[str, Any], results: Results) -> None:
+        given = {key: Fingerprint.of(entries[key]) for key in self.extras}
+        before = {key: Fingerprint.of(value) for key, value in self.extras.items()}
+        offered = {key: value for key, value in entries.items() if not _is_itself_and_special(self.entries[key], value)}
+        with hooks.withholding(self.module, self.withheld):
+            outcome = hooks.load(self.module, offered, self.metadata)
+        for key in getattr(outcome, "missing_keys", ()):
+            if key in self.handed and Fingerprint.of(self.handed[key]) != Fingerprint.of(entries.get(key)):
+                results.not_taken(join(self.name, key), refused=True)
+        after = self.module.state_dict() if self.extras else {}
+        for key in self.extras:
+            self._check(key, given[key], before[key], Fingerprint.of(after.get(key)), results)
+
+    def _check(self, key: str, given: Fingerprint, before: Fingerprint, after: Fingerprint, results: Results) -> None:
+        if after == given:
+            return
+        has_setter = key.endswith(EXTRA_STATE) and self._has_setter(key)
+        if (has_setter or self.is_upgrade) and after != before:  # it took the value, in a form of its own
+            return
+        if has_setter and after.tensors == given.tensors:  # such as a version, which the code decides
+            warn(f"{printable(join(self.name, key))} is as it was: set_extra_state did not take the saved values.")
+        else:
+            results.not_taken(join(self.name, key), refused=False)
+
+    def _has_setter(self, key: str) -> bool:
+        owner = dict(self.module.named_modules(remove_duplicate=False)).get(key.rpartition(".")[0], self.module)
+        return type(owner).set_extra_state is not torch.nn.Module.set_extra_state
+
+
+def _is_itself_and_special(step: Step, value: Any) -> bool:
+    """Tell a live tensor that torch could not, or not safely, copy onto itself."""
+    is_live = getattr(step, "live", None) is value
+    return (
+        is_live
+        and isinstance(value, torch.Tensor)
+        and not is_distributed(value)
+        and not hooks.can_copy_to_itself(value)
+    )
+
+
+@dataclass(frozen=True, slots=True)
+class Fingerprint:
+    """What a value holds, bit for bit, without a copy of it."""
+
+    tensors: list[object]
+    plain: list[object]
+
+    @classmethod
+    def of(cls, value: Any) -> Fingerprint:
+        made = cls([], [])
+        made._add(value)
+        return made
+
+    def _add(self, value: Any) -> None:
+        if isinstance(value, torch.Tensor):
+            self._add_tensor(value)
+        elif isinstance(value, np.ndarray):
+            self.tensors.append((value.dtype, value.shape, xxhash.xxh3_128_digest(value.tobytes())))
+        elif isinstance(value, dict):
+            for key in sorted(value, key=repr):
+                self._add([key, value[key]])
+        elif isinstance(value, (list, tuple)):
+            for item in value:
+                self._add(item)
+        elif type(value) in PLAIN or isinstance(value, (torch.dtype, np.generic)):
+            self.plain.append(repr(value))
+
+    def _add_tensor(self, value: Any) -> None:
+        if is_lazy(value) or value.is_meta:
+            self.tensors.append(None)
+        elif is_distributed(value):
+            self._add(value._local_tensor)
+        elif is_wrapper(value):
+            self._add(subclasses.flattened(value)[0] if subclasses.can_flatten(value) else None)
+        elif not is_dense(value):
+            self._add(values.encode_tensor(value).state)
+        else:
+            flat = torch.empty(value.numel(), dtype=value.dtype, device="cpu")
+            flat.view(value.shape).copy_(value.detach())
+            self.tensors.append(
+                (value.dtype, tuple(value.shape), xxhash.xxh3_128_digest(flat.view(torch.uint8).numpy()))
+            )

@@ -1,0 +1,132 @@
+"""Torch's stateful objects and values, as the walks of a state meet them."""
+
+from __future__ import annotations
+
+from collections import deque
+from typing import Any
+
+import torch
+
+from warmstart.errors import UnsupportedError
+from warmstart.frameworks.arrays import is_a
+from warmstart.frameworks.contracts import Captured, Carried, Decoder, Framework, Walk
+from warmstart.frameworks.python import type_name
+from warmstart.frameworks.torch import kinds, schedulers, subclasses, values
+from warmstart.frameworks.torch.modules import plan_module
+from warmstart.frameworks.torch.optimizer_names import key_by_name
+from warmstart.frameworks.torch.optimizers import OptimizerPlanner
+from warmstart.model.tree import BRANCHES, Opaque, OptimizerState, name_tensors
+from warmstart.plan.findings import summary
+from warmstart.plan.records import Stage
+
+_GENERATOR = "warmstart.generator"
+
+
+class _Loader(Carried):
+    """torchdata's loader, resumed at once.
+
+    Left alone it resumes at the next iter(), and draws a seed there that the unbroken job never drew.
+    """
+
+    stage = Stage.LOADERS
+
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+
+    @property
+    def kind_name(self) -> str:
+        return type(self._loader).__name__
+
+    def state_dict(self) -> dict[str, Any]:
+        state = dict(self._loader.state_dict())
+        if self._loader.generator is not None:
+            state[_GENERATOR] = self._loader.generator.get_state()
+        return state
+
+    def fits(self, saved: dict[Any, Any]) -> bool:
+        return ("_snapshot" if self._loader.num_workers else "_num_yielded") in saved
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        generator = state.pop(_GENERATOR, None)
+        self._loader.load_state_dict(state)
+        self._loader.state_dict()  # builds the iterator that the next iter() returns
+        if generator is not None and self._loader.generator is not None:
+            self._loader.generator.set_state(generator)
+
+
+class _Planner:
+    """Modules come first, then optimizers, which need their parameters' names, then schedulers, which need groups."""
+
+    def __init__(self, walk: Walk) -> None:
+        self._walk = walk
+        self._optimizers: deque[tuple[Any, Any, str | None]] = deque()
+        self._schedulers: deque[tuple[Any, Any, str | None]] = deque()
+
+    def take(self, live: Any, node: Any, name: str | None) -> bool:
+        if isinstance(live, torch.nn.Module):
+            if type(node) in BRANCHES:
+                plan_module(self._walk, live, node, name)
+            else:
+                kind = type(live).__name__
+                self._walk.plan.mismatch(name, f"file has {summary(node)}, which is not the state of this {kind}")
+        elif self._walk.plan.ignores(name):
+            return False
+        elif kinds.is_standard_optimizer(live) or kinds.has_own_loader(live, node):
+            self._optimizers.append((live, node, name))
+        elif schedulers.is_scheduler(live):
+            self._schedulers.append((live, node, name))
+        else:
+            return False
+        return True
+
+    def finish(self) -> None:
+        optimizers = OptimizerPlanner(self._walk)
+        while self._optimizers or self._schedulers:  # either may hold more of them in its state_dict
+            if self._optimizers:
+                optimizers.plan(*self._optimizers.popleft())
+            else:
+                schedulers.plan_scheduler(self._walk, *self._schedulers.popleft(), optimizers.regroupings)
+
+
+class _Torch(Framework):
+    def encode(self, value: Any) -> Opaque | None:
+        return values.encode(value)
+
+    def decoder_for(self, kind: type) -> Decoder | None:
+        return subclasses.decoder_for(kind)
+
+    def trusted_classes(self) -> dict[str, type]:
+        entries = [each if type(each) is tuple else (each, None) for each in torch.serialization.get_safe_globals()]
+        return {name or type_name(kind): kind for kind, name in entries if isinstance(kind, type)}
+
+    def holder_of_state(self, value: Any) -> Any:
+        kind = type(value)
+        if is_a(kind, "torchdata.stateful_dataloader", "StatefulDataLoader"):
+            return _Loader(value)
+        if is_a(kind, "accelerate.data_loader", "DataLoaderAdapter") and not value.use_stateful_dataloader:
+            raise UnsupportedError(
+                "is a DataLoader that keeps no position. Prepare it with "
+                "DataLoaderConfiguration(use_stateful_dataloader=True), or leave it out"
+            )
+        return kinds.unwrapped(value)
+
+    def named_tensors(self, value: Any) -> dict[str, Any]:
+        return dict(value.state_dict()) if isinstance(value, torch.nn.Module) else {}
+
+    def stored_form(self, value: Any, node: Any) -> Any:
+        if not (kinds.is_standard_optimizer(value) or kinds.is_laid_out_as(value, node)):
+            return node
+        stored = OptimizerState(node)
+        stored.kind = kinds.optimizer_kind(value)
+        return stored
+
+    def finish_capture(self, captured: Captured) -> None:
+        if optimizers := [(value, node) for value, node in captured.objects if type(node) is OptimizerState]:
+            key_by_name(optimizers, captured.live)
+            captured.tensors = name_tensors(captured.tree)  # the keys were positions, and are now names
+
+    def planner(self, walk: Walk) -> _Planner:
+        return _Planner(walk)
+
+
+FRAMEWORK = _Torch()

@@ -1,0 +1,94 @@
+"""Plans a learning-rate scheduler, whose lists have one item for each of its optimizer's groups."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from warmstart.frameworks.contracts import Walk
+from warmstart.frameworks.python import is_code
+from warmstart.frameworks.torch import kinds
+from warmstart.model.tree import MAPPINGS, Opaque, join
+from warmstart.plan.findings import summary
+from warmstart.plan.records import CallLoader, Results, Step
+
+# Torch's names, and those of mmengine and timm.
+_PER_GROUP = frozenset(
+    {"base_lrs", "_last_lr", "min_lrs", "max_lrs", "base_momentums", "max_momentums", "lr_lambdas"}
+    | {"base_values", "_last_value", "warmup_steps"}
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Regrouping:
+    saved_count: int
+    order: list[int | None]  # the saved group for each live one, or None if it has none
+
+    @property
+    def changes_anything(self) -> bool:
+        return self.order != list(range(self.saved_count))
+
+
+def is_scheduler(value: Any) -> bool:
+    if not hasattr(getattr(value, "optimizer", None), "param_groups") or hasattr(value, "param_groups"):
+        return False
+    attributes = getattr(value, "__dict__", {})
+    return not _PER_GROUP.isdisjoint(attributes) or any("Scheduler" in kind.__name__ for kind in type(value).__mro__)
+
+
+def plan_scheduler(walk: Walk, live: Any, node: Any, name: str | None, regroupings: dict[int, Regrouping]) -> None:
+    plan, own = walk.plan, live.state_dict()
+    saved = node.state if type(node) is Opaque else node
+    if type(live).__module__ == "torch.optim.lr_scheduler" and not _has_the_same_settings(own, saved):
+        plan.mismatch(name, f"file has {summary(node)} with other keys than this {type(live).__name__}'s state")
+        return
+    regrouping = regroupings.get(id(kinds.unwrapped(live.optimizer)))
+    if regrouping is None and (key := _list_of_another_length(own, saved)) and not plan.ignores(join(name, key)):
+        plan.mismatch(name, f"file has {len(saved[key])} groups, state has {len(own[key])}. Restore its optimizer too")
+        return
+    state = walk.state_for_loader(live, own, node, name)
+    if state is not None:
+        regroups = regrouping is not None and regrouping.changes_anything
+        plan.calls.append(CallLoader(name, live, Regrouped(state, own, regrouping) if regroups else state))
+
+
+def _has_the_same_settings(own: dict[str, Any], saved: Any) -> bool:
+    """Torch's schedulers take any dict into their attributes. Their settings have public names."""
+    if type(saved) not in MAPPINGS:
+        return False
+    settings = {key for key in own if not key.startswith("_")} - {"default_min_lr"}
+    saved_settings = {key for key in saved if not str(key).startswith("_")} - {"verbose", "optimizer", "step"}
+    return settings <= saved.keys() and saved_settings <= own.keys()
+
+
+def _list_of_another_length(own: Any, saved: Any) -> str | None:
+    if not isinstance(own, dict) or type(saved) not in MAPPINGS:
+        return None
+    lists = [key for key in own if key in _PER_GROUP and type(own[key]) is type(saved.get(key)) is list]
+    return next((key for key in lists if len(own[key]) != len(saved[key])), None)
+
+
+@dataclass(slots=True, eq=False)
+class Regrouped(Step):
+    """A scheduler's state, with its lists in the order of the live groups. A new group keeps its own items."""
+
+    state: Step
+    own: Any
+    regrouping: Any
+
+    def value(self, results: Results) -> Any:
+        return self._regrouped(self.state.value(results), self.own)
+
+    def _regrouped(self, saved: Any, own: Any) -> Any:
+        if type(saved) is list and type(own) is list and len(saved) == len(own):
+            return [self._regrouped(theirs, ours) for theirs, ours in zip(saved, own)]
+        if type(saved) is not dict or not isinstance(own, dict):
+            return saved
+        return {key: self._entry(key, item, own.get(key)) for key, item in saved.items()}
+
+    def _entry(self, key: Any, saved: Any, own: Any) -> Any:
+        order, saved_count = self.regrouping.order, self.regrouping.saved_count
+        is_list = type(saved) is type(own) is list and (len(saved), len(own)) == (saved_count, len(order))
+        if not is_list or (key not in _PER_GROUP and saved_count == len(order)):
+            return self._regrouped(saved, own)
+        return [ours if at is None or is_code(ours) else saved[at] for at, ours in zip(order, own)]

@@ -1,0 +1,171 @@
+"""Report."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from warmstart.errors import listing, printable
+from warmstart.model.fields import fields
+from warmstart.model.tree import key_text
+from warmstart.plan.findings import AN_OPTIMIZER, WHOLE_STATE, Difference, Finding
+from warmstart.plan.globs import globs_for
+from warmstart.plan.plan import Plan
+from warmstart.plan.records import FillArray, HandOver, NewArray
+
+_MOST_LINES = 20
+_MOST_GLOBS = 16
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """What a restore would do or has done, by dotted name. It prints as a few grouped lines.
+
+    Names are the state's own, and a name that only the file has is given after `at` and `rename`. Names that
+    `ignore` covers are in no list.
+    """
+
+    restored: list[str]  # gets its saved value
+    cast: list[str]  # those of `restored` that change their dtype on the way
+    missing: list[str]  # is only in the state
+    unexpected: list[str]  # is only in the file
+    mismatched: list[str]  # is in both, and cannot be restored
+    _source: str = field(default="", compare=False)
+    _explanation: str = field(default="", compare=False)
+
+    @property
+    def fits(self) -> bool:
+        """Whether a strict restore would go ahead."""
+        return not (self.missing or self.unexpected or self.mismatched)
+
+    def __str__(self) -> str:
+        verdict = "fits" if self.fits else "does not fit"
+        return f"{self._source} {verdict} this state: {self._counts()}.{self._explanation}"
+
+    def __repr__(self) -> str:
+        return f"<Report: {self._counts()}>"
+
+    def _counts(self) -> str:
+        others = ("cast", "missing", "unexpected", "mismatched")
+        counts = [f"{len(names)} {label}" for label in others if (names := getattr(self, label))]
+        return ", ".join([f"{len(self.restored)} restored", *counts])
+
+
+@dataclass(frozen=True, slots=True)
+class Guess:
+    """An argument under which more of the file would find a place, and the plan that it leads to."""
+
+    argument: str
+    plan: Plan
+    condition: str = ""  # what the user has to know before following it
+
+
+def report_of(plan: Plan, guess: Guess | None = None) -> Report:
+    restored = dict(plan.restored())
+    for finding in plan.findings:
+        if finding.difference is Difference.MISMATCHED:
+            restored.pop(finding.name, None)
+
+    def names(difference: Difference) -> list[str]:
+        return list(dict.fromkeys(finding.name for finding in plan.findings if finding.difference is difference))
+
+    return Report(
+        restored=list(restored),
+        cast=[name for name, is_cast in restored.items() if is_cast],
+        missing=names(Difference.MISSING),
+        unexpected=names(Difference.UNEXPECTED),
+        mismatched=names(Difference.MISMATCHED),
+        _source=plan.request.file_name,
+        _explanation=explanation(plan, guess),
+    )
+
+
+def explanation(plan: Plan, guess: Guess | None = None) -> str:
+    """Give the differences as grouped lines, and then what to pass. Each line starts with a line break."""
+    if not plan.findings:
+        return ""
+    advice = _advice(plan) if guess is None else _advice_after(guess)
+    return differences(plan) + "".join(f"\n{sentence}" for sentence in advice)
+
+
+def usable_names(plan: Plan) -> set[str]:
+    """Name what is restored, or would be with cast=True."""
+    return {name for name, _ in plan.restored()} | {finding.name for finding in plan.findings if finding.dtypes}
+
+
+def differences(plan: Plan) -> str:
+    groups: dict[tuple[Difference, str], dict[str, Finding]] = {}
+    places = {key_text(key): at for at, key in enumerate(fields(plan.request.tree))}
+    for finding in sorted(plan.findings, key=lambda each: places.get(each.name.partition(".")[0], len(places))):
+        if not finding.is_echo:
+            # What only the file has is one group, whatever it is. A whole optimizer is worth a line.
+            is_merged = finding.difference is Difference.UNEXPECTED and finding.detail != AN_OPTIMIZER
+            detail = finding.clause if is_merged else finding.detail
+            groups.setdefault((finding.difference, detail), {})[finding.name] = finding
+    everything = usable_names(plan) | {name for group in groups.values() for name in group}
+    shown = list(groups.values())[:_MOST_LINES]
+    lines = [_line(list(group.values()), everything - group.keys()) for group in shown]
+    if len(groups) > len(shown):
+        lines.append(f"And {len(groups) - len(shown)} more kinds of difference, whose names are in the report.")
+    return "".join(f"\n  {line}" for line in lines)
+
+
+def _line(group: list[Finding], others: set[str]) -> str:
+    first, count = group[0], len(group)
+    name = printable(first.name)
+    if first.dtypes and count > 1:
+        saved, live = first.dtypes
+        return f"{count} tensors are {saved} in the file and {live} here, such as {name}."
+    names = listing(globs_for([finding.name for finding in group], others))
+    if first.clause:
+        return f"The file has {names}, {first.clause}."
+    if first.difference is Difference.UNEXPECTED and count == 1:
+        return f"{name} is in the file ({first.detail}), but not in the state."
+    if first.difference is Difference.UNEXPECTED or not first.detail:
+        where = first.difference.value
+        return f"{name} is {where}." if count == 1 else f"{count} names are {where}: {names}."
+    return f"{name}   {first.detail}." if count == 1 else f"{names} ({count} names)   {first.detail}."
+
+
+def _advice(plan: Plan) -> list[str]:
+    usable = usable_names(plan)
+    if not usable:
+        return ["Nothing fits. Pass `at` to read from a branch of the file, or `rename` to map its names."]
+    sentences = _options(plan, usable, "Pass", "pass")
+    if plan.request.strict and any(not finding.dtypes and not finding.is_echo for finding in plan.findings):
+        tensors = {record.name for record in plan.records if isinstance(record, (FillArray, NewArray, HandOver))}
+        rest = f"the other {len(tensors)} tensors" if len(tensors) > 1 else "the rest"
+        sentences.append(f"With strict=False, a restore takes {rest} and warns of what differs.")
+    return sentences
+
+
+def _advice_after(guess: Guess) -> list[str]:
+    opening = f"{guess.condition}, pass" if guess.condition else "Pass"
+    if not guess.plan.findings:
+        return [f"{opening} {guess.argument}: then the file fits."]
+    usable = usable_names(guess.plan)
+    sentence = f"{opening} {guess.argument}: then {len(usable)} names fit."
+    return [sentence, *_options(guess.plan, usable, "With it, pass", "also pass")]
+
+
+def _options(plan: Plan, usable: set[str], opening: str, verb: str) -> list[str]:
+    """Spell out the `cast` and `ignore` with which a strict restore goes ahead."""
+    sentences = []
+    if any(finding.dtypes for finding in plan.findings):
+        sentences.append(f"{opening} cast=True to convert to the state's dtypes: without it, a restore never rounds.")
+    left = [finding.name for finding in plan.findings if not finding.dtypes and not finding.is_echo]
+    globs = globs_for(left, usable)
+    if left and WHOLE_STATE not in left and len(globs) <= _MOST_GLOBS:
+        argument = f"ignore={as_source([*plan.request.ignore.globs, *globs])}"
+        sentences.append(f"To leave what differs as it is, {verb} {argument}.")
+    return sentences
+
+
+def as_source(value: str | Iterable[str] | dict[str, str]) -> str:
+    """Spell names as a Python literal that is safe to print and to paste."""
+    if isinstance(value, str):
+        return json.dumps(value, ensure_ascii=False) if value.isprintable() else ascii(value)
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{as_source(old)}: {as_source(new)}" for old, new in value.items()) + "}"
+    return "[" + ", ".join(map(as_source, value)) + "]"

@@ -1,0 +1,80 @@
+"""A run's config: recorded in each step as plain values, and compared at a resume."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from warmstart.engine.digests import digest_of
+from warmstart.engine.gather import Gatherer
+from warmstart.errors import UnsupportedError, printable
+from warmstart.frameworks import python
+from warmstart.model import values
+from warmstart.model.limits import MAX_DEPTH
+from warmstart.model.tensor import Tensor
+from warmstart.model.tree import MAPPINGS, PLAIN, SEQUENCES, Opaque, join, key_text
+from warmstart.state import classes
+from warmstart.state.capture import capture
+
+_MOST_LISTED = 20
+_ABSENT = "absent"
+
+
+def recorded(config: Any, within: tuple[int, ...] = ()) -> Any:
+    """Give a config as dicts, lists, numbers and text. It is never restored, so nothing in it stops a save."""
+    if type(config) in PLAIN:
+        return config
+    if id(config) in within or len(within) > MAX_DEPTH // 2:
+        return "..."
+    within = (*within, id(config))
+    if type(config) in SEQUENCES:
+        return [recorded(item, within) for item in config]
+    if python.is_stateful(config):
+        return python.type_name(type(config))
+    if (parts := classes.split(config)) is not None:
+        entries = {key_text(recorded(key)): recorded(item, within) for key, item in parts.fields.items()}
+        return list(entries.values()) if parts.is_sequence else entries
+    try:
+        return _described(capture(config, keeps_code=True).tree)
+    except UnsupportedError:
+        public = {name: item for name, item in getattr(config, "__dict__", {}).items() if not name.startswith("_")}
+        return recorded(public, within) if public else python.type_name(type(config))
+
+
+def _described(node: Any) -> Any:
+    kind = type(node)
+    if kind is Tensor:
+        return f"{node.dtype} {node.shape} with digest {digest_of(node, Gatherer())[:12]}"
+    if kind in MAPPINGS:
+        return {key_text(key): _described(item) for key, item in node.items()}
+    if kind in SEQUENCES:
+        return [_described(item) for item in node]
+    if kind is set or kind is frozenset:
+        return sorted(map(_described, node), key=repr)
+    if kind is not Opaque:
+        return node
+    if node.type_name == "numpy.scalar":
+        return recorded(values.DECODERS[node.type_name](node).item())
+    parts = [_described(part) for part in (*node.args, node.state, node.items) if part is not None]
+    if not parts:  # code, by the name that stays when a script becomes a module
+        return python.short_name(node.type_name)
+    return parts[0] if len(parts) == 1 else parts
+
+
+def differences(then: Any, now: Any) -> str:
+    """List what differs between two recorded configs, a line each. Each line starts with a line break."""
+    before, after = _flat(then, None), _flat(now, None)
+    changes = [
+        f"{printable(name)} was {printable(before.get(name, _ABSENT))}, is {printable(after.get(name, _ABSENT))}"
+        for name in {**before, **after}
+        if before.get(name) != after.get(name)
+    ]
+    if len(changes) > _MOST_LISTED:
+        changes[_MOST_LISTED:] = [f"and {len(changes) - _MOST_LISTED} more"]
+    return "".join(f"\n  {change}" for change in changes)
+
+
+def _flat(node: Any, path: str | None) -> dict[str, str]:
+    """Spell each value out, so that NaN equals itself and True is not 1."""
+    if type(node) is not dict or (path is not None and not node):
+        return {path or "config": repr(node)}
+    return {name: text for key, item in node.items() for name, text in _flat(item, join(path, key)).items()}

@@ -1,0 +1,140 @@
+"""Finds live memory that stands under two names for which the file has different values."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from msgspec.structs import replace
+
+from warmstart.errors import printable
+from warmstart.frameworks import arrays
+from warmstart.frameworks.python import CODE_PREFIX, short_name
+from warmstart.model import overlap
+from warmstart.model.fields import fields
+from warmstart.model.storage import host_storage
+from warmstart.model.tensor import Tensor, span, strides_of, view_key
+from warmstart.model.tree import MAPPINGS, SEQUENCES, Opaque
+from warmstart.plan.findings import Difference, Finding
+from warmstart.plan.plan import Contents, Plan
+from warmstart.plan.records import FillArray, HandOver
+
+
+def same_values(first: Any, second: Any, contents: Contents) -> bool:
+    """Compare two nodes. Data is read only for tensors that are alike and are not tied."""
+    kinds = {type(first), type(second)}
+    if kinds == {Tensor}:
+        if (first.dtype, first.shape) != (second.dtype, second.shape):
+            return False
+        return view_key(first) == view_key(second) or contents.digest(first) == contents.digest(second)
+    if kinds == {Opaque}:
+        if first.type_name.startswith(CODE_PREFIX) and second.type_name.startswith(CODE_PREFIX):
+            return True
+        if short_name(first.type_name) != short_name(second.type_name):
+            return False
+        if bool(first.args) != bool(second.args):  # a named tuple, as a pickle has it and as we do
+            return same_values(list(fields(first).values()), list(fields(second).values()), contents)
+        ours, theirs = ([node.args, node.state or None, node.items or None] for node in (first, second))
+        return same_values(ours, theirs, contents)
+    if kinds <= MAPPINGS:
+        return first.keys() == second.keys() and all(same_values(first[key], second[key], contents) for key in first)
+    if kinds <= SEQUENCES:
+        return len(first) == len(second) and all(same_values(a, b, contents) for a, b in zip(first, second))
+    return len(kinds) == 1 and (first == second or (first != first and second != second))  # NaN is itself here
+
+
+def conflict(name: str, other: str, what: str = "one object") -> Finding:
+    detail = f"is {what} with {printable(other)} here, and the file has different values for them. Give each its own"
+    return Finding(name, Difference.MISMATCHED, detail)
+
+
+@dataclass(slots=True)
+class _Claim:
+    """A tensor of the file, and the live memory that it is for."""
+
+    name: str
+    source: Tensor
+    place: Tensor  # its offset counts from the start of its address space
+    owner: object
+
+
+def conflicts(plan: Plan) -> dict[str, Finding]:
+    """Find the names that would overwrite an earlier name's memory with other values."""
+    spaces: dict[object, list[_Claim]] = {}
+    memo: arrays.Memo = {}
+    for record in plan.records:
+        if (type(record) is FillArray or type(record) is HandOver) and record.source is not None:
+            adapter = arrays.for_type(type(record.destination))
+            found = adapter and adapter.locate(record.destination, memo)
+            if found and found.view.nbytes:
+                claim = _Claim(record.name, record.source, found.view, record.owner)
+                spaces.setdefault(found.space, []).append(claim)
+    findings = (
+        finding
+        for claims in spaces.values()
+        for group in _sharing(claims)
+        for finding in _check(group, plan.request.contents)
+    )
+    return {finding.name: finding for finding in findings}
+
+
+def _sharing(claims: list[_Claim]) -> Iterator[list[_Claim]]:
+    """Yield the sets of claims whose memory overlaps. Nearly always there are none, which one pass shows."""
+    spans = sorted([(*span(claim.place), at) for at, claim in enumerate(claims)])
+    suspects: set[int] = set()
+    reach, reacher = 0, 0
+    for start, stop, at in spans:
+        if start < reach:
+            suspects.update((at, reacher))
+        if stop > reach:
+            reach, reacher = stop, at
+    by_place = {claims[at].place: claims[at] for at in sorted(suspects)}
+    for group in overlap.overlapping(list(by_place)):
+        if len(group) > 1:
+            yield [by_place[place] for place in group]
+
+
+def _check(group: list[_Claim], contents: Contents) -> Iterator[Finding]:
+    twins: dict[object, list[_Claim]] = {}
+    for claim in group:
+        twins.setdefault(view_key(claim.place)[1:], []).append(claim)
+    distinct = []
+    for claims in twins.values():
+        # Among one module's tied weights the last one in wins, as in torch.
+        winners = list({id(claim if claim.owner is None else claim.owner): claim for claim in claims}.values())
+        distinct.append(winners[0])
+        for claim in winners[1:]:
+            if not same_values(winners[0].source, claim.source, contents):
+                losers = [each for each in claims if each is claim or (each.owner is claim.owner is not None)]
+                yield from (conflict(each.name, winners[0].name, "one array") for each in losers)
+    distinct = [claim for claim in distinct if claim.place.shape == claim.source.shape]  # not a shard of its source
+    if len(distinct) > 1 and not _laid_out_alike(distinct) and not _agree(distinct, contents):
+        first, *rest = distinct
+        yield from (conflict(claim.name, first.name, "in shared memory") for claim in rest)
+
+
+def _laid_out_alike(claims: list[_Claim]) -> bool:
+    """Tell whether the tensors overlapped in just this way when they were saved."""
+    origins = set()
+    for claim in claims:
+        source, placement = claim.source, claim.source.placement
+        if placement is None:
+            memory, offset, strides = source.base, source.offset, strides_of(source)
+        else:
+            memory, offset, strides = placement.group or source, placement.offset, placement.strides  # type: ignore[assignment]
+        differing = map(operator.ne, strides, strides_of(claim.place))
+        if any(differs and size > 1 for differs, size in zip(differing, source.shape)):
+            return False
+        origins.add((memory, claim.place.offset - offset))
+    return len(origins) == 1
+
+
+def _agree(claims: list[_Claim], contents: Contents) -> bool:
+    """Write all the tensors to scratch memory that overlaps as the live memory does, and see whether each survives."""
+    start, stop = overlap.hull([claim.place for claim in claims])
+    scratch = host_storage(stop - start, sparse=True)
+    views = [replace(claim.place, base=scratch, offset=claim.place.offset - start) for claim in claims]
+    contents.read([(claim.source, view) for claim, view in zip(claims, views)])
+    return all(contents.digest(view) == contents.digest(claim.source) for claim, view in zip(claims, views))

@@ -1,0 +1,166 @@
+"""Plans a live container or record: which of the file's keys go to which of its own."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from warmstart.frameworks import arrays, python, table
+from warmstart.frameworks.contracts import Parts, Scope
+from warmstart.model import values
+from warmstart.model.fields import fields
+from warmstart.model.tree import BRANCHES, MAPPINGS, PLAIN, SEQUENCES, Opaque, has_tensors, join
+from warmstart.plan.findings import summary
+from warmstart.plan.matching import align
+from warmstart.plan.plan import Pairing
+from warmstart.plan.records import Entries, Items, Keep, LoadValue, Step
+from warmstart.state import classes, objects
+from warmstart.state.capture import capture_key
+from warmstart.state.steps import KeyedEntries, Refill, ValuesOf
+
+if TYPE_CHECKING:
+    from warmstart.state.walk import StateWalk
+
+
+def plan_parts(walk: StateWalk, parts: Parts, node: Any, name: str | None, scope: Scope) -> Step | None:
+    """Return None if the container is left as it is."""
+    live = parts.live
+    has_arrays = walk.has_arrays(live)
+    if type(node) not in BRANCHES or (type(node) is Opaque and values.is_whole(node)):
+        if (has_arrays or name is None) and not scope.lenient:
+            walk.plan.mismatch(name, f"file has {summary(node)}, state has {type(live).__name__}")
+            return None
+        return _replaced(walk, node, name)
+    if parts.is_sequence:
+        return _sequence(walk, parts, node, name, scope)
+    is_dict = isinstance(parts, python.DictParts)
+    is_mapping = type(node.items if type(node) is Opaque else node) in MAPPINGS
+    if is_dict and not (is_mapping or has_arrays or name is None or _is_pickled_object(walk, node)):
+        return _replaced(walk, node, name)
+    if scope.pickled and is_dict and objects.is_pickled(node, live):
+        node = objects.as_state_dict(node, live, None, walk.classes) or node
+    saved = _saved_fields(node, parts)
+    # The keys of a dict of plain values are data, like its values.
+    keys_are_names = has_arrays or (is_dict and (name is None or has_tensors(node)))
+    if parts.has_fixed_keys or (keys_are_names and parts.fields and not scope.lenient):
+        contents = exact_entries(walk, parts.fields, saved, name, scope)
+    else:
+        contents = _open_entries(walk, parts.fields, saved, name, scope)
+    metadata = walk.plan.add(LoadValue(None, node._metadata)) if hasattr(node, "_metadata") else None
+    return Refill(parts, contents, scope.in_place, metadata)
+
+
+def _is_pickled_object(walk: StateWalk, node: Any) -> bool:
+    return type(node) is Opaque and type(node.state) is dict and walk.classes.obstacle(node) is not None
+
+
+def _replaced(walk: StateWalk, node: Any, name: str | None) -> Step | None:
+    return None if walk.plan.ignores(name, node) else walk.load(node, name)
+
+
+def _saved_fields(node: Any, parts: Parts) -> dict[Any, Any]:
+    """A pickle has a named tuple's fields, and those of a dataclass with slots, by position."""
+    if type(node) is Opaque and parts.has_fixed_keys and not node.items:
+        by_position = node.state if type(node.state) is list else node.args
+        if by_position:
+            names = [*parts.fields, *range(len(parts.fields), len(by_position))]
+            return dict(zip(names, by_position))
+    return fields(node)
+
+
+def exact_entries(walk: StateWalk, live: dict[Any, Any], saved: dict[Any, Any], path: str | None, scope: Scope) -> Step:
+    """Plan entries whose keys must be the file's."""
+    keys = {capture_key(key): key for key in live}
+    matched, left = align({key: _is_branch(live[own]) for key, own in keys.items()}, saved)
+    steps = {keys[key]: walk.visit(live[keys[key]], node, join(path, key), scope) for key, node in matched.items()}
+    absent = [key for key in keys if key not in matched]
+    # An array that is tied to one in the file needs no entry of its own.
+    tied = {arrays.identity(live[own]) for own in steps} - {None} if absent else set()
+    for key in absent:
+        value = live[keys[key]]
+        steps[keys[key]] = walk.keep(value, scope)
+        if arrays.identity(value) not in tied:
+            _note_missing(walk, value, join(path, key))
+    for key, node in left.items():
+        walk.plan.unexpected(join(path, key), node)
+    return Entries({own: steps[own] for own in live})
+
+
+def _open_entries(walk: StateWalk, live: dict[Any, Any], saved: dict[Any, Any], path: str | None, scope: Scope) -> Step:
+    """Plan entries whose keys are data too: the file's take their place."""
+    plan = walk.plan
+    keys = {capture_key(key): key for key in live}
+    pairs: list[tuple[Step, Step]] = []
+    for key, node in saved.items():
+        name = join(path, key)
+        if key in keys:
+            pairs.append((Keep(keys[key]), walk.visit(live[keys[key]], node, name, scope)))
+        elif walk.can_build(key, name) and (step := _new_entry(walk, node, name, scope)) is not None:
+            pairs.append((Keep(key) if type(key) in PLAIN else plan.add(LoadValue(None, key)), step))
+    for key, own in keys.items():
+        name = join(path, key)
+        if key not in saved and (not plan.request.strict or plan.ignores(name) or python.is_code(live[own])):
+            pairs.append((Keep(own), walk.keep(live[own], scope)))
+            if not python.is_code(live[own]):
+                plan.missing(name)
+    return KeyedEntries(pairs)
+
+
+def _new_entry(walk: StateWalk, node: Any, name: str, scope: Scope) -> Step | None:
+    if walk.plan.request.ignore.globs and type(node) is dict and not walk.plan.ignores(name):
+        return _open_entries(walk, {}, node, name, scope)  # `ignore` may name a part of it
+    return _replaced(walk, node, name)
+
+
+def _sequence(walk: StateWalk, parts: Parts, node: Any, name: str | None, scope: Scope) -> Step | None:
+    plan, has_arrays = walk.plan, walk.has_arrays(parts.live)
+    if type(node) is Opaque and type(node.items) is list and not node.state:  # a ListConfig, or a subclass of list
+        node = node.items
+    if type(node) not in SEQUENCES:
+        if not has_arrays:
+            return _replaced(walk, node, name)
+        return Refill(parts, ValuesOf(exact_entries(walk, parts.fields, fields(node), name, scope)), scope.in_place)
+    saved, own = list(node), list(parts.fields.values())
+    if not has_arrays and walk.can_build(saved, None):
+        loaded = _replaced(walk, saved, name)
+        return loaded and Refill(parts, loaded, scope.in_place)
+    if plan.ignores(name) and not has_arrays:
+        return None
+    steps = [walk.visit(value, item, join(name, at), scope) for at, (value, item) in enumerate(zip(own, saved))]
+    if has_arrays and not scope.lenient:
+        for at in range(len(steps), len(saved)):
+            plan.unexpected(join(name, at), saved[at])
+        for at in range(len(steps), len(own)):
+            _note_missing(walk, own[at], join(name, at))
+            steps.append(walk.keep(own[at], scope))
+    else:  # its length is data too
+        more = (_replaced(walk, saved[at], join(name, at)) for at in range(len(steps), len(saved)))
+        steps += filter(None, more)
+    return Refill(parts, Items(steps), scope.in_place)
+
+
+def _is_branch(value: Any) -> bool:
+    return type(value) not in PLAIN and arrays.for_type(type(value)) is None
+
+
+def _note_missing(walk: StateWalk, value: Any, path: str) -> None:
+    for name, leaf in _live_leaves(walk, value, path):
+        if arrays.for_type(type(leaf)) is not None:
+            walk.plan.pairings.append(Pairing(name, leaf, None))
+        if not python.is_code(leaf):  # the file would have had only its name
+            walk.plan.missing(name)
+
+
+def _live_leaves(walk: StateWalk, value: Any, path: str) -> Iterator[tuple[str, Any]]:
+    """Yield each value under a live one, named as a file would name it."""
+    entries: dict[Any, Any] = {}
+    if python.is_stateful(value):
+        entries = next(filter(None, (framework.named_tensors(value) for framework in table.imported())), {})
+    elif type(value) in SEQUENCES:
+        entries = dict(enumerate(value)) if walk.has_arrays(value) else {}
+    elif _is_branch(value) and (parts := classes.split(value)) is not None:
+        entries = parts.fields
+    if not entries:
+        yield path, value
+    for key, child in entries.items():
+        yield from _live_leaves(walk, child, join(path, capture_key(key)))

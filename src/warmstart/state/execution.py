@@ -1,0 +1,89 @@
+"""Carries out a plan: finds memory for its reads, and afterwards runs its steps and calls."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from warmstart.frameworks import arrays
+from warmstart.frameworks.allocate import Allocation
+from warmstart.model.tensor import Job, Tensor
+from warmstart.model.tree import tensors_in
+from warmstart.plan.findings import Difference, Finding
+from warmstart.plan.plan import Plan
+from warmstart.plan.records import FillArray, LoadValue, NewArray
+from warmstart.state.build import Builder
+from warmstart.state.classes import Classes
+
+
+class Execution:
+    def __init__(self, plan: Plan, known: Classes) -> None:
+        self._plan, self._known = plan, known
+        self._allocations: dict[str | None, Allocation] = {}
+        self._arrays: dict[FillArray | NewArray, Callable[[], Any]] = {}
+        self._memo: arrays.Memo = {}
+        self._jobs: dict[object, Job] = {}
+        self.refused: list[Finding] = []  # what loaders turned down
+        self.lost: list[Finding] = []  # what loaders were given, and dropped without a word
+
+    def begin(self) -> list[Job]:
+        """Return all the reads. From here on the live state may change."""
+        records = self._plan.records
+        jobs = self._allocate([record for record in records if type(record) is LoadValue])
+        for record in records:
+            if type(record) is FillArray:
+                self._open(record, record.destination)
+        for call in self._plan.calls:
+            call.prepare(self._memo)
+        for record in records:  # last, because a parameter may only now have a shape and a device
+            if type(record) is NewArray:
+                self._open(record, record.blank.make(record.source))
+        return [*self._jobs.values(), *jobs]
+
+    def _allocate(self, records: list[LoadValue]) -> list[Job]:
+        wanted: dict[str | None, dict[Tensor, None]] = {}
+        for record in records:
+            tensors = (tensor for tensor in tensors_in(record.node) if tensor not in record.placed)
+            wanted.setdefault(record.framework, {}).update(dict.fromkeys(tensors))
+        jobs = []
+        for framework, tensors_of_framework in wanted.items():
+            allocation = self._allocations[framework] = Allocation(framework)
+            allocation.add(tensors_of_framework)
+            jobs += allocation.jobs
+        return jobs
+
+    def _open(self, record: FillArray | NewArray, array: Any) -> None:
+        adapter = arrays.for_type(type(array))
+        assert adapter is not None
+        jobs, self._arrays[record] = adapter.fill(array, record.source, self._memo)
+        for source, destination in jobs:
+            assert destination is not None
+            # Tied tensors are read once. If the file has a module's apart the last wins, as in torch.
+            storage = destination.storage
+            where = storage if storage.address is None else storage.address
+            key = (where, destination.offset, destination.shape, destination.strides, destination.dtype)
+            self._jobs[key] = source, destination
+
+    def finish(self) -> Any:
+        """Return the restored state. Call it after the reads."""
+        state = self._plan.result.value(self)
+        for call in sorted(self._plan.calls, key=lambda call: call.stage):
+            call.run(self)
+        return state
+
+    def array(self, record: FillArray | NewArray) -> Any:
+        return self._arrays[record]()
+
+    def build(self, record: LoadValue) -> Any:
+        array = functools.partial(self._array_in, record)
+        return Builder(self._plan.request.file_name, array, self._known).build(record.node)
+
+    def _array_in(self, record: LoadValue, tensor: Tensor) -> Any:
+        if tensor in record.placed:
+            return record.placed[tensor].value(self)
+        return self._allocations[record.framework].value(tensor)
+
+    def not_taken(self, name: str, *, refused: bool) -> None:
+        detail = "was given to its module's own loader, and the module does not hold it afterwards"
+        (self.refused if refused else self.lost).append(Finding(name, Difference.MISMATCHED, detail))
