@@ -19,6 +19,7 @@ from harness import ROOT, WORK, Row
 
 BENCHMARKS = {
     "engine": ["large", "fresh_optimizer", "small", "scaling", "start_up", "torch_zip"],
+    "changed_code": ["cast", "growth"],
     "on_devices": ["opencl", "compiled", "opencl_state"],
     "background": ["stalls", "unchanged", "compression"],
     "scale_out": ["ranks", "bucket", "planning"],

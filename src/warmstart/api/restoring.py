@@ -20,6 +20,7 @@ from warmstart.files.place import Place
 from warmstart.formats.opening import Opened
 from warmstart.model.fields import WHOLE_MODULE
 from warmstart.model.index import Index
+from warmstart.model.memory import without_collections
 from warmstart.model.patterns import Globs, Patterns
 from warmstart.model.tensor import Job, Tensor
 from warmstart.plan.plan import Request
@@ -155,6 +156,7 @@ class _Contents:
 class _Restore:
     """One restore. Making it plans everything, and nothing changes until `read`."""
 
+    @without_collections()
     def __init__(self, state: Any, index: Index, options: Options) -> None:
         self._state, self._index, self._options = state, index, options
         self._known = Classes()

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from warmstart.devices import registry, staging
 from warmstart.engine import computing
+from warmstart.engine.interleaved import read_interleaved
 from warmstart.engine.meter import Meter
 from warmstart.engine.mirror import on_host
 from warmstart.engine.read_plan import is_flat
@@ -48,7 +49,7 @@ def fill(jobs: Sequence[Job], reader: Reader | None = None, meter: Meter | None 
             _route(source, destination, stored, blocks)
     if stored:
         assert reader is not None
-        reader.fetch(stored, meter, threads)
+        reader.fetch(read_interleaved(stored, reader, meter, threads), meter, threads)
     if blocks:
         one_by_one = reader is not None and reader.is_sequential
         computing.evaluate(blocks, lambda inputs: fill(inputs, reader), meter, 1 if one_by_one else threads)

@@ -76,7 +76,7 @@ class Gatherer:
                 run = replace(dense(base, tensor.dtype, (count,), tensor.offset + start), encoding=tensor.encoding)
                 yield run, dense(out, tensor.dtype, (count,), at)
                 return
-            if type(base) is not Storage or base.address is None:
+            if stop - start < tensor.nbytes and (type(base) is not Storage or base.address is None):
                 tensor = self._on_host(tensor, stop - start)
         for starts, sizes in boxes_of_range(tensor.shape, first, first + count):
             destination = dense(out, tensor.dtype, sizes, at)

@@ -53,7 +53,7 @@ def plan_reads(jobs: Iterable[Job], checked: bool) -> list[Read]:
             start, nbytes, storage, at = extent.offset_bytes + start, stop - start, None, 0
         else:
             if src.strides or dst.strides or src.encoding != dst.encoding:
-                src, dst = _in_file_order(src, dst)
+                src, dst = in_file_order(src, dst)
                 if not is_flat(src, dst):
                     moves += _box_moves(extent, src, dst)
                     continue
@@ -86,7 +86,7 @@ def _batch(file: DataFile, moves: list[Move], checked: bool) -> list[Read]:
     return reads
 
 
-def _in_file_order(src: Tensor, dst: Tensor) -> tuple[Tensor, Tensor]:
+def in_file_order(src: Tensor, dst: Tensor) -> tuple[Tensor, Tensor]:
     """Reorder and flip both views alike, so that src runs forwards through the file."""
     axes, src_offset, dst_offset = [], src.offset, dst.offset
     for size, src_step, dst_step in zip(src.shape, strides_of(src), strides_of(dst)):

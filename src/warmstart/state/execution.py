@@ -8,6 +8,7 @@ from typing import Any
 
 from warmstart.frameworks import arrays
 from warmstart.frameworks.allocate import Allocation
+from warmstart.model.memory import without_collections
 from warmstart.model.tensor import Job, Tensor
 from warmstart.model.tree import tensors_in
 from warmstart.plan.findings import Difference, Finding
@@ -27,6 +28,7 @@ class Execution:
         self.refused: list[Finding] = []  # what loaders turned down
         self.lost: list[Finding] = []  # what loaders were given, and dropped without a word
 
+    @without_collections()
     def begin(self) -> list[Job]:
         """Return all the reads. From here on the live state may change."""
         records = self._plan.records

@@ -10,7 +10,6 @@ from typing import Any
 
 from warmstart.errors import printable
 from warmstart.model.fields import fields
-from warmstart.model.memory import without_collections
 from warmstart.model.tree import BRANCHES, join, key_text
 from warmstart.plan.findings import Difference, Finding
 from warmstart.plan.plan import Plan, Request
@@ -27,7 +26,6 @@ _MOST_NAMES = 24
 _MOST_NAMESAKES = 2000
 
 
-@without_collections()
 def plan_restore(state: Any, request: Request, known: Classes) -> Plan:
     """Walk the state, and again if the end of the first walk showed something that its start needed to know."""
     barred: dict[str, Finding] = {}

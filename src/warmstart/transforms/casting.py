@@ -32,7 +32,17 @@ _TARGETS = (
 _SHORT_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64": "float64"}
 
 
+def _widen_bfloat16(out: Any, values: Any) -> None:
+    """A bfloat16 is the upper half of a float32. Widening it two bytes further on is NumPy's quickest way there."""
+    halves, words = values.view(np.uint16), out.view(np.uint16)
+    np.copyto(words[1:-1].view(np.uint32), halves[:-1])
+    words[0], words[-1] = 0, halves[-1]
+
+
 def _round(out: Any, values: Any) -> None:
+    if out.dtype == np.float32 and values.dtype.type.__name__ == "bfloat16":
+        _widen_bfloat16(out, values)
+        return
     with np.errstate(all="ignore"):
         # Torch reaches every type narrower than float32 by way of float32.
         if out.dtype != np.float32 and min(out.itemsize, values.itemsize) < 4:
