@@ -13,11 +13,11 @@ from numpy.typing import NDArray
 
 from warmstart.devices import staging
 from warmstart.engine.meter import Meter
-from warmstart.model.bases import Computed, Extent, Kernel, Sharded, operands, part_of
+from warmstart.model.bases import Computed, Extent, Kernel, Sharded, is_addressable, operands, part_of
 from warmstart.model.dtype import to_numpy
 from warmstart.model.limits import CACHE_LINE_BYTES, round_up
 from warmstart.model.storage import host_memory
-from warmstart.model.tensor import Job, Tensor, boxes_of_range, dense, is_contiguous, restrided, strides_of
+from warmstart.model.tensor import Job, Tensor, boxes_of_range, dense, is_contiguous, restrided, run_of, strides_of
 
 # A staging buffer holds a task's inputs in its first half, and a result on its way out in the second.
 _HALF_BYTES = staging.BUFFER_BYTES // 2
@@ -49,6 +49,9 @@ def blocks_of(source: Tensor, destination: Tensor) -> Iterator[Block]:
     widest = max(computed.dtype.itemsize, sum(each.dtype.itemsize for each in computed.inputs))
     step = (_HALF_BYTES - (len(computed.inputs) - 1) * CACHE_LINE_BYTES) // widest
     for views in _side_by_side(source, computed, destination):
+        if all(map(is_addressable, views)):
+            yield from _runs(computed.kernel, views, step)
+            continue
         views = _in_reading_order(views)
         shape = views[0].shape
         count = math.prod(shape)
@@ -73,12 +76,19 @@ def _side_by_side(source: Tensor, computed: Computed, destination: Tensor) -> It
         offset += result.nbytes
 
 
+def _runs(kernel: Kernel, views: list[Tensor], step: int) -> Iterator[Block]:
+    """Cut row-major views into runs of elements, whatever their shape."""
+    total = math.prod(views[0].shape)
+    for first in range(0, total, step):
+        count = min(step, total - first)
+        *inputs, result = (run_of(view, first, count) for view in views)
+        yield Block(kernel, inputs, result)
+
+
 def _in_reading_order(views: list[Tensor]) -> list[Tensor]:
     """Arrange all views alike, so that a block of the first one is a single stretch of its file."""
     if any(isinstance(view.base, (Sharded, Computed)) for view in views):
         return views
-    if all(map(is_contiguous, views)):
-        return [replace(view, shape=(math.prod(view.shape),), strides=None) for view in views]
     leading = strides_of(views[0])
     axes = sorted(range(len(leading)), key=lambda axis: -abs(leading[axis]))
     shape = tuple(views[0].shape[axis] for axis in axes)

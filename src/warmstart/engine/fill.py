@@ -15,7 +15,7 @@ from warmstart.engine.meter import Meter
 from warmstart.engine.mirror import on_host
 from warmstart.engine.read_plan import is_flat
 from warmstart.engine.reader import Reader
-from warmstart.model.bases import Computed, Deferred, Extent, Sharded
+from warmstart.model.bases import Computed, Deferred, Extent, Sharded, extent_of
 from warmstart.model.elements import copy_elements
 from warmstart.model.storage import Storage, host_storage
 from warmstart.model.tensor import Job, Tensor, box, is_dense, span, strides_of
@@ -51,11 +51,25 @@ def fill(jobs: Sequence[Job], reader: Reader | None = None, meter: Meter | None 
         assert reader is not None
         reader.fetch(read_interleaved(stored, reader, meter, threads), meter, threads)
     if blocks:
-        one_by_one = reader is not None and reader.is_sequential
-        computing.evaluate(blocks, lambda inputs: fill(inputs, reader), meter, 1 if one_by_one else threads)
+        computing.evaluate(blocks, lambda inputs: fill(inputs, reader), meter, _threads_for(blocks, reader, threads))
     for source, destination in mirrored:
         with on_host(destination) as mirror:
             fill([(source, mirror)], reader, meter, threads)
+
+
+def _threads_for(blocks: list[computing.Block], reader: Reader | None, most: int) -> int:
+    """More threads than cores only pay while they wait for a disk."""
+    if reader is None or reader.is_sequential or most == 1:
+        return 1
+    sample = [block.inputs[0] for block in blocks[:: max(1, len(blocks) // 8)]]
+    return min(most, staging.cores()) if all(map(_is_cached, sample)) else most
+
+
+def _is_cached(tensor: Tensor) -> bool:
+    if not isinstance(tensor.base, (Extent, Deferred)):
+        return False
+    extent, (start, stop) = extent_of(tensor.base), span(tensor)
+    return extent.file.source.is_warm(extent.offset_bytes + start, stop - start)
 
 
 def _route(source: Tensor, destination: Tensor | None, stored: list[Job], blocks: list[computing.Block]) -> None:

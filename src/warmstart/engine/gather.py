@@ -15,7 +15,7 @@ from warmstart.model.bases import Computed, Sharded, part_of
 from warmstart.model.limits import KIB
 from warmstart.model.memory import copy_bytes
 from warmstart.model.storage import Storage, host_memory, host_storage
-from warmstart.model.tensor import Job, Tensor, boxes_of_range, covering, dense, is_contiguous, span
+from warmstart.model.tensor import Job, Tensor, boxes_of_range, covering, dense, is_contiguous, run_of, span
 
 Part = tuple[Tensor, int, int, int]  # a tensor, a range of its values in bytes, and where that goes
 _SMALL_BYTES = 512 * KIB
@@ -73,8 +73,7 @@ class Gatherer:
         first, count = start // itemsize, (stop - start) // itemsize
         if type(base) is not Sharded:
             if is_contiguous(tensor):
-                run = replace(dense(base, tensor.dtype, (count,), tensor.offset + start), encoding=tensor.encoding)
-                yield run, dense(out, tensor.dtype, (count,), at)
+                yield run_of(tensor, first, count), dense(out, tensor.dtype, (count,), at)
                 return
             if stop - start < tensor.nbytes and (type(base) is not Storage or base.address is None):
                 tensor = self._on_host(tensor, stop - start)

@@ -112,7 +112,7 @@ def operands(tensor: Tensor) -> Sequence[Tensor] | None:
     assert type(computed) is Computed
     if tensor.shape == computed.inputs[0].shape and not tensor.offset and is_contiguous(tensor):
         return computed.inputs
-    if not all(map(_is_addressable, computed.inputs)):
+    if not all(map(is_addressable, computed.inputs)):
         return None
     itemsize, views = computed.dtype.itemsize, []
     for each in computed.inputs:
@@ -122,9 +122,9 @@ def operands(tensor: Tensor) -> Sequence[Tensor] | None:
     return views
 
 
-def _is_addressable(tensor: Tensor) -> bool:
+def is_addressable(tensor: Tensor) -> bool:
     """Tell whether element n of a tensor is n elements past its offset."""
-    if type(tensor.base) is Computed and not all(map(_is_addressable, tensor.base.inputs)):
+    if type(tensor.base) is Computed and not all(map(is_addressable, tensor.base.inputs)):
         return False
     return type(tensor.base) is not Sharded and is_contiguous(tensor)
 

@@ -179,6 +179,14 @@ def covering(tensor: Tensor, start: int, stop: int) -> Tensor:
     return flat
 
 
+def run_of(tensor: Tensor, first: int, count: int) -> Tensor:
+    """Return a flat view of some consecutive elements of a contiguous tensor."""
+    itemsize = tensor.dtype.itemsize
+    return replace(
+        tensor, shape=(count,), nbytes=count * itemsize, strides=None, offset=tensor.offset + first * itemsize
+    )
+
+
 def box(tensor: Tensor, starts: Sequence[int], sizes: Sequence[int]) -> Tensor:
     strides = strides_of(tensor)
     return restrided(tensor, tuple(sizes), strides, tensor.offset + sum(map(operator.mul, starts, strides)))

@@ -33,11 +33,11 @@ class OwnCode:
     exists: bool  # whether load_state_dict would do anything but copy
 
 
-def own_code(module: Any) -> OwnCode:
+def own_code(module: Any, parts: dict[str, Any]) -> OwnCode:
     prefixes, exists = [], False
     if getattr(module.load_state_dict, "__func__", None) is not torch.nn.Module.load_state_dict:
         prefixes.append("")
-    for name, part in module.named_modules(remove_duplicate=False):
+    for name, part in parts.items():
         hooks = part._load_state_dict_pre_hooks.values()
         exists = exists or bool(hooks or part._load_state_dict_post_hooks)
         is_harmless = all(_home(hook).startswith(_HARMLESS_HOOKS) for hook in hooks)

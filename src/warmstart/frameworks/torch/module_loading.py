@@ -29,6 +29,7 @@ class LoadModule(Call):
     handed: dict[str, Any] = field(default_factory=dict)  # the parameters and buffers that the loader writes
     withheld: list[Any] = field(default_factory=list)  # and those that it must not
     extras: dict[str, Any] = field(default_factory=dict)  # entries that are neither, as they are before the load
+    was_on_meta: bool = False
     is_upgrade: bool = False  # the file is in an older form, so the loader may store other values than it got
 
     def prepare(self, memo: dict[Any, Any]) -> None:
@@ -41,7 +42,7 @@ class LoadModule(Call):
         entries = {key: step.value(results) for key, step in self.entries.items()}
         if self.needs_loader:
             self._load(entries, results)
-        tensors = (*self.module.named_parameters(), *self.module.named_buffers())
+        tensors = (*self.module.named_parameters(), *self.module.named_buffers()) if self.was_on_meta else ()
         if empty := [name for name, tensor in tensors if tensor.is_meta]:
             warn(f"{listing(empty)} are still on the meta device, because {self.file_name} does not hold them.")
 

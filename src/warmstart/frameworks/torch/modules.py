@@ -46,16 +46,19 @@ class _Module:
         self._walk, self._plan, self._module, self._name = walk, walk.plan, module, name
         keeps_vars = getattr(module.state_dict, "__func__", None) is torch.nn.Module.state_dict
         self._live: dict[str, Any] = module.state_dict(keep_vars=True) if keeps_vars else module.state_dict()
-        self._tensors = {id(each): each for each in (*module.parameters(), *module.buffers())}
+        parts = dict(module.named_modules(remove_duplicate=False))
+        owned = (each for part in parts.values() for each in (*part._parameters.values(), *part._buffers.values()))
+        self._tensors = {id(each): each for each in owned if each is not None}
         self._real = {key: real for key, value in self._live.items() if (real := self._real_one(value)) is not None}
         saved = flatten(node, self._live.keys())
         respell = respelling(self._live.keys(), saved.keys())
         self._file_keys = {respell(key): key for key in saved}
         self._saved = {key: saved[file_key] for key, file_key in self._file_keys.items()}
         self._versions = {respell(f"{owner}.x" if owner else "x")[:-2]: entry for owner, entry in _versions(walk, node)}
-        self._code = hooks.own_code(module)
+        self._code = hooks.own_code(module, parts)
         metadata = {**getattr(self._live, "_metadata", {}), **self._versions}
         self._call = LoadModule(name, module, walk.plan.request.file_name, metadata, self._code.exists)
+        self._call.was_on_meta = any(each.is_meta for each in self._tensors.values())
         self._restored: list[Any] = []
 
     def _real_one(self, value: Any) -> Any:
