@@ -40,7 +40,7 @@ from torch.distributed.checkpoint._nested_dict import flatten_state_dict  # noqa
 from torch.distributed.checkpoint.metadata import TensorProperties  # noqa: E402
 from torch.distributed.checkpoint.storage import WriteResult  # noqa: E402
 
-from warmstart.frameworks.torch.arrays import TO_TORCH  # noqa: E402
+from warmstart.frameworks.torch.tensors import TO_TORCH  # noqa: E402
 
 __all__ = ["StorageReader", "StorageWriter"]
 

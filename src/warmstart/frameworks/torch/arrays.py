@@ -5,20 +5,29 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from warmstart.errors import UnsupportedError, printable
-from warmstart.frameworks.arrays import HOST, Adapter, Filling, Located, Memo, is_a
+from warmstart.errors import UnsupportedError
+from warmstart.frameworks.arrays import HOST, Adapter, Filling, Located, Memo
 from warmstart.frameworks.contracts import Scope, Walk
-from warmstart.frameworks.filling import Overwrite
-from warmstart.frameworks.torch import subclasses
+from warmstart.frameworks.torch import composites, subclasses
 from warmstart.frameworks.torch import values as torch_values
 from warmstart.frameworks.torch.sharding import local_boxes
+from warmstart.frameworks.torch.tensors import (
+    FROM_TORCH,
+    ORDINARY,
+    TO_TORCH,
+    describe,
+    identity,
+    is_dense,
+    is_distributed,
+    is_lazy,
+    is_wrapper,
+)
 from warmstart.model.bases import Sharded, part_of
-from warmstart.model.dtype import BY_NAME, DType
+from warmstart.model.dtype import DType
 from warmstart.model.storage import NOWHERE, Storage, borrow, host_storage
 from warmstart.model.tensor import (
     CONJUGATED,
@@ -34,15 +43,9 @@ from warmstart.model.tensor import (
     strides_of,
 )
 from warmstart.model.tree import Opaque
-from warmstart.model.values import QUANTIZED, SPARSE, is_subclass
-from warmstart.plan.findings import summary
-from warmstart.plan.plan import Plan
-from warmstart.plan.records import FillArray, Step
+from warmstart.plan.records import Step
 
-TO_TORCH = {dtype: getattr(torch, name) for name, dtype in BY_NAME.items() if hasattr(torch, name)}
-FROM_TORCH = {theirs: ours for ours, theirs in TO_TORCH.items()}
 _PLAIN = Traits("torch")
-_ORDINARY = (torch.Tensor, torch.nn.Parameter)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -51,30 +54,6 @@ def _geometry(size: Any, steps: Shape, kind: Any) -> tuple[DType, Shape, int, Sh
     strides = normal_strides(shape, tuple(step * dtype.itemsize for step in steps), dtype.itemsize)
     nbytes = math.prod(shape) * dtype.itemsize
     return dtype, shape, nbytes, strides, span(Tensor(NOWHERE, dtype, shape, nbytes, strides=strides))[1]
-
-
-def is_distributed(value: Any) -> bool:
-    return type(value) not in _ORDINARY and is_a(type(value), "torch.distributed.tensor", "DTensor")
-
-
-def is_dense(value: Any) -> bool:
-    return value.layout is torch.strided and value.dtype in FROM_TORCH and not value.is_nested
-
-
-def identity(value: Any) -> object:
-    """Give equal keys to a parameter and to its detached twin in a state_dict."""
-    local = value._local_tensor if is_distributed(value) else value
-    if is_lazy(local) or not is_dense(local) or is_wrapper(local):
-        return id(value)
-    return local.untyped_storage()._cdata, local.storage_offset(), local.shape, local.stride(), local.dtype
-
-
-def is_lazy(value: Any) -> bool:
-    return type(value) not in _ORDINARY and torch.nn.parameter.is_lazy(value)
-
-
-def is_wrapper(value: Any) -> bool:
-    return type(value) not in _ORDINARY and subclasses.is_wrapper_class(type(value))
 
 
 def _view_of(value: Any, memo: Memo) -> Tensor:
@@ -131,50 +110,9 @@ def _with_traits(made: Any, traits: Traits) -> Any:
     return torch.nn.Parameter(made, trainable) if traits.parameter else made.requires_grad_(trainable)
 
 
-@dataclass(frozen=True, slots=True)
-class Beside:
-    """A tensor on a device. If it has a parameter's shape it is laid out and sharded as that is, as torch would."""
-
-    parameter: Any
-    device: Any
-
-    def make(self, source: Tensor) -> Any:
-        parameter, dtype, device = self.parameter, TO_TORCH[source.dtype], self.device
-        if device.type == "meta":  # it was when this was planned, and has been given memory since
-            device = torch.device("cpu")
-        is_twin = parameter is not None and not is_lazy(parameter) and source.shape == tuple(parameter.shape)
-        is_twin = is_twin and device == parameter.device and ADAPTER.describe(parameter) is not None
-        if is_twin and (device.type != "cpu" or is_distributed(parameter)):
-            return torch.empty_like(parameter, dtype=dtype, requires_grad=False)
-        if device.type != "cpu":
-            return torch.empty(source.shape, dtype=dtype, device=device)
-        view = dense(host_storage(source.nbytes), source.dtype, source.shape)  # on huge pages
-        if is_twin and not parameter.is_contiguous():
-            steps = torch.empty_like(parameter, device="meta").stride()
-            view.strides = tuple(step * source.dtype.itemsize for step in steps)
-        return ADAPTER.wrap(view, {})
-
-
-def misfit(value: Any, node: Any) -> str | None:
-    """Say how a saved node is unlike a live tensor that is not dense and is not flattened, apart from its dtype."""
-    if is_distributed(value):
-        return "is a DTensor of a tensor subclass, which cannot be restored. Quantize it after the restore"
-    if is_wrapper(value):
-        fits = node.shape == value.shape if type(node) is Tensor else is_subclass(node)
-        return None if fits else f"file has {summary(node)}, state has a {type(value).__name__} {tuple(value.shape)}"
-    kind, form = (QUANTIZED, "dtype") if value.is_quantized else (SPARSE, "layout")
-    own = str(getattr(value, form)).removeprefix("torch.")
-    saved = node.state if type(node) is Opaque and node.type_name == kind and type(node.state) is dict else {}
-    if saved.get(form) != own:
-        return f"file has {printable(saved.get(form) or summary(node))}, state has a {own} tensor"
-    return (
-        None if saved.get("shape") == value.shape else f"file has {saved.get('shape')}, state has {tuple(value.shape)}"
-    )
-
-
 class _Torch(Adapter):
     def capture(self, value: Any, memo: Memo) -> Tensor | Opaque:
-        if type(value) not in _ORDINARY:
+        if type(value) not in ORDINARY:
             if is_distributed(value):
                 return self._capture_distributed(value, memo)
             if is_lazy(value):
@@ -197,11 +135,7 @@ class _Torch(Adapter):
         return whole
 
     def describe(self, value: Any) -> tuple[DType, Shape] | None:
-        if type(value) not in _ORDINARY:
-            local = value._local_tensor if is_distributed(value) else value
-            if is_lazy(local) or is_wrapper(local):
-                return None
-        return (FROM_TORCH[value.dtype], tuple(value.shape)) if is_dense(value) else None
+        return describe(value)
 
     def fill(self, value: Any, src: Tensor, memo: Memo) -> Filling:
         if is_lazy(value):
@@ -226,7 +160,7 @@ class _Torch(Adapter):
 
     def locate(self, value: Any, memo: Memo) -> Located | None:
         local = value._local_tensor if is_distributed(value) else value
-        if self.describe(local) is None:
+        if describe(local) is None:
             return None
         dtype, shape, nbytes, strides, _ = _geometry(local.shape, local.stride(), local.dtype)
         view = Tensor(NOWHERE, dtype, shape, nbytes, strides=strides)
@@ -258,30 +192,7 @@ class _Torch(Adapter):
         return is_own_form and (subclasses.flattened(value) if subclasses.can_flatten(value) else True)
 
     def plan_composite(self, walk: Walk, value: Any, node: Any, name: str, scope: Scope) -> Step | None:
-        plan = walk.plan
-        if is_lazy(value) and scope.in_place:
-            source = plan.fit(name, node, FROM_TORCH[value.dtype], getattr(node, "shape", ()), is_weight=True)
-            return None if source is None else plan.add(FillArray(name, source, value))
-        if is_wrapper(value) and not is_distributed(value) and subclasses.can_flatten(value):
-            return subclasses.plan_wrapper(walk, value, node, name, scope)
-        walk.learn(value)
-        if not (is_lazy(value) or scope.lenient or (type(node) is Tensor and not is_wrapper(value))):
-            if (reason := misfit(value, node)) is not None:
-                plan.mismatch(name, reason)
-                return None
-            if (node := self.in_its_dtype(plan, value, node, name)) is None:
-                return None
-        loaded = walk.load(node, name, "torch")
-        return Overwrite(self, value, loaded) if loaded and scope.in_place else loaded
-
-    def in_its_dtype(self, plan: Plan, value: Any, node: Any, name: str) -> Any:
-        """Return a node that fits a sparse or wrapping tensor with its values cast if need be, or note why not."""
-        is_sparse = type(node) is Opaque and node.type_name == SPARSE
-        saved = node.state.get("values") if is_sparse else node
-        if type(saved) is not Tensor or value.dtype not in FROM_TORCH:
-            return node
-        source = plan.fit(name, saved, FROM_TORCH[value.dtype], saved.shape, is_weight=True)
-        return Opaque(SPARSE, state={**node.state, "values": source}) if is_sparse and source else source
+        return composites.plan_composite(walk, value, node, name, scope)
 
     def accepts(self, dtype: DType) -> bool:
         return dtype in TO_TORCH

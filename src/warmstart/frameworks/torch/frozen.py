@@ -11,7 +11,7 @@ def frozen_names(captured: Captured) -> frozenset[str]:
     modules = [value for value, _ in captured.objects if kinds.is_module(value)]
     if not modules and not kinds.standard_optimizers(captured):
         return frozenset(t.name for _, t in captured.live if t.traits.parameter and not t.traits.requires_grad)
-    from warmstart.frameworks.torch.arrays import identity
+    from warmstart.frameworks.torch.tensors import identity
 
     trained = {identity(each) for each in kinds.trained_parameters(captured)}
     still = {

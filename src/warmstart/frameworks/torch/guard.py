@@ -40,7 +40,7 @@ class StepGuard:
         self.deferred: set[str] = set()
         if not optimizers:
             return
-        from warmstart.frameworks.torch.arrays import identity
+        from warmstart.frameworks.torch.tensors import identity
 
         owned = {identity(each) for each in kinds.trained_parameters(captured)}
         own_state = {tensor for _, node in optimizers for tensor in tensors_in(node.get("state"))}

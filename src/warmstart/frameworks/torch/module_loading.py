@@ -11,7 +11,8 @@ import xxhash
 
 from warmstart.errors import listing, printable, warn
 from warmstart.frameworks.torch import hooks, subclasses, values
-from warmstart.frameworks.torch.arrays import give_memory, is_dense, is_distributed, is_lazy, is_wrapper
+from warmstart.frameworks.torch.arrays import give_memory
+from warmstart.frameworks.torch.tensors import is_dense, is_distributed, is_lazy, is_ordinary, is_wrapper
 from warmstart.model.tree import PLAIN, join
 from warmstart.plan.records import Call, Results, Step
 
@@ -35,7 +36,7 @@ class LoadModule(Call):
     def prepare(self, memo: dict[Any, Any]) -> None:
         for tensor in self.handed.values():
             local = tensor._local_tensor if is_distributed(tensor) else tensor
-            if hooks.can_copy_to_itself(local) and local.is_meta:
+            if is_ordinary(local) and local.is_meta:
                 give_memory(local, memo)
 
     def run(self, results: Results) -> None:
@@ -78,12 +79,7 @@ class LoadModule(Call):
 def _is_itself_and_special(step: Step, value: Any) -> bool:
     """Tell a live tensor that torch could not, or not safely, copy onto itself."""
     is_live = getattr(step, "live", None) is value
-    return (
-        is_live
-        and isinstance(value, torch.Tensor)
-        and not is_distributed(value)
-        and not hooks.can_copy_to_itself(value)
-    )
+    return is_live and isinstance(value, torch.Tensor) and not is_distributed(value) and not is_ordinary(value)
 
 
 @dataclass(frozen=True, slots=True)

@@ -15,19 +15,22 @@ import torch
 from warmstart.errors import printable
 from warmstart.frameworks.contracts import FOR_A_LOADER, IN_PLACE, Walk
 from warmstart.frameworks.filling import Like
-from warmstart.frameworks.torch import attributes, hooks, subclasses
-from warmstart.frameworks.torch.arrays import (
-    ADAPTER,
+from warmstart.frameworks.torch import attributes, hooks, subclasses, wrappers
+from warmstart.frameworks.torch.arrays import ADAPTER
+from warmstart.frameworks.torch.composites import in_its_dtype, misfit
+from warmstart.frameworks.torch.module_loading import EXTRA_STATE, LoadModule
+from warmstart.frameworks.torch.placing import Beside
+from warmstart.frameworks.torch.rehearsal import Offer, Rehearsal, rehearse
+from warmstart.frameworks.torch.tensors import (
     FROM_TORCH,
     TO_TORCH,
-    Beside,
+    describe,
     identity,
     is_distributed,
     is_lazy,
+    is_ordinary,
     is_wrapper,
-    misfit,
 )
-from warmstart.frameworks.torch.module_loading import EXTRA_STATE, LoadModule
 from warmstart.model.tensor import Tensor
 from warmstart.model.tree import BRANCHES, MAPPINGS, has_tensors, join
 from warmstart.plan.matching import flatten, respelling
@@ -136,7 +139,7 @@ class _Module:
 
     def _tensor(self, key: str, real: Any, node: Any) -> Step | None:
         plan, name, is_hooked = self._plan, self._path(key), self._is_hooked(key)
-        described = ADAPTER.describe(real)
+        described = describe(real)
         if is_lazy(real):
             described = FROM_TORCH[real.dtype], getattr(node, "shape", ())
         if described is None:
@@ -160,14 +163,14 @@ class _Module:
         walk, name = self._walk, self._path(key)
         is_own_form = is_wrapper(real) and subclasses.can_flatten(real) and not walk.is_registered(node)
         if is_own_form and not is_distributed(real) and not (self._is_hooked(key) and type(node) is not Tensor):
-            return subclasses.plan_wrapper(walk, real, node, name, IN_PLACE, self._call)
+            return wrappers.plan_wrapper(walk, real, node, name, IN_PLACE, self._call)
         walk.learn(real)
         if not walk.is_registered(node):
-            reason = subclasses.difference(walk, real, node, []) if is_own_form else misfit(real, node)
+            reason = wrappers.difference(walk, real, node, []) if is_own_form else misfit(real, node)
             if reason is not None:
                 self._plan.mismatch(name, reason)
                 return None
-            node = ADAPTER.in_its_dtype(self._plan, real, node, name)
+            node = in_its_dtype(self._plan, real, node, name)
         if node is None or not walk.can_build(node, name):
             return None
         self._hand_over(key, None)
@@ -178,7 +181,7 @@ class _Module:
         walk, name, own = self._walk, self._path(key), self._live[key]
         walk.learn(own)
         is_tensor = isinstance(own, torch.Tensor) and not key.endswith(EXTRA_STATE)
-        described = ADAPTER.describe(own) if is_tensor else None
+        described = describe(own) if is_tensor else None
         if described is not None and self._must_be_alike(key, node, described):
             source = self._plan.fit(name, node, *described, is_weight=True)
             step = None if source is None else self._beside(name, source, own)
@@ -217,7 +220,7 @@ class _Module:
                 differing += [] if node is None and self._is_old_batch_norm(key) else [key]
         return any(self._is_hooked(key) and not self._ignores(key) for key in differing)
 
-    def _rehearse(self, strangers: list[str]) -> hooks.Rehearsal:
+    def _rehearse(self, strangers: list[str]) -> Rehearsal:
         """Try the hooks on a copy: first with shapes alone, and with values only if they cannot do without."""
         walk, keys = self._walk, [*(key for key in self._live if key in self._saved), *strangers]
         offered = {key: self._saved[key] for key in keys if not self._ignores(key)}
@@ -228,13 +231,13 @@ class _Module:
             with contextlib.suppress(Exception):  # a sparse or quantized tensor cannot be made of shapes
                 shapes_alone[key] = walk.build_now(node, _meta_tensor)
         with contextlib.suppress(Exception):
-            return hooks.rehearse(self._module, {**own, **shapes_alone}, self._call.metadata, lambda prefix: False)
+            return rehearse(self._module, {**own, **shapes_alone}, self._call.metadata, lambda prefix: False)
         own = {key: self._live[key] if self._is_hooked(key) else value for key, value in own.items()}
         with_values = walk.build_now({key: node for key, node in offered.items() if self._is_hooked(key)})
         entries = {**{key: ADAPTER.duplicate(value) for key, value in own.items()}, **shapes_alone, **with_values}
-        return hooks.rehearse(self._module, entries, self._call.metadata, self._is_hooked)
+        return rehearse(self._module, entries, self._call.metadata, self._is_hooked)
 
-    def _as_rehearsed(self, key: str, rehearsal: hooks.Rehearsal) -> bool:
+    def _as_rehearsed(self, key: str, rehearsal: Rehearsal) -> bool:
         """Plan a parameter or buffer by what the hooks offered it. Return False if it is missing."""
         real, name = self._real[key], self._path(key)
         offer = rehearsal.offers.get(id(real))
@@ -258,7 +261,7 @@ class _Module:
             self._call.entries[key] = self._plan.add(LoadValue(None, node, "torch"))
         return True
 
-    def _fits(self, name: str, offer: hooks.Offer, real: Any) -> bool:
+    def _fits(self, name: str, offer: Offer, real: Any) -> bool:
         if offer.wanted_shape not in (None, offer.shape):
             self._plan.mismatch(name, f"file has {offer.shape}, state has {offer.wanted_shape}")
             return False
@@ -268,7 +271,7 @@ class _Module:
             return True
         return self._plan.allows_cast(name, FROM_TORCH[offer.dtype], FROM_TORCH[real.dtype])
 
-    def _strangers(self, strangers: list[str], rehearsal: hooks.Rehearsal | None) -> list[str]:
+    def _strangers(self, strangers: list[str], rehearsal: Rehearsal | None) -> list[str]:
         """Plan the keys that only the file has, and return those that the module's own code takes."""
         plan, taken = self._plan, []
         refused = set(rehearsal.refused if rehearsal else strangers)
@@ -329,5 +332,5 @@ def _meta_tensor(tensor: Tensor) -> Any:
 
 
 def _meta_like(value: Any) -> Any:
-    is_ordinary = isinstance(value, torch.Tensor) and hooks.can_copy_to_itself(value)
-    return torch.empty(value.shape, dtype=value.dtype, device="meta") if is_ordinary else value
+    has_a_twin = isinstance(value, torch.Tensor) and is_ordinary(value)
+    return torch.empty(value.shape, dtype=value.dtype, device="meta") if has_a_twin else value

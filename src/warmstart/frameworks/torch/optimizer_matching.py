@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from warmstart.frameworks.torch.arrays import identity
+from warmstart.frameworks.torch.tensors import identity
 from warmstart.model.tensor import Shape, Tensor
 from warmstart.model.tree import tensors_in
 from warmstart.plan.plan import Pairing, Plan

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from warmstart.frameworks.torch.arrays import identity
+from warmstart.frameworks.torch.tensors import identity
 from warmstart.model.fields import is_optimizer_state, rekey_optimizer
 from warmstart.model.tensor import Tensor
 from warmstart.model.tree import OptimizerState, tensors_in

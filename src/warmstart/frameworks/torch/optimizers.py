@@ -10,10 +10,12 @@ import torch
 from warmstart.errors import printable
 from warmstart.frameworks.contracts import FOR_A_LOADER, IN_PLACE, Walk
 from warmstart.frameworks.torch import kinds, optimizer_kinds
-from warmstart.frameworks.torch.arrays import ADAPTER, FROM_TORCH, Beside, identity
+from warmstart.frameworks.torch.arrays import ADAPTER
 from warmstart.frameworks.torch.optimizer_loading import LoadOptimizer
 from warmstart.frameworks.torch.optimizer_matching import Group, Match, Model, Parameter, match_parameters
+from warmstart.frameworks.torch.placing import Beside
 from warmstart.frameworks.torch.schedulers import Regrouping
+from warmstart.frameworks.torch.tensors import FROM_TORCH, identity
 from warmstart.model.dtype import DType
 from warmstart.model.fields import is_optimizer_state
 from warmstart.model.tensor import Tensor, view_key
