@@ -1,3 +1,4 @@
+import concurrent.futures
 import gc
 import io
 import os
@@ -219,3 +220,17 @@ def test_a_tensor_over_4_gib_is_whole_in_a_file_and_through_a_pipe(path):
     with open(out, "rb") as out, open(into, "wb") as into:
         threading.Thread(target=ws.save, args=(huge, into)).start()
         assert np.array_equal(ws.load(out), huge)
+
+
+def test_threads_that_share_a_checkpoint_each_get_their_own_verdict(tmp_path):
+    arrays = {f"t{at}": np.random.default_rng(at).random(700_000) for at in range(8)}
+    np.savez(path := tmp_path / "arrays.npz", **arrays)
+    flip(path, path.read_bytes().index(arrays["t3"][5:7].tobytes()))
+    for _ in range(10):
+        with ws.open(path) as checkpoint, concurrent.futures.ThreadPoolExecutor(4) as pool:
+            reads = [(name, pool.submit(checkpoint.read, name)) for name in arrays for _ in range(2)]
+            for name, read in reads:
+                if name == "t3":
+                    assert isinstance(read.exception(), ws.CorruptError)
+                else:
+                    assert np.array_equal(read.result(), arrays[name])

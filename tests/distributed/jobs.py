@@ -1,5 +1,6 @@
 """What each rank does in test_ranks.py: torchrun jobs.py NAME FOLDER."""
 
+import copy
 import errno
 import os
 import pathlib
@@ -16,6 +17,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.distributed.tensor.placement_types import _StridedShard
 
 import warmstart as ws
 import warmstart.dcp
@@ -96,6 +98,31 @@ def save_on_four(folder):
         ws.save(truth, folder / "truth")
 
 
+def strided(folder):
+    """transformers shards a fused weight so: each rank holds a stripe of every part."""
+    mesh = init_device_mesh("cpu", (2, 2))
+    layouts = [
+        (_StridedShard(0, split_factor=2), Replicate()),
+        (Shard(0), _StridedShard(1, split_factor=3)),
+        (_StridedShard(0, split_factor=2), Shard(0)),
+        (_StridedShard(0, split_factor=3), _StridedShard(1, split_factor=2)),
+    ]
+    for shape in ((12, 12), (13, 7)):
+        values = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+        saved = [distribute_tensor(values, mesh, each, src_data_rank=None) for each in layouts]
+        for save in (ws.save, lambda *args, group: ws.save_async(*args, group=group).result()):
+            save(saved, folder / "strided", group=WORLD)
+            assert_same(ws.load(folder / "strided"), [values] * 4)
+            dist.barrier()
+        for dtype in (torch.float32, torch.float16):
+            wanted = [distribute_tensor(values.to(dtype), mesh, each, src_data_rank=None) for each in layouts[::-1]]
+            blanks = copy.deepcopy(wanted)
+            for each in blanks:
+                each.to_local().zero_()
+            ws.restore(blanks, folder / "strided", group=WORLD, cast=True)
+            assert_same([each.to_local() for each in blanks], [each.to_local() for each in wanted])
+
+
 def large():
     return [
         distribute_tensor(torch.arange(3e6).view(3000, -1) + at, init_device_mesh("cpu", (SIZE,)), [Shard(0)])
@@ -153,8 +180,11 @@ def failures(folder):
     with ws.Run(folder / "run", other, group=WORLD) as run, pytest.warns(UserWarning, match="passed over"):
         assert run.resume() == 2
     assert_same(gathered(other), truth)
-    with pytest.raises(ws.MismatchError, match="rank 1: "):
-        ws.restore({**other, **({"extra": 1} if RANK else {})}, run.path(2), group=WORLD)
+    changed = {**other, **({"extra": 1} if RANK else {})}
+    with pytest.raises(ws.MismatchError, match="rank 1: ") as caught:
+        ws.restore(changed, run.path(2), group=WORLD)
+    assert caught.value.report == ws.match(changed, folder / "run", group=WORLD)
+    assert caught.value.report.missing == ["extra"] * RANK
 
 
 def through_dcp(folder):

@@ -32,6 +32,10 @@ def test_four_ranks_restore_on_fewer_bit_for_bit(ranks, saved):
     torchrun(ranks, "reshard", saved)
 
 
+def test_strided_shards_are_saved_and_restored_stripe_by_stripe(tmp_path):
+    torchrun(4, "strided", tmp_path)
+
+
 def test_one_process_loads_slices_and_converts(saved, path):
     truth = ws.load(saved / "truth")
     ws.convert(saved / "2d", path)

@@ -117,6 +117,15 @@ def test_the_golden_jax_file_opens_whole():
     assert loaded["half"].dtype == "bfloat16" and loaded["half"].tolist() == [0, 1, 2]
 
 
+def test_the_golden_run_with_objects_opens_whole():
+    need("torchao")
+    state = ws.restore(make.with_objects(0), GOLDEN / "objects")
+    assert state["config"] == make.with_objects(1)["config"]
+    for moment in (state["moment"], ws.load(GOLDEN / "objects")["moment"]):
+        assert (moment.codes.tolist(), moment.scale.tolist(), moment.signed) == ([1] * 4, [0.5], True)
+    assert ws.open(GOLDEN / "objects").details["config"] == {"optim": {"lr": 0.25}}
+
+
 def test_a_newer_version_asks_for_an_upgrade():
     data = bytearray(saved(SMALL).replace(b'version":"1"', b'version":"2"'))
     data[50:66] = xxhash.xxh3_64_hexdigest(data[:50] + data[66:4096]).encode()

@@ -3,6 +3,7 @@
 torchrun --standalone --nproc-per-node 2 tests/golden/make.py tests/golden/v1
 """
 
+import math
 import pathlib
 import sys
 
@@ -41,6 +42,21 @@ def jax_state():
     return {"rate": jax.numpy.asarray(0.5), "half": jax.numpy.arange(3, dtype="bfloat16"), "key": jax.random.key(7)}
 
 
+def with_objects(seed):
+    """A state with a tensor subclass, a config and a function, whose run records a config of its own."""
+    from easydict import EasyDict
+    from torchao.optim.subclass_8bit import OptimState8bit
+
+    moment = OptimState8bit(torch.full((4,), seed, dtype=torch.uint8), torch.full((1,), seed / 2), torch.ones(2), True)
+    return {"moment": moment, "config": EasyDict(lr=seed / 4, shape=math.sqrt)}
+
+
+def save_objects(folder):
+    with ws.Run(folder / "objects", with_objects(1), config={"optim": {"lr": 0.25}}) as run:
+        run.save(1)
+    (folder / "objects/.lock").unlink()
+
+
 if __name__ == "__main__":
     import torch.distributed as dist
     from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
@@ -58,4 +74,5 @@ if __name__ == "__main__":
         with ws.Run(folder / "run", job()) as run:
             run.save(7, {"loss": 0.25})
         (folder / "run/.lock").unlink()
+        save_objects(folder)
     dist.destroy_process_group()

@@ -5,6 +5,7 @@ import sys
 import pytest
 import torch
 from support import ROOT, need
+from support.restoring import suggested
 
 import warmstart as ws
 
@@ -27,3 +28,20 @@ def test_a_model_converted_to_torch_and_back_gives_identical_logits(name, tmp_pa
         auto.from_pretrained(folder)(torch.arange(100, 120)[None]).logits for folder in (snapshot, tmp_path / "sharded")
     ]
     assert torch.equal(*logits) and len(list((tmp_path / "sharded").glob("*.safetensors"))) > 2
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", {"cast": True}),
+        ("openai-community/gpt2", {"rename": {"": "transformer"}, "ignore": ["*.attn.bias"]}),
+    ],
+)
+def test_a_published_folder_restores_into_a_float32_model_with_one_call(name, options):
+    transformers, hub = need("transformers"), need("huggingface_hub")
+    auto, tokens = transformers.AutoModelForCausalLM, torch.arange(100, 120)[None]
+    snapshot = hub.snapshot_download(name, allow_patterns=["config.json", "model.safetensors"])
+    model = auto.from_config(transformers.AutoConfig.from_pretrained(snapshot), dtype=torch.float32).eval()
+    assert ws.match(model, snapshot, **suggested(ws.match(model, snapshot))).fits
+    ws.restore(model, snapshot, **options)
+    assert torch.equal(model(tokens).logits, auto.from_pretrained(snapshot, dtype=torch.float32)(tokens).logits)

@@ -96,3 +96,38 @@ def test_donation_is_safe_after_a_background_save_and_after_a_load(path):
     bump(donated)
     with pytest.raises(ws.UnsupportedError, match="donated"):
         ws.save(donated, path)
+
+
+def test_an_nnx_model_and_its_optimizer_stay_the_callers(path):
+    def build(seed):
+        model = nnx.Sequential(nnx.Linear(2, 2, rngs=nnx.Rngs(seed)), jax.nn.relu)
+        return {"model": model, "optim": nnx.Optimizer(model, need("optax").adam(0.1), wrt=nnx.Param)}
+
+    saved, live = build(0), build(1)
+    saved["optim"].update(saved["model"], nnx.grad(lambda model: model(jnp.ones(2)).sum())(saved["model"]))
+    ws.save(saved, path)
+    model, optimizer, kernel = live["model"], live["optim"], live["model"].layers[0].kernel
+    ws.restore(live, path)
+    assert live["model"] is model and live["optim"] is optimizer and model.layers[0].kernel is kernel
+    assert optimizer.step[...] == 1 and np.array_equal(kernel[...], saved["model"].layers[0].kernel[...])
+
+
+def test_a_frozen_template_may_stand_under_two_names(path):
+    freeze = need("flax.core").freeze
+    ws.save({name: freeze({"layer": {"w": jnp.full(2, at)}}) for at, name in enumerate("ab", 1)}, path)
+    template = freeze({"layer": {"w": jnp.full(2, 0)}})
+    restored = ws.restore({"a": template, "b": template}, path)
+    assert [tree["layer"]["w"][0] for tree in (template, *restored.values())] == [0, 1, 2]
+
+
+def test_a_key_of_another_kind_is_a_mismatch(path):
+    ws.save({"key": jax.random.key(0, impl="rbg")}, path)
+    assert ws.match({"key": jax.random.key(0, impl="unsafe_rbg")}, path).mismatched == ["key"]
+
+
+def test_a_sharded_array_is_cast_shard_by_shard(path):
+    values = np.arange(1200 * 1000, dtype=np.float32).reshape(1200, 1000)
+    ws.save({"w": sharded(values, Spec("x", "y"))}, path)
+    template = sharded(values.astype("bfloat16") * 0, Spec(None, "x"))
+    for restored in (ws.restore({"w": template}, path, cast=True), ws.load(path, dtype="bfloat16")):
+        assert restored["w"].dtype == "bfloat16" and np.array_equal(restored["w"], values.astype("bfloat16"))

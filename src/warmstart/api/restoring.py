@@ -42,7 +42,7 @@ class Options:
     rename: Rename | None = None
     cast: bool = False
     ignore: Globs = ()
-    takes_at: bool = True  # whether the function that was called has that argument, for an error to suggest
+    takes_at: bool = True
 
 
 def restore(
@@ -172,6 +172,7 @@ class _Restore:
             cast=options.cast,
             ignore=ignore.with_names(ignored_by_old_name),
             optional=frozenset(trail.spared),
+            takes_at=options.takes_at,
             is_whole_module=WHOLE_MODULE.items() <= index.metadata.items(),
         )
         self._plan = plan_restore(state, request, self._known)
@@ -181,7 +182,7 @@ class _Restore:
     def _better_guess(self) -> Guess | None:
         if not self._plan.findings or self._options.rename is not None:
             return None
-        return better_guess(self._state, self._plan, self._known, takes_at=self._options.takes_at)
+        return better_guess(self._state, self._plan, self._known)
 
     def report(self) -> Report:
         return report_of(self._plan, self._guess)

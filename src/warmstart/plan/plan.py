@@ -41,6 +41,7 @@ class Request:
     cast: bool = False
     ignore: Patterns = field(default_factory=lambda: Patterns(()))
     optional: frozenset[str] = frozenset()  # values of the file that need no place in the state
+    takes_at: bool = True  # whether the function that was called has that argument, for an error to suggest
     is_whole_module: bool = False  # the file was converted from one that held modules with all their attributes
 
 

@@ -131,7 +131,8 @@ def _line(group: list[Finding], others: set[str]) -> str:
 def _advice(plan: Plan) -> list[str]:
     usable = usable_names(plan)
     if not usable:
-        return ["Nothing fits. Pass `at` to read from a branch of the file, or `rename` to map its names."]
+        branch = "`at` to read from a branch of the file, or " if plan.request.takes_at else ""
+        return [f"Nothing fits. Pass {branch}`rename` to map the file's names."]
     sentences = _options(plan, usable, "Pass", "pass")
     if plan.request.strict and any(not finding.dtypes and not finding.is_echo for finding in plan.findings):
         tensors = {record.name for record in plan.records if isinstance(record, (FillArray, NewArray, HandOver))}

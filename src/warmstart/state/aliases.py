@@ -136,5 +136,6 @@ def _agree(claims: list[_Claim], contents: Contents) -> bool:
     start, stop = overlap.hull([claim.place for claim in claims])
     scratch = host_storage(stop - start, sparse=True)
     views = [replace(claim.place, base=scratch, offset=claim.place.offset - start) for claim in claims]
-    contents.read([(claim.source, view) for claim, view in zip(claims, views)])
+    for claim, view in zip(claims, views):  # one by one, because bytes are checked where they land
+        contents.read([(claim.source, view)])
     return all(contents.digest(view) == contents.digest(claim.source) for claim, view in zip(claims, views))

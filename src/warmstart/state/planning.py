@@ -41,13 +41,13 @@ def plan_restore(state: Any, request: Request, known: Classes) -> Plan:
         barred = {**barred, **contested}
 
 
-def better_guess(state: Any, plan: Plan, known: Classes, *, takes_at: bool) -> Guess | None:
+def better_guess(state: Any, plan: Plan, known: Classes) -> Guess | None:
     """Find an `at` or a `rename` under which more of the file fits the state."""
     best, best_count = None, len(usable_names(plan))
     nothing_fits = best_count == 0
     for old, new in dict.fromkeys(_candidates(plan, nothing_fits)):
         with contextlib.suppress(Exception):  # a wrong guess may upset a hook, which is no news to the caller
-            guess = _try(state, plan.request, known, old, new, as_at=takes_at and nothing_fits and not new)
+            guess = _try(state, plan.request, known, old, new, as_at=plan.request.takes_at and nothing_fits and not new)
             count = len(usable_names(guess.plan))
             if count > best_count or (best is not None and count == best_count and _is_closer(guess, best)):
                 best, best_count = guess, count

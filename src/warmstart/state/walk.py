@@ -15,7 +15,7 @@ from warmstart.frameworks.generators import is_generator
 from warmstart.model.fields import fields
 from warmstart.model.limits import MAX_DEPTH
 from warmstart.model.tensor import Tensor
-from warmstart.model.tree import BRANCHES, CYCLE, PLAIN, SEQUENCES, Opaque, tensors_in
+from warmstart.model.tree import BRANCHES, CYCLE, PLAIN, SEQUENCES, Opaque, has_tensors, tensors_in
 from warmstart.plan.findings import WHOLE_STATE, summary
 from warmstart.plan.plan import Plan
 from warmstart.plan.records import Assign, CallLoader, Entries, Keep, LoadValue, Step
@@ -178,12 +178,12 @@ class StateWalk:
         return aliases.same_values(own, node, self.plan.request.contents)
 
     def build_now(self, node: Any, array: Callable[[Tensor], Any] | None = None) -> Any:
-        if array is None:
+        if array is None and has_tensors(node):
             allocation = Allocation("torch")
             allocation.add(dict.fromkeys(tensors_in(node)))
             self.plan.request.contents.read(allocation.jobs)
             array = allocation.value
-        return Builder(self.plan.request.file_name, array, self.classes).build(node)
+        return Builder(self.plan.request.file_name, array or (lambda tensor: tensor), self.classes).build(node)
 
     def learn(self, live: Any) -> None:
         self.has_arrays(live)
