@@ -146,6 +146,7 @@ def test_a_converted_optimizer_calls_its_parameters_by_their_new_names(path, tmp
 
 def test_dtype_leaves_counters_under_flat_names(through):
     state = {"optim.w.step": torch.tensor(301.0), "ema.num_updates": torch.tensor([301.0]), "w": torch.tensor(301.0)}
+    state["optax"] = {"hyperparams": {"b2": torch.tensor(0.999)}}
     assert_same(through(state, dtype="bf16"), {**state, "w": state["w"].bfloat16()})
 
 

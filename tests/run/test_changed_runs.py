@@ -1,6 +1,7 @@
 """A run that is resumed by changed code, or read by its folder."""
 
 import argparse
+import functools
 import math
 import pathlib
 
@@ -80,3 +81,10 @@ def test_an_equal_config_is_silent_whatever_it_holds(tmp_path):
     changed = {**config(), "weights": np.zeros(3)}
     with ws.Run(tmp_path, run.state, config=changed) as again, pytest.warns(UserWarning, match="weights was"):
         again.resume()
+
+
+def test_the_arguments_of_a_partial_are_part_of_the_config(tmp_path):
+    run = save_steps(tmp_path, 1, config={"round": functools.partial(round, ndigits=1)})
+    changed = ws.Run(tmp_path, run.state, config={"round": functools.partial(round, ndigits=2)})
+    with changed, pytest.warns(UserWarning, match="round.ndigits was 1, is 2"):
+        changed.resume()

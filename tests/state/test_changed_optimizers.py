@@ -111,12 +111,13 @@ def test_positions_never_choose_between_groups_of_equal_shapes(path):
     assert not live["optim"].state
 
 
-def test_positions_in_a_reordered_model_give_a_warning(path):
-    saved = job("ab", "ab")
+@pytest.mark.parametrize("groups", ["ab", "a b"])
+def test_positions_in_a_reordered_model_give_a_warning(groups, path):
+    saved = job("ab", groups)
     step(saved["optim"])
     torch_save(saved, path)
     with pytest.warns(UserWarning, match="matched by position"):
-        ws.restore(job("ba", "ba"), path)
+        ws.restore(job("ba", groups[::-1]), path)
 
 
 def accelerated(groups):
@@ -128,9 +129,10 @@ def accelerated(groups):
     [
         accelerated,
         lambda groups: need("pytorch_optimizer").Lion(groups),
+        lambda groups: need("pytorch_optimizer").MADGRAD(groups),  # it has a counter beside its parameters' state
         lambda groups: need("bitsandbytes").optim.AdamW8bit(groups),
     ],
-    ids=["accelerate", "pytorch-optimizer", "bitsandbytes"],
+    ids=["accelerate", "Lion", "MADGRAD", "bitsandbytes"],
 )
 def test_wrapped_and_overriding_optimizers_are_stored_by_name(kind, path):
     saved, live = job("ab", "ab", kind), job("ab", "ba", kind)
@@ -221,3 +223,46 @@ def test_an_object_in_the_state_needs_its_class_registered(save, path, monkeypat
     ws.restore(live, path)
     ours, theirs = (state["optim"].state[state["model"].weight]["projector"] for state in (live, saved))
     assert_same(vars(ours), vars(theirs))
+
+
+def test_moments_that_positions_cannot_place_are_named_as_lost(path):
+    saved, live = job("ab", "b"), job("ab", "ab")
+    step(saved["optim"])
+    torch_save(saved, path)
+    assert "optim.state.model.b.weight" in refusal(live, path, ignore="optim.param_groups").report.missing
+
+
+@pytest.mark.parametrize("names", ["ba", "a", "abc"])
+def test_an_average_that_goes_by_position_gives_a_warning_when_the_model_has_changed(names, path):
+    def averaged(model):
+        return {"model": model, "ema": need("diffusers.training_utils").EMAModel(model.parameters())}
+
+    ws.save(averaged(layers("a", "b")), path)
+    ws.restore(averaged(layers("a", "b")), path)
+    with pytest.warns(UserWarning, match="ema has tensors that it knows only by position"):
+        ws.restore(averaged(layers(*names)), path, ignore=["model.b", "model.c", "ema.shadow_params.[45]"])
+
+
+def test_an_optimizer_without_its_model_goes_by_position(path):
+    saved, live = job("ab", "ab"), job("ab", "ab")
+    step(saved["optim"])
+    ws.save(saved, path)
+    ws.restore({"optim": live["optim"]}, path, ignore="model")
+    assert_same(moments(live, "ab"), moments(saved, "ab"))
+
+
+def test_half_of_a_parameters_state_is_refused(path):
+    saved = job("a", "a")
+    step(saved["optim"])
+    ws.save(saved, path)
+    assert "cannot do without its step" in str(refusal(job("a", "a"), path, ignore="*.step"))
+
+
+@pytest.mark.parametrize("phases", [["StepLR"], ["StepLR", "CosineAnnealingLR"], ["StepLR"] * 3], ids=str)
+def test_other_phases_of_a_schedule_are_a_mismatch(phases, path):
+    def chained(names):
+        optimizer = job("a", "a")["optim"]
+        return {"sched": lr_scheduler.ChainedScheduler([getattr(lr_scheduler, name)(optimizer, 2) for name in names])}
+
+    ws.save(chained(["StepLR"] * 2), path)
+    assert refusal(chained(phases), path).report.mismatched == ["sched"]

@@ -94,7 +94,7 @@ def test_a_hooks_own_exception_comes_out(key, strict, path):
     live = nn.Linear(2, 2, bias=False)
     live.register_load_state_dict_pre_hook(hook)
     ws.save({key: torch.ones(2, 2)}, path)
-    with pytest.raises(RuntimeError, match="^the hook crashed$"):
+    with pytest.raises(RuntimeError, match="^the hook crashed"):
         ws.restore(live, path, strict=strict)
 
 
@@ -313,3 +313,84 @@ def test_a_buffer_that_became_a_plain_attribute_is_still_a_mismatch(path):
 def test_a_parameter_that_only_a_torchscript_file_has_is_a_mismatch(path):
     torch.jit.script(nn.Linear(2, 2)).save(path)
     assert refusal(nn.Linear(2, 2, bias=False), path).report.unexpected == ["bias"]
+
+
+@pytest.mark.parametrize("hidden", [False, True])
+def test_a_patched_loader_never_reaches_the_module_before_the_real_load(hidden, path):
+    saved, live = layers("old"), layers("new")
+    original = live.load_state_dict
+    holder = {"load": original}  # where no copy of the function can find it
+
+    def load(state, strict):
+        return (holder["load"] if hidden else original)({k.replace("old", "new"): v for k, v in state.items()}, strict)
+
+    live.load_state_dict = load
+    ws.save(saved, path)
+    before = copy.deepcopy(live.state_dict())
+    assert ws.match(live, path).fits != hidden
+    assert_same(live.state_dict(), before)
+
+
+def test_a_hook_that_is_a_method_may_resize_a_buffer(path):
+    class Queue(nn.Module):
+        def __init__(self, size):
+            super().__init__()
+            self.register_buffer("items", torch.randn(size))
+            self._register_load_state_dict_pre_hook(self.resize)
+
+        def resize(self, state, prefix, *rest):
+            self.items = torch.zeros(state[prefix + "items"].shape)
+
+    saved = Queue(5)
+    ws.save(saved, path)
+    assert torch.equal(ws.restore(Queue(2), path).items, saved.items)
+
+
+@pytest.mark.parametrize("wrap", WRAPPERS[:3])
+def test_a_models_own_loader_is_called_strictly_under_any_wrapper(wrap, path):
+    class Noting(nn.Linear):
+        def load_state_dict(self, state, strict=True):
+            self.was_strict = strict
+            return super().load_state_dict(state, strict)
+
+    ws.save(nn.Linear(2, 2), path)
+    ws.restore(wrap(live := Noting(2, 2)), path)
+    assert live.was_strict
+    ws.restore(wrap(live), path, ignore="bias")
+    assert not live.was_strict
+
+
+def test_an_offloaded_layer_is_refused(path):
+    ws.save(nn.Sequential(nn.Linear(2, 2)), path)
+    live = need("accelerate").cpu_offload(nn.Sequential(nn.Linear(2, 2)), torch.device("cpu"))
+    assert ws.match(live, path).mismatched == ["0.weight", "0.bias"]
+
+
+def test_a_float_file_does_not_fit_a_quantized_model(path):
+    ws.save(model := nn.Sequential(nn.Linear(2, 2)), path)
+    assert "0.scale" in ws.match(torch.ao.quantization.quantize_dynamic(model), path).missing
+
+
+def test_ignore_reaches_into_extra_state(path):
+    class Noted(nn.Module):
+        def get_extra_state(self):
+            return self.notes
+
+        def set_extra_state(self, notes):
+            self.notes = notes
+
+    saved, live = Noted(), Noted()
+    saved.notes, live.notes = {"a": 1, "b": 1}, {"a": 0, "b": 0}
+    ws.save(saved, path)
+    assert ws.restore(live, path, ignore="_extra_state.a").notes == {"a": 0, "b": 1}
+
+
+def test_a_pickled_module_is_not_passed_through_hooks_that_expect_a_state_dict(path):
+    def transpose(module, state, *rest):
+        state["weight"] = state["weight"].t()
+
+    torch.save(nn.Linear(2, 2), path)
+    live = nn.Linear(2, 2)
+    live.register_state_dict_post_hook(transpose)
+    live.register_load_state_dict_pre_hook(transpose)
+    assert refusal(live, path).report.mismatched == ["weight"]

@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import enum
 import math
+import sys
 
 import numpy as np
 import pytest
@@ -189,7 +190,7 @@ def test_a_plain_object_is_filled_from_its_pickled_twin(importable, path):
     assert_same(vars(meter), vars(Meter(3.0)))
 
 
-@pytest.mark.parametrize("place", [None, [], {}, Holder(), "text"], ids=repr)
+@pytest.mark.parametrize("place", [None, [], {}, Holder(), "text"], ids=lambda place: type(place).__name__)
 def test_an_opaque_never_goes_into_the_state(place, importable, path):
     importable(Meter)
     saved = Meter(1.0) if place in (None, "text") else [Meter(1.0)] if place == [] else {"meter": Meter(1.0)}
@@ -270,3 +271,41 @@ def test_a_dict_with_attributes_of_its_own_is_refused(path):
     tagged.tag = "would be lost"
     with pytest.raises(ws.UnsupportedError, match="register_type"):
         ws.save({"tagged": tagged}, path)
+
+
+@pytest.mark.parametrize("ignore", ["a", "b", "b.step"])
+def test_a_container_under_two_names_is_restored_by_the_name_that_is_not_ignored(ignore, path):
+    ws.save({"a": {"step": 1, "epoch": 1}, "b": {"step": 1, "epoch": 1}}, path)
+    live = dict.fromkeys("ab", {"step": 0, "epoch": 0})  # noqa: RUF024
+    assert ws.restore(live, path, ignore=ignore)["a"] == {"step": 1, "epoch": 1}
+
+
+def test_a_loaders_exception_comes_out_and_says_what_became_of_the_state(path):
+    ws.save(Holder(y=1), path)
+    with pytest.warns(UserWarning, match="the file has no x"):
+        ws.restore(Holder(x=torch.ones(1), y=0), path)
+    with pytest.raises(KeyError, match="'x'") as caught:
+        ws.restore(Clearing(x=torch.ones(1), y=0), path)
+    assert sys.version_info < (3, 11) or "partly overwritten" in caught.value.__notes__[0]
+
+
+@dataclasses.dataclass
+class Statistics:
+    count: int
+
+    def __post_init__(self):
+        self.mean = torch.full((2,), float(self.count))
+
+
+def test_what_a_dataclass_holds_beside_its_fields_is_never_lost_in_silence(importable, path):
+    importable(Statistics)
+    with pytest.warns(UserWarning, match="not its mean"):
+        ws.save([Statistics(3)], path)
+    torch.save([Statistics(3)], path)
+    assert ws.restore({"0": Statistics(0)}, path)["0"].mean.tolist() == [3, 3]
+
+
+def test_a_part_of_an_omegaconf_keeps_the_values_that_it_took_from_outside(path):
+    saved, live = (omegaconf.OmegaConf.create({"lr": lr, "optim": {"lr": "${lr}"}}) for lr in (3, 9))
+    ws.save(saved.optim, path)
+    assert ws.restore(live.optim, path).lr == 3

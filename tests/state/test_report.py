@@ -185,3 +185,47 @@ def test_damage_is_noticed_through_a_cast(path):
     flip(path, -5)
     with pytest.raises(ws.CorruptError, match="They hold w"):
         ws.restore({"w": np.zeros(1 << 20)}, path, cast=True)
+
+
+def weights(*names):
+    return {name: np.full(2, float(at)) for at, name in enumerate(names, 1)}
+
+
+def test_a_suggested_ignore_spares_what_the_suggested_rename_moves(path):
+    ws.save(weights("net.encoder.w", "net.encoder.b", "net.pool.x", "net.pool.y"), path)
+    live = {"backbone.w": np.zeros(2), "backbone.b": np.zeros(2)}
+    advice = suggested(refusal(live, path))
+    assert advice == {"rename": {"net.encoder": "backbone"}, "ignore": ["net.pool.*"]}
+    assert ws.restore(live, path, **advice)["backbone.b"][0] == 2
+
+
+def test_no_rename_is_suggested_where_two_would_fit(path):
+    ws.save(weights("same", "q.w"), path)
+    error = refusal(weights("same", "key.w", "query.w"), path)
+    assert "rename" not in suggested(error) and "The file's q.w may be the state's" in str(error)
+
+
+def test_no_rename_is_suggested_for_a_branch_that_only_half_fits(path):
+    ws.save({"same": np.ones(1), "pool.weight": np.ones((2, 2)), "pool.bias": np.ones(2)}, path)
+    assert "rename" not in suggested(refusal({"same": np.ones(1), **weights("norm.weight", "norm.bias")}, path))
+
+
+def test_every_branch_that_fits_is_named(path):
+    ws.save({"ema": layers("a"), "model": layers("a")}, path)
+    error = refusal(layers("a"), path)
+    assert suggested(error) == {"at": "model"} and '"ema"' in str(error)
+
+
+def test_an_absent_tied_name_is_not_missing_for_want_of_a_cast(path):
+    live = layers("embed", "head")
+    live.head.weight = live.embed.weight
+    ws.save({name: tensor.half() for name, tensor in live.named_parameters()}, path)
+    assert suggested(refusal(live, path)) == {"cast": True}
+
+
+@pytest.mark.parametrize("wrap", [nn.DataParallel, torch.compile])
+def test_rename_sees_through_wrappers(wrap, path):
+    saved, live = layers("a", "b"), layers("a", "b")
+    ws.save({"model": wrap(saved)}, path)
+    ws.restore({"model": live}, path, rename={"model.a": "model.b", "model.b": "model.a"})
+    assert_same([live.a.state_dict(), live.b.state_dict()], [saved.b.state_dict(), saved.a.state_dict()])

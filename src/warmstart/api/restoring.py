@@ -23,11 +23,13 @@ from warmstart.model.index import Index
 from warmstart.model.memory import without_collections
 from warmstart.model.patterns import Globs, Patterns
 from warmstart.model.tensor import Job, Tensor
+from warmstart.plan.advice import Advice
 from warmstart.plan.plan import Request
-from warmstart.plan.report import Guess, Report, differences, explanation, report_of
+from warmstart.plan.report import Report, differences, explanation, report_of
+from warmstart.state.advising import Adviser
 from warmstart.state.classes import Classes
 from warmstart.state.execution import Execution
-from warmstart.state.planning import better_guess, plan_restore
+from warmstart.state.planning import plan_restore
 from warmstart.transforms.renaming import Rename, Trail
 from warmstart.transforms.stage import Transform
 
@@ -158,11 +160,10 @@ class _Restore:
 
     @without_collections()
     def __init__(self, state: Any, index: Index, options: Options) -> None:
-        self._state, self._index, self._options = state, index, options
+        self._index, self._options = index, options
         self._known = Classes()
-        trail, ignore = Trail(), Patterns(options.ignore)
+        trail = Trail()
         tree = Transform(options.at, rename=options.rename).for_restore(index.tree, index.name, trail)
-        ignored_by_old_name = [new for new, old in trail.origins.items() if ignore.cover(old)]
         request = Request(
             index.name,
             tree,
@@ -170,26 +171,24 @@ class _Restore:
             at=options.at,
             strict=options.strict,
             cast=options.cast,
-            ignore=ignore.with_names(ignored_by_old_name),
+            ignore=Patterns(options.ignore),
+            origins=trail.origins,
             optional=frozenset(trail.spared),
             takes_at=options.takes_at,
             is_whole_module=WHOLE_MODULE.items() <= index.metadata.items(),
         )
         self._plan = plan_restore(state, request, self._known)
-        self._guess = self._better_guess()
+        self._advice = Advice()
+        if self._plan.findings:
+            self._advice = Adviser(state, self._known).advise(self._plan, may_guess=options.rename is None)
         self._execution = Execution(self._plan, self._known)
 
-    def _better_guess(self) -> Guess | None:
-        if not self._plan.findings or self._options.rename is not None:
-            return None
-        return better_guess(self._state, self._plan, self._known)
-
     def report(self) -> Report:
-        return report_of(self._plan, self._guess)
+        return report_of(self._plan, self._advice)
 
     def check(self) -> None:
         if self._plan.findings and self._options.strict:
-            why = explanation(self._plan, self._guess)
+            why = explanation(self._plan, self._advice)
             raise self._mismatch(f"{self._index.name} does not fit this state (nothing was changed):{why}")
 
     def _mismatch(self, message: str) -> MismatchError:
@@ -210,7 +209,12 @@ class _Restore:
 
     def finish(self) -> Any:
         plan, execution = self._plan, self._execution
-        state = execution.finish()
+        try:
+            state = execution.finish()
+        except Exception as error:  # an object's own, which comes out as it is
+            if hasattr(error, "add_note"):
+                error.add_note(f"warmstart: this came while restoring {self._index.name}. {_PARTLY}")
+            raise
         plan.findings += [*execution.lost, *execution.refused]
         if execution.lost or (execution.refused and self._options.strict):
             raise self._mismatch(
@@ -220,7 +224,7 @@ class _Restore:
         for message in plan.warnings:
             warn(message)
         if plan.findings:
-            why = explanation(plan, self._guess)
+            why = explanation(plan, self._advice)
             warning = PartialRestoreWarning(f"warmstart: {self._index.name} was restored only in part:{why}")
             warning.report = self.report()
             warn(warning)

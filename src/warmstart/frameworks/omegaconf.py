@@ -1,7 +1,8 @@
-"""OmegaConf's configs. Interpolations stay as they are written."""
+"""OmegaConf's configs. The interpolations of a whole config stay as they are written."""
 
 from __future__ import annotations
 
+import contextlib
 import copy
 from typing import Any
 
@@ -40,6 +41,10 @@ class _ConfigParts(Parts):
         return target
 
     def encoded(self, type_name: str) -> Opaque:
+        """A part of a config is resolved, because what it refers to may lie outside it and would not be saved."""
+        if self.live._get_parent() is not None:
+            with contextlib.suppress(omegaconf.errors.OmegaConfBaseException):
+                return Opaque(type_name, items=OmegaConf.to_container(self.live, resolve=True))
         return Opaque(type_name, items=OmegaConf.to_container(self.live, resolve=False))
 
 

@@ -6,6 +6,9 @@ import fnmatch
 import re
 from collections.abc import Iterable
 
+# torch.compile, activation checkpointing and FSDP add these at any depth. No one names a layer so.
+WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+
 Globs = str | Iterable[str]
 
 

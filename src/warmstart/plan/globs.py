@@ -48,4 +48,6 @@ def _is_in(name: str, branch: str) -> bool:
 
 
 def _without_numbers(pattern: str) -> str:
-    return ".".join("*" if part.isdecimal() else part for part in pattern.split("."))
+    """A glob of wildcards alone would say nothing to its reader."""
+    general = ".".join("*" if part.isdecimal() else part for part in pattern.split("."))
+    return general if general.strip("*.") else pattern

@@ -7,11 +7,9 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from warmstart.model.fields import fields, is_leaf
-from warmstart.model.patterns import parents
+from warmstart.model.patterns import WRAPPERS, parents
 from warmstart.model.tree import join, key_text
 
-# torch.compile, activation checkpointing and FSDP add these at any depth. No one names a layer so.
-_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 _Spelling = Callable[[str], str]
 
 
@@ -70,7 +68,7 @@ def _without(leading: int | None) -> _Spelling:
     """Drop wrappers, and that many leading `module` parts, or with None all of them."""
 
     def spell(name: str) -> str:
-        parts = [part for part in name.split(".") if part not in _WRAPPERS]
+        parts = [part for part in name.split(".") if part not in WRAPPERS]
         if leading is None:
             return ".".join([part for part in parts[:-1] if part != "module"] + parts[-1:])
         for _ in range(leading):

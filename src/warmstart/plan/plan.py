@@ -40,6 +40,7 @@ class Request:
     strict: bool = True
     cast: bool = False
     ignore: Patterns = field(default_factory=lambda: Patterns(()))
+    origins: dict[str, str] = field(default_factory=dict)  # the old name of each value that has been renamed
     optional: frozenset[str] = frozenset()  # values of the file that need no place in the state
     takes_at: bool = True  # whether the function that was called has that argument, for an error to suggest
     is_whole_module: bool = False  # the file was converted from one that held modules with all their attributes
@@ -66,6 +67,9 @@ class Plan:
         self.warnings: list[str] = []
         self.pairings: list[Pairing] = []
         self.strays: dict[Tensor, str] = {}  # the file's tensors that have no place, with their names here
+        self._ignore = request.ignore.with_names(
+            new for new, old in request.origins.items() if request.ignore.cover(old)
+        )
         self._casts: dict[object, Tensor] = {}
 
     def add(self, record: R) -> R:
@@ -85,9 +89,17 @@ class Plan:
                 case Assign():
                     yield record.name, False
 
+    def usable_names(self) -> set[str]:
+        """Name what is restored, or would be with cast=True."""
+        return {name for name, _ in self.restored()} | {finding.name for finding in self.findings if finding.dtypes}
+
+    def lasting_findings(self) -> list[Finding]:
+        """List the findings that neither a cast nor settling another one would settle."""
+        return [finding for finding in self.findings if not finding.dtypes and not finding.is_echo]
+
     def ignores(self, name: str | None, node: Any = None) -> bool:
         """Tell whether `ignore` covers a name of the state's, or the name that its tensor has in the file."""
-        ignore, at = self.request.ignore, self.request.at
+        ignore, at = self._ignore, self.request.at
         if not ignore.globs:
             return False
         if ignore.cover(name):

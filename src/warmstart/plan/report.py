@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-import json
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from warmstart.errors import listing, printable
 from warmstart.model.fields import fields
 from warmstart.model.tree import key_text
-from warmstart.plan.findings import AN_OPTIMIZER, WHOLE_STATE, Difference, Finding
+from warmstart.plan.advice import Advice, sentences
+from warmstart.plan.findings import AN_OPTIMIZER, Difference, Finding
 from warmstart.plan.globs import globs_for
 from warmstart.plan.plan import Plan
-from warmstart.plan.records import FillArray, HandOver, NewArray
 
 _MOST_LINES = 20
-_MOST_GLOBS = 16
 
 
 @dataclass(frozen=True, repr=False)
@@ -52,16 +49,7 @@ class Report:
         return ", ".join([f"{len(self.restored)} restored", *counts])
 
 
-@dataclass(frozen=True, slots=True)
-class Guess:
-    """An argument under which more of the file would find a place, and the plan that it leads to."""
-
-    argument: str
-    plan: Plan
-    condition: str = ""  # what the user has to know before following it
-
-
-def report_of(plan: Plan, guess: Guess | None = None) -> Report:
+def report_of(plan: Plan, advice: Advice) -> Report:
     restored = dict(plan.restored())
     for finding in plan.findings:
         if finding.difference is Difference.MISMATCHED:
@@ -77,21 +65,15 @@ def report_of(plan: Plan, guess: Guess | None = None) -> Report:
         unexpected=names(Difference.UNEXPECTED),
         mismatched=names(Difference.MISMATCHED),
         _source=plan.request.file_name,
-        _explanation=explanation(plan, guess),
+        _explanation=explanation(plan, advice),
     )
 
 
-def explanation(plan: Plan, guess: Guess | None = None) -> str:
+def explanation(plan: Plan, advice: Advice) -> str:
     """Give the differences as grouped lines, and then what to pass. Each line starts with a line break."""
     if not plan.findings:
         return ""
-    advice = _advice(plan) if guess is None else _advice_after(guess)
-    return differences(plan) + "".join(f"\n{sentence}" for sentence in advice)
-
-
-def usable_names(plan: Plan) -> set[str]:
-    """Name what is restored, or would be with cast=True."""
-    return {name for name, _ in plan.restored()} | {finding.name for finding in plan.findings if finding.dtypes}
+    return differences(plan) + "".join(f"\n{sentence}" for sentence in sentences(plan, advice))
 
 
 def differences(plan: Plan) -> str:
@@ -103,7 +85,7 @@ def differences(plan: Plan) -> str:
             is_merged = finding.difference is Difference.UNEXPECTED and finding.detail != AN_OPTIMIZER
             detail = finding.clause if is_merged else finding.detail
             groups.setdefault((finding.difference, detail), {})[finding.name] = finding
-    everything = usable_names(plan) | {name for group in groups.values() for name in group}
+    everything = plan.usable_names() | {name for group in groups.values() for name in group}
     shown = list(groups.values())[:_MOST_LINES]
     lines = [_line(list(group.values()), everything - group.keys()) for group in shown]
     if len(groups) > len(shown):
@@ -126,47 +108,3 @@ def _line(group: list[Finding], others: set[str]) -> str:
         where = first.difference.value
         return f"{name} is {where}." if count == 1 else f"{count} names are {where}: {names}."
     return f"{name}   {first.detail}." if count == 1 else f"{names} ({count} names)   {first.detail}."
-
-
-def _advice(plan: Plan) -> list[str]:
-    usable = usable_names(plan)
-    if not usable:
-        branch = "`at` to read from a branch of the file, or " if plan.request.takes_at else ""
-        return [f"Nothing fits. Pass {branch}`rename` to map the file's names."]
-    sentences = _options(plan, usable, "Pass", "pass")
-    if plan.request.strict and any(not finding.dtypes and not finding.is_echo for finding in plan.findings):
-        tensors = {record.name for record in plan.records if isinstance(record, (FillArray, NewArray, HandOver))}
-        rest = f"the other {len(tensors)} tensors" if len(tensors) > 1 else "the rest"
-        sentences.append(f"With strict=False, a restore takes {rest} and warns of what differs.")
-    return sentences
-
-
-def _advice_after(guess: Guess) -> list[str]:
-    opening = f"{guess.condition}, pass" if guess.condition else "Pass"
-    if not guess.plan.findings:
-        return [f"{opening} {guess.argument}: then the file fits."]
-    usable = usable_names(guess.plan)
-    sentence = f"{opening} {guess.argument}: then {len(usable)} names fit."
-    return [sentence, *_options(guess.plan, usable, "With it, pass", "also pass")]
-
-
-def _options(plan: Plan, usable: set[str], opening: str, verb: str) -> list[str]:
-    """Spell out the `cast` and `ignore` with which a strict restore goes ahead."""
-    sentences = []
-    if any(finding.dtypes for finding in plan.findings):
-        sentences.append(f"{opening} cast=True to convert to the state's dtypes: without it, a restore never rounds.")
-    left = [finding.name for finding in plan.findings if not finding.dtypes and not finding.is_echo]
-    globs = globs_for(left, usable)
-    if left and WHOLE_STATE not in left and len(globs) <= _MOST_GLOBS:
-        argument = f"ignore={as_source([*plan.request.ignore.globs, *globs])}"
-        sentences.append(f"To leave what differs as it is, {verb} {argument}.")
-    return sentences
-
-
-def as_source(value: str | Iterable[str] | dict[str, str]) -> str:
-    """Spell names as a Python literal that is safe to print and to paste."""
-    if isinstance(value, str):
-        return json.dumps(value, ensure_ascii=False) if value.isprintable() else ascii(value)
-    if isinstance(value, dict):
-        return "{" + ", ".join(f"{as_source(old)}: {as_source(new)}" for old, new in value.items()) + "}"
-    return "[" + ", ".join(map(as_source, value)) + "]"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 from warmstart.engine.digests import digest_of
@@ -28,6 +29,8 @@ def recorded(config: Any, within: tuple[int, ...] = ()) -> Any:
     within = (*within, id(config))
     if type(config) in SEQUENCES:
         return [recorded(item, within) for item in config]
+    if isinstance(config, functools.partial):
+        return recorded({"function": config.func, **dict(enumerate(config.args)), **config.keywords}, within)
     if python.is_stateful(config):
         return python.type_name(type(config))
     if (parts := classes.split(config)) is not None:

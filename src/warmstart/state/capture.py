@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator
@@ -10,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from warmstart.errors import Error, LimitError, UnsupportedError, printable
+from warmstart.errors import Error, LimitError, UnsupportedError, listing, printable, warn
 from warmstart.frameworks import arrays, python, table
 from warmstart.frameworks.contracts import Captured, Carried
 from warmstart.frameworks.numpy import view_of
@@ -155,6 +156,7 @@ class _Walk:
         if kind in classes.ENCODERS:
             value = classes.ENCODERS[kind](value)
         elif kind is not Opaque:
+            _warn_of_arrays_beside_fields(value)
             value = _encode(value, self._keeps_code)
         # `load` would have nothing to put in place of a registered class's function.
         with self._keeping_code(self._keeps_code or kind not in classes.ENCODERS):
@@ -185,6 +187,14 @@ class _Walk:
 
     def _fill(self, node: dict[str, Any], carried: Carried, depth: int) -> None:
         node.update(self.node(carried.state_dict(), depth))
+
+
+def _warn_of_arrays_beside_fields(value: Any) -> None:
+    if dataclasses.is_dataclass(type(value)):
+        others = getattr(value, "__dict__", {}).keys() - value.__dataclass_fields__.keys()
+        if lost := sorted(name for name in others if arrays.for_type(type(vars(value)[name])) is not None):
+            kind = type(value).__name__
+            warn(f"only the fields of a {kind} are saved, and not its {listing(lost)}. Declare those as fields.")
 
 
 def _encode(value: Any, keeps_code: bool) -> Opaque:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from warmstart.errors import printable
 from warmstart.frameworks import arrays, python, table
 from warmstart.frameworks.contracts import Parts, Scope
 from warmstart.model import values
@@ -40,6 +41,8 @@ def plan_parts(walk: StateWalk, parts: Parts, node: Any, name: str | None, scope
     if scope.pickled and is_dict and objects.is_pickled(node, live):
         node = objects.as_state_dict(node, live, None, walk.classes) or node
     saved = _saved_fields(node, parts)
+    if type(parts) is python.AttributeParts:  # a pickle of a dataclass also has what __post_init__ has set
+        parts.fields.update({key: item for key, item in getattr(live, "__dict__", {}).items() if key in saved})
     # The keys of a dict of plain values are data, like its values.
     keys_are_names = has_arrays or (is_dict and (name is None or has_tensors(node)))
     if parts.has_fixed_keys or (keys_are_names and parts.fields and not scope.lenient):
@@ -103,6 +106,8 @@ def _open_entries(walk: StateWalk, live: dict[Any, Any], saved: dict[Any, Any], 
             pairs.append((Keep(own), walk.keep(live[own], scope)))
             if not python.is_code(live[own]):
                 plan.missing(name)
+        elif key not in saved and scope.lenient and arrays.for_type(type(live[own])) is not None:
+            plan.warnings.append(f"the file has no {printable(name)}, so its object's loader is not given one.")
     return KeyedEntries(pairs)
 
 
@@ -147,7 +152,8 @@ def _note_missing(walk: StateWalk, value: Any, path: str) -> None:
     for name, leaf in _live_leaves(walk, value, path):
         if arrays.for_type(type(leaf)) is not None:
             walk.plan.pairings.append(Pairing(name, leaf, None))
-        if not python.is_code(leaf):  # the file would have had only its name
+        holds_nothing = python.is_code(leaf) or (isinstance(leaf, tuple) and not leaf)  # such as optax's EmptyState
+        if not holds_nothing:
             walk.plan.missing(name)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import OrderedDict, deque
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,6 +28,22 @@ class Refill(Step):
         if self.metadata is not None and type(made) is OrderedDict:
             made._metadata = self.metadata.value(results)  # type: ignore[attr-defined]
         return made
+
+
+@dataclass(slots=True, eq=False)
+class RefillAgain(Step):
+    """Refill a container under its second name. What this name leaves alone may have changed under the first."""
+
+    refill: Refill
+    split: Callable[[Any], Parts | None]
+
+    def value(self, results: Results) -> Any:
+        before, contents = self.refill.parts, self.refill.contents.value(results)
+        now = self.split(before.live) or before
+        entries = dict(enumerate(contents)) if before.is_sequence else contents
+        changed = {key: item for key, item in entries.items() if before.fields.get(key, self) is not item}
+        merged = {**now.fields, **changed}
+        return now.rebuilt(list(merged.values()) if before.is_sequence else merged, in_place=True)
 
 
 @dataclass(slots=True, eq=False)

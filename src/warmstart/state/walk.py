@@ -22,7 +22,7 @@ from warmstart.plan.records import Assign, CallLoader, Entries, Keep, LoadValue,
 from warmstart.state import aliases, classes, containers, objects
 from warmstart.state.build import Builder
 from warmstart.state.capture import capture, holder_of_state
-from warmstart.state.steps import KeepCopy, Refill, Update
+from warmstart.state.steps import KeepCopy, Refill, RefillAgain, Update
 
 
 class StateWalk:
@@ -32,6 +32,7 @@ class StateWalk:
         self._planners = [planner for framework in table.imported() if (planner := framework.planner(self))]
         self._has_arrays: dict[int, tuple[Any, bool]] = {}
         self._open: set[int] = set()
+        self._refilled: dict[int, Any] = {}
         self._first_seen: dict[int, tuple[Any, str, Any]] = {}  # each mutable object, with its name and node
 
     def run(self, state: Any) -> None:
@@ -57,7 +58,12 @@ class StateWalk:
             return self._value(live, node, name, scope)
         if scope.in_place and parts.is_mutable and self._is_contested(live, node, name):
             return Keep(live)
-        return containers.plan_parts(self, parts, node, name, scope) or self.keep(live, scope)
+        is_refilled = id(live) in self._refilled
+        step = containers.plan_parts(self, parts, node, name, scope)
+        if type(step) is Refill and scope.in_place and parts.is_mutable:
+            self._refilled[id(live)] = live
+            return RefillAgain(step, split) if is_refilled else step
+        return step or self.keep(live, scope)
 
     def _is_contested(self, live: Any, node: Any, name: str | None) -> bool:
         """Tell whether an object already has another name, under which the file has other values."""

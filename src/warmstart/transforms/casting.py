@@ -15,7 +15,7 @@ from warmstart.model.bases import Computed, Sharded
 from warmstart.model.dtype import DType, dtype_named
 from warmstart.model.fields import is_optimizer_state
 from warmstart.model.tensor import Placement, Tensor, covering, strides_of
-from warmstart.model.tree import Opaque, children, key_text, map_tensors
+from warmstart.model.tree import Opaque, children, join, map_tensors
 from warmstart.model.values import QUANTIZED, is_subclass
 from warmstart.transforms.counters import is_counter, is_optimizer_counter
 
@@ -95,7 +95,7 @@ def _weights(node: Any, name: str) -> Iterator[Tensor]:
                 yield from (tensor for tensor in _weights(entry, "") if not is_optimizer_counter(key, tensor))
     elif not _is_encoded(node):
         for key, child in children(node):
-            yield from _weights(child, name if type(key) is int else key_text(key))
+            yield from _weights(child, join(name, key))
 
 
 def _is_encoded(node: Any) -> bool:

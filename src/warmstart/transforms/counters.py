@@ -13,7 +13,7 @@ from warmstart.model.tensor import Tensor
 from warmstart.model.tree import key_text
 
 _COUNTER = re.compile(
-    r"(.*_)?(steps?|count|counter|epoch|iter|iterations?|updates|lrs?)|num_batches_tracked|n_averaged|mu_product"
+    r"(.*_)?(steps?|count|counter|epoch|iter|iterations?|updates|lrs?|learning_rate)|num_batches_tracked|n_averaged|mu_product"
 )
 # What torch's optimizers keep in their parameter's shape, which may itself be a single number.
 MOMENTS = frozenset(
@@ -23,11 +23,11 @@ MOMENTS = frozenset(
 
 
 def is_counter(name: str, tensor: Tensor) -> bool:
-    """Tell from its dotted name whether a tensor of one element is a counter or a learning rate."""
+    """Tell from its dotted name whether a tensor of one element is a counter or an optimizer's option."""
     if math.prod(tensor.shape) != 1 or tensor.traits.parameter:
         return False
-    last = next((part for part in reversed(name.split(".")) if not part.isdecimal()), "")
-    return _COUNTER.fullmatch(last) is not None
+    parts = [part for part in name.split(".") if not part.isdecimal()]
+    return "hyperparams" in parts or any(map(_COUNTER.fullmatch, parts[-1:]))  # optax keeps its options there
 
 
 def is_optimizer_counter(key: Any, tensor: Tensor) -> bool:

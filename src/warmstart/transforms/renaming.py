@@ -9,12 +9,13 @@ from typing import Any
 
 from warmstart.errors import MismatchError, printable
 from warmstart.model.fields import fields, has_fields, is_optimizer_state, leaves, with_fields
-from warmstart.model.patterns import parents
+from warmstart.model.patterns import WRAPPERS, parents
 from warmstart.model.tree import MAPPINGS, OptimizerState, has_tensors, key_text, like
 
 Rename = Mapping[str, str] | Callable[[str], str | None]
 
 _ROOT = ""
+_WRAPPERS = (*WRAPPERS, "module")
 
 
 @dataclass(slots=True)
@@ -36,7 +37,7 @@ class Trail:
 
 def renamed(tree: Any, rename: Rename, trail: Trail | None = None) -> Any:
     """Return the tree with its leaves and branches under their new names. None from a function drops one."""
-    renamer = _Renamer(rename, trail)
+    renamer = _Renamer(rename, tree, trail)
     if not has_fields(tree) or type(tree) is OptimizerState:
         if type(tree) in MAPPINGS or not has_tensors(tree):
             return tree
@@ -58,9 +59,9 @@ def _without_tail(name: str | None, tail: str) -> str | None:
 
 
 class _Renamer:
-    def __init__(self, rename: Rename, trail: Trail | None) -> None:
+    def __init__(self, rename: Rename, tree: Any, trail: Trail | None) -> None:
         self._is_function = callable(rename)
-        self.new_name = rename if callable(rename) else _by_prefix(rename)
+        self.new_name = rename if callable(rename) else _by_prefix(rename, tree)
         self._trail = trail
         self._taken: dict[str, bool] = {}  # each leaf's new name, and whether it had another before
 
@@ -118,17 +119,39 @@ class _Renamer:
             return name
 
 
-def _by_prefix(mapping: Mapping[str, str]) -> Callable[[str], str | None]:
+def _by_prefix(mapping: Mapping[str, str], tree: Any) -> Callable[[str], str | None]:
+    """A key that the file does not have as it is spelled is looked for under wrappers too."""
     table = {old.removesuffix("."): new for old, new in mapping.items()}
+    names = [name for name, _ in leaves(tree, None) if name]
+    wrapped = [name for name in names if "mod" in name]
+    spelled = {prefix for name in names for prefix in (name, *parents(name))} if wrapped else table.keys()
+    unwrapped_table = {old: new for old, new in table.items() if old and old not in spelled}
 
     def rename(name: str) -> str | None:
-        for old in (name, *reversed(parents(name)), _ROOT):
-            if old in table:
-                rest = name[len(old) :].removeprefix(".") if old else name
-                return None if table[old] is None else _join(table[old].removesuffix("."), rest)
-        return name
+        if unwrapped_table:
+            parts = name.split(".")
+            wrappers = [(at, part) for at, part in enumerate(parts[:-1]) if part in _WRAPPERS]
+            bare = ".".join([part for part in parts[:-1] if part not in _WRAPPERS] + parts[-1:])
+            if wrappers and (new := _look_up(bare, unwrapped_table)) != bare:
+                return new and _with_wrappers(new, wrappers)
+        return _look_up(name, table)
 
     return rename
+
+
+def _look_up(name: str, table: Mapping[str, str]) -> str | None:
+    for old in (name, *reversed(parents(name)), _ROOT):
+        if old in table:
+            rest = name[len(old) :].removeprefix(".") if old else name
+            return None if table[old] is None else _join(table[old].removesuffix("."), rest)
+    return name
+
+
+def _with_wrappers(name: str, wrappers: list[tuple[int, str]]) -> str:
+    parts = name.split(".")
+    for at, wrapper in wrappers:
+        parts.insert(min(at, len(parts) - 1), wrapper)
+    return ".".join(parts)
 
 
 def _clash(name: str) -> MismatchError:

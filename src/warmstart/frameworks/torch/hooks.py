@@ -33,7 +33,7 @@ class OwnCode:
 
 def own_code(module: Any, parts: dict[str, Any]) -> OwnCode:
     prefixes, exists = [], False
-    if getattr(module.load_state_dict, "__func__", None) is not torch.nn.Module.load_state_dict:
+    if has_own_loader(module):
         prefixes.append("")
     for name, part in parts.items():
         hooks = part._load_state_dict_pre_hooks.values()
@@ -51,12 +51,15 @@ def _home(function: Any) -> str:
     return getattr(getattr(function, "hook", function), "__module__", None) or ""
 
 
-def load(module: Any, entries: dict[str, Any], metadata: Any) -> Any:
-    """Call load_state_dict. Names were checked before, so it need not be strict."""
+def has_own_loader(module: Any) -> bool:
+    return getattr(module.load_state_dict, "__func__", None) is not torch.nn.Module.load_state_dict
+
+
+def load(module: Any, entries: dict[str, Any], metadata: Any, strict: bool) -> Any:
     state: Any = OrderedDict(entries)
     state._metadata = copy.deepcopy(metadata)
     if "strict" in inspect.signature(module.load_state_dict).parameters:
-        return module.load_state_dict(state, strict=False)
+        return module.load_state_dict(state, strict=strict)
     return module.load_state_dict(state)
 
 

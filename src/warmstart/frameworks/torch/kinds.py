@@ -8,6 +8,7 @@ from warmstart.frameworks.arrays import is_a
 from warmstart.frameworks.contracts import Captured
 from warmstart.model.fields import is_optimizer_state
 from warmstart.model.tensor import Tensor
+from warmstart.model.tree import children, has_tensors
 
 _METHODS = ("state_dict", "load_state_dict")
 # accelerate's wrappers pass both methods on to the object in this attribute.
@@ -37,7 +38,7 @@ def is_standard_optimizer(value: Any) -> bool:
 
 
 def is_laid_out_as(optimizer: Any, state: Any) -> bool:
-    """Tell whether a state_dict lists an object's parameters as torch's would, and keeps state for nothing else."""
+    """Tell whether a state_dict lists an object's parameters as torch's would, and keeps nothing else by position."""
     groups = getattr(optimizer, "param_groups", None)
     if type(groups) is not list or not _has_only_parameters(state):
         return False
@@ -47,7 +48,14 @@ def is_laid_out_as(optimizer: Any, state: Any) -> bool:
 def _has_only_parameters(state: Any) -> bool:
     if not is_optimizer_state(state):
         return False
-    return set(state["state"]) <= {key for group in state["param_groups"] for key in group["params"]}
+    keys = {key for group in state["param_groups"] for key in group["params"]}
+    return all(key in keys or (type(key) is str and not is_positional(item)) for key, item in state["state"].items())
+
+
+def is_positional(node: Any) -> bool:
+    """Tell whether a saved state has tensors that it knows only by their numbers, as it may know parameters."""
+    numbered = [child for key, child in children(node) if type(key) is not str and has_tensors(child)]
+    return len(numbered) > 1 or any(is_positional(child) for _, child in children(node))
 
 
 def has_own_loader(value: Any, node: Any) -> bool:

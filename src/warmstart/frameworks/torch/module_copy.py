@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import types
 from collections import OrderedDict
 from collections.abc import Callable
@@ -12,6 +13,9 @@ from typing import Any
 import torch
 
 from warmstart.frameworks.torch.tensors import is_lazy
+
+_FUNCTIONS = (types.FunctionType, types.MethodType, functools.partial)
+_DEEPEST_CODE = 3
 
 
 def copy_of(module: Any, needs_values: Callable[[str], bool]) -> dict[int, Any]:
@@ -31,7 +35,15 @@ def copy_of(module: Any, needs_values: Callable[[str], bool]) -> dict[int, Any]:
         if not isinstance(part, torch.jit.ScriptModule):
             attributes = {**vars(part), **attributes}
         for key, value in attributes.items():
-            vars(twins[id(part)])[key] = _copied(value, twins, is_hooks=key.startswith("_load_state_dict_"))
+            is_code = key.startswith("_load_state_dict_") or isinstance(value, _FUNCTIONS)
+            vars(twins[id(part)])[key] = value if is_code else _copied(value, twins)
+    for part in parts.values():  # last, so that code finds the copy of whatever it refers to
+        attributes = vars(twins[id(part)])
+        for key, value in attributes.items():
+            if key.startswith("_load_state_dict_"):
+                attributes[key] = OrderedDict((number, _hook(hook, twins)) for number, hook in value.items())
+            else:
+                attributes[key] = _rebound(value, twins) if isinstance(value, _FUNCTIONS) else value
     return twins
 
 
@@ -48,28 +60,49 @@ def _plain(tensor: Any) -> Any:
     return torch.uint8 if tensor.is_quantized else tensor.dtype
 
 
-def _copied(value: Any, twins: dict[int, Any], *, is_hooks: bool) -> Any:
-    if is_hooks:
-        return OrderedDict((key, _rebound(hook, twins)) for key, hook in value.items())
+def _copied(value: Any, twins: dict[int, Any]) -> Any:
     try:
         return copy.deepcopy(value, twins)
     except Exception:  # a lock, a file or a process group, which the copy can share
         return value
 
 
-def _rebound(hook: Any, twins: dict[int, Any]) -> Any:
-    """Make a hook act on the copy, however it knows its module: as `self`, as an argument or through a closure."""
-    hook = _copied(hook, twins, is_hooks=False)
-    if hasattr(hook, "with_module"):
-        hook = copy.copy(hook)
-        hook.hook = _rebound(hook.hook, twins)
-    if not isinstance(hook, types.FunctionType) or not hook.__closure__:
-        return hook
+def _hook(hook: Any, twins: dict[int, Any]) -> Any:
+    if hasattr(hook, "with_module"):  # torch's wrapper, which passes the module as an argument
+        return type(hook)(_hook(hook.hook, twins), twins.get(id(hook.module())) if hook.with_module else None)
+    return _rebound(hook, twins) if isinstance(hook, _FUNCTIONS) else _copied(hook, twins)
+
+
+def _owner(value: Any) -> Any:
+    return value.__self__ if isinstance(value, types.MethodType) else value
+
+
+def _rebound(value: Any, twins: dict[int, Any], depth: int = 0) -> Any:
+    """Make code act on the copy, however it knows the original: as `self`, an argument, a closure or a global."""
+    if id(value) in twins and not isinstance(value, _FUNCTIONS):
+        return twins[id(value)]
+    if depth > _DEEPEST_CODE or not isinstance(value, _FUNCTIONS):
+        return value
+
+    def inner(part: Any) -> Any:
+        return _rebound(part, twins, depth + 1)
+
+    if isinstance(value, types.MethodType):
+        owner = value.__self__
+        return types.MethodType(value.__func__, inner(owner) if depth else _copied(owner, twins))
+    if isinstance(value, functools.partial):
+        keywords = {name: inner(part) for name, part in value.keywords.items()}
+        return functools.partial(inner(value.func), *map(inner, value.args), **keywords)
     cells = []
-    for cell in hook.__closure__:
+    for cell in value.__closure__ or ():
         with contextlib.suppress(ValueError):  # the cell is empty
-            cell = types.CellType(twins[id(cell.cell_contents)]) if id(cell.cell_contents) in twins else cell
+            contents = inner(cell.cell_contents)
+            cell = cell if contents is cell.cell_contents else types.CellType(contents)
         cells.append(cell)
-    made = types.FunctionType(hook.__code__, hook.__globals__, hook.__name__, hook.__defaults__, tuple(cells))
-    made.__kwdefaults__ = hook.__kwdefaults__
-    return made
+    scope = value.__globals__
+    used = {name: scope[name] for name in value.__code__.co_names if name in scope}
+    changed = {name: inner(part) for name, part in used.items() if id(_owner(part)) in twins}
+    defaults = value.__defaults__ and tuple(map(inner, value.__defaults__))
+    made = types.FunctionType(value.__code__, {**scope, **changed} if changed else scope, None, defaults, tuple(cells))
+    made.__kwdefaults__ = value.__kwdefaults__
+    return functools.update_wrapper(made, value)

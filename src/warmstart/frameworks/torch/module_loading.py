@@ -30,6 +30,7 @@ class LoadModule(Call):
     handed: dict[str, Any] = field(default_factory=dict)  # the parameters and buffers that the loader writes
     withheld: list[Any] = field(default_factory=list)  # and those that it must not
     extras: dict[str, Any] = field(default_factory=dict)  # entries that are neither, as they are before the load
+    strict: bool = False  # names were checked before, but a loader of its own may act on this
     was_on_meta: bool = False
     is_upgrade: bool = False  # the file is in an older form, so the loader may store other values than it got
 
@@ -45,14 +46,16 @@ class LoadModule(Call):
             self._load(entries, results)
         tensors = (*self.module.named_parameters(), *self.module.named_buffers()) if self.was_on_meta else ()
         if empty := [name for name, tensor in tensors if tensor.is_meta]:
-            warn(f"{listing(empty)} are still on the meta device, because {self.file_name} does not hold them.")
+            warn(
+                f"{listing(empty)} are still on the meta device, because nothing from {self.file_name} went into them."
+            )
 
     def _load(self, entries: dict[str, Any], results: Results) -> None:
         given = {key: Fingerprint.of(entries[key]) for key in self.extras}
         before = {key: Fingerprint.of(value) for key, value in self.extras.items()}
         offered = {key: value for key, value in entries.items() if not _is_itself_and_special(self.entries[key], value)}
         with hooks.withholding(self.module, self.withheld):
-            outcome = hooks.load(self.module, offered, self.metadata)
+            outcome = hooks.load(self.module, offered, self.metadata, self.strict)
         for key in getattr(outcome, "missing_keys", ()):
             if key in self.handed and Fingerprint.of(self.handed[key]) != Fingerprint.of(entries.get(key)):
                 results.not_taken(join(self.name, key), refused=True)

@@ -20,7 +20,7 @@ from warmstart.frameworks.torch.arrays import ADAPTER
 from warmstart.frameworks.torch.composites import in_its_dtype, misfit
 from warmstart.frameworks.torch.module_loading import EXTRA_STATE, LoadModule
 from warmstart.frameworks.torch.placing import Beside
-from warmstart.frameworks.torch.rehearsal import Offer, Rehearsal, rehearse
+from warmstart.frameworks.torch.rehearsal import Offer, ReachedTheOriginal, Rehearsal, rehearse
 from warmstart.frameworks.torch.tensors import (
     FROM_TORCH,
     TO_TORCH,
@@ -31,15 +31,27 @@ from warmstart.frameworks.torch.tensors import (
     is_ordinary,
     is_wrapper,
 )
+from warmstart.model.fields import leaves
 from warmstart.model.tensor import Tensor
-from warmstart.model.tree import BRANCHES, MAPPINGS, has_tensors, join
+from warmstart.model.tree import BRANCHES, MAPPINGS, SEQUENCES, has_tensors, is_pickled_module, join
+from warmstart.plan.findings import summary
 from warmstart.plan.matching import flatten, respelling
 from warmstart.plan.plan import Pairing
 from warmstart.plan.records import FillArray, HandOver, Keep, LoadValue, NewArray, Step
 
+_PARALLEL = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
+
 
 def plan_module(walk: Walk, module: Any, node: Any, name: str | None) -> None:
-    walk.plan.calls.append(_Module(walk, module, node, name).plan())
+    walk.plan.calls.append(_Module(walk, _holder_of_the_loader(module), node, name).plan())
+
+
+def _holder_of_the_loader(module: Any) -> Any:
+    """Torch would call only the outermost load_state_dict, so a wrapper would hide the one that the model has."""
+    inner = module
+    while isinstance(inner, _PARALLEL) or type(inner).__name__ == "OptimizedModule":
+        inner = inner.module if isinstance(inner, _PARALLEL) else inner._orig_mod
+    return inner if hooks.has_own_loader(inner) and not hooks.has_own_loader(module) else module
 
 
 class _Module:
@@ -62,6 +74,9 @@ class _Module:
         metadata = {**getattr(self._live, "_metadata", {}), **self._versions}
         self._call = LoadModule(name, module, walk.plan.request.file_name, metadata, self._code.exists)
         self._call.was_on_meta = any(each.is_meta for each in self._tensors.values())
+        self._offloaded = _offloaded(parts) if self._call.was_on_meta else set()
+        self._is_pickled = is_pickled_module(node)
+        self._is_strict = walk.plan.request.strict and hooks.has_own_loader(module)
         self._restored: list[Any] = []
 
     def _real_one(self, value: Any) -> Any:
@@ -102,6 +117,8 @@ class _Module:
         taken = self._strangers(strangers, rehearsal)
         self._absent(absent, taken)
         self._call.is_upgrade = bool(taken)
+        is_complete = not any(type(step) is Keep for step in self._call.entries.values())
+        self._call.strict = self._is_strict and is_complete and self._call.entries.keys() == self._live.keys()
         self._call.needs_loader &= bool(self._restored or taken)
         self._call.needs_loader |= bool(self._call.handed or self._call.extras)
         spared = set(map(id, self._restored))
@@ -118,6 +135,9 @@ class _Module:
             self._plan.pairings.append(Pairing(self._path(key), real, node))
         if self._ignores(key):
             step = None
+        elif (obstacle := self._obstacle(key)) is not None:
+            self._plan.mismatch(self._path(key), obstacle)
+            step = None
         elif real is None:
             step = self._extra(key, node)
         else:
@@ -127,6 +147,14 @@ class _Module:
         else:
             self._call.entries[key] = step
             self._restored.append(real)
+
+    def _obstacle(self, key: str) -> str | None:
+        real = self._real.get(key)
+        if id(real) in self._offloaded:
+            return "is offloaded by accelerate, which would put its own copy back. Restore before you dispatch"
+        if self._is_pickled and self._is_hooked(key) and real is None:
+            return "is pickled as the module held it, and this module loads another form. Save its state_dict"
+        return None
 
     def _leave(self, key: str) -> None:
         """Offer the loader the entry that it has, because its code may count on every key being there."""
@@ -182,12 +210,16 @@ class _Module:
         walk.learn(own)
         is_tensor = isinstance(own, torch.Tensor) and not key.endswith(EXTRA_STATE)
         described = describe(own) if is_tensor else None
+        is_packed = type(own) is tuple and not key.endswith(EXTRA_STATE)  # a quantized layer's weight and bias
+        if is_packed and (type(node) not in SEQUENCES or len(node) != len(own)):
+            self._plan.mismatch(name, f"file has {summary(node)}, state has a tuple of {len(own)}")
+            return None
         if described is not None and self._must_be_alike(key, node, described):
             source = self._plan.fit(name, node, *described, is_weight=True)
             step = None if source is None else self._beside(name, source, own)
         elif described is not None and type(node) is Tensor:
             step = self._beside(name, node, own)
-        elif walk.can_build(node, None):
+        elif walk.can_build(node, None) and not any(self._plan.ignores(*leaf) for leaf in leaves(node, name)):
             step = walk.load(node, name, "torch" if is_tensor else None)
         else:
             faults = len(self._plan.findings)
@@ -220,7 +252,7 @@ class _Module:
                 differing += [] if node is None and self._is_old_batch_norm(key) else [key]
         return any(self._is_hooked(key) and not self._ignores(key) for key in differing)
 
-    def _rehearse(self, strangers: list[str]) -> Rehearsal:
+    def _rehearse(self, strangers: list[str]) -> Rehearsal | None:
         """Try the hooks on a copy: first with shapes alone, and with values only if they cannot do without."""
         walk, keys = self._walk, [*(key for key in self._live if key in self._saved), *strangers]
         offered = {key: self._saved[key] for key in keys if not self._ignores(key)}
@@ -231,11 +263,20 @@ class _Module:
             with contextlib.suppress(Exception):  # a sparse or quantized tensor cannot be made of shapes
                 shapes_alone[key] = walk.build_now(node, _meta_tensor)
         with contextlib.suppress(Exception):
-            return rehearse(self._module, {**own, **shapes_alone}, self._call.metadata, lambda prefix: False)
+            return rehearse(
+                self._module, {**own, **shapes_alone}, self._call.metadata, self._is_strict, lambda prefix: False
+            )
         own = {key: self._live[key] if self._is_hooked(key) else value for key, value in own.items()}
         with_values = walk.build_now({key: node for key, node in offered.items() if self._is_hooked(key)})
         entries = {**{key: ADAPTER.duplicate(value) for key, value in own.items()}, **shapes_alone, **with_values}
-        return rehearse(self._module, entries, self._call.metadata, self._is_hooked)
+        try:
+            return rehearse(self._module, entries, self._call.metadata, self._is_strict, self._is_hooked)
+        except ReachedTheOriginal:
+            return None
+        except KeyError as error:  # a loader's way of saying that an entry is missing, which the plan will say too
+            if not any(error.args == (key,) for key in self._live.keys() - self._saved.keys()):
+                raise
+            return None
 
     def _as_rehearsed(self, key: str, rehearsal: Rehearsal) -> bool:
         """Plan a parameter or buffer by what the hooks offered it. Return False if it is missing."""
@@ -293,7 +334,8 @@ class _Module:
         return taken
 
     def _absent(self, keys: list[str], taken: list[str]) -> None:
-        tied = {identity(each) for each in self._restored if each is not None} if keys else set()
+        in_file = [real for key, real in self._real.items() if key in self._saved] if keys else []
+        tied = {identity(each) for each in (*in_file, *self._restored) if each is not None} if keys else set()
         owners = {key.rpartition(".")[0] for key in taken}
         for key in keys:
             real = self._real.get(key)
@@ -310,6 +352,16 @@ class _Module:
         """Torch accepts a file without this counter unless the file says that it should have one."""
         owner, _, name = key.rpartition(".")
         return name == "num_batches_tracked" and self._versions.get(owner, {}).get("version") != 2
+
+
+def _offloaded(parts: dict[str, Any]) -> set[int]:
+    """Find the tensors that accelerate fetches from its own store before each forward pass."""
+    found: set[int] = set()
+    for part in parts.values():
+        hook = vars(part).get("_hf_hook")
+        if any(getattr(each, "offload", False) for each in getattr(hook, "hooks", [hook])):
+            found.update(id(each) for each in (*part.parameters(), *part.buffers()) if each.is_meta)
+    return found
 
 
 def _versions(walk: Walk, node: Any) -> list[tuple[str, dict[str, Any]]]:

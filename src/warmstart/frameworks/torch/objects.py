@@ -59,6 +59,8 @@ class _Planner:
 
     def __init__(self, walk: Walk) -> None:
         self._walk = walk
+        self._module_names: list[str | None] = []
+        self._others: list[tuple[Any, str | None]] = []
         self._optimizers: deque[tuple[Any, Any, str | None]] = deque()
         self._schedulers: deque[tuple[Any, Any, str | None]] = deque()
 
@@ -66,6 +68,7 @@ class _Planner:
         if isinstance(live, torch.nn.Module):
             if type(node) in BRANCHES:
                 plan_module(self._walk, live, node, name)
+                self._module_names.append(name)
             else:
                 kind = type(live).__name__
                 self._walk.plan.mismatch(name, f"file has {summary(node)}, which is not the state of this {kind}")
@@ -76,16 +79,19 @@ class _Planner:
         elif schedulers.is_scheduler(live):
             self._schedulers.append((live, node, name))
         else:
+            self._others += [] if isinstance(live, Carried) else [(node, name)]
             return False
         return True
 
     def finish(self) -> None:
-        optimizers = OptimizerPlanner(self._walk)
+        optimizers = OptimizerPlanner(self._walk, self._module_names)
         while self._optimizers or self._schedulers:  # either may hold more of them in its state_dict
             if self._optimizers:
                 optimizers.plan(*self._optimizers.popleft())
             else:
                 schedulers.plan_scheduler(self._walk, *self._schedulers.popleft(), optimizers.regroupings)
+        for node, name in self._others:
+            optimizers.check_other_object(node, name)
 
 
 class _Torch(Framework):

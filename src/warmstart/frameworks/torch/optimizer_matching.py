@@ -65,8 +65,8 @@ class Match:
 class Model:
     """What the rest of the restore has found out about the parameters."""
 
-    def __init__(self, plan: Plan) -> None:
-        self._plan = plan
+    def __init__(self, plan: Plan, module_names: list[str | None]) -> None:
+        self._plan, self._module_names = plan, module_names
         self.pairings: dict[object, list[Pairing]] = {}
         for pairing in plan.pairings:
             if isinstance(pairing.live, torch.Tensor):
@@ -81,9 +81,18 @@ class Model:
     def live_order(self) -> dict[int, int]:
         return {id(pairing): at for at, pairing in enumerate(self._plan.pairings)}
 
-    def was_reordered(self, parameters: list[Parameter]) -> bool:
+    @cached_property
+    def has_changed(self) -> bool:
+        """Whether a list that has one item for each parameter would now be out of step."""
+        weights = [each[0] for each in self.pairings.values() if isinstance(each[0].live, torch.nn.Parameter)]
+        is_new = any(all(pairing.saved is None for pairing in self.pairings[identity(each.live)]) for each in weights)
+        owners = tuple(f"{name}." if name else "" for name in self._module_names)
+        is_gone = any(name.startswith(owners) and tensor.shape for tensor, name in self._plan.strays.items())
+        return is_new or is_gone or self.was_reordered(weights)
+
+    def was_reordered(self, pairings: list[Pairing]) -> bool:
         """Tell whether parameters of one shape come in another order in the model than in the file."""
-        pairings = [each.pairing for each in parameters if each.pairing and each.pairing.saved]
+        pairings = [pairing for pairing in pairings if pairing.saved is not None]
         latest: dict[Shape, int] = {}
         for pairing in sorted(pairings, key=lambda pairing: self.live_order[id(pairing)]):
             assert pairing.saved is not None
@@ -113,7 +122,11 @@ class _Matcher:
             for group in node["param_groups"]
             for name, key in zip(group.get("param_names") or (), group["params"])
         }
-        self._has_names = any(key in model.strays for key in self._group_of)
+        is_in_the_state = any(
+            identity(each) in model.pairings for group in optimizer.param_groups for each in group["params"]
+        )
+        self._has_names = is_in_the_state and any(key in model.strays for key in self._group_of)
+        self._placed: list[Pairing] = []  # the parameters that positions have paired
         self._count = 0
         self._result = Match([self._by_name(group) for group in optimizer.param_groups])
 
@@ -143,6 +156,7 @@ class _Matcher:
         for group in groups:
             if group.saved is not None and not group.is_regrouped:
                 self._by_position(group, self._saved[group.saved])
+        self._result.is_in_doubt = self._model.was_reordered(self._placed)
         for key in self._unclaimed:
             self._result.gone.setdefault(key, self._model.strays.get(key) if type(key) is str else None)
         return self._result
@@ -210,7 +224,7 @@ class _Matcher:
                 del self._unclaimed[key]
             else:
                 self._result.gone[key] = each
-        self._result.is_in_doubt |= self._model.was_reordered(old)
+        self._placed += [each.pairing for each in old if each.pairing is not None]
 
     def _with_removed(self, parameters: list[Parameter], keys: list[Key]) -> list[Parameter | Tensor]:
         """Put the weights that only the file has back among a group's parameters, in the file's order."""

@@ -25,7 +25,8 @@ def key_by_name(optimizers: list[tuple[Any, OptimizerState]], live: list[tuple[A
         keys: dict[Any, Any] = {}
         for group, saved in zip(optimizer.param_groups, node["param_groups"]):
             keys.update((key, names.get(identity(each), key)) for each, key in zip(group["params"], saved["params"]))
-        if len(set(keys.values())) == len(keys):
+        others = node["state"].keys() - keys.keys()
+        if len({*keys.values(), *others}) == len(keys) + len(others):
             order = {key: at for at, key in enumerate(keys)}
             node["state"] = dict(sorted(node["state"].items(), key=lambda item: order.get(item[0], len(order))))
             rekey_optimizer(node, keys)

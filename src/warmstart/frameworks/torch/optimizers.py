@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from warmstart.errors import printable
+from warmstart.errors import listing, printable
 from warmstart.frameworks.contracts import FOR_A_LOADER, IN_PLACE, Walk
 from warmstart.frameworks.torch import kinds, optimizer_kinds
 from warmstart.frameworks.torch.arrays import ADAPTER
@@ -19,7 +19,7 @@ from warmstart.frameworks.torch.tensors import FROM_TORCH, identity
 from warmstart.model.dtype import DType
 from warmstart.model.fields import is_optimizer_state
 from warmstart.model.tensor import Tensor, view_key
-from warmstart.model.tree import MAPPINGS, Opaque, has_tensors, join, map_tensors, tensors_in
+from warmstart.model.tree import MAPPINGS, Opaque, join, map_tensors, tensors_in
 from warmstart.model.values import is_subclass
 from warmstart.plan.findings import Difference, Finding, summary
 from warmstart.plan.records import Entries, FillArray, Keep, LoadValue, NewArray, Step
@@ -33,13 +33,21 @@ _MEMBERSHIP = ("params", "param_names")
 class OptimizerPlanner:
     """Plans the optimizers of one restore, once all its modules have been planned."""
 
-    def __init__(self, walk: Walk) -> None:
-        self._walk = walk
+    def __init__(self, walk: Walk, module_names: list[str | None]) -> None:
+        self._walk, self._module_names = walk, module_names
         self.regroupings: dict[int, Regrouping] = {}  # by the id of the optimizer
 
     @cached_property
     def _model(self) -> Model:
-        return Model(self._walk.plan)
+        return Model(self._walk.plan, self._module_names)
+
+    def check_other_object(self, node: Any, name: str | None) -> None:
+        """Warn of an object, such as an average of the weights, whose loader may pair them by position."""
+        if kinds.is_positional(node) and self._model.has_changed:
+            self._walk.plan.warnings.append(
+                f"the model's parameters have changed in number or order, and {printable(name)} has tensors that it "
+                "knows only by position. If it keeps one for each parameter, they are out of step: make it anew."
+            )
 
     def plan(self, optimizer: Any, node: Any, name: str | None) -> None:
         plan = self._walk.plan
@@ -80,7 +88,7 @@ def _kept_by_position(optimizer: Any, node: Any) -> str | None:
     """Say what in a saved state knows its parameters only by their order."""
     if kinds.torch_class(optimizer) == "LBFGS":
         return "LBFGS keeps one flat history"
-    beside = [key for key, item in node.items() if key not in ("state", "param_groups") and has_tensors(item)]
+    beside = [key for key, item in node.items() if key not in ("state", "param_groups") and kinds.is_positional(item)]
     if beside and not kinds.is_standard_optimizer(optimizer):
         return f"its {printable(beside[0])!r} knows the parameters by position"
     return None
@@ -108,7 +116,7 @@ class _Optimizer:
             saved_options = {} if group.saved is None else node["param_groups"][group.saved]
             counts_on_device = any(saved_options.get(option) is True for option in ("fused", "capturable"))
             for parameter in group.parameters:
-                step = None if group.misfit and parameter.key is None else self._state(parameter, counts_on_device)
+                step = self._state(parameter, counts_on_device)
                 states[parameter.live] = step or self._walk.keep(self._live_state(parameter), self._scope)
         options = [self._options(at, group, len(match.groups)) for at, group in enumerate(match.groups)]
         misfits = {group.saved for group in match.groups if group.misfit}
@@ -179,6 +187,9 @@ class _Optimizer:
         wanted = {key: item for key, item in saved.items() if not plan.ignores(join(name, key))}
         misfits = [not self._fits(parameter, key, item, live, join(name, key)) for key, item in wanted.items()]
         if any(misfits):
+            return None
+        if kinds.torch_class(self._optimizer) and wanted and (lost := saved.keys() - wanted.keys() - live.keys()):
+            plan.mismatch(name, f"cannot do without its {listing(sorted(lost))}. Ignore all of its state, or none")
             return None
         steps: dict[Any, Step] = {}
         for key, item in saved.items():

@@ -35,15 +35,33 @@ class Rehearsal:
     complaints: list[str] = field(default_factory=list)
 
 
-def rehearse(module: Any, entries: dict[str, Any], metadata: Any, needs_values: Callable[[str], bool]) -> Rehearsal:
+class ReachedTheOriginal(Exception):
+    """The module's code holds on to the original in a way that the copy could not change."""
+
+
+def rehearse(
+    module: Any, entries: dict[str, Any], metadata: Any, strict: bool, needs_values: Callable[[str], bool]
+) -> Rehearsal:
     """Load into a copy of the module. Only the submodules whose names need values get real tensors."""
     twins = copy_of(module, needs_values)
     watcher = _Watcher({id(value): key for key, value in entries.items()})
     for part in module.modules():
         watcher.watch(part, twins[id(part)])
-    with torch.random.fork_rng(devices=[]), _quietly():
-        load(twins[id(module)], entries, metadata)
+    with torch.random.fork_rng(devices=[]), _quietly(), _out_of_reach(module):
+        load(twins[id(module)], entries, metadata, strict)
     return watcher.outcome()
+
+
+@contextlib.contextmanager
+def _out_of_reach(module: Any) -> Iterator[None]:
+    def stop(*arguments: object) -> None:
+        raise ReachedTheOriginal
+
+    with contextlib.ExitStack() as hooks:
+        for part in module.modules():
+            handle = hooks.enter_context(part._register_load_state_dict_pre_hook(stop))
+            part._load_state_dict_pre_hooks.move_to_end(handle.id, last=False)
+        yield
 
 
 @contextlib.contextmanager

@@ -39,8 +39,8 @@ def is_scheduler(value: Any) -> bool:
 def plan_scheduler(walk: Walk, live: Any, node: Any, name: str | None, regroupings: dict[int, Regrouping]) -> None:
     plan, own = walk.plan, live.state_dict()
     saved = node.state if type(node) is Opaque else node
-    if type(live).__module__ == "torch.optim.lr_scheduler" and not _has_the_same_settings(own, saved):
-        plan.mismatch(name, f"file has {summary(node)} with other keys than this {type(live).__name__}'s state")
+    if (reason := _other_schedule(live, node)) is not None:
+        plan.mismatch(name, reason)
         return
     regrouping = regroupings.get(id(kinds.unwrapped(live.optimizer)))
     if regrouping is None and (key := _list_of_another_length(own, saved)) and not plan.ignores(join(name, key)):
@@ -50,6 +50,19 @@ def plan_scheduler(walk: Walk, live: Any, node: Any, name: str | None, regroupin
     if state is not None:
         regroups = regrouping is not None and regrouping.changes_anything
         plan.calls.append(CallLoader(name, live, Regrouped(state, own, regrouping) if regroups else state))
+
+
+def _other_schedule(live: Any, node: Any) -> str | None:
+    """Say how a saved state is that of another scheduler of torch's, or of another sequence of them."""
+    saved, kind = node.state if type(node) is Opaque else node, type(live).__name__
+    if type(live).__module__ != "torch.optim.lr_scheduler":
+        return None
+    if not _has_the_same_settings(live.state_dict(), saved):
+        return f"file has {summary(node)} with other keys than this {kind}'s state"
+    phases, saved_phases = getattr(live, "_schedulers", ()), saved.get("_schedulers", ())
+    if len(phases) != len(saved_phases):
+        return f"file has {len(saved_phases)} schedulers inside it, and this {kind} has {len(phases)}"
+    return next(filter(None, map(_other_schedule, phases, saved_phases)), None)
 
 
 def _has_the_same_settings(own: dict[str, Any], saved: Any) -> bool:
