@@ -6,7 +6,7 @@ import contextlib
 import copy
 import inspect
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -61,6 +61,12 @@ def load(module: Any, entries: dict[str, Any], metadata: Any, strict: bool) -> A
     if "strict" in inspect.signature(module.load_state_dict).parameters:
         return module.load_state_dict(state, strict=strict)
     return module.load_state_dict(state)
+
+
+def tensors_of(parts: Iterable[Any]) -> dict[int, Any]:
+    """Give the parameters and buffers of some modules, by their ids."""
+    owned = (each for part in parts for each in (*part._parameters.values(), *part._buffers.values()))
+    return {id(each): each for each in owned if each is not None}
 
 
 def own_tensors(part: Any) -> dict[str, Any]:

@@ -1,0 +1,56 @@
+"""Plans an entry of a module that is neither a parameter nor a buffer. Only the module's own code can take it back."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from warmstart.frameworks.contracts import FOR_A_LOADER, Walk
+from warmstart.frameworks.torch.module_loading import EXTRA_STATE
+from warmstart.frameworks.torch.module_sides import Sides
+from warmstart.frameworks.torch.placing import Beside
+from warmstart.frameworks.torch.tensors import describe, is_distributed
+from warmstart.model.fields import leaves
+from warmstart.model.tensor import Tensor
+from warmstart.model.tree import SEQUENCES
+from warmstart.plan.findings import summary
+from warmstart.plan.records import LoadValue, NewArray, Step
+
+
+def plan_extra(walk: Walk, sides: Sides, key: str, node: Any) -> Step | None:
+    """Return None if the entry is left as it is."""
+    name, own = sides.path(key), sides.live[key]
+    walk.learn(own)
+    is_tensor = isinstance(own, torch.Tensor) and not key.endswith(EXTRA_STATE)
+    described = describe(own) if is_tensor else None
+    is_packed = type(own) is tuple and not key.endswith(EXTRA_STATE)  # a quantized layer's weight and bias
+    if is_packed and (type(node) not in SEQUENCES or len(node) != len(own)):
+        walk.plan.mismatch(name, f"file has {summary(node)}, state has a tuple of {len(own)}")
+        return None
+    if described is not None and _must_be_alike(sides, key, node, described):
+        source = walk.plan.fit(name, node, *described, is_weight=True)
+        step = None if source is None else _beside(walk, name, source, own)
+    elif described is not None and type(node) is Tensor:
+        step = _beside(walk, name, node, own)
+    elif walk.can_build(node, None) and not any(walk.plan.ignores(*leaf) for leaf in leaves(node, name)):
+        step = walk.load(node, name, "torch" if is_tensor else None)
+    else:
+        faults = len(walk.plan.findings)
+        step = walk.visit(own, node, name, FOR_A_LOADER)
+        step = step if len(walk.plan.findings) == faults else None
+    return step
+
+
+def _must_be_alike(sides: Sides, key: str, node: Any, described: Any) -> bool:
+    """A loader may take a metric's state in any shape and dtype, but it would round a weight in silence."""
+    dtype, shape = described
+    if not sides.is_hooked(key):
+        return True
+    return type(node) is Tensor and node.shape == shape != () and node.dtype.is_floating and dtype.is_floating
+
+
+def _beside(walk: Walk, name: str, source: Tensor, own: Any) -> Step:
+    if own.device.type in ("cpu", "meta") and not is_distributed(own):
+        return walk.plan.add(LoadValue(name, source, "torch"))
+    return walk.plan.add(NewArray(name, source, Beside(own, own.device)))
