@@ -130,6 +130,15 @@ def test_a_hook_that_drops_a_weight_is_loud(path):
     assert partly(live, path).mismatched == ["bias"]
 
 
+def test_a_loader_that_passes_over_a_weight_without_a_word_is_loud(path):
+    class Forgetful(nn.Linear):
+        def _load_from_state_dict(self, state, prefix, *rest):
+            self.weight.data.copy_(state[prefix + "weight"] * 2)
+
+    ws.save(nn.Linear(2, 2), path)
+    assert partly(Forgetful(2, 2), path).mismatched == ["bias"]
+
+
 def test_a_hook_sees_the_old_weights_beside_the_new(path):
     def blend(module, state, *rest):
         state["weight"] = state["weight"] - module.weight.detach()

@@ -218,8 +218,9 @@ class _Restore:
         plan.findings += [*execution.lost, *execution.refused]
         if execution.lost or (execution.refused and self._options.strict):
             raise self._mismatch(
-                f"{self._index.name} could not be restored:{differences(plan)}\nThe module's state_dict saves more "
-                f"than its load_state_dict takes back. Build it from these weights with its own library. {_PARTLY}"
+                f"{self._index.name} could not be restored:{differences(plan)}\nThe module does not take back all "
+                f"that its state_dict saves. If that is meant, pass `ignore`. Otherwise build it from these weights "
+                f"with its own library. {_PARTLY}"
             )
         for message in plan.warnings:
             warn(message)

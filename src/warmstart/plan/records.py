@@ -21,7 +21,7 @@ class Results(Protocol):
     def build(self, record: LoadValue) -> Any: ...
 
     def not_taken(self, name: str, *, refused: bool) -> None:
-        """Say that a loader was given an entry and does not hold it. It has `refused` it if it said so itself."""
+        """Say that a loader does not hold an entry that it was given. It has `refused` a parameter or a buffer."""
 
 
 class Step(abc.ABC):

@@ -25,8 +25,8 @@ class Execution:
         self._arrays: dict[FillArray | NewArray, Callable[[], Any]] = {}
         self._memo: arrays.Memo = {}
         self._jobs: dict[object, Job] = {}
-        self.refused: list[Finding] = []  # what loaders turned down
-        self.lost: list[Finding] = []  # what loaders were given, and dropped without a word
+        self.refused: list[Finding] = []  # parameters and buffers that their loaders passed over
+        self.lost: list[Finding] = []  # other entries that did not take, without which the weights may mean nothing
 
     @without_collections()
     def begin(self) -> list[Job]:

@@ -54,10 +54,14 @@ class LoadModule(Call):
         given = {key: Fingerprint.of(entries[key]) for key in self.extras}
         before = {key: Fingerprint.of(value) for key, value in self.extras.items()}
         offered = {key: value for key, value in entries.items() if not _is_itself_and_special(self.entries[key], value)}
+        marks = {key: _Mark.of(tensor) for key, tensor in self.handed.items() if key in entries}
         with hooks.withholding(self.module, self.withheld):
-            outcome = hooks.load(self.module, offered, self.metadata, self.strict)
-        for key in getattr(outcome, "missing_keys", ()):
-            if key in self.handed and Fingerprint.of(self.handed[key]) != Fingerprint.of(entries.get(key)):
+            hooks.load(self.module, offered, self.metadata, self.strict)
+        held = hooks.tensors_of(self.module.modules()) if marks else {}
+        for key, mark in marks.items():
+            tensor = self.handed[key]
+            was_passed_over = mark is not None and id(tensor) in held and mark.is_still_on(tensor)
+            if was_passed_over and Fingerprint.of(tensor) != Fingerprint.of(entries[key]):
                 results.not_taken(join(self.name, key), refused=True)
         after = self.module.state_dict() if self.extras else {}
         for key in self.extras:
@@ -77,6 +81,27 @@ class LoadModule(Call):
     def _has_setter(self, key: str) -> bool:
         owner = dict(self.module.named_modules(remove_duplicate=False)).get(key.rpartition(".")[0], self.module)
         return type(owner).set_extra_state is not torch.nn.Module.set_extra_state
+
+
+@dataclass(frozen=True, slots=True)
+class _Mark:
+    """Shows cheaply that a tensor has not been written. Its version would not show a write through `.data`."""
+
+    version: int
+    start: Any  # a copy of its first elements
+
+    @classmethod
+    def of(cls, tensor: Any) -> _Mark | None:
+        if not is_ordinary(tensor) or tensor.is_inference() or tensor.is_meta:
+            return None
+        return cls(tensor._version, _start_of(tensor).clone())
+
+    def is_still_on(self, tensor: Any) -> bool:
+        return tensor._version == self.version and Fingerprint.of(_start_of(tensor)) == Fingerprint.of(self.start)
+
+
+def _start_of(tensor: Any) -> Any:
+    return torch.atleast_1d(tensor.detach())[(*[slice(1)] * (tensor.ndim - 1), slice(64))]
 
 
 def _is_itself_and_special(step: Step, value: Any) -> bool:
