@@ -11,7 +11,7 @@ import torch
 
 from warmstart.frameworks.torch.tensors import identity
 from warmstart.model.tensor import Shape, Tensor
-from warmstart.model.tree import tensors_in
+from warmstart.model.tree import SEQUENCES, tensors_in
 from warmstart.plan.plan import Pairing, Plan
 
 Key = int | str  # how a saved optimizer refers to a parameter
@@ -117,10 +117,12 @@ class _Matcher:
         self._saved: list[list[Key]] = [list(group["params"]) for group in node["param_groups"]]
         self._group_of = {key: at for at, keys in enumerate(self._saved) for key in keys}
         self._unclaimed = dict.fromkeys(self._group_of)
-        self._aliases = {
+        self._aliases: dict[str | None, Key] = {
             name: key
             for group in node["param_groups"]
-            for name, key in zip(group.get("param_names") or (), group["params"])
+            if type(group.get("param_names")) in SEQUENCES
+            for name, key in zip(group["param_names"], group["params"])
+            if type(name) is str
         }
         is_in_the_state = any(
             identity(each) in model.pairings for group in optimizer.param_groups for each in group["params"]

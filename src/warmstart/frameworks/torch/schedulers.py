@@ -8,7 +8,7 @@ from typing import Any
 from warmstart.frameworks.contracts import Walk
 from warmstart.frameworks.python import is_code
 from warmstart.frameworks.torch import kinds
-from warmstart.model.tree import MAPPINGS, Opaque, join
+from warmstart.model.tree import MAPPINGS, SEQUENCES, Opaque, join
 from warmstart.plan.findings import summary
 from warmstart.plan.records import CallLoader, Results, Step
 
@@ -59,7 +59,8 @@ def _other_schedule(live: Any, node: Any) -> str | None:
         return None
     if not _has_the_same_settings(live.state_dict(), saved):
         return f"file has {summary(node)} with other keys than this {kind}'s state"
-    phases, saved_phases = getattr(live, "_schedulers", ()), saved.get("_schedulers", ())
+    phases, saved_phases = getattr(live, "_schedulers", ()), saved.get("_schedulers")
+    saved_phases = saved_phases if type(saved_phases) in SEQUENCES else ()
     if len(phases) != len(saved_phases):
         return f"file has {len(saved_phases)} schedulers inside it, and this {kind} has {len(phases)}"
     return next(filter(None, map(_other_schedule, phases, saved_phases)), None)
