@@ -8,7 +8,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import assert_same
-from support.restoring import each_saver, layers, step
+from support.restoring import each_saver, layers, partly, step
 from torch.optim import lr_scheduler
 
 import warmstart as ws
@@ -157,3 +157,18 @@ def test_load_with_a_dtype_keeps_ties(mmap, path):
     loaded = ws.load(path, dtype="float16", mmap=mmap)
     assert_same(loaded, {"a": weight.half(), "row": weight[1].half()})
     assert loaded["row"].data_ptr() == loaded["a"][1].data_ptr()
+
+
+def test_a_function_for_the_weights_leaves_a_value_where_the_state_has_it(path):
+    ws.save({"w": np.ones(1), "step": 4}, path)
+    live = ws.restore({"model": {"w": np.zeros(1)}, "step": 0}, path, rename=lambda name: f"model.{name}")
+    assert_same(live, {"model": {"w": np.ones(1)}, "step": 4})
+
+
+@each_saver
+def test_an_optimizer_that_a_function_drops_is_not_restored(save, path):
+    saved, live = training("model", "optim", "a"), training("model", "optim", "a")
+    step(saved["optim"])
+    save(saved, path)
+    report = partly(live, path, rename=lambda name: None if name.startswith("optim") else name)
+    assert report.missing == ["optim"] and not live["optim"].state

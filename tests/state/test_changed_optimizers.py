@@ -266,3 +266,13 @@ def test_other_phases_of_a_schedule_are_a_mismatch(phases, path):
 
     ws.save(chained(["StepLR"] * 2), path)
     assert refusal(chained(phases), path).report.mismatched == ["sched"]
+
+
+@each_saver
+@pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
+def test_a_group_may_list_a_tied_weight_twice(save, path):
+    saved, live = job("ab", "aba"), job("ab", "aba")
+    step(saved["optim"])
+    save(saved, path)
+    ws.restore(live, path)
+    assert_same(moments(live, "ab"), moments(saved, "ab"))

@@ -131,3 +131,29 @@ def test_a_sharded_array_is_cast_shard_by_shard(path):
     template = sharded(values.astype("bfloat16") * 0, Spec(None, "x"))
     for restored in (ws.restore({"w": template}, path, cast=True), ws.load(path, dtype="bfloat16")):
         assert restored["w"].dtype == "bfloat16" and np.array_equal(restored["w"], values.astype("bfloat16"))
+
+
+def linear(seed):
+    return nnx.Linear(1, 1, use_bias=False, rngs=nnx.Rngs(seed))
+
+
+def test_a_state_that_is_the_whole_template_stays_as_it_is(path):
+    saved, student = linear(1), linear(2)
+    ws.save(nnx.state(saved), path)
+    assert ws.restore(nnx.state(student), path)["kernel"][...] == saved.kernel[...]
+    assert student.kernel[...] == linear(2).kernel[...]
+
+
+def test_one_state_may_be_the_template_of_the_weights_and_of_their_average(path):
+    ws.save({"params": nnx.state(linear(1)), "ema": nnx.state(linear(2))}, path)
+    model = linear(3)
+    for templates in ([nnx.state(model)] * 2, [nnx.state(model), nnx.state(model)]):
+        restored = ws.restore(dict(zip(("params", "ema"), templates)), path)
+        assert [tree["kernel"][...] for tree in restored.values()] == [linear(seed).kernel[...] for seed in (1, 2)]
+
+
+def test_a_variable_that_two_layers_now_share_is_a_mismatch(path):
+    ws.save(nnx.Sequential(linear(1), linear(2)), path)
+    live = nnx.Sequential(linear(1), linear(2))
+    live.layers[1].kernel = live.layers[0].kernel
+    assert ws.match(live, path).mismatched == ["layers.1.kernel"]

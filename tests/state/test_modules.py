@@ -403,3 +403,11 @@ def test_a_pickled_module_is_not_passed_through_hooks_that_expect_a_state_dict(p
     live.register_state_dict_post_hook(transpose)
     live.register_load_state_dict_pre_hook(transpose)
     assert refusal(live, path).report.mismatched == ["weight"]
+
+
+def test_a_stamp_that_changes_at_every_save_is_only_a_warning(path):
+    stamps, live = iter(range(9)), nn.Linear(2, 2)
+    live.register_state_dict_post_hook(lambda module, state, *rest: state.update(saved_at=next(stamps)))
+    ws.save(live, path)
+    with pytest.warns(UserWarning, match="did not take the saved saved_at"):
+        ws.restore(live, path)

@@ -21,10 +21,11 @@ from warmstart.formats.opening import Opened
 from warmstart.model.fields import WHOLE_MODULE
 from warmstart.model.index import Index
 from warmstart.model.memory import without_collections
-from warmstart.model.patterns import Globs, Patterns
+from warmstart.model.patterns import Globs, Patterns, parents
 from warmstart.model.tensor import Job, Tensor
 from warmstart.plan.advice import Advice
-from warmstart.plan.plan import Request
+from warmstart.plan.findings import Difference
+from warmstart.plan.plan import Plan, Request
 from warmstart.plan.report import Report, differences, explanation, report_of
 from warmstart.state.advising import Adviser
 from warmstart.state.classes import Classes
@@ -155,6 +156,13 @@ class _Contents:
         return digest
 
 
+def _misplaced_values(plan: Plan, trail: Trail) -> frozenset[str]:
+    """Name the values that a function meant for the tensors has moved away from where the state has them."""
+    missing = [finding.name for finding in plan.findings if finding.difference is Difference.MISSING]
+    wanted = {name for leaf in missing for name in (leaf, *parents(leaf))}
+    return frozenset(trail.moved_values & wanted)
+
+
 class _Restore:
     """One restore. Making it plans everything, and nothing changes until `read`."""
 
@@ -162,7 +170,16 @@ class _Restore:
     def __init__(self, state: Any, index: Index, options: Options) -> None:
         self._index, self._options = index, options
         self._known = Classes()
-        trail = Trail()
+        self._plan = self._planned(state, trail := Trail())
+        if pinned := _misplaced_values(self._plan, trail):
+            self._plan = self._planned(state, Trail(pinned=pinned))
+        self._advice = Advice()
+        if self._plan.findings:
+            self._advice = Adviser(state, self._known).advise(self._plan, may_guess=options.rename is None)
+        self._execution = Execution(self._plan, self._known)
+
+    def _planned(self, state: Any, trail: Trail) -> Plan:
+        index, options = self._index, self._options
         tree = Transform(options.at, rename=options.rename).for_restore(index.tree, index.name, trail)
         request = Request(
             index.name,
@@ -177,11 +194,7 @@ class _Restore:
             takes_at=options.takes_at,
             is_whole_module=WHOLE_MODULE.items() <= index.metadata.items(),
         )
-        self._plan = plan_restore(state, request, self._known)
-        self._advice = Advice()
-        if self._plan.findings:
-            self._advice = Adviser(state, self._known).advise(self._plan, may_guess=options.rename is None)
-        self._execution = Execution(self._plan, self._known)
+        return plan_restore(state, request, self._known)
 
     def report(self) -> Report:
         return report_of(self._plan, self._advice)

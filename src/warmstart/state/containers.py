@@ -75,7 +75,9 @@ def exact_entries(walk: StateWalk, live: dict[Any, Any], saved: dict[Any, Any], 
     """Plan entries whose keys must be the file's."""
     keys = {capture_key(key): key for key in live}
     matched, left = align({key: _is_branch(live[own]) for key, own in keys.items()}, saved)
-    steps = {keys[key]: walk.visit(live[keys[key]], node, join(path, key), scope) for key, node in matched.items()}
+    steps: dict[Any, Step] = {}
+    for key, node in matched.items():  # not a comprehension, whose frame would count at each of 200 levels
+        steps[keys[key]] = walk.visit(live[keys[key]], node, join(path, key), scope)
     absent = [key for key in keys if key not in matched]
     # An array that is tied to one in the file needs no entry of its own.
     tied = {arrays.identity(live[own]) for own in steps} - {None} if absent else set()
@@ -131,7 +133,9 @@ def _sequence(walk: StateWalk, parts: Parts, node: Any, name: str | None, scope:
         return loaded and Refill(parts, loaded, scope.in_place)
     if plan.ignores(name) and not has_arrays:
         return None
-    steps = [walk.visit(value, item, join(name, at), scope) for at, (value, item) in enumerate(zip(own, saved))]
+    steps: list[Step] = []
+    for at, (value, item) in enumerate(zip(own, saved)):
+        steps.append(walk.visit(value, item, join(name, at), scope))
     if has_arrays and not scope.lenient:
         for at in range(len(steps), len(saved)):
             plan.unexpected(join(name, at), saved[at])

@@ -9,7 +9,7 @@ from typing import Any
 from warmstart.errors import LimitError, UnsupportedError, printable
 from warmstart.frameworks import arrays, python, table
 from warmstart.frameworks.allocate import Allocation
-from warmstart.frameworks.contracts import FOR_A_LOADER, IN_PLACE, Carried, Parts, Scope
+from warmstart.frameworks.contracts import FOR_A_LOADER, IN_A_MODEL, IN_PLACE, ON_A_COPY, Carried, Parts, Scope
 from warmstart.frameworks.filling import plan_array
 from warmstart.frameworks.generators import is_generator
 from warmstart.model.fields import fields
@@ -56,23 +56,36 @@ class StateWalk:
         parts = split(live, node)
         if parts is None:
             return self._value(live, node, name, scope)
-        if scope.in_place and parts.is_mutable and self._is_contested(live, node, name):
+        scope = self._scope_inside(parts, node, name, scope)
+        is_written = scope.in_place and parts.is_mutable
+        if is_written and self._is_contested(live, node, name):
             return Keep(live)
         is_refilled = id(live) in self._refilled
         step = containers.plan_parts(self, parts, node, name, scope)
-        if type(step) is Refill and scope.in_place and parts.is_mutable:
+        if type(step) is Refill and is_written:
             self._refilled[id(live)] = live
             return RefillAgain(step, split) if is_refilled else step
         return step or self.keep(live, scope)
 
-    def _is_contested(self, live: Any, node: Any, name: str | None) -> bool:
-        """Tell whether an object already has another name, under which the file has other values."""
+    def _scope_inside(self, parts: Parts, node: Any, name: str | None, scope: Scope) -> Scope:
+        if parts.is_model:
+            return IN_A_MODEL
+        if parts.may_be_template and scope == IN_PLACE and (name is None or self._rival(parts.live, node, name)):
+            return ON_A_COPY  # it is the whole template, or one that serves under several names
+        return scope
+
+    def _rival(self, live: Any, node: Any, name: str | None) -> str | None:
+        """Give an earlier name of the same object, under which the file has other values."""
         if name is None or self.plan.ignores(name):
-            return False
+            return None
         _, first_name, first_node = self._first_seen.setdefault(id(live), (live, name, node))
-        if first_node is node or aliases.same_values(first_node, node, self.plan.request.contents):
+        agrees = first_node is node or aliases.same_values(first_node, node, self.plan.request.contents)
+        return None if agrees else first_name
+
+    def _is_contested(self, live: Any, node: Any, name: str | None) -> bool:
+        if name is None or (rival := self._rival(live, node, name)) is None:
             return False
-        self.plan.note(aliases.conflict(name, first_name))
+        self.plan.note(aliases.conflict(name, rival))
         return True
 
     def _value(self, live: Any, node: Any, name: str | None, scope: Scope) -> Step:

@@ -15,6 +15,7 @@ from warmstart.model.tree import MAPPINGS, OptimizerState, has_tensors, key_text
 Rename = Mapping[str, str] | Callable[[str], str | None]
 
 _ROOT = ""
+_NO_ONES_NAME = "no.such.name"
 _WRAPPERS = (*WRAPPERS, "module")
 
 
@@ -29,10 +30,12 @@ class _Move:
 
 @dataclass(slots=True)
 class Trail:
-    """What a restore needs to know of a renaming. With one, None from a function drops only tensors."""
+    """What a restore needs to know of a renaming, for functions that were written with only tensors in mind."""
 
     origins: dict[str, str] = field(default_factory=dict)  # the old name of each leaf that has a new one
-    spared: set[str] = field(default_factory=set)  # the other values that None was given for
+    moved_values: set[str] = field(default_factory=set)  # the old names of what a function moved, except tensors
+    spared: set[str] = field(default_factory=set)  # values that stay, because None only meant "not a name I know"
+    pinned: frozenset[str] = frozenset()  # values that are not to be asked about
 
 
 def renamed(tree: Any, rename: Rename, trail: Trail | None = None) -> Any:
@@ -83,16 +86,26 @@ class _Renamer:
             return self.plan_branch(node, path)
         is_tensor = has_tensors(node) and not is_optimizer_state(node)
         target = self.new_name(path) if is_tensor else self._name_of_value(node, path)
-        if self._trail is not None and target is None and not is_tensor:
-            self._trail.spared.update(name for name, _ in leaves(node, path) if name)
-            target = path
-        elif self._trail is not None and target is not None and target != path:
-            self._trail.origins[target] = path
+        if self._trail is not None:
+            target = self._noted(self._trail, node, path, target, is_tensor)
         if target is not None and not has_fields(node):
             if target in self._taken and (self._taken[target] or target != path):
                 raise _clash(target)
             self._taken[target] = target != path
         return _Move(node, target)
+
+    def _noted(self, trail: Trail, node: Any, path: str, target: str | None, is_tensor: bool) -> str | None:
+        if path in trail.pinned:
+            return path
+        is_value = type(node) is OptimizerState or not has_tensors(node)
+        if target is None and is_value and self._ask(_NO_ONES_NAME) is None:
+            trail.spared.update(name for name, _ in leaves(node, path) if name)
+            return path
+        if target is not None and target != path:
+            trail.origins[target] = path
+            if self._is_function and not is_tensor:
+                trail.moved_values.add(path)
+        return target
 
     def _moves_whole(self, node: Any) -> bool:
         """A function that was written for tensors must not meet a scheduler's `gamma` or an optimizer's `betas`."""

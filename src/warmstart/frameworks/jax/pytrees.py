@@ -49,9 +49,9 @@ def _own_dicts(value: Any) -> Any:
 
 
 class _Object(_Pytree):
-    """An ordinary object, or an nnx module or optimizer, which the caller goes on using."""
+    """An object that keeps its children in attributes."""
 
-    is_mutable = True
+    is_mutable = may_be_template = True
 
     def _become(self, made: Any, contents: dict[Any, Any]) -> None:
         attributes = copy.copy(vars(made))
@@ -59,8 +59,12 @@ class _Object(_Pytree):
         vars(self.live).update(attributes)
 
 
+class _NnxObject(_Object):
+    is_model, may_be_template = True, False
+
+
 class _MutableMapping(_Pytree):
-    is_mutable = True
+    is_mutable = may_be_template = True
 
     def _become(self, made: Any, contents: dict[Any, Any]) -> None:
         for key in made:
@@ -69,7 +73,7 @@ class _MutableMapping(_Pytree):
 
 
 class _Variable(_Pytree):
-    is_mutable = True
+    is_mutable = may_be_template = True
 
     def _become(self, made: Any, contents: dict[Any, Any]) -> None:
         self.live.set_raw_value(made.get_raw_value())  # past the hooks, which have seen this value before
@@ -83,7 +87,7 @@ class _Jax(Framework):
         if is_a(kind, "flax.nnx", "Variable"):
             return _Variable(value)
         if is_a(kind, "flax.nnx", "Pytree"):
-            return _Object(value)
+            return _NnxObject(value)
         if isinstance(value, Mapping):
             return _MutableMapping(value) if isinstance(value, MutableMapping) else _FrozenMapping(value)
         is_ordinary = kind.__setattr__ is object.__setattr__ and kind.__base__.__module__ != "functools"

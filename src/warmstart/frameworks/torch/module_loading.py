@@ -73,8 +73,8 @@ class LoadModule(Call):
         has_setter = key.endswith(EXTRA_STATE) and self._has_setter(key)
         if (has_setter or self.is_upgrade) and after != before:  # it took the value, in a form of its own
             return
-        if has_setter and after.tensors == given.tensors:  # such as a version, which the code decides
-            warn(f"{printable(join(self.name, key))} is as it was: set_extra_state did not take the saved values.")
+        if after.tensors == given.tensors and (has_setter or after != before):  # a version, or the time of the save
+            warn(f"the module did not take the saved {printable(join(self.name, key))}, and gives values of its own.")
         else:
             results.not_taken(join(self.name, key), refused=False)
 

@@ -107,6 +107,10 @@ def spellings(tensor: Tensor) -> tuple[str, str]:
     return tensor.name.partition(".")[2], tensor.name  # torch.distributed.checkpoint leaves out the model's own key
 
 
+def distinct_keys(group: Any) -> list[Key]:
+    return list(dict.fromkeys(group["params"]))
+
+
 def match_parameters(optimizer: Any, node: Any, model: Model) -> Match:
     return _Matcher(optimizer, node, model).match()
 
@@ -114,7 +118,7 @@ def match_parameters(optimizer: Any, node: Any, model: Model) -> Match:
 class _Matcher:
     def __init__(self, optimizer: Any, node: Any, model: Model) -> None:
         self._model, self._states = model, node["state"]
-        self._saved: list[list[Key]] = [list(group["params"]) for group in node["param_groups"]]
+        self._saved: list[list[Key]] = [distinct_keys(group) for group in node["param_groups"]]
         self._group_of = {key: at for at, keys in enumerate(self._saved) for key in keys}
         self._unclaimed = dict.fromkeys(self._group_of)
         self._aliases: dict[str | None, Key] = {
@@ -133,11 +137,14 @@ class _Matcher:
         self._result = Match([self._by_name(group) for group in optimizer.param_groups])
 
     def _by_name(self, group: dict[str, Any]) -> Group:
-        parameters = []
+        parameters: dict[int, Parameter] = {}
         for live, own_name in zip(group["params"], group.get("param_names") or [None] * len(group["params"])):
+            self._count += 1
+            if id(live) in parameters:  # torch lets a group list a tied weight twice
+                continue
             pairings = self._model.pairings.get(identity(live), [])
             in_file = [pairing for pairing in pairings if pairing.saved is not None]
-            parameter = Parameter(live, self._count, next(iter(in_file or pairings), None))
+            parameter = Parameter(live, self._count - 1, next(iter(in_file or pairings), None))
             for pairing in in_file:
                 assert pairing.saved is not None
                 for key in spellings(pairing.saved):
@@ -147,9 +154,8 @@ class _Matcher:
                 parameter.key = self._aliases[own_name]
             if parameter.key is not None:
                 del self._unclaimed[parameter.key]
-            parameters.append(parameter)
-            self._count += 1
-        return Group(parameters)
+            parameters[id(live)] = parameter
+        return Group(list(parameters.values()))
 
     def match(self) -> Match:
         groups = self._result.groups

@@ -8,7 +8,7 @@ from typing import Any
 from warmstart.errors import printable
 from warmstart.frameworks.contracts import Walk
 from warmstart.frameworks.torch import kinds, optimizer_kinds
-from warmstart.frameworks.torch.optimizer_matching import Match, Model, match_parameters
+from warmstart.frameworks.torch.optimizer_matching import Match, Model, distinct_keys, match_parameters
 from warmstart.frameworks.torch.optimizer_state import StatePlanner
 from warmstart.frameworks.torch.schedulers import Regrouping
 from warmstart.model.fields import is_optimizer_state
@@ -81,4 +81,4 @@ def _kept_by_position(optimizer: Any, node: Any) -> str | None:
 
 def _is_in_saved_order(match: Match, node: Any) -> bool:
     live = [[each.key for each in group.parameters] for group in match.groups]
-    return live == [list(group["params"]) for group in node["param_groups"]]
+    return live == [distinct_keys(group) for group in node["param_groups"]]
