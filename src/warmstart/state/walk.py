@@ -39,6 +39,7 @@ class StateWalk:
         self.plan.result = self.visit(state, self.plan.request.tree, None, IN_PLACE)
         for planner in self._planners:
             planner.finish()
+        self._planners = []  # they refer to this walk, and the cycle would keep the plan and its tensors alive
 
     def visit(self, live: Any, node: Any, name: str | None, scope: Scope) -> Step:
         kind = type(live)
