@@ -71,7 +71,8 @@ class StateWalk:
     def _scope_inside(self, parts: Parts, node: Any, name: str | None, scope: Scope) -> Scope:
         if parts.is_model:
             return IN_A_MODEL
-        if parts.may_be_template and scope == IN_PLACE and (name is None or self._rival(parts.live, node, name)):
+        may_be_template = parts.may_be_template and scope.in_place and not scope.in_a_model
+        if may_be_template and (name is None or self._rival(parts.live, node, name)):
             return ON_A_COPY  # it is the whole template, or one that serves under several names
         return scope
 

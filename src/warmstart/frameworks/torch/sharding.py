@@ -45,10 +45,12 @@ def local_boxes(value: Any) -> list[LocalBox]:
         axes = [[_Run(start, size, 0)] for start, size in zip(starts, sizes)]
     if tuple(sum(run.size for run in runs) for runs in axes) != local_shape:
         raise UnsupportedError("is a DTensor whose local part is not what its placements say. Redistribute it")
-    return [
-        LocalBox(*(tuple(getattr(run, part) for run in runs) for part in ("start", "size", "local_start")))
-        for runs in itertools.product(*axes)
-    ]
+    return [_box(runs) for runs in itertools.product(*axes)]
+
+
+def _box(runs: tuple[_Run, ...]) -> LocalBox:
+    starts, sizes = tuple(run.start for run in runs), tuple(run.size for run in runs)
+    return LocalBox(starts, sizes, tuple(run.local_start for run in runs))
 
 
 def _held_indices(value: Any, axis: int) -> Any:
