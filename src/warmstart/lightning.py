@@ -13,7 +13,7 @@ from warmstart.api.saving import save, save_queued
 from warmstart.engine import background, snapshot
 from warmstart.errors import UnsupportedError, listing, require, warn
 from warmstart.files import locate
-from warmstart.frameworks.python import is_stateful, type_name
+from warmstart.frameworks.python import CODE_PREFIX, is_stateful, type_name
 from warmstart.model.tree import Opaque
 from warmstart.state.capture import capture
 
@@ -96,7 +96,7 @@ def _storable(value: Any, path: str, lost: list[str]) -> Any:
         else:
             return value
     lost.append(path)
-    return Opaque(f"global {type_name(value)}" if hasattr(value, "__qualname__") else type_name(type(value)))
+    return Opaque(CODE_PREFIX + type_name(value) if hasattr(value, "__qualname__") else type_name(type(value)))
 
 
 def _as_plain(value: Any) -> Any:

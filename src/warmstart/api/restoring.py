@@ -116,7 +116,7 @@ def restore_from(state: Any, index: Index, options: Options, team: Any = None, p
         _together(team, lambda: job.read(progress))
         return _together(team, job.finish)
     except MismatchError as error:
-        error.report = error.report or job.report()  # an error that came from another rank has none
+        error.report = error.report or job.report()  # one from after the load, or from another rank, has none
         raise
 
 
@@ -197,17 +197,14 @@ class _Restore:
         return plan_restore(state, request, self._known)
 
     def report(self) -> Report:
-        return report_of(self._plan, self._advice)
+        return report_of(self._plan, explanation(self._plan, self._advice))
 
     def check(self) -> None:
         if self._plan.findings and self._options.strict:
             why = explanation(self._plan, self._advice)
-            raise self._mismatch(f"{self._index.name} does not fit this state (nothing was changed):{why}")
-
-    def _mismatch(self, message: str) -> MismatchError:
-        error = MismatchError(message)
-        error.report = self.report()
-        return error
+            error = MismatchError(f"{self._index.name} does not fit this state (nothing was changed):{why}")
+            error.report = report_of(self._plan, why)
+            raise error
 
     def read(self, progress: Progress | None) -> None:
         jobs = self._execution.begin()
@@ -230,7 +227,7 @@ class _Restore:
             raise
         plan.findings += [*execution.lost, *execution.refused]
         if execution.lost or (execution.refused and self._options.strict):
-            raise self._mismatch(
+            raise MismatchError(
                 f"{self._index.name} could not be restored:{differences(plan)}\nThe module does not take back all "
                 f"that its state_dict saves. If that is meant, pass `ignore`. Otherwise build it from these weights "
                 f"with its own library. {_PARTLY}"
@@ -240,6 +237,6 @@ class _Restore:
         if plan.findings:
             why = explanation(plan, self._advice)
             warning = PartialRestoreWarning(f"warmstart: {self._index.name} was restored only in part:{why}")
-            warning.report = self.report()
+            warning.report = report_of(plan, why)
             warn(warning)
         return state

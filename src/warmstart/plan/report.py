@@ -49,7 +49,8 @@ class Report:
         return ", ".join([f"{len(self.restored)} restored", *counts])
 
 
-def report_of(plan: Plan, advice: Advice) -> Report:
+def report_of(plan: Plan, why: str) -> Report:
+    """`why` is the plan's `explanation`, which an error also has in its message."""
     restored = dict(plan.restored())
     for finding in plan.findings:
         if finding.difference is Difference.MISMATCHED:
@@ -65,7 +66,7 @@ def report_of(plan: Plan, advice: Advice) -> Report:
         unexpected=names(Difference.UNEXPECTED),
         mismatched=names(Difference.MISMATCHED),
         _source=plan.request.file_name,
-        _explanation=explanation(plan, advice),
+        _explanation=why,
     )
 
 

@@ -103,12 +103,15 @@ def _open_entries(walk: StateWalk, live: dict[Any, Any], saved: dict[Any, Any], 
         elif walk.can_build(key, name) and (step := _new_entry(walk, node, name, scope)) is not None:
             pairs.append((Keep(key) if type(key) in PLAIN else plan.add(LoadValue(None, key)), step))
     for key, own in keys.items():
-        name = join(path, key)
-        if key not in saved and (not plan.request.strict or plan.ignores(name) or python.is_code(live[own])):
-            pairs.append((Keep(own), walk.keep(live[own], scope)))
-            if not python.is_code(live[own]):
-                plan.missing(name)
-        elif key not in saved and scope.lenient and arrays.for_type(type(live[own])) is not None:
+        if key in saved:
+            continue
+        name, value = join(path, key), live[own]
+        if python.is_code(value):
+            pairs.append((Keep(own), walk.keep(value, scope)))
+        elif not plan.request.strict or plan.ignores(name):
+            pairs.append((Keep(own), walk.keep(value, scope)))
+            plan.missing(name)
+        elif scope.lenient and arrays.for_type(type(value)) is not None:
             plan.warnings.append(f"the file has no {printable(name)}, so its object's loader is not given one.")
     return KeyedEntries(pairs)
 

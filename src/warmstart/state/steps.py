@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict, deque
+from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -100,7 +100,7 @@ def _duplicate(value: Any) -> Any:
         return like(value, {key: _duplicate(item) for key, item in value.items()})
     if kind in SEQUENCES:
         return like(value, [_duplicate(item) for item in value])
-    if kind in (set, bytearray, deque):
+    if kind in (set, bytearray):
         return kind(value)
     adapter = arrays.for_type(kind)
     return value if adapter is None else adapter.duplicate(value)

@@ -136,8 +136,8 @@ def _by_prefix(mapping: Mapping[str, str], tree: Any) -> Callable[[str], str | N
     """A key that the file does not have as it is spelled is looked for under wrappers too."""
     table = {old.removesuffix("."): new for old, new in mapping.items()}
     names = [name for name, _ in leaves(tree, None) if name]
-    wrapped = [name for name in names if "mod" in name]
-    spelled = {prefix for name in names for prefix in (name, *parents(name))} if wrapped else table.keys()
+    may_be_wrapped = any("mod" in name for name in names)
+    spelled = {prefix for name in names for prefix in (name, *parents(name))} if may_be_wrapped else table.keys()
     unwrapped_table = {old: new for old, new in table.items() if old and old not in spelled}
 
     def rename(name: str) -> str | None:
