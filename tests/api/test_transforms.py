@@ -172,3 +172,10 @@ def test_an_optimizer_that_a_function_drops_is_not_restored(save, path):
     save(saved, path)
     report = partly(live, path, rename=lambda name: None if name.startswith("optim") else name)
     assert report.missing == ["optim"] and not live["optim"].state
+
+
+def test_ignore_may_be_an_iterator_when_the_restore_is_planned_twice(path):
+    ws.save({"w": np.ones(1), "step": 4}, path)
+    live = {"model": {"w": np.zeros(1)}, "step": 0}
+    ws.restore(live, path, rename=lambda name: f"model.{name}", ignore=iter(["model.w"]))
+    assert_same(live, {"model": {"w": np.zeros(1)}, "step": 4})

@@ -169,7 +169,7 @@ class _Restore:
     @without_collections()
     def __init__(self, state: Any, index: Index, options: Options) -> None:
         self._index, self._options = index, options
-        self._known = Classes()
+        self._known, self._ignore = Classes(), Patterns(options.ignore)
         self._plan = self._planned(state, trail := Trail())
         if pinned := _misplaced_values(self._plan, trail):
             self._plan = self._planned(state, Trail(pinned=pinned))
@@ -188,7 +188,7 @@ class _Restore:
             at=options.at,
             strict=options.strict,
             cast=options.cast,
-            ignore=Patterns(options.ignore),
+            ignore=self._ignore,
             origins=trail.origins,
             optional=frozenset(trail.spared),
             takes_at=options.takes_at,
