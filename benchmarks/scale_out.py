@@ -125,7 +125,7 @@ def bucket():
 
 def planning():
     """Run the real planner and index writer on the reports that ranks would send. No rank exists."""
-    from warmstart.engine.team_plan import Part, Report, plan_team
+    from warmstart.distributed.planner import Part, Report, plan_team
     from warmstart.formats.native import folder_index
     from warmstart.model.tensor import NO_TRAITS
 

@@ -12,12 +12,11 @@ from warmstart.api.loading import load, read_tree
 from warmstart.engine import fill
 from warmstart.engine.folder import FolderWrite, Written
 from warmstart.engine.gather import Gatherer
-from warmstart.engine.meter import Meter
+from warmstart.engine.progress import ProgressCounter
 from warmstart.engine.reader import Reader
 from warmstart.engine.saving import Content
 from warmstart.engine.shards import ShardWriter
 from warmstart.errors import MismatchError, UnsupportedError, printable, require
-from warmstart.files import locate
 from warmstart.formats.native import codec
 from warmstart.formats.native.file import SMALLEST_BLOCK_BYTES
 from warmstart.formats.native.folder import piece_name
@@ -31,6 +30,7 @@ from warmstart.model.bases import part_of
 from warmstart.model.tensor import NO_TRAITS, Tensor, Traits
 from warmstart.model.tree import map_tensors, tensors_in
 from warmstart.state.capture import capture
+from warmstart.stores import locate
 
 require("torch", "torch")
 
@@ -111,7 +111,9 @@ class StorageWriter(_Located, checkpoint.StorageWriter):  # type: ignore[misc]
             entries.update(content.layout.entries)
             shared.update(content.layout.entries)
         block_bytes = SMALLEST_BLOCK_BYTES if pieces else 0
-        writer = ShardWriter(locate.folder_of(self.path), Gatherer(), Meter(), self._compress, None, block_bytes)
+        writer = ShardWriter(
+            locate.folder_of(self.path), Gatherer(), ProgressCounter(), self._compress, None, block_bytes
+        )
         written = writer.write(writer.group(entries, None, ()), shared, suffix, rank)
         first = plan.items[0].index if plan.items else checkpoint.metadata.MetadataIndex("")
         return _finished([WriteResult(first, written.nbytes, _Report(values, pieces, written))])

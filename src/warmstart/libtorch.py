@@ -9,7 +9,6 @@ import numpy as np
 from warmstart.api.restoring import Options, restore_from
 from warmstart.engine.gather import Gatherer
 from warmstart.errors import UnsupportedError, listing, printable
-from warmstart.files.locate import Location, sink_for
 from warmstart.formats.opening import Opened
 from warmstart.formats.torch import libtorch, script_writer
 from warmstart.formats.torch.archive import read_scalar
@@ -22,6 +21,7 @@ from warmstart.model.source import BytesSource
 from warmstart.model.tensor import Tensor, dense
 from warmstart.model.tree import MAPPINGS, key_text, map_tensors, tensors_in
 from warmstart.state.capture import capture
+from warmstart.stores.locate import Location, sink_for
 
 __all__ = ["restore", "save"]
 

@@ -12,10 +12,10 @@ from warmstart.api.loading import load
 from warmstart.api.saving import save, save_queued
 from warmstart.engine import background, snapshot
 from warmstart.errors import UnsupportedError, listing, require, warn
-from warmstart.files import locate
 from warmstart.frameworks.python import CODE_PREFIX, is_stateful, type_name
 from warmstart.model.tree import Opaque
 from warmstart.state.capture import capture
+from warmstart.stores import locate
 
 __all__ = ["CheckpointIO"]
 

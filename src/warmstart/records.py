@@ -16,8 +16,6 @@ import numpy as np
 from warmstart.devices import registry, staging
 from warmstart.engine.gather import Gatherer
 from warmstart.errors import CorruptError, LimitError, UnsupportedError
-from warmstart.files import descriptors
-from warmstart.files.stream import name_of
 from warmstart.formats.torch import records
 from warmstart.formats.torch.records import TensorMetadata
 from warmstart.model.device import Device
@@ -25,6 +23,8 @@ from warmstart.model.dtype import dtype_named
 from warmstart.model.storage import Storage, host_memory
 from warmstart.model.tensor import Tensor
 from warmstart.state.capture import capture
+from warmstart.stores import descriptors
+from warmstart.stores.stream import name_of
 
 __all__ = ["TensorMetadata", "read_storage", "read_tensor_metadata", "write_storage", "write_tensor_metadata"]
 

@@ -21,7 +21,7 @@ from torch.distributed.tensor.placement_types import _StridedShard
 
 import warmstart as ws
 import warmstart.dcp
-from warmstart.files.local_source import LocalSource
+from warmstart.stores.local_source import LocalSource
 
 
 def build(seed, parallel="fsdp"):

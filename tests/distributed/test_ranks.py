@@ -10,7 +10,7 @@ import torch
 from support import assert_same, flip, python
 
 import warmstart as ws
-from warmstart.engine.team_plan import Part, Report, plan_team
+from warmstart.distributed.planner import Part, Report, plan_team
 from warmstart.model.tensor import NO_TRAITS
 
 pytestmark = pytest.mark.filterwarnings("ignore:warmstart.*rank 0's")
@@ -82,7 +82,7 @@ def test_killing_a_rank_gives_the_others_an_error_and_never_loses_a_step(tmp_pat
     parent = support.start(
         """
         import itertools, os, sys, torch, torch.distributed as dist, warmstart as ws
-        import torch.distributed.tensor as sharded, warmstart.engine.distributed
+        import torch.distributed.tensor as sharded, warmstart.distributed.job
         ws.Run
         def work(rank, meeting):
             dist.init_process_group("gloo", f"file://{sys.argv[1]}/meeting{meeting}", rank=rank, world_size=3)

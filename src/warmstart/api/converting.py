@@ -8,19 +8,19 @@ from typing import Any
 from warmstart.api.loading import warn_of_other_ranks
 from warmstart.engine import background
 from warmstart.engine.gather import Gatherer
-from warmstart.engine.meter import Meter, Progress
+from warmstart.engine.progress import Progress, ProgressCounter
 from warmstart.engine.reader import Reader
 from warmstart.engine.saving import Content, Request, store
 from warmstart.engine.writer import write_file
 from warmstart.errors import UnsupportedError, listing, parsing, printable, warn
-from warmstart.files import locate
-from warmstart.files.locate import Location
 from warmstart.formats.native.file import plan_plain_file
 from warmstart.formats.opening import Opened
 from warmstart.model.dtype import to_numpy
 from warmstart.model.fields import WHOLE_MODULE, has_whole_module, plain_leaves
 from warmstart.model.patterns import Globs
 from warmstart.model.tensor import Tensor
+from warmstart.stores import locate
+from warmstart.stores.locate import Location
 from warmstart.transforms.renaming import Rename
 from warmstart.transforms.stage import Transform
 
@@ -69,13 +69,13 @@ def convert(
             losses.append(f"the metadata ({listing(index.metadata)}) is left out")
         if losses:
             warn(f"the {kind} format cannot hold all of {index.name}: {listing(losses, 20)}.")
-        meter = Meter(progress, sum(tensor.nbytes for tensor in tensors.values()))
+        counter = ProgressCounter(progress, sum(tensor.nbytes for tensor in tensors.values()))
         if members is None:
             metadata = {**index.metadata, **(WHOLE_MODULE if has_whole_module(tree) else {})}
-            write_file(plan_plain_file(tensors, metadata), target, Gatherer(reader), meter)
+            write_file(plan_plain_file(tensors, metadata), target, Gatherer(reader), counter)
         else:
-            _write_members(members, target, reader, meter)
-        meter.finish()
+            _write_members(members, target, reader, counter)
+        counter.finish()
 
 
 def _format_of(target: object, name: str | None) -> str:
@@ -117,7 +117,7 @@ def _plan_foreign(kind: str, tree: Any, tensors: dict[str, Tensor]) -> tuple[Any
     return members, losses
 
 
-def _write_members(members: Any, target: object, reader: Reader, meter: Meter) -> None:
+def _write_members(members: Any, target: object, reader: Reader, counter: ProgressCounter) -> None:
     from warmstart.formats.zip_writer import write_zip
 
     gatherer = Gatherer(reader)
@@ -125,9 +125,9 @@ def _write_members(members: Any, target: object, reader: Reader, meter: Meter) -
     def chunks(tensor: Tensor) -> Iterable[memoryview]:
         for chunk in gatherer.chunks(tensor):
             yield chunk
-            meter.advance(len(chunk))
-            meter.report()
+            counter.advance(len(chunk))
+            counter.report()
 
-    with locate.sink_for(target, meter.total_bytes, exact=False) as sink:
+    with locate.sink_for(target, counter.total_bytes, exact=False) as sink:
         write_zip(sink, members, chunks)
         reader.settle()

@@ -14,10 +14,9 @@ from msgspec.structs import replace
 
 from warmstart.devices import registry
 from warmstart.engine import fill
-from warmstart.engine.meter import Meter, Progress
+from warmstart.engine.progress import Progress, ProgressCounter
 from warmstart.engine.reader import Reader
 from warmstart.errors import LimitError, MismatchError, listing, printable, warn
-from warmstart.files.locate import Location
 from warmstart.formats.opening import Opened
 from warmstart.frameworks.allocate import Allocation
 from warmstart.model import overlap
@@ -27,6 +26,7 @@ from warmstart.model.index import Index
 from warmstart.model.patterns import Globs
 from warmstart.model.tensor import Placement, Tensor, restrided, row_major, strides_of
 from warmstart.state.build import Builder
+from warmstart.stores.locate import Location
 from warmstart.transforms.renaming import Rename
 from warmstart.transforms.stage import Transform
 
@@ -86,9 +86,9 @@ def read_tree(
     except MemoryError:
         raise LimitError(f"{index.name} does not fit in memory. Load part of it with select, or use mmap.") from None
     jobs = allocation.jobs if verify else [job for job in allocation.jobs if job[1] is not None]
-    meter = Meter(progress, sum([src.nbytes for src, _ in jobs]) if progress else 0)
-    fill.read(jobs, reader, meter)
-    meter.finish()
+    counter = ProgressCounter(progress, sum([src.nbytes for src, _ in jobs]) if progress else 0)
+    fill.read(jobs, reader, counter)
+    counter.finish()
     return Builder(index.name, allocation.value).build(tree)
 
 
@@ -159,7 +159,7 @@ class Checkpoint:
         Where `checksummed` is false, this shows only that the file is whole and readable.
         """
         self._live_reader()
-        Reader(self._index).verify(Meter(progress))
+        Reader(self._index).verify(ProgressCounter(progress))
 
     def _live_reader(self) -> Reader:
         """Each read has its own, so that one thread's verdict is never taken for another's."""

@@ -12,17 +12,15 @@ from warmstart.api.saving import team_of
 from warmstart.engine import background, fill
 from warmstart.engine.digests import digest_of
 from warmstart.engine.gather import Gatherer
-from warmstart.engine.meter import Meter, Progress
+from warmstart.engine.progress import Progress, ProgressCounter
 from warmstart.engine.reader import Reader
 from warmstart.errors import Error, MismatchError, PartialRestoreWarning, warn
-from warmstart.files.locate import Location
-from warmstart.files.place import Place
 from warmstart.formats.opening import Opened
 from warmstart.model.fields import WHOLE_MODULE
 from warmstart.model.index import Index
 from warmstart.model.memory import without_collections
 from warmstart.model.patterns import Globs, Patterns, parents
-from warmstart.model.tensor import Job, Tensor
+from warmstart.model.tensor import ReadRequest, Tensor
 from warmstart.plan.advice import Advice
 from warmstart.plan.findings import Difference
 from warmstart.plan.plan import Plan, Request
@@ -31,6 +29,8 @@ from warmstart.state.advising import Adviser
 from warmstart.state.classes import Classes
 from warmstart.state.execution import Execution
 from warmstart.state.planning import plan_restore
+from warmstart.stores.locate import Location
+from warmstart.stores.paths import StorePath
 from warmstart.transforms.renaming import Rename, Trail
 from warmstart.transforms.stage import Transform
 
@@ -94,7 +94,7 @@ def match(
 
 
 def restore_with(
-    state: Any, source: Location | Place, options: Options, group: Any, progress: Progress | None = None
+    state: Any, source: Location | StorePath, options: Options, group: Any, progress: Progress | None = None
 ) -> Any:
     team = team_of(group)
     with _opened(source, team) as index:
@@ -121,7 +121,7 @@ def restore_from(state: Any, index: Index, options: Options, team: Any = None, p
 
 
 @contextlib.contextmanager
-def _opened(source: Location | Place, team: Any) -> Iterator[Index]:
+def _opened(source: Location | StorePath, team: Any) -> Iterator[Index]:
     background.settle()
     with contextlib.ExitStack() as held:
         index = _together(team, lambda: held.enter_context(Opened(source, rank=team.rank if team else None)))
@@ -146,7 +146,7 @@ class _Contents:
     def __init__(self, index: Index) -> None:
         self._index = index
 
-    def read(self, jobs: list[Job]) -> None:
+    def read(self, jobs: list[ReadRequest]) -> None:
         fill.read(jobs, Reader(self._index))
 
     def digest(self, tensor: Tensor) -> str:
@@ -208,14 +208,14 @@ class _Restore:
 
     def read(self, progress: Progress | None) -> None:
         jobs = self._execution.begin()
-        meter = Meter(progress, sum([source.nbytes for source, _ in jobs]))
+        counter = ProgressCounter(progress, sum([source.nbytes for source, _ in jobs]))
         try:
-            fill.read(jobs, Reader(self._index), meter)
+            fill.read(jobs, Reader(self._index), counter)
         except Error as error:
             raise type(error)(f"{error} {_PARTLY}") from None
         except OSError as error:
             raise OSError(error.errno, f"{error.strerror or error}. {_PARTLY}", error.filename) from error
-        meter.finish()
+        counter.finish()
 
     def finish(self) -> Any:
         plan, execution = self._plan, self._execution

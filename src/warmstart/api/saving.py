@@ -8,12 +8,12 @@ from typing import Any
 from warmstart.api.snapshotting import Store, start_save
 from warmstart.engine import background
 from warmstart.engine.background import Pending
-from warmstart.engine.meter import Progress
+from warmstart.engine.progress import Progress
 from warmstart.engine.saving import Content, Request, check_whole, store
-from warmstart.files import locate
-from warmstart.files.locate import Location
-from warmstart.files.place import Place
 from warmstart.state.capture import capture
+from warmstart.stores import locate
+from warmstart.stores.locate import Location
+from warmstart.stores.paths import StorePath
 
 
 def save(
@@ -62,7 +62,7 @@ def save_async(
     """
     request = Request(target, dict(metadata or {}), compress, shard_bytes, progress)
     request.target = locate.anchored(target)
-    name = request.target.name if isinstance(request.target, Place) else "a file object"
+    name = request.target.name if isinstance(request.target, StorePath) else "a file object"
     return start_save(state, storing(request, team_of(group)), name, overlap=overlap, alone=group is None)
 
 
@@ -75,7 +75,7 @@ def save_queued(state: Any, target: Location, *, compress: bool = False) -> Pend
 def team_of(group: Any) -> Any:
     if group is None:
         return None
-    from warmstart.engine.team import Team
+    from warmstart.distributed.gloo import Team
 
     return Team.of(group)
 
@@ -83,7 +83,7 @@ def team_of(group: Any) -> Any:
 def storing(request: Request, team: Any) -> Store:
     if team is None:
         return lambda content: store(content(), request)
-    from warmstart.engine.distributed import store_together
+    from warmstart.distributed.job import store_together
 
     locate.folder_of(request.target)
     return lambda content: store_together(team, content, request)

@@ -12,17 +12,26 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from warmstart.devices import staging
-from warmstart.engine.meter import Meter
+from warmstart.engine.progress import ProgressCounter
 from warmstart.model.bases import Computed, Extent, Kernel, Sharded, is_addressable, operands, part_of
 from warmstart.model.dtype import to_numpy
 from warmstart.model.limits import CACHE_LINE_BYTES, round_up
 from warmstart.model.storage import host_memory
-from warmstart.model.tensor import Job, Tensor, boxes_of_range, dense, is_contiguous, restrided, run_of, strides_of
+from warmstart.model.tensor import (
+    ReadRequest,
+    Tensor,
+    boxes_of_range,
+    dense,
+    is_contiguous,
+    restrided,
+    run_of,
+    strides_of,
+)
 
 # A staging buffer holds a task's inputs in its first half, and a result on its way out in the second.
 _HALF_BYTES = staging.BUFFER_BYTES // 2
 
-Fill = Callable[[Sequence[Job]], None]
+Fill = Callable[[Sequence[ReadRequest]], None]
 
 
 @dataclass(slots=True)
@@ -95,7 +104,7 @@ def _in_reading_order(views: list[Tensor]) -> list[Tensor]:
     return [restrided(view, shape, tuple(strides_of(view)[axis] for axis in axes), view.offset) for view in views]
 
 
-def evaluate(blocks: list[Block], fill: Fill, meter: Meter, threads: int) -> None:
+def evaluate(blocks: list[Block], fill: Fill, counter: ProgressCounter, threads: int) -> None:
     """Run the blocks. Small ones that are neighbours in a file share a task, and so one read."""
     tasks: list[list[Block]] = []
     room = 0
@@ -108,9 +117,9 @@ def evaluate(blocks: list[Block], fill: Fill, meter: Meter, threads: int) -> Non
 
     def work(task: list[Block]) -> None:
         _run(task, fill)
-        meter.advance(sum(block.result.nbytes for block in task))
+        counter.advance(sum(block.result.nbytes for block in task))
 
-    staging.run_tasks(work, tasks, threads, between=meter.report)
+    staging.run_tasks(work, tasks, threads, between=counter.report)
 
 
 def _place_in_file(block: Block) -> tuple[str, int]:

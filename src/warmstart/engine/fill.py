@@ -11,32 +11,34 @@ from msgspec.structs import replace
 from warmstart.devices import registry, staging
 from warmstart.engine import computing
 from warmstart.engine.interleaved import read_interleaved
-from warmstart.engine.meter import Meter
 from warmstart.engine.mirror import on_host
+from warmstart.engine.progress import ProgressCounter
 from warmstart.engine.read_plan import is_flat
 from warmstart.engine.reader import Reader
 from warmstart.model.bases import Computed, Deferred, Extent, Sharded, extent_of
 from warmstart.model.elements import copy_elements
 from warmstart.model.storage import Storage, host_storage
-from warmstart.model.tensor import Job, Tensor, box, is_dense, span, strides_of
+from warmstart.model.tensor import ReadRequest, Tensor, box, is_dense, span, strides_of
 
 if TYPE_CHECKING:
     from typing_extensions import assert_never
 
 
-def read(jobs: Sequence[Job], reader: Reader, meter: Meter | None = None) -> None:
+def read(jobs: Sequence[ReadRequest], reader: Reader, counter: ProgressCounter | None = None) -> None:
     """Fill every destination from a checkpoint, or raise. Nothing that failed a check is left unreported."""
-    fill(jobs, reader, meter, staging.THREADS)
+    fill(jobs, reader, counter, staging.THREADS)
     reader.settle()
 
 
-def fill(jobs: Sequence[Job], reader: Reader | None = None, meter: Meter | None = None, threads: int = 1) -> None:
+def fill(
+    jobs: Sequence[ReadRequest], reader: Reader | None = None, counter: ProgressCounter | None = None, threads: int = 1
+) -> None:
     """Give each destination its source's values, a block at a time. Safe for several threads.
 
     `reader` serves the sources that lie in a file. Its CRCs are only checked once it is settled.
     """
-    meter = meter or Meter()
-    stored: list[Job] = []
+    counter = counter or ProgressCounter()
+    stored: list[ReadRequest] = []
     blocks: list[computing.Block] = []
     mirrored: list[tuple[Tensor, Tensor]] = []
     for job in jobs:
@@ -49,12 +51,12 @@ def fill(jobs: Sequence[Job], reader: Reader | None = None, meter: Meter | None 
             _route(source, destination, stored, blocks)
     if stored:
         assert reader is not None
-        reader.fetch(read_interleaved(stored, reader, meter, threads), meter, threads)
+        reader.fetch(read_interleaved(stored, reader, counter, threads), counter, threads)
     if blocks:
-        computing.evaluate(blocks, lambda inputs: fill(inputs, reader), meter, _threads_for(blocks, reader, threads))
+        computing.evaluate(blocks, lambda inputs: fill(inputs, reader), counter, _threads_for(blocks, reader, threads))
     for source, destination in mirrored:
         with on_host(destination) as mirror:
-            fill([(source, mirror)], reader, meter, threads)
+            fill([(source, mirror)], reader, counter, threads)
 
 
 def _threads_for(blocks: list[computing.Block], reader: Reader | None, most: int) -> int:
@@ -72,7 +74,9 @@ def _is_cached(tensor: Tensor) -> bool:
     return extent.file.source.is_warm(extent.offset_bytes + start, stop - start)
 
 
-def _route(source: Tensor, destination: Tensor | None, stored: list[Job], blocks: list[computing.Block]) -> None:
+def _route(
+    source: Tensor, destination: Tensor | None, stored: list[ReadRequest], blocks: list[computing.Block]
+) -> None:
     """Copy what is in memory at once, and add the rest to the reads or to the blocks to compute."""
     if not source.nbytes:
         return
@@ -110,7 +114,7 @@ def _needs_mirror(source: Tensor, destination: Tensor) -> bool:
             return not is_flat(source, destination)
 
 
-def _pieces(source: Tensor, sharded: Sharded, destination: Tensor | None) -> Iterator[Job]:
+def _pieces(source: Tensor, sharded: Sharded, destination: Tensor | None) -> Iterator[ReadRequest]:
     """Split a job into one for each piece that its source touches."""
     origin = sharded.origin or (0,) * len(source.shape)
     for number, (starts, sizes) in enumerate(sharded.boxes):

@@ -8,9 +8,9 @@ from collections.abc import Iterable, Iterator, Sequence
 import msgspec
 
 from warmstart.errors import CorruptError, Error
-from warmstart.files.place import Place
 from warmstart.formats.native import folder_index
 from warmstart.formats.native.folder_index import INDEX_NAME, SHARD_NAME, FolderManifest, Shard
+from warmstart.stores.paths import StorePath
 
 _SINGLE_FILE = "model.safetensors"  # transformers prefers it to an index, so it must not outlive one
 
@@ -26,7 +26,7 @@ class Written(msgspec.Struct, array_like=True):
 class FolderWrite:
     """One save into a folder. `suffix` makes shard names that nothing there has."""
 
-    def __init__(self, folder: Place) -> None:
+    def __init__(self, folder: StorePath) -> None:
         self._folder = folder
         self._old = self._live_files()
         if self._old is not None:
@@ -82,7 +82,7 @@ class FolderWrite:
 
 
 @contextlib.contextmanager
-def writing(folder: Place) -> Iterator[FolderWrite]:
+def writing(folder: StorePath) -> Iterator[FolderWrite]:
     """Hold a folder for one save, and leave no trace of it if it fails."""
     existed = folder.is_folder()
     folder.make_folder()

@@ -15,7 +15,7 @@ from warmstart.model.bases import Computed, Sharded, part_of
 from warmstart.model.limits import KIB
 from warmstart.model.memory import copy_bytes
 from warmstart.model.storage import Storage, host_memory, host_storage
-from warmstart.model.tensor import Job, Tensor, boxes_of_range, covering, dense, is_contiguous, run_of, span
+from warmstart.model.tensor import ReadRequest, Tensor, boxes_of_range, covering, dense, is_contiguous, run_of, span
 
 Part = tuple[Tensor, int, int, int]  # a tensor, a range of its values in bytes, and where that goes
 _SMALL_BYTES = 512 * KIB
@@ -36,7 +36,7 @@ class Gatherer:
         self._lock = threading.RLock()
 
     def gather(self, parts: Iterable[Part], out: Storage) -> None:
-        address, jobs, transfers = out.address, list[Job](), list[registry.Transfer]()
+        address, jobs, transfers = out.address, list[ReadRequest](), list[registry.Transfer]()
         assert address is not None
         for tensor, start, stop, at in parts:
             base = tensor.base
@@ -59,7 +59,7 @@ class Gatherer:
                 self.gather([(tensor, start, stop, 0)], buffer)
                 yield host_memory(buffer, 0, stop - start)
 
-    def _jobs(self, tensor: Tensor, start: int, stop: int, out: Storage, at: int) -> Iterator[Job]:
+    def _jobs(self, tensor: Tensor, start: int, stop: int, out: Storage, at: int) -> Iterator[ReadRequest]:
         """Turn a range of a tensor's bytes into views that `fill` takes."""
         base = tensor.base
         if type(base) is Computed and tensor.dtype != base.dtype:  # its raw bytes: only whole values can be computed

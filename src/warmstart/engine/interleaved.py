@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from warmstart.engine.meter import Meter
+from warmstart.engine.progress import ProgressCounter
 from warmstart.engine.read_plan import in_file_order
 from warmstart.engine.reader import Reader
 from warmstart.model import overlap
@@ -17,7 +17,7 @@ from warmstart.model.dtype import UINT8
 from warmstart.model.elements import copy_elements
 from warmstart.model.limits import KIB, MIB
 from warmstart.model.storage import host_storage
-from warmstart.model.tensor import Job, Tensor, box, dense, span, strides_of
+from warmstart.model.tensor import ReadRequest, Tensor, box, dense, span, strides_of
 
 _LEAST_PASSES = 16  # over the same bytes, from which on one pass is worth a second copy
 _LEAST_WINDOW_BYTES = 8 * MIB
@@ -29,14 +29,16 @@ _LONGEST_ROW_BYTES = MIB
 class _Rows:
     """A job whose source is rows at even steps through the file."""
 
-    job: Job
+    job: ReadRequest
     source: Tensor
     destination: Tensor
     step_bytes: int
     row_bytes: int
 
 
-def read_interleaved(jobs: list[Job], reader: Reader, meter: Meter, threads: int) -> list[Job]:
+def read_interleaved(
+    jobs: list[ReadRequest], reader: Reader, counter: ProgressCounter, threads: int
+) -> list[ReadRequest]:
     """Carry out the jobs that interleave, and return the others."""
     strided = [job for job in jobs if job[0].strides]
     if len(strided) < _LEAST_PASSES:
@@ -50,12 +52,12 @@ def read_interleaved(jobs: list[Job], reader: Reader, meter: Meter, threads: int
         start, stop = overlap.hull([rows.source for rows in group])
         spanned_bytes = sum(high - low for low, high in (span(rows.source) for rows in group))
         if spanned_bytes >= _LEAST_PASSES * (stop - start):
-            _read_windows(group, start, stop, reader, meter, threads)
+            _read_windows(group, start, stop, reader, counter, threads)
             done.update(id(rows.job) for rows in group)
     return [job for job in jobs if id(job) not in done]
 
 
-def _as_rows(job: Job) -> _Rows | None:
+def _as_rows(job: ReadRequest) -> _Rows | None:
     source, destination = job
     if destination is None or destination.storage.address is None or not source.nbytes:
         return None
@@ -67,7 +69,9 @@ def _as_rows(job: Job) -> _Rows | None:
     return _Rows(job, source, destination, step_bytes, row_bytes) if row_bytes <= _LONGEST_ROW_BYTES else None
 
 
-def _read_windows(group: list[_Rows], start: int, stop: int, reader: Reader, meter: Meter, threads: int) -> None:
+def _read_windows(
+    group: list[_Rows], start: int, stop: int, reader: Reader, counter: ProgressCounter, threads: int
+) -> None:
     window_bytes = max(_LEAST_WINDOW_BYTES, _WINDOW_BYTES_PER_VIEW * len(group))
     reach_bytes = window_bytes + max(rows.row_bytes for rows in group)  # a row belongs to the window that it starts in
     scratch = host_storage(min(reach_bytes, stop - start))
@@ -84,5 +88,5 @@ def _read_windows(group: list[_Rows], start: int, stop: int, reader: Reader, met
                 copy_elements(
                     replace(part, base=scratch, offset=part.offset - low), box(rows.destination, starts, sizes)
                 )
-                meter.advance(part.nbytes)
-        meter.report()
+                counter.advance(part.nbytes)
+        counter.report()

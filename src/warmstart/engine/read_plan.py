@@ -14,7 +14,7 @@ from warmstart.model.dtype import UINT8
 from warmstart.model.limits import KIB, MIB
 from warmstart.model.memory import without_collections
 from warmstart.model.storage import Storage
-from warmstart.model.tensor import Job, Tensor, box, is_contiguous, restrided, span, strides_of
+from warmstart.model.tensor import ReadRequest, Tensor, box, is_contiguous, restrided, span, strides_of
 
 # (offset in the file, length, destination, offset there, extent, views). Without views the bytes are
 # copied as they are. With them, the first is a view of the bytes read, and the second is filled from it.
@@ -37,7 +37,7 @@ def is_flat(src: Tensor, dst: Tensor) -> bool:
 
 
 @without_collections()
-def plan_reads(jobs: Iterable[Job], checked: bool) -> list[Read]:
+def plan_reads(jobs: Iterable[ReadRequest], checked: bool) -> list[Read]:
     by_file: dict[DataFile, list[Move]] = {}
     file, origin = None, 0
     moves: list[Move] = []

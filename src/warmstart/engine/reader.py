@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from warmstart.devices import registry, staging
 from warmstart.engine.crc import CrcLedger, crc32
-from warmstart.engine.meter import Meter
+from warmstart.engine.progress import ProgressCounter
 from warmstart.engine.read_plan import Read, plan_reads
 from warmstart.errors import CorruptError, listing
 from warmstart.model.bases import DamagedRange, DataFile, Deferred, Extent, Sharded
@@ -20,7 +20,7 @@ from warmstart.model.index import Index
 from warmstart.model.limits import MIB
 from warmstart.model.memory import ALL_MEMORY, SMALL_COPY_BYTES, memory_at
 from warmstart.model.storage import Storage, host_memory
-from warmstart.model.tensor import Job, Tensor, dense, span
+from warmstart.model.tensor import ReadRequest, Tensor, dense, span
 
 _CACHE_BYTES = MIB  # what is still in the processor's cache when it is hashed
 _MOST_SCATTERED = 64
@@ -38,14 +38,14 @@ class Reader:
     def is_sequential(self) -> bool:
         return self._index.sequential
 
-    def verify(self, meter: Meter, part: int = 0, parts: int = 1) -> None:
+    def verify(self, counter: ProgressCounter, part: int = 0, parts: int = 1) -> None:
         """Read all of the checkpoint's data, or one share of its files, and keep none."""
         extents: list[Extent] = []
         staging.run_tasks(lambda find: extents.append(find()), self._index.contents[part::parts])
-        meter.total_bytes = sum(extent.nbytes for extent in extents)
-        self.fetch([(dense(extent, UINT8, (extent.nbytes,)), None) for extent in extents], meter, staging.THREADS)
+        counter.total_bytes = sum(extent.nbytes for extent in extents)
+        self.fetch([(dense(extent, UINT8, (extent.nbytes,)), None) for extent in extents], counter, staging.THREADS)
         self.settle()
-        meter.finish()
+        counter.finish()
 
     def settle(self) -> None:
         """Finish the CRCs, which cover whole members: what was not read of one is read now."""
@@ -53,9 +53,9 @@ class Reader:
             self.fetch([(gap, None) for gap in self._ledger.gaps()], None, staging.THREADS)
             self._ledger.check()
 
-    def fetch(self, jobs: Sequence[Job], meter: Meter | None = None, threads: int = 1) -> None:
+    def fetch(self, jobs: Sequence[ReadRequest], counter: ProgressCounter | None = None, threads: int = 1) -> None:
         """Read tensors that lie in a file. A destination on a device must take its bytes as they are."""
-        meter = meter or Meter()
+        counter = counter or ProgressCounter()
         pinned = registry.staging_for(dst.base for _, dst in jobs if dst is not None and dst.storage.address is None)
         if deferred := {src.base for src, _ in jobs if type(src.base) is Deferred and not src.base.found}:
             staging.run_tasks(Deferred.extent, list(deferred), threads)
@@ -67,7 +67,7 @@ class Reader:
                         self._read_in_place(read, host_memory(buffer))
                     else:
                         self._read_staged(read, buffer)
-                meter.advance(sum([move[1] for move in read.moves]))
+                counter.advance(sum([move[1] for move in read.moves]))
 
         tasks: list[list[Read]] = []
         for read in plan_reads(jobs, self._verify):
@@ -79,7 +79,7 @@ class Reader:
         if sample and all(_is_warm(task[0]) for task in sample):
             threads = min(threads, staging.cores())  # there is no disk to keep busy
         with self._naming_damage():
-            staging.run_tasks(work, tasks, threads, between=meter.report)
+            staging.run_tasks(work, tasks, threads, between=counter.report)
 
     def _read_staged(self, read: Read, buffer: Storage) -> None:
         memory, start, source = host_memory(buffer), read.start_bytes, read.file.source

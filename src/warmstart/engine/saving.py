@@ -10,16 +10,16 @@ import msgspec
 
 from warmstart.engine import folder, shards
 from warmstart.engine.gather import Gatherer
-from warmstart.engine.meter import Meter, Progress
+from warmstart.engine.progress import Progress, ProgressCounter
 from warmstart.engine.writer import write_file
 from warmstart.errors import FormatError, UnsupportedError, printable
-from warmstart.files import locate
 from warmstart.formats.native import codec
 from warmstart.formats.native import file as native
 from warmstart.formats.native.folder_index import FolderManifest
 from warmstart.formats.native.layout import Layout, plan_layout
 from warmstart.model.bases import Sharded, check_tiling
 from warmstart.model.tensor import Tensor, Traits
+from warmstart.stores import locate
 
 
 @dataclass(slots=True)
@@ -81,16 +81,16 @@ def check_whole(content: Content) -> None:
 def store(content: Content, request: Request, gatherer: Gatherer | None = None) -> None:
     entries, gatherer = content.layout.entries, gatherer or Gatherer()
     total_bytes = sum([tensor.nbytes for tensor in entries.values()])
-    meter, tree = Meter(request.progress, total_bytes), content.encoded_tree()
+    counter, tree = ProgressCounter(request.progress, total_bytes), content.encoded_tree()
     if request.shard_bytes is None:
         plan = native.plan_file(
             entries, native.Manifest(tree, content.traits), request.metadata, compress=request.compress
         )
-        write_file(plan, request.target, gatherer, meter)
+        write_file(plan, request.target, gatherer, counter)
     else:
         place = locate.folder_of(request.target)
         with folder.writing(place) as write:
-            writer = shards.ShardWriter(place, gatherer, meter, request.compress, request.linking)
+            writer = shards.ShardWriter(place, gatherer, counter, request.compress, request.linking)
             groups = writer.group(entries, request.shard_bytes, content.frozen)
             write.commit(request.manifest(tree, content.traits), [writer.write(groups, entries, write.suffix)])
-    meter.finish()
+    counter.finish()

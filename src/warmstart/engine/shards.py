@@ -9,24 +9,24 @@ from dataclasses import dataclass, field
 from warmstart.engine.digests import digest_each
 from warmstart.engine.folder import Written
 from warmstart.engine.gather import Gatherer
-from warmstart.engine.meter import Meter
+from warmstart.engine.progress import ProgressCounter
 from warmstart.engine.reader import Reader
 from warmstart.engine.writer import write_file
 from warmstart.errors import Error, warn
-from warmstart.files.place import Place
 from warmstart.formats.native import file as native
 from warmstart.formats.native import folder_index
 from warmstart.formats.native.folder import open_shard
 from warmstart.formats.native.folder_index import INDEX_NAME, Shard
 from warmstart.model.index import Index
 from warmstart.model.tensor import Tensor
+from warmstart.stores.paths import StorePath
 
 SHARD_BYTES = 4 << 30  # unless the caller says; S3 copies no object of more than 5 GB
 
 
 @dataclass(frozen=True, slots=True)
 class Linking:
-    previous: Place | None  # the step to compare with
+    previous: StorePath | None  # the step to compare with
     rank: int = 0
 
 
@@ -34,14 +34,14 @@ class Linking:
 class Group:
     entries: dict[str, Tensor]
     manifest: native.Manifest = field(default_factory=native.Manifest)
-    twin: tuple[Place, str] | None = None  # an earlier shard with the same content, and its checksum
+    twin: tuple[StorePath, str] | None = None  # an earlier shard with the same content, and its checksum
 
 
 @dataclass(slots=True)
 class ShardWriter:
-    folder: Place
+    folder: StorePath
     gatherer: Gatherer
-    meter: Meter
+    counter: ProgressCounter
     compress: bool
     linking: Linking | None
     block_bytes: int = 0
@@ -64,7 +64,7 @@ class ShardWriter:
             group.manifest.digests = {name: digests[name] for name in group.entries}
         return groups
 
-    def _earlier(self, linking: Linking) -> list[tuple[Place, str, dict[str, str], bool]]:
+    def _earlier(self, linking: Linking) -> list[tuple[StorePath, str, dict[str, str], bool]]:
         found = []
         if linking.previous is not None:
             with contextlib.suppress(Error, OSError):  # whatever cannot be read is written anew
@@ -88,12 +88,12 @@ class ShardWriter:
             place, twin = self.folder.child(name), group.twin
             if twin is not None and _is_sound(*twin) and twin[0].link_to(place):
                 checksum, linked = twin[1], True
-                self.meter.advance(nbytes)
+                self.counter.advance(nbytes)
             else:
                 plan = native.plan_file(
                     group.entries, group.manifest, {}, compress=self.compress, block_bytes=self.block_bytes
                 )
-                checksum, linked = write_file(plan, place, self.gatherer, self.meter), False
+                checksum, linked = write_file(plan, place, self.gatherer, self.counter), False
             written.shards[name] = Shard(checksum, rank or 0, linked)
             written.weight_map.update((entry, name) for entry in group.entries if entry in listed)
             written.nbytes += nbytes
@@ -115,12 +115,14 @@ def _pack(entries: Mapping[str, Tensor], shard_bytes: int) -> list[dict[str, Ten
     return shards
 
 
-def _is_sound(place: Place, checksum: str) -> bool:
+def _is_sound(place: StorePath, checksum: str) -> bool:
     """Read a shard through. Its size and times would miss decay, and a link would spread that to every step."""
     try:
         with contextlib.closing(place.open()) as source:
             opened = open_shard(source, checksum)
-            Reader(Index(source.name, "", None, opened.entries, contents=[lambda: opened.data])).verify(Meter())
+            Reader(Index(source.name, "", None, opened.entries, contents=[lambda: opened.data])).verify(
+                ProgressCounter()
+            )
     except (Error, OSError) as error:
         warn(f"an earlier step's shard is written anew and not linked, because it no longer reads back: {error}")
         return False

@@ -8,19 +8,19 @@ from collections.abc import Callable
 
 from warmstart.devices import registry, staging
 from warmstart.engine.gather import Gatherer
-from warmstart.engine.meter import Meter
+from warmstart.engine.progress import ProgressCounter
 from warmstart.errors import CorruptError
-from warmstart.files import locate
-from warmstart.files.turns import Turns
 from warmstart.formats.native.file import FilePlan
 from warmstart.model.checksums import BlockHasher
 from warmstart.model.source import Sink
 from warmstart.model.storage import host_memory
+from warmstart.stores import locate
+from warmstart.stores.write_order import WriteOrder
 
 _Write = Callable[[int, memoryview], None]
 
 
-def write_file(plan: FilePlan, target: object, gatherer: Gatherer, meter: Meter) -> str:
+def write_file(plan: FilePlan, target: object, gatherer: Gatherer, counter: ProgressCounter) -> str:
     """Return the file's checksum once it is on stable storage. On failure the target is as it was."""
     sink = locate.sink_for(target, len(plan.header) + plan.data_bytes, exact=not plan.compress)
     if plan.compress:
@@ -36,7 +36,7 @@ def write_file(plan: FilePlan, target: object, gatherer: Gatherer, meter: Meter)
         if gatherer.reader and gatherer.reader.is_sequential:
             threads = 1
         write = _write_in_order if sink.ordered else _write_header_last
-        checksum = write(plan, sink, _Blocks(plan, gatherer, meter, threads))
+        checksum = write(plan, sink, _Blocks(plan, gatherer, counter, threads))
         if gatherer.reader:
             gatherer.reader.settle()
     return checksum
@@ -53,7 +53,7 @@ def _write_in_order(plan: FilePlan, sink: Sink, blocks: _Blocks) -> str:
     promised = blocks.each(None, None) if plan.block_bytes else []
     checksum = plan.seal(promised)
     sink.write_at(0, memoryview(plan.header))
-    turns = Turns(len(plan.header))
+    turns = WriteOrder(len(plan.header))
 
     def write(offset_bytes: int, data: memoryview) -> None:
         with turns.take(offset_bytes, len(data)):
@@ -68,8 +68,8 @@ def _write_in_order(plan: FilePlan, sink: Sink, blocks: _Blocks) -> str:
 
 
 class _Blocks:
-    def __init__(self, plan: FilePlan, gatherer: Gatherer, meter: Meter, threads: int) -> None:
-        self._plan, self._gatherer, self._meter, self._threads = plan, gatherer, meter, threads
+    def __init__(self, plan: FilePlan, gatherer: Gatherer, counter: ProgressCounter, threads: int) -> None:
+        self._plan, self._gatherer, self._counter, self._threads = plan, gatherer, counter, threads
         self._pinned = registry.staging_for(tensor.base for tensor in plan.tensors)
 
     def each(self, write: _Write | None, cancel: Callable[[], None] | None, *, aligned: bool = False) -> list[int]:
@@ -96,11 +96,11 @@ class _Blocks:
                     hasher.add(start, data)
                 if write is not None:
                     write(len(plan.header) + start, data)
-                    self._meter.advance(len(data))
+                    self._counter.advance(len(data))
 
         first_cut = -len(plan.header) % staging.BLOCK_BYTES if aligned else 0
         cuts = sorted({0, *range(first_cut, plan.data_bytes, staging.BLOCK_BYTES), plan.data_bytes})
         staging.run_tasks(
-            work, list(itertools.pairwise(cuts)), self._threads, between=self._meter.report, cancel=cancel
+            work, list(itertools.pairwise(cuts)), self._threads, between=self._counter.report, cancel=cancel
         )
         return hasher.digests if hasher else []

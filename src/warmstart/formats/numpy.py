@@ -12,7 +12,6 @@ import numpy as np
 
 from warmstart.devices import staging
 from warmstart.errors import FormatError, LimitError, UnsupportedError
-from warmstart.files.views import Window
 from warmstart.formats.pickles.machine import read_pickle
 from warmstart.formats.pickles.numpy import array_view
 from warmstart.formats.pickles.rebuild import Rebuilder
@@ -25,6 +24,7 @@ from warmstart.model.limits import round_up
 from warmstart.model.source import BytesSource, Source
 from warmstart.model.tensor import Tensor, checked_shape
 from warmstart.model.tree import name_tensors
+from warmstart.stores.views import Window
 
 _MAGIC = b"\x93NUMPY"
 _MAX_HEADER_BYTES = 1 << 17

@@ -9,14 +9,14 @@ from typing import Any
 
 from warmstart.devices import staging
 from warmstart.errors import CorruptError, FormatError, listing, printable
-from warmstart.files import locate, stream
-from warmstart.files.local import LocalPlace
-from warmstart.files.place import Listed, Place
 from warmstart.formats import detect, safetensors
 from warmstart.formats.native import folder_index
 from warmstart.model.index import Index
 from warmstart.model.source import Source
 from warmstart.model.tensor import Tensor
+from warmstart.stores import locate, stream
+from warmstart.stores.local import LocalPath
+from warmstart.stores.paths import Listed, StorePath
 
 _PREFERRED = (
     folder_index.INDEX_NAME,
@@ -63,7 +63,7 @@ class Opened:
                 source: Source = stream.SeekableSource(location)
             else:
                 source = stream.spool(location, stream.name_of(location), safetensors.total_bytes)
-        elif isinstance(place, LocalPlace) and place.is_pipe():
+        elif isinstance(place, LocalPath) and place.is_pipe():
             with open(place.path, "rb", buffering=0) as pipe:
                 source = stream.spool(pipe, place.path, safetensors.total_bytes)
         elif place.is_folder():
@@ -74,7 +74,7 @@ class Opened:
             source = place.open()
         return detect.read_index(self._keep(source), lenient=self._lenient)
 
-    def _open_folder(self, folder: Place) -> Index:
+    def _open_folder(self, folder: StorePath) -> Index:
         entries = folder.entries()
         if not entries.keys() & _PREFERRED and any(map(STEP_NAME.fullmatch, entries)):
             return self._open_folder(_newest_step(folder, entries))
@@ -87,7 +87,7 @@ class Opened:
             return self._open_index(folder, folder.child(name))
         return detect.read_index(self._keep(folder.child(name).open()), lenient=self._lenient)
 
-    def _member_opener(self, folder: Place) -> Callable[[str], Source]:
+    def _member_opener(self, folder: StorePath) -> Callable[[str], Source]:
         def open_member(name: str) -> Source:
             try:
                 return self._keep(folder.child(name).open())
@@ -101,7 +101,7 @@ class Opened:
 
         return open_member
 
-    def _open_index(self, folder: Place, place: Place) -> Index:
+    def _open_index(self, folder: StorePath, place: StorePath) -> Index:
         listed = folder_index.read(place)
         while True:
             try:
@@ -116,7 +116,7 @@ class Opened:
                 if listed == before:
                     raise
 
-    def _join_shards(self, folder: Place, listed: folder_index.FolderIndex) -> Index:
+    def _join_shards(self, folder: StorePath, listed: folder_index.FolderIndex) -> Index:
         """Read another tool's index, whose shards may be in any format."""
         open_member = self._member_opener(folder)
         shards: dict[str, Index] = {}
@@ -150,7 +150,7 @@ class Opened:
         )
 
 
-def _newest_step(run: Place, entries: Mapping[str, Listed]) -> Place:
+def _newest_step(run: StorePath, entries: Mapping[str, Listed]) -> StorePath:
     """Find a run's newest committed step. If that is damaged, reading it says so: an older one never stands in."""
     names = [name for name, entry in entries.items() if entry.is_folder and STEP_NAME.fullmatch(name)]
     for name in sorted(names, key=lambda name: (len(name), name), reverse=True):
@@ -159,7 +159,7 @@ def _newest_step(run: Place, entries: Mapping[str, Listed]) -> Place:
     raise FormatError(f"{run.name} is a run with no committed step yet. It holds: {listing(entries)}.")
 
 
-def _model_file(folder: Place, entries: Mapping[str, Listed]) -> str:
+def _model_file(folder: StorePath, entries: Mapping[str, Listed]) -> str:
     files = sorted(name for name, entry in entries.items() if not entry.is_folder)
     for name in _PREFERRED:
         if name in files:

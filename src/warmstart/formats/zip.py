@@ -11,10 +11,10 @@ from typing import Any
 from zlib_ng import zlib_ng
 
 from warmstart.errors import CorruptError, LimitError, UnsupportedError, printable
-from warmstart.files.views import SourceFile
 from warmstart.model.bases import DataFile, Deferred, Extent
 from warmstart.model.limits import KIB, MAX_HEADER_BYTES, MIB
 from warmstart.model.source import Source
+from warmstart.stores.views import SourceFile
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _BEST_DEFLATE_RATIO = 1032

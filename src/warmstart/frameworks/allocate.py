@@ -22,7 +22,7 @@ from warmstart.model.storage import ADDRESS_SPACE, NOWHERE, Storage, borrow, hos
 from warmstart.model.tensor import (
     NO_TRAITS,
     SWAPPED,
-    Job,
+    ReadRequest,
     Shape,
     Tensor,
     Traits,
@@ -70,7 +70,7 @@ class Allocation:
         self._made: dict[Tensor, Any] = {}
         self._views: dict[Tensor, Tensor] = {}
         self._memo: arrays.Memo = {}
-        self.jobs: list[Job] = []
+        self.jobs: list[ReadRequest] = []
 
     def value(self, tensor: Tensor) -> Any:
         """Return the array for a tensor. Call it after the reads."""

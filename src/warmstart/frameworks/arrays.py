@@ -18,14 +18,14 @@ from msgspec.structs import replace
 from warmstart.errors import require
 from warmstart.model.dtype import DType
 from warmstart.model.storage import Storage
-from warmstart.model.tensor import Job, Shape, Tensor
+from warmstart.model.tensor import ReadRequest, Shape, Tensor
 from warmstart.model.tree import Opaque
 
 if TYPE_CHECKING:
     from warmstart.frameworks.contracts import Scope, Walk
     from warmstart.plan.records import Step
 
-Filling = tuple[list[Job], Callable[[], Any]]  # reads to do, and what gives the value afterwards
+Filling = tuple[list[ReadRequest], Callable[[], Any]]  # reads to do, and what gives the value afterwards
 Memo = dict[Any, Any]  # one operation's storages, so that views of one buffer share one
 
 

@@ -12,8 +12,8 @@ import sys
 from typing import Any
 
 from warmstart.errors import FormatError, listing, printable, require, warn
-from warmstart.files.local import LocalPlace
 from warmstart.frameworks.contracts import Carried
+from warmstart.stores.local import LocalPath
 
 _LOADERS = ("CppCodeCache", "CppPythonBindingsCodeCache", "CppWrapperCodeCache")
 # Torch's test programs. Where one is optional, the attribute that says whether it passed.
@@ -111,7 +111,7 @@ def _write(path: str, data: bytes) -> None:
     with contextlib.suppress(FileNotFoundError), open(path, "rb") as file:
         if file.read() == data:
             return
-    LocalPlace(path).write(data)
+    LocalPath(path).write(data)
 
 
 class _CarriedLibrary:

@@ -13,7 +13,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from warmstart.errors import listing, require, warn
-from warmstart.files.locate import folder_of
 from warmstart.formats import arm_cache
 from warmstart.frameworks.arrays import is_installed
 from warmstart.frameworks.contracts import Carried
@@ -21,6 +20,7 @@ from warmstart.kernels import sources
 from warmstart.kernels.store import KEY, BinaryStore
 from warmstart.model.limits import MIB
 from warmstart.model.tree import unused_name
+from warmstart.stores.locate import folder_of
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,8 +11,8 @@ from collections.abc import Iterator
 import xxhash
 
 from warmstart.errors import printable, warn
-from warmstart.files.commit import clear_abandoned
-from warmstart.files.local import LocalPlace
+from warmstart.stores.draft import clear_abandoned
+from warmstart.stores.local import LocalPath
 
 KEY = re.compile(r"[0-9a-f]{64}")
 _LOCK_PATIENCE_S = 600
@@ -61,7 +61,7 @@ class BinaryStore:
     def put(self, key: str, binary: bytes) -> None:
         if self._trusted:
             with self._tolerating():
-                LocalPlace(path := os.path.join(self._folder, key)).write(_checksum(key, binary) + binary)
+                LocalPath(path := os.path.join(self._folder, key)).write(_checksum(key, binary) + binary)
                 _note_use(path)
                 self._evict()
 
@@ -76,7 +76,7 @@ class BinaryStore:
         for _, size, name in sorted(entries, reverse=True):
             total += size
             if total > self._max_bytes:
-                LocalPlace(os.path.join(self._folder, name)).remove()
+                LocalPath(os.path.join(self._folder, name)).remove()
 
     @contextlib.contextmanager
     def compiling(self, key: str) -> Iterator[None]:

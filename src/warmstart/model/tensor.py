@@ -84,7 +84,7 @@ class Tensor(msgspec.Struct, eq=False, gc=False):
         return f"Tensor({self.dtype}, {self.shape}, {self.base!r})"
 
 
-Job = tuple[Tensor, Tensor | None]  # a source, and the memory that it goes to; nowhere means only to check it
+ReadRequest = tuple[Tensor, Tensor | None]  # a source, and the memory that it goes to; nowhere means only to check it
 
 
 def _unpickle_view(storage: Any, dtype: DType, shape: Shape, strides: Shape | None, offset: int) -> Tensor:

@@ -10,7 +10,7 @@ from warmstart.model.bases import Computed
 from warmstart.model.dtype import DType
 from warmstart.model.fields import leaves
 from warmstart.model.patterns import Patterns
-from warmstart.model.tensor import Job, Shape, Tensor, view_key
+from warmstart.model.tensor import ReadRequest, Shape, Tensor, view_key
 from warmstart.model.tree import tensors_in
 from warmstart.plan.findings import WHOLE_STATE, Difference, Finding, summary
 from warmstart.plan.records import Assign, Call, FillArray, HandOver, Keep, LoadValue, NewArray, Step
@@ -24,7 +24,7 @@ R = TypeVar("R", bound=Record)
 class Contents(Protocol):
     """A file's data. Planning reads some only where the index cannot tell whether a restore would be right."""
 
-    def read(self, jobs: list[Job]) -> None: ...
+    def read(self, jobs: list[ReadRequest]) -> None: ...
 
     def digest(self, tensor: Tensor) -> str: ...
 

@@ -10,8 +10,8 @@ import weakref
 from collections.abc import Callable
 
 from warmstart.errors import Error, warn
-from warmstart.files.local import LocalPlace
-from warmstart.files.place import Place
+from warmstart.stores.local import LocalPath
+from warmstart.stores.paths import StorePath
 
 _held: set[tuple[int, int, int]] = set()
 _guard = threading.RLock()
@@ -38,10 +38,10 @@ def _release(descriptor: int, key: tuple[int, int, int]) -> None:
 class WriterLock:
     """Object stores have no lock that ends with a process, so there this does nothing."""
 
-    def __init__(self, root: Place) -> None:
+    def __init__(self, root: StorePath) -> None:
         self.release: Callable[[], object] = lambda: None
         root.make_folder()
-        if not isinstance(root, LocalPlace):
+        if not isinstance(root, LocalPath):
             return
         busy = Error(
             f"{root.name} is being written by another Run. Close that one or use another folder. "

@@ -14,12 +14,11 @@ from warmstart.api.saving import storing, team_of
 from warmstart.api.snapshotting import start_save
 from warmstart.engine import background, snapshot
 from warmstart.engine.background import Pending
-from warmstart.engine.meter import Meter
+from warmstart.engine.progress import ProgressCounter
 from warmstart.engine.reader import Reader
 from warmstart.engine.saving import Content, Request
 from warmstart.engine.shards import Linking
 from warmstart.errors import CorruptError, listing, warn
-from warmstart.files import locate
 from warmstart.formats.native import codec
 from warmstart.formats.native.folder_index import INDEX_NAME, FolderManifest
 from warmstart.formats.opening import Opened
@@ -31,6 +30,7 @@ from warmstart.model.tree import PLAIN
 from warmstart.run import config as configs
 from warmstart.run.lock import WriterLock
 from warmstart.run.steps import COMMITTED, NO_INDEX, Steps, name_of
+from warmstart.stores import locate
 from warmstart.transforms.renaming import Rename
 
 T = TypeVar("T")
@@ -165,7 +165,7 @@ class Run:
                 raise CorruptError(f"{self._steps.folder(step).name} has shards but no index.")
             with Opened(self._steps.folder(step).child(INDEX_NAME)) as index:
                 share = (self._team.rank, self._team.size) if self._team else (0, 1)
-                Reader(index).verify(Meter(), *share)
+                Reader(index).verify(ProgressCounter(), *share)
 
         if self._team is None:
             verify()

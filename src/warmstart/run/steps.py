@@ -6,13 +6,13 @@ import contextlib
 from typing import Any
 
 from warmstart.errors import Error, parsing
-from warmstart.files.commit import DRAFT_SUFFIX
-from warmstart.files.place import Place
 from warmstart.formats.native import folder_index
 from warmstart.formats.native.folder import metrics_of, plain_values
 from warmstart.formats.native.folder_index import INDEX_NAME, SHARD_NAME
 from warmstart.formats.opening import STEP_NAME
 from warmstart.model.tree import unused_name
+from warmstart.stores.draft import DRAFT_SUFFIX
+from warmstart.stores.paths import StorePath
 
 # Without it, a folder that lacks its index has lost it, and is damage to keep and not litter to clear.
 MARKER = ".unfinished"
@@ -24,11 +24,11 @@ def name_of(step: int) -> str:
 
 
 class Steps:
-    def __init__(self, root: Place) -> None:
+    def __init__(self, root: StorePath) -> None:
         self.root = root
         self._metrics: dict[int, dict[str, Any]] = {}
 
-    def folder(self, step: int) -> Place:
+    def folder(self, step: int) -> StorePath:
         return self.root.child(name_of(step))
 
     def numbers(self) -> list[int]:

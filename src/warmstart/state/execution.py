@@ -9,7 +9,7 @@ from typing import Any
 from warmstart.frameworks import arrays
 from warmstart.frameworks.allocate import Allocation
 from warmstart.model.memory import without_collections
-from warmstart.model.tensor import Job, Tensor
+from warmstart.model.tensor import ReadRequest, Tensor
 from warmstart.model.tree import tensors_in
 from warmstart.plan.findings import Difference, Finding
 from warmstart.plan.plan import Plan
@@ -24,12 +24,12 @@ class Execution:
         self._allocations: dict[str | None, Allocation] = {}
         self._arrays: dict[FillArray | NewArray, Callable[[], Any]] = {}
         self._memo: arrays.Memo = {}
-        self._jobs: dict[object, Job] = {}
+        self._jobs: dict[object, ReadRequest] = {}
         self.refused: list[Finding] = []  # parameters and buffers that their loaders passed over
         self.lost: list[Finding] = []  # other entries that did not take, without which the weights may mean nothing
 
     @without_collections()
-    def begin(self) -> list[Job]:
+    def begin(self) -> list[ReadRequest]:
         """Return all the reads. From here on the live state may change."""
         records = self._plan.records
         jobs = self._allocate([record for record in records if type(record) is LoadValue])
@@ -43,7 +43,7 @@ class Execution:
                 self._open(record, record.blank.make(record.source))
         return [*self._jobs.values(), *jobs]
 
-    def _allocate(self, records: list[LoadValue]) -> list[Job]:
+    def _allocate(self, records: list[LoadValue]) -> list[ReadRequest]:
         wanted: dict[str | None, dict[Tensor, None]] = {}
         for record in records:
             tensors = (tensor for tensor in tensors_in(record.node) if tensor not in record.placed)

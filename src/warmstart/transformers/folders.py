@@ -12,10 +12,10 @@ import xxhash
 
 import warmstart as ws
 from warmstart.errors import CorruptError, FormatError, parsing, printable, warn
-from warmstart.files import descriptors
-from warmstart.files.commit import flush_folder, make_folders
-from warmstart.files.local import LocalPlace
 from warmstart.model.tree import unused_name
+from warmstart.stores import descriptors
+from warmstart.stores.draft import flush_folder, make_folders
+from warmstart.stores.local import LocalPath
 
 WEIGHTS, TRAINING_STATE, TRAINER_STATE = ("model.safetensors", "training_state.safetensors", "trainer_state.json")
 _CHECKSUMS = "checksums.json"
@@ -48,16 +48,16 @@ def commit(draft: Path, name: str, own_files: list[str]) -> None:
             checksums[relative] = _digest(path)
             with open(path, "r+b") as file:
                 descriptors.flush(file.fileno())
-    LocalPlace(str(draft / _CHECKSUMS)).write(json.dumps(checksums, indent=1).encode())
+    LocalPath(str(draft / _CHECKSUMS)).write(json.dumps(checksums, indent=1).encode())
     if (final := draft.with_name(name)).exists():
         _set_aside(final, "superseded")
-    LocalPlace(str(draft)).move_folder(LocalPlace(str(final)))
+    LocalPath(str(draft)).move_folder(LocalPath(str(final)))
 
 
 def _set_aside(folder: Path, reason: str) -> str:
     """Use a name that the Trainer neither resumes from nor prunes."""
     name = unused_name(f"{reason}-{folder.name}", os.listdir(folder.parent))
-    LocalPlace(str(folder)).move_folder(LocalPlace(str(folder.with_name(name))))
+    LocalPath(str(folder)).move_folder(LocalPath(str(folder.with_name(name))))
     return name
 
 

@@ -46,7 +46,7 @@ class CheckpointMixin:
     def _on_first_rank(self: Any, action: Any) -> Any:
         if self.args.world_size <= 1:
             return action()
-        from warmstart.engine.team import Team
+        from warmstart.distributed.gloo import Team
 
         return Team.of(dist.group.WORLD).lead(action)
 

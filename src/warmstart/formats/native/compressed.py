@@ -13,7 +13,6 @@ import xxhash
 
 from warmstart.devices import staging
 from warmstart.errors import CorruptError, FormatError, parsing
-from warmstart.files.turns import Turns
 from warmstart.formats.native import planes
 from warmstart.formats.native.file import COMPRESSED_MAGIC, LARGEST_BLOCK_BYTES, VERSION, FilePlan, check_version
 from warmstart.model.bases import DamagedRange
@@ -22,6 +21,7 @@ from warmstart.model.limits import MAX_HEADER_BYTES, PAGE_BYTES, round_up
 from warmstart.model.source import Sink, Source
 from warmstart.model.storage import host_memory
 from warmstart.model.tensor import Tensor
+from warmstart.stores.write_order import WriteOrder
 
 FRAME_BYTES = LARGEST_BLOCK_BYTES
 _FRAME = struct.Struct("<IQ")  # stored length, checksum
@@ -33,7 +33,7 @@ class Compressor(Sink):
 
     def __init__(self, inner: Sink, plan: FilePlan) -> None:
         self.name, self._inner, self._plan = inner.name, inner, plan
-        self._turns = Turns(len(plan.header))
+        self._turns = WriteOrder(len(plan.header))
         self._first_page = (COMPRESSED_MAGIC + struct.pack("<Q", VERSION)).ljust(PAGE_BYTES, b"\0")
         self._table = bytearray()
         self._end = 0

@@ -10,10 +10,10 @@ import msgspec
 import xxhash
 
 from warmstart.errors import CorruptError, FormatError, LimitError, parsing, printable
-from warmstart.files.place import Place
 from warmstart.formats.native.file import NO_TREE, VERSION, check_version
 from warmstart.model.limits import MAX_HEADER_BYTES
 from warmstart.model.tensor import NO_TRAITS, Shape, Traits
+from warmstart.stores.paths import StorePath
 
 INDEX_NAME = "model.safetensors.index.json"
 SHARD_NAME = re.compile(r"(model-\d{5,}-of-\d{5,}|rank-\d{5,}-\d{5,})(-g\d+)?\.safetensors")
@@ -83,7 +83,7 @@ def encode(manifest: FolderManifest, weight_map: dict[str, str], total_bytes: in
     return text
 
 
-def read(place: Place) -> FolderIndex:
+def read(place: StorePath) -> FolderIndex:
     source = place.open()
     try:
         if source.size_bytes > MAX_HEADER_BYTES:

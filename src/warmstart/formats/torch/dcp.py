@@ -9,7 +9,6 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from warmstart.errors import CorruptError, FormatError, LimitError, UnsupportedError, parsing, printable
-from warmstart.files.views import Window
 from warmstart.formats import detect
 from warmstart.formats.native.folder_index import check_inside
 from warmstart.formats.pickles.machine import Call, read_pickle
@@ -22,6 +21,7 @@ from warmstart.model.limits import MAX_DEPTH
 from warmstart.model.source import Source
 from warmstart.model.tensor import Tensor, Traits, checked_shape, dense
 from warmstart.model.tree import name_tensors
+from warmstart.stores.views import Window
 
 
 def _storage_key(rebuilder: Rebuilder, call: Call) -> Any:

@@ -9,7 +9,6 @@ from typing import Any
 from msgspec.structs import replace
 
 from warmstart.errors import CorruptError, FormatError
-from warmstart.files.views import SourceFile, Window
 from warmstart.formats.pickles.machine import Global, read_pickle
 from warmstart.formats.pickles.rebuild import Rebuilder
 from warmstart.formats.torch import records, tensors
@@ -18,6 +17,7 @@ from warmstart.model.index import Index
 from warmstart.model.source import Source
 from warmstart.model.tensor import Tensor
 from warmstart.model.tree import name_tensors
+from warmstart.stores.views import SourceFile, Window
 
 _MEMBERS = ("storages", "tensors", "pickle")
 

@@ -17,7 +17,7 @@ class Listed:
     size_bytes: int = 0
 
 
-class Place(abc.ABC):
+class StorePath(abc.ABC):
     path: str  # as the user would write it
     can_link = True
 
@@ -26,10 +26,10 @@ class Place(abc.ABC):
         return printable(self.path)
 
     @abc.abstractmethod
-    def child(self, name: str) -> Place: ...
+    def child(self, name: str) -> StorePath: ...
 
     @abc.abstractmethod
-    def parent(self) -> Place: ...
+    def parent(self) -> StorePath: ...
 
     @abc.abstractmethod
     def is_folder(self) -> bool: ...
@@ -51,10 +51,10 @@ class Place(abc.ABC):
         """Remove a file, if it is there."""
 
     @abc.abstractmethod
-    def move_folder(self, target: Place) -> None:
+    def move_folder(self, target: StorePath) -> None:
         """Give a folder a name that is not in use."""
 
-    def link_to(self, target: Place) -> bool:
+    def link_to(self, target: StorePath) -> bool:
         """Make target the same file without writing it again, if the store can. Flush its folder after."""
         return False
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 Progress = Callable[[int, int], object]
 
 
-class Meter:
+class ProgressCounter:
     """Any thread may advance it. Only the thread that began the operation reports."""
 
     def __init__(self, progress: Progress | None = None, total_bytes: int = 0) -> None:

@@ -9,19 +9,19 @@ import re
 import urllib.parse
 from typing import IO, Any
 
-from warmstart.files.local import LocalPlace
-from warmstart.files.place import Place
-from warmstart.files.stream import StreamSink, check_binary
 from warmstart.model.source import Sink
+from warmstart.stores.local import LocalPath
+from warmstart.stores.paths import StorePath
+from warmstart.stores.stream import StreamSink, check_binary
 
 Location = str | bytes | os.PathLike[Any] | IO[bytes]
 
 _URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+]+://")
 
 
-def place_of(location: object) -> Place | None:
+def place_of(location: object) -> StorePath | None:
     """Return the place that a path or URL names, or None for a file object."""
-    if isinstance(location, Place):
+    if isinstance(location, StorePath):
         return location
     if not isinstance(location, (str, bytes, os.PathLike)):
         if not any(hasattr(location, method) for method in ("read", "readinto", "write")):
@@ -33,15 +33,15 @@ def place_of(location: object) -> Place | None:
         return None
     path = os.fsdecode(location)
     if path.startswith("file://"):
-        return LocalPlace(urllib.parse.unquote(urllib.parse.urlsplit(path).path))
+        return LocalPath(urllib.parse.unquote(urllib.parse.urlsplit(path).path))
     if _URL.match(path):
-        from warmstart.files.bucket import BucketPlace
+        from warmstart.stores.bucket import BucketPath
 
-        return BucketPlace.at(path)
-    return LocalPlace(path)
+        return BucketPath.at(path)
+    return LocalPath(path)
 
 
-def folder_of(location: object) -> Place:
+def folder_of(location: object) -> StorePath:
     place = place_of(location)
     if place is None:
         raise TypeError("a folder checkpoint needs a path or a URL, not a file object")
@@ -56,7 +56,7 @@ def anchored(location: Any) -> Any:
     """Fix a relative path now, for work that may run after the working directory has changed."""
     place = place_of(location)
     # Not abspath, whose way with `..` is wrong after a symlink.
-    return LocalPlace(str(pathlib.Path(place.path).absolute())) if isinstance(place, LocalPlace) else place or location
+    return LocalPath(str(pathlib.Path(place.path).absolute())) if isinstance(place, LocalPath) else place or location
 
 
 def sink_for(location: object, size_bytes: int, *, exact: bool = True) -> Sink:

@@ -12,11 +12,11 @@ import time
 import xxhash
 
 from warmstart.errors import printable, warn
-from warmstart.files import descriptors
 from warmstart.model.limits import MIB, PAGE_BYTES
 from warmstart.model.memory import address_of
 from warmstart.model.platform import tuned
 from warmstart.model.source import Sink
+from warmstart.stores import descriptors
 
 DRAFT_SUFFIX = ".warmstart-draft"
 _DIRECT_FROM_BYTES = MIB

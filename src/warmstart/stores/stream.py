@@ -12,10 +12,10 @@ from collections.abc import Callable
 from typing import Any
 
 from warmstart.errors import printable
-from warmstart.files import descriptors
-from warmstart.files.local_source import LocalSource
 from warmstart.model.limits import MIB
 from warmstart.model.source import Sink, Source
+from warmstart.stores import descriptors
+from warmstart.stores.local_source import LocalSource
 
 
 def name_of(stream: Any) -> str:

@@ -12,12 +12,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from warmstart.errors import printable
-from warmstart.files import descriptors
 from warmstart.model.limits import KIB, MIB, PAGE_BYTES, round_up
 from warmstart.model.memory import address_of
 from warmstart.model.platform import tuned
 from warmstart.model.source import Source
 from warmstart.model.storage import Storage
+from warmstart.stores import descriptors
 
 _DIRECT_FROM_BYTES = MIB  # smaller files are not worth a second descriptor
 _SAMPLE_BYTES = 128 * KIB

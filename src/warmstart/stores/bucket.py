@@ -11,10 +11,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from warmstart.errors import CorruptError, UnsupportedError
-from warmstart.files.bucket_client import client_for, retrying, translating
-from warmstart.files.place import Listed, Place
 from warmstart.model.limits import KIB, MIB, round_up
 from warmstart.model.source import Sink, Source
+from warmstart.stores.bucket_client import client_for, retrying, translating
+from warmstart.stores.paths import Listed, StorePath
 
 _SCHEMES = ("s3", "s3a", "gs", "az", "azure", "abfs", "abfss")
 _FIRST_BYTES = 16 * KIB
@@ -26,7 +26,7 @@ def part_bytes(size_bytes: int) -> int:
     return max(_SMALLEST_PART_BYTES, round_up(-(-size_bytes // _MOST_PARTS), MIB))
 
 
-class BucketPlace(Place):
+class BucketPath(StorePath):
     can_link = False
 
     def __init__(self, root: str, key: str) -> None:
@@ -34,7 +34,7 @@ class BucketPlace(Place):
         self.path = f"{root}/{self.key}".rstrip("/")
 
     @classmethod
-    def at(cls, url: str) -> BucketPlace:
+    def at(cls, url: str) -> BucketPath:
         scheme, _, rest = url.partition("://")
         bucket, _, key = rest.partition("/")
         if scheme not in _SCHEMES:
@@ -50,11 +50,11 @@ class BucketPlace(Place):
         with translating(self.path):
             return client_for(self._root)
 
-    def child(self, name: str) -> BucketPlace:
-        return BucketPlace(self._root, f"{self.key}/{name}")
+    def child(self, name: str) -> BucketPath:
+        return BucketPath(self._root, f"{self.key}/{name}")
 
-    def parent(self) -> BucketPlace:
-        return BucketPlace(self._root, self.key.rpartition("/")[0])
+    def parent(self) -> BucketPath:
+        return BucketPath(self._root, self.key.rpartition("/")[0])
 
     def is_folder(self) -> bool:
         with contextlib.suppress(FileNotFoundError):
@@ -83,8 +83,8 @@ class BucketPlace(Place):
         with contextlib.suppress(FileNotFoundError):
             retrying(self.path, lambda: self.store.delete(self.key))
 
-    def move_folder(self, target: Place) -> None:
-        assert isinstance(target, BucketPlace)
+    def move_folder(self, target: StorePath) -> None:
+        assert isinstance(target, BucketPath)
         names = sorted((name for name, entry in self.entries().items() if not entry.is_folder), key=_is_index)
         for name in names:
             retrying(self.path, functools.partial(self.store.copy, self.child(name).key, target.child(name).key))
@@ -99,7 +99,7 @@ def _is_index(name: str) -> bool:
 class _Object(Source):
     request_bytes = 256 * KIB
 
-    def __init__(self, place: BucketPlace) -> None:
+    def __init__(self, place: BucketPath) -> None:
         self.name, self._place, self._store = place.name, place, place.store
         about = retrying(place.path, lambda: self._store.head(place.key))
         self.size_bytes, self._version = about["size"], about["e_tag"]
@@ -132,7 +132,7 @@ class _Upload(Sink):
 
     ordered = True
 
-    def __init__(self, place: BucketPlace, size_bytes: int) -> None:
+    def __init__(self, place: BucketPath, size_bytes: int) -> None:
         self.name, self._place, self._store = place.name, place, place.store
         self._part_bytes = part_bytes(size_bytes)
         self._small = bytearray()

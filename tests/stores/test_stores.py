@@ -10,8 +10,8 @@ import pytest
 from support import assert_same, cli, missing, need, s3
 
 import warmstart as ws
-from warmstart.files import bucket
-from warmstart.files.locate import folder_of
+from warmstart.stores import bucket
+from warmstart.stores.locate import folder_of
 
 OLD = {"w": np.zeros(3), "n": 1}
 NEW = {"w": np.random.default_rng(0).random(2_500_000), "n": 2}

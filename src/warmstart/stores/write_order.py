@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from concurrent.futures import CancelledError
 
 
-class Turns:
+class WriteOrder:
     def __init__(self, first: int) -> None:
         self._next: int | None = first
         self._changed = threading.Condition()

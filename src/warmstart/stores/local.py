@@ -8,26 +8,26 @@ import os
 import stat
 from collections.abc import Iterator
 
-from warmstart.files import commit, descriptors
-from warmstart.files.local_source import LocalSource
-from warmstart.files.place import Listed, Place
-from warmstart.files.stream import StreamSink
 from warmstart.model.platform import tuned
 from warmstart.model.source import Sink, Source
+from warmstart.stores import descriptors, draft
+from warmstart.stores.local_source import LocalSource
+from warmstart.stores.paths import Listed, StorePath
+from warmstart.stores.stream import StreamSink
 
 _FICLONE = 0x40049409
 _NO_LINK = descriptors.NOT_SUPPORTED | {errno.EPERM, errno.EXDEV, errno.EMLINK, errno.EACCES, errno.ENOENT}
 
 
-class LocalPlace(Place):
+class LocalPath(StorePath):
     def __init__(self, path: str) -> None:
         self.path = path
 
-    def child(self, name: str) -> LocalPlace:
-        return LocalPlace(os.path.join(self.path, name))
+    def child(self, name: str) -> LocalPath:
+        return LocalPath(os.path.join(self.path, name))
 
-    def parent(self) -> LocalPlace:
-        return LocalPlace(os.path.dirname(self.path) or os.curdir)
+    def parent(self) -> LocalPath:
+        return LocalPath(os.path.dirname(self.path) or os.curdir)
 
     def is_folder(self) -> bool:
         return os.path.isdir(self.path)
@@ -56,17 +56,17 @@ class LocalPlace(Place):
     def create(self, size_bytes: int, *, exact: bool = True) -> Sink:
         if self.is_pipe():
             return StreamSink(open(self.path, "wb", buffering=0), owned=True)
-        return commit.Draft(self.path, size_bytes, exact)
+        return draft.Draft(self.path, size_bytes, exact)
 
     def remove(self) -> None:
         with contextlib.suppress(FileNotFoundError):
             os.unlink(self.path)
 
-    def move_folder(self, target: Place) -> None:
+    def move_folder(self, target: StorePath) -> None:
         os.rename(self.path, target.path)
-        commit.flush_folder(target.parent().path)
+        draft.flush_folder(target.parent().path)
 
-    def link_to(self, target: Place) -> bool:
+    def link_to(self, target: StorePath) -> bool:
         if self._reflink(target.path):
             return True
         try:
@@ -93,17 +93,17 @@ class LocalPlace(Place):
         return True
 
     def make_folder(self) -> None:
-        commit.make_folders(self.path)
+        draft.make_folders(self.path)
 
     def flush_folder(self) -> None:
-        commit.flush_folder(self.path)
+        draft.flush_folder(self.path)
 
     def remove_folder(self) -> None:
         with contextlib.suppress(OSError):
             os.rmdir(self.path)
 
     def clear_drafts(self) -> None:
-        commit.clear_abandoned(self.path)
+        draft.clear_abandoned(self.path)
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:

@@ -10,15 +10,14 @@ import msgspec
 import xxhash
 from msgspec.structs import replace
 
+from warmstart.distributed.gloo import Team
+from warmstart.distributed.planner import Assignment, Part, Report, TeamPlan, plan_team
 from warmstart.engine import folder
 from warmstart.engine.digests import digest_each
 from warmstart.engine.gather import Gatherer
-from warmstart.engine.meter import Meter
+from warmstart.engine.progress import ProgressCounter
 from warmstart.engine.saving import Content, Request
 from warmstart.engine.shards import Group, ShardWriter
-from warmstart.engine.team import Team
-from warmstart.engine.team_plan import Assignment, Part, Report, TeamPlan, plan_team
-from warmstart.files import locate
 from warmstart.formats.native import codec
 from warmstart.formats.native.file import SMALLEST_BLOCK_BYTES, Manifest
 from warmstart.formats.native.folder import OWN, piece_name
@@ -26,6 +25,7 @@ from warmstart.model import dtype as dtypes
 from warmstart.model.bases import Sharded
 from warmstart.model.tensor import NO_TRAITS
 from warmstart.model.tree import tensors_in
+from warmstart.stores import locate
 
 _Outcome = tuple[folder.Written, bytes | None]  # with the rank's tree, if the index needs it
 
@@ -35,7 +35,7 @@ def store_together(team: Team, make_content: Callable[[], Content], request: Req
         save = _Save(team.rank, request, held)
         assignment = team.exchange(lambda: save.report(make_content()), save.plan)
         team.exchange(lambda: save.write(msgspec.convert(assignment, Assignment)), save.commit)
-    save.meter.finish()
+    save.counter.finish()
 
 
 class _Save:
@@ -48,7 +48,7 @@ class _Save:
     def __init__(self, rank: int, request: Request, held: contextlib.ExitStack) -> None:
         self._rank, self._request, self._held = rank, request, held
         self._place = locate.folder_of(request.target)
-        self.meter = Meter(request.progress)
+        self.counter = ProgressCounter(request.progress)
 
     def report(self, content: Content) -> Report:
         self._content = content
@@ -100,10 +100,10 @@ class _Save:
             assert type(sharded) is Sharded
             mine.update({piece_name(name, slot): sharded.values(slot) for slot in range(len(sharded.boxes))})
         own = {name + OWN: entries[name] for name in assignment.own}
-        self.meter.total_bytes = sum(tensor.nbytes for tensor in (*mine.values(), *own.values()))
+        self.counter.total_bytes = sum(tensor.nbytes for tensor in (*mine.values(), *own.values()))
         # Small checksum blocks, because another layout will want parts of these pieces.
         block_bytes = SMALLEST_BLOCK_BYTES if assignment.pieces else 0
-        writer = ShardWriter(self._place, Gatherer(), self.meter, request.compress, request.linking, block_bytes)
+        writer = ShardWriter(self._place, Gatherer(), self.counter, request.compress, request.linking, block_bytes)
         frozen = {*content.frozen, *(entry for entry in mine if entry.rpartition("#piece")[0] in content.frozen)}
         groups = [Group(own, Manifest(tree, content.traits))] * assignment.own_tree
         groups += writer.group(mine, request.shard_bytes, frozen)
