@@ -18,9 +18,10 @@ from warmstart.engine.gather import Gatherer
 from warmstart.errors import CorruptError, LimitError, UnsupportedError
 from warmstart.formats.torch import records
 from warmstart.formats.torch.records import TensorMetadata
+from warmstart.model.addresses import host_memory
 from warmstart.model.device import Device
 from warmstart.model.dtype import dtype_named
-from warmstart.model.storage import Storage, host_memory
+from warmstart.model.storage import Storage
 from warmstart.model.tensor import Tensor
 from warmstart.state.capture import capture
 from warmstart.stores import descriptors

@@ -16,9 +16,9 @@ from warmstart.engine.progress import Progress, ProgressCounter
 from warmstart.engine.reader import Reader
 from warmstart.errors import Error, MismatchError, PartialRestoreWarning, warn
 from warmstart.formats.opening import Opened
+from warmstart.model.collector import without_collections
 from warmstart.model.fields import WHOLE_MODULE
 from warmstart.model.index import Index
-from warmstart.model.memory import without_collections
 from warmstart.model.patterns import Globs, Patterns, parents
 from warmstart.model.tensor import ReadRequest, Tensor
 from warmstart.plan.advice import Advice
@@ -166,7 +166,7 @@ def _misplaced_values(plan: Plan, trail: Trail) -> frozenset[str]:
 class _Restore:
     """One restore. Making it plans everything, and nothing changes until `read`."""
 
-    @without_collections()
+    @without_collections
     def __init__(self, state: Any, index: Index, options: Options) -> None:
         self._index, self._options = index, options
         self._known, self._ignore = Classes(), Patterns(options.ignore)
@@ -209,10 +209,12 @@ class _Restore:
     def read(self, progress: Progress | None) -> None:
         jobs = self._execution.begin()
         counter = ProgressCounter(progress, sum([source.nbytes for source, _ in jobs]))
+        counter.protect(destination for _, destination in jobs)
         try:
             fill.read(jobs, Reader(self._index), counter)
         except Error as error:
-            raise type(error)(f"{error} {_PARTLY}") from None
+            error.args = (f"{error} {_PARTLY}",)
+            raise
         except OSError as error:
             raise OSError(error.errno, f"{error.strerror or error}. {_PARTLY}", error.filename) from error
         counter.finish()

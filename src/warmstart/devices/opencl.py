@@ -10,8 +10,9 @@ from typing import Any
 
 from warmstart.devices import registry
 from warmstart.errors import UnsupportedError, require
+from warmstart.model.addresses import host_memory
 from warmstart.model.device import Allocator, Device
-from warmstart.model.storage import Storage, host_memory
+from warmstart.model.storage import Storage
 
 cl = require("pyopencl", "opencl")
 

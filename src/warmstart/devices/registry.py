@@ -11,8 +11,8 @@ from typing import Any
 
 from warmstart.devices import staging
 from warmstart.errors import UnsupportedError, listing
+from warmstart.model.addresses import copy_runs
 from warmstart.model.device import CPU, Allocator, Device, HostAllocator
-from warmstart.model.memory import copy_bytes
 from warmstart.model.storage import Storage
 
 # fn(src, src_offset, dst, dst_offset, nbytes). It returns None once the bytes have landed, or else a
@@ -41,8 +41,7 @@ class _Kind:
 
 
 def _copy_on_host(src: Storage, src_offset: int, dst: Storage, dst_offset: int, nbytes: int) -> None:
-    assert src.address is not None and dst.address is not None
-    copy_bytes(dst.address + dst_offset, src.address + src_offset, nbytes)
+    copy_runs([(src, src_offset, dst, dst_offset, nbytes)])
 
 
 _lock = threading.RLock()

@@ -9,8 +9,9 @@ from typing import Any
 
 from warmstart.devices import registry
 from warmstart.errors import UnsupportedError, require
+from warmstart.model.addresses import host_memory
 from warmstart.model.device import Allocator, Device
-from warmstart.model.storage import Storage, borrow, host_memory
+from warmstart.model.storage import Storage, borrow
 
 torch = require("torch", "torch")
 
@@ -49,6 +50,7 @@ class TorchAllocator(Allocator):
 def _range(storage: Storage, offset: int, nbytes: int) -> Any:
     if storage.address is not None:
         return torch.frombuffer(host_memory(storage, offset, nbytes), dtype=torch.uint8)
+    storage.check_in_place()
     whole = storage.buffer.bytes
     return whole if nbytes == storage.nbytes else whole[offset : offset + nbytes]
 

@@ -15,7 +15,7 @@ import numpy as np
 from warmstart.errors import FormatError, MismatchError, printable
 from warmstart.formats.native.folder_index import Piece
 from warmstart.model.bases import check_tiling
-from warmstart.model.memory import without_collections
+from warmstart.model.collector import without_collections
 from warmstart.model.tensor import NO_TRAITS, Shape, Traits
 
 Box = tuple[Shape, Shape]
@@ -59,7 +59,7 @@ class TeamPlan:
     tilings: list[list[Piece]]
 
 
-@without_collections()
+@without_collections
 def plan_team(reports: Sequence[Report], suffix: str = "") -> TeamPlan:
     first, numbers = reports[0], dict[str, int]()
     plan = TeamPlan([Assignment(tilings=numbers, traits=first.traits, suffix=suffix) for _ in reports], [])

@@ -13,10 +13,10 @@ from numpy.typing import NDArray
 
 from warmstart.devices import staging
 from warmstart.engine.progress import ProgressCounter
+from warmstart.model.addresses import host_memory
 from warmstart.model.bases import Computed, Extent, Kernel, Sharded, is_addressable, operands, part_of
 from warmstart.model.dtype import to_numpy
 from warmstart.model.limits import CACHE_LINE_BYTES, round_up
-from warmstart.model.storage import host_memory
 from warmstart.model.tensor import (
     ReadRequest,
     Tensor,
@@ -119,7 +119,7 @@ def evaluate(blocks: list[Block], fill: Fill, counter: ProgressCounter, threads:
         _run(task, fill)
         counter.advance(sum(block.result.nbytes for block in task))
 
-    staging.run_tasks(work, tasks, threads, between=counter.report)
+    counter.run(work, tasks, threads)
 
 
 def _place_in_file(block: Block) -> tuple[str, int]:

@@ -8,13 +8,15 @@ import xxhash
 
 from warmstart.devices import staging
 from warmstart.engine.gather import Gatherer
-from warmstart.model.storage import Storage, host_memory
+from warmstart.model.addresses import host_memory
+from warmstart.model.storage import Storage
 from warmstart.model.tensor import Tensor, is_contiguous
 
 
 def digest_of(tensor: Tensor, gatherer: Gatherer) -> str:
     hasher, base = xxhash.xxh3_128(f"{tensor.dtype} {tensor.shape}".encode()), tensor.base
-    if type(base) is Storage and base.address is not None and not tensor.encoding and is_contiguous(tensor):
+    is_plain = not tensor.encoding and is_contiguous(tensor) and not gatherer.guards(tensor)
+    if type(base) is Storage and base.address is not None and is_plain:
         hasher.update(host_memory(base, tensor.offset, tensor.nbytes) if tensor.nbytes else b"")
     else:
         for chunk in gatherer.chunks(tensor):

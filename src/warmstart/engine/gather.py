@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -11,11 +11,13 @@ from msgspec.structs import replace
 from warmstart.devices import registry, staging
 from warmstart.engine.fill import fill
 from warmstart.engine.reader import Reader
+from warmstart.errors import printable
+from warmstart.model.addresses import Run, copy_runs, host_memory
 from warmstart.model.bases import Computed, Sharded, part_of
 from warmstart.model.limits import KIB
-from warmstart.model.memory import copy_bytes
-from warmstart.model.storage import Storage, host_memory, host_storage
+from warmstart.model.storage import MemoryMoved, Storage, host_storage
 from warmstart.model.tensor import ReadRequest, Tensor, boxes_of_range, covering, dense, is_contiguous, run_of, span
+from warmstart.model.threads import others_may_be_at_work
 
 Part = tuple[Tensor, int, int, int]  # a tensor, a range of its values in bytes, and where that goes
 _SMALL_BYTES = 512 * KIB
@@ -32,21 +34,30 @@ class Gatherer:
 
     def __init__(self, reader: Reader | None = None) -> None:
         self.reader = reader
+        self._guarded = others_may_be_at_work()  # and so might free a tensor in the middle of a copy
         self._host_copies: dict[Tensor, _HostCopy] = {}
         self._lock = threading.RLock()
 
-    def gather(self, parts: Iterable[Part], out: Storage) -> None:
-        address, jobs, transfers = out.address, list[ReadRequest](), list[registry.Transfer]()
-        assert address is not None
+    def guards(self, tensor: Tensor) -> bool:
+        """Tell whether a tensor must be read through `gather`, because it could be freed meanwhile."""
+        return self._guarded and type(tensor.base) is Storage and bool(tensor.base.anchors)
+
+    def gather(self, parts: Sequence[Part], out: Storage) -> None:
+        try:
+            self._gather(parts, out)
+        except MemoryMoved:
+            raise MemoryMoved(_name_of_moved(parts)) from None
+
+    def _gather(self, parts: Sequence[Part], out: Storage) -> None:
+        jobs, runs, transfers = list[ReadRequest](), list[Run](), list[Run]()
         for tensor, start, stop, at in parts:
             base = tensor.base
             if type(base) is Storage and not tensor.encoding and (not tensor.strides or is_contiguous(tensor)):
-                if base.address is not None and stop - start < _SMALL_BYTES:
-                    copy_bytes(address + at, base.address + tensor.offset + start, stop - start)
-                else:
-                    transfers.append((base, tensor.offset + start, out, at, stop - start))
+                is_direct = base.address is not None and (base.anchors or stop - start < _SMALL_BYTES)
+                (runs if is_direct else transfers).append((base, tensor.offset + start, out, at, stop - start))
             elif start < stop:
                 jobs += self._jobs(tensor, start, stop, out, at)
+        copy_runs(runs, guarded=self._guarded)
         registry.transfer_all(transfers)
         if jobs:
             fill(jobs, self.reader)
@@ -71,6 +82,9 @@ class Gatherer:
             registry.transfer(self._copy_of(tensor, low, high), start - low, out, at, stop - start)
             return
         first, count = start // itemsize, (stop - start) // itemsize
+        if self.guards(tensor):
+            tensor = self._on_host(tensor, stop - start)  # strided copies cannot be guarded
+            base = tensor.base
         if type(base) is not Sharded:
             if is_contiguous(tensor):
                 yield run_of(tensor, first, count), dense(out, tensor.dtype, (count,), at)
@@ -92,11 +106,23 @@ class Gatherer:
         with self._lock:
             if tensor not in self._host_copies:
                 start, stop = span(tensor)
-                copy = self._copy_of(covering(tensor, start, stop), 0, stop - start)
-                view = replace(tensor, base=copy, offset=tensor.offset - start, encoding=0)
+                encoding = tensor.encoding if type(tensor.base) is Storage else 0  # memory is copied as it is
+                stretch = covering(replace(tensor, encoding=tensor.encoding ^ encoding), start, stop)
+                copy = self._copy_of(stretch, 0, stop - start)
+                view = replace(tensor, base=copy, offset=tensor.offset - start, encoding=encoding)
                 self._host_copies[tensor] = _HostCopy(view, tensor.nbytes)
             held = self._host_copies[tensor]
             held.unread_bytes -= nbytes
             if held.unread_bytes <= 0:
                 del self._host_copies[tensor]
         return held.view
+
+
+def _name_of_moved(parts: Sequence[Part]) -> str:
+    for tensor, *_ in parts:
+        try:
+            if type(tensor.base) is Storage:
+                tensor.base.check_in_place()
+        except MemoryMoved:
+            return repr(printable(tensor.name))
+    return "a tensor"

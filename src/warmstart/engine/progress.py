@@ -3,8 +3,15 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
 
+from warmstart.devices import staging
+from warmstart.model.bases import Sharded
+from warmstart.model.storage import Storage
+from warmstart.model.tensor import Tensor
+
+T = TypeVar("T")
 Progress = Callable[[int, int], object]
 
 
@@ -13,17 +20,29 @@ class ProgressCounter:
 
     def __init__(self, progress: Progress | None = None, total_bytes: int = 0) -> None:
         self._progress, self.total_bytes = progress, total_bytes
-        self._done_bytes = 0
-        self._lock = threading.Lock()
+        self._done_bytes: dict[int, int] = {}  # by thread, so that no lock is needed
+        self._pauses = False
+
+    def protect(self, tensors: Iterable[Tensor | None]) -> None:
+        """If the callback could free the memory of these tensors, call it only while no thread is using them."""
+        if self._progress is not None:
+            bases = (tensor.base for tensor in tensors if tensor is not None)
+            self._pauses = any(type(base) is Sharded or (type(base) is Storage and base.anchors) for base in bases)
+
+    def run(
+        self, work: Callable[[T], object], tasks: Sequence[T], threads: int, cancel: Callable[[], None] | None = None
+    ) -> None:
+        """Run tasks on several threads, and report between them."""
+        staging.run_tasks(work, tasks, threads, between=self.report, cancel=cancel, pauses=self._pauses)
 
     def advance(self, nbytes: int) -> None:
-        with self._lock:
-            self._done_bytes += nbytes
+        thread = threading.get_ident()
+        self._done_bytes[thread] = self._done_bytes.get(thread, 0) + nbytes
 
     def report(self) -> None:
         if self._progress is not None:
-            self._progress(min(self._done_bytes, self.total_bytes), self.total_bytes)
+            self._progress(min(sum(self._done_bytes.copy().values()), self.total_bytes), self.total_bytes)
 
     def finish(self) -> None:
-        self._done_bytes = self.total_bytes
+        self.advance(self.total_bytes)
         self.report()

@@ -10,9 +10,9 @@ from msgspec.structs import replace
 
 from warmstart.devices.staging import BLOCK_BYTES
 from warmstart.model.bases import DataFile, Extent, extent_of
+from warmstart.model.collector import without_collections
 from warmstart.model.dtype import UINT8
 from warmstart.model.limits import KIB, MIB
-from warmstart.model.memory import without_collections
 from warmstart.model.storage import Storage
 from warmstart.model.tensor import ReadRequest, Tensor, box, is_contiguous, restrided, span, strides_of
 
@@ -36,7 +36,7 @@ def is_flat(src: Tensor, dst: Tensor) -> bool:
     return src.encoding == dst.encoding and is_contiguous(src) and is_contiguous(dst)
 
 
-@without_collections()
+@without_collections
 def plan_reads(jobs: Iterable[ReadRequest], checked: bool) -> list[Read]:
     by_file: dict[DataFile, list[Move]] = {}
     file, origin = None, 0

@@ -12,14 +12,14 @@ from warmstart.engine.crc import CrcLedger, crc32
 from warmstart.engine.progress import ProgressCounter
 from warmstart.engine.read_plan import Read, plan_reads
 from warmstart.errors import CorruptError, listing
+from warmstart.model.addresses import SMALL_COPY_BYTES, copy_runs, host_memory
 from warmstart.model.bases import DamagedRange, DataFile, Deferred, Extent, Sharded
 from warmstart.model.checksums import block_digest
 from warmstart.model.dtype import UINT8
 from warmstart.model.elements import copy_elements
 from warmstart.model.index import Index
 from warmstart.model.limits import MIB
-from warmstart.model.memory import ALL_MEMORY, SMALL_COPY_BYTES, memory_at
-from warmstart.model.storage import Storage, host_memory
+from warmstart.model.storage import Storage
 from warmstart.model.tensor import ReadRequest, Tensor, dense, span
 
 _CACHE_BYTES = MIB  # what is still in the processor's cache when it is hashed
@@ -79,28 +79,26 @@ class Reader:
         if sample and all(_is_warm(task[0]) for task in sample):
             threads = min(threads, staging.cores())  # there is no disk to keep busy
         with self._naming_damage():
-            staging.run_tasks(work, tasks, threads, between=counter.report)
+            counter.run(work, tasks, threads)
 
     def _read_staged(self, read: Read, buffer: Storage) -> None:
         memory, start, source = host_memory(buffer), read.start_bytes, read.file.source
         shift = source.fetch(start, read.stop_bytes - start, memory) - start
         if self._verify and read.file.sums:
             _check(read.file, start, [memory[start + shift : read.stop_bytes + shift]])
-        assert buffer.address is not None
-        address, transfers = buffer.address + shift, []
+        small, transfers = [], []
         for offset, nbytes, storage, at, extent, views in read.moves:
             if extent.crc32 is not None and self._verify:
-                self._ledger.add(extent, offset, nbytes, crc32(memory_at(address + offset, nbytes)))
+                self._ledger.add(extent, offset, nbytes, crc32(host_memory(buffer, offset + shift, nbytes)))
             if views is not None:
                 copy_elements(replace(views[0], base=buffer, offset=offset + shift), views[1])
             elif storage is None:
                 continue
             elif nbytes < SMALL_COPY_BYTES and storage.address is not None:
-                at += storage.address - 1  # copy_bytes, inlined: this runs once for each small tensor
-                offset += shift
-                ALL_MEMORY[at : at + nbytes] = memory[offset : offset + nbytes]
+                small.append((buffer, offset + shift, storage, at, nbytes))
             else:
                 transfers.append((buffer, offset + shift, storage, at, nbytes))
+        copy_runs(small)
         registry.transfer_all(transfers)
 
     def _read_in_place(self, read: Read, spare: memoryview) -> None:

@@ -11,9 +11,9 @@ from warmstart.engine.gather import Gatherer
 from warmstart.engine.progress import ProgressCounter
 from warmstart.errors import CorruptError
 from warmstart.formats.native.file import FilePlan
+from warmstart.model.addresses import host_memory
 from warmstart.model.checksums import BlockHasher
 from warmstart.model.source import Sink
-from warmstart.model.storage import host_memory
 from warmstart.stores import locate
 from warmstart.stores.write_order import WriteOrder
 
@@ -70,6 +70,7 @@ def _write_in_order(plan: FilePlan, sink: Sink, blocks: _Blocks) -> str:
 class _Blocks:
     def __init__(self, plan: FilePlan, gatherer: Gatherer, counter: ProgressCounter, threads: int) -> None:
         self._plan, self._gatherer, self._counter, self._threads = plan, gatherer, counter, threads
+        counter.protect(plan.tensors)
         self._pinned = registry.staging_for(tensor.base for tensor in plan.tensors)
 
     def each(self, write: _Write | None, cancel: Callable[[], None] | None, *, aligned: bool = False) -> list[int]:
@@ -100,7 +101,5 @@ class _Blocks:
 
         first_cut = -len(plan.header) % staging.BLOCK_BYTES if aligned else 0
         cuts = sorted({0, *range(first_cut, plan.data_bytes, staging.BLOCK_BYTES), plan.data_bytes})
-        staging.run_tasks(
-            work, list(itertools.pairwise(cuts)), self._threads, between=self._counter.report, cancel=cancel
-        )
+        self._counter.run(work, list(itertools.pairwise(cuts)), self._threads, cancel)
         return hasher.digests if hasher else []

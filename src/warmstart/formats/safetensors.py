@@ -9,10 +9,10 @@ import msgspec
 
 from warmstart.errors import CorruptError, FormatError, LimitError, UnsupportedError, printable
 from warmstart.model.bases import DataFile, Extent
+from warmstart.model.collector import without_collections
 from warmstart.model.dtype import BY_CODE, BY_NAME, UINT8, DType
 from warmstart.model.index import Index
 from warmstart.model.limits import CACHE_LINE_BYTES, MAX_DIMENSIONS, MAX_HEADER_BYTES, MAX_TENSORS, PAGE_BYTES
-from warmstart.model.memory import without_collections
 from warmstart.model.source import Source
 from warmstart.model.tensor import NO_TRAITS, Shape, Tensor, Traits, checked_shape
 
@@ -67,7 +67,7 @@ def total_bytes(peek: Callable[[int], bytes]) -> int | None:
         return 8 + length  # enough for the reader to say what is wrong
 
 
-@without_collections()
+@without_collections
 def read_entries(
     file: DataFile, start_bytes: int, members: Mapping[str, msgspec.Raw], traits: Traits = NO_TRAITS
 ) -> dict[str, Tensor]:
@@ -144,7 +144,7 @@ def stored_as(tensor: Tensor) -> tuple[DType, Shape]:
     return part, (*shape, parts) if len(shape) < MAX_DIMENSIONS else (math.prod(shape) * parts,)
 
 
-@without_collections()
+@without_collections
 def arrange(entries: Mapping[str, Tensor]) -> tuple[dict[str, Entry], list[Tensor], list[int]]:
     """Order entries by the power of two that divides their size, so that each starts on a multiple of its own.
 

@@ -14,13 +14,13 @@ from warmstart.errors import UnsupportedError, printable
 from warmstart.frameworks import arrays
 from warmstart.model import overlap
 from warmstart.model.bases import Computed, DataFile, Sharded, extent_of
+from warmstart.model.collector import without_collections
 from warmstart.model.device import CPU, Device
 from warmstart.model.dtype import DType
 from warmstart.model.limits import CACHE_LINE_BYTES, round_up
-from warmstart.model.memory import OWN_MAPPING_BYTES, without_collections
-from warmstart.model.storage import ADDRESS_SPACE, NOWHERE, Storage, borrow, host_storage
+from warmstart.model.memory import OWN_MAPPING_BYTES
+from warmstart.model.storage import NOWHERE, Storage, borrow, host_storage
 from warmstart.model.tensor import (
-    NO_TRAITS,
     SWAPPED,
     ReadRequest,
     Shape,
@@ -92,7 +92,7 @@ class Allocation:
         view.numpy()[...] = array
         return self._adapter(view).wrap(view, self._memo)
 
-    @without_collections()
+    @without_collections
     def add(self, tensors: Iterable[Tensor]) -> None:
         blocks: list[_Block] = []
         placed: dict[object, list[Tensor]] = {}
@@ -146,15 +146,13 @@ class Allocation:
                 and (nbytes == base.nbytes or not self._whole)
                 and (make := makers(tensor.shape, tensor.dtype, tensor.traits))
             ):
-                made[tensor], address = make()
-                jobs.append(
-                    (tensor, Tensor(ADDRESS_SPACE, tensor.dtype, tensor.shape, nbytes, NO_TRAITS, "", address - 1))
-                )
+                made[tensor], memory = make()
+                jobs.append((tensor, Tensor(memory, tensor.dtype, tensor.shape, nbytes)))
             else:
                 rest.append(tensor)
         return rest
 
-    def _maker(self, shape: Shape, dtype: DType, traits: Traits) -> Callable[[], tuple[Any, int]] | None:
+    def _maker(self, shape: Shape, dtype: DType, traits: Traits) -> Callable[[], tuple[Any, Storage]] | None:
         like = replace(dense(NOWHERE, dtype, shape), traits=traits)
         return None if traits.big_endian else self._adapter(like).maker(like)
 

@@ -64,8 +64,12 @@ class Adapter(abc.ABC):
         """Tell whether an array can have these strides."""
         return True
 
-    def maker(self, like: Tensor) -> Callable[[], tuple[Any, int]] | None:
-        """Give a function that makes small row-major host arrays like this, with their addresses, quickly."""
+    def maker(self, like: Tensor) -> Callable[[], tuple[Any, Storage]] | None:
+        """Give a function that makes small row-major host arrays like this, with their memory, quickly."""
+        return None
+
+    def defect(self, value: Any) -> str | None:
+        """Say why a live array cannot be written, if it cannot."""
         return None
 
     def overwrite(self, value: Any, loaded: Any) -> Any:

@@ -15,7 +15,7 @@ from warmstart.frameworks.filling import Overwrite
 from warmstart.model import dtype as dtypes
 from warmstart.model.dtype import DType
 from warmstart.model.memory import address_of
-from warmstart.model.storage import NOWHERE, borrow, host_storage
+from warmstart.model.storage import NOWHERE, Storage, borrow, host_storage
 from warmstart.model.tensor import SWAPPED, Shape, Tensor, Traits, dense, distinct, normal_strides, span
 from warmstart.model.tree import Opaque
 from warmstart.model.values import OBJECT_ARRAY
@@ -71,13 +71,14 @@ class _NumPy(Adapter):
             return shared_array(view)
         return view.numpy()
 
-    def maker(self, like: Tensor) -> Callable[[], tuple[Any, int]]:
-        shape, dtype, padded_bytes = like.shape, dtypes.to_numpy(like.dtype), like.nbytes + 64
+    def maker(self, like: Tensor) -> Callable[[], tuple[Any, Storage]]:
+        shape, dtype, nbytes = like.shape, dtypes.to_numpy(like.dtype), like.nbytes
 
-        def make() -> tuple[Any, int]:
-            padded = np.empty(padded_bytes, np.uint8)
+        def make() -> tuple[Any, Storage]:
+            padded = np.empty(nbytes + 64, np.uint8)
             address = address_of(padded)
-            return np.ndarray(shape, dtype, padded, -address % 64), address + -address % 64
+            lead = -address % 64
+            return np.ndarray(shape, dtype, padded, lead), borrow(padded, address + lead, nbytes)
 
         return make
 

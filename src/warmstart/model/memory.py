@@ -1,13 +1,10 @@
-"""Host memory by address. Whoever passes an address keeps its owner alive."""
+"""Allocates host memory, and finds where a buffer lies."""
 
 from __future__ import annotations
 
 import contextlib
 import ctypes
-import gc
 import mmap
-import sys
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -20,17 +17,8 @@ Bytes = NDArray[np.uint8]
 
 HUGE_PAGE_BYTES = 2 * MIB
 OWN_MAPPING_BYTES = MIB  # from here up, memory goes back to the system the moment it is dropped
-SMALL_COPY_BYTES = 32768  # quicker than handing the interpreter to another thread
 _MADV_WIPEONFORK = 18
 _MAP_NORESERVE = 0x4000
-
-# Slicing one view of the whole address space is several times faster than wrapping each tensor.
-# It starts at address 1, because a buffer cannot start at 0.
-ALL_MEMORY = memoryview((ctypes.c_ubyte * (sys.maxsize - 1)).from_address(1)).cast("B")
-
-
-def memory_at(address: int, nbytes: int) -> memoryview:
-    return ALL_MEMORY[address - 1 : address - 1 + nbytes]
 
 
 def address_of(buffer: Any) -> int:
@@ -40,28 +28,6 @@ def address_of(buffer: Any) -> int:
     except (TypeError, ValueError, BufferError):  # read-only, empty, or of a dtype that buffers lack
         array = buffer if isinstance(buffer, np.ndarray) else np.frombuffer(buffer, np.uint8)
         return int(array.ctypes.data)
-
-
-def copy_bytes(destination: int, source: int, nbytes: int) -> None:
-    """Copy between addresses, letting other threads run when that is worth the handover."""
-    if nbytes >= SMALL_COPY_BYTES:
-        ctypes.memmove(destination, source, nbytes)
-    elif nbytes:
-        space = ALL_MEMORY
-        space[destination - 1 : destination - 1 + nbytes] = space[source - 1 : source - 1 + nbytes]
-
-
-@contextlib.contextmanager
-def without_collections() -> Iterator[None]:
-    """Pause the cycle collector while many objects without cycles are made. It would scan the whole heap."""
-    enabled = gc.isenabled()
-    if enabled:  # or a thread that found it paused could pause it again just after it was resumed, for good
-        gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
 
 
 def allocate(nbytes: int, *, sparse: bool = False, scratch: bool = False) -> Bytes:

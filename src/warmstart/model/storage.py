@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import sys
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Protocol
 
+import msgspec
 import numpy as np
 
-from warmstart.errors import UnsupportedError
+from warmstart.errors import Error, UnsupportedError
 from warmstart.model import memory
 from warmstart.model.device import CPU, Allocator, Device
 from warmstart.model.dtype import dtype_named
@@ -24,6 +24,22 @@ class Runtime(Protocol):
     def transfer(self, src: Storage, src_offset: int, dst: Storage, dst_offset: int, nbytes: int) -> None: ...
 
     def reduce(self, storage: Storage) -> tuple[Any, ...]: ...
+
+
+class MemoryMoved(Error):
+    def __init__(self, whose: str = "a tensor") -> None:
+        super().__init__(
+            f"the memory of {whose} was freed, resized or moved while it was being copied. "
+            "Do that before the call, or after it has ended."
+        )
+
+
+class Anchor(msgspec.Struct, gc=False):
+    """Where a torch storage's memory was. Holding the storage does not stop it from being resized or moved."""
+
+    owner: Any
+    address: int
+    nbytes: int
 
 
 class Lease:
@@ -52,6 +68,7 @@ class Storage:
         "_resizable",
         "address",
         "allocator",
+        "anchors",
         "buffer",
         "device",
         "nbytes",
@@ -64,6 +81,7 @@ class Storage:
     _resizable: bool
     address: int | None  # None where the host cannot reach the bytes directly
     allocator: Allocator | None
+    anchors: tuple[Anchor, ...]
     buffer: Any
     device: Device
     nbytes: int
@@ -81,6 +99,7 @@ class Storage:
         self.address = allocator.address(self.buffer)
         self.allocator, self.device, self.nbytes = allocator, allocator.device, nbytes
         self._leases, self._resizable, self.readonly, self.received = None, resizable, False, False
+        self.anchors = ()
 
     @classmethod
     def wrap(
@@ -174,6 +193,12 @@ class Storage:
         lease.__array_interface__ = {"version": 3, "shape": (self.nbytes,), "typestr": "|u1", "data": data}
         return np.asarray(lease)
 
+    def check_in_place(self) -> None:
+        """Raise MemoryMoved unless memory that is borrowed from a framework is still where it was."""
+        for anchor in self.anchors:
+            if anchor.owner.data_ptr() != anchor.address or anchor.owner.nbytes() < anchor.nbytes:
+                raise MemoryMoved
+
     def _refuse_if_viewed(self, verb: str) -> None:
         if self._leases:
             raise UnsupportedError(
@@ -213,11 +238,8 @@ def borrow(owner: Any, address: int | None, nbytes: int, device: Device = CPU) -
     storage.buffer, storage.address, storage.nbytes, storage.device = owner, address, nbytes, device
     storage.allocator = storage._release = storage._leases = None
     storage._resizable = storage.readonly = storage.received = False
+    storage.anchors = ()
     return storage
-
-
-# All of the host's memory, for callers that have an address and hold its owner themselves.
-ADDRESS_SPACE = borrow(None, 1, sys.maxsize - 1)  # a buffer cannot start at address 0
 
 
 # The base of a view that is only a shape and strides, or whose memory is found later.
@@ -227,11 +249,3 @@ NOWHERE = borrow(None, None, 0)
 def host_storage(nbytes: int, *, sparse: bool = False, scratch: bool = False) -> Storage:
     buffer = memory.allocate(nbytes, sparse=sparse, scratch=scratch)
     return borrow(buffer, memory.address_of(buffer), nbytes)
-
-
-def host_memory(storage: Storage, offset_bytes: int = 0, nbytes: int | None = None) -> memoryview:
-    """Return part of a host storage. The caller keeps the storage alive."""
-    assert storage.address is not None
-    nbytes = storage.nbytes - offset_bytes if nbytes is None else nbytes
-    assert 0 <= offset_bytes <= offset_bytes + nbytes <= storage.nbytes
-    return memory.memory_at(storage.address + offset_bytes, nbytes)

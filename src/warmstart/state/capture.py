@@ -16,8 +16,8 @@ from warmstart.frameworks import arrays, python, table
 from warmstart.frameworks.contracts import Captured, Carried
 from warmstart.frameworks.numpy import view_of
 from warmstart.model import values
+from warmstart.model.collector import without_collections
 from warmstart.model.limits import KIB, MAX_DEPTH
-from warmstart.model.memory import without_collections
 from warmstart.model.storage import Storage, borrow
 from warmstart.model.tensor import Tensor, Traits
 from warmstart.model.tree import (
@@ -38,7 +38,7 @@ _LONG_BYTES = 64 * KIB  # longer bytes go with the data, not in the header
 _MOST_BRANCHES = 5_000_000
 
 
-@without_collections()
+@without_collections
 def capture(state: Any, *, keeps_code: bool = False) -> Captured:
     """With `keeps_code`, a function anywhere is left to the live state, as one inside an object always is."""
     walk = _Walk(keeps_code)
@@ -229,6 +229,8 @@ def _merge_overlapping_buffers(tensors: list[Tensor]) -> None:
         low, high = edges[run], edges[run + 1]
         members = [hosted[at] for at in order[low:high]]
         merged = borrow([member.base for member in members], int(starts[low]), int(reach[high - 1] - starts[low]))
+        anchors = {id(anchor.owner): anchor for member in members for anchor in member.storage.anchors}
+        merged.anchors = tuple(anchors.values())
         for member in members:
             member.offset += member.storage.address - merged.address
             member.base = merged

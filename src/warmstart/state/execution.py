@@ -8,7 +8,7 @@ from typing import Any
 
 from warmstart.frameworks import arrays
 from warmstart.frameworks.allocate import Allocation
-from warmstart.model.memory import without_collections
+from warmstart.model.collector import without_collections
 from warmstart.model.tensor import ReadRequest, Tensor
 from warmstart.model.tree import tensors_in
 from warmstart.plan.findings import Difference, Finding
@@ -28,7 +28,7 @@ class Execution:
         self.refused: list[Finding] = []  # parameters and buffers that their loaders passed over
         self.lost: list[Finding] = []  # other entries that did not take, without which the weights may mean nothing
 
-    @without_collections()
+    @without_collections
     def begin(self) -> list[ReadRequest]:
         """Return all the reads. From here on the live state may change."""
         records = self._plan.records

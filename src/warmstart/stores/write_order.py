@@ -3,29 +3,33 @@
 from __future__ import annotations
 
 import contextlib
-import threading
 from collections.abc import Iterator
 from concurrent.futures import CancelledError
+
+from warmstart.model.threads import Latch
 
 
 class WriteOrder:
     def __init__(self, first: int) -> None:
-        self._next: int | None = first
-        self._changed = threading.Condition()
+        self._reached: dict[int, Latch] = {}  # by offset
+        self._cancelled = False
+        self._latch(first).set()
+
+    def _latch(self, offset_bytes: int) -> Latch:
+        return self._reached.setdefault(offset_bytes, Latch())
 
     @contextlib.contextmanager
     def take(self, offset_bytes: int, nbytes: int) -> Iterator[None]:
-        with self._changed:
-            self._changed.wait_for(lambda: self._next in (offset_bytes, None))
-            if self._next is None:
-                raise CancelledError
+        turn = self._latch(offset_bytes)
+        if not self._cancelled:
+            turn.wait()
+        if self._cancelled:
+            raise CancelledError
+        del self._reached[offset_bytes]
         yield
-        with self._changed:
-            if self._next is not None:
-                self._next += nbytes
-            self._changed.notify_all()
+        self._latch(offset_bytes + nbytes).set()
 
     def cancel(self) -> None:
-        with self._changed:
-            self._next = None
-            self._changed.notify_all()
+        self._cancelled = True
+        for turn in self._reached.copy().values():
+            turn.set()

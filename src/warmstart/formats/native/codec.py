@@ -13,8 +13,8 @@ import msgspec
 
 from warmstart.errors import FormatError, LimitError, printable
 from warmstart.model import dtype as dtypes
+from warmstart.model.collector import without_collections
 from warmstart.model.limits import MAX_DEPTH, MAX_SPAN_BYTES, MAX_TENSORS
-from warmstart.model.memory import without_collections
 from warmstart.model.storage import borrow
 from warmstart.model.tensor import NO_TRAITS, Placement, Tensor, Traits, checked_view
 from warmstart.model.tree import FACTORIES, Opaque, OptimizerState, is_utf8
@@ -29,7 +29,7 @@ def usual_traits(tensors: Mapping[str, Tensor]) -> Traits:
     return counts.most_common(1)[0][0] if counts else NO_TRAITS
 
 
-@without_collections()
+@without_collections
 def encode(tree: Any, notes: Mapping[str, Note], usual: Traits) -> msgspec.Raw:
     def tensor(node: Tensor) -> tuple[Any, ...]:
         note = notes.get(node.name)
@@ -89,7 +89,7 @@ class Decoder:
         self._find, self._usual = find, usual
         self.tensors: dict[str, Tensor] = {}
 
-    @without_collections()
+    @without_collections
     def decode(self, text: msgspec.Raw) -> Any:
         tree = self._value(msgspec.json.decode(text), 0)
         if len(self.tensors) > MAX_TENSORS:

@@ -10,8 +10,8 @@ from msgspec.structs import replace
 
 from warmstart.model import dtype as dtypes
 from warmstart.model import overlap
+from warmstart.model.collector import without_collections
 from warmstart.model.limits import MAX_SPAN_BYTES
-from warmstart.model.memory import without_collections
 from warmstart.model.tensor import (
     Placement,
     Shape,
@@ -33,7 +33,7 @@ class Layout:
     notes: dict[str, dict[str, Any]] = field(default_factory=dict)  # for tensors that are not just their entry
 
 
-@without_collections()
+@without_collections
 def plan_layout(tensors: Mapping[str, Tensor]) -> Layout:
     layout = Layout(dict(tensors))
     for views in overlap.by_base(tensors.values()):

@@ -28,7 +28,7 @@ from warmstart.frameworks.torch.tensors import (
 )
 from warmstart.model.bases import Sharded, part_of
 from warmstart.model.dtype import DType
-from warmstart.model.storage import NOWHERE, Storage, borrow, host_storage
+from warmstart.model.storage import NOWHERE, Anchor, Storage, borrow, host_storage
 from warmstart.model.tensor import (
     CONJUGATED,
     NEGATED,
@@ -56,19 +56,32 @@ def _geometry(size: Any, steps: Shape, kind: Any) -> tuple[DType, Shape, int, Sh
     return dtype, shape, nbytes, strides, span(Tensor(NOWHERE, dtype, shape, nbytes, strides=strides))[1]
 
 
+def _shortfall(needed_bytes: int, held_bytes: int) -> str:
+    return (
+        f"is a tensor whose memory has been released or shrunk: it needs {needed_bytes} bytes, and its storage has "
+        f"{held_bytes}. Give it its memory back first, as FSDP's unshard does, or leave it out"
+    )
+
+
 def _view_of(value: Any, memo: Memo) -> Tensor:
     dtype, shape, nbytes, strides, reach = _geometry(value.shape, value.stride(), value.dtype)
     tensor = Tensor(NOWHERE, dtype, shape, nbytes, _PLAIN, "", 0, strides)
-    if value.is_cpu:
-        tensor.base = borrow(value, value.data_ptr(), reach)
-        if reach and not tensor.storage.address:
-            raise UnsupportedError("is a tensor whose memory has been released")
-    elif value.is_meta:
+    if value.is_meta:
         raise UnsupportedError("is on the meta device and has no values. Give it memory, or leave it out")
+    # The storage is held, and not the tensor, which `.data = ...` would bind to other memory.
+    untyped, offset = value.untyped_storage(), value.storage_offset() * dtype.itemsize
+    anchor = Anchor(untyped, untyped.data_ptr(), untyped.nbytes())
+    if reach and offset + reach > anchor.nbytes:
+        raise UnsupportedError(_shortfall(offset + reach, anchor.nbytes))
+    if value.is_cpu:
+        if reach and not anchor.address:
+            raise UnsupportedError("is a tensor without memory. Save a clone of it")
+        storage = borrow(untyped, anchor.address + offset, reach)
     else:
         from warmstart.devices.torch import storage_of
 
-        tensor.base, tensor.offset = storage_of(value, memo), value.storage_offset() * dtype.itemsize
+        storage, tensor.offset = storage_of(value, memo), offset
+    tensor.base, storage.anchors = storage, (anchor,)
     if value.requires_grad or type(value) is not torch.Tensor or not value.is_cpu:
         tensor.traits = Traits("torch", str(value.device), value.requires_grad, isinstance(value, torch.nn.Parameter))
     if dtype.word_bytes > 1:
@@ -172,6 +185,14 @@ class _Torch(Adapter):
             return Located(id(local), view)
         return Located(HOST if local.is_cpu else local.device, view)
 
+    def defect(self, value: Any) -> str | None:
+        local = value._local_tensor if is_distributed(value) else value
+        if describe(local) is None or local.is_meta:
+            return None
+        dtype, _, _, _, reach = _geometry(local.shape, local.stride(), local.dtype)
+        needed_bytes, held_bytes = local.storage_offset() * dtype.itemsize + reach, local.untyped_storage().nbytes()
+        return _shortfall(needed_bytes, held_bytes) if reach and needed_bytes > held_bytes else None
+
     def identity(self, value: Any) -> object:
         return identity(value)
 
@@ -185,7 +206,9 @@ class _Torch(Adapter):
         return torch.empty_like(value, requires_grad=False)
 
     def duplicate(self, value: Any) -> Any:
-        return value.detach().clone() if isinstance(value, torch.Tensor) and not is_lazy(value) else value
+        if not isinstance(value, torch.Tensor) or is_lazy(value):
+            return value
+        return torch.empty_like(value) if self.defect(value) else value.detach().clone()  # torch would crash
 
     def inner_values(self, value: Any) -> Any:
         is_own_form = is_wrapper(value) and not is_distributed(value)
@@ -211,13 +234,14 @@ class _Torch(Adapter):
         made.set_(untyped, offset // itemsize, view.shape, [step // itemsize for step in strides_of(view)])
         return _with_traits(made, view.traits)
 
-    def maker(self, like: Tensor) -> Callable[[], tuple[Any, int]]:
+    def maker(self, like: Tensor) -> Callable[[], tuple[Any, Storage]]:
         template, traits = torch.empty(like.shape, dtype=TO_TORCH[like.dtype], device="cpu"), like.traits
+        nbytes = like.nbytes
         empty_like, plain = torch.empty_like, not (traits.requires_grad or traits.parameter)
 
-        def make() -> tuple[Any, int]:
+        def make() -> tuple[Any, Storage]:
             made = empty_like(template)  # half the time of torch.empty, which parses more arguments
-            return made if plain else _with_traits(made, traits), made.data_ptr()
+            return made if plain else _with_traits(made, traits), borrow(made, made.data_ptr(), nbytes)
 
         return make
 

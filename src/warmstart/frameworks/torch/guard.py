@@ -3,26 +3,26 @@
 from __future__ import annotations
 
 import os
-import threading
 import weakref
 from typing import Any
 
 from warmstart.errors import CorruptError, listing
 from warmstart.frameworks.contracts import Captured
 from warmstart.frameworks.torch import kinds
+from warmstart.model.threads import Latch
 from warmstart.model.tree import tensors_in
 
-_waiting: weakref.WeakKeyDictionary[Any, threading.Event] = weakref.WeakKeyDictionary()
+_waiting: weakref.WeakKeyDictionary[Any, list[Latch]] = weakref.WeakKeyDictionary()  # one for each save
 
 
 def _before_step(optimizer: Any, args: object, kwargs: object) -> None:
-    if (copied := _waiting.get(optimizer)) is not None:
+    for copied in _waiting.get(optimizer, ()):
         copied.wait()
 
 
 def _release_all() -> None:
-    for copied in list(_waiting.values()):
-        copied.set()
+    for latches in list(_waiting.values()):
+        latches.clear()
 
 
 if hasattr(os, "register_at_fork"):
@@ -35,7 +35,7 @@ class StepGuard:
     def __init__(self, captured: Captured) -> None:
         optimizers = kinds.standard_optimizers(captured)
         self._optimizers = [optimizer for optimizer, _ in optimizers]
-        self._copied = threading.Event()
+        self._copied = Latch()
         self._watched: list[tuple[str, Any, int]] = []
         self.deferred: set[str] = set()
         if not optimizers:
@@ -59,7 +59,7 @@ class StepGuard:
             if optimizer not in _waiting:
                 handle = optimizer.register_step_pre_hook(_before_step)
                 optimizer._optimizer_step_pre_hooks.move_to_end(handle.id, last=False)
-            _waiting[optimizer] = self._copied
+            _waiting[optimizer] = [*(each for each in _waiting.get(optimizer, ()) if not each.is_set), self._copied]
 
     def release(self) -> None:
         self._copied.set()

@@ -1,0 +1,81 @@
+"""The only code that reads or writes host memory by address. Every access is checked against its storage."""
+
+from __future__ import annotations
+
+import ctypes
+import errno
+import functools
+import os
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+from warmstart.model.platform import tuned
+from warmstart.model.storage import MemoryMoved, Storage
+
+Run = tuple[Storage, int, Storage, int, int]  # source and offset, destination and offset, length
+
+SMALL_COPY_BYTES = 32768  # quicker than handing the interpreter to another thread
+
+# Slicing one view of the whole address space is several times faster than wrapping each tensor.
+# It starts at address 1, because a buffer cannot start at 0.
+_ALL_MEMORY = memoryview((ctypes.c_ubyte * (sys.maxsize - 1)).from_address(1)).cast("B")
+_Span = ctypes.c_size_t * 2  # an iovec: address and length
+
+
+def _address(storage: Storage, offset_bytes: int, nbytes: int) -> int:
+    if storage.address is None or not 0 <= offset_bytes <= offset_bytes + nbytes <= storage.nbytes:
+        raise IndexError(f"bytes {offset_bytes} to {offset_bytes + nbytes} are not in the host memory of {storage!r}")
+    if storage.anchors:
+        storage.check_in_place()
+    return storage.address + offset_bytes
+
+
+def host_memory(storage: Storage, offset_bytes: int = 0, nbytes: int | None = None) -> memoryview:
+    """Return part of a host storage. The caller keeps the storage alive."""
+    nbytes = storage.nbytes - offset_bytes if nbytes is None else nbytes
+    start = _address(storage, offset_bytes, nbytes) - 1
+    return _ALL_MEMORY[start : start + nbytes]
+
+
+def copy_runs(runs: Iterable[Run], *, guarded: bool = False) -> None:
+    """Copy between host storages, or raise MemoryMoved if a framework has freed or moved one.
+
+    A guarded copy is slower, and survives another thread freeing a source in the middle of it.
+    """
+    space = _ALL_MEMORY
+    for source, source_offset, destination, destination_offset, nbytes in runs:
+        if not nbytes:
+            continue
+        read_at = _address(source, source_offset, nbytes)
+        write_at = _address(destination, destination_offset, nbytes)
+        if guarded and source.anchors and _copy_in_kernel(write_at, read_at, nbytes):
+            source.check_in_place()  # or the bytes may be those of the memory's next owner
+        elif nbytes >= SMALL_COPY_BYTES:
+            ctypes.memmove(write_at, read_at, nbytes)
+            source.check_in_place()
+            destination.check_in_place()
+        else:
+            space[write_at - 1 : write_at - 1 + nbytes] = space[read_at - 1 : read_at - 1 + nbytes]
+
+
+@functools.cache
+def _process_vm_readv() -> Any:
+    function = ctypes.CDLL(None, use_errno=True).process_vm_readv
+    function.restype = ctypes.c_ssize_t
+    function.argtypes = (ctypes.c_int, _Span, ctypes.c_ulong, _Span, ctypes.c_ulong, ctypes.c_ulong)
+    return function
+
+
+def _copy_in_kernel(write_at: int, read_at: int, nbytes: int) -> bool:
+    """Have Linux copy, which reports unmapped memory where memmove would crash. False: it will not."""
+    if not tuned():
+        return False
+    while nbytes:
+        count = _process_vm_readv()(os.getpid(), _Span(write_at, nbytes), 1, _Span(read_at, nbytes), 1, 0)
+        if count <= 0:
+            if ctypes.get_errno() == errno.EFAULT:
+                raise MemoryMoved
+            return False  # a sandbox forbids the call
+        write_at, read_at, nbytes = write_at + count, read_at + count, nbytes - count
+    return True
