@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING
 
+from warmstart import exiting as _exiting  # noqa: F401
 from warmstart.errors import (
     CorruptError,
     Error,
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
     from warmstart.api.restoring import match, restore
     from warmstart.api.saving import save, save_async
     from warmstart.devices.registry import register_copy, register_device
-    from warmstart.engine.background import Pending
+    from warmstart.engine.pending import Pending
     from warmstart.frameworks.rng import RandomState
     from warmstart.kernels.inductor import CompiledKernels
     from warmstart.kernels.opencl import KernelCache
@@ -47,7 +48,7 @@ _HOMES = {
     "copy": "api.copying",
     "Device": "model.device",
     "Opaque": "model.tree",
-    "Pending": "engine.background",
+    "Pending": "engine.pending",
     "RandomState": "frameworks.rng",
     "Storage": "model.storage",
     "convert": "api.converting",

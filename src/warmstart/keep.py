@@ -16,6 +16,7 @@ _Steps = Mapping[int, Mapping[str, Any]]  # each step's metrics
 class Policy:
     _text: str
     _choose: Callable[[_Steps], set[int]]
+    _winners: Callable[[_Steps], set[int]] = lambda steps: set()  # those kept in the place of others
 
     def kept(self, steps: _Steps) -> set[int]:
         """Return the steps to keep, given each step's metrics."""
@@ -24,7 +25,11 @@ class Policy:
     def __or__(self, other: Policy) -> Policy:
         if not isinstance(other, Policy):
             return NotImplemented
-        return Policy(f"{self!r} | {other!r}", lambda steps: self.kept(steps) | other.kept(steps))
+        return Policy(
+            f"{self!r} | {other!r}",
+            lambda steps: self.kept(steps) | other.kept(steps),
+            lambda steps: self._winners(steps) | other._winners(steps),
+        )
 
     def __repr__(self) -> str:
         return self._text
@@ -38,7 +43,11 @@ def _positive(n: int) -> None:
 def last(n: int) -> Policy:
     """Keep the newest n steps."""
     _positive(n)
-    return Policy(f"keep.last({n})", lambda steps: set(sorted(steps)[-n:]))
+
+    def choose(steps: _Steps) -> set[int]:
+        return set(sorted(steps)[-n:])
+
+    return Policy(f"keep.last({n})", choose, choose)
 
 
 def every(n: int) -> Policy:
@@ -64,4 +73,4 @@ def best(metric: str, n: int = 1, mode: str = "min") -> Policy:
         ranked = [(sign * x, step) for step, x in scores.items() if isinstance(x, (int, float)) and not math.isnan(x)]
         return {step for _, step in sorted(ranked)[:n]}
 
-    return Policy(f"keep.best({metric!r}, {n}, {mode!r})", choose)
+    return Policy(f"keep.best({metric!r}, {n}, {mode!r})", choose, choose)

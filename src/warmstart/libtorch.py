@@ -21,7 +21,8 @@ from warmstart.model.source import BytesSource
 from warmstart.model.tensor import Tensor, dense
 from warmstart.model.tree import MAPPINGS, key_text, map_tensors, tensors_in
 from warmstart.state.capture import capture
-from warmstart.stores.locate import Location, sink_for
+from warmstart.stores import underway
+from warmstart.stores.locate import Location, place_of, sink_for
 
 __all__ = ["restore", "save"]
 
@@ -53,6 +54,7 @@ def save(obj: Any, target: Location, *, kind: str | None = None) -> None:
         if kinds.is_module(obj):
             parameters = {name for name, _ in obj.named_parameters(remove_duplicate=False)}
     members = script_writer.members(archive, lambda tensor: tensor.name in parameters)
+    underway.settle(place_of(target))
     with sink_for(target, sum(tensor.nbytes for tensor in tensors_in(tree)), exact=False) as sink:
         write_zip(sink, members, gatherer.chunks)
 

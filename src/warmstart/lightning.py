@@ -10,7 +10,7 @@ from typing import Any
 
 from warmstart.api.loading import load
 from warmstart.api.saving import save, save_queued
-from warmstart.engine import background, snapshot
+from warmstart.engine.saver import Saver
 from warmstart.errors import UnsupportedError, listing, require, warn
 from warmstart.frameworks.python import CODE_PREFIX, is_stateful, type_name
 from warmstart.model.tree import Opaque
@@ -40,6 +40,7 @@ class CheckpointIO(*_bases()):  # type: ignore[misc]
     def __init__(self, *, background: bool = True, compress: bool = False) -> None:
         super().__init__()
         self._background, self._compress = background, compress
+        self._saver = Saver()
         self._saves: deque[Any] = deque(maxlen=2)
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
@@ -55,11 +56,12 @@ class CheckpointIO(*_bases()):  # type: ignore[misc]
             save(state, path, compress=self._compress)
             return
         while self._saves and (len(self._saves) == 2 or self._saves[0].done()):
-            self._saves.popleft().result()
-        self._saves.append(save_queued(state, path, compress=self._compress))
+            self._saver.settle(self._saves.popleft())
+        self._saves.append(save_queued(self._saver, state, path, compress=self._compress))
+        self._saver.raise_unseen(but=[self._saves[-1]])
 
     def load_checkpoint(self, path: Any, map_location: Any = None, weights_only: bool | None = None) -> dict[str, Any]:
-        background.wait()
+        self._saver.wait()
         device = None if callable(map_location) or isinstance(map_location, Mapping) else map_location
         return {
             key: _as_plain(item) if key in _HYPERPARAMETERS else item for key, item in load(path, device=device).items()
@@ -69,15 +71,14 @@ class CheckpointIO(*_bases()):  # type: ignore[misc]
         """Remove an old checkpoint, but only once the ones that replace it are on stable storage."""
         place = locate.folder_of(locate.anchored(path))
         if self._saves:
-            background.follow(list(self._saves), place.remove, place.name)
+            self._saver.follow(list(self._saves), place.remove, place)
         else:
             place.remove()
 
     def teardown(self) -> None:
         """Wait for the saves under way. The Trainer calls this when it ends; under Fabric, exit does."""
         self._saves.clear()
-        background.wait()
-        snapshot.release()
+        self._saver.close()
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_saves": deque(maxlen=2)}  # spawned ranks get a copy of the plug-in

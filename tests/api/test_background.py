@@ -55,7 +55,7 @@ def test_a_pending_save_can_be_awaited_and_ignores_a_change_of_folder(tmp_path, 
     assert ws.load(tmp_path / "here") == 1
 
 
-@pytest.mark.parametrize("notice", [ws.save, ws.save_async, lambda _, path: ws.Run(path).wait()])
+@pytest.mark.parametrize("notice", [ws.save, ws.save_async])
 def test_a_failure_that_nobody_looked_at_is_raised_once(notice, tmp_path, path):
     ws.save_async(1, tmp_path)
     with pytest.raises(IsADirectoryError):

@@ -57,6 +57,10 @@ def test_an_index_cannot_name_files_outside_its_folder(name, tmp_path):
 def test_an_overwrite_takes_new_names_and_spares_other_files(tmp_path):
     (tmp_path / "config.json").write_text("{}")
     ws.save({"stale": np.ones(1)}, tmp_path / "model.safetensors")
+    with pytest.warns(UserWarning, match="model.safetensors.superseded"):
+        ws.save(STATE, tmp_path, shard_bytes=1200)
+    assert ws.load(tmp_path / "model.safetensors.superseded") == {"stale": 1}
+    (tmp_path / "model.safetensors.superseded").unlink()
     names = []
     for _ in range(3):
         ws.save(STATE, tmp_path, shard_bytes=1200)

@@ -98,9 +98,9 @@ def test_only_damage_is_passed_over(tmp_path, monkeypatch):
         patch.setattr(os, "preadv", lambda *args: (_ for _ in ()).throw(OSError(errno.EIO, "Input/output error")))
         resumed(tmp_path)
     with monkeypatch.context() as patch:
-        patch.setattr(folder_index, "VERSION", 2)
+        patch.setattr(folder_index, "VERSION", 99)
         fill(tmp_path, [10])
-    with pytest.raises(ws.UnsupportedError, match="version 2"):
+    with pytest.raises(ws.UnsupportedError, match="version 99"):
         resumed(tmp_path)
     assert run.steps() == [7, 8, 9, 10]
 

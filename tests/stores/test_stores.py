@@ -10,7 +10,7 @@ import pytest
 from support import assert_same, cli, missing, need, s3
 
 import warmstart as ws
-from warmstart.stores import bucket
+from warmstart.stores import upload
 from warmstart.stores.locate import folder_of
 
 OLD = {"w": np.zeros(3), "n": 1}
@@ -98,7 +98,7 @@ def test_a_listing_longer_than_a_page(root):
 
 def test_parts_respect_the_services_limits():
     for size in (1, 80 << 30, 5 << 40):
-        assert 5 << 20 <= bucket.part_bytes(size) <= 5 << 30 and size / bucket.part_bytes(size) < 10_000
+        assert 5 << 20 <= upload.part_bytes(size) <= 5 << 30 and size / upload.part_bytes(size) < 10_000
 
 
 def test_open_fetches_only_the_header_and_notices_a_change(proxied):

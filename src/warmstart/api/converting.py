@@ -6,11 +6,12 @@ from collections.abc import Iterable
 from typing import Any
 
 from warmstart.api.loading import warn_of_other_ranks
-from warmstart.engine import background
+from warmstart.api.saves import SHARED_SAVER, Save, job_for
+from warmstart.distributed.coordinator import SOLO
 from warmstart.engine.gather import Gatherer
 from warmstart.engine.progress import Progress, ProgressCounter
 from warmstart.engine.reader import Reader
-from warmstart.engine.saving import Content, Request, store
+from warmstart.engine.saving import Content, Request
 from warmstart.engine.writer import write_file
 from warmstart.errors import UnsupportedError, listing, parsing, printable, warn
 from warmstart.formats.native.file import plan_plain_file
@@ -19,7 +20,7 @@ from warmstart.model.dtype import to_numpy
 from warmstart.model.fields import WHOLE_MODULE, has_whole_module, plain_leaves
 from warmstart.model.patterns import Globs
 from warmstart.model.tensor import Tensor
-from warmstart.stores import locate
+from warmstart.stores import locate, underway
 from warmstart.stores.locate import Location
 from warmstart.transforms.renaming import Rename
 from warmstart.transforms.stage import Transform
@@ -54,14 +55,16 @@ def convert(
         raise UnsupportedError(f"compress and shard_bytes need the warmstart format, not {kind}.")
     request = Request(target, {}, compress, shard_bytes, progress)
     transform = Transform(at, select, exclude, rename, dtype)
-    background.settle()
+    underway.settle(locate.place_of(target))
     with Opened(source) as index:
         warn_of_other_ranks(index)
         tree, tensors = transform.apply(index.tree, index.tensors, index.name)
         reader = Reader(index)
         if kind == "warmstart":
             request.metadata = index.metadata
-            store(Content.of(tree, tensors), request, Gatherer(reader))
+            content = Content.of(tree, tensors)
+            content.reader = reader
+            Save(job_for(request, SOLO), SOLO, SHARED_SAVER).now_from(content)
             return
         with parsing(index.name, "a value"):
             members, losses = _plan_foreign(kind, tree, tensors)

@@ -26,6 +26,7 @@ from warmstart.model.index import Index
 from warmstart.model.patterns import Globs
 from warmstart.model.tensor import Placement, Tensor, restrided, row_major, strides_of
 from warmstart.state.build import Builder
+from warmstart.state.classes import Classes
 from warmstart.stores.locate import Location
 from warmstart.transforms.renaming import Rename
 from warmstart.transforms.stage import Transform
@@ -68,7 +69,7 @@ def warn_of_other_ranks(index: Index) -> None:
     if index.details.get("per_rank_state"):
         warn(
             f"{index.name} was saved by {index.details['ranks']} ranks, and some of its state differs between "
-            "them (random state, data position). This process gets rank 0's."
+            "them (random state, data position, or a pipeline stage's weights). This process gets rank 0's."
         )
 
 
@@ -80,6 +81,7 @@ def read_tree(
     allocation: Allocation,
     progress: Progress | None = None,
     verify: bool = True,
+    known: Classes | None = None,
 ) -> Any:
     try:
         allocation.add(tensors)
@@ -89,7 +91,7 @@ def read_tree(
     counter = ProgressCounter(progress, sum([src.nbytes for src, _ in jobs]) if progress else 0)
     fill.read(jobs, reader, counter)
     counter.finish()
-    return Builder(index.name, allocation.value).build(tree)
+    return Builder(index.name, allocation.value, known).build(tree)
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 from warmstart.api.loading import warn_of_other_ranks
-from warmstart.api.saving import team_of
-from warmstart.engine import background, fill
+from warmstart.api.saves import SHARED_SAVER
+from warmstart.distributed.coordinator import SOLO, Coordinator
+from warmstart.distributed.groups import Timeout, coordinator_for
+from warmstart.engine import fill
 from warmstart.engine.digests import digest_of
 from warmstart.engine.gather import Gatherer
 from warmstart.engine.progress import Progress, ProgressCounter
 from warmstart.engine.reader import Reader
 from warmstart.errors import Error, MismatchError, PartialRestoreWarning, warn
 from warmstart.formats.opening import Opened
+from warmstart.frameworks.torch.guard import wait_for_snapshots
 from warmstart.model.collector import without_collections
 from warmstart.model.fields import WHOLE_MODULE
 from warmstart.model.index import Index
@@ -34,7 +37,6 @@ from warmstart.stores.paths import StorePath
 from warmstart.transforms.renaming import Rename, Trail
 from warmstart.transforms.stage import Transform
 
-T = TypeVar("T")
 _PARTLY = "The state is partly overwritten: restore another checkpoint into it before you use it."
 
 
@@ -58,6 +60,7 @@ def restore(
     cast: bool = False,
     ignore: Globs = (),
     group: Any = None,
+    timeout: Timeout = None,
     progress: Progress | None = None,
 ) -> Any:
     """Fill live objects in place, and return the restored tree for the values that cannot be.
@@ -69,9 +72,12 @@ def restore(
     `at` reads from a branch of the file, and `rename` maps the names under it to the state's. `cast=True`
     converts floating tensors to the live ones' dtypes, as `copy_` rounds, except counters. `ignore` is globs
     over names on either side: those need no partner, and are left alone. With `group`, every rank calls this
-    and reads only what it holds. `progress(done_bytes, total_bytes)` is called from the calling thread.
+    and reads only what it holds, waiting up to `timeout` for the others to come.
+    `progress(done_bytes, total_bytes)` is called from the calling thread.
     """
-    return restore_with(state, source, Options(at, strict, rename, cast, ignore), group, progress)
+    coordinator = _coordinator(group, timeout)
+    with coordinator.meeting("restore"):
+        return restore_with(state, source, Options(at, strict, rename, cast, ignore), coordinator, progress)
 
 
 def match(
@@ -83,50 +89,65 @@ def match(
     cast: bool = False,
     ignore: Globs = (),
     group: Any = None,
+    timeout: Timeout = None,
 ) -> Report:
     """Return what `restore` would do with these arguments, and change nothing.
 
     With `group`, every rank calls this and gets the report of its own state.
     """
-    options, team = Options(at, True, rename, cast, ignore), team_of(group)
-    with _opened(source, team) as index:
-        return _together(team, lambda: _Restore(state, index, options).report())
+    options, coordinator = Options(at, True, rename, cast, ignore), _coordinator(group, timeout)
+    with coordinator.meeting("match"), _opened(source, coordinator) as index:
+        return coordinator.agree(lambda: _Restore(state, index, options, coordinator).report())
 
 
 def restore_with(
-    state: Any, source: Location | StorePath, options: Options, group: Any, progress: Progress | None = None
+    state: Any,
+    source: Location | StorePath,
+    options: Options,
+    coordinator: Coordinator,
+    progress: Progress | None = None,
 ) -> Any:
-    team = team_of(group)
-    with _opened(source, team) as index:
-        if team is None:
+    """Call this within a meeting."""
+    with _opened(source, coordinator) as index:
+        if coordinator is SOLO:
             warn_of_other_ranks(index)
-        elif index.details.get("per_rank_state") and index.details["ranks"] != team.size:
+        elif index.details.get("per_rank_state") and index.details["ranks"] != coordinator.size:
             saved = index.details["ranks"]
             warn(
-                f"{index.name} was saved by {saved} ranks and is restored on {team.size}. Rank r gets the per-rank "
-                f"state (random state, data position) of saved rank r % {saved}, so the job will not repeat exactly."
+                f"{index.name} was saved by {saved} ranks and is restored on {coordinator.size}. Rank r gets the "
+                f"per-rank state (random state, data position) of saved rank r % {saved}, so the job will not "
+                "repeat exactly."
             )
-        return restore_from(state, index, options, team, progress)
+        return restore_from(state, index, options, coordinator, progress)
 
 
-def restore_from(state: Any, index: Index, options: Options, team: Any = None, progress: Progress | None = None) -> Any:
-    job = _together(team, lambda: _Restore(state, index, options))
+def restore_from(
+    state: Any, index: Index, options: Options, coordinator: Coordinator = SOLO, progress: Progress | None = None
+) -> Any:
+    wait_for_snapshots()
+    job = coordinator.agree(lambda: _Restore(state, index, options, coordinator))
     try:
-        _together(team, job.check)
-        _together(team, lambda: job.read(progress))
-        return _together(team, job.finish)
+        coordinator.agree(job.check)
+        coordinator.agree(lambda: job.read(progress))
+        return coordinator.agree(job.finish)
     except MismatchError as error:
         error.report = error.report or job.report()  # one from after the load, or from another rank, has none
         raise
 
 
+def _coordinator(group: Any, timeout: Timeout) -> Coordinator:
+    coordinator = coordinator_for(group, timeout)
+    if coordinator is not SOLO:
+        SHARED_SAVER.settle()  # its saves use the same connection, and every rank must use that in one order
+    return coordinator
+
+
 @contextlib.contextmanager
-def _opened(source: Location | StorePath, team: Any) -> Iterator[Index]:
-    background.settle()
+def _opened(source: Location | StorePath, coordinator: Coordinator) -> Iterator[Index]:
+    rank = None if coordinator is SOLO else coordinator.rank
     with contextlib.ExitStack() as held:
-        index = _together(team, lambda: held.enter_context(Opened(source, rank=team.rank if team else None)))
-        if team is not None:
-            team.exchange(lambda: index.details.get("step"), lambda steps: _one_step(steps, index))
+        index = coordinator.agree(lambda: held.enter_context(Opened(source, rank=rank)))
+        coordinator.exchange(lambda: index.details.get("step"), lambda steps: _one_step(steps, index))
         yield index
 
 
@@ -134,12 +155,6 @@ def _one_step(steps: list[int | None], index: Index) -> list[int | None]:
     if len(set(steps)) > 1:
         raise Error(f"the ranks opened different steps, such as {index.name}. Name one step's folder on all of them.")
     return steps
-
-
-def _together(team: Any, step: Callable[[], T]) -> T:
-    """Run a step, and raise on every rank if it failed on any."""
-    result: T = step() if team is None else team.agree(step)
-    return result
 
 
 class _Contents:
@@ -167,7 +182,8 @@ class _Restore:
     """One restore. Making it plans everything, and nothing changes until `read`."""
 
     @without_collections
-    def __init__(self, state: Any, index: Index, options: Options) -> None:
+    def __init__(self, state: Any, index: Index, options: Options, coordinator: Coordinator) -> None:
+        self._members = coordinator.members if index.details.get("ranks", 1) == coordinator.size else ()
         self._index, self._options = index, options
         self._known, self._ignore = Classes(), Patterns(options.ignore)
         self._plan = self._planned(state, trail := Trail())
@@ -193,6 +209,7 @@ class _Restore:
             optional=frozenset(trail.spared),
             takes_at=options.takes_at,
             is_whole_module=WHOLE_MODULE.items() <= index.metadata.items(),
+            members=self._members,
         )
         return plan_restore(state, request, self._known)
 

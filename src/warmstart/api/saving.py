@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from warmstart.api.snapshotting import Store, start_save
-from warmstart.engine import background
-from warmstart.engine.background import Pending
+from warmstart.api.saves import SHARED_SAVER, Save, job_for
+from warmstart.distributed.coordinator import SOLO
+from warmstart.distributed.groups import Timeout, coordinator_for
+from warmstart.engine.pending import Pending
 from warmstart.engine.progress import Progress
-from warmstart.engine.saving import Content, Request, check_whole, store
-from warmstart.state.capture import capture
+from warmstart.engine.saver import Saver
+from warmstart.engine.saving import Request
 from warmstart.stores import locate
 from warmstart.stores.locate import Location
-from warmstart.stores.paths import StorePath
 
 
 def save(
@@ -24,24 +24,20 @@ def save(
     compress: bool = False,
     shard_bytes: int | None = None,
     group: Any = None,
+    timeout: Timeout = None,
     progress: Progress | None = None,
 ) -> None:
     """Put a state on stable storage. If this fails or is killed, what was at target is intact.
 
-    With `shard_bytes`, `group` or a final slash, target is a folder. With `group`, every rank calls this.
-    `progress(done_bytes, total_bytes)` is called from the calling thread.
+    With `shard_bytes`, `group` or a final slash, target is a folder. With `group`, every rank calls this, and
+    waits up to `timeout` for the others. `progress(done_bytes, total_bytes)` is called from the calling thread.
+
+    If an earlier `save_async` has failed unseen, that failure is raised once this state has been saved.
     """
     request = Request(target, dict(metadata or {}), compress, shard_bytes, progress)
-    background.wait()
-
-    def content() -> Content:
-        captured = capture(state)
-        made = Content.of(captured.tree, captured.tensors)
-        if group is None:
-            check_whole(made)
-        return made
-
-    storing(request, team_of(group))(content)
+    coordinator = coordinator_for(group, timeout)
+    Save(job_for(request, coordinator), coordinator, SHARED_SAVER).now(state)
+    SHARED_SAVER.raise_unseen()
 
 
 def save_async(
@@ -53,37 +49,25 @@ def save_async(
     compress: bool = False,
     shard_bytes: int | None = None,
     group: Any = None,
+    timeout: Timeout = None,
     progress: Progress | None = None,
 ) -> Pending:
-    """Save the state as it is now, in the background. Blocks while an earlier background save is running.
+    """Save the state as it is now, in the background. Blocks while an earlier `save_async` is running.
 
     The state is copied to host memory before this returns. With `overlap`, what the state's optimizers own
     is copied in the background too, and their next step waits for that.
+
+    If an earlier `save_async` has failed unseen, that failure is raised once this save is under way.
     """
     request = Request(target, dict(metadata or {}), compress, shard_bytes, progress)
     request.target = locate.anchored(target)
-    name = request.target.name if isinstance(request.target, StorePath) else "a file object"
-    return start_save(state, storing(request, team_of(group)), name, overlap=overlap, alone=group is None)
+    coordinator = coordinator_for(group, timeout)
+    pending = Save(job_for(request, coordinator), coordinator, SHARED_SAVER).later(state, overlap=overlap)
+    SHARED_SAVER.raise_unseen(but=[pending])
+    return pending
 
 
-def save_queued(state: Any, target: Location, *, compress: bool = False) -> Pending:
+def save_queued(saver: Saver, state: Any, target: Location, *, compress: bool = False) -> Pending:
     """As save_async, for a trainer that writes one checkpoint as two saves and bounds their number itself."""
     request = Request(locate.anchored(target), compress=compress)
-    return start_save(state, storing(request, None), request.target.name, overlap=False, alone=True, queued=True)
-
-
-def team_of(group: Any) -> Any:
-    if group is None:
-        return None
-    from warmstart.distributed.gloo import Team
-
-    return Team.of(group)
-
-
-def storing(request: Request, team: Any) -> Store:
-    if team is None:
-        return lambda content: store(content(), request)
-    from warmstart.distributed.job import store_together
-
-    locate.folder_of(request.target)
-    return lambda content: store_together(team, content, request)
+    return Save(job_for(request, SOLO), SOLO, saver).later(state, queued=True)

@@ -1,72 +1,134 @@
-"""The ranks of a process group, agreeing on each stage of a save or a restore."""
+"""The coordinator of a torch process group."""
 
 from __future__ import annotations
 
+import contextlib
+import itertools
+import threading
+import time
 import weakref
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import msgspec
 
 from warmstart import errors
-from warmstart.errors import CorruptError, Error, require
+from warmstart.distributed.channel import DEFAULT_TIMEOUT_S, Broken, Channel, timeout_of
+from warmstart.distributed.coordinator import Coordinator
+from warmstart.errors import Error, listing, require
 
-T = TypeVar("T")
-Failure = tuple[int, str, int | None, str]  # rank, class, errno, message
+_INTACT = "Earlier checkpoints are intact."
+_DEAD = f"it has died or stopped answering. Restart the job. {_INTACT}"
+_LEFT = "a rank was interrupted"
 
-_teams: weakref.WeakKeyDictionary[Any, Team] = weakref.WeakKeyDictionary()
+
+class Failure(NamedTuple):
+    rank: int
+    kind: str
+    errno: int | None
+    message: str
 
 
-class Team:
-    """Talks over a gloo group of its own, so a background save never touches the job's collectives.
+class _Lane:
+    """A connection, on which one meeting at a time takes place."""
 
-    Each rank speaks only to rank 0. That rank notices a dead peer's closed socket and tells the living,
-    who would otherwise wait in a collective until it timed out.
-    """
+    def __init__(self, group: Any, name: str) -> None:
+        self.channel = Channel(group, name)
+        self.turn = threading.RLock()
+        self.is_in_meeting = False
 
-    def __init__(self, group: Any) -> None:
-        self._torch = require("torch", "torch")
-        dist = self._torch.distributed
-        ranks = dist.get_process_group_ranks(group)
-        everyone = len(ranks) == dist.get_world_size()
-        self._group = dist.new_group(ranks, backend="gloo", use_local_synchronization=not everyone)
-        self.rank: int = dist.get_rank(self._group)
-        self.size = len(ranks)
 
-    @classmethod
-    def of(cls, group: Any) -> Team:
-        if not isinstance(group, require("torch", "torch").distributed.ProcessGroup):
-            raise TypeError(f"group is a process group such as torch.distributed.group.WORLD, not {group!r}")
-        if group not in _teams:
-            _teams[group] = cls(group)
-        return _teams[group]
+class _Lanes:
+    """A group's lanes: one for the plain calls, and one for each Run, numbered as the Runs first need them."""
 
-    def agree(self, step: Callable[[], T]) -> T:
-        """Run a step on every rank, and return its own result. If it failed anywhere, raise everywhere."""
-        results: list[T] = []
-        self.exchange(lambda: results.append(step()), lambda reports: reports)
-        return results[0]
+    def __init__(self, group: Any, members: tuple[int, ...]) -> None:
+        _generations[group.group_name, members] += 1  # a group that is destroyed and made again has the same name
+        self.prefix = _generations[group.group_name, members]
+        self.shared = _Lane(group, f"{self.prefix}/shared")
+        self.numbers = itertools.count()
 
-    def lead(self, action: Callable[[], Any]) -> Any:
-        """Run an action on rank 0 once all have arrived, and return its plain result on every rank."""
-        return self.exchange(lambda: None, lambda reports: [action()] * self.size)
+
+_generations: Counter[object] = Counter()
+_lanes: weakref.WeakKeyDictionary[Any, _Lanes] = weakref.WeakKeyDictionary()
+
+
+class GlooCoordinator(Coordinator):
+    """Each rank speaks only to rank 0. That rank notices a dead peer's closed socket, and tells the living."""
+
+    def __init__(self, group: Any, timeout_s: float | None, *, own_lane: bool) -> None:
+        dist = require("torch", "torch").distributed
+        if not isinstance(group, dist.ProcessGroup):
+            raise TypeError(
+                f"group is a process group that has this rank, such as torch.distributed.group.WORLD, not {group!r}"
+            )
+        self.rank, self.size = group.rank(), group.size()
+        self.members = tuple(dist.get_process_group_ranks(group))
+        self._group = group
+        self._timeout_s = timeout_of(group) if timeout_s is None else timeout_s
+        if group not in _lanes:
+            _lanes[group] = _Lanes(group, self.members)
+        self._lanes = _lanes[group]
+        self._lane = None if own_lane else self._lanes.shared
+        self._topic = ""
+        self._agreed: Exception | None = None  # the last failure of which every rank knows
+
+    @contextlib.contextmanager
+    def meeting(self, topic: str) -> Iterator[None]:
+        if self._lane is None:
+            self._lane = _Lane(self._group, f"{self._lanes.prefix}/{next(self._lanes.numbers)}")
+        lane = self._lane
+        with lane.turn:
+            if lane.is_in_meeting:
+                raise Error(
+                    f"the {topic} was not made, because it has interrupted another call that the ranks are in. "
+                    "In a signal handler, only set a flag, as Run(signals=...) does."
+                )
+            has_met = False
+            try:
+                lane.is_in_meeting, self._channel, self._topic = True, lane.channel, topic
+                self._greet()
+                has_met = True
+                yield
+            except BaseException as error:
+                if error is not self._agreed:  # or the others would wait for a message that never comes
+                    lane.channel.give_up(_LEFT if has_met else f"rank {self.rank}: it was interrupted. {_INTACT}")
+                raise
+            finally:
+                lane.is_in_meeting, self._agreed = False, None
+
+    def _greet(self) -> None:
+        for is_retry in (False, True):
+            try:
+                self._channel.connect(self._timeout_s)
+                self._exchange(lambda: self._topic, _same_topic, self._timeout_s)
+                return
+            except Broken as broken:
+                # A rank may have left the meeting before this one just after we looked.
+                if is_retry or broken.timed_out or self._channel.reason_given() != _LEFT:
+                    raise self._explained(broken, self._timeout_s) from None
 
     def exchange(self, report: Callable[[], Any], decide: Callable[[list[Any]], Sequence[Any]]) -> Any:
-        """Send each rank's report to rank 0, which decides on a reply for each."""
-        cause: Exception | None = None
+        timeout_s = max(self._timeout_s, DEFAULT_TIMEOUT_S)  # all have come, and now some may have much to write
         try:
-            message = [report(), None]
+            return self._exchange(report, decide, timeout_s)
+        except Broken as broken:
+            raise self._explained(broken, timeout_s) from None
+
+    def _exchange(self, report: Callable[[], Any], decide: Callable[[list[Any]], Sequence[Any]], wait_s: float) -> Any:
+        cause: Exception | None = None
+        message: list[Any]
+        try:
+            message = [msgspec.Raw(msgspec.msgpack.encode(report())), None]
         except Exception as error:
             cause, message = error, [None, self._describe(error)]
+        deadline = time.monotonic() + wait_s
         if self.rank:
-            try:
-                self._send(0, message)
-                reply, failures = self._receive(0)
-            except RuntimeError as error:
-                cause, reply, failures = cause or error, None, [_lost(0)]
+            deadline += 1  # so that rank 0, which knows who is missing, gives up first
+            self._channel.send(0, message, deadline)
+            reply, failures = self._channel.receive(0, deadline + wait_s)
         else:
-            messages = [msgspec.msgpack.decode(msgspec.msgpack.encode(message))]
-            messages += [self._hear(rank) for rank in range(1, self.size)]
+            messages = [_plain(message), *(self._hear(rank, deadline) for rank in range(1, self.size))]
             failures = [failure for _, failure in messages if failure]
             replies: Sequence[Any] = [None] * self.size
             if not failures:
@@ -75,51 +137,65 @@ class Team:
                 except Exception as error:
                     cause, failures = error, [self._describe(error)]
             for rank in range(1, self.size):
-                try:
-                    self._send(rank, [replies[rank], failures[:8]])
-                except RuntimeError:
-                    continue  # it has died since, which the next exchange reports
-            reply = msgspec.msgpack.decode(msgspec.msgpack.encode(replies[0]))
+                with contextlib.suppress(Broken):  # it has died since, which the next exchange reports
+                    self._channel.send(rank, [replies[rank], failures[:8]], time.monotonic() + wait_s)
+            reply = _plain(replies[0])
         if failures:
-            raise _rebuilt(failures) from cause
+            self._agreed = _rebuilt([Failure(*failure) for failure in failures])
+            raise self._agreed from cause
         return reply
+
+    def _hear(self, rank: int, deadline: float) -> Any:
+        try:
+            return self._channel.receive(rank, deadline)
+        except Broken as broken:
+            if broken.timed_out or self._channel.reason_given() is not None:
+                raise
+            return None, Failure(rank, "Error", None, _DEAD)
+
+    def _explained(self, broken: Broken, waited_s: float) -> Exception:
+        if broken.timed_out:
+            text = (
+                f"rank {listing(broken.absent)}: no word of the {self._topic} came within {waited_s:g} s. Every rank "
+                "of the group must make the same calls in the same order. If one is only slow, raise `timeout`."
+            )
+            self._channel.give_up(text)
+        elif text := self._channel.reason_given() or "":
+            self._channel.close()  # which passes the word on to the ranks that wait for this one
+        else:
+            text = f"rank {listing(broken.absent) or 0}: {_DEAD}"
+        self._agreed = Error(f"{_LEFT}, so the {self._topic} has failed. {_INTACT}" if text == _LEFT else text)
+        return self._agreed
 
     def _describe(self, error: Exception) -> Failure:
         text = str(error) if isinstance(error, (Error, OSError)) else f"{type(error).__name__}: {error}"
-        kind = (
-            "OSError" if isinstance(error, OSError) else type(error).__name__ if isinstance(error, Error) else "Error"
+        public = (kind for kind in type(error).__mro__ if kind is OSError or kind.__module__ == errors.__name__)
+        kind = next(public, Error)
+        return Failure(
+            self.rank, kind.__name__, getattr(error, "errno", None), text.encode("utf-8", "replace").decode()
         )
-        kind = "CorruptError" if isinstance(error, CorruptError) else kind
-        return self.rank, kind, getattr(error, "errno", None), text.encode("utf-8", "replace").decode()
-
-    def _hear(self, rank: int) -> Any:
-        try:
-            return self._receive(rank)
-        except RuntimeError:
-            return None, _lost(rank)
-
-    def _send(self, rank: int, message: object) -> None:
-        data = self._torch.frombuffer(bytearray(msgspec.msgpack.encode(message)), dtype=self._torch.uint8)
-        for tensor in (self._torch.tensor([len(data)], device="cpu"), data):
-            self._group.send([tensor], rank, 0).wait()
-
-    def _receive(self, rank: int) -> Any:
-        length = self._torch.zeros(1, dtype=self._torch.int64, device="cpu")
-        self._group.recv([length], rank, 0).wait()
-        data = bytearray(int(length))
-        self._group.recv([self._torch.frombuffer(data, dtype=self._torch.uint8)], rank, 0).wait()
-        return msgspec.msgpack.decode(data)
 
 
-def _lost(rank: int) -> Failure:
-    return (rank, "Error", None, "it has died or stopped answering. Restart the job; earlier checkpoints are intact.")
+def _plain(message: object) -> Any:
+    """Give rank 0 its own message as another rank would get it."""
+    return msgspec.msgpack.decode(msgspec.msgpack.encode(message))
+
+
+def _same_topic(topics: list[str]) -> list[str]:
+    ranks: defaultdict[str, list[int]] = defaultdict(list)
+    for rank, topic in enumerate(topics):
+        ranks[topic].append(rank)
+    if len(ranks) > 1:
+        sides = "; ".join(f"rank {listing(each)} for the {topic}" for topic, each in itertools.islice(ranks.items(), 8))
+        raise Error(f"the ranks disagree, so nothing was done. These came: {sides}. All must make the same calls.")
+    return topics
 
 
 def _rebuilt(failures: Sequence[Failure]) -> Exception:
     # Damage makes a run pass over a step, so it stands for the whole only if nothing else went wrong.
-    _, kind, number, _ = next((each for each in failures if each[1] != "CorruptError"), failures[0])
-    text = "\n".join(f"rank {rank}: {message}" for rank, _, _, message in failures[:8])
-    if kind == "OSError":
-        return OSError(text) if number is None else OSError(number, text)
-    made: Exception = getattr(errors, kind, Error)(text)
+    first = next((each for each in failures if each.kind != "CorruptError"), failures[0])
+    text = "\n".join(f"rank {each.rank}: {each.message}" for each in failures[:8])
+    if first.kind == "OSError":
+        return OSError(text) if first.errno is None else OSError(first.errno, text)
+    made: Exception = getattr(errors, first.kind, Error)(text)
     return made

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
 import xxhash
 from msgspec.structs import replace
 
-from warmstart.distributed.gloo import Team
-from warmstart.distributed.planner import Assignment, Part, Report, TeamPlan, plan_team
-from warmstart.engine import folder
+from warmstart.distributed.coordinator import Coordinator
+from warmstart.distributed.planner import Assignment, OnSubmesh, Part, Report, plan_team
 from warmstart.engine.digests import digest_each
+from warmstart.engine.folder import Written
 from warmstart.engine.gather import Gatherer
-from warmstart.engine.progress import ProgressCounter
+from warmstart.engine.jobs import FolderJob
 from warmstart.engine.saving import Content, Request
 from warmstart.engine.shards import Group, ShardWriter
 from warmstart.formats.native import codec
@@ -23,107 +22,110 @@ from warmstart.formats.native.file import SMALLEST_BLOCK_BYTES, Manifest
 from warmstart.formats.native.folder import OWN, piece_name
 from warmstart.model import dtype as dtypes
 from warmstart.model.bases import Sharded
-from warmstart.model.tensor import NO_TRAITS
+from warmstart.model.tensor import NO_TRAITS, Tensor
 from warmstart.model.tree import tensors_in
-from warmstart.stores import locate
-
-_Outcome = tuple[folder.Written, bytes | None]  # with the rank's tree, if the index needs it
 
 
-def store_together(team: Team, make_content: Callable[[], Content], request: Request) -> None:
-    with contextlib.ExitStack() as held:
-        save = _Save(team.rank, request, held)
-        assignment = team.exchange(lambda: save.report(make_content()), save.plan)
-        team.exchange(lambda: save.write(msgspec.convert(assignment, Assignment)), save.commit)
-    save.counter.finish()
+class _Outcome(msgspec.Struct, array_like=True):
+    written: Written
+    tree: bytes | None  # if the index needs it
 
 
-class _Save:
-    """One rank's side of a save. `plan` and `commit` run on rank 0 alone."""
+class RanksJob(FolderJob):
+    def __init__(self, request: Request, coordinator: Coordinator) -> None:
+        super().__init__(request)
+        self._rank, self._members = coordinator.rank, coordinator.members
 
-    _content: Content
-    _plan: TeamPlan
-    _write: folder.FolderWrite
-
-    def __init__(self, rank: int, request: Request, held: contextlib.ExitStack) -> None:
-        self._rank, self._request, self._held = rank, request, held
-        self._place = locate.folder_of(request.target)
-        self.counter = ProgressCounter(request.progress)
-
-    def report(self, content: Content) -> Report:
+    def prepare(self, content: Content) -> Report:
         self._content = content
         tensors = {tensor.name: tensor for tensor in tensors_in(content.tree)}
         for tensor in tensors.values():  # cuda:0 here is cuda:1 there, which is no difference in state
             if ":" in tensor.traits.device:
                 tensor.traits = replace(tensor.traits, device=tensor.traits.device.partition(":")[0])
-        entries = content.layout.entries
-        whole, parts = {}, {}
-        for name, tensor in entries.items():
+        whole, parts, sharded = {}, {}, {}
+        for name, tensor in content.layout.entries.items():
             base = tensor.base
-            if type(base) is not Sharded:
+            if type(base) is not Sharded or base.ranks is None:  # a JAX array over local devices is all here
                 whole[name] = tensor
                 continue
             held_bytes = sum(base.values(at).nbytes for at in range(len(base.boxes)))
-            if len(base.boxes) > 1 and held_bytes == tensor.nbytes:  # as with a JAX array over local devices
-                whole[name] = tensor
-            else:
-                first = base.boxes[0] if base.boxes else None
-                parts[name] = Part(tensor.dtype.name, tensor.shape, first, held_bytes, tuple(base.boxes[1:]))
+            first = base.boxes[0] if base.boxes else None
+            parts[name] = Part(tensor.dtype.name, tensor.shape, first, held_bytes, tuple(base.boxes[1:]))
+            sharded[name] = base
         digests = digest_each(whole, Gatherer())
         tree_digest = xxhash.xxh3_128_hexdigest(codec.encode(content.tree, content.layout.notes, NO_TRAITS))
         sized = {name: (digest, whole[name].nbytes) for name, digest in digests.items()}
-        return Report(tree_digest, codec.usual_traits(tensors), sized, parts)
+        report = Report(tree_digest, codec.usual_traits(tensors), sized, parts)
+        self._add_submeshes(report, sharded)
+        return report
 
-    def plan(self, reports: list[Any]) -> list[Assignment]:
-        self._write = self._held.enter_context(folder.writing(self._place))
-        self._plan = plan_team(msgspec.convert(reports, list[Report]), self._write.suffix)
+    def _add_submeshes(self, report: Report, sharded: dict[str, Sharded]) -> None:
+        """A mesh that lacks some of the ranks says nothing of their tensors of the same name, so hash those."""
+        numbers: dict[int, int | None] = {}  # by the identity of a mesh's ranks, which are too many to hash each time
+        meshes: dict[str, int] = {}
+        for name, base in sharded.items():
+            if id(base.ranks) not in numbers:
+                in_mesh = set(base.ranks or ())
+                ranks = tuple(rank for rank, member in enumerate(self._members) if member in in_mesh)
+                numbers[id(base.ranks)] = None if len(ranks) == len(self._members) else len(report.submeshes)
+                report.submeshes += [ranks] * (len(ranks) < len(self._members))
+            if (number := numbers[id(base.ranks)]) is not None:
+                meshes[name] = number
+        digests = digest_each({key: piece for name in meshes for key, piece in self._pieces(name).items()}, Gatherer())
+        for name, number in meshes.items():
+            report.on_submesh[name] = OnSubmesh(number, "".join(digests[key] for key in self._pieces(name)))
+
+    def _pieces(self, name: str) -> dict[str, Tensor]:
+        sharded = self._content.layout.entries[name].base
+        assert type(sharded) is Sharded
+        return {piece_name(name, slot): sharded.values(slot) for slot in range(len(sharded.boxes))}
+
+    def plan(self, reports: Sequence[Any]) -> list[Assignment]:
+        self._plan = plan_team(msgspec.convert(reports, list[Report]), self._write.begin(self.request.lock))
         return self._plan.assignments
 
-    def write(self, assignment: Assignment) -> _Outcome:
-        content, request = self._content, self._request
-        entries, notes = content.layout.entries, content.layout.notes
-        for tensor in tensors_in(content.tree):
-            note = notes.get(tensor.name, {})
-            if (tiling := assignment.tilings.get(note.get("entry", tensor.name))) is not None:
-                notes[tensor.name] = {
-                    **note,
-                    "dtype": dtypes.to_json(tensor.dtype),
-                    "shape": tensor.shape,
-                    "tiling": tiling,
-                }
+    def write(self, share: Any) -> _Outcome:
+        content, request, assignment = self._content, self.request, msgspec.convert(share, Assignment)
+        entries = content.layout.entries
+        self._note_tilings(assignment.tilings | assignment.own_tilings)
         content.traits = assignment.traits
         tree = content.encoded_tree()
         shared = set(assignment.shared)
         mine = {name: tensor for name, tensor in entries.items() if name in shared}
         for name in assignment.pieces:
-            sharded = entries[name].base
-            assert type(sharded) is Sharded
-            mine.update({piece_name(name, slot): sharded.values(slot) for slot in range(len(sharded.boxes))})
+            mine.update(self._pieces(name))
         own = {name + OWN: entries[name] for name in assignment.own}
         self.counter.total_bytes = sum(tensor.nbytes for tensor in (*mine.values(), *own.values()))
         # Small checksum blocks, because another layout will want parts of these pieces.
         block_bytes = SMALLEST_BLOCK_BYTES if assignment.pieces else 0
-        writer = ShardWriter(self._place, Gatherer(), self.counter, request.compress, request.linking, block_bytes)
+        writer = ShardWriter(self.folder, Gatherer(), self.counter, request.compress, request.linking, block_bytes)
         frozen = {*content.frozen, *(entry for entry in mine if entry.rpartition("#piece")[0] in content.frozen)}
         groups = [Group(own, Manifest(tree, content.traits))] * assignment.own_tree
         groups += writer.group(mine, request.shard_bytes, frozen)
-        wanted = not self._rank or assignment.adds_names
-        return writer.write(groups, shared, assignment.suffix, self._rank), bytes(tree) if wanted else None
+        is_wanted = not self._rank or assignment.adds_names
+        return _Outcome(writer.write(groups, shared, assignment.suffix, self._rank), bytes(tree) if is_wanted else None)
 
-    def commit(self, reports: list[Any]) -> list[None]:
-        outcomes = msgspec.convert(reports, list[_Outcome])
-        trees = [tree for _, tree in outcomes if tree is not None]
+    def _note_tilings(self, tilings: dict[str, int]) -> None:
+        notes = self._content.layout.notes
+        for tensor in tensors_in(self._content.tree):
+            note = notes.get(tensor.name, {})
+            if (tiling := tilings.get(note.get("entry", tensor.name))) is not None:
+                dtype = dtypes.to_json(tensor.dtype)
+                notes[tensor.name] = {**note, "dtype": dtype, "shape": tensor.shape, "tiling": tiling}
+
+    def commit(self, outcomes: Sequence[Any]) -> None:
+        ranks = msgspec.convert(outcomes, list[_Outcome])
+        trees = [rank.tree for rank in ranks if rank.tree is not None]
         tree = trees[0]
         if len(trees) > 1:
             union = msgspec.json.decode(tree)
             for other in trees[1:]:
                 _merge(union, msgspec.json.decode(other))
             tree = msgspec.json.encode(union)
-        manifest = self._request.manifest(msgspec.Raw(tree), self._content.traits)
-        manifest.own_trees = [rank for rank, assignment in enumerate(self._plan.assignments) if assignment.own_tree]
-        manifest.tilings = self._plan.tilings
-        self._write.commit(manifest, [written for written, _ in outcomes])
-        return [None] * len(outcomes)
+        plan, manifest = self._plan, self.request.manifest(msgspec.Raw(tree), self._content.traits)
+        manifest.own_trees = [rank for rank, assignment in enumerate(plan.assignments) if assignment.own_tree]
+        manifest.tilings, manifest.owners = plan.tilings, plan.owners
+        self._write.commit(manifest, [rank.written for rank in ranks], plan.in_pieces, unless=lambda: self.is_overtaken)
 
 
 def _merge(into: Any, other: Any) -> None:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
@@ -35,11 +35,18 @@ class Part(msgspec.Struct, array_like=True, omit_defaults=True, frozen=True, gc=
         return () if self.box is None else (self.box, *self.more_boxes)
 
 
+class OnSubmesh(msgspec.Struct, array_like=True, frozen=True, gc=False):
+    mesh: int  # in the report's list
+    digest: str  # of this rank's part
+
+
 class Report(msgspec.Struct, array_like=True):
     tree_digest: str
     traits: Traits
     whole: dict[str, tuple[str, int]]  # each ordinary entry's digest and size
     parts: dict[str, Part]
+    submeshes: list[tuple[int, ...]] = []  # the meshes that lack some of the ranks
+    on_submesh: dict[str, OnSubmesh] = {}
 
 
 class Assignment(msgspec.Struct, array_like=True):
@@ -49,6 +56,7 @@ class Assignment(msgspec.Struct, array_like=True):
     own_tree: bool = False
     adds_names: bool = False  # its tree has tensors that rank 0's lacks, as under pipeline parallelism
     tilings: dict[str, int] = {}
+    own_tilings: dict[str, int] = {}  # of the names that do not mean one tensor on all ranks
     traits: Traits = NO_TRAITS
     suffix: str = ""
 
@@ -57,6 +65,8 @@ class Assignment(msgspec.Struct, array_like=True):
 class TeamPlan:
     assignments: list[Assignment]
     tilings: list[list[Piece]]
+    owners: dict[int, list[int]] = field(default_factory=dict)  # as in the manifest
+    in_pieces: list[str] = field(default_factory=list)
 
 
 @without_collections
@@ -64,10 +74,18 @@ def plan_team(reports: Sequence[Report], suffix: str = "") -> TeamPlan:
     first, numbers = reports[0], dict[str, int]()
     plan = TeamPlan([Assignment(tilings=numbers, traits=first.traits, suffix=suffix) for _ in reports], [])
     loads = [0] * len(reports)
-    _assign_parts(reports, plan, numbers, loads)
+    plan.in_pieces = list(dict.fromkeys(itertools.chain.from_iterable(report.parts for report in reports)))
+    uneven = set[str]().union(*(report.on_submesh for report in reports))
+    uneven.update(set(plan.in_pieces) & set[str]().union(*(report.whole for report in reports)))
+    _assign_parts(reports, [name for name in plan.in_pieces if name not in uneven], plan, numbers, loads)
+    _assign_uneven(reports, [name for name in plan.in_pieces if name in uneven], plan, numbers, loads)
     _assign_whole(reports, plan.assignments, loads)
     for report, assignment in zip(reports, plan.assignments):
-        assignment.own_tree = bool(assignment.own) or report.tree_digest != first.tree_digest
+        assignment.own_tree = (
+            bool(assignment.own)
+            or report.tree_digest != first.tree_digest
+            or assignment.own_tilings != plan.assignments[0].own_tilings
+        )
         assignment.adds_names = not (
             report.whole.keys() <= first.whole.keys() and report.parts.keys() <= first.parts.keys()
         )
@@ -77,10 +95,11 @@ def plan_team(reports: Sequence[Report], suffix: str = "") -> TeamPlan:
     return plan
 
 
-def _assign_parts(reports: Sequence[Report], plan: TeamPlan, numbers: dict[str, int], loads: list[int]) -> None:
+def _assign_parts(
+    reports: Sequence[Report], names: list[str], plan: TeamPlan, numbers: dict[str, int], loads: list[int]
+) -> None:
     # Reports are read rank by rank into a table of numbers. Going across thousands of them for each
     # tensor would miss the processor's cache at every step.
-    names = list(dict.fromkeys(itertools.chain.from_iterable(report.parts for report in reports)))
     known: defaultdict[Part | None, int] = defaultdict(itertools.count().__next__)
     table = np.empty((len(reports), len(names)), np.int32)
     for row, report in zip(table, reports):
@@ -91,15 +110,11 @@ def _assign_parts(reports: Sequence[Report], plan: TeamPlan, numbers: dict[str, 
     tilings: dict[tuple[bytes, int], tuple[int, Any]] = {}
     for turn, name in enumerate(names):
         if (column := table[:, turn].tobytes()) not in replicas:
-            holders = _holders(name, [parts[number] for number in table[:, turn].tolist()])
+            holders = _holders(name, {rank: parts[number] for rank, number in enumerate(table[:, turn].tolist())})
             replicas[column] = holders, math.lcm(*map(len, holders.values()))
         holders, period = replicas[column]
         if (key := (column, turn % period)) not in tilings:  # replicas take turns
-            pieces = [
-                Piece(ranks[turn % len(ranks)], starts, sizes, slot)
-                for part, ranks in holders.items()
-                for slot, (starts, sizes) in enumerate(part.boxes)
-            ]
+            pieces = _pieces(holders, turn)
             tilings[key] = len(plan.tilings), np.array([piece.rank for piece in pieces], np.intp)
             plan.tilings.append(pieces)
         numbers[name], writers = tilings[key]
@@ -110,12 +125,77 @@ def _assign_parts(reports: Sequence[Report], plan: TeamPlan, numbers: dict[str, 
         loads[rank] += int(sizes[table[rank]] @ writes[rank])
 
 
-def _holders(name: str, parts: Sequence[Part | None]) -> dict[Part, list[int]]:
+def _pieces(holders: dict[Part, list[int]], turn: int) -> list[Piece]:
+    return [
+        Piece(ranks[turn % len(ranks)], starts, sizes, slot)
+        for part, ranks in holders.items()
+        for slot, (starts, sizes) in enumerate(part.boxes)
+    ]
+
+
+@dataclass(slots=True)
+class _Version:
+    """The values that a name has on one sub-mesh, or on several that hold the same."""
+
+    holders: dict[Part, list[int]]
+    ranks: list[int]  # that have the name, be their part empty
+    owners: set[int]
+
+
+def _assign_uneven(
+    reports: Sequence[Report], names: list[str], plan: TeamPlan, numbers: dict[str, int], loads: list[int]
+) -> None:
+    """Plan the names that may mean different tensors on different ranks, as in the stages of a pipeline."""
+    known: defaultdict[tuple[int, ...], int] = defaultdict(itertools.count().__next__)
+    everyone = known[tuple(range(len(reports)))]
+    mesh_numbers = [[known[mesh] for mesh in report.submeshes] for report in reports]
+    meshes = list(known)
+    tilings: dict[object, int] = {}
+    for turn, name in enumerate(names):
+        by_mesh: defaultdict[int, list[int]] = defaultdict(list)
+        for rank, report in enumerate(reports):
+            if name in report.parts:
+                placed = report.on_submesh.get(name)
+                by_mesh[everyone if placed is None else mesh_numbers[rank][placed.mesh]].append(rank)
+        versions = _versions(reports, name, [(meshes[mesh], ranks) for mesh, ranks in by_mesh.items()])
+        is_contested = len(versions) > 1 or any(name in report.whole for report in reports)
+        for version in versions:
+            pieces, owners = _pieces(version.holders, turn), sorted(version.owners) if is_contested else []
+            number = tilings.setdefault((*pieces, *owners), len(plan.tilings))
+            if number == len(plan.tilings):
+                plan.tilings.append(pieces)
+            for rank in {piece.rank for piece in pieces}:
+                plan.assignments[rank].pieces.append(name)
+                loads[rank] += reports[rank].parts[name].nbytes
+            if not is_contested:
+                numbers[name] = number
+                continue
+            plan.owners[number] = owners
+            for rank in version.ranks:
+                plan.assignments[rank].own_tilings[name] = number
+
+
+def _versions(reports: Sequence[Report], name: str, meshes: list[tuple[tuple[int, ...], list[int]]]) -> list[_Version]:
+    """Equal boxes are replicas within a mesh. Across meshes they are only if all their contents are equal."""
+    found: dict[object, _Version] = {}
+    for mesh, ranks in meshes:
+        holders = _holders(name, {rank: reports[rank].parts[name] for rank in ranks})
+        placed = {part: reports[first].on_submesh.get(name) for part, (first, *_) in holders.items()}
+        contents = frozenset((part, each and each.digest) for part, each in placed.items())
+        version = found.setdefault(contents, _Version({part: [] for part in holders}, [], set()))
+        for part, replicas in holders.items():
+            version.holders[part] += replicas
+        version.ranks += ranks
+        version.owners.update(mesh)
+    return list(found.values())
+
+
+def _holders(name: str, parts: Mapping[int, Part | None]) -> dict[Part, list[int]]:
     """Give the ranks that hold each part, having checked that the parts make up the tensor."""
-    if len(kinds := {(part.dtype, part.shape) for part in parts if part}) > 1:
+    if len(kinds := {(part.dtype, part.shape) for part in parts.values() if part}) > 1:
         raise MismatchError(f"the ranks disagree on the dtype or shape of {printable(name)!r}: {sorted(kinds)}.")
     holders: dict[Part, list[int]] = {}
-    for rank, part in enumerate(parts):
+    for rank, part in parts.items():
         if part and part.box:
             holders.setdefault(part, []).append(rank)
     try:

@@ -1,18 +1,26 @@
-"""Writes a folder checkpoint. New shards get new names, and the index, written last, is the commit."""
+"""Commits a folder checkpoint. New shards get new names, and the index, written last, is the commit."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+import errno
+import secrets
+import threading
+from collections.abc import Callable, Collection, Sequence
 
 import msgspec
 
-from warmstart.errors import CorruptError, Error
+from warmstart.engine import ownership
+from warmstart.errors import CorruptError, Error, listing, printable
 from warmstart.formats.native import folder_index
-from warmstart.formats.native.folder_index import INDEX_NAME, SHARD_NAME, FolderManifest, Shard
+from warmstart.formats.native.folder import open_shard
+from warmstart.formats.native.folder_index import INDEX_NAME, SAVING_LOCK, SHARD_NAME, FolderManifest, Shard
+from warmstart.formats.native.run_folder import is_named_as_step
+from warmstart.stores.local import LocalPath
+from warmstart.stores.locks import Lock
 from warmstart.stores.paths import StorePath
 
-_SINGLE_FILE = "model.safetensors"  # transformers prefers it to an index, so it must not outlive one
+_ONE_FOLDER = "Every rank must write to one shared folder or bucket, and nothing else may remove files from it."
 
 
 class Written(msgspec.Struct, array_like=True):
@@ -21,77 +29,166 @@ class Written(msgspec.Struct, array_like=True):
     shards: dict[str, Shard]
     weight_map: dict[str, str]
     nbytes: int
+    folder: str  # as that rank names it
+
+
+class _Here(threading.local):
+    def __init__(self) -> None:
+        self.writes: list[FolderWrite] = []  # more than one only while a signal handler or a callback saves
+
+
+_here = _Here()
+
+
+def unique_suffix() -> str:
+    return f"-g{10**11 + secrets.randbelow(9 * 10**11)}"
 
 
 class FolderWrite:
-    """One save into a folder. `suffix` makes shard names that nothing there has."""
+    """One save into a folder: `begin`, then the shards, then `commit`, and `close` whatever happens."""
 
     def __init__(self, folder: StorePath) -> None:
         self._folder = folder
-        self._old = self._live_files()
-        if self._old is not None:
-            self._remove(name for name in self._shards_present() if name not in self._old)
-        folder.clear_drafts()
-        names = {*self._shards_present(), *(self._old or ())}
+        self._lock: Lock | None = None
+        self._owns_lock = False
+        self._is_nested = False  # it has interrupted a save to the same folder, which will do the tidying
+        self._made_folder = False
+        self._suffix: str | None = None
+        self._old_shards: Collection[str] = ()  # of our index that this replaces
+        self._committed: dict[str, Shard] | None = None
+        self.may_yet_commit = False  # a bucket never answered the request that holds the index
+        self._is_tidy = False
+
+    def begin(self, run_lock: Lock | None = None, *, tidy: bool = True) -> str:
+        """Claim the folder, and return a suffix that makes shard names which nothing there has.
+
+        The folder's own lock is taken, unless the caller holds that of the run to which it belongs.
+        """
+        folder = self._folder
+        self._identity = folder.identity()
+        outer = next((write for write in _here.writes if write._identity == self._identity), None)
+        if outer is None and is_named_as_step(folder):
+            folder.detach()
+            self._identity = folder.identity()
+        self._is_nested = outer is not None
+        lock = self._lock = run_lock or (outer._lock if outer else None) or folder.child(SAVING_LOCK).as_lock()
+        self._owns_lock = run_lock is None and outer is None
+        _here.writes.append(self)
+        self._made_folder = not self._is_nested and not folder.is_folder()
+        folder.make_folder()
+        lock.acquire(wait=True)
+        self._index = folder.child(INDEX_NAME).unless_changed() if lock.is_enforced else folder.child(INDEX_NAME)
+        self._old_shards = ownership.listed_shards(folder) or ()
+        if tidy and not self._is_nested:
+            self._sweep()
+            folder.clear_drafts()
+        self._suffix = unique_suffix() if self._is_nested or lock.may_have_rival else self._free_suffix()
+        return self._suffix
+
+    def _free_suffix(self) -> str:
+        names = {*self._folder.entries(), *self._old_shards}
         taken = {match[2] or "" for name in names if (match := SHARD_NAME.fullmatch(name))}
-        self.suffix = next(suffix for suffix in ("", *(f"-g{n + 2}" for n in range(len(taken)))) if suffix not in taken)
+        return next(suffix for suffix in ("", *(f"-g{n + 2}" for n in range(len(taken)))) if suffix not in taken)
 
-    def _shards_present(self) -> list[str]:
-        return [name for name in self._folder.entries() if SHARD_NAME.fullmatch(name)]
-
-    def _live_files(self) -> list[str] | None:
-        """Name the committed shards, or give None if no sound index says which they are."""
-        try:
-            return folder_index.read(self._folder.child(INDEX_NAME)).files
-        except (FileNotFoundError, Error):
-            return None
-
-    def _remove(self, names: Iterable[str]) -> None:
-        for name in names:
-            with contextlib.suppress(OSError):  # litter does no harm, and the next save tries again
-                self._folder.child(name).remove()
-
-    def commit(self, about: FolderManifest, ranks: Sequence[Written]) -> None:
+    def commit(
+        self,
+        about: FolderManifest,
+        ranks: Sequence[Written],
+        in_pieces: Collection[str] = (),
+        *,
+        unless: Callable[[], bool] = bool,
+    ) -> None:
+        """Write the index. `unless` is asked at the last moment, and drops the save if it is true."""
+        assert self._lock is not None
         shards = {name: shard for rank in ranks for name, shard in rank.shards.items()}
         weight_map = {entry: name for rank in ranks for entry, name in rank.weight_map.items()}
-        manifest = msgspec.structs.replace(about, shards=shards, ranks=len(ranks))
-        total_bytes = sum(rank.nbytes for rank in ranks)
         present = self._folder.entries()
-        for name, shard in manifest.shards.items():
-            if name not in present:
-                raise CorruptError(
-                    f"{self._folder.name}: rank {shard.rank} wrote {name}, but it is not there, so nothing was "
-                    "committed. Every rank must write to one shared folder or bucket."
-                )
-            shard.nbytes = present[name].size_bytes
-        self._folder.child(INDEX_NAME).write(folder_index.encode(manifest, weight_map, total_bytes))
-        if _SINGLE_FILE in present:
-            self._folder.child(_SINGLE_FILE).remove()
-            self._folder.flush_folder()
-        old = [name for name in self._old or () if name.endswith(".safetensors")]
-        self._remove(name for name in (*filter(SHARD_NAME.fullmatch, present), *old) if name not in manifest.shards)
-
-    def discard(self) -> None:
-        """Remove this save's shards, unless the failure came after the index had begun to name them."""
-        with contextlib.suppress(OSError):
-            live = self._live_files() or ()
-            for name in self._shards_present():
-                match = SHARD_NAME.fullmatch(name)
-                if match and (match[2] or "") == self.suffix and name not in live:
-                    self._remove([name])
-
-
-@contextlib.contextmanager
-def writing(folder: StorePath) -> Iterator[FolderWrite]:
-    """Hold a folder for one save, and leave no trace of it if it fails."""
-    existed = folder.is_folder()
-    folder.make_folder()
-    with folder.locked():
-        write = FolderWrite(folder)
+        self._lock.check()
+        for rank in ranks:
+            for name, shard in rank.shards.items():
+                if name not in present or (rank.folder != self._folder.path and not self._is_here(name, shard)):
+                    raise CorruptError(
+                        f"{self._folder.name}: rank {shard.rank} wrote {name} to {printable(rank.folder)}, but it is "
+                        f"not here, so nothing was committed. {_ONE_FOLDER}"
+                    )
+                shard.nbytes = present[name].size_bytes
+        manifest = msgspec.structs.replace(about, shards=shards, ranks=len(ranks))
+        text = folder_index.encode(manifest, weight_map, sum(rank.nbytes for rank in ranks), in_pieces)
+        foreign = ownership.ForeignWeights(self._folder, present, {*shards, *self._old_shards})
+        foreign.copy_index_aside()
+        sink = self._index.create(len(text), ordered=True)
         try:
-            yield write
-        except BaseException:
-            write.discard()
-            if not existed:
-                folder.remove_folder()
+            sink.write_at(0, memoryview(text))
+            sink.flush()
+            if unless():
+                return
+            sink.commit()
+        except OSError as error:
+            self.may_yet_commit = error.errno == errno.EIO and not isinstance(self._folder, LocalPath)
             raise
+        finally:
+            sink.abort()
+        self._committed = shards
+        self._is_tidy = True  # the old shards stay, unless the new ones are sure
+        self._lock.check()  # the index may have been on its way for minutes
+        self._check_whole(shards)
+        self._is_tidy = False
+        foreign.move_aside()
+        self.close()
+
+    def _check_whole(self, shards: dict[str, Shard]) -> None:
+        """Raise unless every file that was committed is still there, at its full size."""
+        sizes = {name: entry.size_bytes for name, entry in self._folder.entries().items()}
+        lost = [name for name, shard in shards.items() if sizes.get(name) != shard.nbytes]
+        if lost or INDEX_NAME not in sizes:
+            raise CorruptError(
+                f"{self._folder.name} lost {listing(lost or [INDEX_NAME])} as it was being saved, so nothing older was "
+                "removed. Find out what else changes this folder, and save again."
+            )
+
+    def _is_here(self, name: str, shard: Shard) -> bool:
+        with contextlib.suppress(Error), contextlib.closing(self._folder.child(name).open()) as source:
+            return bool(open_shard(source, shard.checksum))
+        return False
+
+    def _sweep(self) -> None:
+        """Remove the shards of ours that the index does not name.
+
+        The folder is listed before the index is read, so a save that comes in between loses nothing.
+        """
+        assert self._lock is not None
+        committed = self._committed or ()
+        names = [name for name in self._folder.entries() if SHARD_NAME.fullmatch(name) and name not in committed]
+        if not names:
+            return
+        live = ownership.listed_shards(self._folder)
+        if live is None:  # with no sound index, any shard but this save's own may be all that is left of something
+            names = [name for name in names if self._has_suffix(name)]
+        if names := [name for name in names if name not in (live or ())]:
+            self._lock.check()
+            with contextlib.suppress(OSError):  # litter does no harm, and the next save tries again
+                if self._committed is None:  # the index that leaves them out may come from a save that failed to flush
+                    self._folder.flush_folder()
+                ownership.remove_shards(self._folder, names, self._old_shards)
+
+    def _has_suffix(self, name: str) -> bool:
+        match = SHARD_NAME.fullmatch(name)
+        return match is not None and (match[2] or "") == self._suffix
+
+    def close(self) -> None:
+        """Remove the shards that are no longer wanted, be they the old ones or this save's, and let go."""
+        if self._lock is None:
+            return
+        try:
+            if self._suffix is not None and not self._is_nested and not (self._is_tidy or self.may_yet_commit):
+                self._is_tidy = True
+                with contextlib.suppress(OSError, Error):
+                    self._sweep()
+        finally:
+            if self._owns_lock:
+                self._lock.release(remove=True)
+            if self in _here.writes:
+                _here.writes.remove(self)
+        if self._made_folder and self._committed is None:
+            self._folder.remove_folder()
+        self._lock = None

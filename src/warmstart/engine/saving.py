@@ -1,4 +1,4 @@
-"""Stores a tree, whose tensors may be live, a snapshot or in another file, as one file or as a folder."""
+"""What a save is given: a tree whose tensors may be live, a snapshot or in another file, and where it goes."""
 
 from __future__ import annotations
 
@@ -8,10 +8,9 @@ from typing import Any
 
 import msgspec
 
-from warmstart.engine import folder, shards
-from warmstart.engine.gather import Gatherer
-from warmstart.engine.progress import Progress, ProgressCounter
-from warmstart.engine.writer import write_file
+from warmstart.engine import shards
+from warmstart.engine.progress import Progress
+from warmstart.engine.reader import Reader
 from warmstart.errors import FormatError, UnsupportedError, printable
 from warmstart.formats.native import codec
 from warmstart.formats.native import file as native
@@ -20,6 +19,7 @@ from warmstart.formats.native.layout import Layout, plan_layout
 from warmstart.model.bases import Sharded, check_tiling
 from warmstart.model.tensor import Tensor, Traits
 from warmstart.stores import locate
+from warmstart.stores.locks import Lock
 
 
 @dataclass(slots=True)
@@ -30,6 +30,7 @@ class Content:
     layout: Layout
     traits: Traits
     frozen: frozenset[str] = frozenset()  # entries that training is not expected to change
+    reader: Reader | None = None  # serves the entries that lie in a file
 
     @classmethod
     def of(cls, tree: Any, tensors: Mapping[str, Tensor]) -> Content:
@@ -50,6 +51,7 @@ class Request:
     progress: Progress | None = None
     about: FolderManifest = field(default_factory=FolderManifest)  # a run's step, metrics and time
     linking: shards.Linking | None = None
+    lock: Lock | None = None  # a run's, which stands for that of its step's folder
 
     def __post_init__(self) -> None:
         self.metadata = native.checked_metadata(self.metadata)
@@ -76,21 +78,3 @@ def check_whole(content: Content) -> None:
                     f"{printable(name)!r} is sharded, and this process holds only part of it. For a DTensor, pass "
                     "group=torch.distributed.group.WORLD on every rank. Nothing was written."
                 ) from None
-
-
-def store(content: Content, request: Request, gatherer: Gatherer | None = None) -> None:
-    entries, gatherer = content.layout.entries, gatherer or Gatherer()
-    total_bytes = sum([tensor.nbytes for tensor in entries.values()])
-    counter, tree = ProgressCounter(request.progress, total_bytes), content.encoded_tree()
-    if request.shard_bytes is None:
-        plan = native.plan_file(
-            entries, native.Manifest(tree, content.traits), request.metadata, compress=request.compress
-        )
-        write_file(plan, request.target, gatherer, counter)
-    else:
-        place = locate.folder_of(request.target)
-        with folder.writing(place) as write:
-            writer = shards.ShardWriter(place, gatherer, counter, request.compress, request.linking)
-            groups = writer.group(entries, request.shard_bytes, content.frozen)
-            write.commit(request.manifest(tree, content.traits), [writer.write(groups, entries, write.suffix)])
-    counter.finish()

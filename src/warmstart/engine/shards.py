@@ -22,6 +22,7 @@ from warmstart.model.tensor import Tensor
 from warmstart.stores.paths import StorePath
 
 SHARD_BYTES = 4 << 30  # unless the caller says; S3 copies no object of more than 5 GB
+_MOST_SMALL_SHARDS = 4  # of each rank, that a step links
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,11 +31,15 @@ class Linking:
     rank: int = 0
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Group:
     entries: dict[str, Tensor]
     manifest: native.Manifest = field(default_factory=native.Manifest)
     twin: tuple[StorePath, str] | None = None  # an earlier shard with the same content, and its checksum
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.entries.values())
 
 
 @dataclass(slots=True)
@@ -57,6 +62,9 @@ class ShardWriter:
             before.update(old)
             if linkable and old and all(name in rest and digests[name] == digest for name, digest in old.items()):
                 groups.append(Group({name: rest.pop(name) for name in old}, twin=(place, checksum)))
+        for group in _worth_merging(groups, shard_bytes):
+            groups.remove(group)
+            rest.update(group.entries)
         still = {name for name in rest if (before[name] == digests[name] if name in before else name in frozen)}
         for pile in (True, False):
             groups += map(Group, _pack({name: rest[name] for name in rest if (name in still) == pile}, shard_bytes))
@@ -81,10 +89,10 @@ class ShardWriter:
 
     def write(self, groups: list[Group], listed: Collection[str], suffix: str, rank: int | None = None) -> Written:
         """Return once every shard is durable. `listed` entries go in the weight map, and a lone writer has no rank."""
-        written, linked = Written({}, {}, 0), False
+        written, linked = Written({}, {}, 0, self.folder.path), False
         for number, group in enumerate(groups, 1):
             stem = f"model-{number:05}-of-{len(groups):05}" if rank is None else f"rank-{rank:05}-{number:05}"
-            name, nbytes = f"{stem}{suffix}.safetensors", sum(tensor.nbytes for tensor in group.entries.values())
+            name, nbytes = f"{stem}{suffix}.safetensors", group.nbytes
             place, twin = self.folder.child(name), group.twin
             if twin is not None and _is_sound(*twin) and twin[0].link_to(place):
                 checksum, linked = twin[1], True
@@ -100,6 +108,20 @@ class ShardWriter:
         if linked:  # or the last shard's own commit has flushed the links too
             self.folder.flush_folder()
         return written
+
+
+def _worth_merging(unchanged: list[Group], shard_bytes: int) -> list[Group]:
+    """Pick small shards to write again as one. Otherwise tensors that freeze one by one would get a shard each.
+
+    One joins only if it is not much larger than those before it together, so a byte is rewritten few times.
+    """
+    small = sorted((group for group in unchanged if 2 * group.nbytes < shard_bytes), key=lambda group: group.nbytes)
+    if len(small) <= _MOST_SMALL_SHARDS:
+        return []
+    count = len(small) - _MOST_SMALL_SHARDS + 1
+    while count < len(small) and small[count].nbytes <= 2 * sum(group.nbytes for group in small[:count]):
+        count += 1
+    return small[:count]
 
 
 def _pack(entries: Mapping[str, Tensor], shard_bytes: int) -> list[dict[str, Tensor]]:

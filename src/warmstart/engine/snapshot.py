@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-import os
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 
 from msgspec.structs import replace
 
@@ -18,44 +16,49 @@ from warmstart.model.tensor import Tensor, dense
 
 _PINNED_TASK_BYTES = 64 * MIB  # a device moves a block in less time than it takes to ask for it
 
-_spare: list[Storage] = []
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_spare.clear)
+class Buffers:
+    """The memory that a saver keeps between its saves."""
 
+    def __init__(self) -> None:
+        self._spare: list[Storage] = []
 
-def release() -> None:
-    """Give the kept memory back to the system."""
-    _spare.clear()
+    def take(self, nbytes: int, pinned: Allocator | None) -> Storage:
+        def suits(buffer: Storage) -> bool:
+            return buffer.allocator is pinned and nbytes <= buffer.nbytes <= 1.25 * nbytes + staging.BLOCK_BYTES
 
-
-def _take_buffer(nbytes: int, pinned: Allocator | None) -> Storage:
-    for buffer in list(_spare):
-        if buffer.allocator is pinned and nbytes <= buffer.nbytes <= 1.25 * nbytes + staging.BLOCK_BYTES:
-            _spare.remove(buffer)
+        if (buffer := next(filter(suits, list(self._spare)), None)) is not None:
+            self._spare.remove(buffer)
             return buffer
-    buffer = None  # type: ignore[assignment]
-    _spare.clear()  # before allocating, so that memory does not hold both
-    size = round_up(nbytes + nbytes // 64, staging.BLOCK_BYTES // 2)  # room for a little growth
-    return Storage(size, allocator=pinned) if pinned else host_storage(size, scratch=True)
+        self.release()  # before allocating, so that memory does not hold both
+        size = round_up(nbytes + nbytes // 64, staging.BLOCK_BYTES // 2)  # room for a little growth
+        return Storage(size, allocator=pinned) if pinned else host_storage(size, scratch=True)
+
+    def give_back(self, buffer: Storage) -> None:
+        self._spare.append(buffer)
+
+    def release(self) -> None:
+        self._spare.clear()
 
 
 class Snapshot:
     """Swaps each entry for a place in one buffer. The places are filled by `copy`, at once or in two goes."""
 
-    def __init__(self, entries: dict[str, Tensor]) -> None:
+    def __init__(self, entries: dict[str, Tensor], buffers: Buffers) -> None:
+        self._buffers = buffers
         self._copies: dict[str, list[tuple[Tensor, Tensor]]] = {name: [] for name in entries}
         self._nbytes = 0
         for name, tensor in entries.items():
             if type(tensor.base) is Sharded:
                 sharded = tensor.base
                 pieces = [self._place(name, sharded.values(at)) for at in range(len(sharded.boxes))]
-                entries[name] = replace(tensor, base=Sharded(sharded.nbytes, sharded.boxes, pieces.__getitem__))
+                copied = Sharded(sharded.nbytes, sharded.boxes, pieces.__getitem__, ranks=sharded.ranks)
+                entries[name] = replace(tensor, base=copied)
             else:
                 entries[name] = self._place(name, tensor)
         pairs = [pair for copies in self._copies.values() for pair in copies]
         pinned = registry.staging_for(src.base for src, _ in pairs)
-        self._buffer = _take_buffer(self._nbytes, pinned)
+        self._buffer = buffers.take(self._nbytes, pinned)
         self._task_bytes = _PINNED_TASK_BYTES if pinned else staging.BLOCK_BYTES
         for _, dst in pairs:
             dst.base = self._buffer
@@ -83,10 +86,6 @@ class Snapshot:
         threads = min(staging.cores(), staging.THREADS)
         staging.run_tasks(lambda parts: gatherer.gather(parts, self._buffer), tasks, threads)
 
-    @contextlib.contextmanager
-    def in_use(self) -> Iterator[None]:
+    def give_back(self) -> None:
         """Keep the buffer for the next save, once this one is done with it."""
-        try:
-            yield
-        finally:
-            _spare.append(self._buffer)
+        self._buffers.give_back(self._buffer)

@@ -20,25 +20,70 @@ from warmstart.stores.write_order import WriteOrder
 _Write = Callable[[int, memoryview], None]
 
 
-def write_file(plan: FilePlan, target: object, gatherer: Gatherer, counter: ProgressCounter) -> str:
-    """Return the file's checksum once it is on stable storage. On failure the target is as it was."""
-    sink = locate.sink_for(target, len(plan.header) + plan.data_bytes, exact=not plan.compress)
-    if plan.compress:
+class FileWrite:
+    """`write`, then `commit`, and `abort` whatever happens. Until the commit the target is as it was."""
+
+    def __init__(self, plan: FilePlan, target: object, gatherer: Gatherer, counter: ProgressCounter) -> None:
+        self._plan, self._target, self._gatherer, self._counter = plan, target, gatherer, counter
+        self._sink: Sink | None = None
+
+    def write(self) -> str:
+        """Return the file's checksum."""
+        try:
+            return self._write_to(self._open(ordered=False))
+        except OSError:
+            refused = self._sink
+            if refused is None or not refused.refused_order:
+                raise
+        try:
+            return self._write_to(self._open(ordered=True))  # a bucket's mount takes nothing else
+        finally:
+            refused.abort()
+
+    def _open(self, *, ordered: bool) -> Sink:
+        plan = self._plan
+        size_bytes = len(plan.header) + plan.data_bytes
+        self._sink = locate.sink_for(self._target, size_bytes, exact=not plan.compress, ordered=ordered)
+        if not plan.compress:
+            return self._sink
         from warmstart.formats.native.compressed import Compressor
 
-        sink = Compressor(sink, plan)
-    with sink:
+        return Compressor(self._sink, plan)
+
+    def _write_to(self, sink: Sink) -> str:
+        plan, reader = self._plan, self._gatherer.reader
         # A compressor borrows a second buffer for each block, as does a read from another file. An ordered
         # sink takes one block at a time, and may have buffers of its own.
-        threads = staging.THREADS // 2 if plan.compress or gatherer.reader or sink.ordered else staging.THREADS
+        threads = staging.THREADS // 2 if plan.compress or reader or sink.ordered else staging.THREADS
         if plan.compress:  # bound by the processor, with one more to wait for the sink
             threads = min(threads, staging.cores() + 1)
-        if gatherer.reader and gatherer.reader.is_sequential:
+        if reader and reader.is_sequential:
             threads = 1
         write = _write_in_order if sink.ordered else _write_header_last
-        checksum = write(plan, sink, _Blocks(plan, gatherer, counter, threads))
-        if gatherer.reader:
-            gatherer.reader.settle()
+        checksum = write(plan, sink, _Blocks(plan, self._gatherer, self._counter, threads))
+        if reader:
+            reader.settle()
+        sink.flush()
+        return checksum
+
+    def commit(self) -> None:
+        assert self._sink is not None
+        self._sink.commit()
+
+    def abort(self) -> None:
+        if self._sink is not None:
+            self._sink.abort()
+            self._sink = None
+
+
+def write_file(plan: FilePlan, target: object, gatherer: Gatherer, counter: ProgressCounter) -> str:
+    """Return the file's checksum once it is on stable storage. On failure the target is as it was."""
+    write = FileWrite(plan, target, gatherer, counter)
+    try:
+        checksum = write.write()
+        write.commit()
+    finally:
+        write.abort()
     return checksum
 
 

@@ -3,30 +3,23 @@
 from __future__ import annotations
 
 import errno
-import re
-from collections.abc import Callable, Mapping
+import os
+from collections.abc import Callable
 from typing import Any
 
 from warmstart.devices import staging
 from warmstart.errors import CorruptError, FormatError, listing, printable
-from warmstart.formats import detect, safetensors
-from warmstart.formats.native import folder_index
+from warmstart.formats import choosing, detect, safetensors
+from warmstart.formats.native import folder_index, run_folder
 from warmstart.model.index import Index
 from warmstart.model.source import Source
 from warmstart.model.tensor import Tensor
-from warmstart.stores import locate, stream
+from warmstart.stores import locate, stream, underway
 from warmstart.stores.local import LocalPath
-from warmstart.stores.paths import Listed, StorePath
+from warmstart.stores.paths import StorePath
+from warmstart.stores.reopening import open_one_of_many
 
-_PREFERRED = (
-    folder_index.INDEX_NAME,
-    "model.safetensors",
-    "pytorch_model.bin.index.json",
-    "pytorch_model.bin",
-    ".metadata",
-)
-_MODEL_SUFFIXES = ((".index.json",), (".safetensors",), (".bin", ".pt", ".pth", ".ckpt", ".npz"))
-STEP_NAME = re.compile(r"step-(\d{6}|[1-9]\d{6,})")
+_MOST_ATTEMPTS = 50  # beside a writer that replaces the checkpoint each time
 
 
 class Opened:
@@ -60,37 +53,62 @@ class Opened:
         place = locate.place_of(location)
         if place is None:
             if getattr(location, "seekable", bool)():
-                source: Source = stream.SeekableSource(location)
-            else:
-                source = stream.spool(location, stream.name_of(location), safetensors.total_bytes)
-        elif isinstance(place, LocalPath) and place.is_pipe():
+                return self._open_file(stream.SeekableSource(location))
+            return self._open_file(stream.spool(location, stream.name_of(location), safetensors.total_bytes))
+        if isinstance(place, LocalPath) and place.is_pipe():
             with open(place.path, "rb", buffering=0) as pipe:
-                source = stream.spool(pipe, place.path, safetensors.total_bytes)
-        elif place.is_folder():
-            return self._open_folder(place)
-        elif place.path.endswith(".index.json"):
-            return self._open_index(place.parent(), place)
-        else:
-            source = place.open()
+                return self._open_file(stream.spool(pipe, place.path, safetensors.total_bytes))
+        underway.before_reading(place)
+        for _ in range(_MOST_ATTEMPTS - 1):
+            try:
+                return self._open_place(place)
+            except OSError as error:
+                if error.errno != errno.ESTALE:
+                    raise
+                self.close()
+        return self._open_place(place)
+
+    def _open_file(self, source: Source) -> Index:
         return detect.read_index(self._keep(source), lenient=self._lenient)
 
-    def _open_folder(self, folder: StorePath) -> Index:
-        entries = folder.entries()
-        if not entries.keys() & _PREFERRED and any(map(STEP_NAME.fullmatch, entries)):
-            return self._open_folder(_newest_step(folder, entries))
-        name = _model_file(folder, entries)
-        if name == ".metadata":
+    def _open_place(self, place: StorePath) -> Index:
+        if place.is_folder():
+            return self._open_folder(place)
+        return self._open_member(place.parent(), place)
+
+    def _open_member(self, folder: StorePath, place: StorePath) -> Index:
+        if os.path.basename(place.path) == choosing.DCP_INDEX:
             from warmstart.formats.torch import dcp
 
             return dcp.read_index(folder.name, self._member_opener(folder))
-        if name.endswith(".index.json"):
-            return self._open_index(folder, folder.child(name))
-        return detect.read_index(self._keep(folder.child(name).open()), lenient=self._lenient)
+        if place.path.endswith(".index.json"):
+            return self._open_index(folder, place)
+        return self._open_file(place.open())
+
+    def _open_folder(self, folder: StorePath) -> Index:
+        entries = folder.entries()
+        if not entries.keys() & choosing.MODEL_FILES and any(map(run_folder.STEP_NAME.fullmatch, entries)):
+            return self._open_run(folder)
+        try:
+            return self._open_member(folder, folder.child(choosing.model_file(folder, entries)))
+        except (CorruptError, FormatError, FileNotFoundError):
+            if folder.entries().keys() != entries.keys():  # a listing is not one instant
+                raise _changed(folder) from None
+            raise
+
+    def _open_run(self, run: StorePath) -> Index:
+        """Open the newest committed step. If that is damaged, reading it says so: an older one never stands in."""
+        if (step := run_folder.newest(run)) is None:
+            raise FormatError(f"{run.name} is a run with no committed step yet. It holds: {listing(run.entries())}.")
+        try:
+            return self._open_folder(run.child(run_folder.name_of(step)))
+        except FileNotFoundError:
+            raise _changed(run) from None
 
     def _member_opener(self, folder: StorePath) -> Callable[[str], Source]:
         def open_member(name: str) -> Source:
             try:
-                return self._keep(folder.child(name).open())
+                return self._keep(open_one_of_many(folder.child(name)))
             except OSError as error:
                 if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.EINVAL, errno.ENAMETOOLONG):
                     raise
@@ -103,18 +121,26 @@ class Opened:
 
     def _open_index(self, folder: StorePath, place: StorePath) -> Index:
         listed = folder_index.read(place)
-        while True:
-            try:
-                if listed.manifest is None:
-                    return self._join_shards(folder, listed)
-                from warmstart.formats.native.folder import Folder
 
-                return Folder(folder.name, listed, self._member_opener(folder)).read_index(self._rank)
-            except CorruptError:
-                # An overwrite may have removed the shards between our reading the index and opening them.
-                before, listed = listed, folder_index.read(place)
-                if listed == before:
-                    raise
+        def check_current() -> None:
+            try:
+                now = folder_index.read(place)
+            except FileNotFoundError:
+                raise FileNotFoundError(
+                    errno.ENOENT, "Pruned or removed while it was being read", folder.path
+                ) from None
+            if now != listed:
+                raise _changed(folder) from None
+
+        if listed.manifest is not None:
+            from warmstart.formats.native.folder import Folder
+
+            return Folder(folder.name, listed, self._member_opener(folder), check_current).read_index(self._rank)
+        try:
+            return self._join_shards(folder, listed)
+        except CorruptError:
+            check_current()
+            raise
 
     def _join_shards(self, folder: StorePath, listed: folder_index.FolderIndex) -> Index:
         """Read another tool's index, whose shards may be in any format."""
@@ -150,29 +176,5 @@ class Opened:
         )
 
 
-def _newest_step(run: StorePath, entries: Mapping[str, Listed]) -> StorePath:
-    """Find a run's newest committed step. If that is damaged, reading it says so: an older one never stands in."""
-    names = [name for name, entry in entries.items() if entry.is_folder and STEP_NAME.fullmatch(name)]
-    for name in sorted(names, key=lambda name: (len(name), name), reverse=True):
-        if folder_index.INDEX_NAME in run.child(name).entries():
-            return run.child(name)
-    raise FormatError(f"{run.name} is a run with no committed step yet. It holds: {listing(entries)}.")
-
-
-def _model_file(folder: StorePath, entries: Mapping[str, Listed]) -> str:
-    files = sorted(name for name, entry in entries.items() if not entry.is_folder)
-    for name in _PREFERRED:
-        if name in files:
-            return name
-    for suffixes in _MODEL_SUFFIXES:
-        found = [name for name in files if name.endswith(suffixes)]
-        if any(folder_index.SHARD_NAME.fullmatch(name) or re.search(r"-\d+-of-\d+\.", name) for name in found):
-            raise CorruptError(
-                f"{folder.name} has shards but no index: its save or download did not finish. "
-                "Fetch it again, or use an earlier checkpoint."
-            )
-        if len(found) > 1:
-            raise FormatError(f"{folder.name} holds several model files: {listing(found)}. Name one of them.")
-        if found:
-            return found[0]
-    raise FormatError(f"{folder.name} is a folder with no checkpoint in it. It holds: {listing(entries) or 'nothing'}.")
+def _changed(place: StorePath) -> OSError:
+    return OSError(errno.ESTALE, "The checkpoint was replaced while it was being read; open it again", place.path)

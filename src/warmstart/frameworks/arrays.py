@@ -68,6 +68,10 @@ class Adapter(abc.ABC):
         """Give a function that makes small row-major host arrays like this, with their memory, quickly."""
         return None
 
+    def mesh_of(self, value: Any, memo: Memo) -> tuple[int, ...] | None:
+        """Give the ranks over which an array is spread, or None if it is this process's alone."""
+        return None
+
     def defect(self, value: Any) -> str | None:
         """Say why a live array cannot be written, if it cannot."""
         return None

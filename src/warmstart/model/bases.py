@@ -75,6 +75,8 @@ class Sharded:
     piece: Callable[[int], Tensor]
     origin: Shape | None = None  # where a tensor over this starts, if it is only a box of the whole
     seen: dict[int, Tensor] = field(default_factory=dict)
+    # Of a live tensor, the ranks of its mesh. Of a stored one, set only if other ranks had other values by its name.
+    ranks: tuple[int, ...] | None = None
 
     def values(self, number: int) -> Tensor:
         if number not in self.seen:
@@ -142,7 +144,7 @@ def part_of(tensor: Tensor, starts: Sequence[int], sizes: Sequence[int]) -> Tens
         return part
     origin = tuple(map(operator.add, tensor.base.origin or [0] * len(starts), starts))
     nbytes = math.prod(sizes) * tensor.dtype.itemsize
-    sharded = Sharded(nbytes, tensor.base.boxes, tensor.base.piece, origin, tensor.base.seen)
+    sharded = Sharded(nbytes, tensor.base.boxes, tensor.base.piece, origin, tensor.base.seen, tensor.base.ranks)
     return msgspec.structs.replace(tensor, base=sharded, shape=tuple(sizes), nbytes=nbytes)
 
 

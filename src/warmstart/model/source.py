@@ -75,11 +75,15 @@ class Sink(abc.ABC):
 
     name: str
     ordered = False  # takes its bytes from first to last, one write at a time
+    refused_order = False  # a write failed in the way that it does where only an ordered sink can work
     wants_aligned = False  # is faster when offset, length and memory are whole pages
 
     @abc.abstractmethod
     def write_at(self, offset_bytes: int, data: memoryview) -> None:
         """Take all of data, or raise. The memory is the caller's again on return."""
+
+    def flush(self) -> None:  # noqa: B027
+        """Do the slow part of a commit ahead of it, so that the caller can decide at the last moment."""
 
     @abc.abstractmethod
     def commit(self) -> None:
@@ -89,7 +93,7 @@ class Sink(abc.ABC):
         """Wake the threads that wait in write_at, because another has failed."""
 
     def abort(self) -> None:  # noqa: B027
-        """Leave things as they were. Never raises."""
+        """Leave things as they were, unless it has been committed. Never raises."""
 
     def __enter__(self) -> Sink:
         return self

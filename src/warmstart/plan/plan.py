@@ -44,6 +44,7 @@ class Request:
     optional: frozenset[str] = frozenset()  # values of the file that need no place in the state
     takes_at: bool = True  # whether the function that was called has that argument, for an error to suggest
     is_whole_module: bool = False  # the file was converted from one that held modules with all their attributes
+    members: tuple[int, ...] = ()  # which rank of this job stands for each saved one, if they are as many
 
 
 @dataclass(slots=True)

@@ -4,33 +4,27 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import functools
-import queue
-import threading
-from collections.abc import Iterator
 from typing import Any
 
-from warmstart.errors import CorruptError, UnsupportedError
-from warmstart.model.limits import KIB, MIB, round_up
+from warmstart.errors import UnsupportedError
+from warmstart.model.limits import KIB, MIB
 from warmstart.model.source import Sink, Source
-from warmstart.stores.bucket_client import client_for, retrying, translating
+from warmstart.stores.bucket_client import Client, client_for
+from warmstart.stores.lease import Lease
+from warmstart.stores.locks import Lock
 from warmstart.stores.paths import Listed, StorePath
+from warmstart.stores.upload import Condition, Upload, version_of
 
 _SCHEMES = ("s3", "s3a", "gs", "az", "azure", "abfs", "abfss")
 _FIRST_BYTES = 16 * KIB
-_SMALLEST_PART_BYTES, _MOST_PARTS = 8 * MIB, 9_900  # S3 wants parts of 5 MiB or more, and 10,000 at most
-_UPLOAD_BYTES = 32 * MIB  # in flight at once
-
-
-def part_bytes(size_bytes: int) -> int:
-    return max(_SMALLEST_PART_BYTES, round_up(-(-size_bytes // _MOST_PARTS), MIB))
+_LARGEST_COPY_BYTES = 5 * 10**9  # S3's limit
 
 
 class BucketPath(StorePath):
     can_link = False
 
-    def __init__(self, root: str, key: str) -> None:
-        self._root, self.key = root, key.strip("/")
+    def __init__(self, root: str, key: str, condition: Condition = "overwrite") -> None:
+        self._root, self.key, self._condition = root, key.strip("/"), condition
         self.path = f"{root}/{self.key}".rstrip("/")
 
     @classmethod
@@ -46,9 +40,11 @@ class BucketPath(StorePath):
         return cls(f"{scheme}://{bucket}", key)
 
     @property
-    def store(self) -> Any:
-        with translating(self.path):
-            return client_for(self._root)
+    def client(self) -> Client:
+        return client_for(self._root)
+
+    def identity(self) -> str:
+        return self.path
 
     def child(self, name: str) -> BucketPath:
         return BucketPath(self._root, f"{self.key}/{name}")
@@ -56,52 +52,76 @@ class BucketPath(StorePath):
     def parent(self) -> BucketPath:
         return BucketPath(self._root, self.key.rpartition("/")[0])
 
+    def _about(self) -> dict[str, Any] | None:
+        try:
+            return self.client.request(self.path, lambda store: dict(store.head(self.key))) if self.key else None
+        except FileNotFoundError:
+            return None
+
+    def is_file(self) -> bool:
+        return self._about() is not None
+
     def is_folder(self) -> bool:
-        with contextlib.suppress(FileNotFoundError):
-            if self.key and retrying(self.path, lambda: self.store.head(self.key))["size"]:
-                return False
-        return bool(self.entries())
+        about = self._about()
+        return not (about and about["size"]) and bool(self.entries())
 
     def entries(self) -> dict[str, Listed]:
         try:
-            listing = retrying(self.path, lambda: self.store.list_with_delimiter(self.key or None))  # every page
+            listing = self.client.request(self.path, lambda store: store.list_with_delimiter(self.key or None))
         except OSError as error:
             if "NoSuchBucket" in str(error):
                 raise FileNotFoundError(errno.ENOENT, "No such bucket", self._root) from None
             raise
         found = {prefix.rpartition("/")[2]: Listed(True) for prefix in listing["common_prefixes"]}
-        files = [each for each in listing["objects"] if each["path"] != self.key]
-        return found | {each["path"].rpartition("/")[2]: Listed(False, each["size"]) for each in files}
+        for each in listing["objects"]:
+            if each["path"] != self.key:
+                found[each["path"].rpartition("/")[2]] = Listed(False, each["size"], each["last_modified"].timestamp())
+        return found
 
     def open(self) -> Source:
         return _Object(self)
 
-    def create(self, size_bytes: int, *, exact: bool = True) -> Sink:
-        return _Upload(self, size_bytes)
+    def create(self, size_bytes: int, *, exact: bool = True, ordered: bool = False) -> Sink:
+        return Upload(self.client, self.path, self.key, size_bytes, self._condition)
+
+    def unless_changed(self) -> BucketPath:
+        about = self._about()
+        return BucketPath(self._root, self.key, version_of(about) if about else "create")
 
     def remove(self) -> None:
         with contextlib.suppress(FileNotFoundError):
-            retrying(self.path, lambda: self.store.delete(self.key))
+            self.client.request(self.path, lambda store: store.delete(self.key))
 
-    def move_folder(self, target: StorePath) -> None:
-        assert isinstance(target, BucketPath)
-        names = sorted((name for name, entry in self.entries().items() if not entry.is_folder), key=_is_index)
-        for name in names:
-            retrying(self.path, functools.partial(self.store.copy, self.child(name).key, target.child(name).key))
-        for name in reversed(names):  # the index arrives last and leaves first
-            self.child(name).remove()
+    def move_file(self, target: StorePath) -> None:
+        self.copy_file(target)
+        self.remove()
 
+    def copy_file(self, target: StorePath) -> None:
+        if not (isinstance(target, BucketPath) and self._copy_in_store(target)):
+            super().copy_file(target)
 
-def _is_index(name: str) -> bool:
-    return name.endswith(".index.json")
+    def _copy_in_store(self, target: BucketPath) -> bool:
+        """Have the store copy, where it will. Azure answers before its copy is done, so it is never asked."""
+        about = self._about()
+        if about is None or about["size"] > _LARGEST_COPY_BYTES or not self._root.startswith(("s3", "gs")):
+            return False
+        try:
+            self.client.request(self.path, lambda store: store.copy(self.key, target.key), brief=True)
+        except OSError:
+            return False
+        copy = target._about()
+        return copy is not None and bool(copy["size"] == about["size"])
+
+    def as_lock(self) -> Lock:
+        return Lease(self.client, self.path, self.key)
 
 
 class _Object(Source):
     request_bytes = 256 * KIB
 
     def __init__(self, place: BucketPath) -> None:
-        self.name, self._place, self._store = place.name, place, place.store
-        about = retrying(place.path, lambda: self._store.head(place.key))
+        self.name, self._place, self._client = place.name, place, place.client
+        about = self._client.request(place.path, lambda store: store.head(place.key))
         self.size_bytes, self._version = about["size"], about["e_tag"]
         self._first = memoryview(bytearray(min(_FIRST_BYTES, self.size_bytes)))
         if self._first:
@@ -114,78 +134,14 @@ class _Object(Source):
             self._download(offset_bytes, buffer)
 
     def _download(self, offset_bytes: int, buffer: memoryview) -> None:
-        def request() -> None:
+        def request(store: Any) -> None:
             options = {"range": (offset_bytes, offset_bytes + len(buffer))}
             options |= {"if_match": self._version} if self._version else {}
             at = 0
-            for chunk in self._store.get(self._place.key, options=options).stream(min_chunk_size=MIB):
+            for chunk in store.get(self._place.key, options=options).stream(min_chunk_size=MIB):
                 buffer[at : at + len(chunk)] = memoryview(chunk)
                 at += len(chunk)
             if at != len(buffer):
                 raise OSError(errno.EIO, "the answer was cut short")
 
-        retrying(self._place.path, request)
-
-
-class _Upload(Sink):
-    """A small object goes in one request. A large one is fed, a block at a time, to obstore's multipart upload."""
-
-    ordered = True
-
-    def __init__(self, place: BucketPath, size_bytes: int) -> None:
-        self.name, self._place, self._store = place.name, place, place.store
-        self._part_bytes = part_bytes(size_bytes)
-        self._small = bytearray()
-        self._blocks: queue.Queue[bytes | Exception | None] = queue.Queue(1)
-        self._thread: threading.Thread | None = None
-        self._failure: BaseException | None = None
-
-    def write_at(self, offset_bytes: int, data: memoryview) -> None:
-        if self._thread is None and len(self._small) + len(data) <= _SMALLEST_PART_BYTES:
-            self._small += data
-            return
-        if self._thread is None:
-            self._thread = threading.Thread(target=self._upload, name="warmstart-upload")
-            self._thread.start()
-            self._hand_over(bytes(self._small))
-            self._small.clear()
-        self._hand_over(bytes(data))
-        if self._failure is not None:
-            raise self._failure
-
-    def _hand_over(self, item: bytes | Exception | None) -> None:
-        while self._thread is not None and self._thread.is_alive():
-            with contextlib.suppress(queue.Full):
-                self._blocks.put(item, timeout=0.1)
-                return
-
-    def _upload(self) -> None:
-        def blocks() -> Iterator[bytes]:
-            while (item := self._blocks.get()) is not None:
-                if isinstance(item, Exception):
-                    raise item  # obstore then aborts the upload
-                if item:
-                    yield item
-
-        concurrency = max(2, _UPLOAD_BYTES // self._part_bytes)
-        try:
-            with translating(self._place.path):
-                self._store.put(self._place.key, blocks(), chunk_size=self._part_bytes, max_concurrency=concurrency)
-        except BaseException as error:
-            self._failure = error
-
-    def commit(self) -> None:
-        if self._thread is None:
-            retrying(
-                self._place.path, lambda: self._store.put(self._place.key, bytes(self._small), use_multipart=False)
-            )
-            return
-        self._hand_over(None)
-        self._thread.join()
-        if self._failure is not None:
-            raise self._failure
-
-    def abort(self) -> None:
-        if self._thread is not None:
-            self._hand_over(CorruptError("the save was abandoned"))
-            self._thread.join()
+        self._client.request(self._place.path, request)

@@ -5,85 +5,151 @@ from __future__ import annotations
 import contextlib
 import errno
 import functools
+import math
 import os
 import random
 import re
 import time
-import urllib.parse
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any, TypeVar
 
-from warmstart.errors import printable, require
+from warmstart.errors import UnsupportedError, require
+from warmstart.stores import bucket_settings
 
 T = TypeVar("T")
 
-_SETTINGS = ("AWS_", "GOOGLE_", "AZURE_")
-_SECRET = re.compile("KEY|SECRET|TOKEN|PASSWORD|SAS|CREDENTIAL")
-_RETRY = {
-    "max_retries": 10,
-    "retry_timeout": timedelta(minutes=3),
-    "backoff": {"init_backoff": timedelta(milliseconds=50), "max_backoff": timedelta(seconds=10), "base": 2},
-}
+PATIENCE_S = 180.0  # with a store that is in trouble
+STALL_S = 45.0  # without progress, after which a request is made again
+_LITTLE_PATIENCE_S = 3.0  # with an address that has never answered, and with tidying up after a failure
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.05, 4.0
+_TIDYING_S = 10.0
+_STATUS = re.compile(r"status code: (\d{3})")
+
+_owner_pid: int | None = None  # the process in which obstore's threads run
 
 
-def client_for(root: str) -> Any:
-    return _store(
-        root, tuple(sorted(item for item in os.environ.items() if item[0].startswith(_SETTINGS))), os.getpid()
-    )
+class Transient(OSError):
+    """A failure that may pass."""
+
+    was_answered = False
+
+
+class Client:
+    def __init__(self, root: str) -> None:
+        self._root = root
+        self._store = self._connect(STALL_S, {"max_retries": 0})
+        self._uploaders: dict[float, Any] = {}
+        self.has_answered = False
+        self._gave_up_at = -math.inf
+
+    def _connect(self, stall_s: float, retries: dict[str, Any]) -> Any:
+        options = bucket_settings.options_for(self._root, timedelta(seconds=stall_s))
+        return require("obstore.store", "s3").from_url(self._root, retry_config=retries, **options)
+
+    def uploader(self, stalls: float) -> Any:
+        """Give a store that retries by itself, because the requests of a multipart upload are out of our reach."""
+        if stalls not in self._uploaders:
+            backoff = {
+                "init_backoff": timedelta(seconds=_FIRST_PAUSE_S),
+                "max_backoff": timedelta(seconds=_LONGEST_PAUSE_S),
+                "base": 4,
+            }
+            retries = {"max_retries": 10_000, "retry_timeout": timedelta(seconds=PATIENCE_S), "backoff": backoff}
+            self._uploaders[stalls] = self._connect(STALL_S * stalls, retries)
+        return self._uploaders[stalls]
+
+    def request(self, url: str, send: Callable[[Any], T], *, brief: bool = False) -> T:
+        """Call `send` with the store until it works, or fails for good. The waits are here, where Ctrl-C ends them."""
+        _refuse_after_fork()
+        started, pause_s = time.monotonic(), _FIRST_PAUSE_S
+        brief = brief or started - self._gave_up_at < _TIDYING_S
+        while True:
+            try:
+                with translating(url):
+                    result = send(self._store)
+            except Transient as error:
+                self.has_answered |= error.was_answered
+                patience_s = PATIENCE_S if self.has_answered and not brief else _LITTLE_PATIENCE_S
+                is_first = pause_s == _FIRST_PAUSE_S
+                if time.monotonic() - started > patience_s and not is_first:
+                    if not brief:
+                        self.give_up()
+                    raise OSError(error.errno, error.strerror, url) from None
+            except (FileNotFoundError, FileExistsError, PermissionError):
+                self.has_answered = True
+                raise
+            else:
+                self.has_answered, self._gave_up_at = True, -math.inf
+                return result
+            try:
+                time.sleep(random.SystemRandom().uniform(0.5, 1) * pause_s)
+            except BaseException:
+                self.give_up()
+                raise
+            pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
+
+    def give_up(self) -> None:
+        """Keep the tidying up after a failure from waiting out the same trouble again."""
+        self._gave_up_at = time.monotonic()
+
+
+def client_for(root: str) -> Client:
+    global _owner_pid
+    _refuse_after_fork()
+    _owner_pid = os.getpid()
+    return _client(root, bucket_settings.fingerprint())
 
 
 @functools.lru_cache(maxsize=16)
-def _store(root: str, settings: tuple[tuple[str, str], ...], process: int) -> Any:
-    """Make a client. The settings and the process are in the key so that a change of either makes a new one."""
-    environment, options = dict(settings), dict[str, Any]()
-    endpoint = (
-        environment.get("AWS_ENDPOINT_URL_S3") or environment.get("AWS_ENDPOINT_URL") or environment.get("AWS_ENDPOINT")
-    )
-    if root.startswith("s3"):
-        if endpoint:
-            options.update(endpoint=endpoint, client_options={"allow_http": endpoint.startswith("http://")})
-        if "AWS_PROFILE" in environment and "AWS_ACCESS_KEY_ID" not in environment:
-            require("boto3", "s3")
-            options["credential_provider"] = require("obstore.auth.boto3", "s3").Boto3CredentialProvider()
-    options["client_options"] = {**options.get("client_options", {}), "timeout": timedelta(minutes=10)}
-    return require("obstore.store", "s3").from_url(root, retry_config=_RETRY, **options)
+def _client(root: str, settings: object) -> Client:
+    with translating(root):
+        return Client(root)
 
 
-def _without_secrets(text: str) -> str:
-    for name, value in os.environ.items():
-        if name.startswith(_SETTINGS) and _SECRET.search(name) and len(value) > 3:
-            text = text.replace(value, "***").replace(urllib.parse.quote(value, safe=""), "***")
-    # A server's answer may quote the signed request, and a URL may carry a token or a password.
-    code = re.search(r"<Code>(\w+)</Code>", text)
-    text = re.split(r"<\?xml|<Error|\n", text)[0] + (code[1] if code else "")
-    return printable(re.sub(r"(?<=://)[^/\s]*@|\?\S*", "", text), 600)
+def _refuse_after_fork() -> None:
+    if _owner_pid not in (None, os.getpid()):
+        raise UnsupportedError(
+            "this process was forked from one that had used a bucket, and the client's threads do not survive a fork. "
+            "Start it with the 'spawn' or 'forkserver' method, as in DataLoader(multiprocessing_context='spawn')."
+        )
 
 
 @contextlib.contextmanager
 def translating(url: str) -> Iterator[None]:
     try:
         yield
-    except Exception as error:
-        kind = type(error).__name__
-        if isinstance(error, FileNotFoundError):
-            raise FileNotFoundError(errno.ENOENT, "No such object or bucket", url) from None
-        if not type(error).__module__.startswith(("obstore", "pyo3")) and not isinstance(error, OSError):
+    except FileNotFoundError as error:
+        if error.filename is not None:  # a file of settings
             raise
-        if kind == "PreconditionError":
-            raise OSError(errno.ESTALE, "The object changed while it was being read; open it again", url) from None
-        number = errno.EACCES if kind in ("PermissionDeniedError", "UnauthenticatedError") else errno.EIO
-        raise OSError(number, f"{_without_secrets(str(error))}. Check the endpoint and credentials", url) from None
+        raise FileNotFoundError(errno.ENOENT, "No such object or bucket", url) from None
+    except Exception as error:
+        is_theirs = type(error).__module__.startswith(("obstore", "pyo3", "botocore"))
+        if not is_theirs and not isinstance(error, (OSError, NotImplementedError)):
+            raise
+        raise _as_os_error(error, url) from None
 
 
-def retrying(url: str, request: Callable[[], T]) -> T:
-    """obstore retries a request that fails to start. This also retries one whose answer breaks off."""
-    for attempt in range(6):
-        try:
-            with translating(url):
-                return request()
-        except OSError as error:
-            if error.errno != errno.EIO or "retries" in str(error) or attempt == 5:
-                raise
-            time.sleep(random.SystemRandom().uniform(0.5, 1) * 0.05 * 2**attempt)
-    raise AssertionError
+def _as_os_error(error: Exception, url: str) -> OSError:
+    kind, text = type(error).__name__, str(error)
+    status = int(match[1]) if (match := _STATUS.search(text)) else None
+    if kind == "PreconditionError":
+        return OSError(errno.ESTALE, "The object changed while it was being read; open it again", url)
+    if kind == "AlreadyExistsError":
+        return FileExistsError(errno.EEXIST, "The object has been written by someone else", url)
+    message = f"{bucket_settings.without_secrets(text)}. Check the endpoint and credentials"
+    if kind in ("PermissionDeniedError", "UnauthenticatedError"):
+        return PermissionError(errno.EACCES, message, url)
+    if status == 501 or kind in ("NotSupportedError", "NotImplementedError"):
+        return OSError(errno.ENOTSUP, message, url)
+    if status is None:
+        may_pass = "HTTP error" in text or isinstance(error, OSError)
+    else:
+        may_pass = status >= 500 or status in (408, 429) or "<Code>RequestTimeout<" in text
+    if not may_pass:
+        return OSError(errno.EIO, message, url)
+    if "kind: Timeout" in text:
+        message += ", or on a slow link raise AWS_READ_TIMEOUT (GOOGLE_ or AZURE_ for theirs)"
+    transient = Transient(errno.EIO, message, url)
+    transient.was_answered = status is not None
+    return transient

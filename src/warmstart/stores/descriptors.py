@@ -19,8 +19,6 @@ MOST_PER_CALL = 1 << 30
 NOT_SUPPORTED = frozenset({errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP, errno.ENOTSUP})
 BINARY = getattr(os, "O_BINARY", 0)
 
-_seek_lock = threading.Lock()
-
 
 @contextlib.contextmanager
 def naming(path: str) -> Iterator[None]:
@@ -33,8 +31,11 @@ def naming(path: str) -> Iterator[None]:
         raise OSError(error.errno, error.strerror, path) from error
 
 
-def read_at(descriptor: int, offset_bytes: int, buffers: Sequence[memoryview]) -> int:
-    """Fill the buffers in turn, and return the count, which is short only at the end of the file."""
+def read_at(descriptor: int, offset_bytes: int, buffers: Sequence[memoryview], seeking: threading.Lock) -> int:
+    """Fill the buffers in turn, and return the count, which is short only at the end of the file.
+
+    `seeking` guards the descriptor's position, where a read needs that.
+    """
     vectored = tuned()
     total, wanted = 0, sum(map(len, buffers))
     if vectored and wanted <= MOST_PER_CALL:
@@ -48,7 +49,7 @@ def read_at(descriptor: int, offset_bytes: int, buffers: Sequence[memoryview]) -
             if vectored:
                 count = os.preadv(descriptor, [part], offset_bytes + total)
             else:
-                with _seek_lock, open(descriptor, "rb", buffering=0, closefd=False) as file:
+                with seeking, open(descriptor, "rb", buffering=0, closefd=False) as file:
                     file.seek(offset_bytes + total)
                     count = file.readinto(part)
             if not count:
@@ -58,12 +59,12 @@ def read_at(descriptor: int, offset_bytes: int, buffers: Sequence[memoryview]) -
     return total
 
 
-def write_at(descriptor: int, offset_bytes: int, data: memoryview) -> None:
+def write_at(descriptor: int, offset_bytes: int, data: memoryview, seeking: threading.Lock) -> None:
     while data:
         if tuned():
             count = os.pwrite(descriptor, data[:MOST_PER_CALL], offset_bytes)
         else:
-            with _seek_lock:
+            with seeking:
                 os.lseek(descriptor, offset_bytes, os.SEEK_SET)
                 count = os.write(descriptor, data[:MOST_PER_CALL])
         if not count:
@@ -139,25 +140,19 @@ def flush(descriptor: int) -> None:
     os.fsync(descriptor)
 
 
-def lock(descriptor: int, *, wait: bool = False) -> bool | None:
-    """Take a lock that ends with the descriptor. False: it is held elsewhere. None: there are no locks."""
+def lock(descriptor: int, *, shared: bool = False) -> bool | None:
+    """Take a lock that ends with the descriptor. False: it is held elsewhere. None: there are no locks.
+
+    NFS gives only a shared lock on a file that is not open for writing.
+    """
     if sys.platform == "win32":
         return None
     import fcntl
 
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
     except BlockingIOError:
         return False
     except OSError:
         return None
     return True
-
-
-def unlock(descriptor: int) -> None:
-    """Release a lock even though a forked child still shares the descriptor."""
-    if sys.platform != "win32":
-        import fcntl
-
-        with contextlib.suppress(OSError):
-            fcntl.flock(descriptor, fcntl.LOCK_UN)

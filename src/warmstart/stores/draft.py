@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import io
 import os
 import shutil
 import stat
+import threading
 import time
 
 import xxhash
@@ -20,7 +22,9 @@ from warmstart.stores import descriptors
 
 DRAFT_SUFFIX = ".warmstart-draft"
 _DIRECT_FROM_BYTES = MIB
-_NO_RENAME = (descriptors.NOT_SUPPORTED - {errno.EINVAL}) | {errno.EXDEV, errno.EBUSY, errno.EPERM}
+_OUT_OF_ORDER = descriptors.NOT_SUPPORTED | {errno.ESPIPE}
+_BLOCKED_PATIENCE_S = 30.0
+NO_RENAME = (descriptors.NOT_SUPPORTED - {errno.EINVAL}) | {errno.EXDEV, errno.EBUSY, errno.EPERM}
 _ABANDONED_AFTER_S = 3600  # where there are no locks to ask
 
 _warned_folders: set[str] = set()
@@ -29,12 +33,16 @@ _warned_folders: set[str] = set()
 class Draft(Sink):
     """A temporary file beside the target, locked for as long as its writer lives."""
 
-    def __init__(self, path: str, size_bytes: int, exact: bool) -> None:
-        self.name, self._given = printable(path), path
-        self._final = os.path.realpath(path)  # a symlink is written through
+    _path = ""
+
+    def __init__(self, path: str, size_bytes: int, *, exact: bool, ordered: bool, through_link: bool) -> None:
+        self.name, self._given, self.ordered = printable(path), path, ordered
+        self._final = os.path.realpath(path) if through_link else path
         self._descriptor = self._direct = -1
-        self._path = ""
-        self._keep = False
+        self._seeking = threading.Lock()
+        self._files: list[io.FileIO] = []
+        self._pid = os.getpid()
+        self._keep = self._is_flushed = False
         try:
             with descriptors.naming(path):
                 self._create(size_bytes, exact)
@@ -45,10 +53,12 @@ class Draft(Sink):
     def _create(self, size_bytes: int, exact: bool) -> None:
         folder, name = os.path.split(self._final)
         try:
-            self._old: os.stat_result | None = os.stat(self._final)
+            self._old: os.stat_result | None = os.lstat(self._final)
         except FileNotFoundError:
             self._old = None
             make_folders(folder)
+        if self._old and stat.S_ISLNK(self._old.st_mode):
+            self._old = None
         if self._old and stat.S_ISDIR(self._old.st_mode):
             raise OSError(errno.EISDIR, "Is a folder (to write one, pass shard_bytes or end it with a slash)")
         prefix = f".{xxhash.xxh3_64_hexdigest(os.fsencode(name))}."
@@ -56,12 +66,12 @@ class Draft(Sink):
         mode = stat.S_IMODE(self._old.st_mode) | 0o600 if self._old else 0o666
         while self._descriptor < 0:
             self._path = os.path.join(folder, prefix + os.urandom(6).hex() + DRAFT_SUFFIX)
-            self._descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_EXCL | descriptors.BINARY, mode)
+            self._descriptor = self._open(os.O_RDWR | os.O_CREAT | os.O_EXCL, mode)
             if descriptors.lock(self._descriptor) is False or not os.path.exists(self._path):
                 self._close()  # another save took it for abandoned before we locked it
-        if tuned() and size_bytes >= _DIRECT_FROM_BYTES:
+        if tuned() and size_bytes >= _DIRECT_FROM_BYTES and not self.ordered:
             with contextlib.suppress(OSError):
-                self._direct = os.open(self._path, os.O_WRONLY | os.O_DIRECT)
+                self._direct = self._open(os.O_WRONLY | os.O_DIRECT)
                 self.wants_aligned = True
             if exact:
                 _reserve(self._descriptor, size_bytes)
@@ -71,25 +81,35 @@ class Draft(Sink):
             whole = len(data) - len(data) % PAGE_BYTES
             if self.wants_aligned and whole and not (offset_bytes | address_of(data)) % PAGE_BYTES:
                 try:
-                    descriptors.write_at(self._direct, offset_bytes, data[:whole])
+                    descriptors.write_at(self._direct, offset_bytes, data[:whole], self._seeking)
                     offset_bytes, data = offset_bytes + whole, data[whole:]
                 except OSError as error:
                     if error.errno not in descriptors.NOT_SUPPORTED | {errno.EFAULT}:
                         raise
                     self.wants_aligned = False
-            descriptors.write_at(self._descriptor, offset_bytes, data)
+            try:
+                descriptors.write_at(self._descriptor, offset_bytes, data, self._seeking)
+            except OSError as error:
+                self.refused_order |= error.errno in _OUT_OF_ORDER and not self.ordered
+                raise
+
+    def flush(self) -> None:
+        if not self._is_flushed:
+            with descriptors.naming(self._given):
+                self._inherit_access()
+                _flush_if_able(self._descriptor)
+            self._is_flushed = True
 
     def commit(self) -> None:
         """Make the draft visible under its final name, whole or not at all."""
+        self.flush()
         with descriptors.naming(self._given):
-            self._inherit_access()
-            _flush_if_able(self._descriptor)
             if os.name == "nt":
                 self._close()  # Windows does not rename an open file
             try:
-                os.replace(self._path, self._final)
+                replace(self._path, self._final)
             except OSError as error:
-                if error.errno not in _NO_RENAME:
+                if error.errno not in NO_RENAME:
                     raise
                 self._copy_into_place()
             self._path = ""
@@ -114,11 +134,17 @@ class Draft(Sink):
                 f"{printable(folder)} cannot rename files, so saves there are not atomic. If one is "
                 f"interrupted, the whole checkpoint is in the hidden *{DRAFT_SUFFIX} file beside it."
             )
-        with open(self._path, "rb") as draft, open(self._final, "wb") as final:
-            self._keep = True
-            shutil.copyfileobj(draft, final, 4 * MIB)
-            final.flush()
-            _flush_if_able(final.fileno())
+        self._close()  # a bucket's mount reads no file that is open for writing
+        with open(self._path, "rb") as draft:
+            descriptors.lock(draft.fileno())
+            if os.path.islink(self._final) or (self._old and self._old.st_nlink > 1):
+                self._keep = True
+                os.unlink(self._final)  # or the copy would change the other checkpoint
+            with open(self._final, "wb") as final:
+                self._keep = True
+                shutil.copyfileobj(draft, final, 4 * MIB)
+                final.flush()
+                _flush_if_able(final.fileno())
         os.unlink(self._path)
 
     def abort(self) -> None:
@@ -127,12 +153,35 @@ class Draft(Sink):
         if self._path and not self._keep:
             with contextlib.suppress(OSError):
                 os.unlink(self._path)
+        self._path = ""
 
     def _close(self) -> None:
-        held, self._descriptor, self._direct = (self._direct, self._descriptor), -1, -1
-        for descriptor in held:
-            if descriptor >= 0:
-                os.close(descriptor)
+        self._descriptor = self._direct = -1
+        for file in self._files:
+            file.close()
+
+    def _open(self, flags: int, mode: int = 0) -> int:
+        """A file object owns each descriptor, because that can be closed twice, and closes when it is dropped."""
+        self._files.append(io.FileIO(os.open(self._path, flags | descriptors.BINARY, mode), "w"))
+        return self._files[-1].fileno()
+
+    def __del__(self) -> None:
+        if self._path and self._pid == os.getpid():  # Ctrl-C came before anyone held it
+            self.abort()
+
+
+def replace(source: str, target: str) -> None:
+    """Rename, waiting for a reader or a virus scanner that has the target open. Windows and its shares refuse then."""
+    deadline, pause_s = time.monotonic() + _BLOCKED_PATIENCE_S, 0.01
+    while True:
+        try:
+            os.replace(source, target)
+            return
+        except PermissionError as error:
+            if error.errno != errno.EACCES or time.monotonic() > deadline:
+                raise
+        time.sleep(pause_s)
+        pause_s = min(2 * pause_s, 0.5)
 
 
 def _reserve(descriptor: int, size_bytes: int) -> None:
@@ -191,7 +240,7 @@ def clear_abandoned(folder: str, prefix: str = ".") -> None:
         if name.startswith(prefix) and name.endswith(DRAFT_SUFFIX):
             path = os.path.join(folder, name)
             with contextlib.suppress(OSError), open(path, "rb") as draft:
-                locked = descriptors.lock(draft.fileno())
+                locked = descriptors.lock(draft.fileno(), shared=True)
                 if locked:
                     os.unlink(path)
                 elif locked is None and time.time() - os.path.getmtime(path) > _ABANDONED_AFTER_S:

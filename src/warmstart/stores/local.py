@@ -6,12 +6,13 @@ import contextlib
 import errno
 import os
 import stat
-from collections.abc import Iterator
 
 from warmstart.model.platform import tuned
 from warmstart.model.source import Sink, Source
 from warmstart.stores import descriptors, draft
+from warmstart.stores.file_lock import FileLock
 from warmstart.stores.local_source import LocalSource
+from warmstart.stores.locks import Lock
 from warmstart.stores.paths import Listed, StorePath
 from warmstart.stores.stream import StreamSink
 
@@ -20,17 +21,29 @@ _NO_LINK = descriptors.NOT_SUPPORTED | {errno.EPERM, errno.EXDEV, errno.EMLINK, 
 
 
 class LocalPath(StorePath):
-    def __init__(self, path: str) -> None:
-        self.path = path
+    def __init__(self, path: str, *, through_link: bool = True) -> None:
+        self.path, self._through_link = path, through_link
+
+    def identity(self) -> str:
+        return os.path.realpath(self.path).replace(os.sep, "/")
 
     def child(self, name: str) -> LocalPath:
-        return LocalPath(os.path.join(self.path, name))
+        return LocalPath(os.path.join(self.path, name), through_link=False)
 
     def parent(self) -> LocalPath:
-        return LocalPath(os.path.dirname(self.path) or os.curdir)
+        return LocalPath(os.path.dirname(self.path.rstrip("/" + os.sep)) or os.curdir)
 
     def is_folder(self) -> bool:
         return os.path.isdir(self.path)
+
+    def is_file(self) -> bool:
+        try:
+            return stat.S_ISREG(os.stat(self.path).st_mode)
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+
+    def is_link(self) -> bool:
+        return os.path.islink(self.path.rstrip("/"))
 
     def is_pipe(self) -> bool:
         """Tell whether this is a named pipe or a device, which is streamed and never replaced."""
@@ -44,8 +57,13 @@ class LocalPath(StorePath):
         found = {}
         with contextlib.suppress(FileNotFoundError), os.scandir(self.path) as listing:
             for entry in listing:
-                with contextlib.suppress(FileNotFoundError):  # removed since, or a dangling link
-                    found[entry.name] = Listed(entry.is_dir(), entry.stat().st_size)
+                try:
+                    status = entry.stat()
+                except OSError as error:
+                    if error.errno in (errno.ENOENT, errno.ESTALE, errno.ELOOP):  # removed since, or a broken link
+                        continue
+                    raise
+                found[entry.name] = Listed(stat.S_ISDIR(status.st_mode), status.st_size, status.st_mtime)
         return found
 
     def open(self) -> Source:
@@ -53,18 +71,51 @@ class LocalPath(StorePath):
             raise OSError(errno.EINVAL, "Is not a regular file", self.path)
         return LocalSource(self.path)
 
-    def create(self, size_bytes: int, *, exact: bool = True) -> Sink:
-        if self.is_pipe():
+    def create(self, size_bytes: int, *, exact: bool = True, ordered: bool = False) -> Sink:
+        if self._through_link and self.is_pipe():
             return StreamSink(open(self.path, "wb", buffering=0), owned=True)
-        return draft.Draft(self.path, size_bytes, exact)
+        return draft.Draft(self.path, size_bytes, exact=exact, ordered=ordered, through_link=self._through_link)
 
     def remove(self) -> None:
         with contextlib.suppress(FileNotFoundError):
             os.unlink(self.path)
 
-    def move_folder(self, target: StorePath) -> None:
-        os.rename(self.path, target.path)
-        draft.flush_folder(target.parent().path)
+    def move_file(self, target: StorePath) -> None:
+        if not self._rename(target):
+            self.copy_file(target)
+            self.remove()
+
+    def rename_folder(self, target: StorePath) -> bool:
+        if renamed := self._rename(target):
+            draft.flush_folder(target.parent().path)
+        return renamed
+
+    def _rename(self, target: StorePath) -> bool:
+        try:
+            os.rename(self.path, target.path)
+        except OSError as error:
+            if error.errno not in draft.NO_RENAME:
+                raise
+            return False
+        return True
+
+    def detach(self) -> None:
+        if not self.is_link():
+            return
+        link, real = self.path.rstrip("/"), os.path.realpath(self.path)
+        parent = self.parent().path
+        made = os.path.join(parent, f".{os.path.basename(link)}.{os.urandom(6).hex()}")
+        os.mkdir(made)
+        for name, entry in self.entries().items():
+            if not entry.is_folder and not name.startswith("."):
+                os.symlink(os.path.join(real, name), os.path.join(made, name))
+        draft.flush_folder(made)
+        os.unlink(link)  # a folder cannot be renamed over a link
+        os.rename(made, link)
+        draft.flush_folder(parent)
+
+    def as_lock(self) -> Lock:
+        return FileLock(self.path)
 
     def link_to(self, target: StorePath) -> bool:
         if self._reflink(target.path):
@@ -104,17 +155,3 @@ class LocalPath(StorePath):
 
     def clear_drafts(self) -> None:
         draft.clear_abandoned(self.path)
-
-    @contextlib.contextmanager
-    def locked(self) -> Iterator[None]:
-        try:
-            descriptor = os.open(self.path, os.O_RDONLY)
-        except PermissionError:  # Windows does not open folders
-            yield
-            return
-        try:
-            descriptors.lock(descriptor, wait=True)
-            yield
-        finally:
-            descriptors.unlock(descriptor)
-            os.close(descriptor)

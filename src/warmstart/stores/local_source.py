@@ -7,8 +7,9 @@ import ctypes
 import errno
 import mmap
 import os
+import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from warmstart.errors import printable
@@ -23,13 +24,23 @@ _DIRECT_FROM_BYTES = MIB  # smaller files are not worth a second descriptor
 _SAMPLE_BYTES = 128 * KIB
 
 
+_open_descriptors: set[int] = set()
+
+
 class LocalSource(Source):
+    _descriptor = _direct = -1
+
+    @staticmethod
+    def count_open() -> int:
+        return len(_open_descriptors)
+
     def __init__(self, path: str, descriptor: int | None = None) -> None:
         """Open a path, or take over a descriptor that the path only names."""
         self.name, self._path = printable(path), path
-        self._descriptor = self._direct = -1
         self._descriptor = os.open(path, os.O_RDONLY | descriptors.BINARY) if descriptor is None else descriptor
-        self.size_bytes = os.fstat(self._descriptor).st_size
+        _open_descriptors.add(self._descriptor)
+        status = os.fstat(self._descriptor)
+        self.size_bytes, self.version = status.st_size, (status.st_ino, status.st_size, status.st_mtime_ns)
         self._residency: _Residency | None = None
         self._lock = threading.Lock()
         self._probed = not tuned() or self.size_bytes < _DIRECT_FROM_BYTES
@@ -46,7 +57,7 @@ class LocalSource(Source):
 
     def read_scattered(self, offset_bytes: int, buffers: Sequence[memoryview]) -> None:
         try:
-            count = descriptors.read_at(self._descriptor, offset_bytes, buffers)
+            count = descriptors.read_at(self._descriptor, offset_bytes, buffers, self._lock)
         except OSError as error:
             raise OSError(error.errno, error.strerror, self._path) from error
         if count < (wanted := sum(map(len, buffers))):
@@ -97,11 +108,14 @@ class LocalSource(Source):
     def close(self) -> None:
         self._residency = None
         held, self._descriptor, self._direct = (self._descriptor, self._direct), -1, -1
+        _open_descriptors.discard(held[0])
         for descriptor in held:
             if descriptor >= 0:
                 os.close(descriptor)
 
-    __del__ = close
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_finalizing():  # the modules that close needs may be gone by then
+            self.close()
 
 
 class _Residency:

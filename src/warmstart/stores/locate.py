@@ -59,8 +59,8 @@ def anchored(location: Any) -> Any:
     return LocalPath(str(pathlib.Path(place.path).absolute())) if isinstance(place, LocalPath) else place or location
 
 
-def sink_for(location: object, size_bytes: int, *, exact: bool = True) -> Sink:
+def sink_for(location: object, size_bytes: int, *, exact: bool = True, ordered: bool = False) -> Sink:
     if ends_in_slash(location):
         raise IsADirectoryError(errno.EISDIR, "Names a folder, and this format is one file", location)
     place = place_of(location)
-    return StreamSink(location) if place is None else place.create(size_bytes, exact=exact)
+    return StreamSink(location) if place is None else place.create(size_bytes, exact=exact, ordered=ordered)

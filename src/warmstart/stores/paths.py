@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import abc
 import contextlib
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from warmstart.errors import printable
+from warmstart.model.limits import MIB
 from warmstart.model.source import Sink, Source
+from warmstart.stores.locks import Lock
 
 
 @dataclass(frozen=True, slots=True)
 class Listed:
     is_folder: bool
     size_bytes: int = 0
+    modified_s: float = 0.0
 
 
 class StorePath(abc.ABC):
@@ -26,13 +28,21 @@ class StorePath(abc.ABC):
         return printable(self.path)
 
     @abc.abstractmethod
-    def child(self, name: str) -> StorePath: ...
+    def identity(self) -> str:
+        """Spell the path as every other path to the same place is spelt, with slashes."""
+
+    @abc.abstractmethod
+    def child(self, name: str) -> StorePath:
+        """Name something in a folder. If it is a link, writing it replaces the link."""
 
     @abc.abstractmethod
     def parent(self) -> StorePath: ...
 
     @abc.abstractmethod
     def is_folder(self) -> bool: ...
+
+    @abc.abstractmethod
+    def is_file(self) -> bool: ...
 
     @abc.abstractmethod
     def entries(self) -> dict[str, Listed]:
@@ -43,16 +53,37 @@ class StorePath(abc.ABC):
         """Open a file as it is now, or raise FileNotFoundError."""
 
     @abc.abstractmethod
-    def create(self, size_bytes: int, *, exact: bool = True) -> Sink:
-        """Begin a file that replaces this one when it is committed. Unless exact, the size is an estimate."""
+    def create(self, size_bytes: int, *, exact: bool = True, ordered: bool = False) -> Sink:
+        """Begin a file that replaces this one when it is committed.
+
+        Unless exact, the size is an estimate. `ordered` asks for a sink that writes from first byte to last.
+        """
 
     @abc.abstractmethod
     def remove(self) -> None:
-        """Remove a file, if it is there."""
+        """Remove a file or a link, if it is there."""
 
     @abc.abstractmethod
-    def move_folder(self, target: StorePath) -> None:
-        """Give a folder a name that is not in use."""
+    def move_file(self, target: StorePath) -> None:
+        """Give a file or a link a name that is not in use. Flush its folder after."""
+
+    @abc.abstractmethod
+    def as_lock(self) -> Lock:
+        """Give a lock that is kept in this file. It is not yet held."""
+
+    def rename_folder(self, target: StorePath) -> bool:
+        """Give a folder a name that is not in use, durably and in one step, if the store can."""
+        return False
+
+    def unless_changed(self) -> StorePath:
+        """Give a path whose commit fails if someone else writes the file from now on, where a store can tell."""
+        return self
+
+    def is_link(self) -> bool:
+        return False
+
+    def detach(self) -> None:  # noqa: B027
+        """If this is a link to a folder, put a folder of links to the same files in its place."""
 
     def link_to(self, target: StorePath) -> bool:
         """Make target the same file without writing it again, if the store can. Flush its folder after."""
@@ -70,11 +101,12 @@ class StorePath(abc.ABC):
     def clear_drafts(self) -> None:  # noqa: B027
         """Remove from a folder what killed writers left unfinished."""
 
-    @contextlib.contextmanager
-    def locked(self) -> Iterator[None]:
-        """Keep other writers out of a folder, where the store has locks."""
-        yield
-
     def write(self, data: bytes) -> None:
         with self.create(len(data)) as sink:
             sink.write_at(0, memoryview(data))
+
+    def copy_file(self, target: StorePath) -> None:
+        """Copy a file of any size, a block at a time."""
+        with contextlib.closing(self.open()) as source, target.create(source.size_bytes, ordered=True) as sink:
+            for start in range(0, source.size_bytes, 8 * MIB):
+                sink.write_at(start, memoryview(source.read(start, min(8 * MIB, source.size_bytes - start))))

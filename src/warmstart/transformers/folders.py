@@ -51,13 +51,18 @@ def commit(draft: Path, name: str, own_files: list[str]) -> None:
     LocalPath(str(draft / _CHECKSUMS)).write(json.dumps(checksums, indent=1).encode())
     if (final := draft.with_name(name)).exists():
         _set_aside(final, "superseded")
-    LocalPath(str(draft)).move_folder(LocalPath(str(final)))
+    _rename(draft, final)
+
+
+def _rename(folder: Path, target: Path) -> None:
+    folder.rename(target)
+    flush_folder(str(target.parent))
 
 
 def _set_aside(folder: Path, reason: str) -> str:
     """Use a name that the Trainer neither resumes from nor prunes."""
     name = unused_name(f"{reason}-{folder.name}", os.listdir(folder.parent))
-    LocalPath(str(folder)).move_folder(LocalPath(str(folder.with_name(name))))
+    _rename(folder, folder.with_name(name))
     return name
 
 

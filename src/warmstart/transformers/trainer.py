@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from pathlib import Path
 from typing import Any
 
 import warmstart as ws
 from warmstart.api.saving import save_queued
-from warmstart.engine import background, snapshot
+from warmstart.distributed.groups import coordinator_for
+from warmstart.engine.saver import Saver
 from warmstart.errors import UnsupportedError, require
+from warmstart.stores.local import LocalPath
 from warmstart.transformers import folders
 from warmstart.transformers.folders import TRAINER_STATE, TRAINING_STATE, WEIGHTS
 
@@ -26,6 +29,10 @@ class CheckpointMixin:
 
     background_saves = True
 
+    @functools.cached_property
+    def _saver(self) -> Saver:
+        return Saver()
+
     def train(self: Any, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         if (
             self.is_deepspeed_enabled
@@ -40,18 +47,15 @@ class CheckpointMixin:
         try:
             return super().train(resume_from_checkpoint, *args, **kwargs)  # type: ignore[misc]
         finally:
-            background.wait()
-            snapshot.release()
+            self._saver.close()
 
     def _on_first_rank(self: Any, action: Any) -> Any:
-        if self.args.world_size <= 1:
-            return action()
-        from warmstart.distributed.gloo import Team
-
-        return Team.of(dist.group.WORLD).lead(action)
+        coordinator = coordinator_for(dist.group.WORLD if self.args.world_size > 1 else None, self.args.ddp_timeout)
+        with coordinator.meeting("check of a checkpoint"):
+            return coordinator.lead(action)
 
     def _save_checkpoint(self: Any, model: Any, trial: Any) -> None:
-        background.wait()
+        self._saver.settle()
         if self.hp_search_backend is None and trial is None:
             self.store_flos()
         output_dir, name = self._get_output_dir(trial=trial), f"checkpoint-{self.state.global_step}"
@@ -69,16 +73,17 @@ class CheckpointMixin:
         self._describe_progress(draft)
         if not self.args.save_only_model:
             states[TRAINING_STATE] = {**self._training_state(), "random": random_states}
-        saves = [save_queued(state, draft / file) for file, state in states.items()]
+        saves = [save_queued(self._saver, state, draft / file) for file, state in states.items()]
         own_files, limit, best = list(states), self.args.save_total_limit, self.state.best_model_checkpoint
 
         def commit() -> None:
             folders.commit(draft, name, own_files)
             transformers.trainer_utils.rotate_checkpoints(output_dir, limit, best, use_mtime=True)
 
-        background.follow(saves, commit, os.path.join(output_dir, name))
+        committed = self._saver.follow(saves, commit, LocalPath(str(draft.with_name(name))))
+        self._saver.raise_unseen(but=[*saves, committed])
         if self.args.push_to_hub or self.control.should_training_stop or not self.background_saves:
-            background.wait()
+            self._saver.wait()
         if self.args.push_to_hub:
             self._push_from_checkpoint(os.path.join(output_dir, name))
 
@@ -136,7 +141,7 @@ class CheckpointMixin:
         ws.RandomState().load_state_dict(states[self.args.process_index % len(states)])
 
     def _load_best_model(self: Any) -> None:
-        background.wait()
+        self._saver.wait()
         self._on_first_rank(lambda: folders.verify(Path(self.state.best_model_checkpoint)))
         super()._load_best_model()  # type: ignore[misc]
 

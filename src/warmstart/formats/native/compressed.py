@@ -83,6 +83,9 @@ class Compressor(Sink):
     def cancel(self) -> None:
         self._turns.cancel()
 
+    def flush(self) -> None:
+        self._inner.flush()
+
     def commit(self) -> None:
         self._inner.commit()
 

@@ -129,10 +129,10 @@ class OpenFile:
     metadata: dict[str, str] = field(default_factory=dict)
 
 
-def check_version(version: object, name: str) -> None:
-    if str(version) != str(VERSION):
+def check_version(version: object, name: str, newest: int = VERSION) -> None:
+    if str(version) not in map(str, range(1, newest + 1)):
         raise UnsupportedError(
-            f"{name} has format version {printable(version)}, and this release reads version {VERSION}. "
+            f"{name} has format version {printable(version)}, and this release reads up to version {newest}. "
             "Upgrade warmstart."
         )
 

@@ -29,12 +29,16 @@ def piece_name(name: str, slot: int = 0) -> str:
     return f"{name}#piece{slot or ''}"
 
 
+def open_any_shard(source: Source) -> OpenFile:
+    if is_compressed(source):
+        source = compressed.Decompressed(source)
+    return open_file(source, safetensors.read_header(source))
+
+
 def open_shard(source: Source, checksum: str) -> OpenFile:
     """Open the shard that an index vouches for. Anything else in its place is damage."""
     try:
-        if is_compressed(source):
-            source = compressed.Decompressed(source)
-        opened = open_file(source, safetensors.read_header(source))
+        opened = open_any_shard(source)
     except Error as error:
         raise CorruptError(str(error)) from error
     if opened.checksum != checksum:
@@ -58,10 +62,13 @@ def metrics_of(manifest: FolderManifest) -> dict[str, Any]:
 
 
 class Folder:
-    def __init__(self, name: str, index: FolderIndex, open_source: Callable[[str], Source]) -> None:
+    def __init__(
+        self, name: str, index: FolderIndex, open_source: Callable[[str], Source], check_current: Callable[[], None]
+    ) -> None:
+        """`check_current` raises if the index has been replaced or removed, in which case a lost shard is no damage."""
         assert index.manifest is not None
         self._name, self._weight_map, self._manifest = name, index.weight_map, index.manifest
-        self._open_source = open_source
+        self._open_source, self._check_current = open_source, check_current
         self._opened: dict[str, OpenFile] = {}
         self._locks = {file: threading.Lock() for file in self._manifest.shards}
         self._files_of: dict[int, list[str]] = {}
@@ -98,7 +105,11 @@ class Folder:
     def _shard(self, file: str) -> OpenFile:
         with self._locks[file]:
             if file not in self._opened:
-                self._opened[file] = open_shard(self._open_source(file), self._manifest.shards[file].checksum)
+                try:
+                    self._opened[file] = open_shard(self._open_source(file), self._manifest.shards[file].checksum)
+                except CorruptError:
+                    self._check_current()
+                    raise
             return self._opened[file]
 
     def _data(self, file: str) -> Extent:
@@ -135,5 +146,7 @@ class Folder:
                 raise CorruptError(f"{self._name}: rank {rank} has no piece of {printable(name)!r} that fits.")
             return dense(entry.base, dtype, sizes)
 
-        sharded = Sharded(math.prod(shape) * dtype.itemsize, self._boxes[key], piece)
+        owners = self._manifest.owners.get(note["tiling"])
+        ranks = None if owners is None else tuple(owners)
+        sharded = Sharded(math.prod(shape) * dtype.itemsize, self._boxes[key], piece, ranks=ranks)
         return dense(self._sharded_bases.setdefault((name, dtype, key), sharded), dtype, shape)  # ties share one

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +17,10 @@ from warmstart.model.tensor import NO_TRAITS, Shape, Traits
 from warmstart.stores.paths import StorePath
 
 INDEX_NAME = "model.safetensors.index.json"
+SAVING_LOCK = ".saving.lock"  # there only while a save is
+# The weight map puts sharded tensors in this file, which never exists. Other readers then stop with its name,
+# where they would otherwise go on without those tensors. Only such an index has the later version.
+IN_PIECES, VERSION_WITH_PIECES = "saved-in-pieces--run-warmstart-convert-first.safetensors", 2
 SHARD_NAME = re.compile(r"(model-\d{5,}-of-\d{5,}|rank-\d{5,}-\d{5,})(-g\d+)?\.safetensors")
 
 
@@ -45,6 +50,7 @@ class FolderManifest(msgspec.Struct, omit_defaults=True):
     ranks: int = 1
     own_trees: list[int] = []  # ranks whose state differs from the tree here
     tilings: list[list[Piece]] = []
+    owners: dict[int, list[int]] = {}  # by tiling, the ranks whose values it holds, where other ranks had other values
 
 
 class _Document(msgspec.Struct):
@@ -70,10 +76,13 @@ def _checksum(metadata: dict[str, Any], weight_map: dict[str, str]) -> str:
     return xxhash.xxh3_64_hexdigest("\0".join(map(str, parts)).encode())
 
 
-def encode(manifest: FolderManifest, weight_map: dict[str, str], total_bytes: int) -> bytes:
+def encode(
+    manifest: FolderManifest, weight_map: dict[str, str], total_bytes: int, in_pieces: Collection[str] = ()
+) -> bytes:
+    weight_map = dict.fromkeys(in_pieces, IN_PIECES) | weight_map
     metadata = {
         "total_size": total_bytes,
-        "warmstart.version": str(VERSION),
+        "warmstart.version": str(VERSION_WITH_PIECES if in_pieces else VERSION),
         "warmstart.manifest": msgspec.json.encode(manifest).decode(),
     }
     metadata["warmstart.index_xxh3"] = _checksum(metadata, weight_map)
@@ -106,9 +115,10 @@ def decode(data: bytes, name: str) -> FolderIndex:
                 f"{name} does not match its checksum: it is damaged, or was edited. Use another copy. If the "
                 "edit was meant, delete its warmstart.* keys to open the folder as plain safetensors."
             )
-        check_version(metadata.get("warmstart.version"), name)
+        check_version(metadata.get("warmstart.version"), name, VERSION_WITH_PIECES)
         with parsing(name, "the manifest"):
             manifest = msgspec.json.decode(metadata["warmstart.manifest"], type=FolderManifest)
+        document.weight_map = {entry: file for entry, file in document.weight_map.items() if file != IN_PIECES}
     index = FolderIndex(document.weight_map, manifest, metadata)
     for file in {*index.files, *index.weight_map.values()}:
         check_inside(file, name)

@@ -139,10 +139,13 @@ class _Torch(Adapter):
             raise UnsupportedError(f"is a DTensor of {type(value._local_tensor).__name__}. Save it in a plain dtype")
         local = _view_of(value._local_tensor, memo)
         whole = dense(NOWHERE, local.dtype, tuple(value.shape))
-        if (key := ("distributed", identity(value))) not in memo:
+        if (
+            key := ("distributed", identity(value), value.shape, value.placements, self.mesh_of(value, memo))
+        ) not in memo:
             held = local_boxes(value)
             pieces = [box(local, each.local_starts, each.sizes) for each in held]
-            memo[key] = Sharded(whole.nbytes, [(each.starts, each.sizes) for each in held], pieces.__getitem__)
+            boxes = [(each.starts, each.sizes) for each in held]
+            memo[key] = Sharded(whole.nbytes, boxes, pieces.__getitem__, ranks=self.mesh_of(value, memo))
         whole.base = memo[key]
         whole.traits = Traits("torch", value.device.type, value.requires_grad, isinstance(value, torch.nn.Parameter))
         return whole
@@ -184,6 +187,15 @@ class _Torch(Adapter):
         if strides and 0 in strides:  # it will get memory of its own
             return Located(id(local), view)
         return Located(HOST if local.is_cpu else local.device, view)
+
+    def mesh_of(self, value: Any, memo: Memo) -> tuple[int, ...] | None:
+        if not is_distributed(value):
+            return None
+        mesh = value.device_mesh
+        if (key := ("mesh", id(mesh))) not in memo:
+            memo[key] = mesh, tuple(sorted(mesh.mesh.flatten().tolist()))
+        ranks: tuple[int, ...] = memo[key][1]
+        return ranks
 
     def defect(self, value: Any) -> str | None:
         local = value._local_tensor if is_distributed(value) else value

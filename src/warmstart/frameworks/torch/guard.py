@@ -20,6 +20,13 @@ def _before_step(optimizer: Any, args: object, kwargs: object) -> None:
         copied.wait()
 
 
+def wait_for_snapshots() -> None:
+    """Call before writing to live tensors in any other way than by a step."""
+    for latches in list(_waiting.values()):
+        for copied in latches:
+            copied.wait()
+
+
 def _release_all() -> None:
     for latches in list(_waiting.values()):
         latches.clear()

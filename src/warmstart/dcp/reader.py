@@ -1,0 +1,131 @@
+"""StorageReader."""
+
+from __future__ import annotations
+
+import io
+from typing import Any
+
+from warmstart.api.loading import read_tree
+from warmstart.dcp.common import Located, checkpoint, finished, torch
+from warmstart.dcp.objects import LiveClasses
+from warmstart.engine import fill
+from warmstart.engine.reader import Reader
+from warmstart.errors import MismatchError, printable
+from warmstart.formats.opening import Opened
+from warmstart.frameworks import arrays
+from warmstart.frameworks.allocate import Allocation
+from warmstart.frameworks.torch.guard import wait_for_snapshots
+from warmstart.frameworks.torch.tensors import TO_TORCH
+from warmstart.model.bases import part_of
+from warmstart.model.tensor import ReadRequest, Tensor
+from warmstart.model.tree import MAPPINGS, map_tensors, tensors_in
+
+
+class _Described(dict[str, Any]):
+    """Lists the leaves, as the flattening planner names them. One that does not flatten may ask for a branch too."""
+
+    def __init__(self, nodes: dict[str, Any]) -> None:
+        self._nodes = nodes
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._nodes
+
+    def __missing__(self, name: str) -> Any:
+        if name not in self._nodes:
+            raise KeyError(name)
+        return checkpoint.BytesStorageMetadata()
+
+
+class StorageReader(Located, checkpoint.StorageReader):  # type: ignore[misc]
+    """Reads any checkpoint that warmstart reads, the stock writer's folders too, and runs none of its code."""
+
+    def __init__(self, path: Any = None) -> None:
+        self.path = path
+
+    def read_metadata(self, *args: Any, **kwargs: Any) -> Any:
+        self._opened = Opened(self.path)
+        tree = self._opened.index.tree
+
+        def stand_in(tensor: Tensor) -> Any:
+            if tensor.traits.framework == "numpy":  # to the planner an array is an object like any other
+                return None
+            return torch.empty(tensor.shape, dtype=TO_TORCH.get(tensor.dtype, torch.uint8), device="meta")
+
+        flat, paths = checkpoint._nested_dict.flatten_state_dict(map_tensors(tree, stand_in))
+        self._nodes: dict[str, Any] = {}
+        self._name_branches(tree, "")
+        described = _Described(self._nodes)
+        for name, value in flat.items():
+            node = tree
+            for key in paths[name]:
+                node = node[key] if not isinstance(node, dict) or key in node else _by_text(node, key)
+            self._nodes[name], described[name] = node, checkpoint.BytesStorageMetadata()
+            if isinstance(value, torch.Tensor):
+                whole = checkpoint.ChunkStorageMetadata(torch.Size([0] * value.ndim), value.shape)
+                properties = checkpoint.metadata.TensorProperties(value.dtype)
+                described[name] = checkpoint.TensorStorageMetadata(properties, value.shape, [whole])
+        return checkpoint.Metadata(described, planner_data=paths)
+
+    def _name_branches(self, node: Any, prefix: str) -> None:
+        for key, item in node.items() if type(node) in MAPPINGS else enumerate(node) if type(node) is list else ():
+            self._nodes[f"{prefix}{key}"] = item
+            self._name_branches(item, f"{prefix}{key}.")
+
+    def set_up_storage_reader(self, metadata: Any, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def prepare_global_plan(self, plans: list[Any]) -> list[Any]:
+        return plans
+
+    def read_data(self, plan: Any, planner: Any) -> Any:
+        wait_for_snapshots()
+        self._memo, jobs, targets = arrays.Memo(), list[ReadRequest](), []
+        with self._opened as self._index:
+            self._reader = Reader(self._index)
+            for item in plan.items:
+                node = self._nodes[item.storage_index.fqn]
+                if item.type.name == "BYTE_IO":
+                    jobs += self._load_value(item, node, planner)
+                    continue
+                target = planner.resolve_tensor(item).detach()
+                jobs += self._fill(target, part_of(node, item.storage_offsets, item.lengths))
+                targets.append((item, target))
+            fill.read(jobs, self._reader)
+        for item, target in targets:
+            planner.commit_tensor(item, target)
+        return finished(None)
+
+    def _fill(self, target: Any, source: Tensor) -> list[ReadRequest]:
+        adapter = arrays.named("torch")
+        if tuple(target.shape) != source.shape:
+            shapes = f"{source.shape}, not {tuple(target.shape)}"
+            raise MismatchError(f"{self._index.name}: {printable(source.name)} has {shapes}.")
+        if adapter.describe(target) == (source.dtype, source.shape):
+            return adapter.fill(target, source, self._memo)[0]
+        if hasattr(target, "device_mesh"):
+            raise MismatchError(f"{self._index.name}: {printable(source.name)} is a NumPy array of {source.dtype}.")
+        target.copy_(
+            read_tree(self._index, self._reader, source, [source], Allocation("torch"))
+        )  # as the stock one casts
+        return []
+
+    def _load_value(self, item: Any, node: Any, planner: Any) -> list[ReadRequest]:
+        name = item.dest_index.fqn
+        live = getattr(planner, "state_dict", {}).get(name)
+        if type(node) is Tensor and isinstance(live, torch.Tensor):
+            return self._fill(live.detach(), node)
+        classes = LiveClasses(live)
+        if (obstacle := classes.obstacle(node)) is not None:
+            raise MismatchError(f"{self._index.name}: at {printable(name)!r} the {obstacle}.")
+        value = read_tree(self._index, self._reader, node, tensors_in(node), Allocation(None), known=classes)
+        # The planner unpickles what it is given, so it gets our own pickle of what we have built.
+        data = io.BytesIO()
+        torch.save(value, data)
+        data.seek(0)
+        planner.load_bytes(item, data)
+        return []
+
+
+def _by_text(node: dict[Any, Any], text: str) -> Any:
+    """The planner turns every key into text."""
+    return next(item for key, item in node.items() if str(key) == text)

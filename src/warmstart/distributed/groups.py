@@ -1,0 +1,23 @@
+"""Turns the `group` and `timeout` that a caller passed into a coordinator."""
+
+from __future__ import annotations
+
+import math
+from datetime import timedelta
+from typing import Any
+
+from warmstart.distributed.coordinator import SOLO, Coordinator
+
+Timeout = float | timedelta | None
+
+
+def coordinator_for(group: Any, timeout: Timeout = None, *, own_lane: bool = False) -> Coordinator:
+    """With `own_lane`, its meetings neither wait for nor mix with those of any other on the same group."""
+    seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+    if seconds is not None and not (isinstance(seconds, (int, float)) and 0 < seconds < math.inf):
+        raise ValueError(f"timeout is a positive number of seconds or a timedelta, not {timeout!r}")
+    if group is None:
+        return SOLO
+    from warmstart.distributed.gloo import GlooCoordinator
+
+    return GlooCoordinator(group, seconds, own_lane=own_lane)

@@ -1,0 +1,90 @@
+"""Tells our files in a folder from other tools'. Ours may be removed; theirs are only ever set aside."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Collection, Iterable, Mapping
+
+from warmstart.devices import staging
+from warmstart.errors import Error, listing, warn
+from warmstart.formats.choosing import MODEL_FILES
+from warmstart.formats.native import folder_index
+from warmstart.formats.native.folder import open_any_shard
+from warmstart.formats.native.folder_index import INDEX_NAME, SHARD_NAME
+from warmstart.model.tree import unused_name
+from warmstart.stores.paths import Listed, StorePath
+
+_RANK_METADATA = re.compile(r"__\d+\.metadata")  # torch.distributed.checkpoint's index, without collectives
+
+
+def listed_shards(folder: StorePath) -> Collection[str] | None:
+    """Name the shards of our index, or give None if the folder has no sound index of ours."""
+    try:
+        manifest = folder_index.read(folder.child(INDEX_NAME)).manifest
+    except (FileNotFoundError, Error):
+        return None
+    return None if manifest is None else manifest.shards.keys()
+
+
+def is_our_shard(path: StorePath) -> bool:
+    """A shard's name proves nothing, since transformers uses the same. Its header does."""
+    with contextlib.suppress(FileNotFoundError, Error), contextlib.closing(path.open()) as source:
+        # An empty file is a link that was never finished. One with a tree is a checkpoint in its own right.
+        return not source.size_bytes or not open_any_shard(source).manifest.tree
+    return False
+
+
+def remove_shards(folder: StorePath, names: Iterable[str], listed: Collection[str]) -> None:
+    """Remove those of these files that are ours: an index of ours has listed them, or their header says so."""
+
+    def remove(name: str) -> None:
+        is_ranks = name.startswith("rank-")  # no other tool has that name, and a rank's first shard has a tree
+        if name in listed or is_ranks or is_our_shard(folder.child(name)):
+            folder.child(name).remove()
+
+    shards = [name for name in names if SHARD_NAME.fullmatch(name)]
+    staging.run_tasks(remove, shards, 1 if folder.can_link else staging.THREADS)  # only a bucket gains by threads
+
+
+class ForeignWeights:
+    """The files of other tools that some reader would take in place of the index that is about to be written."""
+
+    def __init__(self, folder: StorePath, present: Mapping[str, Listed], ours: Collection[str]) -> None:
+        self._folder, self._present = folder, present
+        files = [name for name, entry in present.items() if not entry.is_folder and name not in ours]
+        self._has_index = INDEX_NAME in files and self._is_their_index()
+        self._names = [name for name in files if name != INDEX_NAME and self._is_theirs(name)]
+        self._new_names: list[str] = []
+
+    def _is_their_index(self) -> bool:
+        try:
+            return folder_index.read(self._folder.child(INDEX_NAME)).manifest is None
+        except (FileNotFoundError, Error):  # ours, damaged
+            return False
+
+    def _is_theirs(self, name: str) -> bool:
+        if name in MODEL_FILES or _RANK_METADATA.fullmatch(name):
+            return True
+        is_shard = SHARD_NAME.fullmatch(name) and name.startswith("model-")
+        return bool(is_shard) and not is_our_shard(self._folder.child(name))
+
+    def _aside(self, name: str) -> StorePath:
+        self._new_names.append(unused_name(f"{name}.superseded", self._present))
+        return self._folder.child(self._new_names[-1])
+
+    def copy_index_aside(self) -> None:
+        """Their index has our index's name. It is copied, so that it stays in force until ours replaces it."""
+        if self._has_index:
+            self._folder.child(INDEX_NAME).copy_file(self._aside(INDEX_NAME))
+
+    def move_aside(self) -> None:
+        for name in self._names:
+            self._folder.child(name).move_file(self._aside(name))
+        if self._names:
+            self._folder.flush_folder()
+        if self._new_names:
+            warn(
+                f"{self._folder.name} held other weights, which would be read in place of the new ones. They are now "
+                f"{listing(self._new_names)}. Delete them if they are not needed."
+            )

@@ -1,0 +1,215 @@
+"""Runs saves behind the program's back, one at a time, and sees that none fails unnoticed."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+import sys
+import threading
+import traceback
+import weakref
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass
+
+from warmstart import exiting
+from warmstart.engine.pending import Pending
+from warmstart.engine.snapshot import Buffers
+from warmstart.model.threads import Latch, start_thread
+from warmstart.stores import locks, underway
+from warmstart.stores.local import LocalPath
+from warmstart.stores.paths import StorePath
+
+
+class Saver:
+    """A queue of background saves, with their memory and their failures. Savers never wait for one another."""
+
+    def __init__(self) -> None:
+        self.buffers = Buffers()
+        self.turn = threading.RLock()  # held while a save is being started
+        _savers.add(self)
+
+    def __reduce__(self) -> tuple[type[Saver], tuple[()]]:
+        return Saver, ()  # a copy of a trainer, as spawned ranks get, begins with none under way
+
+    def settle(self, only: Pending | None = None) -> None:
+        """Wait for the saves under way, or for one of them, whatever comes of it."""
+        for task in _tasks():
+            if task.saver is self and only in (None, task.pending):
+                task.wait_until_ended()
+
+    def raise_unseen(self, *, but: Collection[Pending] = ()) -> None:
+        """Raise the oldest failure that nobody has seen."""
+        for pending, failure in list(_unseen.items()):
+            if failure.saver is self and pending not in but:
+                pending.result()
+
+    def wait(self) -> None:
+        self.settle()
+        self.raise_unseen()
+
+    def close(self) -> None:
+        """Wait, and give the memory back. It can still be used afterwards."""
+        self.settle()
+        self.buffers.release()
+        self.raise_unseen()
+
+    def submit(self, work: Callable[[], object], target: StorePath | None) -> Pending:
+        """Run work after this saver's earlier work, and after anyone's earlier work on the same path."""
+        task = _Task(self, work, target)
+        underway.writes.append(task)  # the one step that makes it exist: whoever waits for it also starts it
+        task.start()
+        if exiting.has_begun:
+            task.wait_until_ended()
+        return task.pending
+
+    def follow(self, saves: Iterable[Pending], action: Callable[[], object], target: StorePath) -> Pending:
+        """Run an action behind the saves under way, but only if these ones have succeeded."""
+
+        def work() -> None:
+            if all(save._error is None for save in saves):
+                action()
+
+        return self.submit(work, target)
+
+    def run_here(self, work: Callable[[], object], target: StorePath | None) -> Pending:
+        """Run work now, where there is no background to leave it to, and report on it as if there had been."""
+        pending = Pending(_mark_seen)
+        try:
+            work()
+        except Exception as error:
+            _note_failure(self, pending, error, target)
+            pending._resolve(error)
+        else:
+            pending._resolve(None)
+        return pending
+
+
+class _Task:
+    def __init__(self, saver: Saver, work: Callable[[], object], target: StorePath | None) -> None:
+        self.saver, self.pending, self._target = saver, Pending(_mark_seen), target
+        self.identity = identity_of(target)
+        self.thread: int | None = None
+        self._unclaimed = [work]
+        self._written, self._ended = Latch(), Latch()  # the second also follows the program's callbacks
+        self._earlier = [task for task in _tasks() if task.saver is saver or task._shares_path(self.identity)]
+
+    def _shares_path(self, identity: str | None) -> bool:
+        return identity is not None and identity == self.identity
+
+    def start(self) -> None:
+        if self._unclaimed and not start_thread(self._run):
+            self._run()
+
+    def wait_until_written(self) -> None:
+        if not is_in_background():  # a save's callback would wait for its own thread
+            self.start()
+            self._written.wait()
+
+    def wait_until_ended(self) -> None:
+        if not is_in_background():
+            self.start()
+            self._ended.wait()
+
+    def _run(self) -> None:
+        try:
+            claimed = [self._unclaimed.pop()]
+        except IndexError:
+            return
+        self.thread, failure = threading.get_ident(), None
+        try:
+            while self._earlier:
+                earlier = self._earlier.pop()
+                earlier.start()
+                earlier._written.wait()
+            claimed.pop()()  # nothing else holds it, so its locks and memory go before anyone is woken
+        except BaseException as error:
+            failure = error
+            _note_failure(self.saver, self.pending, error, self._target)
+        try:
+            self._written.set()
+            self.pending._resolve(failure)
+        finally:
+            with contextlib.suppress(ValueError):  # a callback has forked, and this is the child
+                underway.writes.remove(self)
+            self._ended.set()
+
+
+@dataclass(frozen=True, slots=True)
+class _Failure:
+    saver: Saver
+    identity: str | None
+
+
+_savers: weakref.WeakSet[Saver] = weakref.WeakSet()
+_unseen: dict[Pending, _Failure] = {}
+
+
+def _tasks() -> list[_Task]:
+    return [write for write in list(underway.writes) if isinstance(write, _Task)]
+
+
+def is_in_background() -> bool:
+    me = threading.get_ident()
+    return any(task.thread == me for task in _tasks())
+
+
+def identity_of(target: StorePath | None) -> str | None:
+    """A stream has none: its reader must not wait for the writer that is waiting for it."""
+    return None if target is None or (isinstance(target, LocalPath) and target.is_pipe()) else target.identity()
+
+
+def _note_failure(saver: Saver, pending: Pending, error: BaseException, target: StorePath | None) -> None:
+    cause: BaseException | None = error
+    for _ in range(8):  # the frames of each hold the snapshot
+        if cause is not None:
+            traceback.clear_frames(cause.__traceback__)
+            cause = cause.__cause__ or cause.__context__
+    if hasattr(error, "add_note"):
+        error.add_note(f"This was the background save to {target.name if target else 'a file object'}.")
+    _unseen[pending] = failure = _Failure(saver, identity_of(target))
+    if failure.identity is not None:
+        underway.unseen_failures[failure.identity] = str(error)
+    if not exiting.has_last_word:
+        _print([error])
+
+
+def _mark_seen(pending: Pending) -> None:
+    failure = _unseen.pop(pending, None)
+    if failure is not None and failure.identity not in {other.identity for other in list(_unseen.values())}:
+        underway.unseen_failures.pop(failure.identity or "", None)
+
+
+def _print(errors: Iterable[BaseException | None]) -> None:
+    print("warmstart: a background save failed, and its checkpoint was not written:", file=sys.stderr)
+    for error in errors:
+        traceback.print_exception(error)
+
+
+def _end_if_any_failed() -> None:
+    for task in _tasks():
+        task.wait_until_ended()
+    if not _unseen:
+        return
+    _print([pending.exception() for pending in list(_unseen)])
+    # Python ignores exceptions at exit, and a job that lost its checkpoint must not report success.
+    if exiting.has_last_word:
+        atexit._run_exitfuncs()
+    locks.release_all()
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError, ValueError):
+            stream.flush()
+    os._exit(1)
+
+
+def _forget_parent() -> None:
+    _unseen.clear()
+    for saver in list(_savers):
+        saver.buffers.release()
+        saver.turn = threading.RLock()
+
+
+exiting.first_hooks.append(_end_if_any_failed)
+exiting.last_hooks.append(_end_if_any_failed)  # for the saves of other threads and of atexit's handlers
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_parent)

@@ -1,0 +1,65 @@
+"""Chooses the file that a folder stands for. Several tools may have saved into it, one after another."""
+
+from __future__ import annotations
+
+import errno
+import re
+from collections.abc import Mapping
+
+from warmstart.errors import CorruptError, FormatError, listing, warn
+from warmstart.formats.native import folder_index
+from warmstart.formats.native.folder_index import INDEX_NAME, SAVING_LOCK, SHARD_NAME
+from warmstart.formats.native.run_folder import MARKER, is_named_as_step
+from warmstart.stores.paths import Listed, StorePath
+
+SINGLE_FILE, DCP_INDEX = "model.safetensors", ".metadata"
+_PICKLED = ("pytorch_model.bin.index.json", "pytorch_model.bin")
+MODEL_FILES = (INDEX_NAME, SINGLE_FILE, *_PICKLED, DCP_INDEX)
+_MODEL_SUFFIXES = ((".index.json",), (".safetensors",), (".bin", ".pt", ".pth", ".ckpt", ".npz"))
+
+
+def model_file(folder: StorePath, entries: Mapping[str, Listed]) -> str:
+    files = sorted(name for name, entry in entries.items() if not entry.is_folder)
+    if MARKER in files and INDEX_NAME not in files:
+        raise FileNotFoundError(errno.ENOENT, "The step is unfinished, or has been pruned", folder.path)
+    if candidates := [name for name in MODEL_FILES if name in files]:
+        return candidates[0] if len(candidates) == 1 else _last_saved(folder, candidates, entries)
+    if SAVING_LOCK in files:
+        raise FileNotFoundError(errno.ENOENT, "The first save to this folder has not finished", folder.path)
+    for suffixes in _MODEL_SUFFIXES:
+        found = [name for name in files if name.endswith(suffixes)]
+        if any(SHARD_NAME.fullmatch(name) or re.search(r"-\d+-of-\d+\.", name) for name in found):
+            raise CorruptError(
+                f"{folder.name} has shards but no index: its save or download did not finish. "
+                "Fetch it again, or use an earlier checkpoint."
+            )
+        if len(found) > 1:
+            raise FormatError(f"{folder.name} holds several model files: {listing(found)}. Name one of them.")
+        if found:
+            return found[0]
+    if is_named_as_step(folder):
+        raise FileNotFoundError(errno.ENOENT, "The step is unfinished, or has been pruned", folder.path)
+    raise FormatError(f"{folder.name} is a folder with no checkpoint in it. It holds: {listing(entries) or 'nothing'}.")
+
+
+def _last_saved(folder: StorePath, candidates: list[str], entries: Mapping[str, Listed]) -> str:
+    index = folder_index.read(folder.child(INDEX_NAME)) if INDEX_NAME in candidates else None
+    is_ours = index is not None and index.manifest is not None
+    if not is_ours:  # a published model often has the same weights in several forms, and the first is the one to read
+        spare = _PICKLED if candidates[0] not in _PICKLED else _PICKLED[1:] * (candidates[0] == _PICKLED[0])
+        candidates = [name for name in candidates if name not in spare]
+    if len(candidates) == 1:
+        return candidates[0]
+    contenders = candidates
+    if index is not None and SINGLE_FILE in candidates:
+        # Our commit sets that file aside, so it came later. transformers removes the shards of an index it outdates.
+        has_lost_shards = any("/" not in file and file not in entries for file in index.files)
+        contenders = candidates[1:] if is_ours or has_lost_shards else candidates
+    # Of equal times max takes the first. By the same reasoning, that must not be our index.
+    chosen = max(contenders[::-1] if is_ours else contenders, key=lambda name: entries[name].modified_s)
+    others = [name for name in candidates if name != chosen]
+    warn(
+        f"{folder.name} holds more than one save. This reads {chosen}, which looks the newest, and not "
+        f"{listing(others)}. Remove what is outdated, or name the file to read."
+    )
+    return chosen

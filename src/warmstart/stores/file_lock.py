@@ -1,0 +1,142 @@
+"""A lock on a local file, which ends with its process."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import io
+import os
+import struct
+import sys
+import time
+
+from warmstart.errors import printable
+from warmstart.model.platform import tuned
+from warmstart.stores import draft
+from warmstart.stores.locks import Busy, Lock
+
+_POLL_S = 0.01
+_STRUCT_FLOCK = struct.Struct("hhqqi4x")  # type, whence, start, length, pid
+
+
+class FileLock(Lock):
+    def __init__(self, path: str) -> None:
+        self._folder, name = os.path.split(path)
+        super().__init__(os.path.join(os.path.realpath(self._folder), name), printable(self._folder))
+        self._path = path
+        self._file: io.FileIO | None = None
+
+    def _take(self, wait: bool) -> None:
+        while True:
+            try:
+                if self._try():
+                    return
+            except BlockingIOError:
+                self._close()
+                if not wait:
+                    raise Busy(in_this_process=False) from None
+                time.sleep(_POLL_S)
+
+    def _try(self) -> bool:
+        """False: the last holder removed the file or its folder meanwhile, so try again."""
+        self._close()
+        draft.make_folders(self._folder)
+        if os.path.islink(self._path):  # a copy made of links must not share the original's lock
+            os.unlink(self._path)
+        try:
+            self._file = file = io.FileIO(self._path, "r+", opener=_open_or_create)  # NFS locks only writable files
+        except FileNotFoundError:
+            if os.path.isdir(self._folder):
+                raise
+            return False
+        except PermissionError as error:
+            if error.errno != errno.EPERM or not os.path.exists(self._path):
+                raise
+            self.is_enforced = False  # a bucket's mount, which does not reopen a file for writing
+            return True
+        self.is_enforced = _lock(file.fileno())
+        return not self.is_enforced or self._is_still_the_file()
+
+    def _is_still_the_file(self) -> bool:
+        try:
+            return self._file is not None and os.path.samestat(os.fstat(self._file.fileno()), os.stat(self._path))
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.ESTALE):
+                raise
+            return False
+
+    def check(self) -> None:
+        if self.is_enforced and not self._is_still_the_file():  # someone removed it, which lets a second writer in
+            try:
+                self._take(wait=False)
+            except Busy:
+                raise self.lost() from None
+
+    def release(self, *, remove: bool = False) -> None:
+        was_held, self.is_held = self.is_held, False
+        if self._file is None:
+            return
+        is_left = False
+        if remove:
+            try:
+                if was_held and self._is_still_the_file():
+                    os.unlink(self._path)
+            except OSError as error:
+                is_left = isinstance(error, PermissionError)
+        _unlock(self._file.fileno())
+        self._close()
+        if is_left:  # Windows and the mounts of buckets remove no file that is open
+            with contextlib.suppress(OSError):
+                os.unlink(self._path)
+
+    def _close(self) -> None:
+        file, self._file = self._file, None
+        if file is not None:
+            with contextlib.suppress(OSError):
+                file.close()
+
+    _disown = _close
+
+
+def _open_or_create(path: str, flags: int) -> int:
+    return os.open(path, flags | os.O_CREAT, 0o666)
+
+
+def _lock(descriptor: int) -> bool:
+    """Lock, or raise BlockingIOError if another has the lock. False: the file system has no locks.
+
+    The lock belongs to the open file. One that belongs to the process ends when it closes any descriptor of the
+    file, as a backup of the folder does.
+    """
+    try:
+        _set(descriptor, locked=True)
+    except OSError as error:
+        if error.errno in (errno.EACCES, errno.EAGAIN):
+            raise BlockingIOError from None
+        return False
+    return True
+
+
+def _unlock(descriptor: int) -> None:
+    """Closing is not enough while a child that was just forked still has the descriptor."""
+    with contextlib.suppress(OSError):
+        _set(descriptor, locked=False)
+
+
+def _set(descriptor: int, *, locked: bool) -> None:
+    if sys.platform == "win32":
+        import msvcrt
+
+        msvcrt.locking(descriptor, msvcrt.LK_NBLCK if locked else msvcrt.LK_UNLCK, 1)
+        return
+    import fcntl
+
+    if tuned():  # unlike flock, this kind also excludes the lockf of warmstart's first release
+        request = _STRUCT_FLOCK.pack(fcntl.F_WRLCK if locked else fcntl.F_UNLCK, os.SEEK_SET, 0, 0, 0)
+        try:
+            fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, request)
+            return
+        except OSError as error:
+            if error.errno != errno.EINVAL:
+                raise
+    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB if locked else fcntl.LOCK_UN)

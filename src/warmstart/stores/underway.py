@@ -1,0 +1,46 @@
+"""The paths that this process is writing in the background, so that its reads can wait for them."""
+
+from __future__ import annotations
+
+import os
+from typing import Protocol
+
+from warmstart.errors import warn
+from warmstart.stores.paths import StorePath
+
+
+class Write(Protocol):
+    identity: str | None
+
+    def wait_until_written(self) -> None: ...
+
+
+writes: list[Write] = []
+unseen_failures: dict[str, str] = {}  # by identity, for as long as that failed save is the latest to the path
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=writes.clear)
+    os.register_at_fork(after_in_child=unseen_failures.clear)
+
+
+def bears_on(written: str | None, read: str) -> bool:
+    """Tell whether a path is the one written, lies in it, or is the folder that directly holds it."""
+    if written is None:
+        return False
+    return read in (written, written.rpartition("/")[0]) or read.startswith(f"{written}/")
+
+
+def settle(path: StorePath | None) -> None:
+    """Wait for the background saves that would change what is at a path."""
+    if writes and path is not None:
+        identity = path.identity()
+        for write in list(writes):
+            if bears_on(write.identity, identity):
+                write.wait_until_written()
+
+
+def before_reading(path: StorePath) -> None:
+    settle(path)
+    for written, failure in list(unseen_failures.items()):
+        if bears_on(written, path.identity()):
+            warn(f"this reads what was in {path.name} before the last background save, which failed: {failure}")
