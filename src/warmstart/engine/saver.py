@@ -7,6 +7,7 @@ import contextlib
 import os
 import sys
 import threading
+import time
 import traceback
 import weakref
 from collections.abc import Callable, Collection, Iterable
@@ -45,6 +46,7 @@ class Saver:
                 pending.result()
 
     def wait(self) -> None:
+        time.sleep(0)  # a loop of waits must release the GIL, or Python misses a signal that landed on another thread
         self.settle()
         self.raise_unseen()
 
