@@ -9,6 +9,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 pytest.register_assert_rewrite("support")
 import support  # noqa: E402
+from support import s3  # noqa: E402
 
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -46,3 +47,25 @@ def queue():
         return cl.CommandQueue(cl.Context(cl.get_platforms()[0].get_devices()[:1]))
     except cl.Error:
         support.missing("an OpenCL driver")
+
+
+@pytest.fixture(scope="session")
+def port(tmp_path_factory):
+    """A real S3 server's."""
+    support.need("obstore")
+    if not s3.program():
+        support.missing("minio")
+    with s3.server(tmp_path_factory.mktemp("minio") / "data") as port:
+        yield port
+
+
+@pytest.fixture(params=["local", "s3"])
+def root(request, tmp_path, monkeypatch):
+    return str(tmp_path) if request.param == "local" else s3.point_at(request.getfixturevalue("port"), monkeypatch)
+
+
+@pytest.fixture
+def proxied(port, monkeypatch):
+    with s3.Proxy(port) as proxy:
+        yield proxy, s3.point_at(proxy.server_port, monkeypatch)
+        proxy.shutdown()

@@ -3,11 +3,10 @@
 import contextlib
 import errno
 import traceback
-import uuid
 
 import numpy as np
 import pytest
-from support import assert_same, cli, missing, need, s3
+from support import assert_same, cli, s3
 
 import warmstart as ws
 from warmstart.stores import upload
@@ -15,35 +14,6 @@ from warmstart.stores.locate import folder_of
 
 OLD = {"w": np.zeros(3), "n": 1}
 NEW = {"w": np.random.default_rng(0).random(2_500_000), "n": 2}
-
-
-@pytest.fixture(scope="module")
-def port(tmp_path_factory):
-    need("obstore")
-    if not s3.program():
-        missing("minio")
-    with s3.server(tmp_path_factory.mktemp("minio") / "data") as port:
-        yield port
-
-
-def point_at(port, monkeypatch):
-    for name in ("AWS_PROFILE", "AWS_SESSION_TOKEN", "AWS_ENDPOINT_URL_S3"):
-        monkeypatch.delenv(name, raising=False)
-    for name, value in s3.settings(port).items():
-        monkeypatch.setenv(name, value)
-    return f"s3://{s3.BUCKET}/{uuid.uuid4().hex}"
-
-
-@pytest.fixture(params=["local", "s3"])
-def root(request, tmp_path, monkeypatch):
-    return str(tmp_path) if request.param == "local" else point_at(request.getfixturevalue("port"), monkeypatch)
-
-
-@pytest.fixture
-def proxied(port, monkeypatch):
-    with s3.Proxy(port) as proxy:
-        yield proxy, point_at(proxy.server_port, monkeypatch)
-        proxy.shutdown()
 
 
 @pytest.mark.parametrize("options", [{}, {"compress": True}, {"shard_bytes": 1 << 20}], ids=str)
@@ -145,7 +115,7 @@ def test_through_a_bad_network_a_save_is_whole_or_leaves_the_old_checkpoint(shar
 
 
 def test_credentials_never_appear_in_errors(port, monkeypatch):
-    url = point_at(port, monkeypatch)
+    url = s3.point_at(port, monkeypatch)
     secrets = {"AWS_SECRET_ACCESS_KEY": "wrong-secret-value", "AWS_SESSION_TOKEN": "wrong-token-value"}
     for name, value in secrets.items():
         monkeypatch.setenv(name, value)

@@ -134,3 +134,8 @@ def assert_same(got, want, path="state"):
         assert struct.pack("dd", got.real, got.imag) == struct.pack("dd", want.real, want.imag), path
     else:
         assert got == want, path
+
+
+def contents(folder):
+    """Give the bytes of every file under a folder, by relative path."""
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}

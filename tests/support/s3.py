@@ -10,6 +10,7 @@ import socket
 import subprocess
 import threading
 import time
+import uuid
 
 from support import ROOT
 
@@ -34,6 +35,16 @@ def settings(port):
         "AWS_SECRET_ACCESS_KEY": SECRET,
         "AWS_REGION": "us-east-1",
     }
+
+
+def point_at(port, monkeypatch):
+    """Give a new prefix in the bucket on this port, with none of the machine's own settings."""
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        monkeypatch.delenv(name)
+    no_profiles = dict.fromkeys(("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE"), os.devnull)
+    for name, value in (settings(port) | no_profiles).items():
+        monkeypatch.setenv(name, value)
+    return f"s3://{BUCKET}/{uuid.uuid4().hex}"
 
 
 @contextlib.contextmanager
@@ -83,7 +94,8 @@ class Proxy(http.server.ThreadingHTTPServer):
     def __init__(self, upstream):
         super().__init__(("127.0.0.1", 0), _Relay)
         self.upstream, self.fault, self.log = upstream, lambda method, path: None, []
-        threading.Thread(target=self.serve_forever, daemon=True).start()
+        self.here = threading.local()  # has the `headers` of the request that `fault` is asked about
+        threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
     def misbehave(self, rate, seed):
         rng = random.Random(seed)
@@ -96,6 +108,7 @@ class Proxy(http.server.ThreadingHTTPServer):
 class _Relay(http.server.BaseHTTPRequestHandler):
     def relay(self):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        self.server.here.headers = self.headers
         fault = self.server.fault(self.command, self.path)
         if isinstance(fault, int):
             return self.send_error(fault)

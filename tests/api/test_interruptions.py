@@ -1,0 +1,152 @@
+"""Ctrl-C, and a signal handler that saves, at each line that a save runs."""
+
+import concurrent.futures
+import contextlib
+import gc
+import linecache
+import opcode
+import os
+import pathlib
+import sys
+import warnings
+
+import numpy as np
+import pytest
+
+import warmstart as ws
+
+SOURCE = str(pathlib.Path(ws.__file__).parent)
+HOLDERS = tuple(f"{SOURCE}/{name}" for name in ("api", "engine", "distributed", "run", "stores", "devices/staging"))
+
+
+class At:
+    """Calls an action when the calling thread first comes to the n-th distinct line of ours."""
+
+    def __init__(self, number, action):
+        self.number, self.action, self.seen, self.place = number, action, set(), None
+
+    def trace(self, frame, event, argument):
+        file = frame.f_code.co_filename
+        if (
+            self.place
+            or not file.startswith((*HOLDERS, f"{SOURCE}/model/threads"))
+            or frame.f_code.co_name == "__del__"
+        ):
+            return None
+        if event == "line":
+            self.seen.add((file, frame.f_lineno))
+            if len(self.seen) > self.number and not is_leaving_with(frame):
+                self.place = f"{file}:{frame.f_lineno}"
+                self.action()
+        return self.trace
+
+    def __enter__(self):
+        sys.settrace(self.trace)
+        return self
+
+    def __exit__(self, *details):
+        sys.settrace(None)
+
+
+def is_leaving_with(frame):
+    """A tracer is also called between a `with` block and its exit, where Python looks for no signal."""
+    return frame.f_code.co_code[frame.f_lasti] in LEAVING and "with " in linecache.getline(
+        frame.f_code.co_filename, frame.f_lineno
+    )
+
+
+LEAVING = {opcode.opmap.get(name) for name in ("LOAD_CONST", "POP_BLOCK", "PUSH_EXC_INFO", "WITH_EXCEPT_START")}
+
+
+def state_of(number):
+    return {"n": number, "w": np.full(3, number)}
+
+
+class Plain:
+    def __init__(self, folder, save, target):
+        self.target, self._save = f"{folder}/{target}", save
+
+    def save(self, number):
+        if (pending := self._save(state_of(number), self.target)) is not None:
+            pending.result()
+
+    def close(self):
+        pass
+
+
+class OfARun:
+    def __init__(self, folder):
+        self.target = folder
+        self._run = ws.Run(folder, keep=ws.keep.last(1))
+
+    def save(self, number):
+        self._run.state = state_of(number)
+        self._run.save(1).result()
+
+    def close(self):
+        self._run.close()
+
+
+SAVERS = {
+    "file": lambda folder: Plain(folder, ws.save, "ckpt"),
+    "folder": lambda folder: Plain(folder, ws.save, "ckpt/"),
+    "background": lambda folder: Plain(folder, ws.save_async, "ckpt/"),
+    "run": OfARun,
+}
+
+
+@pytest.fixture(params=SAVERS)
+def saver(request, tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
+    warnings.simplefilter("ignore")
+    with contextlib.closing(SAVERS[request.param](tmp_path)) as saver:
+        saver.save(0)
+        yield saver
+
+
+def loaded(saver):
+    found = ws.load(saver.target)
+    assert (found["w"] == found["n"]).all()
+    return found["n"]
+
+
+def interrupt():
+    raise KeyboardInterrupt
+
+
+@pytest.mark.timeout(120)
+def test_after_ctrl_c_at_any_line_another_thread_can_save(saver):
+    with concurrent.futures.ThreadPoolExecutor(1) as other_thread:
+        for number in range(10_000):
+            try:
+                with At(number, interrupt) as at:
+                    saver.save(1)
+                    saver.close()
+            except KeyboardInterrupt:  # the traceback still holds every frame
+                assert loaded(saver) in (0, 1), at.place
+                other_thread.submit(saver.save, 0).result()
+                assert loaded(saver) == 0 and gc.isenabled(), at.place
+            if at.place is None:
+                break
+    assert number > 100
+
+
+@pytest.mark.timeout(120)
+def test_a_handler_that_saves_at_any_line_leaves_a_whole_checkpoint(saver):
+    outcomes = []
+    for number in range(10_000):
+        saver.close()
+        with At(number, lambda: saver.save(2)) as at:
+            saver.save(1)
+        if at.place is None:
+            break
+        outcomes.append(loaded(saver))
+    assert set(outcomes) == {1, 2} and outcomes[-1] == 2  # the handler's stands, unless it came before the save began
+
+
+@pytest.mark.parametrize("target", ["ckpt", "ckpt/"])
+def test_a_save_that_interrupts_another_is_the_one_that_stands(target, tmp_path):
+    handlers = [lambda: ws.save_async(state_of(2), f"{tmp_path}/{target}").result()]
+    ws.save(state_of(1), f"{tmp_path}/{target}", progress=lambda *_: handlers and handlers.pop()())
+    assert ws.load(tmp_path / "ckpt")["n"] == 2
+    assert len(list(tmp_path.rglob("*"))) == (3 if target == "ckpt/" else 1)

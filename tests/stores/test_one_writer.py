@@ -1,0 +1,168 @@
+"""The writer's lock on a folder, and its lease on a bucket."""
+
+import errno
+import fcntl
+import os
+import shutil
+import signal
+import threading
+
+import numpy as np
+import pytest
+import support
+from support import python
+
+import warmstart as ws
+from warmstart.stores import lease
+from warmstart.stores.locate import folder_of
+
+QUICK = "from warmstart.stores import lease; lease.RENEW_S, lease.EXPIRY_S = 0.1, 1.0\n"
+
+
+@pytest.fixture(autouse=True)
+def quick_leases(monkeypatch):
+    monkeypatch.setattr(lease, "RENEW_S", 0.1)
+    monkeypatch.setattr(lease, "EXPIRY_S", 1.0)
+
+
+def holder(root):
+    """Start a process that saves step 1, and then each step that it is told to, as that step's negative."""
+    code = """
+import sys, numpy as np, warmstart as ws
+with ws.Run(sys.argv[1], keep=ws.keep.last(1)) as run:
+    step = 1
+    while True:
+        run.state = {"w": np.full(3, -step)}
+        print(run.save(step).exception(), flush=True)
+        step = int(input())
+"""
+    process = support.start(QUICK + code, root)
+    assert process.stdout.readline() == "None\n"
+    return process
+
+
+def gets_in(root):
+    code = "import sys, warmstart as ws; ws.Run(sys.argv[1]).__enter__()"
+    done = python(QUICK + code, root, check=False)
+    assert not done.returncode or "being written by another Run. Stop that job" in done.stderr
+    return not done.returncode
+
+
+def test_a_second_writer_is_refused_until_the_first_closes(root):
+    with ws.Run(root):
+        assert not gets_in(root)
+        with pytest.raises(ws.Error, match=r"this same process.*close\(\)"):
+            ws.Run(root).resume()
+    assert gets_in(root) and gets_in(root)
+
+
+def test_a_run_that_is_dropped_lets_go_after_its_last_save(root):
+    ws.Run(root, {"n": 1}).save(1)
+    with ws.Run(root, {"n": 0}) as run:
+        assert run.resume() == 1
+
+
+@pytest.mark.parametrize("machine", ["this", "another"])
+def test_a_killed_writer_frees_the_run(machine, root, monkeypatch):
+    process = holder(root)
+    process.kill()
+    process.communicate()
+    if machine == "another":
+        monkeypatch.setattr(lease, "_this_machine", lambda: "another")
+    with ws.Run(root, {"w": np.zeros(3, int)}) as run:
+        assert run.resume() == 1
+
+
+def test_the_lock_survives_a_backup_of_the_folder(tmp_path, both_paths):
+    with ws.Run(tmp_path / "run"):
+        shutil.copytree(tmp_path / "run", tmp_path / "backup")
+        assert not gets_in(tmp_path / "run")
+
+
+def test_the_lock_excludes_that_of_the_first_release(tmp_path):
+    with ws.Run(tmp_path), open(tmp_path / ".lock", "r+") as file, pytest.raises(BlockingIOError):
+        fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
+def test_a_writer_whose_lock_file_was_removed_and_taken_commits_nothing(tmp_path):
+    process = holder(tmp_path)
+    (tmp_path / ".lock").unlink()
+    with ws.Run(tmp_path) as run:
+        assert "taken over" in process.communicate("2\n")[0] and run.steps() == [1]
+
+
+def test_locks_follow_the_rules_of_nfs(tmp_path, monkeypatch):
+    def flock(descriptor, operation, real=fcntl.flock):
+        if operation & fcntl.LOCK_EX and fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY:
+            refused.append(descriptor)
+            raise OSError(errno.EBADF, "Bad file descriptor")
+        real(descriptor, operation)
+
+    refused = []
+    monkeypatch.setenv("WARMSTART_PORTABLE", "1")
+    monkeypatch.setattr(fcntl, "flock", flock)
+    (tmp_path / ".killed.warmstart-draft").touch()
+    ws.save({"w": np.ones(1)}, f"{tmp_path}/")
+    with ws.Run(tmp_path / "run", {"w": np.ones(1)}) as run:
+        run.save(1)
+    assert not refused and not list(tmp_path.glob("*-draft"))
+
+
+def test_plain_saves_to_one_folder_take_turns(root):
+    def write(number):
+        for _ in range(3):
+            ws.save([np.full(9, number), np.full(9, number)], root, shard_bytes=8)
+
+    writers = [threading.Thread(target=write, args=(number,)) for number in (1, 2)]
+    for writer in writers:
+        writer.start()
+    for writer in writers:
+        writer.join()
+    assert len(np.unique(ws.load(root))) == 1 and len(folder_of(root).entries()) == 3
+
+
+@pytest.mark.parametrize("frozen_at", [".unfinished", "model-00001", "index.json"])
+def test_a_frozen_writer_that_wakes_after_a_takeover_harms_nothing(frozen_at, proxied):
+    proxy, url = proxied
+    process, frozen, thawed = holder(url), threading.Event(), threading.Event()
+
+    def freeze(method, path):  # its request is on the way, and arrives late
+        if method == "PUT" and frozen_at in path and not frozen.is_set():
+            process.send_signal(signal.SIGSTOP)
+            frozen.set()
+            thawed.wait(60)
+
+    proxy.fault = freeze
+    print(2, file=process.stdin, flush=True)
+    assert frozen.wait(60)
+    with ws.Run(url, {"w": np.zeros(3, int)}) as run:
+        assert run.resume() == 1
+        run.state["w"][:] = 2
+        run.save(2).result()
+        thawed.set()
+        process.send_signal(signal.SIGCONT)
+        answers = process.communicate("3\n")[0].splitlines()
+        assert ["another writer" in answer for answer in answers] == [True, True]
+        assert [ws.load(run.path(step))["w"][0] for step in run.steps()] == [-1, 2]
+        run.save(3)
+
+
+def test_a_lease_survives_lost_replies_and_an_outage_longer_than_its_expiry(proxied):
+    proxy, url = proxied
+    losses = iter(["lose", None] * 4)
+    proxy.fault = lambda method, path: next(losses, None) if method == "PUT" and ".lock" in path else None
+    with ws.Run(url, {"n": 1}) as run:
+        run.save(1).result()
+        proxy.fault = lambda *_: 503
+        threading.Timer(1.5, setattr, (proxy, "fault", lambda *_: None)).start()
+        run.save(2)
+    assert list(folder_of(url).entries()) == ["step-000001", "step-000002"]
+
+
+def test_a_store_without_conditional_writes_works_with_a_warning(proxied):
+    proxy, url = proxied
+    conditions = ("If-Match", "If-None-Match")
+    proxy.fault = lambda method, path: 501 if method == "PUT" and any(map(proxy.here.headers.get, conditions)) else None
+    with pytest.warns(UserWarning, match="no locks"), ws.Run(url, {"n": 1}) as run:
+        run.save(1)
+    assert run.steps() == [1]

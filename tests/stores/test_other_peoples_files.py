@@ -1,0 +1,181 @@
+"""Links into other checkpoints, and folders that other tools also write."""
+
+import itertools
+import os
+import shutil
+import time
+import warnings
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from support import contents, need
+
+import warmstart as ws
+import warmstart.dcp
+
+INDEX = "model.safetensors.index.json"
+LINKS = {
+    "folder": os.symlink,
+    "symlinks": lambda old, new: shutil.copytree(old, new, copy_function=os.symlink),
+    "hard links": lambda old, new: shutil.copytree(old, new, copy_function=os.link),
+}
+
+
+@pytest.fixture(params=LINKS)
+def forked(request, tmp_path):
+    """A run whose step 5 is made of links into another, which must stay as it is."""
+    with ws.Run(tmp_path / "old", {"w": np.full(3, 5)}) as old:
+        old.save(5)
+    before = contents(tmp_path / "old")
+    (tmp_path / "new").mkdir()
+    LINKS[request.param](old.path(5), tmp_path / "new/step-000005")
+    yield ws.Run(tmp_path / "new", {"w": np.zeros(3, int)}, keep=ws.keep.last(1))
+    assert contents(tmp_path / "old") == before
+
+
+def test_pruning_a_linked_step_removes_the_link(forked):
+    with forked:
+        forked.save(forked.resume() + 1)
+    assert forked.folders() == {"step-000006": "committed"} and (ws.load(forked.path(6))["w"] == 5).all()
+
+
+def test_saving_a_linked_step_again_replaces_the_link(forked):
+    with forked:
+        forked.resume()
+        forked.state["w"] += 1
+        forked.save(5)
+    assert (ws.load(forked.path(5))["w"] == 6).all() and len(os.listdir(forked.path(5))) == 2
+
+
+def test_superseding_a_linked_step_keeps_it(forked):
+    with forked, pytest.warns(UserWarning, match="another history"):
+        forked.save(5)
+    assert [ws.load(forked.path(5) + suffix)["w"][0] for suffix in ("", ".superseded")] == [0, 5]
+
+
+@pytest.mark.parametrize("renames", [True, False])
+@pytest.mark.filterwarnings("ignore:.*not atomic")
+def test_a_plain_save_over_a_linked_step_replaces_the_link(forked, renames, monkeypatch):
+    if not renames:
+        monkeypatch.setattr(os, "replace", lambda *_: (_ for _ in ()).throw(OSError(38, "Not implemented")))
+    ws.save("new", forked.path(5) + "/")
+    assert ws.load(forked.path(5)) == "new"
+
+
+def test_a_link_to_another_runs_unfinished_step_is_left_alone(tmp_path):
+    ws.save({"w": np.ones(1)}, f"{tmp_path}/theirs/")
+    (tmp_path / "theirs" / INDEX).rename(tmp_path / "theirs/.unfinished")
+    before = contents(tmp_path / "theirs")
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run/step-000001").symlink_to("../theirs")
+    with ws.Run(tmp_path / "run", {"w": np.zeros(1)}) as run:
+        run.save(run.resume() + 1)
+    assert contents(tmp_path / "theirs") == before and ws.load(run.path(1)) == {"w": 0}
+
+
+def test_a_dangling_link_is_not_written_through(tmp_path):
+    (tmp_path / "ckpt").mkdir()
+    for name in (INDEX, "model-00001-of-00001.safetensors", ".saving.lock"):
+        (tmp_path / "ckpt" / name).symlink_to(tmp_path / name)
+    ws.save({"w": np.ones(1)}, f"{tmp_path}/ckpt/")
+    assert os.listdir(tmp_path) == ["ckpt"] and ws.load(tmp_path / "ckpt") == {"w": 1}
+
+
+def test_a_folder_that_the_caller_names_by_a_link_is_written_through(tmp_path):
+    (tmp_path / "scratch").mkdir()
+    (tmp_path / "out").symlink_to("scratch")
+    ws.save(1, f"{tmp_path}/out/")
+    assert ws.load(tmp_path / "scratch") == 1
+
+
+def test_a_step_whose_files_have_gone_prunes_nothing(tmp_path, monkeypatch):
+    def replace(source, target, real=os.replace):
+        real(source, target)
+        if target.endswith(f"step-000002/{INDEX}"):
+            next((tmp_path / "step-000002").glob("*.safetensors")).unlink()
+
+    monkeypatch.setattr(os, "replace", replace)
+    with ws.Run(tmp_path, {"w": np.ones(1)}, keep=ws.keep.last(1)) as run:
+        run.save(1)
+        with pytest.raises(ws.CorruptError, match="lost model-00001"):
+            run.save(2).result()
+    assert ws.load(run.path(1)) == {"w": 1}
+
+
+HEAD = "lm_head.weight"
+WRITERS = {
+    "ours": lambda model, folder: ws.save(model, folder, shard_bytes=1500),
+    "our DCP": lambda model, folder: dcp.save(model.state_dict(), storage_writer=ws.dcp.StorageWriter(folder)),
+    "one file": lambda model, folder: model.save_pretrained(folder),
+    "shards": lambda model, folder: model.save_pretrained(folder, max_shard_size=1500),
+    "pickle": lambda model, folder: torch.save(model.state_dict(), folder / "pytorch_model.bin"),
+    "stock DCP": lambda model, folder: dcp.save(model.state_dict(), checkpoint_id=folder),
+}
+OURS, THEIRS = list(WRITERS)[:2], list(WRITERS)[2:]
+
+
+@pytest.fixture
+def model(tmp_path):
+    transformers = need("transformers")
+    sizes = {"vocab_size": 32, "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(num_attention_heads=2, **sizes))
+    model.config.save_pretrained(tmp_path)
+    return model
+
+
+def write(writer, model, folder, value):
+    time.sleep(0.02)  # a file's time is only as fine as the kernel's tick
+    model.lm_head.weight.data.fill_(value)
+    WRITERS[writer](model, folder)
+
+
+@pytest.mark.parametrize(("theirs", "ours"), list(itertools.product(THEIRS, OURS)))
+def test_after_our_save_no_reader_gets_the_other_tools_weights_and_none_are_lost(theirs, ours, model, tmp_path):
+    write(theirs, model, tmp_path, 1)
+    before = contents(tmp_path)
+    with pytest.warns(UserWarning, match="held other weights"):
+        write(ours, model, tmp_path, 2)
+    assert set(before.values()) <= set(contents(tmp_path).values())
+    with warnings.catch_warnings(action="error"):
+        assert ws.load(tmp_path)[HEAD][0, 0] == 2
+    assert type(model).from_pretrained(tmp_path).lm_head.weight[0, 0] == 2
+    with pytest.raises(OSError, match="pytorch_model.bin"):
+        type(model).from_pretrained(tmp_path, use_safetensors=False)
+    with pytest.raises(dcp.CheckpointException):
+        dcp.load({HEAD: torch.zeros(32, 8)}, checkpoint_id=tmp_path)
+
+
+@pytest.mark.filterwarnings("ignore:.*more than one save")
+@pytest.mark.parametrize("earlier", [["ours"], ["ours", "ours"], ["our DCP"], ["shards"], ["one file"]], ids=str)
+@pytest.mark.parametrize("theirs", ["one file", "shards", "stock DCP"])
+def test_after_another_tools_save_we_read_its_weights(earlier, theirs, model, tmp_path):
+    for writer in earlier:
+        write(writer, model, tmp_path, 1)
+    write(theirs, model, tmp_path, 2)
+    assert ws.load(tmp_path)[HEAD][0, 0] == 2
+
+
+def test_a_folder_with_two_saves_says_so_and_either_can_be_named(model, tmp_path):
+    write("ours", model, tmp_path, 1)
+    write("stock DCP", model, tmp_path, 2)
+    with pytest.warns(UserWarning, match=f"reads .metadata.* and not {INDEX}"):
+        ws.load(tmp_path)
+    assert [ws.load(tmp_path / name)[HEAD][0, 0] for name in (INDEX, ".metadata")] == [1, 2]
+
+
+def test_a_published_model_in_two_forms_opens_without_a_word(model, tmp_path):
+    write("one file", model, tmp_path, 1)
+    write("pickle", model, tmp_path, 1)
+    with warnings.catch_warnings(action="error"):
+        assert ws.open(tmp_path).format == "safetensors"
+
+
+def test_pruning_spares_a_file_that_only_has_a_shards_name(tmp_path):
+    with ws.Run(tmp_path, {"w": np.ones(1)}, keep=ws.keep.last(1)) as run:
+        run.save(1).result()
+        ws.save("theirs", theirs := tmp_path / "step-000001/model-00007-of-00009.safetensors")
+        run.save(2)
+    with run:
+        assert run.resume() == 2 and ws.load(theirs) == "theirs"
