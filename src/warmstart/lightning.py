@@ -16,6 +16,7 @@ from warmstart.frameworks.python import CODE_PREFIX, is_stateful, type_name
 from warmstart.model.tree import Opaque
 from warmstart.state.capture import capture
 from warmstart.stores import locate
+from warmstart.stores.local import LocalPath
 
 __all__ = ["CheckpointIO"]
 
@@ -52,6 +53,11 @@ class CheckpointIO(*_bases()):  # type: ignore[misc]
         }
         if lost := [name for name in lost if not name.endswith("hparams_type")]:
             warn(f"the hyperparameters {listing(lost)} are code, so only their class names are saved.")
+        target = locate.folder_of(path)
+        if isinstance(target, LocalPath):
+            target = LocalPath(target.path, through_link=False)  # last.ckpt may be Lightning's link to an older file
+            target.parent().make_folder()  # for the link that it makes as soon as this returns
+        path = target
         if not self._background:
             save(state, path, compress=self._compress)
             return

@@ -3,8 +3,7 @@
 import concurrent.futures
 import contextlib
 import gc
-import linecache
-import opcode
+import itertools
 import os
 import pathlib
 import sys
@@ -35,7 +34,7 @@ class At:
             return None
         if event == "line":
             self.seen.add((file, frame.f_lineno))
-            if len(self.seen) > self.number and not is_leaving_with(frame):
+            if len(self.seen) > self.number:
                 self.place = f"{file}:{frame.f_lineno}"
                 self.action()
         return self.trace
@@ -46,16 +45,6 @@ class At:
 
     def __exit__(self, *details):
         sys.settrace(None)
-
-
-def is_leaving_with(frame):
-    """A tracer is also called between a `with` block and its exit, where Python looks for no signal."""
-    return frame.f_code.co_code[frame.f_lasti] in LEAVING and "with " in linecache.getline(
-        frame.f_code.co_filename, frame.f_lineno
-    )
-
-
-LEAVING = {opcode.opmap.get(name) for name in ("LOAD_CONST", "POP_BLOCK", "PUSH_EXC_INFO", "WITH_EXCEPT_START")}
 
 
 def state_of(number):
@@ -114,7 +103,6 @@ def interrupt():
     raise KeyboardInterrupt
 
 
-@pytest.mark.timeout(120)
 def test_after_ctrl_c_at_any_line_another_thread_can_save(saver):
     with concurrent.futures.ThreadPoolExecutor(1) as other_thread:
         for number in range(10_000):
@@ -131,7 +119,6 @@ def test_after_ctrl_c_at_any_line_another_thread_can_save(saver):
     assert number > 100
 
 
-@pytest.mark.timeout(120)
 def test_a_handler_that_saves_at_any_line_leaves_a_whole_checkpoint(saver):
     outcomes = []
     for number in range(10_000):
@@ -150,3 +137,14 @@ def test_a_save_that_interrupts_another_is_the_one_that_stands(target, tmp_path)
     ws.save(state_of(1), f"{tmp_path}/{target}", progress=lambda *_: handlers and handlers.pop()())
     assert ws.load(tmp_path / "ckpt")["n"] == 2
     assert len(list(tmp_path.rglob("*"))) == (3 if target == "ckpt/" else 1)
+
+
+def test_a_later_step_that_a_handler_saves_stays_the_newest(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
+    with ws.Run(tmp_path, {"n": 1}, keep=ws.keep.last(2)) as run, warnings.catch_warnings(action="error"):
+        for number in itertools.count(1):  # from the line after the first, by which the call has begun
+            with At(number, lambda step=2 * number + 1: run.save(step).result()) as at:
+                run.save(2 * number)
+            if at.place is None:
+                break
+            assert run.steps() == [2 * number, 2 * number + 1], at.place

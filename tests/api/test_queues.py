@@ -174,3 +174,15 @@ def test_a_worker_forked_by_a_state_dict_has_its_collector_on(path):
     """
     python(code, os.fspath(path))
     assert ws.load(path) == {"paused": True, "on in the worker": True}
+
+
+def test_a_run_closed_by_another_thread_gives_its_signal_back(tmp_path):
+    heard = []
+    before = signal.signal(signal.SIGUSR1, lambda *_: heard.append(True))
+    try:
+        with concurrent.futures.ThreadPoolExecutor() as pool:
+            pool.submit(ws.Run(tmp_path, signals=[signal.SIGUSR1]).close).result()
+        signal.raise_signal(signal.SIGUSR1)
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert heard == [True]

@@ -3,6 +3,7 @@ import itertools
 import json
 import os
 import pathlib
+import shutil
 
 import numpy as np
 import pytest
@@ -109,6 +110,22 @@ def test_golden_runs_and_ranks_open_whole():
     with pytest.warns(UserWarning, match="rank 0's"):
         loaded = ws.load(GOLDEN / "ranks")
     assert_same(loaded, {"sharded": torch.arange(15.0).reshape(5, 3), "same": torch.ones(2), "own": torch.tensor([0])})
+
+
+def test_the_golden_run_goes_on(tmp_path):
+    shutil.copytree(GOLDEN / "run", tmp_path / "run")
+    with ws.Run(tmp_path / "run", job := make.job(), keep=ws.keep.last(1)) as run:
+        job["optim"].step()
+        run.save(run.resume() + 1)
+    assert run.folders() == {"step-000008": "committed"}
+    assert_same(ws.load(run.path(8)), ws.load(GOLDEN / "run"))
+    assert '"warmstart.version": "1"' in (tmp_path / "run/step-000008/model.safetensors.index.json").read_text()
+
+
+def test_the_golden_folder_of_version_2_opens_whole():
+    with pytest.warns(UserWarning, match="rank 0's"):
+        loaded = ws.load(GOLDEN / "../v2/stages")
+    assert_same(loaded, {"sharded": torch.arange(15.0).reshape(5, 3), "stage": torch.zeros(2)})
 
 
 def test_the_golden_jax_file_opens_whole():

@@ -1,6 +1,6 @@
-"""Writes the golden files of the current format version. Those of a released version never change.
+"""The states in the golden files, and how each version's were written. Those of a released version never change.
 
-torchrun --standalone --nproc-per-node 2 tests/golden/make.py tests/golden/v1
+torchrun --standalone --nproc-per-node 2 tests/golden/make.py tests/golden/v2
 """
 
 import math
@@ -57,16 +57,10 @@ def save_objects(folder):
     (folder / "objects/.lock").unlink()
 
 
-if __name__ == "__main__":
-    import torch.distributed as dist
-    from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
-
-    folder = pathlib.Path(sys.argv[1])
-    mesh = init_device_mesh("cpu", (2,))
-    sharded = distribute_tensor(torch.arange(15.0).reshape(5, 3), mesh, [Shard(0)])
-    own = torch.tensor([dist.get_rank()])
-    ws.save({"sharded": sharded, "same": torch.ones(2), "own": own}, folder / "ranks", group=dist.group.WORLD)
-    if dist.get_rank() == 0:
+def v1(folder, sharded, group):
+    own = torch.tensor([group.rank()])
+    ws.save({"sharded": sharded, "same": torch.ones(2), "own": own}, folder / "ranks", group=group)
+    if group.rank() == 0:
         ws.save(state(), folder / "state.safetensors", metadata={"note": "golden"})
         ws.save(state(), folder / "compressed.safetensors", compress=True)
         ws.save(state(), folder / "folder", shard_bytes=700)
@@ -75,4 +69,19 @@ if __name__ == "__main__":
             run.save(7, {"loss": 0.25})
         (folder / "run/.lock").unlink()
         save_objects(folder)
+
+
+def v2(folder, sharded, group):
+    own_mesh = init_device_mesh("cpu", (2, 1), mesh_dim_names=("pp", "dp"))["dp"]
+    stage = distribute_tensor(torch.full((2,), float(group.rank())), own_mesh, [Shard(0)])
+    ws.save({"sharded": sharded, "stage": stage}, folder / "stages", group=group)
+
+
+if __name__ == "__main__":
+    import torch.distributed as dist
+    from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
+
+    folder = pathlib.Path(sys.argv[1])
+    sharded = distribute_tensor(torch.arange(15.0).reshape(5, 3), init_device_mesh("cpu", (2,)), [Shard(0)])
+    globals()[folder.name](folder, sharded, dist.group.WORLD)
     dist.destroy_process_group()

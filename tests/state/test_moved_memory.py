@@ -47,6 +47,13 @@ def test_a_parameter_rebound_during_a_save_gives_its_values_at_the_call(path):
     assert ws.load(path)["p"].sum() == COUNT
 
 
+def test_a_parameter_rebound_during_a_restore_fails_it(path):
+    ws.save({"p": torch.ones(COUNT)}, path)
+    parameter = torch.nn.Parameter(torch.zeros(COUNT))
+    with pytest.raises(ws.Error, match="'p' was freed, resized or moved"):
+        ws.restore({"p": parameter}, path, progress=lambda *_: setattr(parameter, "data", torch.zeros(COUNT)))
+
+
 @pytest.mark.parametrize("move", MOVES)
 @pytest.mark.parametrize("transposed", [False, True])
 def test_memory_that_a_callback_moves_fails_the_save(move, transposed, path, both_paths):

@@ -171,3 +171,26 @@ def test_steps_are_set_aside_without_the_stores_copy(trouble, proxied, monkeypat
     values = {name: ws.load(f"{url}/{name}")["w"][0] for name in names}
     assert values == {"step-000002": 4, "step-000002.superseded": 2, "step-000003.superseded": 3}
     assert bool(copies) == (trouble == "refused")
+
+
+@pytest.mark.parametrize(
+    ("target", "verb", "part"), [("ckpt", "PUT", "ckpt"), ("ckpt/", "PUT", "model-0"), ("ckpt/", "POST", "delete")]
+)
+def test_a_stalled_request_that_arrives_after_later_saves_harms_nothing(target, verb, part, proxied, monkeypatch):
+    proxy, url = proxied
+    monkeypatch.setattr(bucket_client, "STALL_S", 0.5)
+    ws.save({"w": np.full(3, 1)}, f"{url}/{target}")
+    stalls, let_through = [1], threading.Event()
+
+    def stall(method, path):
+        if method == verb and part in path and stalls and stalls.pop():
+            let_through.wait(60)
+
+    proxy.fault = stall
+    for value in range(2, 4 + (verb == "PUT")):
+        ws.save({"w": np.full(3, value)}, f"{url}/{target}")
+    proxy.log.clear()
+    let_through.set()
+    while not proxy.log:
+        time.sleep(0.01)
+    assert ws.load(f"{url}/ckpt")["w"][0] == value

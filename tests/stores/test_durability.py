@@ -14,6 +14,7 @@ import support
 from support import assert_same
 
 import warmstart as ws
+from warmstart.stores import draft
 
 OLD, NEW = {"w": np.zeros(3)}, {"w": np.arange(1_500_000.0)}
 
@@ -173,3 +174,48 @@ def test_writers_and_readers_at_once_only_ever_see_whole_checkpoints(shard_bytes
     while any(writer.is_alive() for writer in writers):
         assert len(np.unique(ws.load(path))) == 1
     assert not failures
+
+
+@pytest.fixture
+def bucket_mount(monkeypatch):
+    """Follow Mountpoint for S3: writes only in order from the start, and no rename or link."""
+    pwrite = os.pwrite
+
+    def in_order(descriptor, data, offset):
+        return (pwrite if offset == os.fstat(descriptor).st_size else refusing(errno.EINVAL))(descriptor, data, offset)
+
+    monkeypatch.setattr(os, "pwrite", in_order)
+    monkeypatch.setattr(draft, "_reserve", lambda *_: None)
+    for name in ("replace", "rename", "link"):
+        monkeypatch.setattr(os, name, refusing(errno.ENOSYS))
+
+
+@pytest.mark.filterwarnings("ignore:.*not atomic")
+@pytest.mark.parametrize("options", [{}, {"compress": True}, {"shard_bytes": 1 << 20}], ids=str)
+def test_a_mount_that_takes_only_sequential_writes_works(options, bucket_mount, path):
+    for state in (OLD, NEW):
+        ws.save(state, path, **options)
+        assert_same(ws.load(path), state)
+    ws.convert(path, path.with_suffix(".npz"))
+    assert_same(dict(np.load(path.with_suffix(".npz"))), NEW)
+    assert not list(path.parent.rglob(".*"))
+
+
+@pytest.mark.filterwarnings("ignore:warmstart")
+def test_a_run_on_such_a_mount_prunes_and_sets_aside(bucket_mount, tmp_path):
+    with ws.Run(tmp_path, NEW, keep=ws.keep.last(2)) as run:
+        for step in (1, 2, 4, 3):
+            run.save(step)
+    assert run.folders() == {
+        "step-000002": "committed",
+        "step-000003": "committed",
+        "step-000004.superseded": "set aside",
+    }
+    assert_same(ws.load(tmp_path / "step-000004.superseded"), NEW)
+
+
+def test_a_replace_that_a_reader_blocks_is_tried_again(path, monkeypatch):
+    answers = [os.replace, *[refusing(errno.EACCES)] * 3]  # as Windows answers
+    monkeypatch.setattr(os, "replace", lambda *args: answers.pop()(*args))
+    ws.save(NEW, path)
+    assert_same(ws.load(path), NEW)

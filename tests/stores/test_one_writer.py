@@ -121,8 +121,10 @@ def test_plain_saves_to_one_folder_take_turns(root):
     assert len(np.unique(ws.load(root))) == 1 and len(folder_of(root).entries()) == 3
 
 
-@pytest.mark.parametrize("frozen_at", [".unfinished", "model-00001", "index.json"])
-def test_a_frozen_writer_that_wakes_after_a_takeover_harms_nothing(frozen_at, proxied):
+@pytest.mark.parametrize(
+    ("frozen_at", "step"), [(".unfinished", 2), ("model-0", 2), ("index.json", 2), ("index.json", 5)]
+)
+def test_a_frozen_writer_that_wakes_after_a_takeover_harms_nothing(frozen_at, step, proxied):
     proxy, url = proxied
     process, frozen, thawed = holder(url), threading.Event(), threading.Event()
 
@@ -137,14 +139,14 @@ def test_a_frozen_writer_that_wakes_after_a_takeover_harms_nothing(frozen_at, pr
     assert frozen.wait(60)
     with ws.Run(url, {"w": np.zeros(3, int)}) as run:
         assert run.resume() == 1
-        run.state["w"][:] = 2
-        run.save(2).result()
+        run.state["w"][:] = step
+        run.save(step).result()
         thawed.set()
         process.send_signal(signal.SIGCONT)
         answers = process.communicate("3\n")[0].splitlines()
         assert ["another writer" in answer for answer in answers] == [True, True]
-        assert [ws.load(run.path(step))["w"][0] for step in run.steps()] == [-1, 2]
-        run.save(3)
+        assert [ws.load(run.path(step))["w"][0] for step in run.steps()] == [-1, step]
+        run.save(6)
 
 
 def test_a_lease_survives_lost_replies_and_an_outage_longer_than_its_expiry(proxied):
@@ -166,3 +168,11 @@ def test_a_store_without_conditional_writes_works_with_a_warning(proxied):
     with pytest.warns(UserWarning, match="no locks"), ws.Run(url, {"n": 1}) as run:
         run.save(1)
     assert run.steps() == [1]
+
+
+def test_a_copy_made_of_hard_links_has_a_lock_of_its_own(tmp_path):
+    with ws.Run(tmp_path / "a"):
+        pass
+    shutil.copytree(tmp_path / "a", tmp_path / "b", copy_function=os.link)
+    with ws.Run(tmp_path / "a"):
+        assert gets_in(tmp_path / "b") and not gets_in(tmp_path / "a")

@@ -179,3 +179,33 @@ def test_pruning_spares_a_file_that_only_has_a_shards_name(tmp_path):
         run.save(2)
     with run:
         assert run.resume() == 2 and ws.load(theirs) == "theirs"
+
+
+@pytest.mark.parametrize("link", ["folder", "symlinks"])
+def test_a_link_to_a_step_that_is_gone_does_not_start_the_run_afresh(link, tmp_path):
+    with ws.Run(tmp_path / "old", {"w": np.ones(1)}) as old:
+        old.save(5)
+    (tmp_path / "new").mkdir()
+    LINKS[link](old.path(5), tmp_path / "new/step-000005")
+    shutil.rmtree(old.path(5))
+    with ws.Run(tmp_path / "new", {}) as run, pytest.raises(ws.CorruptError, match="checkpoint that is gone"):
+        run.resume()
+
+
+def test_an_export_stands_for_its_run_until_there_is_a_newer_step(tmp_path):
+    with ws.Run(tmp_path, {"n": 1}) as run:
+        run.save(1).result()
+        time.sleep(0.02)
+        ws.save("exported", tmp_path / "model.safetensors")
+        assert ws.load(tmp_path) == "exported"
+        time.sleep(0.02)
+        run.save(2)
+    with pytest.warns(UserWarning, match="not the older model.safetensors"):
+        assert ws.load(tmp_path) == {"n": 1}
+
+
+def test_a_pickle_saved_after_a_file_of_ours_is_the_one_read(model, tmp_path):
+    ws.save(model, tmp_path / "model.safetensors")
+    write("pickle", model, tmp_path, 2)
+    with pytest.warns(UserWarning, match="more than one save"):
+        assert ws.load(tmp_path)[HEAD][0, 0] == 2

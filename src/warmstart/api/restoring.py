@@ -191,7 +191,9 @@ class _Restore:
             self._plan = self._planned(state, Trail(pinned=pinned))
         self._advice = Advice()
         if self._plan.findings:
-            self._advice = Adviser(state, self._known).advise(self._plan, may_guess=options.rename is None)
+            # Where the ranks saved different names, a rename that fits could well load another stage's layers.
+            may_guess = options.rename is None and (coordinator is SOLO or not index.details.get("per_rank_state"))
+            self._advice = Adviser(state, self._known).advise(self._plan, may_guess=may_guess)
         self._execution = Execution(self._plan, self._known)
 
     def _planned(self, state: Any, trail: Trail) -> Plan:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from msgspec.structs import replace
@@ -22,6 +22,7 @@ from warmstart.frameworks.contracts import Captured
 from warmstart.frameworks.torch.frozen import frozen_names
 from warmstart.frameworks.torch.guard import StepGuard
 from warmstart.model.storage import NOWHERE
+from warmstart.model.threads import Latch
 from warmstart.model.tree import map_tensors
 from warmstart.state.capture import capture
 from warmstart.stores import underway
@@ -55,6 +56,7 @@ class Save:
     job: SaveJob
     coordinator: Coordinator
     saver: Saver
+    _turn: Latch = field(default_factory=Latch)
 
     def now(self, state: Any) -> None:
         def write() -> None:
@@ -83,15 +85,19 @@ class Save:
         underway.settle(self.job.target)
 
     def _in_this_thread(self, action: Callable[[], T]) -> T:
+        def leave() -> None:
+            self.saver.end_turn(self._turn)
+            del _here.saves[depth:]
+
         depth = len(_here.saves)
         try:
             try:
                 _here.saves.append(self)
                 return action()
             finally:
-                del _here.saves[depth:]
+                leave()
         finally:
-            del _here.saves[depth:]  # again, in case Ctrl-C came in the first
+            leave()  # again, in case Ctrl-C came in the first
 
     def _content_of(self, captured: Captured) -> Content:
         content = Content.of(captured.tree, captured.tensors)
@@ -110,22 +116,22 @@ class Save:
                     outer.job.is_overtaken = True
 
     def _start(self, state: Any, overlap: bool, queued: bool) -> Pending:
-        with self.saver.turn:
-            if not queued:
-                self.saver.settle()
-            try:
-                work = self._take_snapshot(state, overlap)
-            except Exception as error:
-                if self.coordinator is not SOLO:  # the other ranks are waiting to hear from this one
-                    with contextlib.suppress(Exception):
-                        self._carry_out(error)
-                raise
-            try:
-                work.hold_the_step()
-                return self.saver.submit(work.run, self.job.target)
-            except BaseException:
-                work.abandon()
-                raise
+        self.saver.begin_turn(self._turn)
+        if not queued:
+            self.saver.settle()
+        try:
+            work = self._take_snapshot(state, overlap)
+        except Exception as error:
+            if self.coordinator is not SOLO:  # the other ranks are waiting to hear from this one
+                with contextlib.suppress(Exception):
+                    self._carry_out(error)
+            raise
+        try:
+            work.hold_the_step()
+            return self.saver.submit(work.run, self.job.target)
+        except BaseException:
+            work.abandon()
+            raise
 
     def _take_snapshot(self, state: Any, overlap: bool) -> _Background:
         captured = capture(state)

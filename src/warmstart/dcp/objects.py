@@ -6,16 +6,18 @@ is being loaded, so the file chooses no code.
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import io
-import pickle
+import sys
+import traceback
 import types
 from collections.abc import Callable
 from typing import Any
 
 from warmstart.api.loading import load
 from warmstart.dcp.common import torch
-from warmstart.errors import Error, UnsupportedError
+from warmstart.errors import UnsupportedError
 from warmstart.frameworks import python
 from warmstart.frameworks.contracts import Captured
 from warmstart.model.tree import Opaque
@@ -28,19 +30,26 @@ _MOST_OBJECTS = 100_000
 
 def captured(name: str, value: Any) -> Captured:
     """Capture `{name: value}`."""
-    try:
-        return capture({name: value}, keeps_code=True)
-    except UnsupportedError as refusal:
-        pickled = io.BytesIO()
-        try:
-            torch.save(value, pickled)
-            return capture({name: load(io.BytesIO(pickled.getvalue()))})
-        except (Error, AttributeError, TypeError, pickle.PicklingError):
-            raise refusal from None
+    with contextlib.suppress(UnsupportedError):
+        whole = capture({name: value}, keeps_code=True)
+        if not whole.objects:  # inside a value, one with a state_dict must come back as itself
+            return whole
+    pickled = io.BytesIO()
+    torch.save(value, pickled)
+    return capture({name: load(io.BytesIO(pickled.getvalue()))})
+
+
+def state_being_loaded() -> Any:
+    """Find the state in the frames of dcp.load. A reader is shown it only after the planner has blanked its objects."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        is_loader = frame.f_globals.get("__name__") == "torch.distributed.checkpoint.state_dict_loader"
+        if is_loader and "state_dict" in frame.f_locals:
+            return frame.f_locals["state_dict"]
+    return None
 
 
 class LiveClasses(Classes):
-    """Builds an object of any class of which the live value has an instance, as pickle would."""
+    """Builds an object of any class of which the live state has an instance, as pickle would."""
 
     def __init__(self, live: Any) -> None:
         super().__init__()

@@ -5,20 +5,21 @@ from __future__ import annotations
 import io
 from typing import Any
 
-from warmstart.api.loading import read_tree
+from warmstart.api.loading import read_tree, warn_of_other_ranks
 from warmstart.dcp.common import Located, checkpoint, finished, torch
-from warmstart.dcp.objects import LiveClasses
+from warmstart.dcp.objects import LiveClasses, state_being_loaded
 from warmstart.engine import fill
 from warmstart.engine.reader import Reader
-from warmstart.errors import MismatchError, printable
+from warmstart.errors import MismatchError, printable, warn
 from warmstart.formats.opening import Opened
 from warmstart.frameworks import arrays
 from warmstart.frameworks.allocate import Allocation
 from warmstart.frameworks.torch.guard import wait_for_snapshots
 from warmstart.frameworks.torch.tensors import TO_TORCH
-from warmstart.model.bases import part_of
+from warmstart.model.bases import Sharded, part_of
 from warmstart.model.tensor import ReadRequest, Tensor
 from warmstart.model.tree import MAPPINGS, map_tensors, tensors_in
+from warmstart.state.classes import Classes
 
 
 class _Described(dict[str, Any]):
@@ -44,7 +45,9 @@ class StorageReader(Located, checkpoint.StorageReader):  # type: ignore[misc]
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> Any:
         self._opened = Opened(self.path)
+        warn_of_other_ranks(self._opened.index)
         tree = self._opened.index.tree
+        self._classes = LiveClasses(state_being_loaded() if Classes().obstacle(tree) else None)
 
         def stand_in(tensor: Tensor) -> Any:
             if tensor.traits.framework == "numpy":  # to the planner an array is an object like any other
@@ -97,6 +100,11 @@ class StorageReader(Located, checkpoint.StorageReader):  # type: ignore[misc]
 
     def _fill(self, target: Any, source: Tensor) -> list[ReadRequest]:
         adapter = arrays.named("torch")
+        if type(source.base) is Sharded and source.base.ranks is not None:
+            raise MismatchError(
+                f"{self._index.name} has a {printable(source.name)!r} for each of several sub-meshes, which DCP "
+                "cannot tell apart. Use warmstart.restore with group."
+            )
         if tuple(target.shape) != source.shape:
             shapes = f"{source.shape}, not {tuple(target.shape)}"
             raise MismatchError(f"{self._index.name}: {printable(source.name)} has {shapes}.")
@@ -114,9 +122,9 @@ class StorageReader(Located, checkpoint.StorageReader):  # type: ignore[misc]
         live = getattr(planner, "state_dict", {}).get(name)
         if type(node) is Tensor and isinstance(live, torch.Tensor):
             return self._fill(live.detach(), node)
-        classes = LiveClasses(live)
+        classes = self._classes
         if (obstacle := classes.obstacle(node)) is not None:
-            raise MismatchError(f"{self._index.name}: at {printable(name)!r} the {obstacle}.")
+            warn(f"{self._index.name}: {printable(name)!r} comes back with an Opaque in it. The {obstacle}.")
         value = read_tree(self._index, self._reader, node, tensors_in(node), Allocation(None), known=classes)
         # The planner unpickles what it is given, so it gets our own pickle of what we have built.
         data = io.BytesIO()

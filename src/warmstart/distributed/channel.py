@@ -28,6 +28,14 @@ class Broken(Exception):
         self.timed_out, self.absent = timed_out, absent or []
 
 
+class Closure(msgspec.Struct):
+    """Why a connection was given up, and during which of its lane's meetings."""
+
+    reason: str
+    meeting: int
+    topic: str
+
+
 def timeout_of(group: Any) -> float:
     """Give the timeout of a group's gloo backend. NCCL's is meant for collectives, which are quicker than a save."""
     with contextlib.suppress(RuntimeError, AttributeError):
@@ -49,19 +57,29 @@ class Channel:
     def _key(self, name: object) -> str:
         return f"{self._generation}/{name}"
 
+    def next_closure(self) -> Closure | None:
+        """If a rank has given up the current connection, move on to the next, and say why it did."""
+        if (closure := self._closure()) is not None:
+            self._gloo, self._generation = None, self._generation + 1
+        return closure
+
+    def _closure(self) -> Closure | None:
+        with contextlib.suppress(RuntimeError):  # the store has gone with its host, which gloo will name
+            if self._store.check([self._key("closed")]):
+                return msgspec.json.decode(self._store.get(self._key("closed")), type=Closure)
+        return None
+
     def connect(self, timeout_s: float) -> None:
-        """Join the current connection, which is a new one if any rank has given up the last."""
+        if self._gloo is not None:
+            return
         try:
-            while self._store.check([self._key("closed")]):
-                self._gloo, self._generation = None, self._generation + 1
-            if self._gloo is None:
-                self._wait_for_all(timeout_s)
-                store = self._dist.PrefixStore(self._key("gloo"), self._store)
-                patience = timedelta(seconds=max(timeout_s, 30))
-                self._gloo = self._dist.ProcessGroupGloo(store, self._rank, self._size, patience)
+            self._wait_for_all(timeout_s)
+            store = self._dist.PrefixStore(self._key("gloo"), self._store)
+            self._gloo = self._dist.ProcessGroupGloo(
+                store, self._rank, self._size, timedelta(seconds=max(timeout_s, 30))
+            )
         except RuntimeError as error:
-            if self._gloo is None:  # otherwise the store has gone with its host, which gloo will name
-                raise Broken(timed_out=False) from error
+            raise Broken(timed_out=False) from error
 
     def _wait_for_all(self, timeout_s: float) -> None:
         """Poll, because a store serves one call at a time and the job's other threads need it too."""
@@ -78,10 +96,10 @@ class Channel:
             pause_s = min(2 * pause_s, 0.1)
             count = self._store.add(self._key("arrived"), 0)
 
-    def give_up(self, reason: str) -> None:
+    def give_up(self, closure: Closure) -> None:
         """Close the connection, so that no rank waits on it, and leave word why."""
         with contextlib.suppress(RuntimeError):
-            self._store.compare_set(self._key("closed"), "", f":{reason}")
+            self._store.compare_set(self._key("closed"), "", msgspec.json.encode(closure).decode())
         self.close()
 
     def close(self) -> None:
@@ -89,12 +107,11 @@ class Channel:
 
     def reason_given(self) -> str | None:
         """Say why another rank has given up the connection, if one has."""
-        with contextlib.suppress(RuntimeError):
-            for pause_s in (0, _GRACE_S):
-                time.sleep(pause_s)
-                if self._store.check([self._key("closed")]):
-                    return str(self._store.get(self._key("closed")).decode()[1:])
-        return None
+        closure = self._closure()
+        if closure is None:
+            time.sleep(_GRACE_S)
+            closure = self._closure()
+        return None if closure is None else closure.reason
 
     def send(self, rank: int, message: object, deadline: float) -> None:
         data = self._torch.frombuffer(bytearray(msgspec.msgpack.encode(message)), dtype=self._torch.uint8)

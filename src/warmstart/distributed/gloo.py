@@ -8,15 +8,15 @@ import threading
 import time
 import weakref
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
 
 from warmstart import errors
-from warmstart.distributed.channel import DEFAULT_TIMEOUT_S, Broken, Channel, timeout_of
+from warmstart.distributed.channel import DEFAULT_TIMEOUT_S, Broken, Channel, Closure, timeout_of
 from warmstart.distributed.coordinator import Coordinator
-from warmstart.errors import Error, listing, require
+from warmstart.errors import Error, listing, printable, require
 
 _INTACT = "Earlier checkpoints are intact."
 _DEAD = f"it has died or stopped answering. Restart the job. {_INTACT}"
@@ -37,6 +37,9 @@ class _Lane:
         self.channel = Channel(group, name)
         self.turn = threading.RLock()
         self.is_in_meeting = False
+        self.meetings = 0
+        self.other_topics: Collection[str] = ()  # for which other ranks came to the last meeting
+        self.doomed: Collection[str] = ()  # at which they have failed, and to which this rank is about to come
 
 
 class _Lanes:
@@ -46,7 +49,11 @@ class _Lanes:
         _generations[group.group_name, members] += 1  # a group that is destroyed and made again has the same name
         self.prefix = _generations[group.group_name, members]
         self.shared = _Lane(group, f"{self.prefix}/shared")
-        self.numbers = itertools.count()
+        self.spare: list[_Lane] = []
+        self._numbers = itertools.count()
+
+    def take(self, group: Any) -> _Lane:
+        return self.spare.pop() if self.spare else _Lane(group, f"{self.prefix}/{next(self._numbers)}")
 
 
 _generations: Counter[object] = Counter()
@@ -74,10 +81,9 @@ class GlooCoordinator(Coordinator):
         self._agreed: Exception | None = None  # the last failure of which every rank knows
 
     @contextlib.contextmanager
-    def meeting(self, topic: str) -> Iterator[None]:
-        if self._lane is None:
-            self._lane = _Lane(self._group, f"{self._lanes.prefix}/{next(self._lanes.numbers)}")
-        lane = self._lane
+    def meeting(self, topic: str, *, is_repeatable: bool = False) -> Iterator[None]:
+        is_new = self._lane is None
+        lane = self._lane = self._lane or self._lanes.take(self._group)
         with lane.turn:
             if lane.is_in_meeting:
                 raise Error(
@@ -86,27 +92,70 @@ class GlooCoordinator(Coordinator):
                 )
             has_met = False
             try:
-                lane.is_in_meeting, self._channel, self._topic = True, lane.channel, topic
-                self._greet()
+                lane.is_in_meeting, self._topic = True, printable(topic)
+                self._current = lane
+                self._greet(is_repeatable)
                 has_met = True
                 yield
             except BaseException as error:
                 if error is not self._agreed:  # or the others would wait for a message that never comes
-                    lane.channel.give_up(_LEFT if has_met else f"rank {self.rank}: it was interrupted. {_INTACT}")
+                    self._give_up(_LEFT if has_met else f"rank {self.rank}: it was interrupted. {_INTACT}")
+                if is_new and not has_met:  # ranks that never came have not taken it either
+                    self._lanes.spare.append(lane)
+                    self._lane = None
                 raise
             finally:
                 lane.is_in_meeting, self._agreed = False, None
 
-    def _greet(self) -> None:
+    @property
+    def _channel(self) -> Channel:
+        return self._current.channel
+
+    def _give_up(self, reason: str) -> None:
+        self._channel.give_up(Closure(reason, self._current.meetings, self._topic))
+
+    def _fail(self, text: str) -> Exception:
+        self._agreed = Error(text)
+        return self._agreed
+
+    def _greet(self, is_repeatable: bool) -> None:
+        lane = self._current
+        doomed, lane.doomed = lane.doomed, ()
+        if self._topic in doomed:
+            raise self._fail(f"the other ranks are ahead of this one, and their {self._topic} has already failed.")
+        lane.meetings += 1
         for is_retry in (False, True):
+            self._catch_up(is_repeatable)
             try:
                 self._channel.connect(self._timeout_s)
-                self._exchange(lambda: self._topic, _same_topic, self._timeout_s)
+                self._compare(self._exchange(lambda: self._topic, _by_topic, self._timeout_s))
                 return
             except Broken as broken:
                 # A rank may have left the meeting before this one just after we looked.
                 if is_retry or broken.timed_out or self._channel.reason_given() != _LEFT:
                     raise self._explained(broken, self._timeout_s) from None
+
+    def _catch_up(self, is_repeatable: bool) -> None:
+        """Account for the meetings that the others gave up before this rank came.
+
+        A rank that is only late must fail too. Otherwise its save would be committed with the others' next one.
+        """
+        while (closure := self._channel.next_closure()) is not None:
+            if closure.meeting >= self._current.meetings:
+                if closure.topic == self._topic and not is_repeatable:
+                    self._current.meetings = closure.meeting
+                    raise self._fail(f"the other ranks have given up on this {self._topic}: {closure.reason}")
+                self._current.meetings = closure.meeting + 1
+
+    def _compare(self, topics: dict[str, str]) -> None:
+        lane = self._current
+        earlier, lane.other_topics = lane.other_topics, tuple(topics.keys() - {self._topic})
+        if not lane.other_topics:
+            return
+        if self._topic in earlier:  # twice running the others were one save ahead, so leave one out to draw level
+            lane.doomed = lane.other_topics
+        sides = "; ".join(f"rank {ranks} for the {topic}" for topic, ranks in topics.items())
+        raise self._fail(f"the ranks disagree, so nothing was done. These came: {sides}. All must make the same calls.")
 
     def exchange(self, report: Callable[[], Any], decide: Callable[[list[Any]], Sequence[Any]]) -> Any:
         timeout_s = max(self._timeout_s, DEFAULT_TIMEOUT_S)  # all have come, and now some may have much to write
@@ -157,15 +206,14 @@ class GlooCoordinator(Coordinator):
         if broken.timed_out:
             text = (
                 f"rank {listing(broken.absent)}: no word of the {self._topic} came within {waited_s:g} s. Every rank "
-                "of the group must make the same calls in the same order. If one is only slow, raise `timeout`."
+                "of the group must be alive and make the same calls. If one is only slow, raise `timeout`."
             )
-            self._channel.give_up(text)
+            self._give_up(text)
         elif text := self._channel.reason_given() or "":
             self._channel.close()  # which passes the word on to the ranks that wait for this one
         else:
             text = f"rank {listing(broken.absent) or 0}: {_DEAD}"
-        self._agreed = Error(f"{_LEFT}, so the {self._topic} has failed. {_INTACT}" if text == _LEFT else text)
-        return self._agreed
+        return self._fail(f"{_LEFT}, so the {self._topic} has failed. {_INTACT}" if text == _LEFT else text)
 
     def _describe(self, error: Exception) -> Failure:
         text = str(error) if isinstance(error, (Error, OSError)) else f"{type(error).__name__}: {error}"
@@ -181,14 +229,11 @@ def _plain(message: object) -> Any:
     return msgspec.msgpack.decode(msgspec.msgpack.encode(message))
 
 
-def _same_topic(topics: list[str]) -> list[str]:
+def _by_topic(topics: list[str]) -> list[dict[str, str]]:
     ranks: defaultdict[str, list[int]] = defaultdict(list)
     for rank, topic in enumerate(topics):
         ranks[topic].append(rank)
-    if len(ranks) > 1:
-        sides = "; ".join(f"rank {listing(each)} for the {topic}" for topic, each in itertools.islice(ranks.items(), 8))
-        raise Error(f"the ranks disagree, so nothing was done. These came: {sides}. All must make the same calls.")
-    return topics
+    return [{topic: listing(each) for topic, each in itertools.islice(ranks.items(), 8)}] * len(topics)
 
 
 def _rebuilt(failures: Sequence[Failure]) -> Exception:

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from warmstart.distributed.coordinator import Coordinator
 from warmstart.distributed.planner import Assignment, OnSubmesh, Part, Report, plan_team
 from warmstart.engine.digests import digest_each
-from warmstart.engine.folder import Written
+from warmstart.engine.folder import Written, unique_suffix
 from warmstart.engine.gather import Gatherer
 from warmstart.engine.jobs import FolderJob
 from warmstart.engine.saving import Content, Request
@@ -35,6 +35,7 @@ class RanksJob(FolderJob):
     def __init__(self, request: Request, coordinator: Coordinator) -> None:
         super().__init__(request)
         self._rank, self._members = coordinator.rank, coordinator.members
+        self.topic = f"save to {self.folder.identity().rpartition('/')[2]}"  # the path up to it may differ by host
 
     def prepare(self, content: Content) -> Report:
         self._content = content
@@ -55,7 +56,7 @@ class RanksJob(FolderJob):
         digests = digest_each(whole, Gatherer())
         tree_digest = xxhash.xxh3_128_hexdigest(codec.encode(content.tree, content.layout.notes, NO_TRAITS))
         sized = {name: (digest, whole[name].nbytes) for name, digest in digests.items()}
-        report = Report(tree_digest, codec.usual_traits(tensors), sized, parts)
+        report = Report(tree_digest, codec.usual_traits(tensors), sized, parts, folder=self.folder.path)
         self._add_submeshes(report, sharded)
         return report
 
@@ -81,7 +82,10 @@ class RanksJob(FolderJob):
         return {piece_name(name, slot): sharded.values(slot) for slot in range(len(sharded.boxes))}
 
     def plan(self, reports: Sequence[Any]) -> list[Assignment]:
-        self._plan = plan_team(msgspec.convert(reports, list[Report]), self._write.begin(self.request.lock))
+        ranks, suffix = msgspec.convert(reports, list[Report]), self._write.begin(self.request.lock)
+        # If another path leads to another folder, the commit will tell. Until then nothing there may be overwritten.
+        is_one_path = all(report.folder == self.folder.path for report in ranks)
+        self._plan = plan_team(ranks, suffix if is_one_path else unique_suffix())
         return self._plan.assignments
 
     def write(self, share: Any) -> _Outcome:

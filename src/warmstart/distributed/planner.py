@@ -47,6 +47,7 @@ class Report(msgspec.Struct, array_like=True):
     parts: dict[str, Part]
     submeshes: list[tuple[int, ...]] = []  # the meshes that lack some of the ranks
     on_submesh: dict[str, OnSubmesh] = {}
+    folder: str = ""
 
 
 class Assignment(msgspec.Struct, array_like=True):

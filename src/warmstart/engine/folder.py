@@ -57,7 +57,7 @@ class FolderWrite:
         self._old_shards: Collection[str] = ()  # of our index that this replaces
         self._committed: dict[str, Shard] | None = None
         self.may_yet_commit = False  # a bucket never answered the request that holds the index
-        self._is_tidy = False
+        self._is_tidy = self._is_letting_go = False
 
     def begin(self, run_lock: Lock | None = None, *, tidy: bool = True) -> str:
         """Claim the folder, and return a suffix that makes shard names which nothing there has.
@@ -72,7 +72,7 @@ class FolderWrite:
             self._identity = folder.identity()
         self._is_nested = outer is not None
         lock = self._lock = run_lock or (outer._lock if outer else None) or folder.child(SAVING_LOCK).as_lock()
-        self._owns_lock = run_lock is None and outer is None
+        self._owns_lock = run_lock is None and (outer is None or outer._is_letting_go)
         _here.writes.append(self)
         self._made_folder = not self._is_nested and not folder.is_folder()
         folder.make_folder()
@@ -82,7 +82,9 @@ class FolderWrite:
         if tidy and not self._is_nested:
             self._sweep()
             folder.clear_drafts()
-        self._suffix = unique_suffix() if self._is_nested or lock.may_have_rival else self._free_suffix()
+        may_get_late_writes = folder.may_get_late_writes(was_saved_before=bool(self._old_shards))
+        is_contended = self._is_nested or lock.may_have_rival or may_get_late_writes
+        self._suffix = unique_suffix() if is_contended else self._free_suffix()
         return self._suffix
 
     def _free_suffix(self) -> str:
@@ -130,16 +132,22 @@ class FolderWrite:
             sink.abort()
         self._committed = shards
         self._is_tidy = True  # the old shards stay, unless the new ones are sure
-        self._lock.check()  # the index may have been on its way for minutes
-        self._check_whole(shards)
+        try:
+            self._check_whole(shards, text)
+        finally:
+            self._lock.check()  # the index may have been on its way for minutes
         self._is_tidy = False
         foreign.move_aside()
         self.close()
 
-    def _check_whole(self, shards: dict[str, Shard]) -> None:
+    def _check_whole(self, shards: dict[str, Shard], index_text: bytes) -> None:
         """Raise unless every file that was committed is still there, at its full size."""
         sizes = {name: entry.size_bytes for name, entry in self._folder.entries().items()}
         lost = [name for name, shard in shards.items() if sizes.get(name) != shard.nbytes]
+        if lost and not self._old_shards:  # withdraw it, or readers would find a damaged step where there was none
+            with contextlib.suppress(OSError, Error):
+                if folder_index.read(self._index) == folder_index.decode(index_text, self._index.name):
+                    self._index.remove()
         if lost or INDEX_NAME not in sizes:
             raise CorruptError(
                 f"{self._folder.name} lost {listing(lost or [INDEX_NAME])} as it was being saved, so nothing older was "
@@ -185,6 +193,7 @@ class FolderWrite:
                 with contextlib.suppress(OSError, Error):
                     self._sweep()
         finally:
+            self._is_letting_go = True
             if self._owns_lock:
                 self._lock.release(remove=True)
             if self in _here.writes:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import itertools
 import os
 import sys
 import threading
@@ -27,11 +28,22 @@ class Saver:
 
     def __init__(self) -> None:
         self.buffers = Buffers()
-        self.turn = threading.RLock()  # held while a save is being started
+        self._turns: list[Latch] = []  # of the threads that are starting a save, in order
         _savers.add(self)
 
     def __reduce__(self) -> tuple[type[Saver], tuple[()]]:
         return Saver, ()  # a copy of a trainer, as spawned ranks get, begins with none under way
+
+    def begin_turn(self, turn: Latch) -> None:
+        """Wait until no other thread is starting a save."""
+        self._turns.append(turn)
+        for earlier in itertools.takewhile(lambda each: each is not turn, list(self._turns)):
+            earlier.wait()
+
+    def end_turn(self, turn: Latch) -> None:
+        turn.set()
+        with contextlib.suppress(ValueError):
+            self._turns.remove(turn)
 
     def settle(self, only: Pending | None = None) -> None:
         """Wait for the saves under way, or for one of them, whatever comes of it."""
@@ -208,7 +220,7 @@ def _forget_parent() -> None:
     _unseen.clear()
     for saver in list(_savers):
         saver.buffers.release()
-        saver.turn = threading.RLock()
+        saver._turns.clear()
 
 
 exiting.first_hooks.append(_end_if_any_failed)

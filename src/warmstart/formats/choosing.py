@@ -2,20 +2,38 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import re
 from collections.abc import Mapping
 
 from warmstart.errors import CorruptError, FormatError, listing, warn
-from warmstart.formats.native import folder_index
+from warmstart.formats.native import file as native
+from warmstart.formats.native import folder_index, run_folder
 from warmstart.formats.native.folder_index import INDEX_NAME, SAVING_LOCK, SHARD_NAME
-from warmstart.formats.native.run_folder import MARKER, is_named_as_step
+from warmstart.formats.native.run_folder import MARKER, STEP_NAME, is_named_as_step
 from warmstart.stores.paths import Listed, StorePath
 
 SINGLE_FILE, DCP_INDEX = "model.safetensors", ".metadata"
 _PICKLED = ("pytorch_model.bin.index.json", "pytorch_model.bin")
 MODEL_FILES = (INDEX_NAME, SINGLE_FILE, *_PICKLED, DCP_INDEX)
 _MODEL_SUFFIXES = ((".index.json",), (".safetensors",), (".bin", ".pt", ".pth", ".ckpt", ".npz"))
+
+
+def stands_for_a_step(folder: StorePath, entries: Mapping[str, Listed]) -> bool:
+    """Tell whether a folder is a run. Weights that were exported into it stand for it until it has a newer step."""
+    if not any(map(STEP_NAME.fullmatch, entries)):
+        return False
+    exports = [name for name in MODEL_FILES if name in entries]
+    if not exports:
+        return True
+    if (step := run_folder.newest(folder)) is None:
+        return False
+    index = folder.child(run_folder.name_of(step)).entries().get(INDEX_NAME)
+    if index is not None and index.modified_s <= max(entries[name].modified_s for name in exports):
+        return False
+    warn(f"{folder.name}: this reads the run's newest step, and not the older {listing(exports)} beside it.")
+    return True
 
 
 def model_file(folder: StorePath, entries: Mapping[str, Listed]) -> str:
@@ -42,12 +60,17 @@ def model_file(folder: StorePath, entries: Mapping[str, Listed]) -> str:
     raise FormatError(f"{folder.name} is a folder with no checkpoint in it. It holds: {listing(entries) or 'nothing'}.")
 
 
+def _is_our_file(path: StorePath) -> bool:
+    with contextlib.closing(path.open()) as source:
+        return native.is_compressed(source) or native.is_ours(source.read(0, min(128, source.size_bytes)))
+
+
 def _last_saved(folder: StorePath, candidates: list[str], entries: Mapping[str, Listed]) -> str:
     index = folder_index.read(folder.child(INDEX_NAME)) if INDEX_NAME in candidates else None
     is_ours = index is not None and index.manifest is not None
-    if not is_ours:  # a published model often has the same weights in several forms, and the first is the one to read
-        spare = _PICKLED if candidates[0] not in _PICKLED else _PICKLED[1:] * (candidates[0] == _PICKLED[0])
-        candidates = [name for name in candidates if name not in spare]
+    if not is_ours and not (SINGLE_FILE in candidates and _is_our_file(folder.child(SINGLE_FILE))):
+        # A published model often has the same weights in several forms, and the first is the one to read.
+        candidates = [candidates[0], *(name for name in candidates[1:] if name not in _PICKLED)]
     if len(candidates) == 1:
         return candidates[0]
     contenders = candidates

@@ -87,7 +87,7 @@ class Opened:
 
     def _open_folder(self, folder: StorePath) -> Index:
         entries = folder.entries()
-        if not entries.keys() & choosing.MODEL_FILES and any(map(run_folder.STEP_NAME.fullmatch, entries)):
+        if choosing.stands_for_a_step(folder, entries):
             return self._open_run(folder)
         try:
             return self._open_member(folder, folder.child(choosing.model_file(folder, entries)))

@@ -99,7 +99,7 @@ class Run:
     def _become_writer(self) -> None:
         if not self._is_writing:
             underway.settle(self._steps.root)  # a Run that was dropped holds the lock until its last save ends
-            with self._coordinator.meeting("start of a run"):
+            with self._coordinator.meeting("start of a run", is_repeatable=True):
                 self._coordinator.lead(self._writer.take_lock)
             self._is_writing, self._writer.knows_folder = True, False
 
@@ -163,7 +163,10 @@ class Run:
 
     def _verify(self, step: int) -> None:
         if self._steps.status(step) == NO_INDEX:
-            raise CorruptError(f"{self._steps.folder(step).name} has shards but no index.")
+            folder = self._steps.folder(step)
+            if folder.is_link() or self._steps.index(step).is_link():
+                raise CorruptError(f"{folder.name} links to a checkpoint that is gone.")
+            raise CorruptError(f"{folder.name} has shards but no index.")
         with Opened(self._steps.index(step)) as index:
             Reader(index).verify(ProgressCounter(), self._coordinator.rank, self._coordinator.size)
 
@@ -175,6 +178,7 @@ class Run:
 
         If an earlier save has failed unseen, that failure is raised once this save is under way.
         """
+        call = next(self._writer.calls)
         step = operator.index(step)
         if step < 0:
             raise ValueError(f"a step is a number from 0 up, not {step}")
@@ -189,7 +193,7 @@ class Run:
         request = Request(self._steps.folder(step), {}, self._compress, _SHARD_BYTES, about=about)
         if self._link and self._steps.root.can_link:
             request.linking = Linking(None, self._coordinator.rank)
-        ancestry = None if self._coordinator.rank else self._writer.ancestry(step)
+        ancestry = None if self._coordinator.rank else self._writer.ancestry(step, call)
         job = StepJob(folder_job(request, self._coordinator), self._writer, step, ancestry)
         pending = Save(job, self._coordinator, self._saver).later(self.state, overlap=self._overlap)
         self._saver.raise_unseen(but=[pending])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import signal
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,6 +18,9 @@ class _Handler:
     listeners: list[Listener] = field(default_factory=list)
 
     def __call__(self, number: int, frame: object) -> None:
+        if not self.listeners:  # the last Run was closed by a thread, which may not change handlers
+            signal.signal(number, self.before)
+            signal.raise_signal(number)
         for listener in list(self.listeners):
             listener()
 
@@ -35,7 +39,7 @@ def listen(number: int, listener: Listener) -> Callable[[], None]:
         with contextlib.suppress(ValueError):
             handler.listeners.remove(listener)
         is_ours: bool = signal.getsignal(number) is handler  # or the program has set another since
-        if is_ours and not handler.listeners:
+        if is_ours and not handler.listeners and threading.current_thread() is threading.main_thread():
             signal.signal(number, handler.before)
 
     return stop

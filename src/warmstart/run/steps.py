@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from warmstart.devices import staging
@@ -98,8 +98,7 @@ class Steps:
             if not folder.child(name).link_to(target.child(name)):
                 folder.child(name).copy_file(target.child(name))
 
-        files = [name for name, entry in folder.entries().items() if not entry.is_folder and name != MARKER]
-        files = [name for name in files if only is None or name in only]
+        files = [name for name in _files_under(folder) if name != MARKER and (only is None or name in only)]
         target.make_folder()
         staging.run_tasks(copy, [name for name in files if name != INDEX_NAME], staging.THREADS // 2)
         if INDEX_NAME in files:
@@ -136,3 +135,11 @@ class Steps:
         folder.clear_drafts()
         folder.child(MARKER).remove()
         folder.remove_folder()
+
+
+def _files_under(folder: StorePath) -> Iterator[str]:
+    for name, entry in folder.entries().items():
+        if not entry.is_folder:
+            yield name
+        elif not folder.child(name).is_link():
+            yield from (f"{name}/{inner}" for inner in _files_under(folder.child(name)))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -23,6 +24,7 @@ _TO_READ = "To read meanwhile, use Run.steps and Run.path with warmstart.restore
 class Ancestry(NamedTuple):
     previous: int | None  # the step to link from
     displaced: list[int]  # the steps that do not lead up to the new one
+    call: int  # counts the calls of `save`
 
 
 class Writer:
@@ -33,6 +35,8 @@ class Writer:
         self.pruner = None if keep is None else Pruner(steps, keep)
         self.position: int | None = None  # the step that the state last came from or went to
         self.knows_folder = False  # nothing in it lies beyond the position
+        self.calls = itertools.count(1)
+        self.last_committed_call = 0
         self._lock: Lock | None = None
 
     def take_lock(self) -> None:
@@ -67,16 +71,18 @@ class Writer:
         if self._lock is not None:
             self._lock.release()
 
-    def ancestry(self, step: int) -> Ancestry:
+    def ancestry(self, step: int, call: int) -> Ancestry:
         if self.knows_folder and self.position is not None and step >= self.position:
-            return Ancestry(self.position, [])
+            return Ancestry(self.position, [], call)
         if self.pruner is not None:
             self.pruner.forget()
         present = self.steps.having(COMMITTED, NO_INDEX)
         last_own = step - 1 if self.position is None else self.position
         displaced = [number for number in present if number > last_own or (step < last_own and number >= step)]
+        if call < self.last_committed_call:  # a signal handler has saved since this call began
+            displaced = []
         self.warn_of(displaced, step)
-        return Ancestry(max(set(present) - set(displaced), default=None), displaced)
+        return Ancestry(max(set(present) - set(displaced), default=None), displaced, call)
 
     def warn_of(self, displaced: list[int], step: int) -> None:
         if displaced:
@@ -104,6 +110,8 @@ class StepJob(SaveJob):
 
     def plan(self, reports: Sequence[Any]) -> Sequence[Any]:
         self._writer.knows_folder = False
+        if not self._is_latest_call():
+            self._displaced = []
         lock = self.request.lock = self._writer.lock
         lock.check()
         if self._step in self._displaced and not self.is_overtaken:
@@ -115,7 +123,7 @@ class StepJob(SaveJob):
         return [(self._ancestry, share) for share in self._inner.plan(reports)]
 
     def write(self, share: Any) -> Any:
-        (previous, displaced), inner_share = share
+        (previous, displaced, _), inner_share = share
         if self._ancestry is None:
             self._writer.warn_of(displaced, self._step)
         if self.request.linking is not None and previous is not None:
@@ -139,11 +147,17 @@ class StepJob(SaveJob):
                 warn(f"{name_of(self._step)} is saved, but older steps could not be pruned: {error}")
 
     def _set_aside(self, step: int) -> None:
-        if self._steps.folder(step).is_folder():
+        if self._steps.status(step) in (COMMITTED, NO_INDEX):
             self._steps.set_aside(step, "superseded", self._writer.lock)
 
     def finish(self) -> None:
-        self._writer.position, self._writer.knows_folder = self._step, True
+        if self._ancestry is not None and self._is_latest_call():
+            self._writer.position, self._writer.knows_folder = self._step, True
+            self._writer.last_committed_call = self._ancestry.call
+
+    def _is_latest_call(self) -> bool:
+        """False if a signal handler has saved in the middle of this call. The run then goes on from that step."""
+        return self._ancestry is None or self._ancestry.call > self._writer.last_committed_call
 
     def close(self) -> None:
         """If a failed save got as far as the index, that may not be durable, so the marker stays."""

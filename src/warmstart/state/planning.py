@@ -28,25 +28,31 @@ def plan_restore(state: Any, request: Request, known: Classes) -> Plan:
         walk = StateWalk(plan, known)
         classes_before = len(known.known)
         walk.run(state)
-        contested = aliases.conflicts(plan) | _unfillable(plan)
+        contested = aliases.conflicts(plan) | _defective(plan) | _on_other_submeshes(plan)
         has_learnt = walk.lacked_a_class and len(known.known) > classes_before
         if contested.keys() <= barred.keys() and not has_learnt:
             return plan
         barred = {**barred, **contested}
 
 
-def _unfillable(plan: Plan) -> dict[str, Finding]:
-    """Find the live arrays that have the right shape, and still must not be filled."""
-    found, memo = {}, arrays.Memo()
+def _defective(plan: Plan) -> dict[str, Finding]:
+    """Find the live arrays that have the right shape, and still cannot be written."""
+    live = {pairing.name: pairing.live for pairing in plan.pairings if pairing.saved is not None}
+    live.update((record.name, record.destination) for record in plan.records if type(record) is FillArray)
+    found = {}
+    for name, array in live.items():
+        if (adapter := arrays.for_type(type(array))) is not None and (defect := adapter.defect(array)) is not None:
+            found[name] = Finding(name, Difference.MISMATCHED, f"the state's {defect}")
+    return found
+
+
+def _on_other_submeshes(plan: Plan) -> dict[str, Finding]:
+    """Find the tensors of which the file has several, where this rank's may not be the one that its mesh wants."""
+    found, memo, members = {}, arrays.Memo(), plan.request.members
     for record in plan.records:
-        if not isinstance(record, (FillArray, NewArray)):
-            continue
-        live = record.destination if type(record) is FillArray else None
-        adapter = arrays.for_type(type(live))
-        if adapter is not None and (defect := adapter.defect(live)) is not None:
-            found[record.name] = Finding(record.name, Difference.MISMATCHED, f"the state's {defect}")
-        elif (owners := _owners(record.source)) is not None:
-            members = plan.request.members
+        if isinstance(record, (FillArray, NewArray)) and (owners := _owners(record.source)) is not None:
+            live = record.destination if type(record) is FillArray else None
+            adapter = arrays.for_type(type(live))
             mesh = adapter.mesh_of(live, memo) if adapter is not None else None
             if not members or not set(mesh or ()) <= {members[rank] for rank in owners if rank < len(members)}:
                 found[record.name] = Finding(record.name, Difference.MISMATCHED, _ANOTHER_LAYOUT)

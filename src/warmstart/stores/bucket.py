@@ -13,7 +13,7 @@ from warmstart.stores.bucket_client import Client, client_for
 from warmstart.stores.lease import Lease
 from warmstart.stores.locks import Lock
 from warmstart.stores.paths import Listed, StorePath
-from warmstart.stores.upload import Condition, Upload, version_of
+from warmstart.stores.upload import LATEST, Condition, Upload, version_of
 
 _SCHEMES = ("s3", "s3a", "gs", "az", "azure", "abfs", "abfss")
 _FIRST_BYTES = 16 * KIB
@@ -37,7 +37,7 @@ class BucketPath(StorePath):
             )
         if ("@" in bucket and not scheme.startswith("abfs")) or ":" in bucket or "?" in bucket or not bucket:
             raise ValueError(f"write the URL as {scheme}://bucket/key. Credentials go in the environment, not in it.")
-        return cls(f"{scheme}://{bucket}", key)
+        return cls(f"{scheme}://{bucket}", key, LATEST)
 
     @property
     def client(self) -> Client:
@@ -87,6 +87,9 @@ class BucketPath(StorePath):
     def unless_changed(self) -> BucketPath:
         about = self._about()
         return BucketPath(self._root, self.key, version_of(about) if about else "create")
+
+    def may_get_late_writes(self, *, was_saved_before: bool) -> bool:
+        return was_saved_before or self.client.has_stragglers  # we know only of this process's requests
 
     def remove(self) -> None:
         with contextlib.suppress(FileNotFoundError):

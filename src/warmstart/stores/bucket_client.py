@@ -41,6 +41,7 @@ class Client:
         self._store = self._connect(STALL_S, {"max_retries": 0})
         self._uploaders: dict[float, Any] = {}
         self.has_answered = False
+        self.has_stragglers = False  # requests that got no answer, and may yet arrive
         self._gave_up_at = -math.inf
 
     def _connect(self, stall_s: float, retries: dict[str, Any]) -> Any:
@@ -70,6 +71,7 @@ class Client:
                     result = send(self._store)
             except Transient as error:
                 self.has_answered |= error.was_answered
+                self.has_stragglers |= not error.was_answered
                 patience_s = PATIENCE_S if self.has_answered and not brief else _LITTLE_PATIENCE_S
                 is_first = pause_s == _FIRST_PAUSE_S
                 if time.monotonic() - started > patience_s and not is_first:

@@ -32,19 +32,20 @@ class FileLock(Lock):
                 if self._try():
                     return
             except BlockingIOError:
-                self._close()
                 if not wait:
+                    self._close()
                     raise Busy(in_this_process=False) from None
                 time.sleep(_POLL_S)
+            self._close()
 
     def _try(self) -> bool:
         """False: the last holder removed the file or its folder meanwhile, so try again."""
-        self._close()
         draft.make_folders(self._folder)
         if os.path.islink(self._path):  # a copy made of links must not share the original's lock
             os.unlink(self._path)
         try:
-            self._file = file = io.FileIO(self._path, "r+", opener=_open_or_create)  # NFS locks only writable files
+            # NFS locks only writable files. One that is already open is that of a call which this has interrupted.
+            self._file = file = self._file or io.FileIO(self._path, "r+", opener=_open_or_create)
         except FileNotFoundError:
             if os.path.isdir(self._folder):
                 raise
@@ -54,7 +55,9 @@ class FileLock(Lock):
                 raise
             self.is_enforced = False  # a bucket's mount, which does not reopen a file for writing
             return True
-        self.is_enforced = _lock(file.fileno())
+        # A copy made of hard links has the same file, so each folder then locks a byte of its own.
+        is_shared = os.fstat(file.fileno()).st_nlink > 1
+        self.is_enforced = _lock(file.fileno(), os.stat(self._folder).st_ino % 2**62 if is_shared else None)
         return not self.is_enforced or self._is_still_the_file()
 
     def _is_still_the_file(self) -> bool:
@@ -74,8 +77,6 @@ class FileLock(Lock):
 
     def release(self, *, remove: bool = False) -> None:
         was_held, self.is_held = self.is_held, False
-        if self._file is None:
-            return
         is_left = False
         if remove:
             try:
@@ -83,33 +84,35 @@ class FileLock(Lock):
                     os.unlink(self._path)
             except OSError as error:
                 is_left = isinstance(error, PermissionError)
-        _unlock(self._file.fileno())
         self._close()
         if is_left:  # Windows and the mounts of buckets remove no file that is open
             with contextlib.suppress(OSError):
                 os.unlink(self._path)
 
     def _close(self) -> None:
+        if (file := self._file) is not None:
+            _unlock(file)
+        with contextlib.suppress(OSError):
+            self._disown()
+
+    def _disown(self) -> None:
         file, self._file = self._file, None
         if file is not None:
-            with contextlib.suppress(OSError):
-                file.close()
-
-    _disown = _close
+            file.close()
 
 
 def _open_or_create(path: str, flags: int) -> int:
     return os.open(path, flags | os.O_CREAT, 0o666)
 
 
-def _lock(descriptor: int) -> bool:
+def _lock(descriptor: int, byte: int | None) -> bool:
     """Lock, or raise BlockingIOError if another has the lock. False: the file system has no locks.
 
     The lock belongs to the open file. One that belongs to the process ends when it closes any descriptor of the
     file, as a backup of the folder does.
     """
     try:
-        _set(descriptor, locked=True)
+        _set(descriptor, locked=True, byte=byte)
     except OSError as error:
         if error.errno in (errno.EACCES, errno.EAGAIN):
             raise BlockingIOError from None
@@ -117,13 +120,13 @@ def _lock(descriptor: int) -> bool:
     return True
 
 
-def _unlock(descriptor: int) -> None:
+def _unlock(file: io.FileIO) -> None:
     """Closing is not enough while a child that was just forked still has the descriptor."""
-    with contextlib.suppress(OSError):
-        _set(descriptor, locked=False)
+    with contextlib.suppress(OSError, ValueError):  # the second, if it has been closed
+        _set(file.fileno(), locked=False)
 
 
-def _set(descriptor: int, *, locked: bool) -> None:
+def _set(descriptor: int, *, locked: bool, byte: int | None = None) -> None:
     if sys.platform == "win32":
         import msvcrt
 
@@ -132,7 +135,8 @@ def _set(descriptor: int, *, locked: bool) -> None:
     import fcntl
 
     if tuned():  # unlike flock, this kind also excludes the lockf of warmstart's first release
-        request = _STRUCT_FLOCK.pack(fcntl.F_WRLCK if locked else fcntl.F_UNLCK, os.SEEK_SET, 0, 0, 0)
+        start, length = (0, 0) if byte is None else (byte, 1)  # no length is all of it
+        request = _STRUCT_FLOCK.pack(fcntl.F_WRLCK if locked else fcntl.F_UNLCK, os.SEEK_SET, start, length, 0)
         try:
             fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, request)
             return

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
+import pathlib
 import stat
 
 from warmstart.model.platform import tuned
@@ -23,6 +24,10 @@ _NO_LINK = descriptors.NOT_SUPPORTED | {errno.EPERM, errno.EXDEV, errno.EMLINK, 
 class LocalPath(StorePath):
     def __init__(self, path: str, *, through_link: bool = True) -> None:
         self.path, self._through_link = path, through_link
+
+    def absolute(self) -> LocalPath:
+        # Not abspath, whose way with `..` is wrong after a symlink.
+        return LocalPath(str(pathlib.Path(self.path).absolute()), through_link=self._through_link)
 
     def identity(self) -> str:
         return os.path.realpath(self.path).replace(os.sep, "/")
@@ -43,7 +48,7 @@ class LocalPath(StorePath):
             return False
 
     def is_link(self) -> bool:
-        return os.path.islink(self.path.rstrip("/"))
+        return os.path.islink(pathlib.PurePath(self.path))
 
     def is_pipe(self) -> bool:
         """Tell whether this is a named pipe or a device, which is streamed and never replaced."""
@@ -60,9 +65,11 @@ class LocalPath(StorePath):
                 try:
                     status = entry.stat()
                 except OSError as error:
-                    if error.errno in (errno.ENOENT, errno.ESTALE, errno.ELOOP):  # removed since, or a broken link
-                        continue
-                    raise
+                    if error.errno not in (errno.ENOENT, errno.ESTALE, errno.ELOOP, errno.ENOTDIR):
+                        raise
+                    if os.path.islink(entry.path):  # or it has been removed since
+                        found[entry.name] = Listed(False, is_broken_link=True)
+                    continue
                 found[entry.name] = Listed(stat.S_ISDIR(status.st_mode), status.st_size, status.st_mtime)
         return found
 
@@ -102,8 +109,8 @@ class LocalPath(StorePath):
     def detach(self) -> None:
         if not self.is_link():
             return
-        link, real = self.path.rstrip("/"), os.path.realpath(self.path)
-        parent = self.parent().path
+        link, real = str(pathlib.PurePath(self.path)), os.path.realpath(self.path)
+        parent = os.path.dirname(link) or os.curdir
         made = os.path.join(parent, f".{os.path.basename(link)}.{os.urandom(6).hex()}")
         os.mkdir(made)
         for name, entry in self.entries().items():

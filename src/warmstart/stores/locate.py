@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import errno
 import os
-import pathlib
 import re
 import urllib.parse
 from typing import IO, Any
@@ -55,8 +54,7 @@ def ends_in_slash(location: object) -> bool:
 def anchored(location: Any) -> Any:
     """Fix a relative path now, for work that may run after the working directory has changed."""
     place = place_of(location)
-    # Not abspath, whose way with `..` is wrong after a symlink.
-    return LocalPath(str(pathlib.Path(place.path).absolute())) if isinstance(place, LocalPath) else place or location
+    return place.absolute() if isinstance(place, LocalPath) else place or location
 
 
 def sink_for(location: object, size_bytes: int, *, exact: bool = True, ordered: bool = False) -> Sink:

@@ -31,7 +31,7 @@ class Lock(abc.ABC):
         if self.is_held:
             return
         holder = _holders.get(self._identity)
-        if holder is not None and holder.is_held and not wait:
+        if holder is not None and holder is not self and holder.is_held and not wait:
             raise Busy(in_this_process=True)
         _all.add(self)
         self._take(wait)

@@ -17,6 +17,7 @@ class Listed:
     is_folder: bool
     size_bytes: int = 0
     modified_s: float = 0.0
+    is_broken_link: bool = False
 
 
 class StorePath(abc.ABC):
@@ -78,6 +79,10 @@ class StorePath(abc.ABC):
     def unless_changed(self) -> StorePath:
         """Give a path whose commit fails if someone else writes the file from now on, where a store can tell."""
         return self
+
+    def may_get_late_writes(self, *, was_saved_before: bool) -> bool:
+        """Tell whether a request that was given up could still arrive, in which case no name is safe to use twice."""
+        return False
 
     def is_link(self) -> bool:
         return False

@@ -19,8 +19,10 @@ _SMALLEST_PART_BYTES, _MOST_PARTS = 8 * MIB, 9_900  # S3 wants parts of 5 MiB or
 _UPLOAD_BYTES = 32 * MIB  # in flight at once
 _MARK = "warmstartupload"  # one word, because Azure takes no hyphens and some proxies drop underscores
 _ABORT_PATIENCE_S = 10.0
+_MOST_CONFLICTS = 3
 
 Condition = str | dict[str, str]  # obstore's mode: "overwrite", "create", or the version to replace
+LATEST = "latest"  # replace whatever is there, but in such a way that a request which arrives late is refused
 
 
 def part_bytes(size_bytes: int) -> int:
@@ -50,7 +52,7 @@ class Upload(Sink):
     def write_at(self, offset_bytes: int, data: memoryview) -> None:
         if self._ended is None:
             # Only a single request can have a condition.
-            if len(self._small) + len(data) <= _SMALLEST_PART_BYTES or self._condition != "overwrite":
+            if len(self._small) + len(data) <= _SMALLEST_PART_BYTES or self._condition not in ("overwrite", LATEST):
                 self._small += data
                 return
             self._begin_parts()
@@ -110,8 +112,25 @@ class Upload(Sink):
             raise
 
     def _put(self) -> None:
+        for _ in range(_MOST_CONFLICTS if self._condition == LATEST else 0):
+            try:
+                return self._put_if(self._present_version())
+            except OSError as error:
+                if error.errno in (errno.EACCES, errno.ENOTSUP):  # it may not be read, or the store has no conditions
+                    break
+                if error.errno not in (errno.EEXIST, errno.ESTALE):
+                    raise
+        return self._put_if("overwrite" if self._condition == LATEST else self._condition)
+
+    def _present_version(self) -> Condition:
+        try:
+            return version_of(self._client.request(self._url, lambda store: store.head(self._key))) or "overwrite"
+        except FileNotFoundError:
+            return "create"
+
+    def _put_if(self, condition: Condition) -> None:
         def send(store: Any) -> None:
-            store.put(self._key, bytes(self._small), attributes=self._mark, mode=self._condition, use_multipart=False)
+            store.put(self._key, bytes(self._small), attributes=self._mark, mode=condition, use_multipart=False)
 
         self._client.request(self._url, send)
 

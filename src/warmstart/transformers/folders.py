@@ -49,9 +49,20 @@ def commit(draft: Path, name: str, own_files: list[str]) -> None:
             with open(path, "r+b") as file:
                 descriptors.flush(file.fileno())
     LocalPath(str(draft / _CHECKSUMS)).write(json.dumps(checksums, indent=1).encode())
-    if (final := draft.with_name(name)).exists():
-        _set_aside(final, "superseded")
-    _rename(draft, final)
+    final, names = draft.with_name(name), set(os.listdir(draft))
+    if final.is_symlink() or (final.exists() and names & set(os.listdir(final))):
+        warn(f"{printable(final)} was already there, and is now {_set_aside(final, 'superseded')}.")
+    try:
+        _rename(draft, final)
+    except OSError:
+        if not final.is_dir() or not draft.is_dir():
+            raise
+        # A callback has put files of its own there. Without the last of ours, the folder is no checkpoint.
+        for each in names - {TRAINER_STATE}:
+            (draft / each).rename(final / each)
+        flush_folder(str(final))
+        _rename(draft / TRAINER_STATE, final / TRAINER_STATE)
+        draft.rmdir()
 
 
 def _rename(folder: Path, target: Path) -> None:

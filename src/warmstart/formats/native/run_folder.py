@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import pathlib
 import re
-from collections.abc import Collection
+from collections.abc import Mapping
 
 from warmstart.formats.native.folder_index import INDEX_NAME, SHARD_NAME
 from warmstart.stores.draft import DRAFT_SUFFIX
-from warmstart.stores.paths import StorePath
+from warmstart.stores.paths import Listed, StorePath
 
 STEP_NAME = re.compile(r"step-(\d{6}|[1-9]\d{6,})")
 # Without it, a folder that lacks its index has lost it, and is damage to keep and not litter to clear.
@@ -20,26 +21,28 @@ def name_of(step: int) -> str:
 
 
 def is_named_as_step(folder: StorePath) -> bool:
-    return STEP_NAME.fullmatch(re.split(r"[/\\]", folder.path.rstrip("/\\"))[-1]) is not None
+    return STEP_NAME.fullmatch(pathlib.PurePath(folder.path).name) is not None
 
 
 def numbers(run: StorePath) -> list[int]:
-    entries = run.entries().items()
-    return sorted(int(match[1]) for name, entry in entries if entry.is_folder and (match := STEP_NAME.fullmatch(name)))
+    names = [name for name, entry in run.entries().items() if entry.is_folder or entry.is_broken_link]
+    return sorted(int(match[1]) for name in names if (match := STEP_NAME.fullmatch(name)))
 
 
 def status(step: StorePath) -> str | None:
     """Tell what a step's folder holds. None is nothing of ours."""
     if step.child(INDEX_NAME).is_file():
         return COMMITTED
+    if step.is_link() and not step.is_folder():
+        return NO_INDEX
     found = _status_of(step.entries())
     # A listing is not one instant: it can miss the index that goes and the marker that comes.
     return _status_of(step.entries()) if found == NO_INDEX else found
 
 
-def _status_of(names: Collection[str]) -> str | None:
+def _status_of(names: Mapping[str, Listed]) -> str | None:
     if INDEX_NAME in names:
-        return COMMITTED
+        return NO_INDEX if names[INDEX_NAME].is_broken_link else COMMITTED
     if MARKER in names or all(name.endswith(DRAFT_SUFFIX) for name in names):
         return UNFINISHED
     return NO_INDEX if any(map(SHARD_NAME.fullmatch, names)) else None

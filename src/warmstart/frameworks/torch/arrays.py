@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from warmstart.errors import UnsupportedError
+from warmstart.errors import UnsupportedError, printable
 from warmstart.frameworks.arrays import HOST, Adapter, Filling, Located, Memo
 from warmstart.frameworks.contracts import Scope, Walk
 from warmstart.frameworks.torch import composites, subclasses
@@ -28,7 +28,7 @@ from warmstart.frameworks.torch.tensors import (
 )
 from warmstart.model.bases import Sharded, part_of
 from warmstart.model.dtype import DType
-from warmstart.model.storage import NOWHERE, Anchor, Storage, borrow, host_storage
+from warmstart.model.storage import NOWHERE, Anchor, MemoryMoved, Storage, borrow, host_storage
 from warmstart.model.tensor import (
     CONJUGATED,
     NEGATED,
@@ -167,12 +167,19 @@ class _Torch(Adapter):
             target.data = target.data.contiguous()
             dst = _view_of(target, memo)
         note_write(value)
+        address = target.data_ptr()
+
+        def filled() -> Any:
+            if target.data_ptr() != address:  # it was bound to other memory, which has not been filled
+                raise MemoryMoved(repr(printable(src.name)))
+            return value
+
         if not is_part:
-            return [(src, dst)], lambda: value
+            return [(src, dst)], filled
         held = local_boxes(value)
         return [
             (part_of(src, each.starts, each.sizes), box(dst, each.local_starts, each.sizes)) for each in held
-        ], lambda: value
+        ], filled
 
     def locate(self, value: Any, memo: Memo) -> Located | None:
         local = value._local_tensor if is_distributed(value) else value
