@@ -204,16 +204,34 @@ def timeout_of_the_group(folder):
 
 
 def late_rank(folder):
-    """Its save must not be committed together with the others' next one."""
-    group, outcomes = dist.new_group(), []
-    for step in range(3):
-        if (step, dist.get_rank()) == (1, 2):
-            time.sleep(1.5)
-        pending = ws.save_async(
-            {"step": step, "rank": dist.get_rank()}, folder, group=group, timeout=1 if step == 1 else 60
-        )
-        outcomes.append(pending.exception() is None)
-    assert outcomes == [True, False, True] and ws.restore({"step": 0, "rank": 0}, folder, group=group)["step"] == 2
+    with ws.Run(folder, {"n": 1}, group=world(), timeout=2) as run:
+        for step in range(3):
+            if (step, dist.get_rank()) == (1, 2):
+                time.sleep(2.7)
+            assert (run.save(step).exception() is None) == (step != 1)
+    assert run.steps() == [0, 2]
+
+
+def missed_plain_save(folder, is_blocking):
+    def save(step, how, timeout=60):
+        pending = how({"step": step, "rank": dist.get_rank()}, folder, group=group, timeout=timeout)
+        return pending and pending.result()
+
+    group, how = dist.new_group(), ws.save if is_blocking else ws.save_async
+    save(0, how)
+    if dist.get_rank() != 2:
+        with pytest.raises(ws.Error, match="rank 2: no word"):
+            save(1, how, timeout=0.5)
+    dist.barrier()
+    if not is_blocking:
+        if dist.get_rank() == 2:
+            with pytest.raises(ws.Error, match="given up on this save"):
+                save(2, how)
+        with pytest.raises(ws.Error, match="could mix two steps"):
+            save(3 if dist.get_rank() == 2 else 2, how)
+        save(3, ws.save)
+    save(4, how)
+    assert ws.restore({"step": 0, "rank": 0}, folder, group=group) == {"step": 4, "rank": dist.get_rank()}
 
 
 def skipped_step(folder):

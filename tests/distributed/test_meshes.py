@@ -75,6 +75,11 @@ def test_a_late_rank_fails_that_save_and_no_other(ranks, tmp_path):
     ranks.call("late_rank", tmp_path)
 
 
+@pytest.mark.parametrize("is_blocking", [True, False])
+def test_a_missed_save_to_one_path_mixes_no_steps(is_blocking, ranks, tmp_path):
+    ranks.call("missed_plain_save", tmp_path, is_blocking)
+
+
 def test_ranks_draw_level_again_after_one_skips_a_step(ranks, tmp_path):
     ranks.call("skipped_step", tmp_path)
 

@@ -49,3 +49,21 @@ def test_fabric_and_a_removal_that_waits_for_the_new_checkpoint(tmp_path, path):
     with pytest.raises(IsADirectoryError):
         plugin.teardown()
     assert path.exists()
+
+
+def test_a_save_to_lightnings_link_leaves_the_older_checkpoint(tmp_path):
+    plugin, older, last = ws.lightning.CheckpointIO(), tmp_path / "new/epoch=1.ckpt", tmp_path / "new/last.ckpt"
+    plugin.save_checkpoint({"epoch": 1}, older)
+    last.symlink_to(older)
+    plugin.save_checkpoint({"epoch": 2}, last)
+    plugin.teardown()
+    assert [ws.load(path)["epoch"] for path in (older, last)] == [1, 2]
+
+
+def test_an_earlier_failure_does_not_cancel_the_next_checkpoint(tmp_path, path):
+    plugin = ws.lightning.CheckpointIO()
+    plugin.save_checkpoint({}, tmp_path)
+    with pytest.raises(IsADirectoryError):
+        plugin.save_checkpoint({"epoch": 2}, path)
+        plugin.teardown()
+    assert ws.load(path) == {"epoch": 2}

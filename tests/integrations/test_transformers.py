@@ -49,3 +49,12 @@ def test_an_adapter_resumes_and_peft_loads_it(tmp_path):
     assert len(saved) == 2
     for name, tensor in saved.items():
         assert_same(tensor, unbroken[name.replace(".weight", ".default.weight")])
+
+
+def test_a_file_that_a_callback_puts_in_a_checkpoint_stays_there(tmp_path):
+    (tmp_path / "checkpoint-4").mkdir()
+    (tmp_path / "checkpoint-4/notes.txt").write_text("mine")
+    weights = transformers_job(tmp_path, steps=4)
+    assert sorted(os.listdir(tmp_path)) == ["checkpoint-2", "checkpoint-4"]
+    assert (tmp_path / "checkpoint-4/notes.txt").read_text() == "mine"
+    assert_same(transformers_job(tmp_path, steps=4), weights)

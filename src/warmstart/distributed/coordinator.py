@@ -19,11 +19,10 @@ class Coordinator(abc.ABC):
     members: tuple[int, ...] = ()  # each rank's number in the whole job, if there is a group
 
     @abc.abstractmethod
-    def meeting(self, topic: str, *, is_repeatable: bool = False) -> contextlib.AbstractContextManager[object]:
+    def meeting(self, topic: str) -> contextlib.AbstractContextManager[object]:
         """Wait for every rank to come, and raise on all unless they have come for the same thing.
 
-        Exchanges take place only within a meeting. A rank that comes after the others have given up fails too,
-        unless the meeting is repeatable: then it waits for them to try again.
+        Exchanges take place only within a meeting.
         """
 
     @abc.abstractmethod
@@ -65,7 +64,7 @@ class Coordinator(abc.ABC):
 
 
 class Solo(Coordinator):
-    def meeting(self, topic: str, *, is_repeatable: bool = False) -> contextlib.AbstractContextManager[object]:
+    def meeting(self, topic: str) -> contextlib.AbstractContextManager[object]:
         return contextlib.nullcontext()
 
     def exchange(self, report: Callable[[], Any], decide: Callable[[list[Any]], Sequence[Any]]) -> Any:

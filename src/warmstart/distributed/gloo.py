@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import threading
 import time
-import weakref
-from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
@@ -16,6 +14,8 @@ import msgspec
 from warmstart import errors
 from warmstart.distributed.channel import DEFAULT_TIMEOUT_S, Broken, Channel, Closure, timeout_of
 from warmstart.distributed.coordinator import Coordinator
+from warmstart.distributed.lanes import lanes_of
+from warmstart.engine.saver import is_in_background
 from warmstart.errors import Error, listing, printable, require
 
 _INTACT = "Earlier checkpoints are intact."
@@ -28,36 +28,6 @@ class Failure(NamedTuple):
     kind: str
     errno: int | None
     message: str
-
-
-class _Lane:
-    """A connection, on which one meeting at a time takes place."""
-
-    def __init__(self, group: Any, name: str) -> None:
-        self.channel = Channel(group, name)
-        self.turn = threading.RLock()
-        self.is_in_meeting = False
-        self.meetings = 0
-        self.other_topics: Collection[str] = ()  # for which other ranks came to the last meeting
-        self.doomed: Collection[str] = ()  # at which they have failed, and to which this rank is about to come
-
-
-class _Lanes:
-    """A group's lanes: one for the plain calls, and one for each Run, numbered as the Runs first need them."""
-
-    def __init__(self, group: Any, members: tuple[int, ...]) -> None:
-        _generations[group.group_name, members] += 1  # a group that is destroyed and made again has the same name
-        self.prefix = _generations[group.group_name, members]
-        self.shared = _Lane(group, f"{self.prefix}/shared")
-        self.spare: list[_Lane] = []
-        self._numbers = itertools.count()
-
-    def take(self, group: Any) -> _Lane:
-        return self.spare.pop() if self.spare else _Lane(group, f"{self.prefix}/{next(self._numbers)}")
-
-
-_generations: Counter[object] = Counter()
-_lanes: weakref.WeakKeyDictionary[Any, _Lanes] = weakref.WeakKeyDictionary()
 
 
 class GlooCoordinator(Coordinator):
@@ -73,15 +43,13 @@ class GlooCoordinator(Coordinator):
         self.members = tuple(dist.get_process_group_ranks(group))
         self._group = group
         self._timeout_s = timeout_of(group) if timeout_s is None else timeout_s
-        if group not in _lanes:
-            _lanes[group] = _Lanes(group, self.members)
-        self._lanes = _lanes[group]
+        self._lanes = lanes_of(group, self.members)
         self._lane = None if own_lane else self._lanes.shared
         self._topic = ""
         self._agreed: Exception | None = None  # the last failure of which every rank knows
 
     @contextlib.contextmanager
-    def meeting(self, topic: str, *, is_repeatable: bool = False) -> Iterator[None]:
+    def meeting(self, topic: str) -> Iterator[None]:
         is_new = self._lane is None
         lane = self._lane = self._lane or self._lanes.take(self._group)
         with lane.turn:
@@ -94,7 +62,7 @@ class GlooCoordinator(Coordinator):
             try:
                 lane.is_in_meeting, self._topic = True, printable(topic)
                 self._current = lane
-                self._greet(is_repeatable)
+                self._greet()
                 has_met = True
                 yield
             except BaseException as error:
@@ -114,48 +82,36 @@ class GlooCoordinator(Coordinator):
     def _give_up(self, reason: str) -> None:
         self._channel.give_up(Closure(reason, self._current.meetings, self._topic))
 
-    def _fail(self, text: str) -> Exception:
-        self._agreed = Error(text)
-        return self._agreed
+    def _greet(self) -> None:
+        lane, topic, is_blocking = self._current, self._topic, not is_in_background()
 
-    def _greet(self, is_repeatable: bool) -> None:
-        lane = self._current
-        doomed, lane.doomed = lane.doomed, ()
-        if self._topic in doomed:
-            raise self._fail(f"the other ranks are ahead of this one, and their {self._topic} has already failed.")
-        lane.meetings += 1
+        def greeting() -> tuple[str, bool]:
+            return topic, topic in lane.doubtful and not is_blocking
+
+        with self._known_to_all():
+            lane.begin_meeting(topic)
         for is_retry in (False, True):
-            self._catch_up(is_repeatable)
+            with self._known_to_all():
+                lane.catch_up(topic, is_blocking=is_blocking)
             try:
                 self._channel.connect(self._timeout_s)
-                self._compare(self._exchange(lambda: self._topic, _by_topic, self._timeout_s))
-                return
+                topics, is_in_doubt = self._exchange(greeting, _summary, self._timeout_s)
             except Broken as broken:
                 # A rank may have left the meeting before this one just after we looked.
                 if is_retry or broken.timed_out or self._channel.reason_given() != _LEFT:
                     raise self._explained(broken, self._timeout_s) from None
+            else:
+                with self._known_to_all():
+                    lane.compare(topic, topics, is_in_doubt=is_in_doubt, is_blocking=is_blocking)
+                return
 
-    def _catch_up(self, is_repeatable: bool) -> None:
-        """Account for the meetings that the others gave up before this rank came.
-
-        A rank that is only late must fail too. Otherwise its save would be committed with the others' next one.
-        """
-        while (closure := self._channel.next_closure()) is not None:
-            if closure.meeting >= self._current.meetings:
-                if closure.topic == self._topic and not is_repeatable:
-                    self._current.meetings = closure.meeting
-                    raise self._fail(f"the other ranks have given up on this {self._topic}: {closure.reason}")
-                self._current.meetings = closure.meeting + 1
-
-    def _compare(self, topics: dict[str, str]) -> None:
-        lane = self._current
-        earlier, lane.other_topics = lane.other_topics, tuple(topics.keys() - {self._topic})
-        if not lane.other_topics:
-            return
-        if self._topic in earlier:  # twice running the others were one save ahead, so leave one out to draw level
-            lane.doomed = lane.other_topics
-        sides = "; ".join(f"rank {ranks} for the {topic}" for topic, ranks in topics.items())
-        raise self._fail(f"the ranks disagree, so nothing was done. These came: {sides}. All must make the same calls.")
+    @contextlib.contextmanager
+    def _known_to_all(self) -> Iterator[None]:
+        try:
+            yield
+        except Error as error:
+            self._agreed = error
+            raise
 
     def exchange(self, report: Callable[[], Any], decide: Callable[[list[Any]], Sequence[Any]]) -> Any:
         timeout_s = max(self._timeout_s, DEFAULT_TIMEOUT_S)  # all have come, and now some may have much to write
@@ -213,7 +169,8 @@ class GlooCoordinator(Coordinator):
             self._channel.close()  # which passes the word on to the ranks that wait for this one
         else:
             text = f"rank {listing(broken.absent) or 0}: {_DEAD}"
-        return self._fail(f"{_LEFT}, so the {self._topic} has failed. {_INTACT}" if text == _LEFT else text)
+        self._agreed = Error(f"{_LEFT}, so the {self._topic} has failed. {_INTACT}" if text == _LEFT else text)
+        return self._agreed
 
     def _describe(self, error: Exception) -> Failure:
         text = str(error) if isinstance(error, (Error, OSError)) else f"{type(error).__name__}: {error}"
@@ -229,11 +186,13 @@ def _plain(message: object) -> Any:
     return msgspec.msgpack.decode(msgspec.msgpack.encode(message))
 
 
-def _by_topic(topics: list[str]) -> list[dict[str, str]]:
+def _summary(greetings: list[tuple[str, bool]]) -> list[tuple[dict[str, str], bool]]:
+    """Tell every rank who has come for what, and whether any doubts that it is level with the others."""
     ranks: defaultdict[str, list[int]] = defaultdict(list)
-    for rank, topic in enumerate(topics):
+    for rank, (topic, _) in enumerate(greetings):
         ranks[topic].append(rank)
-    return [{topic: listing(each) for topic, each in itertools.islice(ranks.items(), 8)}] * len(topics)
+    topics = {topic: listing(each) for topic, each in itertools.islice(ranks.items(), 8)}
+    return [(topics, any(doubts for _, doubts in greetings))] * len(greetings)
 
 
 def _rebuilt(failures: Sequence[Failure]) -> Exception:

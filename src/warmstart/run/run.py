@@ -99,7 +99,7 @@ class Run:
     def _become_writer(self) -> None:
         if not self._is_writing:
             underway.settle(self._steps.root)  # a Run that was dropped holds the lock until its last save ends
-            with self._coordinator.meeting("start of a run", is_repeatable=True):
+            with self._coordinator.meeting("start of a run"):
                 self._coordinator.lead(self._writer.take_lock)
             self._is_writing, self._writer.knows_folder = True, False
 
