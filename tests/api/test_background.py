@@ -149,7 +149,9 @@ def test_with_overlap_another_write_fails_the_save(late_snapshot, path):
     assert ws.load(path) == "old"
 
 
-def test_a_thousand_saves_leak_nothing(tmp_path):
+def test_a_thousand_saves_leak_nothing(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
+
     def usage():
         gc.collect()
         return resident_bytes(), len(gc.get_objects()), len(os.listdir("/proc/self/fd")), threading.active_count()

@@ -78,7 +78,8 @@ def test_failures_and_the_dcp_storage_layer(tmp_path):
         ws.load(tmp_path / "stock")
 
 
-def test_killing_a_rank_gives_the_others_an_error_and_never_loses_a_step(tmp_path):
+@pytest.mark.parametrize("kills", [9, pytest.param(30, marks=pytest.mark.slow)])
+def test_killing_a_rank_gives_the_others_an_error_and_never_loses_a_step(kills, tmp_path):
     parent = support.start(
         """
         import itertools, os, sys, torch, torch.distributed as dist, warmstart as ws
@@ -111,7 +112,7 @@ def test_killing_a_rank_gives_the_others_an_error_and_never_loses_a_step(tmp_pat
         tmp_path,
     )
     rng, run, acknowledged = random.Random(0), ws.Run(tmp_path / "run"), 0
-    for attempt in range(30):
+    for attempt in range(kills):
         print(attempt, file=parent.stdin, flush=True)
         lines, victim = [], attempt % 3
         while sum(line[0] == "pid" for line in lines) < 3:

@@ -90,18 +90,20 @@ def test_a_folder_that_the_caller_names_by_a_link_is_written_through(tmp_path):
     assert ws.load(tmp_path / "scratch") == 1
 
 
-def test_a_step_whose_files_have_gone_prunes_nothing(tmp_path, monkeypatch):
+@pytest.mark.parametrize("after", [INDEX, ".safetensors"])
+@pytest.mark.parametrize("harm", [os.unlink, lambda file: os.truncate(file, 9)], ids=["removed", "cut"])
+def test_a_step_whose_files_have_gone_prunes_nothing(after, harm, tmp_path, monkeypatch):
     def replace(source, target, real=os.replace):
         real(source, target)
-        if target.endswith(f"step-000002/{INDEX}"):
-            next((tmp_path / "step-000002").glob("*.safetensors")).unlink()
+        if "step-000002" in target and target.endswith(after):
+            harm(next((tmp_path / "step-000002").glob("*.safetensors")))
 
     monkeypatch.setattr(os, "replace", replace)
     with ws.Run(tmp_path, {"w": np.ones(1)}, keep=ws.keep.last(1)) as run:
         run.save(1)
-        with pytest.raises(ws.CorruptError, match="lost model-00001"):
+        with pytest.raises(ws.CorruptError, match="model-00001"):
             run.save(2).result()
-    assert ws.load(run.path(1)) == {"w": 1}
+    assert run.steps() == [1] and ws.load(run.path(1)) == {"w": 1}
 
 
 HEAD = "lm_head.weight"

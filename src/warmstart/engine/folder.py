@@ -6,7 +6,7 @@ import contextlib
 import errno
 import secrets
 import threading
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import msgspec
 
@@ -18,7 +18,7 @@ from warmstart.formats.native.folder_index import INDEX_NAME, SAVING_LOCK, SHARD
 from warmstart.formats.native.run_folder import is_named_as_step
 from warmstart.stores.local import LocalPath
 from warmstart.stores.locks import Lock
-from warmstart.stores.paths import StorePath
+from warmstart.stores.paths import Listed, StorePath
 
 _ONE_FOLDER = "Every rank must write to one shared folder or bucket, and nothing else may remove files from it."
 
@@ -57,7 +57,9 @@ class FolderWrite:
         self._old_shards: Collection[str] = ()  # of our index that this replaces
         self._committed: dict[str, Shard] | None = None
         self.may_yet_commit = False  # a bucket never answered the request that holds the index
-        self._is_tidy = self._is_letting_go = False
+        self._is_contended = False  # another save's shards or index may still arrive
+        self._wants_sweep = False
+        self._is_letting_go = False
 
     def begin(self, run_lock: Lock | None = None, *, tidy: bool = True) -> str:
         """Claim the folder, and return a suffix that makes shard names which nothing there has.
@@ -77,14 +79,14 @@ class FolderWrite:
         self._made_folder = not self._is_nested and not folder.is_folder()
         folder.make_folder()
         lock.acquire(wait=True)
-        self._index = folder.child(INDEX_NAME).unless_changed() if lock.is_enforced else folder.child(INDEX_NAME)
         self._old_shards = ownership.listed_shards(folder) or ()
-        if tidy and not self._is_nested:
+        may_get_late_writes = folder.may_get_late_writes(was_saved_before=bool(self._old_shards))
+        self._is_contended = self._is_nested or lock.may_have_rival or may_get_late_writes
+        if tidy and not self._is_contended:
             self._sweep()
             folder.clear_drafts()
-        may_get_late_writes = folder.may_get_late_writes(was_saved_before=bool(self._old_shards))
-        is_contended = self._is_nested or lock.may_have_rival or may_get_late_writes
-        self._suffix = unique_suffix() if is_contended else self._free_suffix()
+        self._suffix = unique_suffix() if self._is_contended else self._free_suffix()
+        self._wants_sweep = not self._is_nested
         return self._suffix
 
     def _free_suffix(self) -> str:
@@ -104,41 +106,53 @@ class FolderWrite:
         assert self._lock is not None
         shards = {name: shard for rank in ranks for name, shard in rank.shards.items()}
         weight_map = {entry: name for rank in ranks for entry, name in rank.weight_map.items()}
-        present = self._folder.entries()
+        present, index = self._folder.entries(), self._folder.child(INDEX_NAME)
+        if self._lock.is_enforced:  # before the lock is checked, so that no later holder's index can be replaced
+            index = index.unless_changed()
         self._lock.check()
         for rank in ranks:
-            for name, shard in rank.shards.items():
-                if name not in present or (rank.folder != self._folder.path and not self._is_here(name, shard)):
-                    raise CorruptError(
-                        f"{self._folder.name}: rank {shard.rank} wrote {name} to {printable(rank.folder)}, but it is "
-                        f"not here, so nothing was committed. {_ONE_FOLDER}"
-                    )
-                shard.nbytes = present[name].size_bytes
+            self._check_written(rank, present)
         manifest = msgspec.structs.replace(about, shards=shards, ranks=len(ranks))
         text = folder_index.encode(manifest, weight_map, sum(rank.nbytes for rank in ranks), in_pieces)
         foreign = ownership.ForeignWeights(self._folder, present, {*shards, *self._old_shards})
         foreign.copy_index_aside()
-        sink = self._index.create(len(text), ordered=True)
-        try:
-            sink.write_at(0, memoryview(text))
-            sink.flush()
-            if unless():
-                return
-            sink.commit()
-        except OSError as error:
-            self.may_yet_commit = error.errno == errno.EIO and not isinstance(self._folder, LocalPath)
-            raise
-        finally:
-            sink.abort()
-        self._committed = shards
-        self._is_tidy = True  # the old shards stay, unless the new ones are sure
+        if not self._write_index(index, text, unless):
+            return
+        self._committed, self._wants_sweep = shards, False  # the old shards stay until the new ones are sure
         try:
             self._check_whole(shards, text)
         finally:
             self._lock.check()  # the index may have been on its way for minutes
-        self._is_tidy = False
+        self._wants_sweep = not self._is_nested
         foreign.move_aside()
         self.close()
+
+    def _check_written(self, rank: Written, present: Mapping[str, Listed]) -> None:
+        """Raise unless a rank's shards are in this folder, and note their sizes."""
+        for name, shard in rank.shards.items():
+            is_whole = name in present and shard.nbytes in (0, present[name].size_bytes)
+            if not is_whole or (rank.folder != self._folder.path and not self._is_here(name, shard)):
+                raise CorruptError(
+                    f"{self._folder.name}: rank {shard.rank} wrote {name} to {printable(rank.folder)}, but it is not "
+                    f"here, or not whole, so nothing was committed. {_ONE_FOLDER}"
+                )
+            shard.nbytes = present[name].size_bytes
+
+    def _write_index(self, index: StorePath, text: bytes, unless: Callable[[], bool]) -> bool:
+        sink = index.create(len(text), ordered=True)
+        try:
+            sink.write_at(0, memoryview(text))
+            sink.flush()
+            if unless():
+                return False
+            sink.commit()
+        except OSError as error:
+            if error.errno == errno.EIO and not isinstance(self._folder, LocalPath):
+                self.may_yet_commit, self._wants_sweep = True, False
+            raise
+        finally:
+            sink.abort()
+        return True
 
     def _check_whole(self, shards: dict[str, Shard], index_text: bytes) -> None:
         """Raise unless every file that was committed is still there, at its full size."""
@@ -146,8 +160,9 @@ class FolderWrite:
         lost = [name for name, shard in shards.items() if sizes.get(name) != shard.nbytes]
         if lost and not self._old_shards:  # withdraw it, or readers would find a damaged step where there was none
             with contextlib.suppress(OSError, Error):
-                if folder_index.read(self._index) == folder_index.decode(index_text, self._index.name):
-                    self._index.remove()
+                index = self._folder.child(INDEX_NAME)
+                if folder_index.read(index) == folder_index.decode(index_text, index.name):
+                    index.remove()
         if lost or INDEX_NAME not in sizes:
             raise CorruptError(
                 f"{self._folder.name} lost {listing(lost or [INDEX_NAME])} as it was being saved, so nothing older was "
@@ -170,7 +185,8 @@ class FolderWrite:
         if not names:
             return
         live = ownership.listed_shards(self._folder)
-        if live is None:  # with no sound index, any shard but this save's own may be all that is left of something
+        # Any shard but this save's own may be all that is left of a checkpoint, or belong to an index on its way.
+        if live is None or (self._is_contended and self._committed is None):
             names = [name for name in names if self._has_suffix(name)]
         if names := [name for name in names if name not in (live or ())]:
             self._lock.check()
@@ -188,8 +204,8 @@ class FolderWrite:
         if self._lock is None:
             return
         try:
-            if self._suffix is not None and not self._is_nested and not (self._is_tidy or self.may_yet_commit):
-                self._is_tidy = True
+            if self._wants_sweep:
+                self._wants_sweep = False
                 with contextlib.suppress(OSError, Error):
                     self._sweep()
         finally:

@@ -95,14 +95,15 @@ class ShardWriter:
             name, nbytes = f"{stem}{suffix}.safetensors", group.nbytes
             place, twin = self.folder.child(name), group.twin
             if twin is not None and _is_sound(*twin) and twin[0].link_to(place):
-                checksum, linked = twin[1], True
+                shard = Shard(twin[1], rank or 0, linked=True)
                 self.counter.advance(nbytes)
             else:
                 plan = native.plan_file(
                     group.entries, group.manifest, {}, compress=self.compress, block_bytes=self.block_bytes
                 )
-                checksum, linked = write_file(plan, place, self.gatherer, self.counter), False
-            written.shards[name] = Shard(checksum, rank or 0, linked)
+                shard = Shard(write_file(plan, place, self.gatherer, self.counter), rank or 0)
+                shard.nbytes = 0 if self.compress else len(plan.header) + plan.data_bytes  # for the commit to check
+            written.shards[name], linked = shard, shard.linked
             written.weight_map.update((entry, name) for entry in group.entries if entry in listed)
             written.nbytes += nbytes
         if linked:  # or the last shard's own commit has flushed the links too

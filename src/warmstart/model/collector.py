@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import _thread
 import functools
 import gc
 import os
-import sys
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
@@ -21,7 +21,8 @@ def without_collections(function: Callable[P, T]) -> Callable[P, T]:
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
         global _paused
-        if not gc.isenabled() or len(sys._current_frames()) > 1:
+        # `threading` does not know of our own threads, and sys._current_frames can deadlock with a finalizer.
+        if not gc.isenabled() or _thread._count():
             return function(*args, **kwargs)
         try:
             try:

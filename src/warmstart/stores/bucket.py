@@ -116,7 +116,7 @@ class BucketPath(StorePath):
         return copy is not None and bool(copy["size"] == about["size"])
 
     def as_lock(self) -> Lock:
-        return Lease(self.client, self.path, self.key)
+        return Lease(self._root, self.path, self.key)
 
 
 class _Object(Source):
