@@ -92,6 +92,9 @@ def test_killing_a_rank_gives_the_others_an_error_and_never_loses_a_step(kills, 
             with ws.Run(f"{sys.argv[1]}/run", state, keep=ws.keep.last(1), group=dist.group.WORLD) as run:
                 first = run.resume()
                 assert (local == first).all()
+                local += 1
+                run.save(first := first + 1).result()  # so that there is a step to lose, however early the kill
+                os.write(1, b"saved %d\\n" % first)
                 os.write(1, b"pid %d %d\\n" % (rank, os.getpid()))
                 for step in itertools.count(first + 1):
                     local += 1

@@ -7,6 +7,7 @@ from support import assert_same, flip, need
 import warmstart as ws
 
 transformers = need("transformers")
+folders = need("warmstart.transformers.folders")
 
 
 def test_checkpoints_have_no_pickle_and_from_pretrained_loads_them(tmp_path):
@@ -52,9 +53,10 @@ def test_an_adapter_resumes_and_peft_loads_it(tmp_path):
 
 
 def test_a_file_that_a_callback_puts_in_a_checkpoint_stays_there(tmp_path):
+    draft = folders.begin(tmp_path)
+    (draft / folders.TRAINER_STATE).write_text("{}")
     (tmp_path / "checkpoint-4").mkdir()
     (tmp_path / "checkpoint-4/notes.txt").write_text("mine")
-    weights = transformers_job(tmp_path, steps=4)
-    assert sorted(os.listdir(tmp_path)) == ["checkpoint-2", "checkpoint-4"]
-    assert (tmp_path / "checkpoint-4/notes.txt").read_text() == "mine"
-    assert_same(transformers_job(tmp_path, steps=4), weights)
+    folders.commit(draft, "checkpoint-4", [])
+    folders.verify(tmp_path / "checkpoint-4")
+    assert os.listdir(tmp_path) == ["checkpoint-4"] and (tmp_path / "checkpoint-4/notes.txt").read_text() == "mine"

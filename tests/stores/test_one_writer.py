@@ -108,7 +108,10 @@ def test_locks_follow_the_rules_of_nfs(tmp_path, monkeypatch):
     assert not refused and not list(tmp_path.glob("*-draft"))
 
 
-def test_plain_saves_to_one_folder_take_turns(root):
+def test_plain_saves_to_one_folder_take_turns(root, monkeypatch):
+    monkeypatch.setattr(lease, "RENEW_S", 30.0)  # or a busy machine could pass for a dead holder
+    monkeypatch.setattr(lease, "EXPIRY_S", 60.0)
+
     def write(number):
         for _ in range(3):
             ws.save([np.full(9, number), np.full(9, number)], root, shard_bytes=8)

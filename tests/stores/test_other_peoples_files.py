@@ -99,7 +99,7 @@ def test_a_step_whose_files_have_gone_prunes_nothing(after, harm, tmp_path, monk
             harm(next((tmp_path / "step-000002").glob("*.safetensors")))
 
     monkeypatch.setattr(os, "replace", replace)
-    with ws.Run(tmp_path, {"w": np.ones(1)}, keep=ws.keep.last(1)) as run:
+    with ws.Run(tmp_path, {"w": np.ones(1)}, keep=ws.keep.last(1), link=False) as run:
         run.save(1)
         with pytest.raises(ws.CorruptError, match="model-00001"):
             run.save(2).result()

@@ -47,7 +47,8 @@ def test_a_run_prunes_sets_aside_and_serves_the_command_line(root):
             run.state["w"] = np.full(3, float(step))
             run.save(step)
     assert run.steps() == [2, 3]
-    folder_of(run.path(3)).child("model-00001-of-00001.safetensors").write(b"damage")
+    (shard,) = (name for name in folder_of(run.path(3)).entries() if name.endswith(".safetensors"))
+    folder_of(run.path(3)).child(shard).write(b"damage")
     with run, pytest.warns(UserWarning, match="passed over"):
         assert run.resume() == 2 == run.state["w"][0]
     assert run.folders() == {"step-000002": "committed", "step-000003.damaged": "set aside"}
