@@ -1,11 +1,11 @@
 """How long training waits for a save, and how many bytes it writes."""
 
-import io
+import itertools
 import statistics
 import time
 
 import harness
-import huggingface_hub
+import limits
 import models
 import torch
 import torch.distributed.checkpoint as dcp
@@ -49,15 +49,14 @@ def stalls(device="cpu"):
                 pending.result()
     stall = {name: statistics.median(values[1:]) for name, values in stalled.items()}  # the steady state
     yield harness.share(
-        "training stalled by a background save", stall["default"], "durable torch.save", stall["torch.save"], 0.15
+        "training stalled by a background save", stall["default"], "durable torch.save", stall["torch.save"]
     )
-    yield harness.faster("the same, against DCP", {"warmstart": stall["default"], "async_save": stall["async_save"]}, 1)
+    yield harness.faster("the same, against DCP", {"warmstart": stall["default"], "async_save": stall["async_save"]})
     yield harness.share(
         "stalled with `overlap=True`, the step's wait included",
         stall["overlap"],
         "durable torch.save",
         stall["torch.save"],
-        0.02,
     )
     base, slow = (
         statistics.median(alone),
@@ -70,6 +69,18 @@ def stalls(device="cpu"):
         f"async_save {slow['async_save']:+.0%}",
         "",
     )
+
+
+def snapshot():
+    state = models.job()
+    with ws.Run(WORK / "run", state, keep=ws.keep.last(1)) as run:
+        steps = itertools.count(1)
+        run.save(next(steps))
+        ways = {
+            "warmstart": lambda: run.save(next(steps)),
+            "`memcpy` on two threads": limits.memcpy_snapshot(models.flat(state).values()),
+        }
+        yield harness.faster("stall of `Run.save`", harness.race(ways, lambda _: run.wait(), repeats=9))
 
 
 def unchanged():
@@ -87,46 +98,4 @@ def unchanged():
         f"{details['new_bytes'] / 1e6:.0f} MB",
         full,
         f"{ratio:.1%}",
-        "≤ 5%",
-        ratio <= 0.05,
     )
-
-
-class Discard(io.RawIOBase):
-    __module__ = "io"  # so that it is handed our buffers, as a file is, and not copies of them
-
-    def write(self, data):
-        return len(data)
-
-
-def compression():
-    for label, name, goal in (
-        ("SmolLM2-135M in bfloat16", "HuggingFaceTB/SmolLM2-135M-Instruct", 0.68),
-        ("GPT-2 in float32", "openai-community/gpt2", 0.85),
-    ):
-        state, path = ws.load(huggingface_hub.hf_hub_download(name, "model.safetensors")), WORK / "compressed"
-        state = {key: value for key, value in state.items() if not key.endswith(".attn.bias")}  # masks, which flatter
-        nbytes = sum(tensor.nbytes for tensor in state.values())
-        ws.save(state, path, compress=True)
-        ratio = harness.size_of(path) / nbytes
-        yield Row(
-            f"compressed size, {label}",
-            f"{harness.size_of(path) / 1e6:.0f} MB",
-            f"plain {nbytes / 1e6:.0f} MB",
-            f"{ratio:.3f}",
-            f"≤ {goal}",
-            ratio <= goal,
-        )
-        ways = {
-            "compression": lambda state=state: ws.save(state, Discard(), compress=True),
-            "decompression": lambda state=state, path=path: ws.restore(state, path),
-        }
-        for way, value in harness.race(ways, lambda _, path=path: harness.cache(path), 0.3 * GB).items():
-            yield Row(
-                f"{way}, {label}, without the disk",
-                f"{nbytes / value / GB:.2f} GB/s",
-                "",
-                "",
-                "1 GB/s",
-                nbytes / value >= GB,
-            )

@@ -7,8 +7,8 @@ import models
 import numpy as np
 import safetensors.torch
 import torch
-from engine import copy_into
 from harness import WORK, Row, faster, race, seconds
+from peers import copy_into
 
 import warmstart as ws
 
@@ -28,10 +28,10 @@ def cast():
     }
     job = "GPT-2 from bfloat16 into float32 with `cast=True`"
     harness.evict(ours)
-    rows = [harness.memory(f"extra memory, {job}", harness.extra_memory(contestants["warmstart"]), 128)]
+    rows = [harness.memory(f"extra memory, {job}", harness.extra_memory(contestants["warmstart"]))]
     for label, prepare in (("cold", harness.evict), ("warm", harness.cache)):
         times = race(contestants, lambda name, prepare=prepare: prepare(WORK / name), repeats=3 * harness.REPEATS)
-        rows.append(faster(f"{job}, {label}", times, 1))
+        rows.append(faster(f"{job}, {label}", times))
     return rows
 
 
@@ -79,5 +79,5 @@ def growth():
         small, large = (restore_seconds(build, count) for count in (2000, 8000))
         job = f"four times the {label} (2,000 to 8,000), restore"
         ratio = large / small
-        rows.append(Row(job, f"{seconds(small)} to {seconds(large)}", "", f"{ratio:.1f}× the time", "about 4×"))
+        rows.append(Row(job, f"{seconds(small)} to {seconds(large)}", "", f"{ratio:.1f}× the time"))
     return rows

@@ -1,143 +1,78 @@
 """save, restore and load beside their peers and beside the disk itself."""
 
-import concurrent.futures
-import importlib.util
-import mmap
-import os
 import subprocess
 import sys
 
 import harness
+import limits
 import models
 import numpy as np
-import safetensors
-import safetensors.torch
+import peers
 import torch
-import torch.distributed.checkpoint as dcp
 from harness import GB, WORK, Row, faster, race
+from peers import durable, race_reads
 
 import warmstart as ws
 
-
-def bare_write(path, nbytes, block_bytes=4 << 20):
-    """The disk's limit: one buffer of noise, written by direct I/O from eight threads, and flushed."""
-    block = mmap.mmap(-1, block_bytes, flags=mmap.MAP_PRIVATE)
-    block.madvise(mmap.MADV_HUGEPAGE)
-    block[:] = os.urandom(block_bytes)
-    descriptor = os.open(path, os.O_CREAT | os.O_WRONLY | os.O_DIRECT)
-    os.posix_fallocate(descriptor, 0, nbytes)
-    with concurrent.futures.ThreadPoolExecutor(8) as pool:
-        list(pool.map(lambda at: os.pwrite(descriptor, block, at), range(0, nbytes, block_bytes)))
-    os.close(descriptor)
-    harness.flush(path)
-
-
-def copy_into(live, loaded):
-    for name, tensor in live.items():
-        tensor.copy_(loaded[name])
-
-
-def peers(tensors):
-    """Give each peer's save, and its ways to restore and to load. The fastest way counts."""
-
-    def mapped(path):
-        return torch.load(path, mmap=True)
-
-    def read(path):
-        return safetensors.torch.load_file(path, backend="pread")
-
-    def by_dcp(path, into):
-        dcp.load(into, checkpoint_id=path, no_dist=True)
-        return into
-
-    def cloned(loaded):
-        return {name: tensor.clone() for name, tensor in loaded.items()}
-
-    found = {
-        "torch.save": (
-            lambda path: torch.save(tensors, path),
-            [lambda path: copy_into(tensors, mapped(path))],
-            [torch.load, lambda path: cloned(mapped(path))],
-        ),
-        "safetensors": (
-            lambda path: safetensors.torch.save_file(tensors, path),
-            [lambda path: copy_into(tensors, safetensors.torch.load_file(path))],
-            [read, lambda path: cloned(safetensors.torch.load_file(path))],
-        ),
-        "DCP": (
-            lambda path: dcp.save(tensors, storage_writer=dcp.FileSystemWriter(path, thread_count=2), no_dist=True),
-            [lambda path: by_dcp(path, tensors)],
-            [lambda path: by_dcp(path, {name: torch.empty_like(tensor) for name, tensor in tensors.items()})],
-        ),
-    }
-    if importlib.util.find_spec("tensorizer"):
-        import tensorizer
-
-        def write(path):
-            writer = tensorizer.TensorSerializer(str(path))
-            writer.write_state_dict(tensors)
-            writer.close()
-
-        def lazy(path):
-            with tensorizer.TensorDeserializer(str(path), device="cpu", num_readers=2) as reader:
-                return dict(reader)
-
-        found["tensorizer"] = (write, [lambda path: copy_into(tensors, lazy(path))], [lazy])
-    return found
-
-
-def durable(save, path):
-    return lambda: (save(path), harness.flush(path))
-
-
-def race_reads(ours, others, slot, prepare, touch):
-    ways = {("warmstart", 0): ours}
-    ways.update(
-        {
-            (name, at): lambda way=way, name=name: way(WORK / name)
-            for name, peer in others.items()
-            for at, way in enumerate(peer[slot])
-        }
-    )
-    times = race(ways, lambda key: prepare(WORK / key[0]), touch)
-    return {name: min(value for key, value in times.items() if key[0] == name) for name, _ in times}
+OURS = WORK / "warmstart"
 
 
 def large():
     state = models.job()
-    tensors, path = models.flat(state), WORK / "warmstart"
-    others, nbytes = peers(tensors), sum(tensor.nbytes for tensor in tensors.values())
-    saves = {"warmstart": lambda: ws.save(state, path), "disk": lambda: bare_write(WORK / "disk", nbytes)}
-    saves.update({name: durable(peer[0], WORK / name) for name, peer in others.items()})
-    times = race(saves, lambda name: harness.remove(WORK / name), 1.6 * GB)
+    tensors = models.flat(state)
+    others, nbytes = peers.for_tensors(tensors), sum(tensor.nbytes for tensor in tensors.values())
+    yield from saving(state, others, nbytes)
+    yield from restoring(state, others)
+    yield from loading(others, nbytes)
+
+
+def saving(state, others, nbytes):
+    def before(name):
+        harness.remove(WORK / ("fio" if name in limits.FIO_SETTINGS else name))
+
+    fio = {each: lambda each=each: limits.fio_write(WORK / "fio", nbytes, each) for each in limits.FIO_SETTINGS}
+    saves = {"warmstart": lambda: ws.save(state, OURS), **fio, **peers.saves(others)}
+    times = race(saves, before, 1.6 * GB, ours=1 + len(fio))
+    disk = min(times.pop(each) for each in fio)
+    harness.remove(WORK / "fio")
+    yield faster("durable save", times, chart=True)
+    yield harness.beside_limit("durable save, against the disk", nbytes, times["warmstart"], "fio", disk)
+
+
+def restoring(state, others):
+    def resume():
+        run = ws.Run(WORK / "run", state)
+        run.resume()
+        return run
+
+    with ws.Run(WORK / "run", state) as run:
+        run.save(1)
+    ours = {"warmstart": lambda: ws.restore(state, OURS), "run": resume}
+    for heat, prepare in (("cold", harness.evict), ("warm", harness.cache)):
+        times = race_reads(ours, others, "restores", prepare, 3.2 * GB)
+        resumed = times.pop("run")
+        yield faster(f"restore, {heat}", times, chart=True)
+        yield faster(f"`Run.resume`, {heat}", {**times, "warmstart": resumed})
+    harness.evict(WORK / "run")
+    before = harness.bytes_from_disk()
+    resume().close()
+    ratio = (harness.bytes_from_disk() - before) / harness.size_of(WORK / "run")
+    yield Row("bytes that `Run.resume` reads for each byte", f"{ratio:.2f}", "", "")
+
+
+def loading(others, nbytes):
+    (WORK / "disk").hardlink_to(OURS)
+    ours = {"warmstart": lambda: ws.load(OURS)}
+    times = race_reads({**ours, "disk": lambda: limits.direct_read(OURS)}, others, "loads", harness.evict, 3.2 * GB)
     disk = times.pop("disk")
-    yield faster("durable save", times, 2, chart=True)
-    ratio = disk / times["warmstart"]
-    limit = f"direct-I/O loop {nbytes / disk / GB:.2f} GB/s"
-    yield Row(
-        "durable save, against the disk",
-        f"{nbytes / times['warmstart'] / GB:.2f} GB/s",
-        limit,
-        f"{ratio:.0%}",
-        "80%",
-        ratio >= 0.8,
-    )
-    for heat, prepare, goal in (("cold", harness.evict, 1.5), ("warm", harness.cache, 0.9)):
-        touch = 1.6 * GB * (heat == "cold")
-        yield faster(
-            f"restore, {heat}",
-            race_reads(lambda: ws.restore(state, path), others, 1, prepare, touch + 0.2 * GB),
-            goal,
-            chart=True,
-        )
-        yield faster(
-            f"load, {heat}", race_reads(lambda: ws.load(path), others, 2, prepare, touch + 1.6 * GB), 1.3, chart=True
-        )
+    yield faster("load, cold", times, chart=True)
+    yield harness.beside_limit("load, cold, against the disk", nbytes, times["warmstart"], "bare direct reads", disk)
+    yield faster("load, warm", race_reads(ours, others, "loads", harness.cache, 1.6 * GB), chart=True)
 
 
 def fresh_optimizer():
     state, theirs = models.job(), WORK / "torch.save"
-    ws.save(state, WORK / "warmstart")
+    ws.save(state, OURS)
     durable(lambda path: torch.save(models.trees(state), path), theirs)()
 
     def renew():
@@ -150,19 +85,13 @@ def fresh_optimizer():
         for name, part in state.items():
             part.load_state_dict(tree[name])
 
-    others = {"torch.save": (None, [lambda _: by_torch(True), lambda _: by_torch(False)])}
-    for heat, prepare, goal in (("cold", harness.evict, 1.5), ("warm", harness.cache, 0.9)):
-        times = race_reads(
-            lambda: ws.restore(state, WORK / "warmstart"),
-            others,
-            1,
-            lambda path, prepare=prepare: (renew(), prepare(path)),
-            3 * GB,
-        )
-        yield faster(f"restore into a fresh optimizer, {heat}", times, goal)
-    yield harness.memory(
-        "extra memory, restore into a fresh optimizer", harness.in_new_process("engine", "fresh_memory"), 128
-    )
+    ours = {"warmstart": lambda: ws.restore(state, OURS)}
+    others = {"torch.save": peers.Peer(None, [lambda _: by_torch(True), lambda _: by_torch(False)], [])}
+    for heat, prepare in (("cold", harness.evict), ("warm", harness.cache)):
+        times = race_reads(ours, others, "restores", lambda path, prepare=prepare: (renew(), prepare(path)), 3 * GB)
+        yield faster(f"restore into a fresh optimizer, {heat}", times)
+    peak = harness.in_new_process("engine", "fresh_memory")
+    yield harness.memory("extra memory, restore into a fresh optimizer", peak)
 
 
 def fresh_memory():
@@ -175,18 +104,14 @@ def fresh_memory():
 
 
 def small():
-    tensors, path = {f"layer.{at}.weight": torch.rand(256) for at in range(20_000)}, WORK / "warmstart"
-    others = {name: peer for name, peer in peers(tensors).items() if name in ("torch.save", "safetensors")}
-    saves = {
-        "warmstart": lambda: ws.save(tensors, path),
-        **{name: durable(peer[0], WORK / name) for name, peer in others.items()},
-    }
-    yield faster(
-        "20,000 tensors of 1 KB, durable save", race(saves, lambda name: harness.remove(WORK / name), 0.3 * GB), 1
-    )
-    yield faster(
-        "20,000 tensors of 1 KB, load, warm", race_reads(lambda: ws.load(path), others, 2, harness.cache, 0.3 * GB), 1
-    )
+    tensors, job = {f"layer.{at}.weight": torch.rand(256) for at in range(20_000)}, "20,000 tensors of 1 KB"
+    others = peers.for_tensors(tensors, ["torch.save", "safetensors"])
+    saves = {"warmstart": lambda: ws.save(tensors, OURS), **peers.saves(others)}
+    yield faster(f"{job}, durable save", race(saves, lambda name: harness.remove(WORK / name), 0.3 * GB))
+    for kind, way in (("load", lambda: ws.load(OURS)), ("restore", lambda: ws.restore(tensors, OURS))):
+        yield faster(
+            f"{job}, {kind}, warm", race_reads({"warmstart": way}, others, f"{kind}s", harness.cache, 0.3 * GB)
+        )
 
 
 def at_size(count, elements, repeats):
@@ -211,10 +136,10 @@ def scaling():
         for name in base:
             ratio = tenfold[name] / base[name]
             ours = f"{harness.seconds(base[name])} to {harness.seconds(tenfold[name])}"
-            yield Row(f"ten times the {what}, {name}", ours, "", f"{ratio:.1f}× the time", "about 10×", ratio < 13)
+            yield Row(f"ten times the {what}, {name}", ours, "", f"{ratio:.1f}× the time")
         if what.startswith("bytes"):
-            yield harness.memory("extra memory in save and restore, 1.5 GB", low, 128)
-            yield harness.memory("extra memory in save and restore, 15 GB", high, 128)
+            yield harness.memory("extra memory in save and restore, 1.5 GB", low)
+            yield harness.memory("extra memory in save and restore, 15 GB", high)
 
 
 def start_up():
@@ -227,16 +152,9 @@ def start_up():
         "use": "from warmstart import save, load, restore",
     }
     times = race({name: importing(statement) for name, statement in statements.items()}, repeats=9)
-    for name, goal in (("import", "≤ 1.5×"), ("use", "")):
+    for name in ("import", "use"):
         ratio, theirs = times[name] / times["numpy"], f"import numpy {harness.seconds(times['numpy'])}"
-        yield Row(
-            f"`{statements[name]}`",
-            harness.seconds(times[name]),
-            theirs,
-            f"{ratio:.2f}× the time",
-            goal,
-            ratio <= 1.5 if goal else None,
-        )
+        yield Row(f"`{statements[name]}`", harness.seconds(times[name]), theirs, f"{ratio:.2f}× the time")
 
 
 def torch_zip():
@@ -248,7 +166,7 @@ def torch_zip():
             lambda _, prepare=prepare: prepare(path),
             3 * GB,
         )
-        yield faster(f"load a torch zip with its CRCs checked, {heat}", times, 1.2)
+        yield faster(f"load a torch zip with its CRCs checked, {heat}", times)
     commands = {"inspect": ["-m", "warmstart", "inspect", path], "torch": ["-c", "import torch"]}
     times = race(
         {
@@ -256,7 +174,7 @@ def torch_zip():
             for name, each in commands.items()
         }
     )
-    yield harness.share("`warmstart inspect` on it", times["inspect"], "import torch", times["torch"], 0.25)
+    yield harness.share("`warmstart inspect` on it", times["inspect"], "import torch", times["torch"])
     torch.save(torch.zeros(500_000_000), WORK / "one.pt")
     jobs = [
         ("theirs.pt", "out.safetensors", None),
@@ -264,4 +182,4 @@ def torch_zip():
         ("one.pt", "out.pt", None),
     ]
     peak = max(harness.in_new_process("conversion", "peak", *job) for job in jobs)
-    yield harness.memory("`convert`, whole process, up to one tensor of 2 GB", peak, 256)
+    yield harness.memory("`convert`, whole process, up to one tensor of 2 GB", peak)

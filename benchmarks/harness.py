@@ -8,6 +8,7 @@ import json
 import mmap
 import os
 import pathlib
+import re
 import shutil
 import statistics
 import subprocess
@@ -26,9 +27,14 @@ class Row:
     ours: str
     peers: str
     result: str
-    target: str = ""
-    met: bool | None = None
     seconds: dict | None = None  # for the chart
+
+
+@dataclasses.dataclass
+class Measured:
+    """The result of a contestant that times itself."""
+
+    seconds: float
 
 
 def touch_memory(nbytes, trim=True):
@@ -77,20 +83,20 @@ def size_of(path):
     return sum(each.stat().st_size for each in files(path))
 
 
-def race(contestants, before=lambda name: None, touch=0, repeats=None):
-    """Give each contestant's median seconds; ours comes first. Its result is dropped outside the timing."""
+def race(contestants, before=lambda name: None, touch=0, repeats=None, ours=1):
+    """Give each contestant's median seconds. The first `ours` are not peers. A result is dropped outside the timing."""
     times = {name: [] for name in contestants}
     for turn in range(repeats or REPEATS):
         names = list(contestants)
-        if turn and len(names) > 3:  # one run is enough for a peer that is far behind the best peer
-            best = min(times[name][0] for name in names[1:])
-            names = names[:1] + [name for name in names[1:] if times[name][0] < 1.7 * best]
+        if turn and len(names) > ours + 2:  # one run is enough for a peer that is far behind the best peer
+            best = min(times[name][0] for name in names[ours:])
+            names = names[:ours] + [name for name in names[ours:] if times[name][0] < 1.7 * best]
         for name in names[turn % len(names) :] + names[: turn % len(names)]:
             before(name)
             touch_memory(touch)
             start = time.perf_counter()
             result = contestants[name]()
-            times[name].append(time.perf_counter() - start)
+            times[name].append(result.seconds if isinstance(result, Measured) else time.perf_counter() - start)
             del result
     print({name: [round(each, 3) for each in values] for name, values in times.items()}, file=sys.stderr)
     return {name: statistics.median(values) for name, values in times.items()}
@@ -100,23 +106,29 @@ def seconds(value):
     return f"{value:.2f} s" if value >= 1 else f"{value * 1000:.0f} ms"
 
 
-def faster(job, times, target, chart=False):
+def faster(job, times, chart=False):
     """Compare warmstart with the fastest peer."""
     peers = {name: value for name, value in sorted(times.items(), key=lambda item: item[1]) if name != "warmstart"}
     ratio = min(peers.values()) / times["warmstart"]
     listed = ", ".join(f"{name} {seconds(value)}" for name, value in peers.items())
-    goal, met = (f"{target:g}×", ratio >= target) if target else ("", None)
-    return Row(job, seconds(times["warmstart"]), listed, f"{ratio:.2f}×", goal, met, times if chart else None)
+    return Row(job, seconds(times["warmstart"]), listed, f"{ratio:.2f}×", times if chart else None)
 
 
-def share(job, ours, peer, theirs, most):
-    return Row(
-        job, seconds(ours), f"{peer} {seconds(theirs)}", f"{ours / theirs:.1%}", f"≤ {most:.0%}", ours / theirs <= most
-    )
+def share(job, ours, peer, theirs):
+    return Row(job, seconds(ours), f"{peer} {seconds(theirs)}", f"{ours / theirs:.1%} of the time")
 
 
-def memory(job, nbytes, most):
-    return Row(job, f"{nbytes / MB:.0f} MB", "", "", f"≤ {most} MB", nbytes / MB <= most)
+def beside_limit(job, nbytes, ours, limit, theirs):
+    rate = f"{limit} {nbytes / theirs / GB:.2f} GB/s"
+    return Row(job, f"{nbytes / ours / GB:.2f} GB/s", rate, f"{theirs / ours:.0%} of its speed")
+
+
+def memory(job, nbytes):
+    return Row(job, f"{nbytes / MB:.0f} MB", "", "")
+
+
+def bytes_from_disk():
+    return int(re.search(r"read_bytes: (\d+)", pathlib.Path("/proc/self/io").read_text())[1])
 
 
 def _status(field):

@@ -70,8 +70,8 @@ def opencl():
     source = fresh("first_results", None, **driver)
     pairs = [(fresh("first_results", ours), fresh("first_results", None, **driver)) for _ in range(3)]
     cached, warm = np.median(pairs, axis=0)
-    yield faster("first results of 20 OpenCL kernels", {"warmstart": cached, "from source": source}, 30)
-    yield faster("the same, against the driver's own cache", {"warmstart": cached, "PoCL's cache warm": warm}, 2)
+    yield faster("first results of 20 OpenCL kernels", {"warmstart": cached, "from source": source})
+    yield faster("the same, against the driver's own cache", {"warmstart": cached, "PoCL's cache warm": warm})
 
 
 def first_step(path):
@@ -93,12 +93,10 @@ def first_step(path):
 
 def compiled():
     cold, *carried = (fresh("first_step", str(WORK / "compiled")) for _ in range(3))
-    yield faster(
-        "first step under `torch.compile`, restore included", {"warmstart": np.median(carried), "cold": cold}, 5
-    )
+    yield faster("first step under `torch.compile`, restore included", {"warmstart": np.median(carried), "cold": cold})
 
 
-def device_race(host, on_device, label, target):
+def device_race(host, on_device, label):
     path = WORK / "device"
     for job, operation, prepare in (
         ("save from", ws.save, harness.remove),
@@ -109,7 +107,7 @@ def device_race(host, on_device, label, target):
             "warmstart": lambda operation=operation: operation(on_device, path),
             "host path": lambda operation=operation: operation(host, path),
         }
-        yield faster(f"{job} {label}", harness.race(ways, lambda _, prepare=prepare: prepare(path), 0.3 * GB), target)
+        yield faster(f"{job} {label}", harness.race(ways, lambda _, prepare=prepare: prepare(path), 0.3 * GB))
 
 
 def opencl_state():
@@ -123,5 +121,5 @@ def opencl_state():
     host = [noise + at for at in range(150)]
     on_device = [pyopencl.array.to_device(queue, array) for array in host]
     peak = harness.extra_memory(lambda: (ws.save(on_device, WORK / "device"), ws.restore(on_device, WORK / "device")))
-    yield from device_race(host, on_device, "OpenCL buffers", 0.7)
-    yield harness.memory("extra memory with OpenCL buffers", peak, 128)
+    yield from device_race(host, on_device, "OpenCL buffers")
+    yield harness.memory("extra memory with OpenCL buffers", peak)

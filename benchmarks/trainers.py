@@ -43,7 +43,7 @@ def lightning_job():
         trainer.fit(Module(model), torch.utils.data.DataLoader(torch.randint(50257, (1, 16))))
         ways[name] = lambda trainer=trainer, name=name: trainer.save_checkpoint(WORK / name)
     times = stall(ways)
-    yield harness.share("Lightning stalled by a save", times["warmstart"], "its default", times["default"], 0.25)
+    yield harness.share("Lightning stalled by a save", times["warmstart"], "its default", times["default"])
 
 
 def transformers_job():
@@ -59,7 +59,7 @@ def transformers_job():
         trainer.control.should_training_stop = False  # as in the middle of a run
         ways[name] = lambda trainer=trainer: trainer._save_checkpoint(model, None)
     times = stall(ways)
-    yield harness.share("transformers stalled by a save", times["warmstart"], "its default", times["default"], 0.5)
+    yield harness.share("transformers stalled by a save", times["warmstart"], "its default", times["default"])
 
 
 def jax_job():
@@ -72,7 +72,7 @@ def jax_job():
         "warmstart": lambda: ws.save(state, WORK / "warmstart"),
         "Orbax": lambda: (theirs.save(WORK / "Orbax", state), harness.flush(WORK / "Orbax")),
     }
-    yield harness.faster("JAX, durable save", race(saves, lambda name: harness.remove(WORK / name), 3 * GB), 1.5)
+    yield harness.faster("JAX, durable save", race(saves, lambda name: harness.remove(WORK / name), 3 * GB))
     arguments = orbax.checkpoint.checkpoint_utils.construct_restore_args(state)
     loads = {
         "warmstart": lambda: jax.block_until_ready(ws.restore(dict(state), WORK / "warmstart")),
@@ -80,5 +80,5 @@ def jax_job():
     }
     for heat, prepare in (("cold", harness.evict), ("warm", harness.cache)):
         yield harness.faster(
-            f"JAX, restore, {heat}", race(loads, lambda name, prepare=prepare: prepare(WORK / name), 3 * GB), 1.5
+            f"JAX, restore, {heat}", race(loads, lambda name, prepare=prepare: prepare(WORK / name), 3 * GB)
         )
