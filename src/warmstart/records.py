@@ -13,12 +13,13 @@ from typing import Any
 
 import numpy as np
 
-from warmstart.devices import registry, staging
+from warmstart.devices import registry
 from warmstart.engine.gather import Gatherer
 from warmstart.errors import CorruptError, LimitError, UnsupportedError
 from warmstart.formats.torch import records
 from warmstart.formats.torch.records import TensorMetadata
-from warmstart.model.addresses import host_memory
+from warmstart.memory import staging
+from warmstart.memory.addresses import host_memory
 from warmstart.model.device import Device
 from warmstart.model.dtype import dtype_named
 from warmstart.model.storage import Storage

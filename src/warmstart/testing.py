@@ -18,7 +18,8 @@ from typing import Any
 import numpy as np
 
 import warmstart as ws
-from warmstart.devices import registry, staging
+from warmstart.devices import registry
+from warmstart.memory import staging
 
 __all__ = ["CHECKS", "check_device"]
 

@@ -15,7 +15,9 @@ import pytest
 import warmstart as ws
 
 SOURCE = str(pathlib.Path(ws.__file__).parent)
-HOLDERS = tuple(f"{SOURCE}/{name}" for name in ("api", "engine", "distributed", "run", "stores", "devices/staging"))
+HOLDERS = tuple(
+    f"{SOURCE}/{name}" for name in ("api", "engine", "distributed", "run", "stores", "memory/staging", "model/workers")
+)
 
 
 class At:

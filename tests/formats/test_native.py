@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from support import assert_same, flip, need, samples
 
 import warmstart as ws
-from warmstart.model.checksums import BlockHasher
+from warmstart.memory.checksums import BlockHasher
 
 GOLDEN = pathlib.Path(make.__file__).parent / "v1"
 SMALL = {"w": np.arange(6, dtype=np.float32), "n": np.arange(3, dtype=np.uint8), "step": 3}

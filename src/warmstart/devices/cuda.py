@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from warmstart.devices import registry
 from warmstart.devices.torch import Buffer, TorchAllocator, TorchRoute, torch
-from warmstart.model import memory
+from warmstart.model import allocation
 from warmstart.model.device import Allocator
 from warmstart.model.storage import Storage
 
@@ -24,17 +24,17 @@ class _PinnedAllocator(Allocator):
         self.gpu: int | None = None  # one that this process uses
         self._process = os.getpid()
 
-    def allocate(self, nbytes: int) -> memory.Bytes:
-        buffer = memory.allocate(nbytes, scratch=True)
+    def allocate(self, nbytes: int) -> allocation.Bytes:
+        buffer = allocation.allocate(nbytes, scratch=True)
         with torch.cuda.device(self.gpu):
-            status = torch.cuda.cudart().cudaHostRegister(memory.address_of(buffer), nbytes, _FOR_EVERY_GPU)
+            status = torch.cuda.cudart().cudaHostRegister(allocation.address_of(buffer), nbytes, _FOR_EVERY_GPU)
         torch.cuda.check_error(int(status))
         return buffer
 
-    def free(self, buffer: memory.Bytes) -> None:
+    def free(self, buffer: allocation.Bytes) -> None:
         if os.getpid() == self._process and not sys.is_finalizing():
             with torch.cuda.device(self.gpu):
-                torch.cuda.cudart().cudaHostUnregister(memory.address_of(buffer))
+                torch.cuda.cudart().cudaHostUnregister(allocation.address_of(buffer))
 
 
 _pinned = _PinnedAllocator()

@@ -9,9 +9,10 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from warmstart.devices import staging
 from warmstart.errors import UnsupportedError, listing
-from warmstart.model.addresses import copy_runs
+from warmstart.memory import staging
+from warmstart.memory.addresses import copy_runs
+from warmstart.model import workers
 from warmstart.model.device import CPU, Allocator, Device, HostAllocator
 from warmstart.model.storage import Storage
 
@@ -205,7 +206,7 @@ def relay(src: Storage, src_offset: int, dst: Storage, dst_offset: int, nbytes: 
             _finish(_begin(src, src_offset + start, buffer, 0, count))
             _finish(_begin(buffer, 0, dst, dst_offset + start, count))
 
-    staging.run_tasks(move, range(0, nbytes, staging.BLOCK_BYTES), threads=2)
+    workers.run_tasks(move, range(0, nbytes, staging.BLOCK_BYTES), threads=2)
 
 
 def reduce(storage: Storage) -> tuple[Any, ...]:

@@ -11,8 +11,8 @@ from typing import Any
 
 from warmstart.devices import registry
 from warmstart.errors import UnsupportedError
+from warmstart.model.allocation import address_of
 from warmstart.model.device import Allocator, Device
-from warmstart.model.memory import address_of
 from warmstart.model.platform import tuned
 from warmstart.model.storage import Storage, borrow
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from warmstart.devices import registry
 from warmstart.errors import UnsupportedError, require
-from warmstart.model.addresses import host_memory
+from warmstart.memory.addresses import host_memory
 from warmstart.model.device import Allocator, Device
 from warmstart.model.storage import Storage, borrow
 

@@ -11,9 +11,9 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from warmstart.devices import staging
 from warmstart.engine.progress import ProgressCounter
-from warmstart.model.addresses import host_memory
+from warmstart.memory import staging
+from warmstart.memory.addresses import host_memory
 from warmstart.model.bases import Computed, Extent, Kernel, Sharded, is_addressable, operands, part_of
 from warmstart.model.dtype import to_numpy
 from warmstart.model.limits import CACHE_LINE_BYTES, round_up

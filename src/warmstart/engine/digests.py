@@ -6,9 +6,9 @@ from collections.abc import Mapping
 
 import xxhash
 
-from warmstart.devices import staging
 from warmstart.engine.gather import Gatherer
-from warmstart.model.addresses import host_memory
+from warmstart.memory.addresses import host_memory
+from warmstart.model import workers
 from warmstart.model.storage import Storage
 from warmstart.model.tensor import Tensor, is_contiguous
 
@@ -31,5 +31,5 @@ def digest_each(entries: Mapping[str, Tensor], gatherer: Gatherer) -> dict[str, 
         found[name] = digest_of(entries[name], gatherer)
 
     largest_first = sorted(entries, key=lambda name: -entries[name].nbytes)
-    staging.run_tasks(digest, largest_first, min(staging.cores(), staging.THREADS))
+    workers.run_tasks(digest, largest_first, min(workers.cores(), workers.THREADS))
     return found

@@ -8,15 +8,16 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from warmstart.devices import registry, staging
+from warmstart.devices import registry
 from warmstart.engine import computing
 from warmstart.engine.interleaved import read_interleaved
 from warmstart.engine.mirror import on_host
 from warmstart.engine.progress import ProgressCounter
 from warmstart.engine.read_plan import is_flat
 from warmstart.engine.reader import Reader
+from warmstart.memory.elements import copy_elements
+from warmstart.model import workers
 from warmstart.model.bases import Computed, Deferred, Extent, Sharded, extent_of
-from warmstart.model.elements import copy_elements
 from warmstart.model.storage import Storage, host_storage
 from warmstart.model.tensor import ReadRequest, Tensor, box, is_dense, span, strides_of
 
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
 
 def read(jobs: Sequence[ReadRequest], reader: Reader, counter: ProgressCounter | None = None) -> None:
     """Fill every destination from a checkpoint, or raise. Nothing that failed a check is left unreported."""
-    fill(jobs, reader, counter, staging.THREADS)
+    fill(jobs, reader, counter, workers.THREADS)
     reader.settle()
 
 
@@ -64,7 +65,7 @@ def _threads_for(blocks: list[computing.Block], reader: Reader | None, most: int
     if reader is None or reader.is_sequential or most == 1:
         return 1
     sample = [block.inputs[0] for block in blocks[:: max(1, len(blocks) // 8)]]
-    return min(most, staging.cores()) if all(map(_is_cached, sample)) else most
+    return min(most, workers.cores()) if all(map(_is_cached, sample)) else most
 
 
 def _is_cached(tensor: Tensor) -> bool:

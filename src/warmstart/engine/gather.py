@@ -8,11 +8,12 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from warmstart.devices import registry, staging
+from warmstart.devices import registry
 from warmstart.engine.fill import fill
 from warmstart.engine.reader import Reader
 from warmstart.errors import printable
-from warmstart.model.addresses import Run, copy_runs, host_memory
+from warmstart.memory import staging
+from warmstart.memory.addresses import Run, copy_runs, host_memory
 from warmstart.model.bases import Computed, Sharded, part_of
 from warmstart.model.limits import KIB
 from warmstart.model.storage import MemoryMoved, Storage, host_storage

@@ -12,9 +12,9 @@ from msgspec.structs import replace
 from warmstart.engine.progress import ProgressCounter
 from warmstart.engine.read_plan import in_file_order
 from warmstart.engine.reader import Reader
+from warmstart.memory.elements import copy_elements
 from warmstart.model import overlap
 from warmstart.model.dtype import UINT8
-from warmstart.model.elements import copy_elements
 from warmstart.model.limits import KIB, MIB
 from warmstart.model.storage import host_storage
 from warmstart.model.tensor import ReadRequest, Tensor, box, dense, span, strides_of

@@ -6,12 +6,12 @@ import contextlib
 import re
 from collections.abc import Collection, Iterable, Mapping
 
-from warmstart.devices import staging
 from warmstart.errors import Error, listing, warn
 from warmstart.formats.choosing import MODEL_FILES
 from warmstart.formats.native import folder_index
 from warmstart.formats.native.folder import open_any_shard
 from warmstart.formats.native.folder_index import INDEX_NAME, SHARD_NAME
+from warmstart.model import workers
 from warmstart.model.tree import unused_name
 from warmstart.stores.paths import Listed, StorePath
 
@@ -44,7 +44,7 @@ def remove_shards(folder: StorePath, names: Iterable[str], listed: Collection[st
             folder.child(name).remove()
 
     shards = [name for name in names if SHARD_NAME.fullmatch(name)]
-    staging.run_tasks(remove, shards, 1 if folder.can_link else staging.THREADS)  # only a bucket gains by threads
+    workers.run_tasks(remove, shards, 1 if folder.can_link else workers.THREADS)  # only a bucket gains by threads
 
 
 class ForeignWeights:

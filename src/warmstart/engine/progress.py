@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
-from warmstart.devices import staging
+from warmstart.model import workers
 from warmstart.model.bases import Sharded
 from warmstart.model.storage import Storage
 from warmstart.model.tensor import Tensor
@@ -33,7 +33,7 @@ class ProgressCounter:
         self, work: Callable[[T], object], tasks: Sequence[T], threads: int, cancel: Callable[[], None] | None = None
     ) -> None:
         """Run tasks on several threads, and report between them."""
-        staging.run_tasks(work, tasks, threads, between=self.report, cancel=cancel, pauses=self._pauses)
+        workers.run_tasks(work, tasks, threads, between=self.report, cancel=cancel, pauses=self._pauses)
 
     def advance(self, nbytes: int) -> None:
         thread = threading.get_ident()

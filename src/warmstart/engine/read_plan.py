@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from warmstart.devices.staging import BLOCK_BYTES
+from warmstart.memory.staging import BLOCK_BYTES
 from warmstart.model.bases import DataFile, Extent, extent_of
 from warmstart.model.collector import without_collections
 from warmstart.model.dtype import UINT8

@@ -7,16 +7,18 @@ from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
-from warmstart.devices import registry, staging
+from warmstart.devices import registry
 from warmstart.engine.crc import CrcLedger, crc32
 from warmstart.engine.progress import ProgressCounter
 from warmstart.engine.read_plan import Read, plan_reads
 from warmstart.errors import CorruptError, listing
-from warmstart.model.addresses import SMALL_COPY_BYTES, copy_runs, host_memory
+from warmstart.memory import staging
+from warmstart.memory.addresses import SMALL_COPY_BYTES, copy_runs, host_memory
+from warmstart.memory.checksums import block_digest
+from warmstart.memory.elements import copy_elements
+from warmstart.model import workers
 from warmstart.model.bases import DamagedRange, DataFile, Deferred, Extent, Sharded
-from warmstart.model.checksums import block_digest
 from warmstart.model.dtype import UINT8
-from warmstart.model.elements import copy_elements
 from warmstart.model.index import Index
 from warmstart.model.limits import MIB
 from warmstart.model.storage import Storage
@@ -41,16 +43,16 @@ class Reader:
     def verify(self, counter: ProgressCounter, part: int = 0, parts: int = 1) -> None:
         """Read all of the checkpoint's data, or one share of its files, and keep none."""
         extents: list[Extent] = []
-        staging.run_tasks(lambda find: extents.append(find()), self._index.contents[part::parts])
+        workers.run_tasks(lambda find: extents.append(find()), self._index.contents[part::parts])
         counter.total_bytes = sum(extent.nbytes for extent in extents)
-        self.fetch([(dense(extent, UINT8, (extent.nbytes,)), None) for extent in extents], counter, staging.THREADS)
+        self.fetch([(dense(extent, UINT8, (extent.nbytes,)), None) for extent in extents], counter, workers.THREADS)
         self.settle()
         counter.finish()
 
     def settle(self) -> None:
         """Finish the CRCs, which cover whole members: what was not read of one is read now."""
         with self._naming_damage():
-            self.fetch([(gap, None) for gap in self._ledger.gaps()], None, staging.THREADS)
+            self.fetch([(gap, None) for gap in self._ledger.gaps()], None, workers.THREADS)
             self._ledger.check()
 
     def fetch(self, jobs: Sequence[ReadRequest], counter: ProgressCounter | None = None, threads: int = 1) -> None:
@@ -58,7 +60,7 @@ class Reader:
         counter = counter or ProgressCounter()
         pinned = registry.staging_for(dst.base for _, dst in jobs if dst is not None and dst.storage.address is None)
         if deferred := {src.base for src, _ in jobs if type(src.base) is Deferred and not src.base.found}:
-            staging.run_tasks(Deferred.extent, list(deferred), threads)
+            workers.run_tasks(Deferred.extent, list(deferred), threads)
 
         def work(reads: list[Read]) -> None:
             for read in reads:
@@ -77,7 +79,7 @@ class Reader:
                 tasks.append([read])
         sample = tasks[:: max(1, len(tasks) // 8)] if min(threads, len(tasks)) > 1 else []
         if sample and all(_is_warm(task[0]) for task in sample):
-            threads = min(threads, staging.cores())  # there is no disk to keep busy
+            threads = min(threads, workers.cores())  # there is no disk to keep busy
         with self._naming_damage():
             counter.run(work, tasks, threads)
 

@@ -6,8 +6,10 @@ from collections.abc import Collection
 
 from msgspec.structs import replace
 
-from warmstart.devices import registry, staging
+from warmstart.devices import registry
 from warmstart.engine.gather import Gatherer, Part
+from warmstart.memory import staging
+from warmstart.model import workers
 from warmstart.model.bases import Sharded
 from warmstart.model.device import Allocator
 from warmstart.model.limits import CACHE_LINE_BYTES, MIB, round_up
@@ -83,8 +85,8 @@ class Snapshot:
                     tasks[-1].append((src, start, stop, dst.offset + start))
                     room -= stop - start
         gatherer = Gatherer()
-        threads = min(staging.cores(), staging.THREADS)
-        staging.run_tasks(lambda parts: gatherer.gather(parts, self._buffer), tasks, threads)
+        threads = min(workers.cores(), workers.THREADS)
+        workers.run_tasks(lambda parts: gatherer.gather(parts, self._buffer), tasks, threads)
 
     def give_back(self) -> None:
         """Keep the buffer for the next save, once this one is done with it."""

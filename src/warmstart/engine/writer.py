@@ -6,13 +6,15 @@ import bisect
 import itertools
 from collections.abc import Callable
 
-from warmstart.devices import registry, staging
+from warmstart.devices import registry
 from warmstart.engine.gather import Gatherer
 from warmstart.engine.progress import ProgressCounter
 from warmstart.errors import CorruptError
 from warmstart.formats.native.file import FilePlan
-from warmstart.model.addresses import host_memory
-from warmstart.model.checksums import BlockHasher
+from warmstart.memory import staging
+from warmstart.memory.addresses import host_memory
+from warmstart.memory.checksums import BlockHasher
+from warmstart.model import workers
 from warmstart.model.source import Sink
 from warmstart.stores import locate
 from warmstart.stores.write_order import WriteOrder
@@ -54,9 +56,9 @@ class FileWrite:
         plan, reader = self._plan, self._gatherer.reader
         # A compressor borrows a second buffer for each block, as does a read from another file. An ordered
         # sink takes one block at a time, and may have buffers of its own.
-        threads = staging.THREADS // 2 if plan.compress or reader or sink.ordered else staging.THREADS
+        threads = workers.THREADS // 2 if plan.compress or reader or sink.ordered else workers.THREADS
         if plan.compress:  # bound by the processor, with one more to wait for the sink
-            threads = min(threads, staging.cores() + 1)
+            threads = min(threads, workers.cores() + 1)
         if reader and reader.is_sequential:
             threads = 1
         write = _write_in_order if sink.ordered else _write_header_last

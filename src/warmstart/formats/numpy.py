@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from warmstart.devices import staging
 from warmstart.errors import FormatError, LimitError, UnsupportedError
 from warmstart.formats.pickles.machine import read_pickle
 from warmstart.formats.pickles.numpy import array_view
 from warmstart.formats.pickles.rebuild import Rebuilder
 from warmstart.formats.torch import legacy, tensors
 from warmstart.formats.zip import Archive
+from warmstart.model import workers
 from warmstart.model.bases import DataFile, Extent
 from warmstart.model.dtype import from_descr, to_numpy
 from warmstart.model.index import Index
@@ -75,7 +75,7 @@ def read_index(source: Source) -> Index:
 
 def read_archive(archive: Archive, names: list[str]) -> Index:
     members, classes = {name: archive.member(name) for name in names}, set[str]()
-    staging.run_tasks(lambda member: member.extent(), list(members.values()))
+    workers.run_tasks(lambda member: member.extent(), list(members.values()))
     tree = {}
     for name, member in members.items():
         tree[name[:-4]] = _read_array(member.extent(), lambda name=name: archive.read(name), classes)

@@ -7,10 +7,10 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from warmstart.devices import staging
 from warmstart.errors import CorruptError, FormatError, listing, printable
 from warmstart.formats import choosing, detect, safetensors
 from warmstart.formats.native import folder_index, run_folder
+from warmstart.model import workers
 from warmstart.model.index import Index
 from warmstart.model.source import Source
 from warmstart.model.tensor import Tensor
@@ -150,7 +150,7 @@ class Opened:
         def read_shard(file: str) -> None:
             shards[file] = detect.read_index(open_member(file), lenient=self._lenient)
 
-        staging.run_tasks(read_shard, listed.files)
+        workers.run_tasks(read_shard, listed.files)
         tensors: dict[str, Tensor] = {}
         for name, file in listed.weight_map.items():
             if name not in shards[file].tensors:

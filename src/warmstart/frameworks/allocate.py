@@ -13,12 +13,12 @@ from msgspec.structs import replace
 from warmstart.errors import UnsupportedError, printable
 from warmstart.frameworks import arrays
 from warmstart.model import overlap
+from warmstart.model.allocation import OWN_MAPPING_BYTES
 from warmstart.model.bases import Computed, DataFile, Sharded, extent_of
 from warmstart.model.collector import without_collections
 from warmstart.model.device import CPU, Device
 from warmstart.model.dtype import DType
 from warmstart.model.limits import CACHE_LINE_BYTES, round_up
-from warmstart.model.memory import OWN_MAPPING_BYTES
 from warmstart.model.storage import NOWHERE, Storage, borrow, host_storage
 from warmstart.model.tensor import (
     SWAPPED,

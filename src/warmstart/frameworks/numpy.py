@@ -13,8 +13,8 @@ from warmstart.frameworks.arrays import HOST, Adapter, Filling, Located, Memo, i
 from warmstart.frameworks.contracts import Scope, Walk
 from warmstart.frameworks.filling import Overwrite
 from warmstart.model import dtype as dtypes
+from warmstart.model.allocation import address_of
 from warmstart.model.dtype import DType
-from warmstart.model.memory import address_of
 from warmstart.model.storage import NOWHERE, Storage, borrow, host_storage
 from warmstart.model.tensor import SWAPPED, Shape, Tensor, Traits, dense, distinct, normal_strides, span
 from warmstart.model.tree import Opaque

@@ -6,7 +6,7 @@ import abc
 from dataclasses import dataclass
 from typing import Any
 
-from warmstart.model import memory
+from warmstart.model import allocation
 
 
 @dataclass(frozen=True, slots=True, init=False)
@@ -45,9 +45,9 @@ class Allocator(abc.ABC):
 
     def address(self, buffer: Any) -> int | None:
         """Return where this process can read and write the buffer directly, or None if it cannot."""
-        return memory.address_of(buffer) if self.device.kind == "cpu" else None
+        return allocation.address_of(buffer) if self.device.kind == "cpu" else None
 
 
 class HostAllocator(Allocator):
-    def allocate(self, nbytes: int) -> memory.Bytes:
-        return memory.allocate(nbytes)
+    def allocate(self, nbytes: int) -> allocation.Bytes:
+        return allocation.allocate(nbytes)

@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 
 from warmstart.errors import Error, UnsupportedError
-from warmstart.model import memory
+from warmstart.model import allocation
 from warmstart.model.device import CPU, Allocator, Device
 from warmstart.model.dtype import dtype_named
 from warmstart.model.tensor import Tensor, checked_view
@@ -126,7 +126,7 @@ class Storage:
             nbytes = buffer.nbytes if nbytes is None else nbytes
             if nbytes > buffer.nbytes:
                 raise ValueError(f"cannot wrap {nbytes} bytes of a buffer that has {buffer.nbytes}")
-            address = memory.address_of(buffer)
+            address = allocation.address_of(buffer)
         if nbytes is None or nbytes < 0:
             raise ValueError("pass nbytes: the size of an address or a device's handle is not known")
         storage = borrow(buffer, address, nbytes, device)
@@ -182,7 +182,7 @@ class Storage:
         tensor.lease = Lease(self)
         return tensor
 
-    def numpy(self) -> memory.Bytes:
+    def numpy(self) -> allocation.Bytes:
         """Return the bytes as an array that shares them."""
         if self.address is None:
             raise UnsupportedError(f"{self!r} is not in host memory. Copy it to a cpu Storage first.")
@@ -247,5 +247,5 @@ NOWHERE = borrow(None, None, 0)
 
 
 def host_storage(nbytes: int, *, sparse: bool = False, scratch: bool = False) -> Storage:
-    buffer = memory.allocate(nbytes, sparse=sparse, scratch=scratch)
-    return borrow(buffer, memory.address_of(buffer), nbytes)
+    buffer = allocation.allocate(nbytes, sparse=sparse, scratch=scratch)
+    return borrow(buffer, allocation.address_of(buffer), nbytes)

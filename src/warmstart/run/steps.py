@@ -6,13 +6,13 @@ import contextlib
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from warmstart.devices import staging
 from warmstart.engine import ownership
 from warmstart.errors import Error, parsing
 from warmstart.formats.native import folder_index, run_folder
 from warmstart.formats.native.folder import metrics_of, plain_values
 from warmstart.formats.native.folder_index import INDEX_NAME
 from warmstart.formats.native.run_folder import MARKER, SET_ASIDE, STEP_NAME, UNFINISHED, name_of
+from warmstart.model import workers
 from warmstart.model.tree import unused_name
 from warmstart.stores.locks import Lock
 from warmstart.stores.paths import StorePath
@@ -100,7 +100,7 @@ class Steps:
 
         files = [name for name in _files_under(folder) if name != MARKER and (only is None or name in only)]
         target.make_folder()
-        staging.run_tasks(copy, [name for name in files if name != INDEX_NAME], staging.THREADS // 2)
+        workers.run_tasks(copy, [name for name in files if name != INDEX_NAME], workers.THREADS // 2)
         if INDEX_NAME in files:
             copy(INDEX_NAME)
         target.flush_folder()

@@ -14,8 +14,8 @@ import time
 import xxhash
 
 from warmstart.errors import printable, warn
+from warmstart.model.allocation import address_of
 from warmstart.model.limits import MIB, PAGE_BYTES
-from warmstart.model.memory import address_of
 from warmstart.model.platform import tuned
 from warmstart.model.source import Sink
 from warmstart.stores import descriptors

@@ -13,8 +13,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from warmstart.errors import printable
+from warmstart.model.allocation import address_of
 from warmstart.model.limits import KIB, MIB, PAGE_BYTES, round_up
-from warmstart.model.memory import address_of
 from warmstart.model.platform import tuned
 from warmstart.model.source import Source
 from warmstart.model.storage import Storage

@@ -11,13 +11,13 @@ from collections.abc import Sequence
 import numpy as np
 import xxhash
 
-from warmstart.devices import staging
 from warmstart.errors import CorruptError, FormatError, parsing
 from warmstart.formats.native import planes
 from warmstart.formats.native.file import COMPRESSED_MAGIC, LARGEST_BLOCK_BYTES, VERSION, FilePlan, check_version
-from warmstart.model.addresses import host_memory
+from warmstart.memory import staging
+from warmstart.memory.addresses import host_memory
+from warmstart.memory.checksums import block_digest
 from warmstart.model.bases import DamagedRange
-from warmstart.model.checksums import block_digest
 from warmstart.model.limits import MAX_HEADER_BYTES, PAGE_BYTES, round_up
 from warmstart.model.source import Sink, Source
 from warmstart.model.tensor import Tensor

@@ -10,13 +10,13 @@ from typing import Any
 
 import msgspec
 
-from warmstart.devices import staging
 from warmstart.errors import CorruptError, Error, FormatError, parsing, printable
 from warmstart.formats import safetensors
 from warmstart.formats.native import codec, compressed
 from warmstart.formats.native.file import OpenFile, is_compressed, missing_entry, open_file
 from warmstart.formats.native.folder_index import FolderIndex, FolderManifest, Piece
 from warmstart.model import dtype as dtypes
+from warmstart.model import workers
 from warmstart.model.bases import Extent, Sharded, check_tiling
 from warmstart.model.index import Index
 from warmstart.model.source import Source
@@ -81,7 +81,7 @@ class Folder:
         """Give the tree as a saved rank had it, or with None as one process should see it."""
         manifest = self._manifest
         with parsing(self._name, "the index"):
-            staging.run_tasks(self._shard, list(dict.fromkeys(self._weight_map.values())))
+            workers.run_tasks(self._shard, list(dict.fromkeys(self._weight_map.values())))
             tree, traits = manifest.tree, manifest.traits
             owner = None if rank is None else rank % manifest.ranks
             if owner in manifest.own_trees:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import zstandard
 
-from warmstart.model.memory import Bytes
+from warmstart.model.allocation import Bytes
 
 _SAMPLE_WORDS = 2048
 _WORTHWHILE = 0.97

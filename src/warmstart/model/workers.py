@@ -1,4 +1,4 @@
-"""The few threads and reused host buffers that all bytes pass through."""
+"""The few threads that carry out an operation's tasks."""
 
 from __future__ import annotations
 
@@ -7,39 +7,15 @@ import math
 import os
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Generic, TypeVar
 
-from warmstart.model.device import Allocator
-from warmstart.model.limits import MIB
-from warmstart.model.storage import Storage, host_storage
 from warmstart.model.threads import Latch, start_thread
 
 T = TypeVar("T")
 
-BLOCK_BYTES = 4 * MIB
-BUFFER_BYTES = 8 * MIB  # a block, the checksum blocks at its edges, and alignment
-THREADS = 8  # enough to keep a disk's queue full; THREADS * BUFFER_BYTES is an operation's budget
+THREADS = 8  # enough to keep a disk's queue full
 _TURN_S = 0.1  # of work between pauses
-
-_idle: dict[Allocator | None, list[Storage]] = {}
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_idle.clear)
-
-
-@contextlib.contextmanager
-def borrowed(allocator: Allocator | None = None) -> Iterator[Storage]:
-    """Lend a page-aligned host buffer of BUFFER_BYTES."""
-    idle = _idle.setdefault(allocator, [])
-    try:
-        buffer = idle.pop()
-    except IndexError:
-        buffer = Storage(BUFFER_BYTES, allocator=allocator) if allocator else host_storage(BUFFER_BYTES, scratch=True)
-    yield buffer
-    # Not reached after an error: a device might still be writing into the buffer.
-    if len(idle) < THREADS:
-        idle.append(buffer)
 
 
 def cores() -> int:

@@ -1,0 +1,34 @@
+"""The reused host buffers that all bytes pass through."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator
+
+from warmstart.model.device import Allocator
+from warmstart.model.limits import MIB
+from warmstart.model.storage import Storage, host_storage
+from warmstart.model.workers import THREADS
+
+BLOCK_BYTES = 4 * MIB
+BUFFER_BYTES = 8 * MIB  # a block, the checksum blocks at its edges, and alignment. Each thread has one
+
+_idle: dict[Allocator | None, list[Storage]] = {}
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_idle.clear)
+
+
+@contextlib.contextmanager
+def borrowed(allocator: Allocator | None = None) -> Iterator[Storage]:
+    """Lend a page-aligned host buffer of BUFFER_BYTES."""
+    idle = _idle.setdefault(allocator, [])
+    try:
+        buffer = idle.pop()
+    except IndexError:
+        buffer = Storage(BUFFER_BYTES, allocator=allocator) if allocator else host_storage(BUFFER_BYTES, scratch=True)
+    yield buffer
+    # Not reached after an error: a device might still be writing into the buffer.
+    if len(idle) < THREADS:
+        idle.append(buffer)
