@@ -27,7 +27,7 @@ fuzz: .venv/.dev
 bench: .venv/.bench .tools/.ready
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
-.venv/.demo: pyproject.toml
+.venv/.demo: pyproject.toml setup.py $(wildcard src/warmstart/memory/csrc/*)
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(PIP) $(TORCH) --editable .
 	touch $@

@@ -31,7 +31,7 @@ def compression():
 
 
 def beside_zipnn(label, state):
-    """ZipNN gets all the weights as one buffer, which is its fastest way. It overwrites that, so each turn has a copy."""
+    """ZipNN gets the weights as one buffer, its fastest way. It overwrites that, so each turn has a copy."""
     whole, path = torch.cat([tensor.flatten() for tensor in state.values()]), WORK / "compressed"
     codec = zipnn.ZipNN(bytearray_dtype=str(whole.dtype).removeprefix("torch."))
     given = bytearray(whole.nbytes)

@@ -7,7 +7,7 @@ import torch
 from support import assert_same
 
 import warmstart as ws
-from warmstart.model import addresses
+from warmstart.memory import addresses
 from warmstart.model.storage import MemoryMoved, borrow, host_storage
 
 COUNT = 12 << 20  # large enough for malloc to give the pages back, and for several threads to copy it

@@ -76,8 +76,9 @@ def restore(
     `progress(done_bytes, total_bytes)` is called from the calling thread.
     """
     coordinator = _coordinator(group, timeout)
-    with coordinator.meeting("restore"):
-        return restore_with(state, source, Options(at, strict, rename, cast, ignore), coordinator, progress)
+    with coordinator.meeting("restore"), opened_together(source, coordinator) as index:
+        warn_of_ranks(index, coordinator)
+        return restore_from(state, index, Options(at, strict, rename, cast, ignore), coordinator, progress)
 
 
 def match(
@@ -96,34 +97,26 @@ def match(
     With `group`, every rank calls this and gets the report of its own state.
     """
     options, coordinator = Options(at, True, rename, cast, ignore), _coordinator(group, timeout)
-    with coordinator.meeting("match"), _opened(source, coordinator) as index:
+    with coordinator.meeting("match"), opened_together(source, coordinator) as index:
         return coordinator.agree(lambda: _Restore(state, index, options, coordinator).report())
 
 
-def restore_with(
-    state: Any,
-    source: Location | StorePath,
-    options: Options,
-    coordinator: Coordinator,
-    progress: Progress | None = None,
-) -> Any:
-    """Call this within a meeting."""
-    with _opened(source, coordinator) as index:
-        if coordinator is SOLO:
-            warn_of_other_ranks(index)
-        elif index.details.get("per_rank_state") and index.details["ranks"] != coordinator.size:
-            saved = index.details["ranks"]
-            warn(
-                f"{index.name} was saved by {saved} ranks and is restored on {coordinator.size}. Rank r gets the "
-                f"per-rank state (random state, data position) of saved rank r % {saved}, so the job will not "
-                "repeat exactly."
-            )
-        return restore_from(state, index, options, coordinator, progress)
+def warn_of_ranks(index: Index, coordinator: Coordinator) -> None:
+    if coordinator is SOLO:
+        warn_of_other_ranks(index)
+    elif index.details.get("per_rank_state") and index.details["ranks"] != coordinator.size:
+        saved = index.details["ranks"]
+        warn(
+            f"{index.name} was saved by {saved} ranks and is restored on {coordinator.size}. Rank r gets the "
+            f"per-rank state (random state, data position) of saved rank r % {saved}, so the job will not "
+            "repeat exactly."
+        )
 
 
 def restore_from(
     state: Any, index: Index, options: Options, coordinator: Coordinator = SOLO, progress: Progress | None = None
 ) -> Any:
+    """Call this within a meeting."""
     wait_for_snapshots()
     job = coordinator.agree(lambda: _Restore(state, index, options, coordinator))
     try:
@@ -143,7 +136,7 @@ def _coordinator(group: Any, timeout: Timeout) -> Coordinator:
 
 
 @contextlib.contextmanager
-def _opened(source: Location | StorePath, coordinator: Coordinator) -> Iterator[Index]:
+def opened_together(source: Location | StorePath, coordinator: Coordinator) -> Iterator[Index]:
     rank = None if coordinator is SOLO else coordinator.rank
     with contextlib.ExitStack() as held:
         index = coordinator.agree(lambda: held.enter_context(Opened(source, rank=rank)))

@@ -9,14 +9,14 @@ from collections.abc import Sequence
 
 from warmstart.devices import registry
 from warmstart.devices.torch import Buffer, TorchAllocator, TorchRoute, torch
+from warmstart.memory.staging import Pinning
 from warmstart.model import allocation
-from warmstart.model.device import Allocator
 from warmstart.model.storage import Storage
 
 _FOR_EVERY_GPU = 1  # cudaHostRegisterPortable
 
 
-class _PinnedAllocator(Allocator):
+class _PinnedAllocator(Pinning):
     """Pins pages of our own. Torch's are rounded up to a power of two, and never go back to the system."""
 
     def __init__(self) -> None:
@@ -24,12 +24,10 @@ class _PinnedAllocator(Allocator):
         self.gpu: int | None = None  # one that this process uses
         self._process = os.getpid()
 
-    def allocate(self, nbytes: int) -> allocation.Bytes:
-        buffer = allocation.allocate(nbytes, scratch=True)
+    def pin(self, buffer: allocation.Bytes) -> None:
         with torch.cuda.device(self.gpu):
-            status = torch.cuda.cudart().cudaHostRegister(allocation.address_of(buffer), nbytes, _FOR_EVERY_GPU)
+            status = torch.cuda.cudart().cudaHostRegister(allocation.address_of(buffer), buffer.nbytes, _FOR_EVERY_GPU)
         torch.cuda.check_error(int(status))
-        return buffer
 
     def free(self, buffer: allocation.Bytes) -> None:
         if os.getpid() == self._process and not sys.is_finalizing():

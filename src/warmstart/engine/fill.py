@@ -13,7 +13,7 @@ from warmstart.engine import computing
 from warmstart.engine.interleaved import read_interleaved
 from warmstart.engine.mirror import on_host
 from warmstart.engine.progress import ProgressCounter
-from warmstart.engine.read_plan import is_flat
+from warmstart.engine.read_plan import casts_on_the_way, is_flat
 from warmstart.engine.reader import Reader
 from warmstart.memory.elements import copy_elements
 from warmstart.model import workers
@@ -72,7 +72,7 @@ def _is_cached(tensor: Tensor) -> bool:
     if not isinstance(tensor.base, (Extent, Deferred)):
         return False
     extent, (start, stop) = extent_of(tensor.base), span(tensor)
-    return extent.file.source.is_warm(extent.offset_bytes + start, stop - start)
+    return extent.file.held is not None or extent.file.source.is_warm(extent.offset_bytes + start, stop - start)
 
 
 def _route(
@@ -89,7 +89,10 @@ def _route(
                 _route(piece, place, stored, blocks)
         case Computed():
             assert destination is not None
-            blocks += computing.blocks_of(source, destination)
+            if casts_on_the_way(source, destination):
+                stored.append((source, destination))
+            else:
+                blocks += computing.blocks_of(source, destination)
         case Storage():
             assert destination is not None
             _copy(source, destination)

@@ -31,10 +31,10 @@ class _HostCopy:
 
 
 class Gatherer:
-    """Safe for several threads. `reader` serves the tensors that lie in a file."""
+    """Safe for several threads. `reader` serves the tensors that lie in a file, and `streaming` is `copy_runs`'s."""
 
-    def __init__(self, reader: Reader | None = None) -> None:
-        self.reader = reader
+    def __init__(self, reader: Reader | None = None, *, streaming: bool = False) -> None:
+        self.reader, self._streaming = reader, streaming
         self._guarded = others_may_be_at_work()  # and so might free a tensor in the middle of a copy
         self._host_copies: dict[Tensor, _HostCopy] = {}
         self._lock = threading.RLock()
@@ -54,11 +54,12 @@ class Gatherer:
         for tensor, start, stop, at in parts:
             base = tensor.base
             if type(base) is Storage and not tensor.encoding and (not tensor.strides or is_contiguous(tensor)):
-                is_direct = base.address is not None and (base.anchors or stop - start < _SMALL_BYTES)
+                is_small = stop - start < _SMALL_BYTES
+                is_direct = base.address is not None and (base.anchors or is_small or base.device.kind == "cpu")
                 (runs if is_direct else transfers).append((base, tensor.offset + start, out, at, stop - start))
             elif start < stop:
                 jobs += self._jobs(tensor, start, stop, out, at)
-        copy_runs(runs, guarded=self._guarded)
+        copy_runs(runs, guarded=self._guarded, streaming=self._streaming)
         registry.transfer_all(transfers)
         if jobs:
             fill(jobs, self.reader)

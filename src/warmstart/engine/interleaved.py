@@ -14,6 +14,7 @@ from warmstart.engine.read_plan import in_file_order
 from warmstart.engine.reader import Reader
 from warmstart.memory.elements import copy_elements
 from warmstart.model import overlap
+from warmstart.model.bases import Computed
 from warmstart.model.dtype import UINT8
 from warmstart.model.limits import KIB, MIB
 from warmstart.model.storage import host_storage
@@ -40,7 +41,7 @@ def read_interleaved(
     jobs: list[ReadRequest], reader: Reader, counter: ProgressCounter, threads: int
 ) -> list[ReadRequest]:
     """Carry out the jobs that interleave, and return the others."""
-    strided = [job for job in jobs if job[0].strides]
+    strided = [job for job in jobs if job[0].strides and type(job[0].base) is not Computed]
     if len(strided) < _LEAST_PASSES:
         return jobs
     by_base: dict[object, list[_Rows]] = {}

@@ -2,26 +2,35 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from warmstart.memory.scatter import Cast, Delivery
 from warmstart.memory.staging import BLOCK_BYTES
-from warmstart.model.bases import DataFile, Extent, extent_of
+from warmstart.model.bases import Computed, DataFile, Extent, extent_of
 from warmstart.model.collector import without_collections
 from warmstart.model.dtype import UINT8
 from warmstart.model.limits import KIB, MIB
-from warmstart.model.storage import Storage
-from warmstart.model.tensor import ReadRequest, Tensor, box, is_contiguous, restrided, span, strides_of
-
-# (offset in the file, length, destination, offset there, extent, views). Without views the bytes are
-# copied as they are. With them, the first is a view of the bytes read, and the second is filled from it.
-Move = tuple[int, int, Storage | None, int, Extent, tuple[Tensor, Tensor] | None]
+from warmstart.model.tensor import ReadRequest, Tensor, box, is_contiguous, restrided, run_of, span, strides_of
+from warmstart.transforms.casting import round_values
 
 _BOX_BYTES = MIB
 _GAP_BYTES = 64 * KIB  # reading through a smaller gap is cheaper than another request
+
+
+class Move(Delivery, gc=False):
+    """With views it has no storage: the first is a view of the bytes read, and the second is filled from it."""
+
+    extent: Extent
+    views: tuple[Tensor, Tensor] | None = None
+
+    def part(self, start: int, stop: int) -> Move:
+        at_bytes = self.at_bytes + (self.cast.result_bytes(start) if self.cast else start)
+        return Move(self.offset_bytes + start, stop - start, self.storage, at_bytes, self.cast, self.extent)
 
 
 @dataclass(slots=True)
@@ -30,10 +39,43 @@ class Read:
     start_bytes: int
     stop_bytes: int
     moves: list[Move]
+    delivered_bytes: int = 0
+    is_plain: bool = True  # no move has views, a CRC or a destination out of the host's reach
+
+    @property
+    def nbytes(self) -> int:
+        return self.stop_bytes - self.start_bytes
+
+    @property
+    def has_checksum(self) -> bool:
+        return self.file.sums is not None or self.moves[0].extent.crc32 is not None
+
+    def is_warm(self) -> bool:
+        return self.file.held is not None or self.file.source.is_warm(self.start_bytes, self.nbytes)
 
 
 def is_flat(src: Tensor, dst: Tensor) -> bool:
     return src.encoding == dst.encoding and is_contiguous(src) and is_contiguous(dst)
+
+
+def casts_on_the_way(src: Tensor, dst: Tensor) -> bool:
+    """Tell whether a computed source is one cast that a read can do, with no block of its input in between."""
+    computed = src.base
+    assert type(computed) is Computed
+    stored = computed.inputs[0]
+    if computed.kernel is not round_values or not Cast(stored.dtype, computed.dtype).is_compiled:
+        return False
+    if type(stored.base) is not Extent or stored.encoding or not is_contiguous(stored):
+        return False
+    origin = stored.base.file.sums.start_bytes if stored.base.file.sums else 0
+    splits_values = (stored.base.offset_bytes + stored.offset - origin) % stored.dtype.itemsize  # at a block's edge
+    is_whole_values = not (src.offset | src.nbytes) % computed.dtype.itemsize
+    return is_whole_values and not splits_values and is_flat(src, dst) and dst.storage.address is not None
+
+
+def _before_cast(src: Tensor, computed: Computed) -> tuple[Tensor, Cast]:
+    stored, width = computed.inputs[0], computed.dtype.itemsize
+    return run_of(stored, src.offset // width, src.nbytes // width), Cast(stored.dtype, computed.dtype)
 
 
 @without_collections
@@ -42,26 +84,32 @@ def plan_reads(jobs: Iterable[ReadRequest], checked: bool) -> list[Read]:
     file, origin = None, 0
     moves: list[Move] = []
     for src, dst in jobs:
-        if not (nbytes := src.nbytes):
+        if not src.nbytes:
             continue
-        extent = src.base if type(src.base) is Extent else extent_of(src.base)
+        extent, cast = src.base, None
+        if type(extent) is not Extent:
+            if type(extent) is Computed:
+                src, cast = _before_cast(src, extent)
+            extent = extent_of(src.base)
         if extent.file is not file:
             file = extent.file
             moves, origin = by_file.setdefault(file, []), file.sums.start_bytes if file.sums else 0
         if dst is None:
             start, stop = span(src)
-            start, nbytes, storage, at = extent.offset_bytes + start, stop - start, None, 0
+            move = Move(extent.offset_bytes + start, stop - start, None, 0, None, extent)
         else:
-            if src.strides or dst.strides or src.encoding != dst.encoding:
+            if (src.strides or dst.strides or src.encoding != dst.encoding) and cast is None:
                 src, dst = in_file_order(src, dst)
                 if not is_flat(src, dst):
                     moves += _box_moves(extent, src, dst)
                     continue
-            start, nbytes, storage, at = extent.offset_bytes + src.offset, src.nbytes, dst.storage, dst.offset
-        while nbytes > (room := BLOCK_BYTES - (start - origin) % BLOCK_BYTES):
-            moves.append((start, room, storage, at, extent, None))
-            start, at, nbytes = start + room, at + room, nbytes - room
-        moves.append((start, nbytes, storage, at, extent, None))
+            move = Move(extent.offset_bytes + src.offset, src.nbytes, dst.storage, dst.offset, cast, extent)
+        room = BLOCK_BYTES - (move.offset_bytes - origin) % BLOCK_BYTES
+        if move.nbytes <= room:
+            moves.append(move)
+        else:
+            cuts = [0, *range(room, move.nbytes, BLOCK_BYTES), move.nbytes]
+            moves += itertools.starmap(move.part, itertools.pairwise(cuts))
     return [read for file, moves in by_file.items() for read in _batch(file, moves, checked)]
 
 
@@ -71,17 +119,20 @@ def _batch(file: DataFile, moves: list[Move], checked: bool) -> list[Read]:
     origin = file.sums.start_bytes if file.sums else 0
     unit = sums.block_bytes if sums else 1
     gap = max(0 if sums else _GAP_BYTES, file.source.request_bytes)
-    moves.sort(key=operator.itemgetter(0))
+    moves.sort(key=operator.attrgetter("offset_bytes"))
     reads: list[Read] = []
     read, block_stop = Read(file, 0, 0, []), -1
     for move in moves:
-        start = move[0]
+        start, storage = move.offset_bytes, move.storage
         if start >= block_stop or start - (start - origin) % unit > read.stop_bytes + gap:
             read = Read(file, start - (start - origin) % unit, start, [])
             reads.append(read)
             block_stop = start + BLOCK_BYTES - (start - origin) % BLOCK_BYTES
         read.moves.append(move)
-        if (stop := start + move[1]) > read.stop_bytes:
+        read.delivered_bytes += move.cast.result_bytes(move.nbytes) if move.cast else move.nbytes
+        if move.views or move.extent.crc32 is not None or (storage is not None and storage.address is None):
+            read.is_plain = False
+        if (stop := start + move.nbytes) > read.stop_bytes:
             read.stop_bytes = min(stop + (origin - stop) % unit, sums.stop_bytes) if sums else stop
     return reads
 
@@ -106,7 +157,7 @@ def in_file_order(src: Tensor, dst: Tensor) -> tuple[Tensor, Tensor]:
 def _box_moves(extent: Extent, src: Tensor, dst: Tensor) -> Iterator[Move]:
     start, stop = span(src)
     if stop - start <= _BOX_BYTES:
-        yield extent.offset_bytes + start, stop - start, None, 0, extent, (src, dst)
+        yield Move(extent.offset_bytes + start, stop - start, None, 0, None, extent, (src, dst))
         return
     strides = strides_of(src)
     axis = next(axis for axis, size in enumerate(src.shape) if size > 1 and strides[axis])

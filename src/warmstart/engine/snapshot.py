@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from warmstart.devices import registry
 from warmstart.engine.gather import Gatherer, Part
 from warmstart.memory import staging
+from warmstart.memory.staging import Pinning
 from warmstart.model import workers
 from warmstart.model.bases import Sharded
 from warmstart.model.device import Allocator
@@ -25,13 +26,18 @@ class Buffers:
     def __init__(self) -> None:
         self._spare: list[Storage] = []
 
+    @property
+    def spare_bytes(self) -> int:
+        return sum(buffer.nbytes for buffer in list(self._spare))
+
     def take(self, nbytes: int, pinned: Allocator | None) -> Storage:
         def suits(buffer: Storage) -> bool:
-            return buffer.allocator is pinned and nbytes <= buffer.nbytes <= 1.25 * nbytes + staging.BLOCK_BYTES
+            can_serve = pinned in (None, buffer.allocator) or (isinstance(pinned, Pinning) and not buffer.allocator)
+            return can_serve and nbytes <= buffer.nbytes <= 1.25 * nbytes + staging.BLOCK_BYTES
 
         if (buffer := next(filter(suits, list(self._spare)), None)) is not None:
             self._spare.remove(buffer)
-            return buffer
+            return pinned.adopt(buffer) if isinstance(pinned, Pinning) and not buffer.allocator else buffer
         self.release()  # before allocating, so that memory does not hold both
         size = round_up(nbytes + nbytes // 64, staging.BLOCK_BYTES // 2)  # room for a little growth
         return Storage(size, allocator=pinned) if pinned else host_storage(size, scratch=True)
@@ -84,7 +90,7 @@ class Snapshot:
                         room = self._task_bytes
                     tasks[-1].append((src, start, stop, dst.offset + start))
                     room -= stop - start
-        gatherer = Gatherer()
+        gatherer = Gatherer(streaming=self._nbytes >= staging.STREAMING_FROM_BYTES)
         threads = min(workers.cores(), workers.THREADS)
         workers.run_tasks(lambda parts: gatherer.gather(parts, self._buffer), tasks, threads)
 

@@ -14,11 +14,11 @@ from warmstart.errors import UnsupportedError, printable
 from warmstart.frameworks import arrays
 from warmstart.model import overlap
 from warmstart.model.allocation import OWN_MAPPING_BYTES
-from warmstart.model.bases import Computed, DataFile, Sharded, extent_of
+from warmstart.model.bases import Computed, DataFile, Extent, Sharded, extent_of
 from warmstart.model.collector import without_collections
 from warmstart.model.device import CPU, Device
 from warmstart.model.dtype import DType
-from warmstart.model.limits import CACHE_LINE_BYTES, round_up
+from warmstart.model.limits import CACHE_LINE_BYTES, PAGE_BYTES, round_up
 from warmstart.model.storage import NOWHERE, Storage, borrow, host_storage
 from warmstart.model.tensor import (
     SWAPPED,
@@ -46,6 +46,14 @@ class _Block:
     reads: list[tuple[Tensor, Tensor]]
     views: list[tuple[Tensor, Tensor]]
     sparse: bool = False
+
+    @property
+    def page_offset(self) -> int:
+        """Where in a page the block must start for its pages to be those of its file."""
+        source, destination = self.reads[0]
+        if type(source.base) is not Extent:
+            return 0
+        return (source.base.offset_bytes + source.offset - destination.offset) % PAGE_BYTES
 
 
 class Allocation:
@@ -235,7 +243,7 @@ class Allocation:
             arena = Storage(sum(round_up(block.nbytes, CACHE_LINE_BYTES) for block in blocks), self._device)
         for block in blocks:
             if self._device.kind == "cpu" or block.views[0][0].traits.framework == "bytes":
-                storage, offset = host_storage(block.nbytes, sparse=block.sparse), 0
+                storage, offset = host_storage(block.nbytes, sparse=block.sparse, page_offset=block.page_offset), 0
             elif arena is None:
                 storage, offset = Storage(block.nbytes, self._device), 0
             else:

@@ -1,21 +1,24 @@
-"""The only code that reads or writes host memory by address. Every access is checked against its storage."""
+"""Reads and writes host memory by address. Every access is checked against its storage."""
 
 from __future__ import annotations
 
+import array
 import ctypes
 import errno
 import functools
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any
 
+from warmstart.memory import core
 from warmstart.model.platform import tuned
 from warmstart.model.storage import MemoryMoved, Storage
 
 Run = tuple[Storage, int, Storage, int, int]  # source and offset, destination and offset, length
 
 SMALL_COPY_BYTES = 32768  # quicker than handing the interpreter to another thread
+NO_FILE = -1  # the descriptor that tells the core to take addresses
 
 # Slicing one view of the whole address space is several times faster than wrapping each tensor.
 # It starts at address 1, because a buffer cannot start at 0.
@@ -23,7 +26,8 @@ _ALL_MEMORY = memoryview((ctypes.c_ubyte * (sys.maxsize - 1)).from_address(1)).c
 _Span = ctypes.c_size_t * 2  # an iovec: address and length
 
 
-def _address(storage: Storage, offset_bytes: int, nbytes: int) -> int:
+def address_in(storage: Storage, offset_bytes: int, nbytes: int) -> int:
+    """Return where part of a host storage lies. Only `memory` may read or write there."""
     if storage.address is None or not 0 <= offset_bytes <= offset_bytes + nbytes <= storage.nbytes:
         raise IndexError(f"bytes {offset_bytes} to {offset_bytes + nbytes} are not in the host memory of {storage!r}")
     if storage.anchors:
@@ -34,21 +38,40 @@ def _address(storage: Storage, offset_bytes: int, nbytes: int) -> int:
 def host_memory(storage: Storage, offset_bytes: int = 0, nbytes: int | None = None) -> memoryview:
     """Return part of a host storage. The caller keeps the storage alive."""
     nbytes = storage.nbytes - offset_bytes if nbytes is None else nbytes
-    start = _address(storage, offset_bytes, nbytes) - 1
+    start = address_in(storage, offset_bytes, nbytes) - 1
     return _ALL_MEMORY[start : start + nbytes]
 
 
-def copy_runs(runs: Iterable[Run], *, guarded: bool = False) -> None:
+def copy_runs(runs: Sequence[Run], *, guarded: bool = False, streaming: bool = False) -> None:
     """Copy between host storages, or raise MemoryMoved if a framework has freed or moved one.
 
-    A guarded copy is slower, and survives another thread freeing a source in the middle of it.
+    A guarded copy survives another thread freeing a source in the middle of it, as the core's always does.
+    `streaming` is for more bytes in all than the processor's cache holds.
     """
+    if core.compiled is None or not runs:
+        _copy_in_python(runs, guarded)
+        return
+    table = []
+    for source, source_offset, destination, destination_offset, nbytes in runs:
+        if nbytes:
+            read_at = address_in(source, source_offset, nbytes)
+            table += [read_at, nbytes, address_in(destination, destination_offset, nbytes), 0, 0]
+    if core.compiled.scatter(NO_FILE, 0, 2**64 - 1, array.array("Q", table).tobytes(), 0, streaming) is None:
+        raise MemoryMoved
+    for source, _, destination, _, _ in runs:  # or the bytes may be those of the memory's next owner
+        if source.anchors:
+            source.check_in_place()
+        if destination.anchors:
+            destination.check_in_place()
+
+
+def _copy_in_python(runs: Sequence[Run], guarded: bool) -> None:
     space = _ALL_MEMORY
     for source, source_offset, destination, destination_offset, nbytes in runs:
         if not nbytes:
             continue
-        read_at = _address(source, source_offset, nbytes)
-        write_at = _address(destination, destination_offset, nbytes)
+        read_at = address_in(source, source_offset, nbytes)
+        write_at = address_in(destination, destination_offset, nbytes)
         if guarded and source.anchors and _copy_in_kernel(write_at, read_at, nbytes):
             source.check_in_place()  # or the bytes may be those of the memory's next owner
         elif nbytes >= SMALL_COPY_BYTES:

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import abc
 import contextlib
+import functools
 import os
 from collections.abc import Iterator
 
+from warmstart.model import allocation
 from warmstart.model.device import Allocator
 from warmstart.model.limits import MIB
 from warmstart.model.storage import Storage, host_storage
@@ -13,11 +16,32 @@ from warmstart.model.workers import THREADS
 
 BLOCK_BYTES = 4 * MIB
 BUFFER_BYTES = 8 * MIB  # a block, the checksum blocks at its edges, and alignment. Each thread has one
+STREAMING_FROM_BYTES = 16 * MIB  # an operation this large would only push other things out of the processor's cache
 
 _idle: dict[Allocator | None, list[Storage]] = {}
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_idle.clear)
+
+
+class Pinning(Allocator):
+    """Hands out host memory of our own, which it has made quick for a device to reach."""
+
+    @abc.abstractmethod
+    def pin(self, buffer: allocation.Bytes) -> None:
+        """Prepare page-aligned memory for the device, until `free`."""
+
+    def allocate(self, nbytes: int) -> allocation.Bytes:
+        buffer = allocation.allocate(nbytes, scratch=True)
+        self.pin(buffer)
+        return buffer
+
+    def adopt(self, scratch: Storage) -> Storage:
+        """Pin memory that is there already."""
+        self.pin(scratch.buffer)
+        adopted = Storage.wrap(scratch.buffer, deleter=functools.partial(self.free, scratch.buffer))
+        adopted.allocator = self
+        return adopted
 
 
 @contextlib.contextmanager

@@ -30,15 +30,17 @@ def address_of(buffer: Any) -> int:
         return int(array.ctypes.data)
 
 
-def allocate(nbytes: int, *, sparse: bool = False, scratch: bool = False) -> Bytes:
+def allocate(nbytes: int, *, sparse: bool = False, scratch: bool = False, page_offset: int = 0) -> Bytes:
     """Return uninitialised memory aligned to 64 bytes, on huge pages if it is large.
 
     Sparse memory is zeroed and costs only the pages that are touched. Scratch memory is aligned for
-    direct I/O and is not shared with forked children, so a fork never makes us copy it.
+    direct I/O and is not shared with forked children, so a fork never makes us copy it. Large memory
+    starts `page_offset` bytes into a page, so that a file's pages can be read straight into it.
     """
     if (nbytes >= OWN_MAPPING_BYTES or scratch) and tuned():
         with contextlib.suppress(OSError):  # out of mappings, which the heap does not need
-            return _map(nbytes, sparse, scratch)
+            lead_bytes = 0 if page_offset % CACHE_LINE_BYTES else page_offset
+            return _map(lead_bytes + nbytes, sparse, scratch)[lead_bytes:]
     alignment = PAGE_BYTES if scratch else CACHE_LINE_BYTES
     padded = (np.zeros if sparse else np.empty)(nbytes + alignment, np.uint8)
     start = -address_of(padded) % alignment

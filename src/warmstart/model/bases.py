@@ -30,10 +30,20 @@ class BlockSums:
     digests: Sequence[int]
 
 
+@dataclass(frozen=True, slots=True)
+class HeldData:
+    """A checked copy of all of a file's data, which starts at `start_bytes` in the file and `at_bytes` in memory."""
+
+    storage: Storage
+    start_bytes: int
+    at_bytes: int
+
+
 @dataclass(slots=True, eq=False)
 class DataFile:
     source: Source
     sums: BlockSums | None = None
+    held: HeldData | None = None  # if set, reads come from here
 
 
 class DamagedRange(CorruptError):

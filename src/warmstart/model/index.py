@@ -23,3 +23,4 @@ class Index:
     classes: list[str] = field(default_factory=list)  # what a pickle names
     details: dict[str, Any] = field(default_factory=dict)
     sequential: bool = False  # some of its data is slow to read out of order
+    writers: list[int] = field(default_factory=list)  # the rank that wrote each of `contents`, if that is known

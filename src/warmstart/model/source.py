@@ -45,6 +45,17 @@ class Source(abc.ABC):
             self.read_into(offset_bytes, buffer)
             offset_bytes += len(buffer)
 
+    def read_direct(self, offset_bytes: int, nbytes: int, pages: Sequence[memoryview]) -> bool:
+        """Read past the page cache into whole, aligned pages, which may reach past the end. False: it was not done."""
+        return False
+
+    def mappable(self, offset_bytes: int) -> tuple[int, int] | None:
+        """Give a descriptor and the offset there, if the kernel will tell which of the file's pages are cached."""
+        return None
+
+    def check_unchanged(self) -> None:  # noqa: B027
+        """Raise CorruptError if the file is known to have been written since it was opened."""
+
     def mapped(self) -> Storage | None:
         """Return the whole file as copy-on-write memory, where that is possible."""
         return None

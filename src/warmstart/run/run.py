@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import functools
 import operator
 import os
+import platform
 import time
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from warmstart.api.restoring import Options, restore_with
+from warmstart.api.restoring import Options, opened_together, restore_from, warn_of_ranks
 from warmstart.api.saves import Save, folder_job
 from warmstart.distributed.groups import Timeout, coordinator_for
+from warmstart.engine import holding
 from warmstart.engine.pending import Pending
-from warmstart.engine.progress import ProgressCounter
-from warmstart.engine.reader import Reader
+from warmstart.engine.reader import contents_of
 from warmstart.engine.saver import Saver
 from warmstart.engine.saving import Request
 from warmstart.engine.shards import Linking
@@ -23,8 +26,8 @@ from warmstart.errors import CorruptError, listing, warn
 from warmstart.formats.native import codec
 from warmstart.formats.native.folder_index import FolderManifest
 from warmstart.formats.native.run_folder import COMMITTED, NO_INDEX, name_of
-from warmstart.formats.opening import Opened
 from warmstart.keep import Policy
+from warmstart.model.index import Index
 from warmstart.model.limits import MIB
 from warmstart.model.patterns import Globs
 from warmstart.model.tensor import NO_TRAITS
@@ -130,14 +133,16 @@ class Run:
             raise FileNotFoundError(errno.ENOENT, f"No such step (the run has: {known})", self.path(step))
         damaged: dict[int, CorruptError] = {}
         for candidate in reversed(present) if step is None else [step]:
-            try:
-                coordinator.agree(functools.partial(self._verify, candidate))
-            except CorruptError as error:
-                if step is not None:
-                    raise
-                damaged[candidate] = error
-                continue
-            self.state = restore_with(self.state, self._steps.index(candidate), options, coordinator)
+            with contextlib.ExitStack() as held:
+                try:
+                    index = self._open_checked(candidate, held)
+                except CorruptError as error:
+                    if step is not None:
+                        raise
+                    damaged[candidate] = error
+                    continue
+                warn_of_ranks(index, coordinator)
+                self.state = restore_from(self.state, index, options, coordinator)
             self._writer.position, self._writer.knows_folder = candidate, False
             self._compare_config(candidate)
             for number, reason in damaged.items():
@@ -161,14 +166,22 @@ class Run:
         if then is not None and (changes := configs.differences(then, configs.recorded(self._config))):
             warn(f"the config differs from the one that {name_of(step)} was saved with, and is not restored:{changes}")
 
-    def _verify(self, step: int) -> None:
+    def _open_checked(self, step: int, held: contextlib.ExitStack) -> Index:
+        """Open a step, and raise CorruptError unless all of it is sound. Each rank checks its share, and holds that."""
+        coordinator = self._coordinator
+        coordinator.agree(functools.partial(self._check_has_index, step))
+        index = held.enter_context(opened_together(self._steps.index(step), coordinator))
+        share = coordinator.agree(lambda: contents_of(index, coordinator.rank, coordinator.size))
+        machine_bytes = coordinator.exchange(lambda: (platform.node(), holding.holding_bytes(share)), _sums_by_machine)
+        coordinator.agree(lambda: held.enter_context(holding.checked(index, share, self._saver.buffers, machine_bytes)))
+        return index
+
+    def _check_has_index(self, step: int) -> None:
         if self._steps.status(step) == NO_INDEX:
             folder = self._steps.folder(step)
             if folder.is_link() or self._steps.index(step).is_link():
                 raise CorruptError(f"{folder.name} links to a checkpoint that is gone.")
             raise CorruptError(f"{folder.name} has shards but no index.")
-        with Opened(self._steps.index(step)) as index:
-            Reader(index).verify(ProgressCounter(), self._coordinator.rank, self._coordinator.size)
 
     def _set_aside(self, step: int) -> str:
         return self._steps.set_aside(step, "damaged", self._writer.lock)
@@ -230,6 +243,13 @@ class Run:
 
     def __repr__(self) -> str:
         return f"Run({self._steps.root.name!r})"
+
+
+def _sums_by_machine(reports: list[tuple[str, int]]) -> list[int]:
+    sums: Counter[str] = Counter()
+    for machine, nbytes in reports:
+        sums[machine] += nbytes
+    return [sums[machine] for machine, _ in reports]
 
 
 def _plain_metrics(metrics: Mapping[str, Any]) -> dict[str, Any]:

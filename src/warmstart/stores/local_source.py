@@ -12,7 +12,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from warmstart.errors import printable
+from warmstart.errors import CorruptError, printable
 from warmstart.model.allocation import address_of
 from warmstart.model.limits import KIB, MIB, PAGE_BYTES, round_up
 from warmstart.model.platform import tuned
@@ -40,7 +40,7 @@ class LocalSource(Source):
         self._descriptor = os.open(path, os.O_RDONLY | descriptors.BINARY) if descriptor is None else descriptor
         _open_descriptors.add(self._descriptor)
         status = os.fstat(self._descriptor)
-        self.size_bytes, self.version = status.st_size, (status.st_ino, status.st_size, status.st_mtime_ns)
+        self.size_bytes, self.version = status.st_size, _version(status)
         self._residency: _Residency | None = None
         self._lock = threading.Lock()
         self._probed = not tuned() or self.size_bytes < _DIRECT_FROM_BYTES
@@ -87,17 +87,32 @@ class LocalSource(Source):
         self._advise("POSIX_FADV_SEQUENTIAL")
 
     def fetch(self, offset_bytes: int, nbytes: int, staging: memoryview) -> int:
-        if not self.is_warm(offset_bytes, nbytes):
-            lead = offset_bytes % PAGE_BYTES
-            pages = staging[: round_up(lead + nbytes, PAGE_BYTES)]
-            try:
-                if os.preadv(self._direct, [pages], offset_bytes - lead) >= lead + nbytes:
-                    return lead
-            except OSError as error:
-                if error.errno not in descriptors.NOT_SUPPORTED | {errno.EFAULT}:
-                    raise OSError(error.errno, error.strerror, self._path) from error
-                self._stop_direct()
+        lead = offset_bytes % PAGE_BYTES
+        pages = staging[: round_up(lead + nbytes, PAGE_BYTES)]
+        if not self.is_warm(offset_bytes, nbytes) and self.read_direct(offset_bytes - lead, lead + nbytes, [pages]):
+            return lead
         return super().fetch(offset_bytes, nbytes, staging)
+
+    def read_direct(self, offset_bytes: int, nbytes: int, pages: Sequence[memoryview]) -> bool:
+        if self._residency is None:
+            return False
+        try:
+            return os.preadv(self._direct, [each for each in pages if each], offset_bytes) >= nbytes
+        except OSError as error:
+            if error.errno not in descriptors.NOT_SUPPORTED | {errno.EFAULT}:
+                raise OSError(error.errno, error.strerror, self._path) from error
+            self._stop_direct()
+            return False
+
+    def mappable(self, offset_bytes: int) -> tuple[int, int] | None:
+        return None if self._residency is None else (self._descriptor, offset_bytes)
+
+    def check_unchanged(self) -> None:
+        if _version(os.fstat(self._descriptor))[1:] != self.version[1:]:  # some mounts renumber their files
+            raise CorruptError(
+                f"{self.name} was modified after it was opened, so what was read may mix old and new values. "
+                "Open it again when nothing is writing to it."
+            )
 
     def mapped(self) -> Storage | None:
         try:
@@ -116,6 +131,10 @@ class LocalSource(Source):
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         if not is_finalizing():  # the modules that close needs may be gone by then
             self.close()
+
+
+def _version(status: os.stat_result) -> tuple[int, int, int]:
+    return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 class _Residency:

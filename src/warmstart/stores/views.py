@@ -54,3 +54,9 @@ class Window(Source):
 
     def is_warm(self, offset_bytes: int, nbytes: int) -> bool:
         return self._outer.is_warm(self._start + offset_bytes, nbytes)
+
+    def mappable(self, offset_bytes: int) -> tuple[int, int] | None:
+        return self._outer.mappable(self._start + offset_bytes)
+
+    def check_unchanged(self) -> None:
+        self._outer.check_unchanged()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import re
@@ -11,7 +12,12 @@ from pathlib import Path
 import xxhash
 
 import warmstart as ws
+from warmstart.engine import holding
+from warmstart.engine.reader import contents_of
+from warmstart.engine.snapshot import Buffers
 from warmstart.errors import CorruptError, FormatError, parsing, printable, warn
+from warmstart.formats.opening import Opened
+from warmstart.model.index import Index
 from warmstart.model.tree import unused_name
 from warmstart.stores import descriptors
 from warmstart.stores.draft import flush_folder, make_folders
@@ -77,7 +83,28 @@ def _set_aside(folder: Path, reason: str) -> str:
     return name
 
 
-def verify(folder: Path) -> None:
+class HeldFiles:
+    """The files of ours that have been checked for a resume, with their data in the memory of the first save."""
+
+    def __init__(self, buffers: Buffers) -> None:
+        self._buffers = buffers
+        self._indexes: dict[str, Index] = {}
+        self._open = contextlib.ExitStack()
+
+    def check(self, path: Path) -> None:
+        index = self._open.enter_context(Opened(path))
+        self._open.enter_context(holding.checked(index, contents_of(index), self._buffers))
+        self._indexes[os.path.realpath(path)] = index
+
+    def get(self, path: Path) -> Index | None:
+        return self._indexes.get(os.path.realpath(path))
+
+    def release(self) -> None:
+        self._indexes.clear()
+        self._open.close()
+
+
+def verify(folder: Path, held: HeldFiles | None = None) -> None:
     """Raise CorruptError unless a folder, ours or the stock Trainer's, is whole."""
     name = printable(folder)
     if not folder.is_dir():
@@ -92,7 +119,9 @@ def verify(folder: Path) -> None:
                     path.name: None for path in folder.iterdir() if path.suffix in (".safetensors", ".pt", ".pth")
                 }
         for file, digest in checksums.items():
-            if digest is None:
+            if digest is None and held is not None and (folder / _CHECKSUMS).exists():
+                held.check(folder / file)
+            elif digest is None:
                 with ws.open(folder / file) as checkpoint:
                     checkpoint.verify()
             elif _digest(folder / file) != digest:
@@ -103,14 +132,15 @@ def verify(folder: Path) -> None:
         raise CorruptError(str(error)) from error
 
 
-def newest_sound(output_dir: str) -> str | None:
+def newest_sound(output_dir: str, held: HeldFiles) -> str | None:
     """Find the checkpoint to resume from, and set aside the newer ones that are damaged or half-written."""
     found = [path for path in Path(output_dir).glob("checkpoint-*") if _NAME.fullmatch(path.name) and path.is_dir()]
     damaged: dict[Path, CorruptError] = {}
     for folder in sorted(found, key=lambda path: -int(path.name.partition("-")[2])):
         try:
-            verify(folder)
+            verify(folder, held)
         except CorruptError as error:
+            held.release()
             damaged[folder] = error
             continue
         for path, reason in damaged.items():

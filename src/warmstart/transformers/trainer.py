@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import json
 import os
 from pathlib import Path
 from typing import Any
 
 import warmstart as ws
+from warmstart.api.restoring import Options, restore_from
 from warmstart.api.saving import save_queued
 from warmstart.distributed.groups import coordinator_for
 from warmstart.engine.saver import Saver
-from warmstart.errors import UnsupportedError, require
+from warmstart.errors import MismatchError, UnsupportedError, require
+from warmstart.formats.opening import Opened
 from warmstart.stores.local import LocalPath
 from warmstart.transformers import folders
 from warmstart.transformers.folders import TRAINER_STATE, TRAINING_STATE, WEIGHTS
@@ -28,6 +32,7 @@ class CheckpointMixin:
     """
 
     background_saves = True
+    _held: folders.HeldFiles | None = None
 
     @functools.cached_property
     def _saver(self) -> Saver:
@@ -40,14 +45,22 @@ class CheckpointMixin:
             or getattr(self, "is_distributed_loading_by_transformers", False)
         ):
             raise UnsupportedError("this Trainer saves whole models, alone or under DDP. For FSDP, use warmstart.Run.")
-        if resume_from_checkpoint is True:
-            resume_from_checkpoint = self._on_first_rank(lambda: folders.newest_sound(self.args.output_dir)) or True
-        elif resume_from_checkpoint:
-            self._on_first_rank(lambda: folders.verify(Path(resume_from_checkpoint)))
+        held = self._held = folders.HeldFiles(self._saver.buffers)
         try:
+            if resume_from_checkpoint is True:
+                newest = self._on_first_rank(lambda: folders.newest_sound(self.args.output_dir, held))
+                resume_from_checkpoint = newest or True
+            elif resume_from_checkpoint:
+                self._on_first_rank(lambda: folders.verify(Path(resume_from_checkpoint), held))
             return super().train(resume_from_checkpoint, *args, **kwargs)  # type: ignore[misc]
         finally:
+            self._release_held()
             self._saver.close()
+
+    def _release_held(self) -> None:
+        if self._held is not None:
+            self._held.release()
+            self._held = None
 
     def _on_first_rank(self: Any, action: Any) -> Any:
         coordinator = coordinator_for(dist.group.WORLD if self.args.world_size > 1 else None, self.args.ddp_timeout)
@@ -123,15 +136,28 @@ class CheckpointMixin:
             "scaler": getattr(self.accelerator, "scaler", None),
         }
 
+    def _load_from_checkpoint(self: Any, checkpoint: str, model: Any = None) -> None:
+        """Take the weights from memory where that is all that the inherited method would do."""
+        inherited = super()._load_from_checkpoint  # type: ignore[misc]
+        index = self._held and self._held.get(Path(checkpoint, WEIGHTS))
+        is_stock = inherited.__func__ is transformers.Trainer._load_from_checkpoint
+        if index and is_stock and model is None and not _is_of_another_version(checkpoint):
+            with contextlib.suppress(MismatchError):  # it has its own rules for what does not fit
+                restore_from(self.model, index, Options(cast=True))
+                return
+        inherited(checkpoint, *([] if model is None else [model]))
+
     def _load_optimizer_and_scheduler(self: Any, checkpoint: str | None) -> None:
         if (file := _own_state(checkpoint)) is None:
+            self._release_held()
             super()._load_optimizer_and_scheduler(checkpoint)  # type: ignore[misc]
             return
-        with ws.open(file) as opened:
-            scaled = "scaler" not in opened.values
-        for key, live in self._training_state().items():
-            if live is not None and (scaled or key != "scaler"):
-                ws.restore(live, file, at=key)
+        with Opened(file) as on_disk:
+            index = (self._held and self._held.get(file)) or on_disk
+            for key, live in self._training_state().items():
+                if live is not None and (key != "scaler" or index.tree.get(key) is not None):
+                    restore_from(live, index, Options(at=key))
+        self._release_held()
 
     def _load_rng_state(self: Any, checkpoint: str | None) -> None:
         if (file := _own_state(checkpoint)) is None:
@@ -144,6 +170,13 @@ class CheckpointMixin:
         self._saver.wait()
         self._on_first_rank(lambda: folders.verify(Path(self.state.best_model_checkpoint)))
         super()._load_best_model()  # type: ignore[misc]
+
+
+def _is_of_another_version(checkpoint: str) -> bool:
+    """The Trainer warns of that as it loads."""
+    config = Path(checkpoint, "config.json")
+    saved = json.loads(config.read_bytes()).get("transformers_version") if config.exists() else None
+    return saved not in (None, transformers.__version__)
 
 
 def _own_state(checkpoint: str | None) -> Path | None:

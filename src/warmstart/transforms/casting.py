@@ -10,6 +10,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from warmstart.errors import UnsupportedError
+from warmstart.memory.scatter import cast_array
 from warmstart.model import overlap
 from warmstart.model.bases import Computed, Sharded
 from warmstart.model.dtype import DType, dtype_named
@@ -39,7 +40,9 @@ def _widen_bfloat16(out: Any, values: Any) -> None:
     words[0], words[-1] = 0, halves[-1]
 
 
-def _round(out: Any, values: Any) -> None:
+def round_values(out: Any, values: Any) -> None:
+    if cast_array(out, values):
+        return
     if out.dtype == np.float32 and values.dtype.type.__name__ == "bfloat16":
         _widen_bfloat16(out, values)
         return
@@ -65,7 +68,7 @@ def can_cast(old: DType, new: DType) -> bool:
 
 def cast_tensor(tensor: Tensor, dtype: DType) -> Tensor:
     """Return a tensor's values in another floating dtype, row-major."""
-    base = Computed((tensor,), _round, dtype)
+    base = Computed((tensor,), round_values, dtype)
     return Tensor(base, dtype, tensor.shape, base.nbytes, replace(tensor.traits, big_endian=False), tensor.name)
 
 
@@ -109,7 +112,7 @@ def _cast_views(views: list[Tensor], dtype: DType, *, whole: bool) -> dict[Tenso
     source = (
         first if whole else replace(covering(first, start, stop), dtype=first.dtype, shape=((stop - start) // old,))
     )
-    base = Computed((source,), _round, dtype)
+    base = Computed((source,), round_values, dtype)
 
     def scaled(steps: tuple[int, ...]) -> tuple[int, ...]:
         return tuple(step // old * new for step in steps)

@@ -99,6 +99,7 @@ class Folder:
             if manifest.ranks > 1:
                 index.details.update(ranks=manifest.ranks, per_rank_state=bool(manifest.own_trees))
         index.contents = [functools.partial(self._data, file) for file in manifest.shards]
+        index.writers = [shard.rank for shard in manifest.shards.values()]
         index.checksummed = True
         return index
 

@@ -1,0 +1,20 @@
+"""Builds the compiled core. If that fails, the install goes on, and warmstart uses its Python path."""
+
+import glob
+import sysconfig
+
+from setuptools import Extension, setup
+
+core = Extension(
+    "warmstart.memory._core",
+    sources=sorted(glob.glob("src/warmstart/memory/csrc/*.c")),
+    depends=["src/warmstart/memory/csrc/core.h"],
+    extra_compile_args=["-O3", "-std=gnu11"],
+    py_limited_api=True,
+    optional=True,
+)
+
+if sysconfig.get_config_var("Py_GIL_DISABLED"):  # such a Python has no limited API
+    setup()
+else:
+    setup(ext_modules=[core], options={"bdist_wheel": {"py_limited_api": "cp310"}})

@@ -1,0 +1,209 @@
+"""Carries out one read, by the way that touches its bytes least."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from warmstart.devices import registry
+from warmstart.engine.crc import CrcLedger, crc32
+from warmstart.engine.read_plan import Move, Read
+from warmstart.memory import core, staging
+from warmstart.memory.addresses import copy_runs, host_memory
+from warmstart.memory.checksums import block_digest
+from warmstart.memory.elements import copy_elements
+from warmstart.memory.scatter import Scatter, can_hash
+from warmstart.model.bases import BlockSums, DamagedRange
+from warmstart.model.device import Allocator
+from warmstart.model.limits import KIB, MIB, PAGE_BYTES, round_up
+from warmstart.model.storage import Storage
+
+_CACHE_BYTES = MIB  # what is still in the processor's cache when it is hashed
+_MOST_SCATTERED = 64
+_LEAST_MAPPED_BYTES = 256 * KIB
+_LEAST_DIRECT_BYTES = 64 * KIB
+
+
+@dataclass(frozen=True, slots=True)
+class Ways:
+    """Safe for several threads. Without a ledger nothing is checked."""
+
+    ledger: CrcLedger | None
+    pinned: Allocator | None  # the staging memory that the destinations' device prefers
+    streaming: bool
+
+    def carry_out(self, read: Read) -> None:
+        held, source = read.file.held, read.file.source
+        if held is not None and self.pinned is None:
+            self._hand_out(read, held.storage, held.at_bytes + read.start_bytes - held.start_bytes)
+            return
+        is_warm = held is None and read.is_warm()
+        if is_warm and self._from_mapping(read):
+            return
+        with staging.borrowed(self.pinned) as buffer:
+            if held is not None:
+                at_bytes = held.at_bytes + read.start_bytes - held.start_bytes
+                copy_runs([(held.storage, at_bytes, buffer, 0, read.nbytes)])
+                self._hand_out(read, buffer, 0)
+            elif is_warm and _has_own_places(read):
+                self._in_place(read, host_memory(buffer))
+            elif is_warm or not self._straight_from_disk(read, buffer):
+                self._hand_out(read, buffer, source.fetch(read.start_bytes, read.nbytes, host_memory(buffer)))
+
+    def _sums(self, read: Read) -> BlockSums | None:
+        return read.file.sums if self.ledger is not None and read.file.held is None else None
+
+    def _scatter(self, read: Read, moves: Sequence[Move], block_bytes: int = 0) -> Scatter:
+        return Scatter(moves, read.start_bytes, read.nbytes, block_bytes, self.streaming)
+
+    def _from_mapping(self, read: Read) -> bool:
+        """From the page cache, the core hashes and delivers in one pass. False: this read cannot go that way."""
+        if core.compiled is None or not read.is_plain or read.nbytes < _LEAST_MAPPED_BYTES:
+            return False
+        sums = self._sums(read)
+        if sums and not can_hash(read.nbytes, sums.block_bytes):
+            return False
+        if (place := read.file.source.mappable(read.start_bytes)) is None:
+            return False
+        digests = self._scatter(read, read.moves, sums.block_bytes if sums else 0).from_page_cache(*place)
+        if digests is not None and sums:
+            _compare(read, read.start_bytes, digests)
+        return digests is not None
+
+    def _in_place(self, read: Read, spare: memoryview) -> None:
+        """Read straight into the tensors, and check the bytes there while the processor still has them."""
+        source = read.file.source
+        if self._sums(read):
+            for stretch, parts in _cut(_with_gaps(read, read.moves, spare), read.start_bytes, _CACHE_BYTES):
+                source.read_scattered(stretch, parts)
+                _check(read, stretch, parts)
+            return
+        for move in read.moves:
+            for low, (part,) in _cut([_place_of(move)], move.offset_bytes, _CACHE_BYTES):
+                source.read_into(low, part)
+                if self.ledger is not None and move.extent.crc32 is not None:
+                    self.ledger.add(move.extent, low, len(part), crc32(part))
+
+    def _straight_from_disk(self, read: Read, buffer: Storage) -> bool:
+        """Have the disk put whole pages where they belong, and the bytes around them in the buffer.
+
+        Only for what has checksums: on older kernels, a fork can lose a direct read into memory that the child shares.
+        """
+        if not self._sums(read) or read.start_bytes % PAGE_BYTES or not _has_own_places(read):
+            return False
+        pages, edges = _whole_pages(read.moves)
+        if not pages:
+            return False
+        spare = host_memory(buffer)
+        segments = _with_gaps(read, pages, spare)
+        tail_bytes = read.nbytes - len(segments[-1])
+        whole_tail = spare[tail_bytes : round_up(read.nbytes, PAGE_BYTES)]
+        if not read.file.source.read_direct(read.start_bytes, read.nbytes, [*segments[:-1], whole_tail]):
+            return False
+        _check(read, read.start_bytes, segments)
+        self._scatter(read, edges).from_memory(buffer, 0)
+        return True
+
+    def _hand_out(self, read: Read, data: Storage, at_bytes: int) -> None:
+        """Check and deliver a read whose bytes lie in memory."""
+        sums = self._sums(read)
+        if sums and read.is_plain and can_hash(read.nbytes, sums.block_bytes):
+            digests = self._scatter(read, read.moves, sums.block_bytes).from_memory(data, at_bytes)
+            _compare(read, read.start_bytes, digests)
+            return
+        if sums:
+            _check(read, read.start_bytes, [host_memory(data, at_bytes, read.nbytes)])
+        on_host = read.moves if read.is_plain else self._hand_out_unusual(read, data, at_bytes - read.start_bytes)
+        self._scatter(read, on_host).from_memory(data, at_bytes)
+
+    def _hand_out_unusual(self, read: Read, data: Storage, shift: int) -> list[Move]:
+        """See to CRCs, strides and devices, and return the moves that are left."""
+        on_host, transfers = [], []
+        for move in read.moves:
+            at_bytes = move.offset_bytes + shift
+            if move.extent.crc32 is not None and self.ledger is not None:
+                crc = crc32(host_memory(data, at_bytes, move.nbytes))
+                self.ledger.add(move.extent, move.offset_bytes, move.nbytes, crc)
+            if move.views is not None:
+                copy_elements(replace(move.views[0], base=data, offset=at_bytes), move.views[1])
+            elif move.storage is not None and move.storage.address is None:
+                transfers.append((data, at_bytes, move.storage, move.at_bytes, move.nbytes))
+            else:
+                on_host.append(move)
+        registry.transfer_all(transfers)
+        return on_host
+
+
+def _place_of(move: Move) -> memoryview:
+    assert move.storage is not None
+    return host_memory(move.storage, move.at_bytes, move.nbytes)
+
+
+def _has_own_places(read: Read) -> bool:
+    """Tell whether a read is of a few runs, each of which goes as it is to one place in host memory."""
+    if len(read.moves) > _MOST_SCATTERED:
+        return False
+    reach = read.start_bytes
+    for move in read.moves:
+        if move.storage is None or move.storage.address is None or move.cast or move.offset_bytes < reach:
+            return False
+        reach = move.offset_bytes + move.nbytes
+    return True
+
+
+def _whole_pages(moves: list[Move]) -> tuple[list[Move], list[Move]]:
+    """Divide moves into runs that are whole pages, both of the file and of memory, and the rest."""
+    pages, rest = [], []
+    for move in moves:
+        assert move.storage is not None and move.storage.address is not None
+        lead_bytes = -move.offset_bytes % PAGE_BYTES
+        whole_bytes = (move.nbytes - lead_bytes) // PAGE_BYTES * PAGE_BYTES
+        if whole_bytes < _LEAST_DIRECT_BYTES or (move.storage.address + move.at_bytes + lead_bytes) % PAGE_BYTES:
+            rest.append(move)
+            continue
+        pages.append(move.part(lead_bytes, lead_bytes + whole_bytes))
+        edges = [move.part(0, lead_bytes), move.part(lead_bytes + whole_bytes, move.nbytes)]
+        rest += [edge for edge in edges if edge.nbytes]
+    return pages, rest
+
+
+def _with_gaps(read: Read, moves: list[Move], spare: memoryview) -> list[memoryview]:
+    """List the moves' destinations, with spare memory for the bytes around them, which the checksums also cover."""
+    segments, reach = [], 0
+    for move in moves:
+        segments += [spare[reach : move.offset_bytes - read.start_bytes], _place_of(move)]
+        reach = move.offset_bytes + move.nbytes - read.start_bytes
+    return [*segments, spare[reach : read.nbytes]]
+
+
+def _check(read: Read, start_bytes: int, parts: list[memoryview]) -> None:
+    """Check whole blocks, which lie in these parts one after another."""
+    assert read.file.sums is not None
+    blocks = _cut(parts, start_bytes, read.file.sums.block_bytes)
+    _compare(read, start_bytes, [block_digest(*block) for _, block in blocks])
+
+
+def _compare(read: Read, start_bytes: int, digests: Sequence[int]) -> None:
+    sums = read.file.sums
+    assert sums is not None
+    for number, digest in enumerate(digests, (start_bytes - sums.start_bytes) // sums.block_bytes):
+        if digest != sums.digests[number]:
+            low = sums.start_bytes + number * sums.block_bytes
+            raise DamagedRange(read.file.source, low, min(low + sums.block_bytes, sums.stop_bytes))
+
+
+def _cut(segments: list[memoryview], start: int, unit: int) -> Iterator[tuple[int, list[memoryview]]]:
+    """Regroup consecutive segments into runs of unit bytes, each with its offset."""
+    parts: list[memoryview] = []
+    room = unit
+    for segment in segments:
+        while len(segment) >= room:
+            yield start, [*parts, segment[:room]]
+            start, segment, parts, room = start + unit, segment[room:], [], unit
+        if segment:
+            parts.append(segment)
+            room -= len(segment)
+    if parts:
+        yield start, parts

@@ -1,0 +1,46 @@
+"""Finds the compiled core. It is optional: where `compiled` is None, Python code gives the same bytes."""
+
+from __future__ import annotations
+
+import importlib
+import os
+from typing import Protocol
+
+
+class Core(Protocol):
+    """The module that csrc/ builds. It checks no address, so only `memory` calls it."""
+
+    def scatter(
+        self, descriptor: int, start: int, nbytes: int, moves: bytes, block_bytes: int, streaming: bool, /
+    ) -> bytes | None:
+        """Carry out moves from data that starts at an offset in a file or, with descriptor -1, at an address.
+
+        A move is five 64-bit words: its offset in the data, its length there, the address that it goes to, and the
+        elements that it casts from and to. With `block_bytes`, the moves must be in order, and the XXH3 of each
+        block of the data is returned. None means that some of the memory, or of the file, was not there.
+        """
+
+    def transpose(self, joining: bool, words: int, count: int, /, *planes: int) -> None:
+        """Split `count` words into one plane for each of their bytes, or join them. All are addresses."""
+
+    def allow_avx2(self, allowed: bool, /) -> bool:
+        """Choose the kernels, and tell whether they are AVX2's."""
+
+
+def _import() -> Core | None:
+    if os.environ.get("WARMSTART_CORE") == "python":
+        return None
+    try:
+        return importlib.import_module("warmstart.memory._core")
+    except ImportError:
+        return None
+
+
+compiled = _import()
+_uses_avx2 = compiled is not None and compiled.allow_avx2(True)
+
+
+def description() -> str:
+    if compiled is None:
+        return "Python core"
+    return "compiled core, AVX2" if _uses_avx2 else "compiled core"

@@ -1,0 +1,88 @@
+/* What the parts of the compiled core share. Only module.c knows Python; its callers vouch for each address. */
+
+#ifndef WARMSTART_CORE_H
+#define WARMSTART_CORE_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <string.h>
+
+#if !defined(__BYTE_ORDER__) || __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__ || __SIZEOF_POINTER__ != 8
+#error "the compiled core is for 64-bit little-endian processors; warmstart works without it"
+#endif
+
+#ifdef __x86_64__
+#include <cpuid.h>
+#include <immintrin.h>
+#define AVX2 __attribute__((target("avx2,f16c")))
+#endif
+
+#pragma GCC visibility push(hidden)
+
+#define INLINE static inline __attribute__((always_inline))
+
+enum { LINE_BYTES = 64 };
+
+extern bool use_avx2;
+
+/* hash.c: XXH3-64 with the default secret, for inputs longer than SHORT_INPUT_BYTES. */
+
+enum { ROUND_BYTES = 1024, SHORT_INPUT_BYTES = 240 };
+
+typedef struct {
+    uint64_t lanes[8];
+} Hash;
+
+Hash hash_begin(void);
+/* Copy whole rounds. Each byte is loaded once, so the hash is that of the copy even if the source changes. */
+void hash_and_copy(Hash *hash, uint8_t *copy, const uint8_t *source, size_t rounds);
+/* Take the last 1 to ROUND_BYTES bytes. If they are fewer than 64, the input's earlier bytes must lie before them. */
+uint64_t hash_end(Hash *hash, const uint8_t *last, size_t last_bytes, uint64_t total_bytes);
+
+/* casts.c */
+
+typedef enum { RAW, FLOAT32, FLOAT16, BFLOAT16 } Element;
+
+static inline size_t element_bytes(Element element) { return element == RAW ? 1 : element == FLOAT32 ? 4 : 2; }
+
+enum { MOST_CAST_AT_ONCE = 512 };
+
+void cast(uint8_t *out, Element to, const uint8_t *values, Element from, size_t count);
+
+/* moves.c */
+
+/* `source` is an address, or an offset into the data that is being scattered. `nbytes` counts source bytes. */
+typedef struct {
+    uint64_t source, nbytes, destination, from, to;
+} Move;
+
+typedef struct {
+    const Move *moves;
+    size_t count;
+    bool streaming; /* write past the processor's cache */
+    const uint8_t *data;
+    size_t data_bytes;
+    size_t block_bytes; /* if not 0, `digests` gets one for each block of the data, and the moves are in order */
+    uint64_t *digests;
+} Batch;
+
+void run_batch(const Batch *batch);
+
+/* planes.c: byte n of each word lies in plane n. */
+
+void transpose_planes(uint8_t *words, uint8_t *const *planes, size_t width, size_t count, bool joining);
+
+/* guard.c: survives memory that goes away. Call `raise_guard` and `lower_guard` with the interpreter's lock. */
+
+bool set_up_guard(void);
+void raise_guard(void);
+void lower_guard(void);
+/* False: some of the memory was not there. */
+bool run_guarded(const Batch *batch);
+/* Run a batch on a stretch of a file. False: not all of it is in the page cache, or in the file any longer. */
+bool run_mapped(Batch batch, int descriptor, uint64_t offset_bytes);
+
+#pragma GCC visibility pop
+
+#endif

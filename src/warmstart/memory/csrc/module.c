@@ -1,0 +1,110 @@
+/* The binding. Memory is passed by address, and each call releases the interpreter's lock. See memory/core.py. */
+
+#define PY_SSIZE_T_CLEAN
+#define Py_LIMITED_API 0x030A0000
+#include <Python.h>
+
+#include "core.h"
+
+bool use_avx2;
+
+static bool is_sound(const Batch *batch) {
+    size_t block = batch->block_bytes;
+    if (block && (block % ROUND_BYTES || !batch->data_bytes || (batch->data_bytes - 1) % block < SHORT_INPUT_BYTES)) {
+        return false;
+    }
+    for (const Move *move = batch->moves; move < batch->moves + batch->count; move++) {
+        if (move->from > BFLOAT16 || move->to > BFLOAT16) return false;
+        if (move->from == RAW ? move->to != RAW : (move->to == RAW || move->to == move->from)) return false;
+        if ((move->nbytes | (block ? move->source : 0)) & (element_bytes(move->from) - 1)) return false;
+        if (move->source > batch->data_bytes || move->nbytes > batch->data_bytes - move->source) return false;
+        if (block && move > batch->moves && move->source < move[-1].source) return false;
+    }
+    return true;
+}
+
+/* Run a table of moves on memory, or on a file if there is a descriptor. */
+static PyObject *run(Batch batch, const char *table, Py_ssize_t table_bytes, int descriptor, uint64_t offset_bytes) {
+    batch.moves = (const Move *)table;
+    batch.count = table_bytes / sizeof(Move);
+    if (table_bytes % sizeof(Move) || (batch.count && (uintptr_t)table % _Alignof(Move)) || !is_sound(&batch)) {
+        PyErr_SetString(PyExc_ValueError, "the table of moves does not fit its data");
+        return NULL;
+    }
+    size_t blocks = batch.block_bytes ? (batch.data_bytes - 1) / batch.block_bytes + 1 : 0;
+    PyObject *digests = PyBytes_FromStringAndSize(NULL, blocks * sizeof(uint64_t));
+    if (!digests) return NULL;
+    batch.digests = (uint64_t *)PyBytes_AsString(digests);
+    raise_guard();
+    PyThreadState *thread = PyEval_SaveThread();
+    bool finished = descriptor < 0 ? run_guarded(&batch) : run_mapped(batch, descriptor, offset_bytes);
+    PyEval_RestoreThread(thread);
+    lower_guard();
+    if (finished) return digests;
+    Py_DECREF(digests);
+    return Py_NewRef(Py_None);
+}
+
+static PyObject *scatter(PyObject *module, PyObject *args) {
+    unsigned long long start, nbytes, block_bytes;
+    int descriptor, streaming;
+    const char *table;
+    Py_ssize_t table_bytes;
+    if (!PyArg_ParseTuple(args, "iKKy#Kp", &descriptor, &start, &nbytes, &table, &table_bytes, &block_bytes,
+                          &streaming)) {
+        return NULL;
+    }
+    Batch batch = {.data = (uint8_t *)start, .data_bytes = nbytes, .block_bytes = block_bytes, .streaming = streaming};
+    return run(batch, table, table_bytes, descriptor, start);
+}
+
+static PyObject *transpose(PyObject *module, PyObject *args) {
+    unsigned long long words, count, at[8] = {0};
+    int joining;
+    if (!PyArg_ParseTuple(args, "pKKK|KKKKKKK", &joining, &words, &count, at, at + 1, at + 2, at + 3, at + 4, at + 5,
+                          at + 6, at + 7)) {
+        return NULL;
+    }
+    size_t width = PyTuple_Size(args) - 3;
+    if (width & (width - 1)) {
+        PyErr_SetString(PyExc_ValueError, "a word has 1, 2, 4 or 8 planes");
+        return NULL;
+    }
+    uint8_t *planes[8];
+    for (size_t byte = 0; byte < 8; byte++) planes[byte] = (uint8_t *)at[byte];
+    PyThreadState *thread = PyEval_SaveThread();
+    transpose_planes((uint8_t *)words, planes, width, count, joining);
+    PyEval_RestoreThread(thread);
+    return Py_NewRef(Py_None);
+}
+
+static bool has_avx2(void) {
+#ifdef AVX2
+    unsigned eax, ebx, ecx, edx;
+    return __builtin_cpu_supports("avx2") && __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
+#else
+    return false;
+#endif
+}
+
+static PyObject *allow_avx2(PyObject *module, PyObject *allowed) {
+    use_avx2 = allowed == Py_True && has_avx2();
+    return PyBool_FromLong(use_avx2);
+}
+
+static PyMethodDef METHODS[] = {
+    {"scatter", scatter, METH_VARARGS, NULL},
+    {"transpose", transpose, METH_VARARGS, NULL},
+    {"allow_avx2", allow_avx2, METH_O, NULL},
+    {NULL, NULL, 0, NULL},
+};
+
+static struct PyModuleDef MODULE = {PyModuleDef_HEAD_INIT, .m_name = "_core", .m_size = -1, .m_methods = METHODS};
+
+PyMODINIT_FUNC PyInit__core(void) {
+    if (!set_up_guard()) {
+        PyErr_SetString(PyExc_ImportError, "the process has no thread-specific key left");
+        return NULL;
+    }
+    return PyModule_Create(&MODULE);
+}

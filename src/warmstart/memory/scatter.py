@@ -1,0 +1,111 @@
+"""Hands a stretch of a file or of memory out to its tensors in one pass, casting and hashing on the way."""
+
+from __future__ import annotations
+
+import array
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+from numpy.typing import NDArray
+
+from warmstart.memory import core
+from warmstart.memory.addresses import NO_FILE, address_in, copy_runs
+from warmstart.model.dtype import DType, from_numpy
+from warmstart.model.storage import MemoryMoved, Storage
+
+_ELEMENTS = {"float32": 1, "float16": 2, "bfloat16": 3}  # as csrc/core.h numbers them
+_SHORT_INPUT_BYTES = 240  # up to here XXH3 is another algorithm, which the core lacks
+
+
+@dataclass(frozen=True, slots=True)
+class Cast:
+    old: DType
+    new: DType
+
+    @property
+    def is_compiled(self) -> bool:
+        names = {self.old.name, self.new.name}
+        return core.compiled is not None and len(names) == 2 and names <= _ELEMENTS.keys()
+
+    def result_bytes(self, nbytes: int) -> int:
+        return nbytes // self.old.itemsize * self.new.itemsize
+
+
+class Delivery(msgspec.Struct, gc=False):
+    """A run of a file's bytes, and where it goes. Without a storage it goes nowhere. A cast must be a compiled one."""
+
+    offset_bytes: int
+    nbytes: int
+    storage: Storage | None
+    at_bytes: int
+    cast: Cast | None
+
+
+def can_hash(nbytes: int, block_bytes: int) -> bool:
+    return core.compiled is not None and (nbytes - 1) % block_bytes >= _SHORT_INPUT_BYTES
+
+
+@dataclass(slots=True)
+class Scatter:
+    """The deliveries, in order and all to host memory, of the `nbytes` at `start_bytes` in a file.
+
+    With `block_bytes`, which `can_hash` must allow, each method returns the XXH3 of every block. The bytes that are
+    hashed are the very ones that are delivered. `streaming` is as for `copy_runs`.
+    """
+
+    deliveries: Sequence[Delivery]
+    start_bytes: int
+    nbytes: int
+    block_bytes: int = 0
+    streaming: bool = False
+
+    def from_memory(self, data: Storage, offset_bytes: int) -> Sequence[int]:
+        if core.compiled is None:
+            shift = offset_bytes - self.start_bytes
+            runs = [
+                (data, each.offset_bytes + shift, each.storage, each.at_bytes, each.nbytes)
+                for each in self.deliveries
+                if each.storage is not None
+            ]
+            copy_runs(runs)
+            return ()
+        if (digests := self._run(NO_FILE, address_in(data, offset_bytes, self.nbytes))) is None:
+            raise MemoryMoved
+        return digests
+
+    def from_page_cache(self, descriptor: int, offset_bytes: int) -> Sequence[int] | None:
+        """Map the file. None: not all of the stretch is cached, or in the file any longer. Read it the usual way."""
+        return None if core.compiled is None or descriptor < 0 else self._run(descriptor, offset_bytes)
+
+    def _run(self, descriptor: int, start: int) -> Sequence[int] | None:
+        assert core.compiled is not None
+        table, anchored, origin = [], [], self.start_bytes
+        for each in self.deliveries:
+            storage, cast, nbytes = each.storage, each.cast, each.nbytes
+            if storage is None:
+                continue
+            if cast is None:
+                table += [each.offset_bytes - origin, nbytes, address_in(storage, each.at_bytes, nbytes), 0, 0]
+            else:
+                write_at = address_in(storage, each.at_bytes, cast.result_bytes(nbytes))
+                table += [each.offset_bytes - origin, nbytes, write_at]
+                table += [_ELEMENTS[cast.old.name], _ELEMENTS[cast.new.name]]
+            if storage.anchors:
+                anchored.append(storage)
+        moves = array.array("Q", table).tobytes()
+        digests = core.compiled.scatter(descriptor, start, self.nbytes, moves, self.block_bytes, self.streaming)
+        for storage in anchored:
+            storage.check_in_place()
+        return None if digests is None else array.array("Q", digests)
+
+
+def cast_array(out: NDArray[Any], values: NDArray[Any]) -> bool:
+    """Cast one flat array into another. False: the core cannot."""
+    cast = Cast(from_numpy(values.dtype), from_numpy(out.dtype))
+    if not cast.is_compiled:
+        return False
+    delivery = Delivery(0, values.nbytes, Storage.wrap(out), 0, cast)
+    Scatter([delivery], 0, values.nbytes).from_memory(Storage.wrap(values), 0)
+    return True
