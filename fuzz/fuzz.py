@@ -4,6 +4,7 @@
 
 Checksums are made right again after a mutation, so that it reaches the code behind them. Each parser runs
 in a process of its own, without torch and under a memory cap. Findings are kept in build/fuzz.
+The name `core` runs core.py.
 """
 
 import argparse
@@ -271,7 +272,7 @@ def fuzz(parser, folder, seconds, rng):
 
 def main():
     options = argparse.ArgumentParser(description=__doc__)
-    options.add_argument("parsers", nargs="*", default=list(PARSERS))
+    options.add_argument("parsers", nargs="*", default=[*PARSERS, "core"])
     options.add_argument("--seconds", type=float, default=600)
     options.add_argument("--jobs", type=int, default=2)
     options.add_argument("--seed", type=int, default=0)
@@ -287,6 +288,10 @@ def main():
     shared = ["--child", f"--seconds={args.seconds}", f"--seed={args.seed}", f"--folder={args.folder}"]
 
     def run(parser):
+        if parser == "core":
+            return subprocess.call(
+                [sys.executable, ROOT / "fuzz/core.py", f"--seconds={args.seconds}", f"--seed={args.seed}"]
+            )
         status = subprocess.call([sys.executable, __file__, parser, *shared])
         if status < 0:
             print(f"{parser}: crashed with signal {-status}, on the newest file in {args.folder / parser}")

@@ -1,3 +1,4 @@
+import contextlib
 import os
 
 import pytest
@@ -25,6 +26,35 @@ def path(tmp_path):
 @pytest.fixture(params=["tuned", "portable"])
 def both_paths(request, monkeypatch):
     monkeypatch.setenv("WARMSTART_PORTABLE", str(int(request.param == "portable")))
+
+
+@contextlib.contextmanager
+def core_in_use(kind, monkeypatch):
+    from warmstart.memory import core
+
+    compiled = core.compiled
+    if kind == "Python":
+        monkeypatch.setattr(core, "compiled", None)
+        yield
+        return
+    if compiled is None:
+        support.missing("the compiled core")
+    if compiled.allow_avx2(kind == "AVX2") != (kind == "AVX2"):
+        pytest.skip("needs a processor with AVX2")
+    yield
+    compiled.allow_avx2(True)
+
+
+@pytest.fixture(params=["AVX2", "plain C"])
+def compiled_core(request, monkeypatch):
+    with core_in_use(request.param, monkeypatch):
+        yield
+
+
+@pytest.fixture(params=["AVX2", "plain C", "Python"])
+def every_core(request, monkeypatch):
+    with core_in_use(request.param, monkeypatch):
+        yield
 
 
 @pytest.fixture

@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 import warmstart as ws
 from warmstart.cli import diff, inspect, output, runs
 from warmstart.cli.view import views
+from warmstart.memory import core
 
 _SOURCE = "a file, a folder, a run, a URL such as s3://bucket/key, or - for stdin"
 
@@ -96,7 +97,7 @@ def _parser() -> argparse.ArgumentParser:
         epilog="Exit status: 0 for success, 1 for damaged or different, 2 for usage or unreadable input.",
         allow_abbrev=False,
     )
-    parser.add_argument("--version", action="version", version=f"warmstart {ws.__version__}")
+    parser.add_argument("--version", action="version", version=f"warmstart {ws.__version__} ({core.description()})")
     commands = parser.add_subparsers(required=True)
 
     def command(action: Callable[[argparse.Namespace], int], **operands: str) -> Callable[..., object]:

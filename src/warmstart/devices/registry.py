@@ -158,6 +158,11 @@ def _route(src: Storage, dst: Storage) -> CopyFunction | None:
     return next((_routes[a, b] for a in senders for b in receivers if (a, b) in _routes), None)
 
 
+def is_plain_copy(src: Storage, dst: Storage) -> bool:
+    """Tell whether no copy function has been registered for these two, so that `copy_runs` may stand in for one."""
+    return _route(src, dst) is _copy_on_host
+
+
 def _begin(src: Storage, src_offset: int, dst: Storage, dst_offset: int, nbytes: int) -> Any:
     route = _route(src, dst)
     if route is None:

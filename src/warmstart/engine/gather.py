@@ -55,7 +55,7 @@ class Gatherer:
             base = tensor.base
             if type(base) is Storage and not tensor.encoding and (not tensor.strides or is_contiguous(tensor)):
                 is_small = stop - start < _SMALL_BYTES
-                is_direct = base.address is not None and (base.anchors or is_small or base.device.kind == "cpu")
+                is_direct = base.address is not None and (base.anchors or is_small or registry.is_plain_copy(base, out))
                 (runs if is_direct else transfers).append((base, tensor.offset + start, out, at, stop - start))
             elif start < stop:
                 jobs += self._jobs(tensor, start, stop, out, at)

@@ -2,13 +2,19 @@
 
 #include "core.h"
 
-#ifndef CHUNK
-#define CHUNK 2
-#endif
+/* One sequential read does not keep the memory busy. So a few streams, far apart, take turns at a chunk each. */
 enum {
-    CHUNK_BYTES = CHUNK * ROUND_BYTES, /* so small that the processor overlaps one's writes with the next one's reads */
-    LEAST_STREAMED_BYTES = 4 * LINE_BYTES,
+    STREAMS = 4,
+    CHUNK_BYTES = ROUND_BYTES,
+    LEAST_STREAM_BYTES = 16 * CHUNK_BYTES,
+    LEAST_UNCACHED_BYTES = 4 * LINE_BYTES,
 };
+
+static inline size_t smaller(size_t first, size_t second) { return first < second ? first : second; }
+
+static inline bool overlap(const uint8_t *first, const uint8_t *second, size_t nbytes) {
+    return (uintptr_t)first - (uintptr_t)second + nbytes < 2 * nbytes;
+}
 
 #ifdef AVX2
 /* An ordinary store first reads the line that it overwrites. A streaming one does not, which saves a third. */
@@ -16,6 +22,7 @@ AVX2 static void stream(uint8_t *out, const uint8_t *source, size_t nbytes) {
     size_t at = -(uintptr_t)out % LINE_BYTES;
     if (at) memcpy(out, source, at);
     for (; at + LINE_BYTES <= nbytes; at += LINE_BYTES) {
+        __builtin_prefetch((const void *)((uintptr_t)source + at + CHUNK_BYTES));
         __m256i front = _mm256_loadu_si256((const void *)(source + at));
         __m256i back = _mm256_loadu_si256((const void *)(source + at + 32));
         _mm256_stream_si256((void *)(out + at), front);
@@ -27,8 +34,7 @@ AVX2 static void stream(uint8_t *out, const uint8_t *source, size_t nbytes) {
 
 static inline void put(uint8_t *out, const uint8_t *source, size_t nbytes, bool streaming) {
 #ifdef AVX2
-    bool overlaps = (uintptr_t)out - (uintptr_t)source + nbytes < 2 * nbytes;
-    if (streaming && use_avx2 && nbytes >= LEAST_STREAMED_BYTES && !overlaps) {
+    if (streaming && use_avx2 && nbytes >= LEAST_UNCACHED_BYTES && !overlap(out, source, nbytes)) {
         stream(out, source, nbytes);
         return;
     }
@@ -47,7 +53,7 @@ static void carry_out(const Move *move, size_t done_bytes, const uint8_t *source
     size_t from_bytes = element_bytes(move->from), to_bytes = element_bytes(move->to);
     out += done_bytes / from_bytes * to_bytes;
     for (size_t left = nbytes / from_bytes, count; left; left -= count) {
-        count = left < MOST_CAST_AT_ONCE ? left : MOST_CAST_AT_ONCE;
+        count = smaller(left, MOST_CAST_AT_ONCE);
         cast(streaming ? result : out, move->to, source, move->from, count);
         if (streaming) put(out, result, count * to_bytes, true);
         out += count * to_bytes;
@@ -61,34 +67,79 @@ static const Move *hand_out(const Batch *batch, const Move *first, const uint8_t
     for (const Move *move = first; move < end && move->source < stop; move++) {
         size_t move_stop = move->source + move->nbytes;
         size_t low = move->source > start ? move->source : start;
-        size_t high = move_stop < stop ? move_stop : stop;
+        size_t high = smaller(move_stop, stop);
         if (low < high) carry_out(move, low - move->source, chunk + (low - start), high - low, batch->streaming);
         if (move == first && move_stop <= stop) first++;
     }
     return first;
 }
 
-/* The data passes through a chunk on the stack, so the bytes that are handed out are the bytes that were hashed. */
+/* Where the work on one block of the data stands. */
+typedef struct {
+    size_t start, at, stop;
+    const Move *next;
+    Hash hash;
+} Block;
+
+/* The data passes through the stack, so the bytes that are handed out are the bytes that were hashed. */
+static void take_chunk(const Batch *batch, Block *block) {
+    _Alignas(LINE_BYTES) uint8_t chunk[CHUNK_BYTES];
+    hash_and_copy(&block->hash, chunk, batch->data + block->at, CHUNK_BYTES / ROUND_BYTES);
+    block->next = hand_out(batch, block->next, chunk, block->at, block->at + CHUNK_BYTES);
+    block->at += CHUNK_BYTES;
+}
+
+/* The hash ends on a block's last 64 bytes, which may reach back into the round before the last. */
+enum { MOST_TAIL_BYTES = CHUNK_BYTES + ROUND_BYTES };
+
+static void take_tail(const Batch *batch, Block *block) {
+    _Alignas(LINE_BYTES) uint8_t tail[MOST_TAIL_BYTES];
+    size_t rounds = (block->stop - block->at - 1) / ROUND_BYTES;
+    size_t last_bytes = block->stop - block->at - rounds * ROUND_BYTES;
+    uint8_t *last = tail + rounds * ROUND_BYTES;
+    hash_and_copy(&block->hash, tail, batch->data + block->at, rounds);
+    memcpy(last, batch->data + block->stop - last_bytes, last_bytes);
+    uint64_t digest = hash_end(&block->hash, last, last_bytes, block->stop - block->start);
+    batch->digests[block->start / batch->block_bytes] = digest;
+    hand_out(batch, block->next, tail, block->at, block->stop);
+    block->at = block->stop;
+}
+
 static void hash_and_scatter(const Batch *batch) {
-    _Alignas(LINE_BYTES) uint8_t chunk[CHUNK_BYTES + ROUND_BYTES];
-    const Move *next = batch->moves;
-    uint64_t *digest = batch->digests;
-    for (size_t start = 0; start < batch->data_bytes; start += batch->block_bytes) {
-        size_t stop = batch->data_bytes - start < batch->block_bytes ? batch->data_bytes : start + batch->block_bytes;
-        size_t at = start;
-        Hash hash = hash_begin();
-        for (; stop - at > sizeof chunk; at += CHUNK_BYTES) {
-            hash_and_copy(&hash, chunk, batch->data + at, CHUNK_BYTES / ROUND_BYTES);
-            next = hand_out(batch, next, chunk, at, at + CHUNK_BYTES);
+    const Move *next = batch->moves, *end = batch->moves + batch->count;
+    for (size_t start = 0; start < batch->data_bytes;) {
+        Block blocks[STREAMS];
+        size_t count = 0;
+        for (; count < STREAMS && start < batch->data_bytes; count++) {
+            size_t stop = start + smaller(batch->block_bytes, batch->data_bytes - start);
+            while (next < end && next->source + next->nbytes <= start) next++;
+            blocks[count] = (Block){start, start, stop, next, hash_begin()};
+            start = stop;
         }
-        size_t rounds = (stop - at - 1) / ROUND_BYTES;
-        size_t last_bytes = stop - at - rounds * ROUND_BYTES;
-        uint8_t *last = chunk + rounds * ROUND_BYTES;
-        hash_and_copy(&hash, chunk, batch->data + at, rounds);
-        memcpy(last, batch->data + stop - last_bytes, last_bytes);
-        *digest++ = hash_end(&hash, last, last_bytes, stop - start);
-        next = hand_out(batch, next, chunk, at, stop);
+        while (blocks[0].at < blocks[0].stop) { /* no other is longer */
+            for (Block *block = blocks; block < blocks + count; block++) {
+                if (block->stop - block->at > MOST_TAIL_BYTES) {
+                    take_chunk(batch, block);
+                } else if (block->at < block->stop) {
+                    take_tail(batch, block);
+                }
+            }
+        }
     }
+}
+
+static void carry_out_whole(const Move *move, const uint8_t *source, bool streaming) {
+    size_t stream_bytes = move->nbytes / STREAMS / CHUNK_BYTES * CHUNK_BYTES;
+    if (!streaming || stream_bytes < LEAST_STREAM_BYTES || overlap((uint8_t *)move->destination, source, move->nbytes)) {
+        stream_bytes = 0;
+    }
+    for (size_t turn = 0; turn < stream_bytes; turn += CHUNK_BYTES) {
+        for (size_t at = turn; at < STREAMS * stream_bytes; at += stream_bytes) {
+            carry_out(move, at, source + at, CHUNK_BYTES, streaming);
+        }
+    }
+    size_t done_bytes = STREAMS * stream_bytes;
+    carry_out(move, done_bytes, source + done_bytes, move->nbytes - done_bytes, streaming);
 }
 
 void run_batch(const Batch *batch) {
@@ -96,8 +147,7 @@ void run_batch(const Batch *batch) {
         hash_and_scatter(batch);
     } else {
         for (const Move *move = batch->moves; move < batch->moves + batch->count; move++) {
-            const uint8_t *source = (const uint8_t *)((uintptr_t)batch->data + move->source);
-            carry_out(move, 0, source, move->nbytes, batch->streaming);
+            carry_out_whole(move, (const uint8_t *)((uintptr_t)batch->data + move->source), batch->streaming);
         }
     }
 #ifdef AVX2

@@ -1,0 +1,114 @@
+"""Random cases for the compiled core, each checked against NumPy or the xxhash library. Tests and `make fuzz` run them.
+
+Every buffer ends where its allocation does, so that a sanitizer sees a step past it.
+"""
+
+import ml_dtypes
+import numpy as np
+import xxhash
+
+from warmstart.memory import core, planes
+from warmstart.memory.addresses import copy_runs
+from warmstart.memory.scatter import Cast, Delivery, Scatter, can_hash
+from warmstart.model.dtype import from_numpy
+from warmstart.model.storage import Storage
+
+FLOATS = [np.dtype(kind) for kind in (np.float32, np.float16, ml_dtypes.bfloat16)]
+FILLER = 0xA5
+
+
+def noise(rng, nbytes):
+    lead = rng.integers(64)
+    return rng.integers(256, size=lead + nbytes, dtype=np.uint8)[lead:]
+
+
+def some_length(rng, most):
+    """Lengths near a multiple of a stripe, a round or a page are where loops end wrongly."""
+    unit = rng.choice([1, 64, 1024, 4096])
+    near = unit * int(most ** rng.random() / unit) + rng.integers(-3, 4)
+    return int(np.clip(near, 0, most))
+
+
+class Target:
+    """Memory at any alignment, with filler before it."""
+
+    def __init__(self, rng, expected):
+        self.lead, self.expected = int(rng.integers(128)), expected
+        self.memory = np.full(self.lead + len(expected), FILLER, np.uint8)
+        self.storage = Storage.wrap(self.memory)
+
+    def check(self):
+        assert self.memory.tobytes() == bytes([FILLER]) * self.lead + self.expected
+
+
+def cast_by_numpy(data, old, new):
+    with np.errstate(all="ignore"):
+        return np.frombuffer(data, old).astype(np.float32).astype(new).tobytes()
+
+
+def some_deliveries(rng, data):
+    """Runs that may overlap, abut or be empty, of which some are cast."""
+    deliveries, targets = [], []
+    for start in sorted(some_length(rng, len(data)) // 4 * 4 for _ in range(rng.integers(8))):
+        nbytes, cast = some_length(rng, len(data) - start) if rng.random() < 0.7 else len(data) - start, None
+        expected = data[start : start + nbytes].tobytes()
+        if core.compiled is not None and rng.random() < 0.4:
+            old, new = (FLOATS[at] for at in rng.permutation(3)[:2])
+            nbytes -= nbytes % old.itemsize
+            cast, expected = Cast(from_numpy(old), from_numpy(new)), cast_by_numpy(expected[:nbytes], old, new)
+        targets.append(target := Target(rng, expected))
+        deliveries.append(Delivery(start, nbytes, target.storage, target.lead, cast))
+    return deliveries, targets
+
+
+def check_scatter(rng, file=None):
+    """With an open file, the data goes through it, and is mapped."""
+    data, block_bytes = noise(rng, 1 + some_length(rng, 300_000)), int(rng.choice([0, 1024, 4096, 65536]))
+    block_bytes = block_bytes if block_bytes and can_hash(len(data), block_bytes) else 0
+    deliveries, targets = some_deliveries(rng, data)
+    scatter = Scatter(deliveries, 0, len(data), block_bytes, streaming=rng.random() < 0.5)
+    if file is None:
+        digests = scatter.from_memory(Storage.wrap(data), 0)
+    else:
+        file.truncate(file.seek(offset := some_length(rng, 10_000)))
+        file.write(data)
+        file.flush()
+        digests = scatter.from_page_cache(file.fileno(), offset)
+    blocks = range(0, len(data), block_bytes) if block_bytes else ()
+    assert list(digests) == [xxhash.xxh3_64_intdigest(data[at : at + block_bytes]) for at in blocks]
+    for target in targets:
+        target.check()
+
+
+def check_gather(rng):
+    sources = [noise(rng, some_length(rng, 300_000)) for _ in range(rng.integers(6))]
+    target = Target(rng, b"".join(source.tobytes() for source in sources))
+    runs, at = [], target.lead
+    for source in sources:
+        runs.append((Storage.wrap(source), 0, target.storage, at, len(source)))
+        at += len(source)
+    copy_runs(runs, streaming=rng.random() < 0.5)
+    target.check()
+
+
+def check_overlapping_copy(rng):
+    memory = noise(rng, 1 + some_length(rng, 300_000))
+    nbytes = len(memory) - some_length(rng, len(memory))
+    source, destination = map(int, rng.integers(len(memory) - nbytes + 1, size=2))
+    expected, storage = memory.copy(), Storage.wrap(memory)
+    expected[destination : destination + nbytes] = memory[source : source + nbytes]
+    copy_runs([(storage, source, storage, destination, nbytes)], streaming=True)
+    assert (memory == expected).all()
+
+
+def check_planes(rng):
+    width, count = int(rng.choice([1, 2, 4, 8])), 1 + some_length(rng, 20_000)
+    words, joined = noise(rng, width * count), noise(rng, width * count)
+    parts = [noise(rng, count) for _ in range(width)]
+    planes.split(words, parts)
+    assert (np.stack(parts, axis=1).ravel() == words).all()
+    planes.join(joined, parts)
+    assert (joined == words).all()
+
+
+CHECKS = [check_scatter, check_gather, check_overlapping_copy, check_planes]
