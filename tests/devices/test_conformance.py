@@ -49,13 +49,37 @@ def test_the_suite_fails_a_device_that_ignores_offsets():
         ws.testing.check_device("careless")
 
 
-def test_small_tensors_reach_a_torch_device_together(path, monkeypatch):
-    ws.save([np.full(9, at, np.uint8) for at in range(50)], path)
-    batches, copy_all = [], torch_devices.TorchRoute.copy_all
-    monkeypatch.setattr(torch_devices.TorchRoute, "copy_all", lambda *args: (batches.append(args[1]), copy_all(*args)))
+def small_arrays():
+    """Two bundles' worth, in all sizes, with large ones between them."""
+    rng = np.random.default_rng(0)
+    return [rng.integers(256, size=70_001 if at % 200 == 99 else rng.integers(9000), dtype="u1") for at in range(600)]
+
+
+@pytest.mark.parametrize("device", ["plain_torch", pytest.param("cuda:0", marks=gpus())])
+def test_small_tensors_reach_a_torch_device_together(device, path, monkeypatch):
+    ws.save(small_arrays(), path)
+    crossings, view = [], torch.frombuffer
+    monkeypatch.setattr(
+        torch, "frombuffer", lambda data, dtype: (crossings.append(len(data)), view(data, dtype=dtype))[1]
+    )
+    ws.save(ws.load(path, device=device), path)
+    assert len(crossings) < 100 and max(crossings) <= 1 << 20
+    assert_same(ws.load(path, framework="numpy"), small_arrays())
+
+
+def test_small_tensors_travel_alone_when_the_device_is_full(path, monkeypatch):
+    refusals = []
+
+    def full(*args):
+        refusals.append(args)
+        raise torch.OutOfMemoryError
+
+    ws.save(small_arrays(), path)
+    monkeypatch.setattr(torch, "cat", full)
+    monkeypatch.setattr(torch.Tensor, "new_empty", full)
     ws.save(ws.load(path, device="plain_torch"), path)
-    assert list(map(len, batches)) == [50, 50]
-    assert_same(ws.load(path, framework="numpy"), [np.full(9, at, np.uint8) for at in range(50)])
+    assert refusals
+    assert_same(ws.load(path, framework="numpy"), small_arrays())
 
 
 def test_a_pair_is_registered_once():

@@ -156,6 +156,38 @@ def test_a_captured_graph_goes_on_from_a_restore(path):
 
 
 @gpu
+def test_graphs_can_be_captured_while_copies_run_in_the_background():
+    weights = [torch.randn(256 if at % 20 else 1 << 22, device="cuda") for at in range(200)]
+    counter, hosts = torch.zeros(1, device="cuda"), [torch.empty_like(each, device="cpu") for each in weights]
+    for stream in [torch.cuda.Stream() for _ in range(32)]:  # all of torch's
+        copies = [ws.copy(weights, hosts) for _ in range(4)]
+        with torch.cuda.stream(stream):  # not torch.cuda.graph, which would first wait for the whole device
+            (graph := torch.cuda.CUDAGraph()).capture_begin()
+            counter.add_(1)
+            for each in copies:
+                each.result()
+            graph.capture_end()
+            graph.replay()
+        stream.synchronize()
+    assert counter.item() == 32 and all(torch.equal(host, each.cpu()) for host, each in zip(hosts, weights))
+
+
+@gpu
+def test_a_graph_can_be_captured_during_an_overlapped_save(path):
+    model = nn.Sequential(*[nn.Linear(4096, 4096) for _ in range(8)]).cuda()
+    counter = torch.zeros(1, device="cuda")
+    with torch.cuda.stream(torch.cuda.Stream()):
+        pending = ws.save_async({"model": model, "optim": torch.optim.SGD(model.parameters())}, path, overlap=True)
+        (graph := torch.cuda.CUDAGraph()).capture_begin()
+        counter.add_(1)
+        pending.result()
+        graph.capture_end()
+    graph.replay()
+    assert counter.item() == 1
+    assert_same(dict(ws.load(path, at="model")), on_host(model.state_dict()))
+
+
+@gpu
 def test_a_snapshot_pins_no_more_than_its_size_and_a_closed_run_gives_it_back(tmp_path):
     ws.save(torch.ones(1 << 24, device="cuda"), tmp_path / "first")
     weights, before = torch.ones(600_000_000, dtype=torch.uint8, device="cuda"), resident_bytes()

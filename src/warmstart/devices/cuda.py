@@ -8,6 +8,7 @@ import sys
 from collections.abc import Sequence
 
 from warmstart.devices import registry
+from warmstart.devices.cuda_streams import beside_captures, side_stream
 from warmstart.devices.torch import Buffer, TorchAllocator, TorchRoute, torch
 from warmstart.memory.staging import Pinning
 from warmstart.model import allocation
@@ -25,13 +26,13 @@ class _PinnedAllocator(Pinning):
         self._process = os.getpid()
 
     def pin(self, buffer: allocation.Bytes) -> None:
-        with torch.cuda.device(self.gpu):
+        with beside_captures(), torch.cuda.device(self.gpu):
             status = torch.cuda.cudart().cudaHostRegister(allocation.address_of(buffer), buffer.nbytes, _FOR_EVERY_GPU)
         torch.cuda.check_error(int(status))
 
     def free(self, buffer: allocation.Bytes) -> None:
         if os.getpid() == self._process and not sys.is_finalizing():
-            with torch.cuda.device(self.gpu):
+            with beside_captures(), torch.cuda.device(self.gpu):
                 torch.cuda.cudart().cudaHostUnregister(allocation.address_of(buffer))
 
 
@@ -59,13 +60,11 @@ class _SideStreams(TorchRoute):
 
     def copy_all(self, transfers: Sequence[registry.Transfer]) -> None:
         storages = {storage for src, _, dst, _, _ in transfers for storage in (src, dst) if storage.address is None}
-        # A peer copy is ordered against the current streams of both devices, so each gets a side stream.
-        streams = [torch.cuda.Stream(gpu) for gpu in {storage.buffer.bytes.get_device() for storage in storages}]
+        gpus = {storage.buffer.bytes.get_device() for storage in storages}
         # A new thread is on GPU 0. Left there, each rank would open a context on it, of about 500 MB.
-        with torch.cuda.device(streams[0].device_index), contextlib.ExitStack() as afterwards:
-            for stream in streams:
-                afterwards.enter_context(torch.cuda.stream(stream))
-                afterwards.callback(stream.synchronize)
+        with beside_captures(), torch.cuda.device(min(gpus)), contextlib.ExitStack() as streams:
+            for gpu in gpus:  # a peer copy is ordered against the current streams of both devices
+                stream = streams.enter_context(side_stream(gpu))
                 for storage in storages:
                     stream.wait_event(storage.buffer.ready)
             super().copy_all(transfers)

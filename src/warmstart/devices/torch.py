@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,9 +11,14 @@ from warmstart.devices import registry
 from warmstart.errors import UnsupportedError, require
 from warmstart.memory.addresses import host_memory
 from warmstart.model.device import Allocator, Device
+from warmstart.model.limits import KIB, MIB
 from warmstart.model.storage import Storage, borrow
 
 torch = require("torch", "torch")
+
+_SMALL_BYTES = 64 * KIB  # asking for a copy of this size takes longer than the copy
+_BUNDLE_BYTES = MIB  # what a thread borrows on the device
+_FEWEST_BUNDLED = 8
 
 
 @dataclass(slots=True)
@@ -55,14 +60,59 @@ def _range(storage: Storage, offset: int, nbytes: int) -> Any:
     return whole if nbytes == storage.nbytes else whole[offset : offset + nbytes]
 
 
+def _sources(transfers: list[registry.Transfer]) -> list[Any]:
+    return [_range(src, offset, nbytes) for src, offset, _, _, nbytes in transfers]
+
+
+def _targets(transfers: list[registry.Transfer]) -> list[Any]:
+    return [_range(dst, offset, nbytes) for _, _, dst, offset, nbytes in transfers]
+
+
+def _bundles(transfers: Sequence[registry.Transfer]) -> Iterator[list[registry.Transfer]]:
+    """Group small transfers whose bytes follow one another on the host, and whose other ends are on one device."""
+    bundle: list[registry.Transfer] = []
+    bundle_bytes, next_place = 0, None
+    for transfer in transfers:
+        src, src_offset, dst, dst_offset, nbytes = transfer
+        host, offset, far = (src, src_offset, dst) if src.address is not None else (dst, dst_offset, src)
+        is_small = nbytes <= _SMALL_BYTES and host.address is not None
+        joins = is_small and next_place == (host, offset, far.device) and bundle_bytes + nbytes <= _BUNDLE_BYTES
+        if bundle and not joins:
+            yield bundle
+            bundle, bundle_bytes = [], 0
+        bundle.append(transfer)
+        bundle_bytes += nbytes
+        next_place = (host, offset + nbytes, far.device) if is_small else None
+    if bundle:
+        yield bundle
+
+
 class TorchRoute(registry.BulkRoute):
     non_blocking = False
 
     def copy_all(self, transfers: Sequence[registry.Transfer]) -> None:
         with torch.inference_mode():  # which also allows writing to tensors that were made in it
-            sources = [_range(src, offset, nbytes) for src, offset, _, _, nbytes in transfers]
-            targets = [_range(dst, offset, nbytes) for _, _, dst, offset, nbytes in transfers]
-            torch._foreach_copy_(targets, sources, non_blocking=self.non_blocking)
+            single: list[registry.Transfer] = []
+            for bundle in _bundles(transfers):
+                if len(bundle) < _FEWEST_BUNDLED or not self._copy_together(bundle):
+                    single += bundle
+            if single:
+                torch._foreach_copy_(_targets(single), _sources(single), non_blocking=self.non_blocking)
+
+    def _copy_together(self, bundle: list[registry.Transfer]) -> bool:
+        """Cross the bus once, and have the device gather or scatter. False: it has no memory to spare for that."""
+        src, src_offset, dst, dst_offset, _ = bundle[0]
+        sizes = [nbytes for *_, nbytes in bundle]
+        try:
+            if src.address is None:
+                _range(dst, dst_offset, sum(sizes)).copy_(torch.cat(_sources(bundle)), non_blocking=self.non_blocking)
+            else:
+                scratch = dst.buffer.bytes.new_empty(sum(sizes))
+                scratch.copy_(_range(src, src_offset, sum(sizes)), non_blocking=self.non_blocking)
+                torch._foreach_copy_(_targets(bundle), scratch.split_with_sizes(sizes))
+        except torch.OutOfMemoryError:
+            return False
+        return True
 
 
 def install(kind: str) -> None:
