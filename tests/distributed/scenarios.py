@@ -14,7 +14,8 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from support import assert_same, ranks
+from support import assert_same, flip, ranks
+from support.restoring import Meddler
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DeviceMesh, DTensor, Replicate, Shard, distribute_tensor
 
@@ -163,6 +164,27 @@ def two_runs_at_once(folder):
         for step, at in itertools.product(range(4), (0, 1)):
             ws.restore(states[at], runs[at].path(step), group=world())
             assert (states[at]["w"] == 100 * step + 10 * at + dist.get_rank()).all()
+
+
+def resume_in_one_read(folder):
+    def state_of(values, meddler):
+        return {
+            "w": distribute_tensor(values, mesh_of((0, 1, 2, 3), (4,)), [Shard(0)], src_data_rank=None),
+            "m": meddler,
+        }
+
+    def spoil():
+        flip(next(pathlib.Path(folder).glob(f"step-*/rank-{dist.get_rank():05}-*")), -1000)
+
+    saved = state_of(torch.arange(400_000.0), Meddler())
+    with ws.Run(folder, saved, group=world()) as run:
+        run.save(1)
+    blank = state_of(torch.zeros(400_000), Meddler(spoil))
+    with ws.Run(folder, blank, group=world()) as run:
+        assert run.resume() == 1
+        assert_same(blank["w"].to_local(), saved["w"].to_local())
+        with pytest.raises(ws.CorruptError):
+            run.resume()
 
 
 def different_steps(folder):

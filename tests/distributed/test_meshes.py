@@ -53,6 +53,10 @@ def test_two_runs_and_plain_saves_share_a_group(ranks, tmp_path):
     ranks.call("two_runs_at_once", tmp_path)
 
 
+def test_a_resume_restores_what_each_rank_checked_without_reading_it_again(ranks, tmp_path):
+    ranks.call("resume_in_one_read", tmp_path)
+
+
 def test_ranks_that_save_different_steps_get_an_error(ranks, tmp_path):
     ranks.call("different_steps", tmp_path)
 

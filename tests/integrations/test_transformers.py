@@ -1,4 +1,6 @@
 import os
+import pathlib
+import shutil
 
 import pytest
 from integrations.jobs import transformers_job
@@ -32,6 +34,21 @@ def test_resuming_passes_over_a_damaged_or_half_written_checkpoint(ours, damage,
     with pytest.warns(UserWarning, match="passed over checkpoint-6"):
         assert_same(transformers_job(tmp_path, steps=6), unbroken)
     assert (tmp_path / "damaged-checkpoint-6").exists()
+
+
+def test_resuming_takes_the_weights_and_the_optimizer_from_the_read_that_checked_them(tmp_path, monkeypatch):
+    def find_and_then_spoil(*args):
+        folder = pathlib.Path(newest_sound(*args))
+        for name in (folders.WEIGHTS, folders.TRAINING_STATE):
+            file = folder / name
+            header_bytes = 8 + int.from_bytes(file.read_bytes()[:8], "little")
+            flip(file, header_bytes + 3)
+        return str(folder)
+
+    unbroken, newest_sound = transformers_job(tmp_path, steps=6), folders.newest_sound
+    shutil.rmtree(tmp_path / "checkpoint-6")
+    monkeypatch.setattr(folders, "newest_sound", find_and_then_spoil)
+    assert_same(transformers_job(tmp_path, steps=6), unbroken)
 
 
 def test_the_best_model_is_loaded_at_the_end(tmp_path):

@@ -40,17 +40,22 @@ for extra, use in {
 def run(*command, cwd=None):
     done = subprocess.run(command, cwd=cwd, capture_output=True, text=True, env={**os.environ, "PYTHONPATH": ""})
     assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def build(folder):
+    run(sys.executable, "-m", "build", "--outdir", folder, ROOT)
+    return {"wheel": next(folder.glob("*.whl")), "sdist": next(folder.glob("*.tar.gz")), "git": f"git+{ROOT.as_uri()}"}
 
 
 @pytest.fixture(scope="module")
 def sources(tmp_path_factory):
-    run(sys.executable, "-m", "build", "--outdir", folder := tmp_path_factory.mktemp("dist"), ROOT)
-    return {"wheel": next(folder.glob("*.whl")), "sdist": next(folder.glob("*.tar.gz")), "git": f"git+{ROOT.as_uri()}"}
+    return build(tmp_path_factory.mktemp("dist"))
 
 
 def install(python, folder, *packages):
     run(python, "-m", "venv", folder / "env")
-    run(folder / "env/bin/pip", "install", "--no-compile", *packages)
+    run(folder / "env/bin/pip", "install", "--no-compile", "--no-cache-dir", *packages)
     return folder / "env/bin"
 
 
@@ -65,6 +70,15 @@ def test_an_install_runs_the_readme_example_and_the_command_line(kind, sources, 
     )
     for command in ("ls", "inspect", "verify"):
         run(programs / "warmstart", command, "runs/demo", cwd=tmp_path)
+    assert "compiled core" in run(programs / "warmstart", "--version")
+
+
+@pytest.mark.parametrize("kind", ["wheel", "sdist", "git"])
+def test_without_a_compiler_an_install_uses_the_python_core(kind, tmp_path, monkeypatch):
+    monkeypatch.setenv("CC", str(tmp_path / "no-such-compiler"))
+    programs = install(sys.executable, tmp_path, build(tmp_path / "dist")[kind])
+    assert "Python core" in run(programs / "warmstart", "--version")
+    run(programs / "python", "-c", CORE, cwd=tmp_path)
 
 
 @pytest.mark.parametrize("end", [min, max], ids=["oldest", "newest"])

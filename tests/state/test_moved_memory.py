@@ -5,6 +5,7 @@ import threading
 import pytest
 import torch
 from support import assert_same
+from support.restoring import Meddler
 
 import warmstart as ws
 from warmstart.memory import addresses
@@ -52,6 +53,13 @@ def test_a_parameter_rebound_during_a_restore_fails_it(path):
     parameter = torch.nn.Parameter(torch.zeros(COUNT))
     with pytest.raises(ws.Error, match="'p' was freed, resized or moved"):
         ws.restore({"p": parameter}, path, progress=lambda *_: setattr(parameter, "data", torch.zeros(COUNT)))
+
+
+def test_a_parameter_that_another_object_rebinds_while_the_restore_is_planned_is_filled(path):
+    ws.save({"p": torch.ones(9), "meddler": Meddler()}, path)
+    parameter = torch.nn.Parameter(torch.zeros(9))
+    ws.restore({"p": parameter, "meddler": Meddler(lambda: setattr(parameter, "data", torch.zeros(9)))}, path)
+    assert parameter.sum() == 9
 
 
 @pytest.mark.parametrize("move", MOVES)

@@ -65,3 +65,18 @@ def partly(state, path, **options):
     (warning,) = [each for each in caught if each.category is ws.PartialRestoreWarning]
     assert warning.filename == __file__
     return warning.message.report
+
+
+class Meddler:
+    """Acts once, when a restore asks for its state: after the file is opened, and before anything is filled."""
+
+    def __init__(self, action=None):
+        self.actions = [action] if action else []
+
+    def state_dict(self):
+        while self.actions:
+            self.actions.pop()()
+        return {"calls": 0}
+
+    def load_state_dict(self, state):
+        pass

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from warmstart.errors import UnsupportedError, printable
 from warmstart.frameworks import arrays
+from warmstart.memory import slab
 from warmstart.model import overlap
 from warmstart.model.allocation import OWN_MAPPING_BYTES
 from warmstart.model.bases import Computed, DataFile, Extent, Sharded, extent_of
@@ -38,7 +39,7 @@ FRAMEWORKS = ("numpy", "torch", "jax")
 _TORCH_DEVICES = ("cuda", "mps", "xpu")
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class _Block:
     """One allocation. The views' offsets are relative to it, and their bases are set once it exists."""
 
@@ -46,6 +47,10 @@ class _Block:
     reads: list[tuple[Tensor, Tensor]]
     views: list[tuple[Tensor, Tensor]]
     sparse: bool = False
+
+    @property
+    def is_bytes(self) -> bool:
+        return self.views[0][0].traits.framework == "bytes"
 
     @property
     def page_offset(self) -> int:
@@ -241,9 +246,12 @@ class Allocation:
         arena, at = None, 0
         if self._device.kind == "shared":  # one segment, so that a worker needs one descriptor
             arena = Storage(sum(round_up(block.nbytes, CACHE_LINE_BYTES) for block in blocks), self._device)
+        on_host = [each for each in blocks if self._device.kind == "cpu" or each.is_bytes]
+        wanted = [slab.Wanted(each.nbytes, each.page_offset, each.sparse) for each in on_host]
+        host_storages = dict(zip(on_host, slab.host_storages(wanted)))
         for block in blocks:
-            if self._device.kind == "cpu" or block.views[0][0].traits.framework == "bytes":
-                storage, offset = host_storage(block.nbytes, sparse=block.sparse, page_offset=block.page_offset), 0
+            if block in host_storages:
+                storage, offset = host_storages[block], 0
             elif arena is None:
                 storage, offset = Storage(block.nbytes, self._device), 0
             else:

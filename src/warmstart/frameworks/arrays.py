@@ -68,6 +68,20 @@ class Adapter(abc.ABC):
         """Give a function that makes small row-major host arrays like this, with their memory, quickly."""
         return None
 
+    def plain_view(self, value: Any) -> Tensor | None:
+        """View an ordinary array: one row-major run of host memory that can be written as it is. Else give None.
+
+        This is the quick way, for states of many small arrays. It takes the place of `locate`, `defect` and `fill`.
+        """
+        return None
+
+    def is_bound_to(self, value: Any, view: Tensor) -> bool:
+        """Tell whether an array still uses the memory of its `plain_view`."""
+        return True
+
+    def note_writes(self, values: list[Any]) -> None:  # noqa: B027
+        """Hear that arrays are about to be written through their plain views."""
+
     def mesh_of(self, value: Any, memo: Memo) -> tuple[int, ...] | None:
         """Give the ranks over which an array is spread, or None if it is this process's alone."""
         return None

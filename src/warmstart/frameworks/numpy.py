@@ -82,6 +82,10 @@ class _NumPy(Adapter):
 
         return make
 
+    def plain_view(self, value: Any) -> Tensor | None:
+        view = view_of(value)
+        return view if view.strides is None and value.flags.writeable else None
+
     def locate(self, value: Any, memo: Memo) -> Located | None:
         view = view_of(value)
         view.offset += view.storage.address or 0

@@ -30,17 +30,15 @@ def address_of(buffer: Any) -> int:
         return int(array.ctypes.data)
 
 
-def allocate(nbytes: int, *, sparse: bool = False, scratch: bool = False, page_offset: int = 0) -> Bytes:
+def allocate(nbytes: int, *, sparse: bool = False, scratch: bool = False) -> Bytes:
     """Return uninitialised memory aligned to 64 bytes, on huge pages if it is large.
 
     Sparse memory is zeroed and costs only the pages that are touched. Scratch memory is aligned for
-    direct I/O and is not shared with forked children, so a fork never makes us copy it. Large memory
-    starts `page_offset` bytes into a page, so that a file's pages can be read straight into it.
+    direct I/O and is not shared with forked children, so a fork never makes us copy it.
     """
     if (nbytes >= OWN_MAPPING_BYTES or scratch) and tuned():
         with contextlib.suppress(OSError):  # out of mappings, which the heap does not need
-            lead_bytes = 0 if page_offset % CACHE_LINE_BYTES else page_offset
-            return _map(lead_bytes + nbytes, sparse, scratch)[lead_bytes:]
+            return _map(nbytes, sparse, scratch)
     alignment = PAGE_BYTES if scratch else CACHE_LINE_BYTES
     padded = (np.zeros if sparse else np.empty)(nbytes + alignment, np.uint8)
     start = -address_of(padded) % alignment

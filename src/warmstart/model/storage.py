@@ -246,6 +246,6 @@ def borrow(owner: Any, address: int | None, nbytes: int, device: Device = CPU) -
 NOWHERE = borrow(None, None, 0)
 
 
-def host_storage(nbytes: int, *, sparse: bool = False, scratch: bool = False, page_offset: int = 0) -> Storage:
-    buffer = allocation.allocate(nbytes, sparse=sparse, scratch=scratch, page_offset=page_offset)
+def host_storage(nbytes: int, *, sparse: bool = False, scratch: bool = False) -> Storage:
+    buffer = allocation.allocate(nbytes, sparse=sparse, scratch=scratch)
     return borrow(buffer, allocation.address_of(buffer), nbytes)

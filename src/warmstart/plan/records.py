@@ -62,6 +62,7 @@ class FillArray(Step):
     source: Tensor
     destination: Any
     owner: object = None
+    view: Tensor | None = None  # the array's `plain_view`, which is taken once the walk has ended
 
     def value(self, results: Results) -> Any:
         return results.array(self)

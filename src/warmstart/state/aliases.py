@@ -21,6 +21,8 @@ from warmstart.plan.findings import Difference, Finding
 from warmstart.plan.plan import Contents, Plan
 from warmstart.plan.records import FillArray, HandOver
 
+_Span = tuple[int, int, int]  # where a write starts and stops, and its number. A plain tuple sorts fastest
+
 
 def same_values(first: Any, second: Any, contents: Contents) -> bool:
     """Compare two nodes. Data is read only for tensors that are alike and are not tied."""
@@ -62,35 +64,54 @@ class _Claim:
 
 def conflicts(plan: Plan) -> dict[str, Finding]:
     """Find the names that would overwrite an earlier name's memory with other values."""
-    spaces: dict[object, list[_Claim]] = {}
+    writes = [record for record in plan.records if type(record) is FillArray or type(record) is HandOver]
     memo: arrays.Memo = {}
-    for record in plan.records:
-        if (type(record) is FillArray or type(record) is HandOver) and record.source is not None:
-            adapter = arrays.for_type(type(record.destination))
-            found = adapter and adapter.locate(record.destination, memo)
-            if found and found.view.nbytes:
-                claim = _Claim(record.name, record.source, found.view, record.owner)
-                spaces.setdefault(found.space, []).append(claim)
-    findings = (
-        finding
-        for claims in spaces.values()
-        for group in _sharing(claims)
-        for finding in _check(group, plan.request.contents)
-    )
-    return {finding.name: finding for finding in findings}
+    found = {}
+    for spans in _spans_by_space(writes, memo).values():
+        suspects = [_claim(writes[at], memo) for at in _meeting(spans)]
+        for group in _sharing(suspects):
+            found.update({finding.name: finding for finding in _check(group, plan.request.contents)})
+    return found
+
+
+def _locate(record: FillArray | HandOver, memo: arrays.Memo) -> arrays.Located | None:
+    adapter = arrays.for_type(type(record.destination))
+    return None if adapter is None or record.source is None else adapter.locate(record.destination, memo)
+
+
+def _claim(record: FillArray | HandOver, memo: arrays.Memo) -> _Claim:
+    located = _locate(record, memo)
+    assert located is not None and record.source is not None
+    return _Claim(record.name, record.source, located.view, record.owner)
+
+
+def _spans_by_space(writes: list[FillArray | HandOver], memo: arrays.Memo) -> dict[object, list[_Span]]:
+    on_host: list[_Span] = []
+    spaces: dict[object, list[_Span]] = {arrays.HOST: on_host}
+    for at, record in enumerate(writes):
+        if type(record) is FillArray and (view := record.view) is not None:
+            start = view.storage.address or 0
+            on_host.append((start, start + view.nbytes, at))
+        elif (located := _locate(record, memo)) is not None:
+            spaces.setdefault(located.space, []).append((*span(located.view), at))
+    return spaces
+
+
+def _meeting(spans: list[_Span]) -> list[int]:
+    """Give the numbers of the writes whose span meets another. Nearly always there are none."""
+    suspects: set[int] = set()
+    reach, reacher = 0, 0
+    for start, stop, at in sorted(spans):
+        if start < reach and start < stop:
+            suspects.update((at, reacher))
+        if stop > reach and start < stop:
+            reach, reacher = stop, at
+    return sorted(suspects)
 
 
 def _sharing(claims: list[_Claim]) -> Iterator[list[_Claim]]:
-    """Yield the sets of claims whose memory overlaps. Nearly always there are none, which one pass shows."""
-    spans = sorted([(*span(claim.place), at) for at, claim in enumerate(claims)])
-    suspects: set[int] = set()
-    reach, reacher = 0, 0
-    for start, stop, at in spans:
-        if start < reach:
-            suspects.update((at, reacher))
-        if stop > reach:
-            reach, reacher = stop, at
-    by_place = {claims[at].place: claims[at] for at in sorted(suspects)}
+    """Yield the sets of claims whose memory really overlaps."""
+    by_place = {claim.place: claim for claim in claims}
     for group in overlap.overlapping(list(by_place)):
         if len(group) > 1:
             yield [by_place[place] for place in group]

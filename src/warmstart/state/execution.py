@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import functools
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
+from warmstart.errors import printable
 from warmstart.frameworks import arrays
 from warmstart.frameworks.allocate import Allocation
 from warmstart.model.collector import without_collections
+from warmstart.model.storage import MemoryMoved
 from warmstart.model.tensor import ReadRequest, Tensor
 from warmstart.model.tree import tensors_in
 from warmstart.plan.findings import Difference, Finding
@@ -33,9 +36,7 @@ class Execution:
         """Return all the reads. From here on the live state may change."""
         records = self._plan.records
         jobs = self._allocate([record for record in records if type(record) is LoadValue])
-        for record in records:
-            if type(record) is FillArray:
-                self._open(record, record.destination)
+        self._open_live([record for record in records if type(record) is FillArray])
         for call in self._plan.calls:
             call.prepare(self._memo)
         for record in records:  # last, because a parameter may only now have a shape and a device
@@ -55,17 +56,33 @@ class Execution:
             jobs += allocation.jobs
         return jobs
 
+    def _open_live(self, records: list[FillArray]) -> None:
+        written: dict[arrays.Adapter, list[Any]] = defaultdict(list)
+        for record in records:
+            array, view = record.destination, record.view
+            adapter = arrays.for_type(type(array))
+            if adapter is not None and view is not None and adapter.is_bound_to(array, view):
+                written[adapter].append(array)
+                self._add_job(record.source, view)
+            else:
+                self._open(record, array)
+        for adapter, values in written.items():
+            adapter.note_writes(values)
+
     def _open(self, record: FillArray | NewArray, array: Any) -> None:
         adapter = arrays.for_type(type(array))
         assert adapter is not None
         jobs, self._arrays[record] = adapter.fill(array, record.source, self._memo)
         for source, destination in jobs:
             assert destination is not None
-            # Tied tensors are read once. If the file has a module's apart the last wins, as in torch.
-            storage = destination.storage
-            where = storage if storage.address is None else storage.address
-            key = (where, destination.offset, destination.shape, destination.strides, destination.dtype)
-            self._jobs[key] = source, destination
+            self._add_job(source, destination)
+
+    def _add_job(self, source: Tensor, destination: Tensor) -> None:
+        """Tied tensors are read once. If the file has a module's apart the last wins, as in torch."""
+        storage = destination.storage
+        where = storage if storage.address is None else storage.address
+        key = (where, destination.offset, destination.shape, destination.strides, destination.dtype)
+        self._jobs[key] = source, destination
 
     def finish(self) -> Any:
         """Return the restored state. Call it after the reads."""
@@ -75,7 +92,13 @@ class Execution:
         return state
 
     def array(self, record: FillArray | NewArray) -> Any:
-        return self._arrays[record]()
+        if record in self._arrays:
+            return self._arrays[record]()
+        assert type(record) is FillArray and record.view is not None
+        adapter = arrays.for_type(type(record.destination))
+        if adapter is None or not adapter.is_bound_to(record.destination, record.view):
+            raise MemoryMoved(repr(printable(record.source.name)))  # its new memory has not been filled
+        return record.destination
 
     def build(self, record: LoadValue) -> Any:
         array = functools.partial(self._array_in, record)

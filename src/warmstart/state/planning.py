@@ -28,6 +28,7 @@ def plan_restore(state: Any, request: Request, known: Classes) -> Plan:
         walk = StateWalk(plan, known)
         classes_before = len(known.known)
         walk.run(state)
+        _take_plain_views(plan)
         contested = aliases.conflicts(plan) | _defective(plan) | _on_other_submeshes(plan)
         has_learnt = walk.lacked_a_class and len(known.known) > classes_before
         if contested.keys() <= barred.keys() and not has_learnt:
@@ -35,12 +36,21 @@ def plan_restore(state: Any, request: Request, known: Classes) -> Plan:
         barred = {**barred, **contested}
 
 
+def _take_plain_views(plan: Plan) -> None:
+    for record in plan.records:
+        if type(record) is FillArray and (adapter := arrays.for_type(type(record.destination))) is not None:
+            record.view = adapter.plain_view(record.destination)
+
+
 def _defective(plan: Plan) -> dict[str, Finding]:
     """Find the live arrays that have the right shape, and still cannot be written."""
-    live = {pairing.name: pairing.live for pairing in plan.pairings if pairing.saved is not None}
-    live.update((record.name, record.destination) for record in plan.records if type(record) is FillArray)
+    fills = [record for record in plan.records if type(record) is FillArray]
+    sound = {id(record.destination) for record in fills if record.view is not None}
+    paired = (pairing for pairing in plan.pairings if pairing.saved is not None)
+    doubtful = [(pairing.name, pairing.live) for pairing in paired if id(pairing.live) not in sound]
+    doubtful += [(record.name, record.destination) for record in fills if record.view is None]
     found = {}
-    for name, array in live.items():
+    for name, array in doubtful:
         if (adapter := arrays.for_type(type(array))) is not None and (defect := adapter.defect(array)) is not None:
             found[name] = Finding(name, Difference.MISMATCHED, f"the state's {defect}")
     return found

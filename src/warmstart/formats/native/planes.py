@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import zstandard
 
+from warmstart.memory import planes as transposing
 from warmstart.model.allocation import Bytes
 
 _SAMPLE_WORDS = 2048
@@ -41,15 +42,17 @@ def encode(frame: Bytes, worthwhile: list[bool], out: Bytes) -> int:
     """Write the frame's stored form to out, with one plane for each flag, and return its length."""
     worthwhile = worthwhile if len(frame) % len(worthwhile) == 0 else [True]
     width = len(worthwhile)
-    count, lengths, at = len(frame) // width, [], 1 + 4 * width
-    for byte, wanted in enumerate(worthwhile):
-        plane = out[at : at + count]
-        # Narrowing words that start at this byte is vectorised; a strided copy of single bytes is not.
-        np.copyto(plane[:-1], frame[byte : byte - width].view(f"<u{width}"), casting="unsafe")
-        plane[-1], length = frame[byte - width], count
+    count, at = len(frame) // width, 1 + 4 * width
+    lengths: list[int] = []
+    split = [out[at + byte * count :][:count] for byte in range(width)]
+    transposing.split(frame, split)
+    for plane, wanted in zip(split, worthwhile):
+        length = count
         if wanted and len(packed := _compressor().compress(plane)) < _WORTHWHILE * count:
             length = len(packed)
             out.data[at : at + length] = packed
+        elif sum(lengths) < len(lengths) * count:  # an earlier plane has shrunk
+            out[at : at + length] = plane
         lengths.append(length)
         at += length
     struct.pack_into(f"<B{width}I", out.data, 0, width, *lengths)
@@ -67,18 +70,7 @@ def decode(stored: memoryview, frame: Bytes) -> None:
         plane = stored[at : at + length]
         planes.append(np.frombuffer(plane if length == count else inflate(plane, count), np.uint8, count))
         at += length
-    while len(planes) > 1:  # join neighbours into words of twice the width
-        joined = []
-        for low, high in zip(planes[::2], planes[1::2]):
-            kind = f"<u{2 * low.itemsize}"
-            words = frame.view(kind) if len(planes) == 2 else np.empty(count, kind)
-            np.copyto(words, high)
-            words *= 1 << 8 * low.itemsize
-            words |= low
-            joined.append(words)
-        planes = joined
-    if width == 1:
-        frame[:] = planes[0]
+    transposing.join(frame, planes)
 
 
 def deflate(data: bytes | bytearray | memoryview) -> bytes:

@@ -181,6 +181,24 @@ class _Torch(Adapter):
             (part_of(src, each.starts, each.sizes), box(dst, each.local_starts, each.sizes)) for each in held
         ], filled
 
+    def plain_view(self, value: Any) -> Tensor | None:
+        if type(value) not in ORDINARY or not value.is_cpu or value.is_conj() or value.is_neg():
+            return None
+        dtype, shape, nbytes, strides, _ = _geometry(value.shape, value.stride(), value.dtype)
+        untyped, address = value.untyped_storage(), value.data_ptr()
+        anchor = Anchor(untyped, untyped.data_ptr(), untyped.nbytes())
+        if strides or not 0 < anchor.address <= address <= anchor.address + anchor.nbytes - nbytes:
+            return None
+        storage = borrow(untyped, address, nbytes)
+        storage.anchors = (anchor,)
+        return Tensor(storage, dtype, shape, nbytes)
+
+    def is_bound_to(self, value: Any, view: Tensor) -> bool:
+        return bool(value.data_ptr() == view.storage.address)
+
+    def note_writes(self, values: list[Any]) -> None:
+        torch.autograd.graph.increment_version(values)  # which passes over inference tensors
+
     def locate(self, value: Any, memo: Memo) -> Located | None:
         local = value._local_tensor if is_distributed(value) else value
         if describe(local) is None:
