@@ -111,4 +111,19 @@ def check_planes(rng):
     assert (joined == words).all()
 
 
-CHECKS = [check_scatter, check_gather, check_overlapping_copy, check_planes]
+def check_scatter_from_planes(rng):
+    data, block_bytes = noise(rng, 1 + some_length(rng, 100_000)), int(rng.choice([1024, 4096, 65536]))
+    if not can_hash(len(data), block_bytes):
+        return
+    blocks, split = [data[at : at + block_bytes] for at in range(0, len(data), block_bytes)], []
+    for block in blocks:
+        width = np.gcd(len(block), rng.choice([1, 2, 4, 8]))
+        split.append([block[byte::width].copy() for byte in range(width)])
+    deliveries, targets = some_deliveries(rng, data)
+    digests = Scatter(deliveries, 0, len(data), block_bytes, streaming=rng.random() < 0.5).from_planes(split)
+    assert list(digests) == [xxhash.xxh3_64_intdigest(block) for block in blocks]
+    for target in targets:
+        target.check()
+
+
+CHECKS = [check_scatter, check_scatter_from_planes, check_gather, check_overlapping_copy, check_planes]

@@ -39,6 +39,8 @@ class Ways:
         if held is not None and self.pinned is None:
             self._hand_out(read, held.storage, held.at_bytes + read.start_bytes - held.start_bytes)
             return
+        if held is None and source.frames is not None and self._from_planes(read, source.frames):
+            return
         is_warm = held is None and read.is_warm()
         if is_warm and self._from_mapping(read):
             return
@@ -71,6 +73,18 @@ class Ways:
         if digests is not None and sums:
             _compare(read, read.start_bytes, digests)
         return digests is not None
+
+    def _from_planes(self, read: Read, frames: range) -> bool:
+        """The core joins a compressed file's planes as it hashes and delivers. False: this read cannot go that way."""
+        sums = self._sums(read)
+        if not sums or not read.is_plain or not can_hash(read.nbytes, sums.block_bytes):
+            return False
+        if (sums.start_bytes, sums.stop_bytes, sums.block_bytes) != (frames.start, frames.stop, frames.step):
+            return False
+        with staging.borrowed() as buffer:
+            blocks = read.file.source.fetch_planes(read.start_bytes, read.nbytes, host_memory(buffer))
+            _compare(read, read.start_bytes, self._scatter(read, read.moves, sums.block_bytes).from_planes(blocks))
+        return True
 
     def _in_place(self, read: Read, spare: memoryview) -> None:
         """Read straight into the tensors, and check the bytes there while the processor still has them."""

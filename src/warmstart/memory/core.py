@@ -20,6 +20,11 @@ class Core(Protocol):
         block of the data is returned. None means that some of the memory, or of the file, was not there.
         """
 
+    def scatter_planes(
+        self, planes: bytes, nbytes: int, moves: bytes, block_bytes: int, streaming: bool, /
+    ) -> bytes | None:
+        """Scatter data that lies in planes. Each block has nine words: how many planes it has, and their addresses."""
+
     def transpose(self, joining: bool, words: int, count: int, /, *planes: int) -> None:
         """Split `count` words into one plane for each of their bytes, or join them. All are addresses."""
 

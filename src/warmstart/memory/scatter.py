@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import array
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,10 +13,12 @@ from numpy.typing import NDArray
 
 from warmstart.memory import core
 from warmstart.memory.addresses import NO_FILE, address_in, copy_runs
+from warmstart.model.allocation import Bytes, address_of
 from warmstart.model.dtype import DType, from_numpy
 from warmstart.model.storage import MemoryMoved, Storage
 
 _ELEMENTS = {"float32": 1, "float16": 2, "bfloat16": 3}  # as csrc/core.h numbers them
+_MOST_PLANES = 8
 _SHORT_INPUT_BYTES = 240  # up to here XXH3 is another algorithm, which the core lacks
 
 
@@ -71,16 +74,32 @@ class Scatter:
             ]
             copy_runs(runs)
             return ()
-        if (digests := self._run(NO_FILE, address_in(data, offset_bytes, self.nbytes))) is None:
+        scatter = functools.partial(core.compiled.scatter, NO_FILE, address_in(data, offset_bytes, self.nbytes))
+        if (digests := self._run(scatter)) is None:
             raise MemoryMoved
         return digests
 
     def from_page_cache(self, descriptor: int, offset_bytes: int) -> Sequence[int] | None:
         """Map the file. None: not all of the stretch is cached, or in the file any longer. Read it the usual way."""
-        return None if core.compiled is None or descriptor < 0 else self._run(descriptor, offset_bytes)
+        if core.compiled is None or descriptor < 0:
+            return None
+        return self._run(functools.partial(core.compiled.scatter, descriptor, offset_bytes))
 
-    def _run(self, descriptor: int, start: int) -> Sequence[int] | None:
+    def from_planes(self, blocks: Sequence[Sequence[Bytes]]) -> Sequence[int]:
+        """Take each block as its planes of bytes, and join them on the way. This needs `block_bytes`."""
         assert core.compiled is not None
+        table = []
+        for start, planes in zip(range(0, self.nbytes, self.block_bytes), blocks, strict=True):
+            nbytes = min(self.block_bytes, self.nbytes - start)
+            if any(plane.nbytes * len(planes) != nbytes for plane in planes):
+                raise ValueError(f"these {len(planes)} planes are not a block of {nbytes} bytes")
+            table += [len(planes), *map(address_of, planes), *[0] * (_MOST_PLANES - len(planes))]
+        scatter = functools.partial(core.compiled.scatter_planes, array.array("Q", table).tobytes())
+        if (digests := self._run(scatter)) is None:
+            raise MemoryMoved
+        return digests
+
+    def _run(self, scatter: Callable[[int, bytes, int, bool], bytes | None]) -> Sequence[int] | None:
         table, anchored, origin = [], [], self.start_bytes
         for each in self.deliveries:
             storage, cast, nbytes = each.storage, each.cast, each.nbytes
@@ -94,8 +113,7 @@ class Scatter:
                 table += [_ELEMENTS[cast.old.name], _ELEMENTS[cast.new.name]]
             if storage.anchors:
                 anchored.append(storage)
-        moves = array.array("Q", table).tobytes()
-        digests = core.compiled.scatter(descriptor, start, self.nbytes, moves, self.block_bytes, self.streaming)
+        digests = scatter(self.nbytes, array.array("Q", table).tobytes(), self.block_bytes, self.streaming)
         for storage in anchored:
             storage.check_in_place()
         return None if digests is None else array.array("Q", digests)

@@ -6,6 +6,7 @@ import abc
 from collections.abc import Sequence
 
 from warmstart.errors import CorruptError
+from warmstart.model.allocation import Bytes
 from warmstart.model.storage import Storage
 
 
@@ -17,6 +18,7 @@ class Source(abc.ABC):
     sequential = False  # going backwards is slow, so one thread should read it in order
     embedded = False  # other data may follow the checkpoint
     request_bytes = 0  # reads below this size cost as much as one of this size
+    frames: range | None = None  # where each frame starts, if it has `fetch_planes`
 
     @abc.abstractmethod
     def read_into(self, offset_bytes: int, buffer: memoryview) -> None:
@@ -35,6 +37,10 @@ class Source(abc.ABC):
         """Read a block into aligned staging, two pages larger than it, and say where there it starts."""
         self.read_into(offset_bytes, staging[:nbytes])
         return 0
+
+    def fetch_planes(self, offset_bytes: int, nbytes: int, staging: memoryview) -> list[list[Bytes]]:
+        """Read whole frames, and give each as its planes of bytes, unjoined. They may lie in staging."""
+        raise NotImplementedError
 
     def is_warm(self, offset_bytes: int, nbytes: int) -> bool:
         """Tell whether small reads straight into their destinations beat a staged block."""

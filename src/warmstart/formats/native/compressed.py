@@ -6,7 +6,7 @@ import bisect
 import contextlib
 import itertools
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import xxhash
@@ -17,6 +17,8 @@ from warmstart.formats.native.file import COMPRESSED_MAGIC, LARGEST_BLOCK_BYTES,
 from warmstart.memory import staging
 from warmstart.memory.addresses import host_memory
 from warmstart.memory.checksums import block_digest
+from warmstart.memory.planes import join
+from warmstart.model.allocation import Bytes
 from warmstart.model.bases import DamagedRange
 from warmstart.model.limits import MAX_HEADER_BYTES, PAGE_BYTES, round_up
 from warmstart.model.source import Sink, Source
@@ -93,6 +95,10 @@ class Compressor(Sink):
         self._inner.abort()
 
 
+def _frames_of(start: int, nbytes: int) -> range:
+    return range(start // FRAME_BYTES, (start + nbytes - 1) // FRAME_BYTES + 1)
+
+
 class Decompressed(Source):
     def __init__(self, inner: Source) -> None:
         self.name, self._inner = inner.name, inner
@@ -121,6 +127,7 @@ class Decompressed(Source):
             if self._starts[-1] != tail_start or any(not 5 < length <= longest for length, _ in frames):
                 raise FormatError("its frames do not add up to the file.")
         self.size_bytes = header_bytes + data_bytes
+        self.frames = range(header_bytes, self.size_bytes, FRAME_BYTES)
 
     def read_into(self, offset_bytes: int, buffer: memoryview) -> None:
         head = self._header[offset_bytes : offset_bytes + len(buffer)]
@@ -143,21 +150,30 @@ class Decompressed(Source):
         for buffer in buffers:
             buffer[:], whole = whole[: len(buffer)], whole[len(buffer) :]
 
-    def _read_data(self, start: int, out: np.typing.NDArray[np.uint8]) -> None:
-        first, last = start // FRAME_BYTES, (start + len(out) - 1) // FRAME_BYTES
+    def fetch_planes(self, offset_bytes: int, nbytes: int, staging: memoryview) -> list[list[Bytes]]:
+        return list(self._decoded(_frames_of(offset_bytes - len(self._header), nbytes), staging))
+
+    def _decoded(self, numbers: range, memory: memoryview) -> Iterator[list[Bytes]]:
+        begin = self._starts[numbers.start]
+        shift = self._inner.fetch(begin, self._starts[numbers.stop] - begin, memory) - begin
+        for number in numbers:
+            stored = memory[self._starts[number] + shift : self._starts[number + 1] + shift]
+            low = len(self._header) + number * FRAME_BYTES
+            high = min(low + FRAME_BYTES, self.size_bytes)
+            if block_digest(stored) != self._digests[number]:
+                raise DamagedRange(self, low, high)
+            with parsing(self.name, "a compressed frame"):
+                decoded = planes.decode(stored, high - low)
+            yield decoded
+
+    def _read_data(self, start: int, out: Bytes) -> None:
+        numbers = _frames_of(start, len(out))
         with staging.borrowed() as buffer:
-            memory, begin = host_memory(buffer), self._starts[first]
-            shift = self._inner.fetch(begin, self._starts[last + 1] - begin, memory) - begin
-            for number in range(first, last + 1):
-                stored = memory[self._starts[number] + shift : self._starts[number + 1] + shift]
-                low = number * FRAME_BYTES
-                high = min(low + FRAME_BYTES, self.size_bytes - len(self._header))
-                if block_digest(stored) != self._digests[number]:
-                    raise DamagedRange(self, len(self._header) + low, len(self._header) + high)
-                wanted = out[max(low - start, 0) : high - start]
-                frame = wanted if len(wanted) == high - low else np.empty(high - low, np.uint8)
-                with parsing(self.name, "a compressed frame"):
-                    planes.decode(stored, frame)
+            for number, decoded in zip(numbers, self._decoded(numbers, host_memory(buffer))):
+                low, nbytes = number * FRAME_BYTES, sum(map(len, decoded))
+                wanted = out[max(low - start, 0) : low + nbytes - start]
+                frame = wanted if len(wanted) == nbytes else np.empty(nbytes, np.uint8)
+                join(frame, decoded)
                 if frame is not wanted:
                     wanted[:] = frame[max(start - low, 0) :][: len(wanted)]
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import zstandard
 
-from warmstart.memory import planes as transposing
+from warmstart.memory.planes import split
 from warmstart.model.allocation import Bytes
 
 _SAMPLE_WORDS = 2048
@@ -44,9 +44,9 @@ def encode(frame: Bytes, worthwhile: list[bool], out: Bytes) -> int:
     width = len(worthwhile)
     count, at = len(frame) // width, 1 + 4 * width
     lengths: list[int] = []
-    split = [out[at + byte * count :][:count] for byte in range(width)]
-    transposing.split(frame, split)
-    for plane, wanted in zip(split, worthwhile):
+    planes = [out[at + byte * count :][:count] for byte in range(width)]
+    split(frame, planes)
+    for plane, wanted in zip(planes, worthwhile):
         length = count
         if wanted and len(packed := _compressor().compress(plane)) < _WORTHWHILE * count:
             length = len(packed)
@@ -59,18 +59,18 @@ def encode(frame: Bytes, worthwhile: list[bool], out: Bytes) -> int:
     return at
 
 
-def decode(stored: memoryview, frame: Bytes) -> None:
-    """Fill frame from its stored form."""
+def decode(stored: memoryview, nbytes: int) -> list[Bytes]:
+    """Give the planes of a frame. Those that were not compressed stay where they are."""
     width = stored[0]
-    if width not in (1, 2, 4, 8) or len(frame) % width:
+    if width not in (1, 2, 4, 8) or nbytes % width:
         raise ValueError(f"a frame has planes of width {width}")
-    count, at = len(frame) // width, 1 + 4 * width
+    count, at = nbytes // width, 1 + 4 * width
     planes = []
     for length in struct.unpack_from(f"<{width}I", stored, 1):
         plane = stored[at : at + length]
         planes.append(np.frombuffer(plane if length == count else inflate(plane, count), np.uint8, count))
         at += length
-    transposing.join(frame, planes)
+    return planes
 
 
 def deflate(data: bytes | bytearray | memoryview) -> bytes:

@@ -57,11 +57,17 @@ typedef struct {
     uint64_t source, nbytes, destination, from, to;
 } Move;
 
+/* A block of data that lies apart, in `width` planes. */
+typedef struct {
+    uint64_t width, addresses[8];
+} Planes;
+
 typedef struct {
     const Move *moves;
     size_t count;
     bool streaming; /* write past the processor's cache */
     const uint8_t *data;
+    const Planes *planes; /* if not NULL, one for each block, in the place of `data` */
     size_t data_bytes;
     size_t block_bytes; /* if not 0, `digests` gets one for each block of the data, and the moves are in order */
     uint64_t *digests;

@@ -58,6 +58,35 @@ static PyObject *scatter(PyObject *module, PyObject *args) {
     return run(batch, table, table_bytes, descriptor, start);
 }
 
+static bool are_whole_words(const Batch *batch, Py_ssize_t planes_bytes) {
+    size_t block = batch->block_bytes, nbytes = batch->data_bytes;
+    if (!block || !nbytes || (uintptr_t)batch->planes % _Alignof(Planes)) return false;
+    size_t blocks = (nbytes - 1) / block + 1;
+    if (planes_bytes % sizeof(Planes) || planes_bytes / sizeof(Planes) != blocks) return false;
+    for (size_t number = 0; number < blocks; number++) {
+        size_t width = batch->planes[number].width;
+        if (!width || width > 8 || width & (width - 1) || (number == blocks - 1 && nbytes % width)) return false;
+    }
+    return true;
+}
+
+static PyObject *scatter_planes(PyObject *module, PyObject *args) {
+    unsigned long long nbytes, block_bytes;
+    int streaming;
+    const char *planes, *table;
+    Py_ssize_t planes_bytes, table_bytes;
+    if (!PyArg_ParseTuple(args, "y#Ky#Kp", &planes, &planes_bytes, &nbytes, &table, &table_bytes, &block_bytes,
+                          &streaming)) {
+        return NULL;
+    }
+    Batch batch = {.planes = (void *)planes, .data_bytes = nbytes, .block_bytes = block_bytes, .streaming = streaming};
+    if (!are_whole_words(&batch, planes_bytes)) {
+        PyErr_SetString(PyExc_ValueError, "the table of planes does not fit its data");
+        return NULL;
+    }
+    return run(batch, table, table_bytes, -1, 0);
+}
+
 static PyObject *transpose(PyObject *module, PyObject *args) {
     unsigned long long words, count, at[8] = {0};
     int joining;
@@ -94,6 +123,7 @@ static PyObject *allow_avx2(PyObject *module, PyObject *allowed) {
 
 static PyMethodDef METHODS[] = {
     {"scatter", scatter, METH_VARARGS, NULL},
+    {"scatter_planes", scatter_planes, METH_VARARGS, NULL},
     {"transpose", transpose, METH_VARARGS, NULL},
     {"allow_avx2", allow_avx2, METH_O, NULL},
     {NULL, NULL, 0, NULL},

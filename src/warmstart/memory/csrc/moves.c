@@ -76,15 +76,28 @@ static const Move *hand_out(const Batch *batch, const Move *first, const uint8_t
 
 /* Where the work on one block of the data stands. */
 typedef struct {
-    size_t start, at, stop;
+    size_t number, start, at, stop;
     const Move *next;
     Hash hash;
 } Block;
 
+/* Find a block's next bytes. If it lies in planes, join them in `spare`. */
+static inline const uint8_t *next_bytes(const Batch *batch, const Block *block, size_t nbytes, uint8_t *spare) {
+    if (!batch->planes) return batch->data + block->at;
+    const Planes *planes = batch->planes + block->number;
+    size_t width = planes->width, shift = __builtin_ctzll(width);
+    uint8_t *starts[8];
+    for (size_t byte = 0; byte < width; byte++) {
+        starts[byte] = (uint8_t *)planes->addresses[byte] + ((block->at - block->start) >> shift);
+    }
+    transpose_planes(spare, starts, width, nbytes >> shift, true);
+    return spare;
+}
+
 /* The data passes through the stack, so the bytes that are handed out are the bytes that were hashed. */
 static void take_chunk(const Batch *batch, Block *block) {
-    _Alignas(LINE_BYTES) uint8_t chunk[CHUNK_BYTES];
-    hash_and_copy(&block->hash, chunk, batch->data + block->at, CHUNK_BYTES / ROUND_BYTES);
+    _Alignas(LINE_BYTES) uint8_t chunk[CHUNK_BYTES], spare[CHUNK_BYTES];
+    hash_and_copy(&block->hash, chunk, next_bytes(batch, block, CHUNK_BYTES, spare), CHUNK_BYTES / ROUND_BYTES);
     block->next = hand_out(batch, block->next, chunk, block->at, block->at + CHUNK_BYTES);
     block->at += CHUNK_BYTES;
 }
@@ -93,14 +106,15 @@ static void take_chunk(const Batch *batch, Block *block) {
 enum { MOST_TAIL_BYTES = CHUNK_BYTES + ROUND_BYTES };
 
 static void take_tail(const Batch *batch, Block *block) {
-    _Alignas(LINE_BYTES) uint8_t tail[MOST_TAIL_BYTES];
+    _Alignas(LINE_BYTES) uint8_t tail[MOST_TAIL_BYTES], spare[MOST_TAIL_BYTES];
+    const uint8_t *source = next_bytes(batch, block, block->stop - block->at, spare);
     size_t rounds = (block->stop - block->at - 1) / ROUND_BYTES;
     size_t last_bytes = block->stop - block->at - rounds * ROUND_BYTES;
     uint8_t *last = tail + rounds * ROUND_BYTES;
-    hash_and_copy(&block->hash, tail, batch->data + block->at, rounds);
-    memcpy(last, batch->data + block->stop - last_bytes, last_bytes);
+    hash_and_copy(&block->hash, tail, source, rounds);
+    memcpy(last, source + rounds * ROUND_BYTES, last_bytes);
     uint64_t digest = hash_end(&block->hash, last, last_bytes, block->stop - block->start);
-    batch->digests[block->start / batch->block_bytes] = digest;
+    batch->digests[block->number] = digest;
     hand_out(batch, block->next, tail, block->at, block->stop);
     block->at = block->stop;
 }
@@ -113,7 +127,7 @@ static void hash_and_scatter(const Batch *batch) {
         for (; count < STREAMS && start < batch->data_bytes; count++) {
             size_t stop = start + smaller(batch->block_bytes, batch->data_bytes - start);
             while (next < end && next->source + next->nbytes <= start) next++;
-            blocks[count] = (Block){start, start, stop, next, hash_begin()};
+            blocks[count] = (Block){start / batch->block_bytes, start, start, stop, next, hash_begin()};
             start = stop;
         }
         while (blocks[0].at < blocks[0].stop) { /* no other is longer */
