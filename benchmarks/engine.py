@@ -109,9 +109,8 @@ def small():
     saves = {"warmstart": lambda: ws.save(tensors, OURS), **peers.saves(others)}
     yield faster(f"{job}, durable save", race(saves, lambda name: harness.remove(WORK / name), 0.3 * GB))
     for kind, way in (("load", lambda: ws.load(OURS)), ("restore", lambda: ws.restore(tensors, OURS))):
-        yield faster(
-            f"{job}, {kind}, warm", race_reads({"warmstart": way}, others, f"{kind}s", harness.cache, 0.3 * GB)
-        )
+        times = race_reads({"warmstart": way}, others, f"{kind}s", harness.cache, 0.3 * GB, harness.MANY_REPEATS)
+        yield faster(f"{job}, {kind}, warm", times)
 
 
 def at_size(count, elements, repeats):

@@ -18,6 +18,7 @@ import time
 ROOT = pathlib.Path(__file__).parents[1]
 WORK = pathlib.Path(os.environ.get("BENCH_DIR", ROOT / "build")) / "bench-files"
 REPEATS = int(os.environ.get("BENCH_REPEATS", 5))
+MANY_REPEATS = 3 * REPEATS  # for what is short, and so more easily disturbed
 GB, MB = 1e9, 1e6
 
 
@@ -88,7 +89,7 @@ def race(contestants, before=lambda name: None, touch=0, repeats=None, ours=1):
     times = {name: [] for name in contestants}
     for turn in range(repeats or REPEATS):
         names = list(contestants)
-        if turn and len(names) > ours + 2:  # one run is enough for a peer that is far behind the best peer
+        if turn and len(names) > ours + 1:  # one run is enough for a peer that is far behind the best peer
             best = min(times[name][0] for name in names[ours:])
             names = names[:ours] + [name for name in names[ours:] if times[name][0] < 1.7 * best]
         for name in names[turn % len(names) :] + names[: turn % len(names)]:

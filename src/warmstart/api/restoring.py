@@ -31,7 +31,7 @@ from warmstart.plan.report import Report, differences, explanation, report_of
 from warmstart.state.advising import Adviser
 from warmstart.state.classes import Classes
 from warmstart.state.execution import Execution
-from warmstart.state.planning import plan_restore
+from warmstart.state.planning import plan_restore, take_plain_views
 from warmstart.stores.locate import Location
 from warmstart.stores.paths import StorePath
 from warmstart.transforms.renaming import Rename, Trail
@@ -187,6 +187,7 @@ class _Restore:
             # Where the ranks saved different names, a rename that fits could well load another stage's layers.
             may_guess = options.rename is None and (coordinator is SOLO or not index.details.get("per_rank_state"))
             self._advice = Adviser(state, self._known).advise(self._plan, may_guess=may_guess)
+            take_plain_views(self._plan)
         self._execution = Execution(self._plan, self._known)
 
     def _planned(self, state: Any, trail: Trail) -> Plan:

@@ -148,19 +148,22 @@ class Allocation:
     def _add_small(self, tensors: Iterable[Tensor]) -> list[Tensor]:
         """Allocate the small row-major tensors that share nothing, and return the others. This loop is hot."""
         tensors = list(tensors)
-        users = Counter([tensor.base for tensor in tensors])
+        bases = [tensor.base for tensor in tensors]
+        shared = (
+            set() if len(set(bases)) == len(bases) else {base for base, count in Counter(bases).items() if count > 1}
+        )
         rest, made, jobs = [], self._made, self.jobs
-        makers = functools.lru_cache(16)(self._maker)
+        makers = functools.lru_cache(256)(self._maker)
         for tensor in tensors:
-            nbytes, base = tensor.nbytes, tensor.base
-            plain = nbytes < OWN_MAPPING_BYTES and not (tensor.strides or tensor.placement) and users[base] == 1
+            nbytes, base, dtype, shape = tensor.nbytes, tensor.base, tensor.dtype, tensor.shape
+            is_plain = nbytes < OWN_MAPPING_BYTES and not (tensor.strides or tensor.placement) and base not in shared
             if (
-                plain
+                is_plain
                 and (nbytes == base.nbytes or not self._whole)
-                and (make := makers(tensor.shape, tensor.dtype, tensor.traits))
+                and (make := makers(shape, dtype, tensor.traits))
             ):
                 made[tensor], memory = make()
-                jobs.append((tensor, Tensor(memory, tensor.dtype, tensor.shape, nbytes)))
+                jobs.append((tensor, Tensor(memory, dtype, shape, nbytes)))
             else:
                 rest.append(tensor)
         return rest

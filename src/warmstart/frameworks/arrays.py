@@ -68,16 +68,17 @@ class Adapter(abc.ABC):
         """Give a function that makes small row-major host arrays like this, with their memory, quickly."""
         return None
 
-    def plain_view(self, value: Any) -> Tensor | None:
+    def plain_view(self, value: Any, like: Tensor) -> Tensor | None:
         """View an ordinary array: one row-major run of host memory that can be written as it is. Else give None.
 
-        This is the quick way, for states of many small arrays. It takes the place of `locate`, `defect` and `fill`.
+        `like` has been found to fit it. This is the quick way, for states of many small arrays, and it takes the
+        place of `locate`, `defect` and `fill`.
         """
         return None
 
-    def is_bound_to(self, value: Any, view: Tensor) -> bool:
-        """Tell whether an array still uses the memory of its `plain_view`."""
-        return True
+    def rebound(self, values: list[Any], views: list[Tensor]) -> list[int]:
+        """Number the arrays that no longer use the memory of their plain views."""
+        return []
 
     def note_writes(self, values: list[Any]) -> None:  # noqa: B027
         """Hear that arrays are about to be written through their plain views."""

@@ -45,6 +45,8 @@ def plan_array(walk: Walk, adapter: Adapter, live: Any, node: Any, name: str, sc
     described = adapter.describe(live)
     if described is None:
         return adapter.plan_composite(walk, live, node, name, scope) or walk.keep(live, scope)
+    if scope.in_place and type(node) is Tensor and described == (node.dtype, node.shape) and not plan.barred:
+        return plan.add(FillArray(name, node, live))  # the common case, which runs once for each tensor
     node = adapter.dense_part(live, node)
     if scope.lenient and _is_the_loaders_to_judge(plan, node, *described):
         return walk.load(node, name) or walk.keep(live, scope)

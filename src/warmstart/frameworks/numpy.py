@@ -82,7 +82,7 @@ class _NumPy(Adapter):
 
         return make
 
-    def plain_view(self, value: Any) -> Tensor | None:
+    def plain_view(self, value: Any, like: Tensor) -> Tensor | None:
         view = view_of(value)
         return view if view.strides is None and value.flags.writeable else None
 

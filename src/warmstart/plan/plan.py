@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
+import msgspec
+
 from warmstart.model.bases import Computed
 from warmstart.model.dtype import DType
 from warmstart.model.fields import leaves
@@ -47,8 +49,7 @@ class Request:
     members: tuple[int, ...] = ()  # which rank of this job stands for each saved one, if they are as many
 
 
-@dataclass(slots=True)
-class Pairing:
+class Pairing(msgspec.Struct, gc=False):
     """A live array, and the tensor that the file has for it. Optimizers find their parameters' names by these."""
 
     name: str

@@ -65,7 +65,7 @@ class FillArray(Step):
     view: Tensor | None = None  # the array's `plain_view`, which is taken once the walk has ended
 
     def value(self, results: Results) -> Any:
-        return results.array(self)
+        return results.array(self) if self.view is None else self.destination
 
 
 class Blank(Protocol):

@@ -73,9 +73,14 @@ def _saved_fields(node: Any, parts: Parts) -> dict[Any, Any]:
 
 def exact_entries(walk: StateWalk, live: dict[Any, Any], saved: dict[Any, Any], path: str | None, scope: Scope) -> Step:
     """Plan entries whose keys must be the file's."""
+    steps: dict[Any, Step] = {}
+    if live.keys() == saved.keys() and set(map(type, live)) == {str}:  # the common case, with nothing to align
+        prefix = "" if path is None else f"{path}."
+        for key, value in live.items():
+            steps[key] = walk.visit(value, saved[key], prefix + key, scope)
+        return Entries(steps)
     keys = {capture_key(key): key for key in live}
     matched, left = align({key: _is_branch(live[own]) for key, own in keys.items()}, saved)
-    steps: dict[Any, Step] = {}
     for key, node in matched.items():  # not a comprehension, whose frame would count at each of 200 levels
         steps[keys[key]] = walk.visit(live[keys[key]], node, join(path, key), scope)
     absent = [key for key in keys if key not in matched]

@@ -21,11 +21,18 @@ from warmstart.state.build import Builder
 from warmstart.state.classes import Classes
 
 
+def _adapter_of(kind: type) -> arrays.Adapter:
+    adapter = arrays.for_type(kind)
+    assert adapter is not None
+    return adapter
+
+
 class Execution:
     def __init__(self, plan: Plan, known: Classes) -> None:
         self._plan, self._known = plan, known
         self._allocations: dict[str | None, Allocation] = {}
         self._arrays: dict[FillArray | NewArray, Callable[[], Any]] = {}
+        self._plain: dict[type, list[FillArray]] = defaultdict(list)  # those that have views, by their arrays' class
         self._memo: arrays.Memo = {}
         self._jobs: dict[object, ReadRequest] = {}
         self.refused: list[Finding] = []  # parameters and buffers that their loaders passed over
@@ -57,22 +64,24 @@ class Execution:
         return jobs
 
     def _open_live(self, records: list[FillArray]) -> None:
-        written: dict[arrays.Adapter, list[Any]] = defaultdict(list)
         for record in records:
-            array, view = record.destination, record.view
-            adapter = arrays.for_type(type(array))
-            if adapter is not None and view is not None and adapter.is_bound_to(array, view):
-                written[adapter].append(array)
-                self._add_job(record.source, view)
-            else:
-                self._open(record, array)
-        for adapter, values in written.items():
-            adapter.note_writes(values)
+            if record.view is None:
+                self._open(record, record.destination)
+                continue
+            self._add_job(record.source, record.view)
+            self._plain[type(record.destination)].append(record)
+        for kind, plain in self._plain.items():
+            _adapter_of(kind).note_writes([record.destination for record in plain])
+
+    def _check_still_bound(self) -> None:
+        """An array that was bound to other memory meanwhile has not been filled."""
+        for kind, plain in self._plain.items():
+            views = [record.view for record in plain if record.view is not None]
+            if moved := _adapter_of(kind).rebound([record.destination for record in plain], views):
+                raise MemoryMoved(repr(printable(plain[moved[0]].source.name)))
 
     def _open(self, record: FillArray | NewArray, array: Any) -> None:
-        adapter = arrays.for_type(type(array))
-        assert adapter is not None
-        jobs, self._arrays[record] = adapter.fill(array, record.source, self._memo)
+        jobs, self._arrays[record] = _adapter_of(type(array)).fill(array, record.source, self._memo)
         for source, destination in jobs:
             assert destination is not None
             self._add_job(source, destination)
@@ -86,19 +95,14 @@ class Execution:
 
     def finish(self) -> Any:
         """Return the restored state. Call it after the reads."""
+        self._check_still_bound()
         state = self._plan.result.value(self)
         for call in sorted(self._plan.calls, key=lambda call: call.stage):
             call.run(self)
         return state
 
     def array(self, record: FillArray | NewArray) -> Any:
-        if record in self._arrays:
-            return self._arrays[record]()
-        assert type(record) is FillArray and record.view is not None
-        adapter = arrays.for_type(type(record.destination))
-        if adapter is None or not adapter.is_bound_to(record.destination, record.view):
-            raise MemoryMoved(repr(printable(record.source.name)))  # its new memory has not been filled
-        return record.destination
+        return self._arrays[record]()
 
     def build(self, record: LoadValue) -> Any:
         array = functools.partial(self._array_in, record)

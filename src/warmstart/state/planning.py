@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from warmstart.frameworks import arrays
-from warmstart.model.bases import Computed, Sharded
+from warmstart.model.bases import Computed, Extent, Sharded
 from warmstart.model.tensor import Tensor
 from warmstart.plan.findings import Difference, Finding
 from warmstart.plan.plan import Plan, Request
@@ -28,7 +28,7 @@ def plan_restore(state: Any, request: Request, known: Classes) -> Plan:
         walk = StateWalk(plan, known)
         classes_before = len(known.known)
         walk.run(state)
-        _take_plain_views(plan)
+        take_plain_views(plan)
         contested = aliases.conflicts(plan) | _defective(plan) | _on_other_submeshes(plan)
         has_learnt = walk.lacked_a_class and len(known.known) > classes_before
         if contested.keys() <= barred.keys() and not has_learnt:
@@ -36,10 +36,11 @@ def plan_restore(state: Any, request: Request, known: Classes) -> Plan:
         barred = {**barred, **contested}
 
 
-def _take_plain_views(plan: Plan) -> None:
+def take_plain_views(plan: Plan) -> None:
+    """Call this after the last of the state's own code has run, which could bind an array to other memory."""
     for record in plan.records:
         if type(record) is FillArray and (adapter := arrays.for_type(type(record.destination))) is not None:
-            record.view = adapter.plain_view(record.destination)
+            record.view = adapter.plain_view(record.destination, record.source)
 
 
 def _defective(plan: Plan) -> dict[str, Finding]:
@@ -60,7 +61,9 @@ def _on_other_submeshes(plan: Plan) -> dict[str, Finding]:
     """Find the tensors of which the file has several, where this rank's may not be the one that its mesh wants."""
     found, memo, members = {}, arrays.Memo(), plan.request.members
     for record in plan.records:
-        if isinstance(record, (FillArray, NewArray)) and (owners := _owners(record.source)) is not None:
+        if (type(record) is not FillArray and type(record) is not NewArray) or type(record.source.base) is Extent:
+            continue
+        if (owners := _owners(record.source)) is not None:
             live = record.destination if type(record) is FillArray else None
             adapter = arrays.for_type(type(live))
             mesh = adapter.mesh_of(live, memo) if adapter is not None else None

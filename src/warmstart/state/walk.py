@@ -228,7 +228,8 @@ class StateWalk:
                 raise LimitError(f"the state is more than {MAX_DEPTH} levels deep.")
             self._open.add(id(value))
             self.classes.learn(kind)
-            found = [self.has_arrays(part) for part in _contents(value)]  # all of them, for their classes
+            parts = (part for part in _contents(value) if type(part) not in PLAIN)
+            found = [self.has_arrays(part) for part in parts]  # all of them, for their classes
             self._has_arrays[id(value)] = value, any(found)
             self._open.discard(id(value))
         return self._has_arrays[id(value)][1]

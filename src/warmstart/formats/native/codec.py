@@ -83,10 +83,12 @@ def encode(tree: Any, notes: Mapping[str, Note], usual: Traits) -> msgspec.Raw:
 
 
 class Decoder:
-    """Rebuilds a tree, and collects its tensors by name."""
+    """Rebuilds a tree, and collects its tensors by name. `find` is not asked for a plain one of the `entries`."""
 
-    def __init__(self, find: Callable[[str, Note], Tensor], usual: Traits) -> None:
-        self._find, self._usual = find, usual
+    def __init__(
+        self, find: Callable[[str, Note], Tensor], usual: Traits, entries: Mapping[str, Tensor] | None = None
+    ) -> None:
+        self._find, self._usual, self._entries = find, usual, entries or {}
         self.tensors: dict[str, Tensor] = {}
 
     @without_collections
@@ -100,7 +102,7 @@ class Decoder:
         if name in self.tensors or type(name) is not str:
             raise FormatError(f"its tree names the tensor {printable(name)!r} twice.")
         if note is None:
-            tensor = self._find(name, {})
+            tensor = self._entries.get(name) or self._find(name, {})
             tensor.traits = self._usual
         else:
             tensor = _viewed(self._find(note.get("entry", name), note), note)

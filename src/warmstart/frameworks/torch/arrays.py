@@ -39,6 +39,7 @@ from warmstart.model.tensor import (
     dense,
     distinct,
     normal_strides,
+    row_major,
     span,
     strides_of,
 )
@@ -46,6 +47,13 @@ from warmstart.model.tree import Opaque
 from warmstart.plan.records import Step
 
 _PLAIN = Traits("torch")
+
+try:  # what compiled code allocates with: it skips the dispatcher, and takes a third of the time
+    _empty_strided = torch._C._dynamo.guards._empty_strided_cpu
+except AttributeError:
+
+    def _empty_strided(shape: Shape, steps: Shape, kind: Any) -> Any:
+        return torch.empty_strided(shape, steps, dtype=kind, device="cpu")
 
 
 @functools.lru_cache(maxsize=4096)
@@ -150,8 +158,7 @@ class _Torch(Adapter):
         whole.traits = Traits("torch", value.device.type, value.requires_grad, isinstance(value, torch.nn.Parameter))
         return whole
 
-    def describe(self, value: Any) -> tuple[DType, Shape] | None:
-        return describe(value)
+    describe = staticmethod(describe)
 
     def fill(self, value: Any, src: Tensor, memo: Memo) -> Filling:
         if is_lazy(value):
@@ -181,20 +188,21 @@ class _Torch(Adapter):
             (part_of(src, each.starts, each.sizes), box(dst, each.local_starts, each.sizes)) for each in held
         ], filled
 
-    def plain_view(self, value: Any) -> Tensor | None:
-        if type(value) not in ORDINARY or not value.is_cpu or value.is_conj() or value.is_neg():
+    def plain_view(self, value: Any, like: Tensor) -> Tensor | None:
+        if type(value) not in ORDINARY or not (value.is_cpu and value.is_contiguous()):
             return None
-        dtype, shape, nbytes, strides, _ = _geometry(value.shape, value.stride(), value.dtype)
+        if value.is_conj() or value.is_neg() or (nbytes := value.nbytes) != like.nbytes:
+            return None
         untyped, address = value.untyped_storage(), value.data_ptr()
-        anchor = Anchor(untyped, untyped.data_ptr(), untyped.nbytes())
-        if strides or not 0 < anchor.address <= address <= anchor.address + anchor.nbytes - nbytes:
+        start, held_bytes = untyped.data_ptr(), untyped.nbytes()
+        if not 0 < start <= address <= start + held_bytes - nbytes:
             return None
         storage = borrow(untyped, address, nbytes)
-        storage.anchors = (anchor,)
-        return Tensor(storage, dtype, shape, nbytes)
+        storage.anchors = (Anchor(untyped, start, held_bytes),)
+        return Tensor(storage, like.dtype, like.shape, nbytes)
 
-    def is_bound_to(self, value: Any, view: Tensor) -> bool:
-        return bool(value.data_ptr() == view.storage.address)
+    def rebound(self, values: list[Any], views: list[Tensor]) -> list[int]:
+        return [at for at, value in enumerate(values) if value.data_ptr() != views[at].storage.address]
 
     def note_writes(self, values: list[Any]) -> None:
         torch.autograd.graph.increment_version(values)  # which passes over inference tensors
@@ -248,7 +256,7 @@ class _Torch(Adapter):
         return torch.empty_like(value) if self.defect(value) else value.detach().clone()  # torch would crash
 
     def inner_values(self, value: Any) -> Any:
-        is_own_form = is_wrapper(value) and not is_distributed(value)
+        is_own_form = type(value) not in ORDINARY and is_wrapper(value) and not is_distributed(value)
         return is_own_form and (subclasses.flattened(value) if subclasses.can_flatten(value) else True)
 
     def plan_composite(self, walk: Walk, value: Any, node: Any, name: str, scope: Scope) -> Step | None:
@@ -272,13 +280,12 @@ class _Torch(Adapter):
         return _with_traits(made, view.traits)
 
     def maker(self, like: Tensor) -> Callable[[], tuple[Any, Storage]]:
-        template, traits = torch.empty(like.shape, dtype=TO_TORCH[like.dtype], device="cpu"), like.traits
-        nbytes = like.nbytes
-        empty_like, plain = torch.empty_like, not (traits.requires_grad or traits.parameter)
+        shape, kind, traits, nbytes = like.shape, TO_TORCH[like.dtype], like.traits, like.nbytes
+        steps, is_plain = row_major(shape, 1), not (traits.requires_grad or traits.parameter)
 
         def make() -> tuple[Any, Storage]:
-            made = empty_like(template)  # half the time of torch.empty, which parses more arguments
-            return made if plain else _with_traits(made, traits), borrow(made, made.data_ptr(), nbytes)
+            made = _empty_strided(shape, steps, kind)
+            return made if is_plain else _with_traits(made, traits), borrow(made, made.data_ptr(), nbytes)
 
         return make
 
