@@ -3,7 +3,7 @@ BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check
 TORCH := torch==2.13.0
 
-.PHONY: demo test lint soak fuzz bench
+.PHONY: demo test lint soak fuzz bench gpu
 
 demo: .venv/.demo
 	$(BIN)/python examples/demo.py
@@ -25,7 +25,13 @@ fuzz: .venv/.dev
 	$(BIN)/python fuzz/fuzz.py $(ARGS)
 
 bench: .venv/.bench .tools/.ready
+	command -v fio >/dev/null || scripts/install-tools fio
 	$(BIN)/python benchmarks/run.py $(ARGS)
+
+# A GPU's machine has a torch of its own, so this installs nothing, and uses $(PYTHON) as it is.
+gpu:
+	$(PYTHON) setup.py --quiet build_ext --inplace
+	PYTHONPATH="$(CURDIR)/src:$$PYTHONPATH" $(PYTHON) benchmarks/on_gpu.py
 
 .venv/.demo: pyproject.toml setup.py $(wildcard src/warmstart/memory/csrc/*)
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

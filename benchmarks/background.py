@@ -21,7 +21,7 @@ def timed(action):
     return time.perf_counter() - start, result
 
 
-def stalls(device="cpu"):
+def stalls(device="cpu", turns=4):
     state, waits, real_wait = models.job(device, fused=True), [], guard._before_step
     guard._before_step = lambda *args: waits.append(timed(lambda: real_wait(*args))[0])
     stager = dcp.FileSystemWriter(WORK / "async_save", thread_count=2, cache_staged_state_dict=device != "cpu")
@@ -32,7 +32,7 @@ def stalls(device="cpu"):
         "overlap": lambda path: ws.save_async(state, path, overlap=True),
     }
     stalled, behind, alone = {name: [] for name in saves}, {name: [] for name in saves}, []
-    for turn in range(4):
+    for turn in range(turns):
         for name, save in saves.items():
             harness.remove(WORK / name)
             models.train_step(state)  # or the next would pay for the pages that the last trim gave back
@@ -80,7 +80,7 @@ def snapshot():
             "warmstart": lambda: run.save(next(steps)),
             "`memcpy` on two threads": limits.memcpy_snapshot(models.flat(state).values()),
         }
-        yield harness.faster("stall of `Run.save`", harness.race(ways, lambda _: run.wait(), repeats=9))
+        yield harness.faster("stall of `Run.save`", harness.sprint(ways, lambda _: run.wait()))
 
 
 def unchanged():

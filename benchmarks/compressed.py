@@ -1,6 +1,7 @@
 """Lossless compression of real weights, beside ZipNN. The disk is left out: nothing is written, and reads are warm."""
 
 import io
+import mmap
 
 import harness
 import huggingface_hub
@@ -32,23 +33,29 @@ def compression():
 
 def beside_zipnn(label, state):
     """ZipNN gets the weights as one buffer, its fastest way. It overwrites that, so each turn has a copy."""
-    whole, path = torch.cat([tensor.flatten() for tensor in state.values()]), WORK / "compressed"
+    whole = torch.cat([tensor.flatten() for tensor in state.values()])
+    path, theirs = WORK / "compressed", WORK / "zipnn"
     codec = zipnn.ZipNN(bytearray_dtype=str(whole.dtype).removeprefix("torch."))
     given = bytearray(whole.nbytes)
 
     def before(name):
         given[:] = whole.view(torch.uint8).numpy().data
-        harness.cache(path)
+        harness.cache(path if name == "warmstart" else theirs)
+
+    def unpack():
+        with theirs.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY) as packed:
+            return codec.decompress(packed)
 
     ws.save(state, path, compress=True)
-    before("ZipNN")
-    packed, stored_bytes = bytes(codec.compress(given)), harness.size_of(path)
-    sizes = f"ZipNN {len(packed) / MB:.0f} MB, plain {whole.nbytes / MB:.0f} MB"
+    before("warmstart")
+    theirs.write_bytes(codec.compress(given))
+    stored_bytes = harness.size_of(path)
+    sizes = f"ZipNN {harness.size_of(theirs) / MB:.0f} MB, plain {whole.nbytes / MB:.0f} MB"
     yield Row(f"compressed size, {label}", f"{stored_bytes / MB:.0f} MB", sizes, f"{stored_bytes / whole.nbytes:.3f}")
     jobs = {
         "compression": (lambda: ws.save(state, Discard(), compress=True), lambda: codec.compress(given)),
-        "decompression": (lambda: ws.load(path), lambda: codec.decompress(packed)),
+        "decompression": (lambda: ws.load(path), unpack),
     }
     for job, ways in jobs.items():
-        times = harness.race(dict(zip(["warmstart", "ZipNN"], ways)), before, 1.2 * GB, 2 * harness.REPEATS - 1)
+        times = harness.sprint(dict(zip(["warmstart", "ZipNN"], ways)), before, 1.2 * GB)
         yield harness.faster(f"{job}, {label}", times)

@@ -1,5 +1,6 @@
 """save, restore and load beside their peers and beside the disk itself."""
 
+import functools
 import subprocess
 import sys
 
@@ -27,13 +28,11 @@ def large():
 
 
 def saving(state, others, nbytes):
-    def before(name):
-        harness.remove(WORK / ("fio" if name in limits.FIO_SETTINGS else name))
-
-    fio = {each: lambda each=each: limits.fio_write(WORK / "fio", nbytes, each) for each in limits.FIO_SETTINGS}
-    saves = {"warmstart": lambda: ws.save(state, OURS), **fio, **peers.saves(others)}
-    times = race(saves, before, 1.6 * GB, ours=1 + len(fio))
-    disk = min(times.pop(each) for each in fio)
+    fio = {each: functools.partial(limits.fio_write, WORK / "fio", nbytes, each) for each in limits.FIO_SETTINGS}
+    tuning = race(fio, lambda _: harness.remove(WORK / "fio"), repeats=2, ours=len(fio))
+    saves = {"warmstart": lambda: ws.save(state, OURS), "fio": fio[min(tuning, key=tuning.get)], **peers.saves(others)}
+    times = race(saves, lambda name: harness.remove(WORK / name), 1.6 * GB, ours=2)
+    disk = times.pop("fio")
     harness.remove(WORK / "fio")
     yield faster("durable save", times, chart=True)
     yield harness.beside_limit("durable save, against the disk", nbytes, times["warmstart"], "fio", disk)
@@ -52,7 +51,7 @@ def restoring(state, others):
         times = race_reads(ours, others, "restores", prepare, 3.2 * GB)
         resumed = times.pop("run")
         yield faster(f"restore, {heat}", times, chart=True)
-        yield faster(f"`Run.resume`, {heat}", {**times, "warmstart": resumed})
+        yield faster(f"`Run.resume`, {heat}", {**times, "warmstart": resumed}, chart=heat == "cold")
     harness.evict(WORK / "run")
     before = harness.bytes_from_disk()
     resume().close()
@@ -109,7 +108,7 @@ def small():
     saves = {"warmstart": lambda: ws.save(tensors, OURS), **peers.saves(others)}
     yield faster(f"{job}, durable save", race(saves, lambda name: harness.remove(WORK / name), 0.3 * GB))
     for kind, way in (("load", lambda: ws.load(OURS)), ("restore", lambda: ws.restore(tensors, OURS))):
-        times = race_reads({"warmstart": way}, others, f"{kind}s", harness.cache, 0.3 * GB, harness.MANY_REPEATS)
+        times = race_reads({"warmstart": way}, others, f"{kind}s", harness.cache, 0.3 * GB, is_short=True)
         yield faster(f"{job}, {kind}, warm", times)
 
 

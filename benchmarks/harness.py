@@ -18,7 +18,6 @@ import time
 ROOT = pathlib.Path(__file__).parents[1]
 WORK = pathlib.Path(os.environ.get("BENCH_DIR", ROOT / "build")) / "bench-files"
 REPEATS = int(os.environ.get("BENCH_REPEATS", 5))
-MANY_REPEATS = 3 * REPEATS  # for what is short, and so more easily disturbed
 GB, MB = 1e9, 1e6
 
 
@@ -84,7 +83,7 @@ def size_of(path):
     return sum(each.stat().st_size for each in files(path))
 
 
-def race(contestants, before=lambda name: None, touch=0, repeats=None, ours=1):
+def race(contestants, before=lambda name: None, touch=0, repeats=None, ours=1, summary=statistics.median):
     """Give each contestant's median seconds. The first `ours` are not peers. A result is dropped outside the timing."""
     times = {name: [] for name in contestants}
     for turn in range(repeats or REPEATS):
@@ -100,7 +99,12 @@ def race(contestants, before=lambda name: None, touch=0, repeats=None, ours=1):
             times[name].append(result.seconds if isinstance(result, Measured) else time.perf_counter() - start)
             del result
     print({name: [round(each, 3) for each in values] for name, values in times.items()}, file=sys.stderr)
-    return {name: statistics.median(values) for name, values in times.items()}
+    return {name: summary(values) for name, values in times.items()}
+
+
+def sprint(contestants, before=lambda name: None, touch=0, ours=1):
+    """Race what is short and uses no disk, by the best of many runs: a VM's neighbours can halve its speed for seconds."""
+    return race(contestants, before, touch, 3 * REPEATS, ours, min)
 
 
 def seconds(value):

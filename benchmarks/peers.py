@@ -185,7 +185,7 @@ def saves(peers):
     return {name: durable(peer.save, WORK / name) for name, peer in peers.items() if peer.save}
 
 
-def race_reads(ours, peers, kind, prepare, touch, repeats=None):
+def race_reads(ours, peers, kind, prepare, touch, *, is_short=False):
     """Race our ways to read, which are named as their files are, with the peers' `restores` or `loads`."""
     ways, paths = {}, {}
     for name, way in ours.items():
@@ -194,5 +194,6 @@ def race_reads(ours, peers, kind, prepare, touch, repeats=None):
         paths[name] = WORK / (peer.reads or name)
         for at, way in enumerate(getattr(peer, kind)):
             ways[name, at] = lambda way=way, name=name: way(paths[name])
-    times = harness.race(ways, lambda key: prepare(paths[key[0]]), touch, repeats, ours=len(ours))
+    race = harness.sprint if is_short else harness.race
+    times = race(ways, lambda key: prepare(paths[key[0]]), touch, ours=len(ours))
     return {name: min(value for key, value in times.items() if key[0] == name) for name, _ in times}

@@ -1,20 +1,21 @@
-"""Runs the benchmarks, prints their table, and draws the README's chart.
+"""Runs the benchmarks, prints each row as it is measured, and draws the README's chart.
 
     python benchmarks/run.py [--publish] [name ...]
 
-Each benchmark has a process of its own. --publish puts the newest results into docs/, and without
-a GPU leaves the GPU's rows there as they are.
+Each benchmark has a process of its own. --publish puts the newest results for the manual's rows into docs/.
 """
 
 import argparse
 import dataclasses
 import importlib
 import json
+import os
 import re
 import shutil
+import subprocess
+import sys
 import warnings
 
-import harness
 from harness import ROOT, WORK, Row
 
 BENCHMARKS = {
@@ -25,39 +26,76 @@ BENCHMARKS = {
     "compressed": ["compression"],
     "scale_out": ["ranks", "bucket", "planning"],
     "trainers": ["lightning_job", "transformers_job", "jax_job"],
-    "on_gpu": ["cuda_state", "cuda_overheads", "cuda_stalls"],
 }
+IN_THE_MANUAL = [
+    "durable save",
+    "durable save, against the disk",
+    "`Run.resume`, cold",
+    "restore, cold",
+    "restore, warm",
+    "load, cold",
+    "load, warm",
+    "stall of `Run.save`",
+    "extra memory in save and restore, 15 GB",
+    "20,000 tensors of 1 KB, load, warm",
+    "20,000 tensors of 1 KB, restore, warm",
+    "compression, SmolLM2-135M in bfloat16",
+    "decompression, SmolLM2-135M in bfloat16",
+    "two ranks, FSDP2, restore, cold",
+    "load from MinIO on loopback",
+    "JAX, restore, cold",
+    "first step under `torch.compile`, restore included",
+]
 RESULTS = ROOT / "build/bench"
+HEADING = "| job | warmstart | peers in the same run | result |\n|---|---|---|---|\n"
+
+
+def line(row):
+    return f"| {row.job} | {row.ours} | {row.peers} | {row.result} |\n"
 
 
 def collect(module, name):
     warnings.simplefilter("ignore")
-    rows = getattr(importlib.import_module(module), name)()
-    return [dataclasses.asdict(row) for row in rows]
+    rows = []
+    for row in getattr(importlib.import_module(module), name)():
+        print(line(row), end="", flush=True)
+        rows.append(dataclasses.asdict(row))
+    RESULTS.mkdir(parents=True, exist_ok=True)
+    (RESULTS / f"{name}.json").write_text(json.dumps(rows))
 
 
-def table(rows):
-    lines = ["| job | warmstart | peers in the same run | result |", "|---|---|---|---|"]
-    for row in rows:
-        lines.append(f"| {row.job} | {row.ours} | {row.peers} | {row.result} |")
-    return "\n".join(lines)
+def measure(module, name, timeout_s=None):
+    WORK.mkdir(parents=True, exist_ok=True)
+    command = [sys.executable, "-c", f"import run; run.collect({module!r}, {name!r})"]
+    environment = {**os.environ, "PYTHONDONTWRITEBYTECODE": ""}  # or `import` would be timed with its compiling
+    try:
+        subprocess.run(command, cwd=ROOT / "benchmarks", env=environment, check=True, timeout=timeout_s)
+    finally:
+        shutil.rmtree(WORK)
 
 
 def chart(rows, path):
     from matplotlib.figure import Figure
 
-    rows = [row for row in rows if row.seconds]
-    names = list(rows[-1].seconds)
-    figure = Figure(figsize=(11, 2.4), layout="constrained")
-    figure.suptitle("GPT-2 124M with AdamW, 1.5 GB: seconds, so shorter is better")
-    for axes, row in zip(figure.subplots(1, len(rows), sharey=True), rows):
-        bars = axes.barh(
-            names, [row.seconds.get(name, 0) for name in names], color=["#d9480f", *["#adb5bd"] * (len(names) - 1)]
-        )
+    figure = Figure(figsize=(10, 5.2), layout="constrained")
+    figure.suptitle("GPT-2 124M with AdamW, 1.5 GB, beside the four fastest peers: seconds, so shorter is better")
+    for axes, row in zip(figure.subplots(3, 2).flat, rows, strict=True):
+        names = ["warmstart", *sorted(row.seconds.keys() - {"warmstart"}, key=row.seconds.get)[:4]]
+        seconds = [row.seconds[name] for name in names]
+        bars = axes.barh(names, seconds, color=["#d9480f", *["#adb5bd"] * (len(names) - 1)])
         axes.bar_label(bars, fmt="%.2f", padding=2)
-        axes.set(title=row.job, xticks=[], xlim=(0, 1.3 * max(row.seconds.values())), ylim=(len(names) - 0.5, -0.5))
+        axes.set(title=row.job.replace("`", ""), xticks=[], xlim=(0, 1.2 * max(seconds)))
+        axes.invert_yaxis()
         axes.spines[["top", "right", "bottom"]].set_visible(False)
-    figure.savefig(path, dpi=110)
+    figure.savefig(path, dpi=100)
+
+
+def publish(rows):
+    page = ROOT / "docs/performance.md"
+    shortened = [dataclasses.replace(row, peers=", ".join(row.peers.split(", ")[:3])) for row in rows]
+    table = HEADING + "".join(map(line, shortened))
+    page.write_text(re.sub(r"(?m)^\| job \|.*\n(\|.*\n)*", lambda _: table, page.read_text()))
+    chart([row for row in rows if row.seconds], ROOT / "docs/chart.png")
 
 
 def main():
@@ -66,24 +104,17 @@ def main():
     options.add_argument("names", nargs="*", default=list(modules), help=f"any of: {' '.join(modules)}")
     options.add_argument("--publish", action="store_true")
     args = options.parse_args()
-    RESULTS.mkdir(parents=True, exist_ok=True)
+    if unknown := set(args.names) - modules.keys():
+        options.error(f"no such benchmark: {' '.join(unknown)}")
+    print(HEADING, end="", flush=True)
     for name in args.names:
-        WORK.mkdir(parents=True, exist_ok=True)
-        try:
-            rows = harness.in_new_process("run", "collect", modules[name], name, PYTHONDONTWRITEBYTECODE="")
-        finally:
-            shutil.rmtree(WORK)
-        (RESULTS / f"{name}.json").write_text(json.dumps(rows))
-        print(table([Row(**row) for row in rows]), flush=True)
-    saved = [RESULTS / f"{name}.json" for name in modules]
-    rows = [Row(**row) for path in saved if path.exists() for row in json.loads(path.read_text())]
-    if any(row.seconds for row in rows):
-        chart(rows, (ROOT / "docs" if args.publish else RESULTS) / "chart.png")
+        measure(modules[name], name)
     if args.publish:
-        page = ROOT / "docs/performance.md"
-        text = page.read_text()
-        kept = [] if any(row.job.startswith("GPU") for row in rows) else re.findall(r"(?m)^\| GPU.*\n", text)
-        page.write_text(re.sub(r"(?m)^\| job \|.*\n(\|.*\n)*", lambda _: "".join([table(rows), "\n", *kept]), text))
+        saved = [RESULTS / f"{name}.json" for name in modules]
+        newest = {row["job"]: Row(**row) for path in saved if path.exists() for row in json.loads(path.read_text())}
+        if missing := [job for job in IN_THE_MANUAL if job not in newest]:
+            sys.exit(f"Nothing was published. Run every benchmark first: these have no result: {missing}")
+        publish([newest[job] for job in IN_THE_MANUAL])
 
 
 if __name__ == "__main__":

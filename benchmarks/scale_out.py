@@ -83,14 +83,13 @@ def two_ranks():
 
 
 def three_ranks():
-    def bytes_read():
-        with open("/proc/self/io") as counters:
-            return int(counters.readline().split()[1])
-
     state, dist = sharded_job()
-    before = bytes_read()
+    harness.evict(WORK / "warmstart")
+    dist.barrier()
+    before = harness.bytes_from_disk()
     ws.restore(state, WORK / "warmstart", group=dist.group.WORLD)
-    ratio = largest(dist, (bytes_read() - before) / (3 * sum(p.to_local().nbytes for p in state["model"].parameters())))
+    kept_bytes = 3 * sum(parameter.to_local().nbytes for parameter in state["model"].parameters())
+    ratio = largest(dist, (harness.bytes_from_disk() - before) / kept_bytes)
     yield Row("bytes read for each byte kept, from two ranks to three", f"{ratio:.2f}", "", "")
 
 

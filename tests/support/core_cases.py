@@ -3,12 +3,15 @@
 Every buffer ends where its allocation does, so that a sanitizer sees a step past it.
 """
 
+import itertools
+
 import ml_dtypes
 import numpy as np
 import xxhash
 
 from warmstart.memory import core, planes
 from warmstart.memory.addresses import copy_runs
+from warmstart.memory.checksums import block_digests
 from warmstart.memory.scatter import Cast, Delivery, Scatter, can_hash
 from warmstart.model.dtype import from_numpy
 from warmstart.model.storage import Storage
@@ -126,4 +129,19 @@ def check_scatter_from_planes(rng):
         target.check()
 
 
-CHECKS = [check_scatter, check_scatter_from_planes, check_gather, check_overlapping_copy, check_planes]
+def check_digests_of_parts(rng):
+    data, block_bytes = noise(rng, some_length(rng, 300_000)), int(rng.choice([4096, 65536]))
+    cuts = sorted([0, len(data), *(some_length(rng, len(data) + 1) for _ in range(rng.integers(8)))])
+    parts = [data[start:stop].copy().data for start, stop in itertools.pairwise(cuts)]
+    expected = [xxhash.xxh3_64_intdigest(data[at : at + block_bytes]) for at in range(0, len(data), block_bytes)]
+    assert list(block_digests(parts, block_bytes)) == expected
+
+
+CHECKS = [
+    check_digests_of_parts,
+    check_scatter,
+    check_scatter_from_planes,
+    check_gather,
+    check_overlapping_copy,
+    check_planes,
+]

@@ -54,6 +54,16 @@ class Read:
         return self.file.held is not None or self.file.source.is_warm(self.start_bytes, self.nbytes)
 
 
+def joined(reads: list[Read]) -> Read | None:
+    """Make one read of several plain ones that follow one another in a file."""
+    first, last = reads[0], reads[-1]
+    abut = all(a.file is b.file and a.stop_bytes == b.start_bytes for a, b in itertools.pairwise(reads))
+    if not abut or not all(read.is_plain for read in reads):
+        return None
+    moves = [move for read in reads for move in read.moves]
+    return Read(first.file, first.start_bytes, last.stop_bytes, moves, sum(read.delivered_bytes for read in reads))
+
+
 def is_flat(src: Tensor, dst: Tensor) -> bool:
     return src.encoding == dst.encoding and is_contiguous(src) and is_contiguous(dst)
 

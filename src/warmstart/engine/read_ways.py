@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from msgspec.structs import replace
 
 from warmstart.devices import registry
 from warmstart.engine.crc import CrcLedger, crc32
-from warmstart.engine.read_plan import Move, Read
+from warmstart.engine.read_plan import Move, Read, joined
 from warmstart.memory import core, staging
 from warmstart.memory.addresses import copy_runs, host_memory
-from warmstart.memory.checksums import block_digest
+from warmstart.memory.checksums import block_digests
 from warmstart.memory.elements import copy_elements
 from warmstart.memory.scatter import Scatter, can_hash
 from warmstart.model.bases import BlockSums, DamagedRange
@@ -34,10 +34,19 @@ class Ways:
     pinned: Allocator | None  # the staging memory that the destinations' device prefers
     streaming: bool
 
-    def carry_out(self, read: Read) -> None:
+    def carry_out_all(self, reads: list[Read]) -> Iterator[Read]:
+        """Yield what has been done, as it is done. Reads that need no staging go as one."""
+        whole = joined(reads) if len(reads) > 1 and not reads[0].file.source.sequential else None
+        if whole is not None and (self._from_held(whole) or self._from_mapping(whole)):
+            yield whole
+            return
+        for read in reads:
+            self._carry_out(read)
+            yield read
+
+    def _carry_out(self, read: Read) -> None:
         held, source = read.file.held, read.file.source
-        if held is not None and self.pinned is None:
-            self._hand_out(read, held.storage, held.at_bytes + read.start_bytes - held.start_bytes)
+        if self._from_held(read):
             return
         if held is None and source.frames is not None and self._from_planes(read, source.frames):
             return
@@ -60,9 +69,15 @@ class Ways:
     def _scatter(self, read: Read, moves: Sequence[Move], block_bytes: int = 0) -> Scatter:
         return Scatter(moves, read.start_bytes, read.nbytes, block_bytes, self.streaming)
 
+    def _from_held(self, read: Read) -> bool:
+        if (held := read.file.held) is None or self.pinned is not None:
+            return False
+        self._hand_out(read, held.storage, held.at_bytes + read.start_bytes - held.start_bytes)
+        return True
+
     def _from_mapping(self, read: Read) -> bool:
         """From the page cache, the core hashes and delivers in one pass. False: this read cannot go that way."""
-        if core.compiled is None or not read.is_plain or read.nbytes < _LEAST_MAPPED_BYTES:
+        if core.compiled is None or read.file.held or not read.is_plain or read.nbytes < _LEAST_MAPPED_BYTES:
             return False
         sums = self._sums(read)
         if sums and not can_hash(read.nbytes, sums.block_bytes):
@@ -117,7 +132,8 @@ class Ways:
         if not read.file.source.read_direct(read.start_bytes, read.nbytes, [*segments[:-1], whole_tail]):
             return False
         _check(read, read.start_bytes, segments)
-        self._scatter(read, edges).from_memory(buffer, 0)
+        if edges:
+            self._scatter(read, edges).from_memory(buffer, 0)
         return True
 
     def _hand_out(self, read: Read, data: Storage, at_bytes: int) -> None:
@@ -195,11 +211,10 @@ def _with_gaps(read: Read, moves: list[Move], spare: memoryview) -> list[memoryv
 def _check(read: Read, start_bytes: int, parts: list[memoryview]) -> None:
     """Check whole blocks, which lie in these parts one after another."""
     assert read.file.sums is not None
-    blocks = _cut(parts, start_bytes, read.file.sums.block_bytes)
-    _compare(read, start_bytes, [block_digest(*block) for _, block in blocks])
+    _compare(read, start_bytes, block_digests(parts, read.file.sums.block_bytes))
 
 
-def _compare(read: Read, start_bytes: int, digests: Sequence[int]) -> None:
+def _compare(read: Read, start_bytes: int, digests: Iterable[int]) -> None:
     sums = read.file.sums
     assert sums is not None
     for number, digest in enumerate(digests, (start_bytes - sums.start_bytes) // sums.block_bytes):

@@ -19,6 +19,8 @@ from warmstart.model.index import Index
 from warmstart.model.source import Source
 from warmstart.model.tensor import ReadRequest, Tensor, dense, span
 
+_MOST_BUNCHED_AT_ONCE = 16  # reads, whose mapped pages count as the process's memory
+
 
 class Reader:
     """One operation's reads from a checkpoint. Several threads may call `fetch` at once; `settle` ends the checks."""
@@ -64,19 +66,14 @@ class Reader:
         ways = Ways(self._ledger if self._verify else None, registry.staging_for(unusual), streaming)
 
         def work(reads: list[Read]) -> None:
-            for read in reads:
-                ways.carry_out(read)
+            for read in ways.carry_out_all(reads):
                 counter.advance(read.delivered_bytes)
 
-        tasks: list[list[Read]] = []
-        for read in plan:
-            if read.file.source.sequential and tasks and tasks[-1][0].file is read.file:
-                tasks[-1].append(read)
-            else:
-                tasks.append([read])
+        tasks = _in_sequences(plan)
         sample = tasks[:: max(1, len(tasks) // 8)] if min(threads, len(tasks)) > 1 else []
         if sample and all(task[0].is_warm() for task in sample):
             threads = min(threads, workers.cores())  # there is no disk to keep busy
+            tasks = _bunched(tasks, threads) if len(tasks) == len(plan) else tasks
         with self._naming_damage():
             counter.run(work, tasks, threads)
 
@@ -90,6 +87,23 @@ class Reader:
             raise CorruptError(
                 f"{damage}, so the file is damaged.{where} Use another copy or an earlier checkpoint."
             ) from None
+
+
+def _in_sequences(plan: list[Read]) -> list[list[Read]]:
+    """Make a task of each read, but one of all the reads of a file that must be read in order."""
+    tasks: list[list[Read]] = []
+    for read in plan:
+        if read.file.source.sequential and tasks and tasks[-1][0].file is read.file:
+            tasks[-1].append(read)
+        else:
+            tasks.append([read])
+    return tasks
+
+
+def _bunched(tasks: list[list[Read]], threads: int) -> list[list[Read]]:
+    """From memory a read is so quick that each turn at the interpreter's lock counts, so take a few at a turn."""
+    size = max(1, min(_MOST_BUNCHED_AT_ONCE // threads, 4, len(tasks) // (8 * threads)))
+    return [[read for task in tasks[at : at + size] for read in task] for at in range(0, len(tasks), size)]
 
 
 def contents_of(index: Index, rank: int = 0, ranks: int = 1) -> list[Extent]:

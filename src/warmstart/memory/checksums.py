@@ -2,7 +2,15 @@
 
 from __future__ import annotations
 
+import array
+from collections.abc import Iterator, Sequence
+
 import xxhash
+
+from warmstart.memory import core
+from warmstart.memory.addresses import NO_FILE
+from warmstart.model.allocation import address_of
+from warmstart.model.storage import MemoryMoved
 
 
 def block_digest(first: bytearray | memoryview, *rest: bytearray | memoryview) -> int:
@@ -10,6 +18,34 @@ def block_digest(first: bytearray | memoryview, *rest: bytearray | memoryview) -
     for part in rest:
         hasher.update(part)
     return hasher.intdigest()
+
+
+def block_digests(parts: Sequence[memoryview], block_bytes: int) -> Iterator[int]:
+    """Hash each block of data that lies in these parts, one after another. The last block may be short."""
+    begun: list[memoryview] = []
+    for part in parts:
+        if begun:
+            missing_bytes = block_bytes - sum(map(len, begun))
+            begun.append(part[:missing_bytes])
+            if len(part) < missing_bytes:
+                continue
+            yield block_digest(*begun)
+            part = part[missing_bytes:]
+        whole_bytes = len(part) - len(part) % block_bytes
+        yield from _whole_block_digests(part[:whole_bytes], block_bytes)
+        begun = [part[whole_bytes:]] if whole_bytes < len(part) else []
+    if begun:
+        yield block_digest(*begun)
+
+
+def _whole_block_digests(data: memoryview, block_bytes: int) -> Sequence[int]:
+    """The core reads several blocks at once, which is quicker from main memory."""
+    if core.compiled is None or len(data) <= block_bytes:
+        return [block_digest(data[at : at + block_bytes]) for at in range(0, len(data), block_bytes)]
+    digests = core.compiled.scatter(NO_FILE, address_of(data), len(data), b"", block_bytes, False)
+    if digests is None:
+        raise MemoryMoved
+    return array.array("Q", digests)
 
 
 class BlockHasher:
