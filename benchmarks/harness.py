@@ -45,8 +45,7 @@ def touch_memory(nbytes, trim=True):
     with mmap.mmap(-1, max(int(nbytes), 1), flags=mmap.MAP_PRIVATE) as memory:
         with contextlib.suppress(OSError, AttributeError):
             memory.madvise(mmap.MADV_HUGEPAGE)
-        for at in range(0, len(memory), 4096):
-            memory[at] = 1
+        memory[::4096] = bytes([1]) * -(-len(memory) // 4096)
 
 
 def files(path):
@@ -88,9 +87,9 @@ def race(contestants, before=lambda name: None, touch=0, repeats=None, ours=1, s
     times = {name: [] for name in contestants}
     for turn in range(repeats or REPEATS):
         names = list(contestants)
-        if turn and len(names) > ours + 1:  # one run is enough for a peer that is far behind the best peer
-            best = min(times[name][0] for name in names[ours:])
-            names = names[:ours] + [name for name in names[ours:] if times[name][0] < 1.7 * best]
+        if turn and len(names) > ours + 1:  # a peer that is far behind the best peer drops out
+            limit_s = (3 if turn == 1 else 1.5) * min(min(times[name]) for name in names[ours:])
+            names = names[:ours] + [name for name in names[ours:] if min(times[name]) < limit_s]
         for name in names[turn % len(names) :] + names[: turn % len(names)]:
             before(name)
             touch_memory(touch)
@@ -103,7 +102,7 @@ def race(contestants, before=lambda name: None, touch=0, repeats=None, ours=1, s
 
 
 def sprint(contestants, before=lambda name: None, touch=0, ours=1):
-    """Race what is short and uses no disk, by the best of many runs: a VM's neighbours can halve its speed for seconds."""
+    """Race what is short and uses no disk, by its best run: a VM can lose half its speed for seconds."""
     return race(contestants, before, touch, 3 * REPEATS, ours, min)
 
 

@@ -18,6 +18,8 @@ from warmstart.model.storage import NOWHERE, Storage, host_storage
 from warmstart.model.tensor import Tensor, dense
 
 _PINNED_TASK_BYTES = 64 * MIB  # a device moves a block in less time than it takes to ask for it
+_HOST_TASK_BYTES = 16 * MIB  # each task takes a turn at the interpreter's lock
+_LEAST_TASKS = 64  # so that the threads end together
 
 
 class Buffers:
@@ -67,7 +69,8 @@ class Snapshot:
         pairs = [pair for copies in self._copies.values() for pair in copies]
         pinned = registry.staging_for(src.base for src, _ in pairs)
         self._buffer = buffers.take(self._nbytes, pinned)
-        self._task_bytes = _PINNED_TASK_BYTES if pinned else staging.BLOCK_BYTES
+        share_bytes = round_up(self._nbytes // _LEAST_TASKS + 1, staging.BLOCK_BYTES)
+        self._task_bytes = _PINNED_TASK_BYTES if pinned else min(share_bytes, _HOST_TASK_BYTES)
         for _, dst in pairs:
             dst.base = self._buffer
 

@@ -13,11 +13,12 @@ def frozen_names(captured: Captured) -> frozenset[str]:
         return frozenset(t.name for _, t in captured.live if t.traits.parameter and not t.traits.requires_grad)
     from warmstart.frameworks.torch.tensors import identity
 
-    trained = {identity(each) for each in kinds.trained_parameters(captured)}
+    optimized = list(kinds.trained_parameters(captured))
+    parameters = [each for module in modules for each in module.parameters()]
+    if all(each.requires_grad for each in parameters) and set(map(id, parameters)) <= set(map(id, optimized)):
+        return frozenset()  # the common case, in which training waits for this
+    trained = set(map(identity, optimized))
     still = {
-        identity(each)
-        for module in modules
-        for each in module.parameters()
-        if not each.requires_grad or (trained and identity(each) not in trained)
+        identity(each) for each in parameters if not each.requires_grad or (trained and identity(each) not in trained)
     }
     return frozenset(tensor.name for value, tensor in kinds.torch_tensors(captured) if identity(value) in still)
