@@ -63,6 +63,15 @@ class Ways:
             elif is_warm or not self._straight_from_disk(read, buffer):
                 self._hand_out(read, buffer, source.fetch(read.start_bytes, read.nbytes, host_memory(buffer)))
 
+    def lands_in_place(self, read: Read) -> bool:
+        """Tell whether the disk could put some of a read's pages straight where they belong.
+
+        Only for what has checksums: on older kernels, a fork can lose a direct read into memory that the child shares.
+        """
+        if not self._sums(read) or read.start_bytes % PAGE_BYTES or not _has_own_places(read):
+            return False
+        return read.file.source.mappable(read.start_bytes) is not None and any(map(_whole_page_bytes, read.moves))
+
     def _sums(self, read: Read) -> BlockSums | None:
         return read.file.sums if self.ledger is not None and read.file.held is None else None
 
@@ -116,15 +125,10 @@ class Ways:
                     self.ledger.add(move.extent, low, len(part), crc32(part))
 
     def _straight_from_disk(self, read: Read, buffer: Storage) -> bool:
-        """Have the disk put whole pages where they belong, and the bytes around them in the buffer.
-
-        Only for what has checksums: on older kernels, a fork can lose a direct read into memory that the child shares.
-        """
-        if not self._sums(read) or read.start_bytes % PAGE_BYTES or not _has_own_places(read):
+        """Have the disk put whole pages where they belong, and the bytes around them in the buffer."""
+        if not self.lands_in_place(read):
             return False
         pages, edges = _whole_pages(read.moves)
-        if not pages:
-            return False
         spare = host_memory(buffer)
         segments = _with_gaps(read, pages, spare)
         tail_bytes = read.nbytes - len(segments[-1])
@@ -183,14 +187,21 @@ def _has_own_places(read: Read) -> bool:
     return True
 
 
+def _whole_page_bytes(move: Move) -> int:
+    """Count the bytes of a move that are whole pages, both of the file and of memory, if they are worth a place."""
+    assert move.storage is not None and move.storage.address is not None
+    lead_bytes = -move.offset_bytes % PAGE_BYTES
+    whole_bytes = (move.nbytes - lead_bytes) // PAGE_BYTES * PAGE_BYTES
+    lines_up = not (move.storage.address + move.at_bytes + lead_bytes) % PAGE_BYTES
+    return whole_bytes if lines_up and whole_bytes >= _LEAST_DIRECT_BYTES else 0
+
+
 def _whole_pages(moves: list[Move]) -> tuple[list[Move], list[Move]]:
-    """Divide moves into runs that are whole pages, both of the file and of memory, and the rest."""
+    """Divide moves into runs of whole pages, and the rest."""
     pages, rest = [], []
     for move in moves:
-        assert move.storage is not None and move.storage.address is not None
-        lead_bytes = -move.offset_bytes % PAGE_BYTES
-        whole_bytes = (move.nbytes - lead_bytes) // PAGE_BYTES * PAGE_BYTES
-        if whole_bytes < _LEAST_DIRECT_BYTES or (move.storage.address + move.at_bytes + lead_bytes) % PAGE_BYTES:
+        lead_bytes, whole_bytes = -move.offset_bytes % PAGE_BYTES, _whole_page_bytes(move)
+        if not whole_bytes:
             rest.append(move)
             continue
         pages.append(move.part(lead_bytes, lead_bytes + whole_bytes))

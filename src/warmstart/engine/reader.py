@@ -74,6 +74,8 @@ class Reader:
         if sample and all(task[0].is_warm() for task in sample):
             threads = min(threads, workers.cores())  # there is no disk to keep busy
             tasks = _bunched(tasks, threads) if len(tasks) == len(plan) else tasks
+        elif 2 * sum(ways.lands_in_place(task[0]) for task in sample) > len(sample):
+            threads *= 2  # each first faults its pages in, and later hashes them, while the disk must not idle
         with self._naming_damage():
             counter.run(work, tasks, threads)
 
