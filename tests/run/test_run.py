@@ -1,4 +1,5 @@
 import errno
+import itertools
 import os
 import random
 import shutil
@@ -214,14 +215,16 @@ def test_a_job_killed_a_hundred_times_ends_with_the_weights_of_an_unbroken_one(t
         PYTHONWARNINGS="error:warmstart",
     )
     rng, run = random.Random(0), ws.Run(tmp_path)
-    for _ in range(100):
+    for kills in itertools.count():
+        if kills >= 100 and max(run.steps(), default=0) > 10:  # a busy machine needs more attempts to get there
+            break
         print(10**9, file=parent.stdin, flush=True)
         victim = int(parent.stdout.readline())
         time.sleep(rng.uniform(0, 0.25))
         os.kill(victim, signal.SIGKILL)
         assert int(parent.stdout.readline()) == signal.SIGKILL
     last = run.steps()[-1] + 5
-    assert parent.communicate(f"{last}\n")[0].split()[1] == "0" and last > 15
+    assert parent.communicate(f"{last}\n")[0].split()[1] == "0"
     unbroken = Job()
     for _ in range(last):
         unbroken.step()

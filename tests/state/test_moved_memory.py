@@ -8,6 +8,7 @@ from support import assert_same
 from support.restoring import Meddler
 
 import warmstart as ws
+from warmstart.engine import gather
 from warmstart.memory import addresses
 from warmstart.model.storage import MemoryMoved, borrow, host_storage
 
@@ -64,7 +65,8 @@ def test_a_parameter_that_another_object_rebinds_while_the_restore_is_planned_is
 
 @pytest.mark.parametrize("move", MOVES)
 @pytest.mark.parametrize("transposed", [False, True])
-def test_memory_that_a_callback_moves_fails_the_save(move, transposed, path, both_paths):
+def test_memory_that_a_callback_moves_fails_the_save(move, transposed, path, both_paths, monkeypatch):
+    monkeypatch.setattr(gather, "others_may_be_at_work", lambda: False)  # or a strided tensor is copied whole at once
     ws.save("old", path)
     tensor = torch.ones(1024, COUNT // 1024)
     with pytest.raises(ws.Error, match="'w' was freed, resized or moved"):

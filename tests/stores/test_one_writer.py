@@ -6,6 +6,7 @@ import os
 import shutil
 import signal
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -140,6 +141,7 @@ def test_a_frozen_writer_that_wakes_after_a_takeover_harms_nothing(frozen_at, st
     proxy.fault = freeze
     print(2, file=process.stdin, flush=True)
     assert frozen.wait(60)
+    time.sleep(0.5)  # a renewal that is still on its way would be a sign of life
     with ws.Run(url, {"w": np.zeros(3, int)}) as run:
         assert run.resume() == 1
         run.state["w"][:] = step

@@ -174,6 +174,12 @@ def test_a_published_model_in_two_forms_opens_without_a_word(model, tmp_path):
         assert ws.open(tmp_path).format == "safetensors"
 
 
+def test_a_save_spares_another_tools_file_that_has_the_name_of_a_ranks_shard(tmp_path):
+    torch.save("theirs", theirs := tmp_path / "rank-00003-00001.safetensors")
+    ws.save({"w": np.ones(1)}, tmp_path)
+    assert torch.load(theirs) == "theirs"
+
+
 def test_pruning_spares_a_file_that_only_has_a_shards_name(tmp_path):
     with ws.Run(tmp_path, {"w": np.ones(1)}, keep=ws.keep.last(1)) as run:
         run.save(1).result()

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from warmstart.engine import fill
 from warmstart.engine.reader import Reader
 from warmstart.engine.snapshot import Buffers
-from warmstart.memory import room
+from warmstart.memory import room, staging
 from warmstart.model.bases import Extent, HeldData
 from warmstart.model.dtype import UINT8
 from warmstart.model.index import Index
@@ -49,7 +49,9 @@ def _buffer_for(extents: list[Extent], buffers: Buffers, machine_bytes: int) -> 
     if not nbytes or not all(extent.file.sums for extent in extents):
         return None
     # The restore may need as much again, for an optimizer that has no state yet or a model on the meta device.
-    if 2 * max(nbytes, machine_bytes) + _SPARE_BYTES > room.available_bytes() + buffers.spare_bytes:
+    needed_bytes = 2 * max(nbytes, machine_bytes) + _SPARE_BYTES
+    is_small = nbytes <= staging.BUFFER_BYTES  # a second read would take as much
+    if not is_small and needed_bytes > room.available_bytes() + buffers.spare_bytes:
         buffers.release()
         return None
     try:

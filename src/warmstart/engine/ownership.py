@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import re
 from collections.abc import Collection, Iterable, Mapping
 
@@ -30,8 +31,10 @@ def listed_shards(folder: StorePath) -> Collection[str] | None:
 def is_our_shard(path: StorePath) -> bool:
     """A shard's name proves nothing, since transformers uses the same. Its header does."""
     with contextlib.suppress(FileNotFoundError, Error), contextlib.closing(path.open()) as source:
-        # An empty file is a link that was never finished. One with a tree is a checkpoint in its own right.
-        return not source.size_bytes or not open_any_shard(source).manifest.tree
+        if not source.size_bytes:  # a link that was never finished
+            return True
+        # One with a tree is a checkpoint in its own right, unless it is a rank's first shard.
+        return not open_any_shard(source).manifest.tree or os.path.basename(path.path).startswith("rank-")
     return False
 
 
@@ -39,8 +42,7 @@ def remove_shards(folder: StorePath, names: Iterable[str], listed: Collection[st
     """Remove those of these files that are ours: an index of ours has listed them, or their header says so."""
 
     def remove(name: str) -> None:
-        is_ranks = name.startswith("rank-")  # no other tool has that name, and a rank's first shard has a tree
-        if name in listed or is_ranks or is_our_shard(folder.child(name)):
+        if name in listed or is_our_shard(folder.child(name)):
             folder.child(name).remove()
 
     shards = [name for name in names if SHARD_NAME.fullmatch(name)]
