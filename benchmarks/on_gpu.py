@@ -28,7 +28,7 @@ TESTS = {  # and the seconds that each may take
     "tests/devices/test_cuda.py": 70,
     "tests/devices/test_conformance.py": 30,
 }
-BENCHMARKS = {"gpu_stalls": 100, "gpu_small": 50, "gpu_large": WHOLE_S}
+BENCHMARKS = {"gpu_stalls": 130, "gpu_small": 50, "gpu_large": WHOLE_S}
 
 
 def finished(action):

@@ -56,7 +56,7 @@ def lightning_job(
     return module.state_dict()
 
 
-def transformers_job(folder, *, ours=True, steps=12, adapter=False, **options):
+def transformers_job(folder, *, ours=True, steps=12, adapter=False, change=lambda model: model, **options):
     import torch
     import transformers
 
@@ -70,6 +70,7 @@ def transformers_job(folder, *, ours=True, steps=12, adapter=False, **options):
     model = transformers.GPT2LMHeadModel(
         transformers.GPT2Config(n_layer=1, n_embd=16, n_head=2, vocab_size=50, bos_token_id=0, eos_token_id=0)
     )
+    model = change(model)
     if adapter:
         import peft
 

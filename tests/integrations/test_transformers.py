@@ -51,6 +51,26 @@ def test_resuming_takes_the_weights_and_the_optimizer_from_the_read_that_checked
     assert_same(transformers_job(tmp_path, steps=6), unbroken)
 
 
+@pytest.mark.parametrize("optim", ["adamw_torch_fused", "rmsprop"])
+def test_resuming_in_another_dtype_gives_the_stock_trainers_weights(optim, tmp_path_factory):
+    results = []
+    for ours in (True, False):
+        transformers_job(folder := tmp_path_factory.mktemp("job"), ours=ours, steps=4, optim=optim)
+        shutil.rmtree(folder / "checkpoint-4")
+        results.append(transformers_job(folder, ours=ours, steps=4, optim=optim, change=lambda model: model.bfloat16()))
+    assert_same(*results)
+
+
+def test_an_optimizer_that_does_not_fit_says_that_the_weights_are_in(tmp_path):
+    def with_a_gate(model):
+        model.transformer.gate = need("torch").nn.Linear(1, 1)
+        return model
+
+    transformers_job(tmp_path, steps=2)
+    with pytest.raises(ws.MismatchError, match="does not fit this Trainer's optimizer, in .+already has"):
+        transformers_job(tmp_path, steps=4, change=with_a_gate)
+
+
 def test_the_best_model_is_loaded_at_the_end(tmp_path):
     options = {"eval_strategy": "steps", "eval_steps": 2, "load_best_model_at_end": True, "greater_is_better": True}
     weights = transformers_job(tmp_path, steps=8, **options)

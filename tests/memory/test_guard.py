@@ -101,6 +101,19 @@ def test_another_threads_crash_goes_where_it_would_have(fault, handler):
     assert ("Segmentation fault" in done.stderr) == (handler == "faulthandler")
 
 
+@pytest.mark.parametrize("stays_on", [False, True])
+def test_a_handler_that_is_installed_during_a_batch_does_not_make_a_later_crash_loop(stays_on):
+    code = f"""{BUSY}
+    faulthandler.enable()
+    copy_runs([(a, 0, b, 0, 1)])
+    {stays_on} or faulthandler.disable()
+    signal.alarm(30)
+    ctypes.string_at(8)
+    """
+    done = python(code, "default", check=False)
+    assert done.returncode == -signal.SIGSEGV and done.stderr.count("Segmentation fault") == stays_on
+
+
 def test_no_handler_stays_behind(path):
     code = """
         import pathlib, re, sys, numpy as np, warmstart as ws

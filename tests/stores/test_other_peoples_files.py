@@ -175,9 +175,9 @@ def test_a_published_model_in_two_forms_opens_without_a_word(model, tmp_path):
 
 
 def test_a_save_spares_another_tools_file_that_has_the_name_of_a_ranks_shard(tmp_path):
-    torch.save("theirs", theirs := tmp_path / "rank-00003-00001.safetensors")
-    ws.save({"w": np.ones(1)}, tmp_path)
-    assert torch.load(theirs) == "theirs"
+    (theirs := tmp_path / "rank-00003-00001.safetensors").write_text("theirs")
+    ws.save({"w": np.ones(1)}, f"{tmp_path}/")
+    assert theirs.read_text() == "theirs"
 
 
 def test_pruning_spares_a_file_that_only_has_a_shards_name(tmp_path):

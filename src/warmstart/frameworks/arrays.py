@@ -91,6 +91,10 @@ class Adapter(abc.ABC):
         """Say why a live array cannot be written, if it cannot."""
         return None
 
+    def needs_own_memory(self, value: Any, src: Tensor) -> bool:
+        """Tell whether `fill` would bind a live array to new memory, because its elements overlap and src's do not."""
+        return False
+
     def overwrite(self, value: Any, loaded: Any) -> Any:
         """Put a loaded value in the place of one that is not dense, and return whichever holds it."""
         return loaded
@@ -107,7 +111,7 @@ class Adapter(abc.ABC):
         """Give what an array of a user's class holds. Its classes may be rebuilt, as may its own."""
         return None
 
-    def locate(self, value: Any, memo: Memo) -> Located | None:
+    def locate(self, value: Any, src: Tensor, memo: Memo) -> Located | None:
         """Say which memory `fill` would write, or None if it would make a new array."""
         view = self.capture(value, memo)
         assert type(view) is Tensor

@@ -15,8 +15,9 @@ from warmstart.frameworks.filling import Overwrite
 from warmstart.model import dtype as dtypes
 from warmstart.model.allocation import address_of
 from warmstart.model.dtype import DType
+from warmstart.model.overlap import can_hold
 from warmstart.model.storage import NOWHERE, Storage, borrow, host_storage
-from warmstart.model.tensor import SWAPPED, Shape, Tensor, Traits, dense, distinct, normal_strides, span
+from warmstart.model.tensor import SWAPPED, Shape, Tensor, Traits, dense, normal_strides, span
 from warmstart.model.tree import Opaque
 from warmstart.model.values import OBJECT_ARRAY
 from warmstart.plan.records import Step
@@ -40,8 +41,8 @@ def view_of(array: Any, traits: Traits = _LITTLE) -> Tensor:
     return tensor
 
 
-def _can_be_filled(array: Any, view: Tensor) -> bool:
-    return bool(array.flags.writeable) and distinct(view).nbytes == view.nbytes
+def _can_be_filled(array: Any, view: Tensor, source: Tensor) -> bool:
+    return bool(array.flags.writeable) and can_hold(view, source)
 
 
 class _NumPy(Adapter):
@@ -59,7 +60,7 @@ class _NumPy(Adapter):
 
     def fill(self, value: Any, src: Tensor, memo: Memo) -> Filling:
         dst = view_of(value)
-        if not _can_be_filled(value, dst):
+        if not _can_be_filled(value, dst, src):
             dst = replace(dense(host_storage(dst.nbytes), dst.dtype, dst.shape), encoding=dst.encoding)
             value = dst.numpy()
         return [(src, dst)], lambda: value
@@ -86,10 +87,10 @@ class _NumPy(Adapter):
         view = view_of(value)
         return view if view.strides is None and value.flags.writeable else None
 
-    def locate(self, value: Any, memo: Memo) -> Located | None:
+    def locate(self, value: Any, src: Tensor, memo: Memo) -> Located | None:
         view = view_of(value)
         view.offset += view.storage.address or 0
-        return Located(HOST, view) if _can_be_filled(value, view) else None
+        return Located(HOST, view) if _can_be_filled(value, view, src) else None
 
     def identity(self, value: Any) -> object:
         return id(value)

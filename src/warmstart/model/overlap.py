@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from warmstart.model.bases import Computed
 from warmstart.model.tensor import Tensor, is_dense, span, strides_of
 
 _MOST_PAIRWISE = 256
@@ -25,6 +26,26 @@ def by_base(tensors: Iterable[Tensor]) -> list[list[Tensor]]:
         else:
             groups[key] = [tensor]
     return list(groups.values())
+
+
+def can_hold(view: Tensor, source: Tensor) -> bool:
+    """Tell whether a view has room for a source's values. One that may overlap itself needs a source that did alike."""
+    if view.strides is None:
+        return True
+    reach = view.dtype.itemsize
+    for step, size in sorted((abs(step), size) for step, size in zip(view.strides, view.shape) if size > 1):
+        if step < reach:
+            return _steps_alike(view, source)
+        reach += (size - 1) * step
+    return True
+
+
+def _steps_alike(view: Tensor, source: Tensor) -> bool:
+    if type(source.base) is Computed:  # element by element, so what was equal is equal
+        return all(_steps_alike(view, each) for each in source.base.inputs)
+    theirs = strides_of(source) if source.placement is None else source.placement.strides
+    pairs = ((a, b) for a, b, size in zip(strides_of(view), theirs, view.shape) if size > 1)
+    return view.shape == source.shape and all(a * source.dtype.itemsize == b * view.dtype.itemsize for a, b in pairs)
 
 
 def hull(views: list[Tensor]) -> tuple[int, int]:

@@ -76,7 +76,9 @@ def conflicts(plan: Plan) -> dict[str, Finding]:
 
 def _locate(record: FillArray | HandOver, memo: arrays.Memo) -> arrays.Located | None:
     adapter = arrays.for_type(type(record.destination))
-    return None if adapter is None or record.source is None else adapter.locate(record.destination, memo)
+    if adapter is None or record.source is None:
+        return None
+    return adapter.locate(record.destination, record.source, memo)
 
 
 def _claim(record: FillArray | HandOver, memo: arrays.Memo) -> _Claim:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from warmstart.errors import listing
 from warmstart.frameworks import arrays
 from warmstart.model.bases import Computed, Extent, Sharded
 from warmstart.model.tensor import Tensor
@@ -32,6 +33,7 @@ def plan_restore(state: Any, request: Request, known: Classes) -> Plan:
         contested = aliases.conflicts(plan) | _defective(plan) | _on_other_submeshes(plan)
         has_learnt = walk.lacked_a_class and len(known.known) > classes_before
         if contested.keys() <= barred.keys() and not has_learnt:
+            _warn_of_views_cut_loose(plan)
             return plan
         barred = {**barred, **contested}
 
@@ -41,6 +43,20 @@ def take_plain_views(plan: Plan) -> None:
     for record in plan.records:
         if type(record) is FillArray and (adapter := arrays.for_type(type(record.destination))) is not None:
             record.view = adapter.plain_view(record.destination, record.source)
+
+
+def _warn_of_views_cut_loose(plan: Plan) -> None:
+    names = []
+    for record in plan.records:
+        if type(record) is FillArray and record.view is None:
+            adapter = arrays.for_type(type(record.destination))
+            if adapter is not None and adapter.needs_own_memory(record.destination, record.source):
+                names.append(record.name)
+    if names:
+        plan.warnings.append(
+            f"the elements of {listing(names)} overlap here, as an expanded tensor's do, and not so in the file. Each "
+            "has been given memory of its own, and no longer follows what it was a view of."
+        )
 
 
 def _defective(plan: Plan) -> dict[str, Finding]:

@@ -14,8 +14,9 @@ from warmstart.api.restoring import Options, restore_from
 from warmstart.api.saving import save_queued
 from warmstart.distributed.groups import coordinator_for
 from warmstart.engine.saver import Saver
-from warmstart.errors import MismatchError, UnsupportedError, require
+from warmstart.errors import MismatchError, UnsupportedError, listing, require
 from warmstart.formats.opening import Opened
+from warmstart.model.index import Index
 from warmstart.stores.local import LocalPath
 from warmstart.transformers import folders
 from warmstart.transformers.folders import TRAINER_STATE, TRAINING_STATE, WEIGHTS
@@ -154,9 +155,10 @@ class CheckpointMixin:
             return
         with Opened(file) as on_disk:
             index = (self._held and self._held.get(file)) or on_disk
+            cast = _has_other_dtypes(file.parent, self.model)  # then the moments follow, as in the stock Trainer
             for key, live in self._training_state().items():
                 if live is not None and (key != "scaler" or index.tree.get(key) is not None):
-                    restore_from(live, index, Options(at=key))
+                    _restore_part(live, index, Options(at=key, cast=cast))
         self._release_held()
 
     def _load_rng_state(self: Any, checkpoint: str | None) -> None:
@@ -170,6 +172,27 @@ class CheckpointMixin:
         self._saver.wait()
         self._on_first_rank(lambda: folders.verify(Path(self.state.best_model_checkpoint)))
         super()._load_best_model()  # type: ignore[misc]
+
+
+def _restore_part(live: Any, index: Index, options: Options) -> None:
+    try:
+        restore_from(live, index, options)
+    except MismatchError as error:
+        report = error.report
+        names = [*report.missing, *report.unexpected, *report.mismatched] if report else []
+        error.args = (
+            f"{index.name} does not fit this Trainer's {options.at}, in {listing(names)}. The model already has the "
+            "checkpoint's weights. To go on from those alone, call train() without resume_from_checkpoint.",
+        )
+        raise
+
+
+def _has_other_dtypes(folder: Path, model: Any) -> bool:
+    if not (folder / WEIGHTS).exists():  # an adapter's
+        return False
+    with ws.open(folder / WEIGHTS) as weights:
+        saved = {name: f"torch.{tensor.dtype}" for name, tensor in weights.tensors.items()}
+    return any(name in saved and saved[name] != str(each.dtype) for name, each in model.named_parameters())
 
 
 def _is_of_another_version(checkpoint: str) -> bool:

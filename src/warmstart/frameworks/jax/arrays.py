@@ -102,7 +102,7 @@ class _Jax(Adapter):
         is_other_kind = _is_key(value) and node.state.get("impl") != value.dtype._impl.name
         return Opaque(f"a key of {node.state.get('impl')}") if is_other_kind else node.state.get("data")
 
-    def locate(self, value: Any, memo: Memo) -> None:
+    def locate(self, value: Any, src: Tensor, memo: Memo) -> None:
         return None
 
     def blank_like(self, value: Any) -> Any:

@@ -28,6 +28,7 @@ from warmstart.frameworks.torch.tensors import (
 )
 from warmstart.model.bases import Sharded, part_of
 from warmstart.model.dtype import DType
+from warmstart.model.overlap import can_hold
 from warmstart.model.storage import NOWHERE, Anchor, MemoryMoved, Storage, borrow, host_storage
 from warmstart.model.tensor import (
     CONJUGATED,
@@ -37,7 +38,6 @@ from warmstart.model.tensor import (
     Traits,
     box,
     dense,
-    distinct,
     normal_strides,
     row_major,
     span,
@@ -170,7 +170,7 @@ class _Torch(Adapter):
         if target.is_meta:
             give_memory(target, memo)
         dst = _view_of(target, memo)
-        if distinct(dst).nbytes < dst.nbytes:  # expanded: it has no room for distinct values
+        if not can_hold(dst, src):
             target.data = target.data.contiguous()
             dst = _view_of(target, memo)
         note_write(value)
@@ -207,7 +207,7 @@ class _Torch(Adapter):
     def note_writes(self, values: list[Any]) -> None:
         torch.autograd.graph.increment_version(values)  # which passes over inference tensors
 
-    def locate(self, value: Any, memo: Memo) -> Located | None:
+    def locate(self, value: Any, src: Tensor, memo: Memo) -> Located | None:
         local = value._local_tensor if is_distributed(value) else value
         if describe(local) is None:
             return None
@@ -217,7 +217,7 @@ class _Torch(Adapter):
             view.offset = local.storage_offset() * dtype.itemsize
             return Located(local.untyped_storage()._cdata, view)
         view.offset = local.data_ptr()
-        if strides and 0 in strides:  # it will get memory of its own
+        if not can_hold(view, src):  # it will get memory of its own
             return Located(id(local), view)
         return Located(HOST if local.is_cpu else local.device, view)
 
@@ -237,6 +237,12 @@ class _Torch(Adapter):
         dtype, _, _, _, reach = _geometry(local.shape, local.stride(), local.dtype)
         needed_bytes, held_bytes = local.storage_offset() * dtype.itemsize + reach, local.untyped_storage().nbytes()
         return _shortfall(needed_bytes, held_bytes) if reach and needed_bytes > held_bytes else None
+
+    def needs_own_memory(self, value: Any, src: Tensor) -> bool:
+        if is_distributed(value) or describe(value) is None or value.is_meta:
+            return False
+        dtype, shape, nbytes, strides, _ = _geometry(value.shape, value.stride(), value.dtype)
+        return not can_hold(Tensor(NOWHERE, dtype, shape, nbytes, strides=strides), src)
 
     def identity(self, value: Any) -> object:
         return identity(value)

@@ -16,14 +16,19 @@
 
 static const int SIGNALS[2] = {SIGBUS, SIGSEGV};
 
-static struct sigaction earlier[2];
+/* Code that installs a handler during a batch takes ours for the one before it, and may call it or put it back long
+ * after. So we have several, and each always stands for the same earlier one: a chain of them can have no loop. */
+enum { SLOTS = 8 };
+
+static struct sigaction earlier[2][SLOTS];
+static size_t slots_used[2];
 static size_t batches_under_way;
 static pthread_key_t way_out; /* a sigjmp_buf, in a thread that is running a batch */
 
-static void on_fault(int number, siginfo_t *info, void *context) {
+static void on_fault(size_t slot, int number, siginfo_t *info, void *context) {
     sigjmp_buf *escape = pthread_getspecific(way_out);
     if (escape && info->si_code > 0) siglongjmp(*escape, 1); /* a signal that someone sent is no fault */
-    const struct sigaction *theirs = &earlier[number == SIGSEGV];
+    const struct sigaction *theirs = &earlier[number == SIGSEGV][slot];
     if (theirs->sa_handler == SIG_DFL || theirs->sa_handler == SIG_IGN) {
         sigaction(number, theirs, NULL);
         if (info->si_code <= 0) raise(number); /* a real fault repeats by itself */
@@ -32,6 +37,28 @@ static void on_fault(int number, siginfo_t *info, void *context) {
     } else {
         theirs->sa_handler(number);
     }
+}
+
+#define HANDLER(slot) \
+    static void handler_##slot(int number, siginfo_t *info, void *context) { on_fault(slot, number, info, context); }
+HANDLER(0) HANDLER(1) HANDLER(2) HANDLER(3) HANDLER(4) HANDLER(5) HANDLER(6) HANDLER(7)
+
+static void (*const HANDLERS[SLOTS])(int, siginfo_t *, void *) = {
+    handler_0, handler_1, handler_2, handler_3, handler_4, handler_5, handler_6, handler_7,
+};
+
+/* SLOTS: the action is not ours. */
+static size_t slot_of(const struct sigaction *action) {
+    size_t slot = 0;
+    while (slot < SLOTS && action->sa_sigaction != HANDLERS[slot]) slot++;
+    return slot;
+}
+
+static size_t slot_to_stand_for(const struct sigaction *theirs, size_t at) {
+    for (size_t slot = 0; slot < slots_used[at]; slot++) {
+        if (earlier[at][slot].sa_sigaction == theirs->sa_sigaction) return slot;
+    }
+    return slots_used[at] < SLOTS ? slots_used[at]++ : SLOTS - 1;
 }
 
 static void forget_parents_batches(void) {
@@ -46,12 +73,14 @@ bool set_up_guard(void) {
 }
 
 void raise_guard(void) {
-    struct sigaction ours = {.sa_sigaction = on_fault, .sa_flags = SA_SIGINFO | SA_NODEFER | SA_ONSTACK}, found;
+    struct sigaction ours = {.sa_flags = SA_SIGINFO | SA_NODEFER | SA_ONSTACK}, found;
     sigemptyset(&ours.sa_mask);
     batches_under_way++;
     for (size_t at = 0; at < 2; at++) {
-        if (!sigaction(SIGNALS[at], NULL, &found) && found.sa_sigaction != on_fault) {
-            earlier[at] = found;
+        if (!sigaction(SIGNALS[at], NULL, &found) && slot_of(&found) == SLOTS) {
+            size_t slot = slot_to_stand_for(&found, at);
+            earlier[at][slot] = found;
+            ours.sa_sigaction = HANDLERS[slot];
             sigaction(SIGNALS[at], &ours, NULL);
         }
     }
@@ -61,8 +90,8 @@ void lower_guard(void) {
     if (--batches_under_way) return;
     for (size_t at = 0; at < 2; at++) {
         struct sigaction found;
-        if (!sigaction(SIGNALS[at], NULL, &found) && found.sa_sigaction == on_fault) {
-            sigaction(SIGNALS[at], &earlier[at], NULL);
+        if (!sigaction(SIGNALS[at], NULL, &found) && slot_of(&found) < SLOTS) {
+            sigaction(SIGNALS[at], &earlier[at][slot_of(&found)], NULL);
         }
     }
 }
