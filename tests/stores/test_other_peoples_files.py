@@ -14,6 +14,7 @@ from support import contents, need
 
 import warmstart as ws
 import warmstart.dcp
+from warmstart.run.writer import StepJob
 
 INDEX = "model.safetensors.index.json"
 LINKS = {
@@ -47,6 +48,19 @@ def test_saving_a_linked_step_again_replaces_the_link(forked):
         forked.state["w"] += 1
         forked.save(5)
     assert (ws.load(forked.path(5))["w"] == 6).all() and len(os.listdir(forked.path(5))) == 2
+
+
+@pytest.mark.parametrize(
+    "read", [lambda run: run.path(5), lambda run: os.path.dirname(run.path(5))], ids=["step", "run"]
+)
+def test_a_read_waits_for_the_save_that_replaces_a_linked_step(read, forked, monkeypatch):
+    plan = StepJob.plan
+    monkeypatch.setattr(StepJob, "plan", lambda *args: time.sleep(0.3) or plan(*args))
+    with forked:
+        forked.resume()
+        forked.state["w"] += 1
+        forked.save(5)
+        assert (ws.load(read(forked))["w"] == 6).all()
 
 
 def test_superseding_a_linked_step_keeps_it(forked):

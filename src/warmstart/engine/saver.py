@@ -103,6 +103,7 @@ class _Task:
     def __init__(self, saver: Saver, work: Callable[[], object], target: StorePath | None) -> None:
         self.saver, self.pending, self._target = saver, Pending(_mark_seen), target
         self.identity = identity_of(target)
+        self.names = frozenset[str]() if target is None or self.identity is None else underway.names_of(target)
         self.thread: int | None = None
         self._unclaimed = [work]
         self._written, self._ended = Latch(), Latch()  # the second also follows the program's callbacks

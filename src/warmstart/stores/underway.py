@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import pathlib
 from typing import Protocol
 
 from warmstart.errors import warn
@@ -10,7 +11,7 @@ from warmstart.stores.paths import StorePath
 
 
 class Write(Protocol):
-    identity: str | None
+    names: frozenset[str]  # of what it writes, from `names_of`
 
     def wait_until_written(self) -> None: ...
 
@@ -23,6 +24,12 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=unseen_failures.clear)
 
 
+def names_of(path: StorePath) -> frozenset[str]:
+    """Name what a path leads to, and its own entry in its folder. A save may replace a link, and not follow it."""
+    entry = f"{path.parent().identity()}/{pathlib.PurePath(path.path).name}"
+    return frozenset([path.identity(), entry])
+
+
 def bears_on(written: str | None, read: str) -> bool:
     """Tell whether a path is the one written, lies in it, or is the folder that directly holds it."""
     if written is None:
@@ -33,9 +40,9 @@ def bears_on(written: str | None, read: str) -> bool:
 def settle(path: StorePath | None) -> None:
     """Wait for the background saves that would change what is at a path."""
     if writes and path is not None:
-        identity = path.identity()
+        names = names_of(path)
         for write in list(writes):
-            if bears_on(write.identity, identity):
+            if any(bears_on(written, read) for written in write.names for read in names):
                 write.wait_until_written()
 
 
