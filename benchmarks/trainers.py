@@ -8,17 +8,17 @@ from harness import GB, WORK, race
 import warmstart as ws
 
 
-def stall(ways):
+def stall(ways, wait):
     """Time the call alone. Each save has ended, and its files are gone, before the next begins."""
 
     def before(name):
-        ws.Run(WORK).wait()
+        wait()
         harness.remove(WORK / name)
 
     for way in ways.values():  # reach the steady state
         way()
     times = race(ways, before, 2 * GB)
-    ws.Run(WORK).wait()
+    wait()
     return times
 
 
@@ -42,7 +42,7 @@ def lightning_job():
         trainer = lightning.Trainer(max_steps=1, accelerator="cpu", plugins=plugins, **quiet)
         trainer.fit(Module(model), torch.utils.data.DataLoader(torch.randint(50257, (1, 16))))
         ways[name] = lambda trainer=trainer, name=name: trainer.save_checkpoint(WORK / name)
-    times = stall(ways)
+    times = stall(ways, plugins[0]._saver.wait)
     yield harness.share("Lightning stalled by a save", times["warmstart"], "its default", times["default"])
 
 
@@ -58,7 +58,7 @@ def transformers_job():
         trainer.train()
         trainer.control.should_training_stop = False  # as in the middle of a run
         ways[name] = lambda trainer=trainer: trainer._save_checkpoint(model, None)
-    times = stall(ways)
+    times = stall(ways, trainer._saver.wait)
     yield harness.share("transformers stalled by a save", times["warmstart"], "its default", times["default"])
 
 
