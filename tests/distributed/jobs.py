@@ -6,6 +6,7 @@ import os
 import pathlib
 import sys
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -21,7 +22,7 @@ from torch.distributed.tensor.placement_types import _StridedShard
 
 import warmstart as ws
 import warmstart.dcp
-from warmstart.stores.local_source import LocalSource
+from warmstart.engine.read_ways import Ways
 
 
 def build(seed, parallel="fsdp"):
@@ -136,18 +137,11 @@ def reshard(folder):
         with pytest.warns(UserWarning, match=f"4 ranks and is restored on {SIZE}"):
             ws.restore(state, folder / name, group=WORLD)
         assert_same(gathered(state), ws.load(folder / "truth"))
-    blanks, counts = [each * 0 for each in large()], []
-    fetch, scatter = LocalSource.fetch, LocalSource.read_scattered
-    LocalSource.fetch = lambda self, at, nbytes, out: (
-        counts.append(nbytes * (not self.is_warm(at, nbytes))),
-        fetch(self, at, nbytes, out),
-    )[1]
-    LocalSource.read_scattered = lambda self, at, buffers: (
-        counts.append(sum(map(len, buffers))),
-        scatter(self, at, buffers),
-    )[1]
-    ws.restore(blanks, folder / "large", group=WORLD)
-    assert 1 <= sum(counts) / sum(each.to_local().nbytes for each in blanks) <= 1.2
+    blanks = [each * 0 for each in large()]
+    with mock.patch.object(Ways, "carry_out_all", autospec=True, side_effect=Ways.carry_out_all) as carried_out:
+        ws.restore(blanks, folder / "large", group=WORLD)
+    read_bytes = sum(read.nbytes for call in carried_out.call_args_list for read in call.args[1])
+    assert 1 <= read_bytes / sum(each.to_local().nbytes for each in blanks) <= 1.2
     assert_same([each.to_local() for each in blanks], [each.to_local() for each in large()])
 
 
