@@ -36,4 +36,5 @@ def test_a_view_that_cannot_hold_the_values_gets_memory_of_its_own_and_a_warning
 def test_numpy_windows_that_cannot_hold_the_values_are_replaced(path):
     ws.save({"view": (saved := np.arange(12.0).reshape(4, 3))}, path)
     windows = np.lib.stride_tricks.sliding_window_view(np.zeros(6), 3, writeable=True)
-    assert np.array_equal(ws.restore({"view": windows}, path)["view"], saved)
+    with pytest.warns(UserWarning, match="view.+no longer follows"):
+        assert np.array_equal(ws.restore({"view": windows}, path)["view"], saved)

@@ -63,6 +63,16 @@ def test_a_read_waits_for_the_save_that_replaces_a_linked_step(read, forked, mon
         assert (ws.load(read(forked))["w"] == 6).all()
 
 
+def test_a_read_of_the_run_hears_that_the_save_over_a_linked_step_failed(forked, monkeypatch):
+    monkeypatch.setattr(StepJob, "plan", lambda *args: 1 / 0)
+    with pytest.raises(ZeroDivisionError), forked:
+        forked.resume()
+        forked.save(5)
+        with pytest.warns(UserWarning, match="before the last background save") as heard:
+            assert (ws.load(os.path.dirname(forked.path(5)))["w"] == 5).all()
+    assert len(heard) == 1
+
+
 def test_superseding_a_linked_step_keeps_it(forked):
     with forked, pytest.warns(UserWarning, match="another history"):
         forked.save(5)

@@ -15,7 +15,7 @@ from warmstart.distributed.coordinator import SOLO, Coordinator
 from warmstart.distributed.job import RanksJob
 from warmstart.engine.jobs import FileJob, FolderJob, SaveJob
 from warmstart.engine.pending import Pending
-from warmstart.engine.saver import Saver, identity_of, is_in_background
+from warmstart.engine.saver import Saver, is_in_background, names_of
 from warmstart.engine.saving import Content, Request, check_whole
 from warmstart.engine.snapshot import Snapshot
 from warmstart.frameworks.contracts import Captured
@@ -109,11 +109,11 @@ class Save:
 
     def _carry_out(self, content: Content | Exception) -> None:
         self.coordinator.carry_out(self.job, content)
-        if (identity := identity_of(self.job.target)) is not None:
-            underway.unseen_failures.pop(identity, None)
-            for outer in _here.saves:
-                if outer is not self and identity_of(outer.job.target) == identity:
-                    outer.job.is_overtaken = True
+        names = names_of(self.job.target)
+        underway.forget_failures(names)
+        for outer in _here.saves:
+            if outer is not self and names & names_of(outer.job.target):
+                outer.job.is_overtaken = True
 
     def _start(self, state: Any, overlap: bool, queued: bool) -> Pending:
         self.saver.begin_turn(self._turn)

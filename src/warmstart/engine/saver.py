@@ -102,15 +102,11 @@ class Saver:
 class _Task:
     def __init__(self, saver: Saver, work: Callable[[], object], target: StorePath | None) -> None:
         self.saver, self.pending, self._target = saver, Pending(_mark_seen), target
-        self.identity = identity_of(target)
-        self.names = frozenset[str]() if target is None or self.identity is None else underway.names_of(target)
+        self.names = names_of(target)
         self.thread: int | None = None
         self._unclaimed = [work]
         self._written, self._ended = Latch(), Latch()  # the second also follows the program's callbacks
-        self._earlier = [task for task in _tasks() if task.saver is saver or task._shares_path(self.identity)]
-
-    def _shares_path(self, identity: str | None) -> bool:
-        return identity is not None and identity == self.identity
+        self._earlier = [task for task in _tasks() if task.saver is saver or task.names & self.names]
 
     def start(self) -> None:
         if self._unclaimed and not start_thread(self._run):
@@ -153,7 +149,7 @@ class _Task:
 @dataclass(frozen=True, slots=True)
 class _Failure:
     saver: Saver
-    identity: str | None
+    names: frozenset[str]
 
 
 _savers: weakref.WeakSet[Saver] = weakref.WeakSet()
@@ -169,9 +165,11 @@ def is_in_background() -> bool:
     return any(task.thread == me for task in _tasks())
 
 
-def identity_of(target: StorePath | None) -> str | None:
+def names_of(target: StorePath | None) -> frozenset[str]:
     """A stream has none: its reader must not wait for the writer that is waiting for it."""
-    return None if target is None or (isinstance(target, LocalPath) and target.is_pipe()) else target.identity()
+    if target is None or (isinstance(target, LocalPath) and target.is_pipe()):
+        return frozenset()
+    return underway.names_of(target)
 
 
 def _note_failure(saver: Saver, pending: Pending, error: BaseException, target: StorePath | None) -> None:
@@ -182,17 +180,15 @@ def _note_failure(saver: Saver, pending: Pending, error: BaseException, target: 
             cause = cause.__cause__ or cause.__context__
     if hasattr(error, "add_note"):
         error.add_note(f"This was the background save to {target.name if target else 'a file object'}.")
-    _unseen[pending] = failure = _Failure(saver, identity_of(target))
-    if failure.identity is not None:
-        underway.unseen_failures[failure.identity] = str(error)
+    _unseen[pending] = failure = _Failure(saver, names_of(target))
+    underway.unseen_failures.update(dict.fromkeys(failure.names, str(error)))
     if not exiting.has_last_word:
         _print([error])
 
 
 def _mark_seen(pending: Pending) -> None:
-    failure = _unseen.pop(pending, None)
-    if failure is not None and failure.identity not in {other.identity for other in list(_unseen.values())}:
-        underway.unseen_failures.pop(failure.identity or "", None)
+    if (failure := _unseen.pop(pending, None)) is not None:
+        underway.forget_failures(failure.names.difference(*(other.names for other in list(_unseen.values()))))
 
 
 def _print(errors: Iterable[BaseException | None]) -> None:

@@ -92,6 +92,9 @@ class _NumPy(Adapter):
         view.offset += view.storage.address or 0
         return Located(HOST, view) if _can_be_filled(value, view, src) else None
 
+    def needs_own_memory(self, value: Any, src: Tensor) -> bool:
+        return not can_hold(view_of(value), src)
+
     def identity(self, value: Any) -> object:
         return id(value)
 

@@ -17,7 +17,7 @@ class Write(Protocol):
 
 
 writes: list[Write] = []
-unseen_failures: dict[str, str] = {}  # by identity, for as long as that failed save is the latest to the path
+unseen_failures: dict[str, str] = {}  # by name, for as long as that failed save is the latest to the path
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=writes.clear)
@@ -30,10 +30,8 @@ def names_of(path: StorePath) -> frozenset[str]:
     return frozenset([path.identity(), entry])
 
 
-def bears_on(written: str | None, read: str) -> bool:
+def bears_on(written: str, read: str) -> bool:
     """Tell whether a path is the one written, lies in it, or is the folder that directly holds it."""
-    if written is None:
-        return False
     return read in (written, written.rpartition("/")[0]) or read.startswith(f"{written}/")
 
 
@@ -46,8 +44,14 @@ def settle(path: StorePath | None) -> None:
                 write.wait_until_written()
 
 
+def forget_failures(names: frozenset[str]) -> None:
+    for name in names:
+        unseen_failures.pop(name, None)
+
+
 def before_reading(path: StorePath) -> None:
     settle(path)
-    for written, failure in list(unseen_failures.items()):
-        if bears_on(written, path.identity()):
-            warn(f"this reads what was in {path.name} before the last background save, which failed: {failure}")
+    names = names_of(path) if unseen_failures else ()
+    failures = [why for written, why in list(unseen_failures.items()) for read in names if bears_on(written, read)]
+    for failure in dict.fromkeys(failures):
+        warn(f"this reads what was in {path.name} before the last background save, which failed: {failure}")

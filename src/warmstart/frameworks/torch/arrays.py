@@ -48,7 +48,7 @@ from warmstart.plan.records import Step
 
 _PLAIN = Traits("torch")
 
-try:  # what compiled code allocates with: it skips the dispatcher, and takes a third of the time
+try:  # what compiled code allocates with: it skips the dispatcher, and takes half the time
     _empty_strided = torch._C._dynamo.guards._empty_strided_cpu
 except AttributeError:
 

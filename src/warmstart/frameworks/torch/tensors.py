@@ -49,10 +49,7 @@ def describe(value: Any) -> tuple[DType, Shape] | None:
         local = value._local_tensor if is_distributed(value) else value
         if is_lazy(local) or is_wrapper(local):
             return None
-    dtype = FROM_TORCH.get(value.dtype)
-    return (
-        None if dtype is None or value.layout is not torch.strided or value.is_nested else (dtype, tuple(value.shape))
-    )
+    return (FROM_TORCH[value.dtype], tuple(value.shape)) if is_dense(value) else None
 
 
 def is_ordinary(value: Any) -> bool:
