@@ -105,8 +105,8 @@ class Ways:
             return False
         if (sums.start_bytes, sums.stop_bytes, sums.block_bytes) != (frames.start, frames.stop, frames.step):
             return False
-        with staging.borrowed() as buffer:
-            blocks = read.file.source.fetch_planes(read.start_bytes, read.nbytes, host_memory(buffer))
+        with staging.borrowed() as buffer, staging.borrowed() as spare:
+            blocks = read.file.source.fetch_planes(read.start_bytes, read.nbytes, host_memory(buffer), spare.numpy())
             _compare(read, read.start_bytes, self._scatter(read, read.moves, sums.block_bytes).from_planes(blocks))
         return True
 

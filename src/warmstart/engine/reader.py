@@ -73,7 +73,8 @@ class Reader:
         sample = tasks[:: max(1, len(tasks) // 8)] if min(threads, len(tasks)) > 1 else []
         if sample and all(task[0].is_warm() for task in sample):
             threads = min(threads, workers.cores())  # there is no disk to keep busy
-            tasks = _bunched(tasks, threads) if len(tasks) == len(plan) else tasks
+            if len(tasks) == len(plan) and plan[0].file.source.frames is None:  # unpacking is never quick
+                tasks = _bunched(tasks, threads)
         elif 2 * sum(ways.lands_in_place(task[0]) for task in sample) > len(sample):
             threads *= 2  # each first faults its pages in, and later hashes them, while the disk must not idle
         with self._naming_damage():

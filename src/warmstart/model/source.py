@@ -38,8 +38,8 @@ class Source(abc.ABC):
         self.read_into(offset_bytes, staging[:nbytes])
         return 0
 
-    def fetch_planes(self, offset_bytes: int, nbytes: int, staging: memoryview) -> list[list[Bytes]]:
-        """Read whole frames, and give each as its planes of bytes, unjoined. They may lie in staging."""
+    def fetch_planes(self, offset_bytes: int, nbytes: int, staging: memoryview, spare: Bytes) -> list[list[Bytes]]:
+        """Read whole frames, and give each as its planes of bytes, unjoined. They lie in staging or in spare."""
         raise NotImplementedError
 
     def is_warm(self, offset_bytes: int, nbytes: int) -> bool:

@@ -119,7 +119,8 @@ class Decompressed(Source):
             raise damaged
         check_version(int.from_bytes(first_page[8:16], "little"), self.name)
         with parsing(self.name, "the table of frames"):
-            self._header = memoryview(planes.inflate(memoryview(tail)[:stored_bytes], header_bytes))
+            self._header = np.empty(header_bytes, np.uint8).data
+            planes.inflate(memoryview(tail)[:stored_bytes], self._header)
             frames = list(_FRAME.iter_unpack(tail[stored_bytes : stored_bytes + table_bytes]))
             self._digests = [digest for _, digest in frames]
             self._starts = list(itertools.accumulate((length for length, _ in frames), initial=PAGE_BYTES))
@@ -150,10 +151,10 @@ class Decompressed(Source):
         for buffer in buffers:
             buffer[:], whole = whole[: len(buffer)], whole[len(buffer) :]
 
-    def fetch_planes(self, offset_bytes: int, nbytes: int, staging: memoryview) -> list[list[Bytes]]:
-        return list(self._decoded(_frames_of(offset_bytes - len(self._header), nbytes), staging))
+    def fetch_planes(self, offset_bytes: int, nbytes: int, staging: memoryview, spare: Bytes) -> list[list[Bytes]]:
+        return list(self._decoded(_frames_of(offset_bytes - len(self._header), nbytes), staging, spare))
 
-    def _decoded(self, numbers: range, memory: memoryview) -> Iterator[list[Bytes]]:
+    def _decoded(self, numbers: range, memory: memoryview, spare: Bytes) -> Iterator[list[Bytes]]:
         begin = self._starts[numbers.start]
         shift = self._inner.fetch(begin, self._starts[numbers.stop] - begin, memory) - begin
         for number in numbers:
@@ -163,13 +164,14 @@ class Decompressed(Source):
             if block_digest(stored) != self._digests[number]:
                 raise DamagedRange(self, low, high)
             with parsing(self.name, "a compressed frame"):
-                decoded = planes.decode(stored, high - low)
+                decoded = planes.decode(stored, spare[: high - low])
+            spare = spare[high - low :]
             yield decoded
 
     def _read_data(self, start: int, out: Bytes) -> None:
         numbers = _frames_of(start, len(out))
-        with staging.borrowed() as buffer:
-            for number, decoded in zip(numbers, self._decoded(numbers, host_memory(buffer))):
+        with staging.borrowed() as buffer, staging.borrowed() as spare:
+            for number, decoded in zip(numbers, self._decoded(numbers, host_memory(buffer), spare.numpy())):
                 low, nbytes = number * FRAME_BYTES, sum(map(len, decoded))
                 wanted = out[max(low - start, 0) : low + nbytes - start]
                 frame = wanted if len(wanted) == nbytes else np.empty(nbytes, np.uint8)

@@ -59,16 +59,19 @@ def encode(frame: Bytes, worthwhile: list[bool], out: Bytes) -> int:
     return at
 
 
-def decode(stored: memoryview, nbytes: int) -> list[Bytes]:
-    """Give the planes of a frame. Those that were not compressed stay where they are."""
+def decode(stored: memoryview, spare: Bytes) -> list[Bytes]:
+    """Give the planes of a frame as long as `spare`. Compressed ones are unpacked there, and the others stay put."""
     width = stored[0]
-    if width not in (1, 2, 4, 8) or nbytes % width:
+    if width not in (1, 2, 4, 8) or len(spare) % width:
         raise ValueError(f"a frame has planes of width {width}")
-    count, at = nbytes // width, 1 + 4 * width
+    count, at = len(spare) // width, 1 + 4 * width
     planes = []
-    for length in struct.unpack_from(f"<{width}I", stored, 1):
-        plane = stored[at : at + length]
-        planes.append(np.frombuffer(plane if length == count else inflate(plane, count), np.uint8, count))
+    for length, place in zip(struct.unpack_from(f"<{width}I", stored, 1), spare.reshape(width, count)):
+        if length == count:
+            planes.append(np.frombuffer(stored, np.uint8, count, at))
+        else:
+            inflate(stored[at : at + length], place.data)
+            planes.append(place)
         at += length
     return planes
 
@@ -77,10 +80,10 @@ def deflate(data: bytes | bytearray | memoryview) -> bytes:
     return zstandard.ZstdCompressor(level=3).compress(data)
 
 
-def inflate(stored: memoryview, nbytes: int) -> bytes:
-    if zstandard.frame_content_size(stored) != nbytes:
-        raise ValueError("a compressed plane declares the wrong size")
+def inflate(stored: memoryview, out: memoryview) -> None:
     if not hasattr(_local, "decompressor"):
         _local.decompressor = zstandard.ZstdDecompressor()
-    data: bytes = _local.decompressor.decompress(stored)
-    return data
+    if zstandard.frame_content_size(stored) != len(out):
+        raise ValueError("a compressed plane declares the wrong size")
+    if _local.decompressor.stream_reader(stored).readinto(out) != len(out):
+        raise ValueError("a compressed plane is cut short")

@@ -2,12 +2,19 @@
 
 #include "core.h"
 
-/* One sequential read does not keep the memory busy. So a few streams, far apart, take turns at a chunk each. */
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
+
+/* One sequential read does not keep the memory busy. So a few streams, far apart, take short turns. */
 enum {
     STREAMS = 4,
     CHUNK_BYTES = ROUND_BYTES,
+    TURN_BYTES = 256,
     LEAST_STREAM_BYTES = 16 * CHUNK_BYTES,
     LEAST_UNCACHED_BYTES = 4 * LINE_BYTES,
+    SMALL_PAGE_BYTES = 4096,
+    LEAST_FAULTED_BYTES = 32 * SMALL_PAGE_BYTES,
 };
 
 static inline size_t smaller(size_t first, size_t second) { return first < second ? first : second; }
@@ -22,7 +29,7 @@ AVX2 static void stream(uint8_t *out, const uint8_t *source, size_t nbytes) {
     size_t at = -(uintptr_t)out % LINE_BYTES;
     if (at) memcpy(out, source, at);
     for (; at + LINE_BYTES <= nbytes; at += LINE_BYTES) {
-        __builtin_prefetch((const void *)((uintptr_t)source + at + CHUNK_BYTES));
+        __builtin_prefetch((const void *)((uintptr_t)source + at + TURN_BYTES));
         __m256i front = _mm256_loadu_si256((const void *)(source + at));
         __m256i back = _mm256_loadu_si256((const void *)(source + at + 32));
         _mm256_stream_si256((void *)(out + at), front);
@@ -147,16 +154,31 @@ static void carry_out_whole(const Move *move, const uint8_t *source, bool stream
     if (!streaming || stream_bytes < LEAST_STREAM_BYTES || overlap((uint8_t *)move->destination, source, move->nbytes)) {
         stream_bytes = 0;
     }
-    for (size_t turn = 0; turn < stream_bytes; turn += CHUNK_BYTES) {
+    for (size_t turn = 0; turn < stream_bytes; turn += TURN_BYTES) {
         for (size_t at = turn; at < STREAMS * stream_bytes; at += stream_bytes) {
-            carry_out(move, at, source + at, CHUNK_BYTES, streaming);
+            carry_out(move, at, source + at, TURN_BYTES, streaming);
         }
     }
     size_t done_bytes = STREAMS * stream_bytes;
     carry_out(move, done_bytes, source + done_bytes, move->nbytes - done_bytes, streaming);
 }
 
+/* Untouched memory costs a fault for each page. One call for them all costs half as much, and may fail without harm. */
+static void fault_in(const Move *move) {
+#ifdef MADV_POPULATE_WRITE
+    if (move->from != RAW || move->nbytes < LEAST_FAULTED_BYTES) return;
+    uintptr_t start = (move->destination + SMALL_PAGE_BYTES - 1) / SMALL_PAGE_BYTES * SMALL_PAGE_BYTES;
+    size_t nbytes = (move->destination + move->nbytes - start) / SMALL_PAGE_BYTES * SMALL_PAGE_BYTES;
+    unsigned char is_resident = 1;
+    mincore((void *)start, 1, &is_resident);
+    if (!(is_resident & 1)) madvise((void *)start, nbytes, MADV_POPULATE_WRITE);
+#else
+    (void)move;
+#endif
+}
+
 void run_batch(const Batch *batch) {
+    for (const Move *move = batch->moves; move < batch->moves + batch->count; move++) fault_in(move);
     if (batch->block_bytes) {
         hash_and_scatter(batch);
     } else {

@@ -32,10 +32,26 @@ INLINE void by_width(uint8_t *words, uint8_t *const *planes, size_t width, size_
     }
 }
 
-void transpose_planes(uint8_t *words, uint8_t *const *planes, size_t width, size_t count, bool joining) {
+INLINE void by_direction(uint8_t *words, uint8_t *const *planes, size_t width, size_t count, bool joining) {
     if (joining) {
         by_width(words, planes, width, count, true);
     } else {
         by_width(words, planes, width, count, false);
     }
+}
+
+#ifdef AVX2
+AVX2 static void with_avx2(uint8_t *words, uint8_t *const *planes, size_t width, size_t count, bool joining) {
+    by_direction(words, planes, width, count, joining);
+}
+#endif
+
+void transpose_planes(uint8_t *words, uint8_t *const *planes, size_t width, size_t count, bool joining) {
+#ifdef AVX2
+    if (use_avx2) {
+        with_avx2(words, planes, width, count, joining);
+        return;
+    }
+#endif
+    by_direction(words, planes, width, count, joining);
 }
