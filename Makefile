@@ -18,13 +18,13 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 
 # The checks that need gigabytes, real models or other Pythons.
-soak: .venv/.dev
+soak: .tools/frameworks/.ready
 	$(BIN)/pytest -m slow
 
 fuzz: .venv/.dev
 	$(BIN)/python fuzz/fuzz.py $(ARGS)
 
-bench: .venv/.bench .tools/.ready
+bench: .venv/.bench .tools/.ready .tools/frameworks/.ready
 	command -v fio >/dev/null || scripts/install-tools fio
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
@@ -44,6 +44,14 @@ gpu:
 
 .venv/.bench: .venv/.dev requirements/bench.txt
 	$(PIP) $(TORCH) --requirement requirements/bench.txt
+	touch $@
+
+# DeepSpeed and TensorFlow change how other libraries behave, so they have an environment of their own, on top of .venv.
+.tools/frameworks/.ready: .venv/.dev requirements/frameworks.txt
+	$(BIN)/python -m venv .tools/frameworks
+	$(BIN)/python -c "import site; print(f'import site; site.addsitedir({site.getsitepackages()[0]!r})')" \
+		> "$$(.tools/frameworks/bin/python -c 'import site; print(site.getsitepackages()[0])')/base.pth"
+	.tools/frameworks/bin/pip install --quiet --disable-pip-version-check $(TORCH) --requirement requirements/frameworks.txt
 	touch $@
 
 .tools/.ready: .venv/.dev scripts/install-tools

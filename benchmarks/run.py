@@ -26,6 +26,7 @@ BENCHMARKS = {
     "compressed": ["compression"],
     "scale_out": ["ranks", "bucket", "planning"],
     "trainers": ["lightning_job", "transformers_job", "jax_job"],
+    "other_formats": ["zero", "orbax", "gguf", "tensorflow"],
 }
 IN_THE_MANUAL = [
     "durable save",

@@ -13,6 +13,7 @@ import contextlib
 import faulthandler
 import io
 import json
+import os
 import pathlib
 import pickle
 import random
@@ -23,6 +24,7 @@ import signal
 import struct
 import subprocess
 import sys
+import tempfile
 import time
 import traceback
 import warnings
@@ -31,10 +33,11 @@ import numpy as np
 import xxhash
 
 import warmstart as ws
+from warmstart.formats.tensorflow import crc32c, wire
 
 ROOT = pathlib.Path(__file__).parents[1]
 sys.path.insert(0, str(ROOT / "tests"))
-from support import samples  # noqa: E402
+from support import examples, frameworks, samples  # noqa: E402
 
 MEMORY_BYTES, PATIENCE_S = 2 << 30, 5
 NUMBERS = [0, 1, -1, 2, 7, 64, 65, 255, 4096, 2**31 - 1, 2**31, 2**32, 2**40, 2**62, 2**63 - 1, -(2**63)]
@@ -156,6 +159,29 @@ def tar_case(rng, seed):
     return seed[:at] + mutate(rng, seed[at : at + 170]).ljust(512, b"\0")[:512] + seed[at + 512 :]
 
 
+def json_case(rng, seed):
+    return mutate(rng, seed) if rng.random() < 0.2 else json.dumps(mutate_json(rng, json.loads(seed))).encode()
+
+
+def pieces_case(rng, seed):
+    length = int.from_bytes(seed[:8], "little")
+    header = json.loads(seed[8 : 8 + length])
+    places = header["__metadata__"]["DCP_SHARDING_INFO"]
+    header["__metadata__"]["DCP_SHARDING_INFO"] = json_case(rng, places.encode()).decode(errors="replace")
+    text = json.dumps(header).encode()
+    return len(text).to_bytes(8, "little") + text + seed[8 + length :]
+
+
+def bundle_case(rng, seed):
+    """The seeds have one block of entries, which ends where the footer's first handle starts."""
+    if rng.random() < 0.1:
+        return mutate(rng, seed)
+    stop = wire.varint(seed[-48:], 0)[0] - 5
+    block = mutate(rng, seed[:stop]).ljust(stop, b"\0")[:stop] + b"\0"
+    crc = crc32c.of(block)
+    return block + struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF) + seed[stop + 5 :]
+
+
 def read_records(path):
     with path.open("rb") as stream:
         ws.records.read_tensor_metadata(stream)
@@ -169,7 +195,7 @@ def read_checkpoint(path):
     ws.load(path)
 
 
-# Each parser's mutation, and for a folder the file in it that is mutated.
+# Each parser's mutation, and for a folder the files in it that are mutated.
 PARSERS = {
     "safetensors": (safetensors_case, None),
     "compressed": (compressed_case, None),
@@ -180,7 +206,15 @@ PARSERS = {
     "zip": (zip_case, None),
     "npy": (mutate, None),
     "records": (mutate, None),
-    "dcp": (mutate, ".metadata"),
+    "dcp": (mutate, "*.metadata"),
+    "dcp_pieces": (pieces_case, "shard-*"),
+    "deepspeed": (zip_case, "*.pt"),
+    "per_rank": (zip_case, "*.pt"),
+    "gguf": (mutate, None),
+    "msgpack": (mutate, None),
+    "tensorflow": (bundle_case, "*.index"),
+    "orbax": (json_case, "**/[._]*[aA][yA]"),  # _METADATA and .zarray
+    "archive": (mutate, None),
 }
 
 
@@ -230,6 +264,52 @@ def make_seeds(folder):
     for word in "IQ":  # the Arm kernel cache is a run of records too
         seed("records", f"arm{word}").write_bytes((struct.pack(f"<2{word}", 4, 6) + b"namebinary") * 2)
     dcp.save({"model": model.state_dict(), "step": 3}, checkpoint_id=seed("dcp", "model"), no_dist=True)
+    make_foreign_seeds(seed)
+
+
+def make_foreign_seeds(seed):
+    import orbax.checkpoint
+    from support.ranks import Ranks
+
+    by_parser = {
+        "gguf": ["GGUF"],
+        "msgpack": ["msgpack"],
+        "pickle": ["joblib"],
+        "archive": ["zip", "tar", "compressed"],
+    }
+    for parser, names in by_parser.items():
+        for name in names:
+            examples.FILES[name](seed(parser, name))
+    for name in ("stage1-float32", "stage3-bfloat16"):
+        shutil.copytree(frameworks.FIXTURES / "zero" / name / "global_step3", seed("deepspeed", name))
+    for name in ("sliced", "shards", "saved_model/variables"):
+        shutil.copytree(frameworks.FIXTURES / "tensorflow" / name, seed("tensorflow", name.replace("/", "-")))
+    shutil.copytree(
+        frameworks.FIXTURES / "tensorflow/manager",
+        seed("tensorflow", "manager"),
+        ignore=lambda _, names: [name for name in names if "ckpt-1" in name],
+    )
+    with seed("npy", "several").open("wb") as file:
+        for array in (examples.WEIGHT, np.array(1)):
+            np.save(file, array)
+    tree = {"a": [examples.WEIGHT, None], "step": 3, "name": "text"}
+    orbax.checkpoint.PyTreeCheckpointer(use_ocdbt=False).save(seed("orbax", "tree").absolute(), tree)
+    with tempfile.TemporaryDirectory() as folder:
+        ranks = Ranks(ROOT / "tests/distributed/foreign_scenarios.py", pathlib.Path(folder))
+        for parser, layout in (
+            ("per_rank", "per rank"),
+            ("dcp_pieces", "hugging face"),
+            ("dcp", "by rank"),
+            ("dcp", "zstd"),
+        ):
+            seed(parser, layout).mkdir()
+            ranks.call("random_placements", seed(parser, layout), layout, 0)
+        ranks.stop()
+
+
+def put(file, data):
+    file.unlink()  # a rewrite in place would wait for the disk
+    file.write_bytes(data)
 
 
 class TooSlow(BaseException):
@@ -241,17 +321,17 @@ def fuzz(parser, folder, seconds, rng):
         raise TooSlow
 
     faulthandler.enable()
-    sys.modules["torch"] = None
+    sys.modules.update(torch=None, jax=None)
     resource.setrlimit(resource.RLIMIT_AS, (MEMORY_BYTES, MEMORY_BYTES))
     signal.signal(signal.SIGPROF, give_up)
     make_case, member = PARSERS[parser]
-    seeds = [(path, (path / member if member else path).read_bytes()) for path in sorted((folder / parser).iterdir())]
+    paths = sorted((folder / parser).iterdir())
+    seeds = [(path, file, file.read_bytes()) for path in paths for file in (path.glob(member) if member else [path])]
     found, cases, accepted, deadline = set(), 0, 0, time.monotonic() + seconds
     while time.monotonic() < deadline:
-        path, seed = rng.choice(seeds)
+        path, file, seed = rng.choice(seeds)
         case = make_case(rng, seed)
-        (path / member if member else path).unlink()  # a rewrite in place would wait for the disk
-        (path / member if member else path).write_bytes(case)
+        put(file, case)
         cases += 1
         signal.setitimer(signal.ITIMER_PROF, PATIENCE_S)
         try:
@@ -266,6 +346,7 @@ def fuzz(parser, folder, seconds, rng):
                 (folder / kind).write_bytes(case)
                 print(f"{folder / kind} (from {path.name})\n{traceback.format_exc(-4)}", flush=True)
         signal.setitimer(signal.ITIMER_PROF, 0)
+        put(file, seed)
     print(f"{parser}: {cases} cases in {seconds:.0f} s, {accepted} accepted, {len(found)} findings", flush=True)
     return bool(found)
 
@@ -292,7 +373,8 @@ def main():
             return subprocess.call(
                 [sys.executable, ROOT / "fuzz/core.py", f"--seconds={args.seconds}", f"--seed={args.seed}"]
             )
-        status = subprocess.call([sys.executable, __file__, parser, *shared])
+        few_arenas = {**os.environ, "MALLOC_ARENA_MAX": "2"}  # each takes address space, which the cap counts
+        status = subprocess.call([sys.executable, __file__, parser, *shared], env=few_arenas)
         if status < 0:
             print(f"{parser}: crashed with signal {-status}, on the newest file in {args.folder / parser}")
         return status

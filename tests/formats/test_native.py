@@ -203,7 +203,7 @@ def entry(shape=(1,), offsets=(0, 4), dtype="F32"):
         (b"\n<!DOCTYPE html><html>404</html>", ws.FormatError, "HTML"),
         (b'{"error": "Entry not found"}', ws.FormatError, "JSON"),
         (bytes(5000), ws.CorruptError, "zeros"),
-        (b"GGUF\3\0\0\0........", ws.UnsupportedError, "GGUF"),
+        (b"GGUF\1\0\0\0........", ws.UnsupportedError, "GGUF"),
         (b"some other text file", ws.FormatError, "not a checkpoint"),
         (saved(SMALL)[:-1], ws.CorruptError, "cut short"),
         (saved(SMALL) + b"x", ws.CorruptError, "after its last"),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable
 from typing import Any
 
@@ -14,20 +15,24 @@ from warmstart.engine.reader import Reader
 from warmstart.engine.saving import Content, Request
 from warmstart.engine.writer import write_file
 from warmstart.errors import UnsupportedError, listing, parsing, printable, warn
+from warmstart.formats import table
+from warmstart.formats.contracts import Format
 from warmstart.formats.native.file import plan_plain_file
 from warmstart.formats.opening import Opened
-from warmstart.model.dtype import to_numpy
-from warmstart.model.fields import WHOLE_MODULE, has_whole_module, plain_leaves
+from warmstart.model.fields import WHOLE_MODULE, has_whole_module
 from warmstart.model.patterns import Globs
 from warmstart.model.tensor import Tensor
 from warmstart.stores import locate, underway
-from warmstart.stores.locate import Location
+from warmstart.stores.locate import Location, with_options
+from warmstart.stores.table import StorageOptions
 from warmstart.transforms.renaming import Rename
 from warmstart.transforms.stage import Transform
 
-FORMATS = ("warmstart", "safetensors", "torch", "npz")
+_FILE_FORMATS: tuple[Format[Any], ...] = (*table.FILES, *table.ZIPS)
+_WRITERS = {format.name: format.write for format in _FILE_FORMATS if format.write}
+FORMATS = ("warmstart", *_WRITERS)
 _SYNONYMS = {"native": "warmstart", "torch zip": "torch", "pt": "torch"}
-_BY_SUFFIX = {".pt": "torch", ".pth": "torch", ".bin": "torch", ".ckpt": "torch", ".npz": "npz"}
+_NEVER_READ = (".tflite", ".pte", ".ggml", ".engine", ".mlmodel", ".lz4", ".7z")
 
 
 def convert(
@@ -43,13 +48,16 @@ def convert(
     compress: bool = False,
     shard_bytes: int | None = None,
     progress: Progress | None = None,
+    storage_options: StorageOptions | None = None,
 ) -> None:
     """Stream any readable checkpoint into another format, in bounded memory and as safely as `save`.
 
     `format` is "warmstart", "safetensors" (plain), "torch" or "npz"; by default the target's suffix chooses
-    torch or npz, and anything else is ours. `at`, `select`, `exclude`, `rename` and `dtype` mean what they mean
-    in `load`. A warning lists whatever the target format cannot hold.
+    torch or npz, another format's suffix is refused, and anything else is ours. `at`, `select`, `exclude`, `rename`,
+    `dtype` and `storage_options` mean what they mean in `load`. A warning lists whatever the target format cannot hold.
     """
+    _check_whose_options(source, target, storage_options)
+    source, target = with_options(source, storage_options), with_options(target, storage_options)
     kind = _format_of(target, format)
     if kind != "warmstart" and (compress or shard_bytes is not None):
         raise UnsupportedError(f"compress and shard_bytes need the warmstart format, not {kind}.")
@@ -67,7 +75,8 @@ def convert(
             Save(job_for(request, SOLO), SOLO, SHARED_SAVER).now_from(content)
             return
         with parsing(index.name, "a value"):
-            members, losses = _plan_foreign(kind, tree, tensors)
+            written = _WRITERS[kind](tree, tensors)
+        members, losses = written.members, written.losses
         if index.metadata.keys() - {"format"} and kind != "safetensors":
             losses.append(f"the metadata ({listing(index.metadata)}) is left out")
         if losses:
@@ -82,42 +91,26 @@ def convert(
 
 
 def _format_of(target: object, name: str | None) -> str:
-    if name is None:
-        place = locate.place_of(target)
-        path = place.path.lower() if place else ""
-        if path.endswith(".npy"):
-            raise UnsupportedError("warmstart writes .npz, not .npy. Change the target's suffix.")
-        return next((kind for suffix, kind in _BY_SUFFIX.items() if path.endswith(suffix)), "warmstart")
-    if (kind := _SYNONYMS.get(name, name)) not in FORMATS:
-        raise UnsupportedError(f"warmstart does not write {printable(name)!r}. It writes {listing(FORMATS)}.")
-    return kind
-
-
-def _plan_foreign(kind: str, tree: Any, tensors: dict[str, Tensor]) -> tuple[Any, list[str]]:
-    """Give a zip's members, or None for safetensors, and a line for each thing that is lost."""
-    if kind == "torch":
-        from warmstart.formats.torch import writer
-
-        return writer.members(tree)
-    losses = [f"{name} is left out" for name in plain_leaves(tree)]
-    if kind == "safetensors":
-        members, unfit = None, [tensor for tensor in tensors.values() if tensor.dtype.code is None]
-    else:
-        from warmstart.formats.numpy import header_for
-
-        members = [(f"{name}.npy", header_for(tensor), tensor) for name, tensor in tensors.items()]
-        unfit = [
-            t
-            for t in tensors.values()
-            if t.dtype.descr is None and (to_numpy(t.dtype).name != t.dtype.name or to_numpy(t.dtype).isbuiltin != 1)
-        ]
-        unfit += [tensor for name, tensor in tensors.items() if "\0" in name]
-    if unfit:
+    if name is not None:
+        if (kind := _SYNONYMS.get(name, name)) not in FORMATS:
+            raise UnsupportedError(f"warmstart does not write {printable(name)!r}. It writes {listing(FORMATS)}.")
+        return kind
+    place = locate.place_of(target)
+    suffix = os.path.splitext(place.path.lower())[1] if place else ""
+    format = next((format for format in _FILE_FORMATS if suffix in format.suffixes), None)
+    if suffix in _NEVER_READ or (format is not None and format.write is None):
         raise UnsupportedError(
-            f"the {kind} format cannot hold {listing(f'{tensor.name} ({tensor.dtype})' for tensor in unfit)}. "
-            "Pass dtype='float32' for floating tensors, or leave them out with select. Nothing was written."
+            f"warmstart does not write {suffix} files. End the target in .safetensors, .pt or .npz, or pass `format` "
+            "to write one of those under this name."
         )
-    return members, losses
+    return "warmstart" if format is None else format.name
+
+
+def _check_whose_options(source: object, target: object, options: StorageOptions | None) -> None:
+    """One store's secrets must never be sent to another."""
+    schemes = sorted({scheme for scheme in map(locate.scheme_of, (source, target)) if scheme})
+    if options and len(schemes) > 1 and not locate.is_by_scheme(options):
+        raise ValueError(f"with URLs of two kinds, key storage_options by scheme, as in {{{schemes[0]!r}: {{...}}}}")
 
 
 def _write_members(members: Any, target: object, reader: Reader, counter: ProgressCounter) -> None:

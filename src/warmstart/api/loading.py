@@ -16,18 +16,20 @@ from warmstart.devices import registry
 from warmstart.engine import fill
 from warmstart.engine.progress import Progress, ProgressCounter
 from warmstart.engine.reader import Reader
-from warmstart.errors import LimitError, MismatchError, listing, printable, warn
+from warmstart.errors import LimitError, MismatchError, listing, parsing, printable, warn
 from warmstart.formats.opening import Opened
 from warmstart.frameworks.allocate import Allocation
 from warmstart.model import overlap
-from warmstart.model.bases import Extent, Sharded, part_of
+from warmstart.model.allowance import check_repeats
+from warmstart.model.bases import Computed, Extent, Sharded, part_of
 from warmstart.model.fields import plain_leaves
 from warmstart.model.index import Index
 from warmstart.model.patterns import Globs
 from warmstart.model.tensor import Placement, Tensor, restrided, row_major, strides_of
 from warmstart.state.build import Builder
 from warmstart.state.classes import Classes
-from warmstart.stores.locate import Location
+from warmstart.stores.locate import Location, with_options
+from warmstart.stores.table import StorageOptions
 from warmstart.transforms.renaming import Rename
 from warmstart.transforms.stage import Transform
 
@@ -45,6 +47,7 @@ def load(
     mmap: bool = False,
     verify: bool = True,
     progress: Progress | None = None,
+    storage_options: StorageOptions | None = None,
 ) -> Any:
     """Return a checkpoint of any format as a new tree in memory of its own. Runs none of the file's code.
 
@@ -55,20 +58,21 @@ def load(
     `exclude` drops the names and branches that match. `rename` maps old names or branches to new ones, or is a
     function of the name. `dtype` rounds the floating tensors, except counters such as Adam's step.
 
-    `mmap` maps a local file copy-on-write. `verify=False` skips the checksums.
+    `mmap` maps a local file copy-on-write. `verify=False` skips the checksums. `storage_options` are for the store
+    of a URL.
     """
     transform = Transform(at, select, exclude, rename, dtype)
     allocation = Allocation(framework, registry.device_of(device), mmap=mmap, whole_storages=not transform.narrows)
-    with Opened(source, lenient=not verify) as index:
+    with Opened(with_options(source, storage_options), lenient=not verify) as index:
         warn_of_other_ranks(index)
         tree, tensors = transform.apply(index.tree, index.tensors, index.name)
         return read_tree(index, Reader(index, verify=verify), tree, tensors.values(), allocation, progress, verify)
 
 
 def warn_of_other_ranks(index: Index) -> None:
-    if index.details.get("per_rank_state"):
+    if index.details.per_rank_state:
         warn(
-            f"{index.name} was saved by {index.details['ranks']} ranks, and some of its state differs between "
+            f"{index.name} was saved by {index.details.ranks} ranks, and some of its state differs between "
             "them (random state, data position, or a pipeline stage's weights). This process gets rank 0's."
         )
 
@@ -96,7 +100,10 @@ def read_tree(
 
 @dataclass(frozen=True, slots=True)
 class TensorInfo:
-    """What the index says of a tensor. `tied_to` names the first tensor that shares its memory, if any."""
+    """What the index says of a tensor. `tied_to` names the first tensor that shares its memory, if any.
+
+    The `dtype` and `nbytes` of a quantized tensor in a GGUF file are those that it is stored with. It reads as float32.
+    """
 
     dtype: str
     shape: tuple[int, ...]
@@ -108,8 +115,8 @@ class TensorInfo:
 class Checkpoint:
     """An open checkpoint. Only its index has been read. Several threads may read from it at once."""
 
-    def __init__(self, source: Location) -> None:
-        self._opened = Opened(source)
+    def __init__(self, source: Location, *, storage_options: StorageOptions | None = None) -> None:
+        self._opened = Opened(with_options(source, storage_options))
         self._index: Index = self._opened.index
         self._sound: set[Extent] = set()
         self._closed = False
@@ -117,7 +124,7 @@ class Checkpoint:
         self.metadata: dict[str, str] = self._index.metadata
         self.checksummed: bool = self._index.checksummed
         self.classes: list[str] = self._index.classes  # what its pickles name; none is ever imported
-        self.details: dict[str, Any] = self._index.details  # shards, ranks, step, metrics, compressed
+        self.details: dict[str, Any] = self._index.details.as_dict()  # shards, ranks, step, metrics, compressed
 
     @cached_property
     def tensors(self) -> Mapping[str, TensorInfo]:
@@ -127,12 +134,20 @@ class Checkpoint:
         for views in overlap.by_base(tensors.values()):
             for group in overlap.overlapping(views) if len(views) > 1 else ():
                 ties.update(dict.fromkeys(group[1:], names[group[0]]))
-        return MappingProxyType(
-            {
-                name: TensorInfo(t.dtype.name, t.traits.packed_shape or t.shape, t.nbytes, t.traits.device, ties.get(t))
-                for name, t in tensors.items()
-            }
-        )
+        return MappingProxyType({name: self._info(tensor, ties.get(tensor)) for name, tensor in tensors.items()})
+
+    def _info(self, tensor: Tensor, tied_to: str | None) -> TensorInfo:
+        shape, device = tensor.traits.packed_shape or tensor.shape, tensor.traits.device
+        if quantized := self._index.quantized.get(tensor):
+            return TensorInfo(quantized.type_name, shape, quantized.nbytes, device, tied_to)
+        return TensorInfo(tensor.dtype.name, shape, tensor.nbytes, device, tied_to)
+
+    def _check_walk(self, names: Iterable[str]) -> None:
+        """Raise LimitError if going through every value of these tensors would take far longer than reading them."""
+        tensors = [self._index.tensors[name] for name in names]
+        hulls = [overlap.hull(views) for views in overlap.by_base(tensors)]
+        with parsing(self._index.name, "its tensors"):
+            check_repeats(sum(tensor.nbytes for tensor in tensors), sum(stop - start for start, stop in hulls))
 
     @cached_property
     def values(self) -> Mapping[str, Any]:
@@ -183,9 +198,9 @@ class Checkpoint:
         return f"<Checkpoint {self._index.name}: {self.format}, {len(self._index.tensors)} tensors>"
 
 
-def open(source: Location) -> Checkpoint:
+def open(source: Location, *, storage_options: StorageOptions | None = None) -> Checkpoint:
     """Read a checkpoint's index alone, to list its tensors, read some of them, or verify it."""
-    return Checkpoint(source)
+    return Checkpoint(source, storage_options=storage_options)
 
 
 def _narrowed(tensor: Tensor, index: Any) -> tuple[Tensor, Any]:
@@ -201,7 +216,7 @@ def _narrowed(tensor: Tensor, index: Any) -> tuple[Tensor, Any]:
     parts = (*given[:at], *[slice(None)] * (len(tensor.shape) - len(given)), *given[at:])
     picks = [range(size)[part] for size, part in zip(tensor.shape, parts)]
     spans = [pick if isinstance(pick, range) else range(pick, pick + 1) for pick in picks]
-    if type(tensor.base) is Sharded:
+    if isinstance(tensor.base, (Sharded, Computed)):
         starts = [min(span[0], span[-1]) if span else 0 for span in spans]
         sizes = [abs(span[-1] - span[0]) + 1 if span else 0 for span in spans]
         rest = tuple(slice(None, None, pick.step) if isinstance(pick, range) else 0 for pick in picks)

@@ -20,10 +20,11 @@ from warmstart.errors import Error, MismatchError, PartialRestoreWarning, warn
 from warmstart.formats.opening import Opened
 from warmstart.frameworks.torch.guard import wait_for_snapshots
 from warmstart.model.collector import without_collections
-from warmstart.model.fields import WHOLE_MODULE
+from warmstart.model.fields import WHOLE_MODULE, leaves
 from warmstart.model.index import Index
 from warmstart.model.patterns import Globs, Patterns, parents
 from warmstart.model.tensor import ReadRequest, Tensor
+from warmstart.model.tree import key_text
 from warmstart.plan.advice import Advice
 from warmstart.plan.findings import Difference
 from warmstart.plan.plan import Plan, Request
@@ -32,8 +33,9 @@ from warmstart.state.advising import Adviser
 from warmstart.state.classes import Classes
 from warmstart.state.execution import Execution
 from warmstart.state.planning import plan_restore, take_plain_views
-from warmstart.stores.locate import Location
+from warmstart.stores.locate import Location, with_options
 from warmstart.stores.paths import StorePath
+from warmstart.stores.table import StorageOptions
 from warmstart.transforms.renaming import Rename, Trail
 from warmstart.transforms.stage import Transform
 
@@ -62,6 +64,7 @@ def restore(
     group: Any = None,
     timeout: Timeout = None,
     progress: Progress | None = None,
+    storage_options: StorageOptions | None = None,
 ) -> Any:
     """Fill live objects in place, and return the restored tree for the values that cannot be.
 
@@ -73,9 +76,9 @@ def restore(
     converts floating tensors to the live ones' dtypes, as `copy_` rounds, except counters. `ignore` is globs
     over names on either side: those need no partner, and are left alone. With `group`, every rank calls this
     and reads only what it holds, waiting up to `timeout` for the others to come.
-    `progress(done_bytes, total_bytes)` is called from the calling thread.
+    `progress(done_bytes, total_bytes)` is called from the calling thread. `storage_options` are for the store of a URL.
     """
-    coordinator = _coordinator(group, timeout)
+    source, coordinator = with_options(source, storage_options), _coordinator(group, timeout)
     with coordinator.meeting("restore"), opened_together(source, coordinator) as index:
         warn_of_ranks(index, coordinator)
         return restore_from(state, index, Options(at, strict, rename, cast, ignore), coordinator, progress)
@@ -91,12 +94,14 @@ def match(
     ignore: Globs = (),
     group: Any = None,
     timeout: Timeout = None,
+    storage_options: StorageOptions | None = None,
 ) -> Report:
     """Return what `restore` would do with these arguments, and change nothing.
 
     With `group`, every rank calls this and gets the report of its own state.
     """
     options, coordinator = Options(at, True, rename, cast, ignore), _coordinator(group, timeout)
+    source = with_options(source, storage_options)
     with coordinator.meeting("match"), opened_together(source, coordinator) as index:
         return coordinator.agree(lambda: _Restore(state, index, options, coordinator).report())
 
@@ -104,8 +109,8 @@ def match(
 def warn_of_ranks(index: Index, coordinator: Coordinator) -> None:
     if coordinator is SOLO:
         warn_of_other_ranks(index)
-    elif index.details.get("per_rank_state") and index.details["ranks"] != coordinator.size:
-        saved = index.details["ranks"]
+    elif index.details.per_rank_state and index.details.ranks != coordinator.size:
+        saved = index.details.ranks
         warn(
             f"{index.name} was saved by {saved} ranks and is restored on {coordinator.size}. Rank r gets the "
             f"per-rank state (random state, data position) of saved rank r % {saved}, so the job will not "
@@ -140,7 +145,7 @@ def opened_together(source: Location | StorePath, coordinator: Coordinator) -> I
     rank = None if coordinator is SOLO else coordinator.rank
     with contextlib.ExitStack() as held:
         index = coordinator.agree(lambda: held.enter_context(Opened(source, rank=rank)))
-        coordinator.exchange(lambda: index.details.get("step"), lambda steps: _one_step(steps, index))
+        coordinator.exchange(lambda: index.details.step, lambda steps: _one_step(steps, index))
         yield index
 
 
@@ -171,12 +176,17 @@ def _misplaced_values(plan: Plan, trail: Trail) -> frozenset[str]:
     return frozenset(trail.moved_values & wanted)
 
 
+def _extra_names(index: Index) -> frozenset[str]:
+    keys = [key for key in index.extras if key in index.tree]
+    return frozenset(name for key in keys for name, _ in leaves(index.tree[key], key_text(key)) if name)
+
+
 class _Restore:
     """One restore. Making it plans everything, and nothing changes until `read`."""
 
     @without_collections
     def __init__(self, state: Any, index: Index, options: Options, coordinator: Coordinator) -> None:
-        self._members = coordinator.members if index.details.get("ranks", 1) == coordinator.size else ()
+        self._members = coordinator.members if (index.details.ranks or 1) == coordinator.size else ()
         self._index, self._options = index, options
         self._known, self._ignore = Classes(), Patterns(options.ignore)
         self._plan = self._planned(state, trail := Trail())
@@ -185,7 +195,7 @@ class _Restore:
         self._advice = Advice()
         if self._plan.findings:
             # Where the ranks saved different names, a rename that fits could well load another stage's layers.
-            may_guess = options.rename is None and (coordinator is SOLO or not index.details.get("per_rank_state"))
+            may_guess = options.rename is None and (coordinator is SOLO or not index.details.per_rank_state)
             self._advice = Adviser(state, self._known).advise(self._plan, may_guess=may_guess)
             take_plain_views(self._plan)
         self._execution = Execution(self._plan, self._known)
@@ -202,7 +212,7 @@ class _Restore:
             cast=options.cast,
             ignore=self._ignore,
             origins=trail.origins,
-            optional=frozenset(trail.spared),
+            optional=frozenset(trail.spared) | (frozenset() if options.at else _extra_names(index)),
             takes_at=options.takes_at,
             is_whole_module=WHOLE_MODULE.items() <= index.metadata.items(),
             members=self._members,

@@ -13,7 +13,8 @@ from warmstart.engine.progress import Progress
 from warmstart.engine.saver import Saver
 from warmstart.engine.saving import Request
 from warmstart.stores import locate
-from warmstart.stores.locate import Location
+from warmstart.stores.locate import Location, with_options
+from warmstart.stores.table import StorageOptions
 
 
 def save(
@@ -26,14 +27,17 @@ def save(
     group: Any = None,
     timeout: Timeout = None,
     progress: Progress | None = None,
+    storage_options: StorageOptions | None = None,
 ) -> None:
     """Put a state on stable storage. If this fails or is killed, what was at target is intact.
 
     With `shard_bytes`, `group` or a final slash, target is a folder. With `group`, every rank calls this, and
     waits up to `timeout` for the others. `progress(done_bytes, total_bytes)` is called from the calling thread.
+    `storage_options` are for the store of a URL.
 
     If an earlier `save_async` has failed unseen, that failure is raised once this state has been saved.
     """
+    target = with_options(target, storage_options)
     request = Request(target, dict(metadata or {}), compress, shard_bytes, progress)
     coordinator = coordinator_for(group, timeout)
     Save(job_for(request, coordinator), coordinator, SHARED_SAVER).now(state)
@@ -51,6 +55,7 @@ def save_async(
     group: Any = None,
     timeout: Timeout = None,
     progress: Progress | None = None,
+    storage_options: StorageOptions | None = None,
 ) -> Pending:
     """Save the state as it is now, in the background. Blocks while an earlier `save_async` is running.
 
@@ -59,6 +64,7 @@ def save_async(
 
     If an earlier `save_async` has failed unseen, that failure is raised once this save is under way.
     """
+    target = with_options(target, storage_options)
     request = Request(target, dict(metadata or {}), compress, shard_bytes, progress)
     request.target = locate.anchored(target)
     coordinator = coordinator_for(group, timeout)

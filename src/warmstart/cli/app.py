@@ -13,7 +13,7 @@ from warmstart.cli import diff, inspect, output, runs
 from warmstart.cli.view import views
 from warmstart.memory import core
 
-_SOURCE = "a file, a folder, a run, a URL such as s3://bucket/key, or - for stdin"
+_SOURCE = "a file, a folder, a run, a URL such as s3://bucket/key or hf://org/model, or - for stdin"
 
 
 def _inspect(args: argparse.Namespace) -> int:
@@ -21,7 +21,7 @@ def _inspect(args: argparse.Namespace) -> int:
     path = runs.newest(args.path)
     with ws.open(output.source(path)) as checkpoint:
         found = inspect.report(views([checkpoint], args.at, args.select)[0], args.stats)
-    output.emit(found) if args.json else inspect.show(path, found)
+    output.emit(found) if args.json else inspect.show(output.shown(path), found)
     return 0
 
 
@@ -34,11 +34,11 @@ def _verify(args: argparse.Namespace) -> int:
     if args.json:
         output.emit({"ok": True, "format": checkpoint.format, "checksummed": checkpoint.checksummed})
     elif checkpoint.checksummed:
-        output.say(f"{args.path}: ok, {len(checkpoint.tensors):,} tensors match their checksums")
+        output.say(f"{output.shown(args.path)}: ok, {len(checkpoint.tensors):,} tensors match their checksums")
     else:
         output.say(
-            f"{args.path}: whole and readable, but this {checkpoint.format} checkpoint has no checksums to check, "
-            "so changed values would go unnoticed"
+            f"{output.shown(args.path)}: whole and readable, but this {checkpoint.format} checkpoint has no checksums "
+            "to check, so changed values would go unnoticed"
         )
     return 0
 
@@ -51,12 +51,13 @@ def _diff(args: argparse.Namespace) -> int:
     with ws.open(output.source(paths[0])) as one, ws.open(output.source(paths[1])) as other:
         first, second = views([one, other], args.at, args.select)
         found = diff.report(first, second, args.atol, args.rtol)
+    names = [output.shown(path) for path in paths]
     if args.json:
-        output.emit({"paths": paths, **found})
+        output.emit({"paths": names, **found})
     else:
         if paths != (args.first, args.second):
-            output.say(" against ".join(paths))
-        diff.show(*paths, found)
+            output.say(" against ".join(names))
+        diff.show(names[0], names[1], found)
     return 0 if found["same"] else output.DIFFERENT
 
 
@@ -67,6 +68,7 @@ def _convert(args: argparse.Namespace) -> int:
     with output.progress("converting") as advance:
         ws.convert(output.source(source), target, progress=advance, **options)
     if args.target != "-":
+        source = output.shown(source)
         report = {"ok": True, "source": source, "target": target, "warnings": args.warnings}
         output.emit(report) if args.json else output.say(f"wrote {target} from {source}")
     return 0
@@ -77,7 +79,9 @@ def _ls(args: argparse.Namespace) -> int:
     if not runs.folders(args.path):
         if "://" not in args.path:
             os.stat(args.path)
-        raise ws.FormatError(f"{args.path} is not a run: it has no step folders. For one checkpoint, use inspect.")
+        raise ws.FormatError(
+            f"{output.shown(args.path)} is not a run: it has no step folders. For one checkpoint, use inspect."
+        )
     rows = runs.report(args.path, quick=getattr(args, "quick", False))
     output.emit({"ok": not runs.exit_code(rows), "steps": rows}) if args.json else runs.show(rows)
     return runs.exit_code(rows)

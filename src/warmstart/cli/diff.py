@@ -40,6 +40,8 @@ def _changes(name: str, a: Any, b: Any) -> Iterator[tuple[str, list[str]]]:
 def report(first: View, second: View, atol: float, rtol: float) -> dict[str, Any]:
     """Compare all tensors, and the plain values that both have: a flat format cannot hold those at all."""
     common = [name for name in first.tensors if name in second.tensors]
+    first.check_walk(common)
+    second.check_walk(common)
     changed: dict[str, dict[str, Any]] = {}
     most = {"max_abs": 0.0, "max_rel": 0.0}
     with output.progress("comparing") as advance:

@@ -35,6 +35,7 @@ def report(view: View, stats: bool) -> dict[str, Any]:
     checkpoint = view.checkpoint
     tensors = {name: dataclasses.asdict(info) for name, info in view.tensors.items()}
     if stats:
+        view.check_walk(tensors)
         with output.progress("reading") as advance:
             done, total = 0, sum(info["nbytes"] for info in tensors.values())
             for name, info in tensors.items():

@@ -36,7 +36,10 @@ def _blocks(view: View, name: str) -> Iterator[Any]:
 
 
 def _is_number(dtype: str) -> bool:
-    return dtype.startswith(("float", "bfloat", "int", "uint", "bool", "complex")) and not _is_packed(dtype)
+    is_quantized = dtype[:1].isupper()  # as GGUF's Q4_K, which reads as float32
+    return is_quantized or (
+        dtype.startswith(("float", "bfloat", "int", "uint", "bool", "complex")) and not _is_packed(dtype)
+    )
 
 
 def _wide(block: Any) -> Any:

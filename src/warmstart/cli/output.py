@@ -6,6 +6,7 @@ import contextlib
 import itertools
 import json
 import math
+import re
 import sys
 import warnings
 from collections.abc import Callable, Iterator
@@ -48,6 +49,12 @@ def _jsonable(value: Any) -> Any:
 
 def emit(report: Any) -> None:
     print(json.dumps(_jsonable(report), indent=2, default=repr))
+
+
+def shown(path: str) -> str:
+    """Leave out a URL's password, and a web address's query, which is often a signature."""
+    path = re.sub(r"(?<=://)[^/]*:[^/]*@", "", path)
+    return re.sub(r"(?<=://)[^/]*@|\?.*", "", path) if path.lower().startswith(("http://", "https://")) else path
 
 
 def source(path: str) -> Any:

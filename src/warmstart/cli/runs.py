@@ -12,7 +12,13 @@ from warmstart.cli import output
 
 def folders(path: str) -> dict[str, str]:
     """List a run's step folders. Anything that is not a run has none."""
-    return ws.Run(path).folders() if os.path.isdir(path) or "://" in path else {}
+    if not os.path.isdir(path) and "://" not in path:
+        return {}
+    try:
+        run = ws.Run(path)
+    except ws.UnsupportedError:  # a store that is only read, where a run stands for its newest step
+        return {}
+    return run.folders()
 
 
 def newest(path: str) -> str:

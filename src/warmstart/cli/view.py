@@ -31,6 +31,9 @@ class View:
     def _matches(self, name: str) -> bool:
         return not self._select or any(name == glob or fnmatch.fnmatchcase(name, glob) for glob in self._select)
 
+    def check_walk(self, names: Iterable[str]) -> None:
+        self.checkpoint._check_walk(self.prefix + name for name in names)
+
     def read(self, name: str, index: Any) -> Any:
         return self.checkpoint.read(self.prefix + name, index, framework="numpy")
 

@@ -1,15 +1,16 @@
-"""Checks a zip member's one CRC from pieces that were read in any order."""
+"""Checks the one CRC of a zip member, or of a TensorFlow tensor, from pieces that were read in any order."""
 
 from __future__ import annotations
 
 import threading
 
-from zlib_ng.zlib_ng import crc32 as crc32
-from zlib_ng.zlib_ng import crc32_combine
+from zlib_ng import zlib_ng
 
-from warmstart.model.bases import DamagedRange, Extent
+from warmstart.model.bases import CrcKind, DamagedRange, Extent
 from warmstart.model.dtype import UINT8
 from warmstart.model.tensor import Tensor, dense
+
+_ZIPS = CrcKind(zlib_ng.crc32, zlib_ng.crc32_combine)
 
 
 class CrcLedger:
@@ -20,10 +21,11 @@ class CrcLedger:
         self._sound = sound
         self._lock = threading.Lock()
 
-    def add(self, extent: Extent, offset_bytes: int, nbytes: int, crc: int) -> None:
+    def add(self, extent: Extent, offset_bytes: int, data: memoryview) -> None:
         if extent not in self._sound:
+            crc = (extent.file.crc or _ZIPS).of(data)
             with self._lock:
-                self._pieces.setdefault(extent, []).append((offset_bytes - extent.offset_bytes, nbytes, crc))
+                self._pieces.setdefault(extent, []).append((offset_bytes - extent.offset_bytes, len(data), crc))
 
     def gaps(self) -> list[Tensor]:
         """Drop the pieces that overlap others, and return the ranges that are then missing."""
@@ -48,7 +50,7 @@ class CrcLedger:
                 continue
             total = 0
             for _, nbytes, crc in sorted(pieces):
-                total = crc32_combine(total, crc, nbytes)
+                total = (extent.file.crc or _ZIPS).combine(total, crc, nbytes)
             if total != extent.crc32:
                 raise DamagedRange(extent.file.source, extent.offset_bytes, extent.offset_bytes + extent.nbytes)
             self._sound.add(extent)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from warmstart.devices import registry
-from warmstart.engine.crc import CrcLedger, crc32
+from warmstart.engine.crc import CrcLedger
 from warmstart.engine.read_plan import Move, Read, joined
 from warmstart.memory import core, staging
 from warmstart.memory.addresses import copy_runs, host_memory
@@ -122,7 +122,7 @@ class Ways:
             for low, (part,) in _cut([_place_of(move)], move.offset_bytes, _CACHE_BYTES):
                 source.read_into(low, part)
                 if self.ledger is not None and move.extent.crc32 is not None:
-                    self.ledger.add(move.extent, low, len(part), crc32(part))
+                    self.ledger.add(move.extent, low, part)
 
     def _straight_from_disk(self, read: Read, buffer: Storage) -> bool:
         """Have the disk put whole pages where they belong, and the bytes around them in the buffer."""
@@ -158,8 +158,7 @@ class Ways:
         for move in read.moves:
             at_bytes = move.offset_bytes + shift
             if move.extent.crc32 is not None and self.ledger is not None:
-                crc = crc32(host_memory(data, at_bytes, move.nbytes))
-                self.ledger.add(move.extent, move.offset_bytes, move.nbytes, crc)
+                self.ledger.add(move.extent, move.offset_bytes, host_memory(data, at_bytes, move.nbytes))
             if move.views is not None:
                 copy_elements(replace(move.views[0], base=data, offset=at_bytes), move.views[1])
             elif move.storage is not None and move.storage.address is None:

@@ -13,7 +13,7 @@ from warmstart.engine.read_ways import Ways
 from warmstart.errors import CorruptError, listing
 from warmstart.memory import staging
 from warmstart.model import workers
-from warmstart.model.bases import DamagedRange, Deferred, Extent, Sharded
+from warmstart.model.bases import Computed, DamagedRange, Deferred, Extent, Sharded
 from warmstart.model.dtype import UINT8
 from warmstart.model.index import Index
 from warmstart.model.source import Source
@@ -111,7 +111,7 @@ def _bunched(tasks: list[list[Read]], threads: int) -> list[list[Read]]:
 
 def contents_of(index: Index, rank: int = 0, ranks: int = 1) -> list[Extent]:
     """Find all of a checkpoint's data, or one rank's share: what it wrote itself, if as many ranks saved it."""
-    if index.writers and index.details.get("ranks") == ranks:
+    if index.writers and index.details.ranks == ranks:
         share = [find for find, writer in zip(index.contents, index.writers) if writer % ranks == rank]
     else:
         share = index.contents[rank::ranks]
@@ -121,6 +121,8 @@ def contents_of(index: Index, rank: int = 0, ranks: int = 1) -> list[Extent]:
 
 
 def _touches(tensor: Tensor, damage: DamagedRange) -> bool:
+    if type(tensor.base) is Computed:
+        return any(_touches(each, damage) for each in tensor.base.inputs)
     if type(tensor.base) is Sharded:
         return any(_touches(piece, damage) for piece in tensor.base.seen.values())
     extent = tensor.base.found if type(tensor.base) is Deferred else tensor.base

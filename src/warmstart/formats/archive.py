@@ -1,29 +1,120 @@
-"""Tells the kinds of zip apart by their members."""
+"""Zips and tars. One that is no format of its own is a folder, with a checkpoint somewhere inside."""
 
 from __future__ import annotations
 
-from warmstart.errors import FormatError, listing
+import posixpath
+import tarfile
+from collections.abc import Callable, Mapping
+
+from warmstart.errors import CorruptError, FormatError, UnsupportedError, listing, printable
+from warmstart.formats import choosing, table
+from warmstart.formats.contracts import File, Folder, Opener, Zip
 from warmstart.formats.zip import Archive
 from warmstart.model.index import Index
 from warmstart.model.source import Source
+from warmstart.stores.listed import ListedPath, Listing
+from warmstart.stores.views import Window, buffered
+
+_OBJECTS_PER_MEMBER = 16
+_MOST_SHOWN = 100
+_TAR_BLOCK_BYTES = 512
 
 
-def read_index(source: Source) -> Index:
-    archive = Archive(source)
-    names = sorted((name for name in archive.infos if not name.startswith("__MACOSX/")), key=len)
-    roots = [name for name in names if name.rpartition("/")[2] in ("data.pkl", "model.json")]
-    if roots:
-        from warmstart.formats.torch import archive as torch_archive
+def _is_litter(name: str) -> bool:
+    """Tell what macOS adds to an archive."""
+    return name.startswith("__MACOSX/") or posixpath.basename(name).startswith(("._", ".DS_Store"))
 
-        index = torch_archive.read_index(archive, roots[0])
-    elif all(name.endswith(".npy") for name in names):
-        from warmstart.formats import numpy
 
-        index = numpy.read_archive(archive, [name for name in archive.infos if not name.startswith("__MACOSX/")])
-    else:
-        raise FormatError(
-            f"it is a zip, but neither torch's nor NumPy's. It holds {listing(names)}. "
-            "Unzip it, and open the checkpoint inside."
-        )
-    index.contents, index.checksummed, index.sequential = (archive.contents(), archive.checksummed, archive.deflated)
+def read_zip(file: File) -> Index:
+    archive = Archive(file.source)
+    zipped = Zip(archive, file.opener, [name for name in archive.infos if not name.startswith("__MACOSX/")])
+    return next(format for format in table.ZIPS if format.sniff(zipped)).read(zipped)
+
+
+def read_zipped_files(zipped: Zip) -> Index:
+    sizes = {name: zipped.archive.infos[name].file_size for name in zipped.names}
+    index = _read_files(zipped.name, sizes, lambda name: zipped.archive.open(name, zipped.opener), zipped.opener)
+    index.checksummed |= zipped.archive.checksummed
     return index
+
+
+def read_tar(file: File) -> Index:
+    source, members = file.source, _tar_members(file.source)
+    if members.keys() >= {"storages", "tensors", "pickle"}:
+        from warmstart.formats.torch import tar
+
+        return tar.read_index(source, members)
+
+    def open_member(name: str) -> Source:
+        if members[name].issparse():
+            raise UnsupportedError(f"its member {printable(name)!r} is sparse. Unpack the archive first.")
+        member = Window(source, members[name].offset_data, members[name].size).packed_in(source)
+        member.name = f"{source.name}/{printable(name)}"
+        return member
+
+    return _read_files(file.name, {name: info.size for name, info in members.items()}, open_member, file.opener)
+
+
+def _tar_members(source: Source) -> dict[str, tarfile.TarInfo]:
+    """List the files, and the links that lead to one of them."""
+    members, links = {}, {}
+    try:
+        with tarfile.open(fileobj=buffered(source), mode="r:") as archive:
+            for info in archive:
+                source.allowance.spend(objects=_OBJECTS_PER_MEMBER)
+                name = posixpath.normpath(info.name)
+                if info.isreg():
+                    members[name] = info
+                elif info.islnk() or info.issym():
+                    start = posixpath.dirname(name) if info.issym() else ""
+                    links[name] = posixpath.normpath(posixpath.join(start, info.linkname))
+            stop_bytes = archive.offset
+    except tarfile.TarError as error:
+        raise CorruptError(f"its tar archive is cut short or damaged ({error}). Fetch the file again.") from None
+    # tarfile takes a damaged header for the end of the archive.
+    is_torch = "pickle" in members
+    if not is_torch and any(source.read(stop_bytes, _TAR_BLOCK_BYTES)):
+        raise CorruptError(f"its tar archive is damaged at byte {stop_bytes}. Fetch the file again.")
+    return members | {name: members[target] for name, target in links.items() if target in members}
+
+
+def _read_files(name: str, sizes: Mapping[str, int], open_member: Callable[[str], Source], opener: Opener) -> Index:
+    members = {posixpath.normpath(f"/{each}").strip("/"): each for each in sizes if not _is_litter(each)}
+    opened: dict[str, Source] = {}
+
+    def open_once(key: str) -> Source:
+        if key not in opened:
+            opened[key] = open_member(members[key])
+        return opened[key]
+
+    top = ListedPath(Listing(name, {key: sizes[member] for key, member in members.items()}, open_once))
+    folder = Folder(top, opener, top.entries())
+    while len(folder.entries) == 1 and folder.folders and not _is_checkpoint(folder):
+        folder = folder.below(folder.folders[0])
+    index = opener.read_place(folder.place) if _is_checkpoint(folder) else _read_several(folder)
+    index.details.unread = [key for key in members if key not in opened][:_MOST_SHOWN] or None
+    return index
+
+
+def _is_checkpoint(folder: Folder) -> bool:
+    """Tell whether a folder's layout says what to read in it."""
+    if choosing.has_model_file(folder.entries) or choosing.has_index(folder.files):
+        return True
+    return any(format.sniff(folder) for format in table.FOLDERS if format.read is not choosing.read_model_file)
+
+
+def _read_several(folder: Folder) -> Index:
+    """One checkpoint is the tree. Several, as stable-baselines3 keeps, become its branches."""
+    names = [name for name in choosing.without_companions(folder.files) if name.endswith(choosing.SUFFIXES)]
+    names += [name for name in folder.folders if _is_checkpoint(folder.below(name))]
+    names = names or (folder.files if len(folder.entries) == 1 else [])
+    if not names:
+        raise FormatError(f"{folder.name} is an archive with no checkpoint in it. It holds: {listing(folder.entries)}.")
+    choosing.check_none_is_a_shard(folder.place, names)
+    parts = {name: folder.opener.read_place(folder.place.child(name)) for name in names}
+    if len(parts) == 1:
+        return parts[names[0]]
+    stems = [posixpath.splitext(name)[0] for name in names]
+    keys = stems if len(set(stems)) == len(stems) else names
+    tree = {key: part.tree for key, part in zip(keys, parts.values())}
+    return Index.of(folder.name, "archive", tree, *parts.values())

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from warmstart.errors import CorruptError, LimitError
+from warmstart.formats.contracts import File
 from warmstart.model.bases import DataFile, Extent
 from warmstart.model.dtype import UINT8
 from warmstart.model.index import Index
@@ -55,7 +56,8 @@ def read_records(source: Source) -> dict[str, Extent]:
     return records
 
 
-def read_index(source: Source) -> Index:
+def read_index(file: File) -> Index:
+    source = file.source
     tree = {name: dense(extent, UINT8, (extent.nbytes,)) for name, extent in read_records(source).items()}
     whole = Extent(DataFile(source), 0, source.size_bytes)
     return Index(source.name, "arm kernel cache", tree, name_tensors(tree), contents=[lambda: whole])

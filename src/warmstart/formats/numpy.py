@@ -1,36 +1,56 @@
-"""NumPy's .npy and .npz."""
+"""NumPy's .npy and .npz, and runs of .npy records."""
 
 from __future__ import annotations
 
 import ast
+import functools
 import math
 import re
 import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from warmstart.errors import FormatError, LimitError, UnsupportedError
+from warmstart.errors import FormatError, LimitError, UnsupportedError, printable, warn
+from warmstart.formats.contracts import File, Zip
 from warmstart.formats.pickles.machine import read_pickle
 from warmstart.formats.pickles.numpy import array_view
 from warmstart.formats.pickles.rebuild import Rebuilder
 from warmstart.formats.torch import legacy, tensors
-from warmstart.formats.zip import Archive
 from warmstart.model import workers
 from warmstart.model.bases import DataFile, Extent
-from warmstart.model.dtype import from_descr, to_numpy
+from warmstart.model.dtype import BY_NAME, from_descr, to_numpy
 from warmstart.model.index import Index
 from warmstart.model.limits import round_up
-from warmstart.model.source import BytesSource, Source
-from warmstart.model.tensor import Tensor, checked_shape
+from warmstart.model.source import Source
+from warmstart.model.tensor import Shape, Tensor, checked_shape
 from warmstart.model.tree import name_tensors
 from warmstart.stores.views import Window
 
 _MAGIC = b"\x93NUMPY"
 _MAX_HEADER_BYTES = 1 << 17
+_OBJECTS_PER_RECORD = 32
 
 
-def _read_header(source: Source) -> tuple[np.dtype[Any], Any, bool, int]:
+@dataclass(frozen=True, slots=True)
+class _Header:
+    dtype: np.dtype[Any]
+    shape: Shape
+    is_fortran: bool
+    nbytes: int
+    is_bfloat16: bool  # NumPy has no name for it, and writes two raw bytes with a byte order, as for nothing else
+
+
+@dataclass(frozen=True, slots=True)
+class _Record:
+    value: Any
+    nbytes: int
+    header: _Header
+
+
+def _read_header(source: Source) -> _Header:
     opening = source.read(0, 8)
     if opening[:6] != _MAGIC:
         raise FormatError("it has a member that is not a NumPy array.")
@@ -48,38 +68,71 @@ def _read_header(source: Source) -> tuple[np.dtype[Any], Any, bool, int]:
         except SyntaxError:  # Python 2 wrote its long integers as 3L
             header = ast.literal_eval(re.sub(r"(?<=[0-9])L(?=[,)])", "", text))
         dtype = from_descr(header["descr"])
-    return (dtype, checked_shape(header["shape"], dtype.itemsize), bool(header["fortran_order"]), 8 + width + length)
+    shape = checked_shape(header["shape"], dtype.itemsize)
+    return _Header(dtype, shape, bool(header["fortran_order"]), 8 + width + length, header["descr"] == "<V2")
 
 
-def _read_array(extent: Extent, whole: Any, classes: set[str]) -> Any:
-    """`whole` gives the member's checked bytes, which an array of objects is unpickled from."""
+def _read_array(extent: Extent, whole: Callable[[], Source], classes: set[str]) -> _Record:
+    """Read the record that an extent starts with. `whole` gives its checked bytes, for an array of objects."""
     source = Window(extent.file.source, extent.offset_bytes, extent.nbytes)
-    dtype, shape, fortran, start = _read_header(source)
-    if dtype.hasobject:
-        pickle = read_pickle(BytesSource(source.name, whole()), start, extent.nbytes)
+    header = _read_header(source)
+    if header.dtype.hasobject:
+        pickle = read_pickle(whole(), header.nbytes, 1 << 16)
         classes.update(pickle.names)
-        return Rebuilder(source.name, pickle, tensors.RULES, legacy.no_storages).tree()
-    if (needed := start + math.prod(shape) * dtype.itemsize) > extent.nbytes:
+        return _Record(
+            Rebuilder(source.name, pickle, tensors.RULES, legacy.no_storages).tree(), pickle.stop_bytes, header
+        )
+    if (needed := header.nbytes + math.prod(header.shape) * header.dtype.itemsize) > extent.nbytes:
         raise source.cut_short(needed)
-    return array_view(extent, dtype, shape, fortran, start)
+    return _Record(array_view(extent, header.dtype, header.shape, header.is_fortran, header.nbytes), needed, header)
 
 
-def read_index(source: Source) -> Index:
-    extent, classes = Extent(DataFile(source), 0, source.size_bytes), set[str]()
-    tree = _read_array(extent, lambda: source.read(0, source.size_bytes), classes)
-    if source.embedded and type(tree) is Tensor and tree.nbytes:
-        extent.nbytes = tree.offset + tree.nbytes
-        source.ends_at(extent.nbytes)
-    return Index(source.name, "npy", tree, name_tensors(tree), contents=[lambda: extent], classes=sorted(classes))
+def read_index(file: File) -> Index:
+    """Read one array, or a list of all that follow one another, as in equinox's files."""
+    source, data, classes = file.source, DataFile(file.source), set[str]()
+    at = first_bytes = file.head.index(_MAGIC)
+    records: list[_Record] = []
+    while not records or (not _ends_early(file) and _MAGIC.startswith(_peek(source, at) or b"-")):
+        source.allowance.spend(objects=_OBJECTS_PER_RECORD)
+        extent = Extent(data, at, source.size_bytes - at)
+        records.append(_read_array(extent, functools.partial(Window, source, at, extent.nbytes), classes))
+        extent.nbytes = records[-1].nbytes
+        at += extent.nbytes
+    legacy.note_end(source, at)
+    tree = records[0].value if len(records) == 1 and not first_bytes else list(map(_as_leaf, records))
+    index = Index(source.name, "npy", tree, name_tensors(tree), classes=sorted(classes))
+    index.contents = [lambda: Extent(data, 0, at)]
+    if first_bytes:
+        index.metadata["first_line"] = file.head[:first_bytes].decode(errors="replace").rstrip()
+    return index
 
 
-def read_archive(archive: Archive, names: list[str]) -> Index:
-    members, classes = {name: archive.member(name) for name in names}, set[str]()
+def _ends_early(file: File) -> bool:
+    """As with np.load, each read of a stream takes one array."""
+    return file.source.embedded and file.head.startswith(_MAGIC) and not file.name.endswith(".eqx")
+
+
+def _peek(source: Source, at: int) -> bytes:
+    return bytes(source.read(at, min(len(_MAGIC), source.size_bytes - at)))
+
+
+def _as_leaf(record: _Record) -> Any:
+    if record.header.is_bfloat16 and type(record.value) is Tensor:
+        record.value.dtype = BY_NAME["bfloat16"]
+    return record.value
+
+
+def read_archive(zipped: Zip) -> Index:
+    archive = zipped.archive
+    members, classes = {name: archive.member(name) for name in zipped.names}, set[str]()
     workers.run_tasks(lambda member: member.extent(), list(members.values()))
     tree = {}
     for name, member in members.items():
-        tree[name[:-4]] = _read_array(member.extent(), lambda name=name: archive.read(name), classes)
-    return Index(archive.source.name, "npz", tree, name_tensors(tree), classes=sorted(classes))
+        record = _read_array(member.extent(), functools.partial(archive.in_memory, name), classes)
+        if left_bytes := member.nbytes - record.nbytes:
+            warn(f"{zipped.name}: {left_bytes} bytes after the array in {printable(name)} are not read.")
+        tree[name[:-4]] = record.value
+    return archive.described(Index(zipped.name, "npz", tree, name_tensors(tree), classes=sorted(classes)))
 
 
 def header_for(tensor: Tensor) -> bytes:

@@ -2,42 +2,48 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
-import os
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from warmstart.errors import CorruptError, FormatError, listing, printable
-from warmstart.formats import choosing, detect, safetensors
-from warmstart.formats.native import folder_index, run_folder
-from warmstart.model import workers
+from warmstart.errors import CorruptError, FormatError, LimitError, parsing
+from warmstart.formats import choosing, refusals, safetensors, table
+from warmstart.formats.contracts import File, Folder
 from warmstart.model.index import Index
 from warmstart.model.source import Source
-from warmstart.model.tensor import Tensor
 from warmstart.stores import locate, stream, underway
 from warmstart.stores.local import LocalPath
-from warmstart.stores.paths import StorePath
-from warmstart.stores.reopening import open_one_of_many
+from warmstart.stores.paths import Listed, ReadablePath
+from warmstart.stores.scratch import Scratch
 
+_HEAD_BYTES = 4096
 _MOST_ATTEMPTS = 50  # beside a writer that replaces the checkpoint each time
+_MOST_WRAPPINGS = 4
+_MOST_FOLDERS = 32  # that lead to one another
 
 
 class Opened:
     """An index with its open sources. `rank` picks a saved rank's view of a multi-process checkpoint."""
 
     def __init__(self, location: object, *, lenient: bool = False, rank: int | None = None) -> None:
-        self._sources: list[Source] = []
-        self._lenient, self._rank = lenient, rank
+        self.lenient, self.rank = lenient, rank
+        self._closers: list[Callable[[], object]] = []
+        self._scratch: Scratch | None = None
+        self._lock = threading.Lock()
+        self._is_sequential, self._depth = False, 0
         try:
             self.index = self._open(location)
-            self.index.sequential |= any(source.sequential for source in self._sources)
+            self.index.sequential |= self._is_sequential
         except BaseException:
             self.close()
             raise
 
     def close(self) -> None:
-        while self._sources:
-            self._sources.pop().close()
+        self._scratch = None
+        while self._closers:
+            self._closers.pop()()
 
     def __enter__(self) -> Index:
         return self.index
@@ -45,136 +51,96 @@ class Opened:
     def __exit__(self, *details: object) -> None:
         self.close()
 
-    def _keep(self, source: Source) -> Source:
-        self._sources.append(source)
+    def on_close(self, close: Callable[[], object]) -> None:
+        self._closers.append(close)
+
+    def keep(self, source: Source) -> Source:
+        self.on_close(source.close)
+        self._is_sequential |= source.sequential
         return source
 
+    def unpack(self, name: str, chunks: Iterable[bytes], outer: Source) -> Source:
+        def paid_for() -> Iterator[bytes]:
+            for chunk in chunks:
+                outer.allowance.unpack(len(chunk))
+                yield chunk
+
+        with self._lock:
+            if self._scratch is None:
+                self._scratch = Scratch()
+                self.keep(self._scratch)
+        unpacked = self._scratch.add(name, paid_for())
+        outer.check_unchanged()
+        return unpacked.packed_in(outer)
+
     def _open(self, location: Any) -> Index:
-        place = locate.place_of(location)
+        place = locate.readable_of(location)
         if place is None:
             if getattr(location, "seekable", bool)():
-                return self._open_file(stream.SeekableSource(location))
-            return self._open_file(stream.spool(location, stream.name_of(location), safetensors.total_bytes))
+                return self.read_file(self.keep(stream.SeekableSource(location)))
+            return self.read_file(self.keep(stream.spool(location, stream.name_of(location), safetensors.total_bytes)))
         if isinstance(place, LocalPath) and place.is_pipe():
             with open(place.path, "rb", buffering=0) as pipe:
-                return self._open_file(stream.spool(pipe, place.path, safetensors.total_bytes))
+                return self.read_file(self.keep(stream.spool(pipe, place.path, safetensors.total_bytes)))
         underway.before_reading(place)
         for _ in range(_MOST_ATTEMPTS - 1):
             try:
-                return self._open_place(place)
+                return self.read_place(place)
             except OSError as error:
                 if error.errno != errno.ESTALE:
                     raise
                 self.close()
-        return self._open_place(place)
+        return self.read_place(place)
 
-    def _open_file(self, source: Source) -> Index:
-        return detect.read_index(self._keep(source), lenient=self._lenient)
+    def read_file(self, source: Source, place: ReadablePath | None = None) -> Index:
+        if source.wrappings > _MOST_WRAPPINGS:
+            raise LimitError(f"{source.name} is packed more than {_MOST_WRAPPINGS} times over. Unpack it first.")
+        file = File(source, self, bytes(source.read(0, min(_HEAD_BYTES, source.size_bytes))), place)
+        format = next((format for format in table.FILES if format.sniff(file)), None)
+        if format is None or refusals.has_damaged_start(file.head, format.name):
+            raise refusals.not_a_checkpoint(file)
+        with parsing(source.name, f"the {format.name} file"):
+            return format.read(file)
 
-    def _open_place(self, place: StorePath) -> Index:
-        if place.is_folder():
-            return self._open_folder(place)
-        return self._open_member(place.parent(), place)
-
-    def _open_member(self, folder: StorePath, place: StorePath) -> Index:
-        if os.path.basename(place.path) == choosing.DCP_INDEX:
-            from warmstart.formats.torch import dcp
-
-            return dcp.read_index(folder.name, self._member_opener(folder))
-        if place.path.endswith(".index.json"):
-            return self._open_index(folder, place)
-        return self._open_file(place.open())
-
-    def _open_folder(self, folder: StorePath) -> Index:
-        entries = folder.entries()
-        if choosing.stands_for_a_step(folder, entries):
-            return self._open_run(folder)
+    def read_place(self, place: ReadablePath) -> Index:
+        if self._depth >= _MOST_FOLDERS:
+            raise LimitError(f"{place.name} lies in more than {_MOST_FOLDERS} folders that lead to one another.")
+        self._depth += 1
         try:
-            return self._open_member(folder, folder.child(choosing.model_file(folder, entries)))
-        except (CorruptError, FormatError, FileNotFoundError):
-            if folder.entries().keys() != entries.keys():  # a listing is not one instant
-                raise _changed(folder) from None
-            raise
+            return self._read_folder(place) if place.is_folder() else self._read_path(place)
+        finally:
+            self._depth -= 1
 
-    def _open_run(self, run: StorePath) -> Index:
-        """Open the newest committed step. If that is damaged, reading it says so: an older one never stands in."""
-        if (step := run_folder.newest(run)) is None:
-            raise FormatError(f"{run.name} is a run with no committed step yet. It holds: {listing(run.entries())}.")
+    def _read_path(self, place: ReadablePath) -> Index:
         try:
-            return self._open_folder(run.child(run_folder.name_of(step)))
+            source = place.open()
         except FileNotFoundError:
-            raise _changed(run) from None
+            bundle = place.parent().child(f"{place.base_name}.index")  # TensorFlow names a checkpoint by its prefix
+            if bundle.is_file():
+                return self._read_path(bundle)
+            if not place.can_list and _entries(place):
+                return self._read_folder(place)
+            raise
+        return self.read_file(self.keep(source), place)
 
-    def _member_opener(self, folder: StorePath) -> Callable[[str], Source]:
-        def open_member(name: str) -> Source:
-            try:
-                return self._keep(open_one_of_many(folder.child(name)))
-            except OSError as error:
-                if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.EINVAL, errno.ENAMETOOLONG):
-                    raise
-                raise CorruptError(
-                    f"{folder.name}: the index names {printable(name)!r}, which is missing. "
-                    "Copy or download the whole folder again."
-                ) from None
-
-        return open_member
-
-    def _open_index(self, folder: StorePath, place: StorePath) -> Index:
-        listed = folder_index.read(place)
-
-        def check_current() -> None:
-            try:
-                now = folder_index.read(place)
-            except FileNotFoundError:
-                raise FileNotFoundError(
-                    errno.ENOENT, "Pruned or removed while it was being read", folder.path
-                ) from None
-            if now != listed:
-                raise _changed(folder) from None
-
-        if listed.manifest is not None:
-            from warmstart.formats.native.folder import Folder
-
-            return Folder(folder.name, listed, self._member_opener(folder), check_current).read_index(self._rank)
+    def _read_folder(self, place: ReadablePath) -> Index:
+        folder = Folder(place, self, _entries(place))
         try:
-            return self._join_shards(folder, listed)
-        except CorruptError:
-            check_current()
+            format = next(format for format in table.FOLDERS if format.sniff(folder))
+            with parsing(folder.name, f"the {format.name} folder"):
+                return format.read(folder)
+        except (CorruptError, FormatError, FileNotFoundError):
+            if place.can_list and place.entries().keys() != folder.entries.keys():  # a listing is not one instant
+                raise choosing.changed(place) from None
             raise
 
-    def _join_shards(self, folder: StorePath, listed: folder_index.FolderIndex) -> Index:
-        """Read another tool's index, whose shards may be in any format."""
-        open_member = self._member_opener(folder)
-        shards: dict[str, Index] = {}
 
-        def read_shard(file: str) -> None:
-            shards[file] = detect.read_index(open_member(file), lenient=self._lenient)
-
-        workers.run_tasks(read_shard, listed.files)
-        tensors: dict[str, Tensor] = {}
-        for name, file in listed.weight_map.items():
-            if name not in shards[file].tensors:
-                raise CorruptError(
-                    f"{folder.name}: the index puts {printable(name)!r} in {printable(file)}, which does not "
-                    "have it. The files are from different saves; download the whole folder again."
-                )
-            tensors[name] = shards[file].tensors[name]
-        parts = [shards[file] for file in listed.files]
-        for part in parts:  # transformers loads these too
-            tensors.update({name: tensor for name, tensor in part.tensors.items() if name not in tensors})
-        return Index(
-            folder.name,
-            parts[0].format if parts else "safetensors",
-            dict(tensors),
-            tensors,
-            {key: text for part in parts for key, text in part.metadata.items()},
-            [content for part in parts for content in part.contents],
-            all(part.checksummed for part in parts),
-            sorted({name for part in parts for name in part.classes}),
-            {"shards": len(parts)},
-            any(part.sequential for part in parts),
-        )
-
-
-def _changed(place: StorePath) -> OSError:
-    return OSError(errno.ESTALE, "The checkpoint was replaced while it was being read; open it again", place.path)
+def _entries(place: ReadablePath) -> dict[str, Listed]:
+    """Where a folder cannot be listed, look for the first of the names that a model's file may have."""
+    if place.can_list:
+        return place.entries()
+    for name in choosing.MODEL_FILES:
+        with contextlib.suppress(FileNotFoundError):
+            if place.child(name).is_file():
+                return {name: Listed(False)}
+    return {}

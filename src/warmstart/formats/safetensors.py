@@ -43,7 +43,10 @@ def read_header(source: Source) -> bytearray:
             f"{source.name} declares a header of {length} bytes; the limit is {MAX_HEADER_BYTES}. "
             "The file is probably damaged; fetch it again."
         )
-    return source.read(0, 8 + length)
+    header = source.read(0, 8 + length)
+    if source.wrappings:
+        source.allowance.spend_on_json(header)
+    return header
 
 
 def split_header(header: bytearray) -> tuple[dict[str, str], dict[str, msgspec.Raw]]:
@@ -120,7 +123,7 @@ def read_index(source: Source, header: bytearray) -> Index:
     file = DataFile(source)
     tensors = read_entries(file, len(header), members, Traits(_FRAMEWORKS.get(metadata.get("format", ""))))
     data = Extent(file, len(header), source.size_bytes - len(header))
-    return Index(source.name, "safetensors", dict(tensors), tensors, metadata, [lambda: data])
+    return Index(source.name, "safetensors", dict(tensors), tensors, metadata=metadata, contents=[lambda: data])
 
 
 def stored_as(tensor: Tensor) -> tuple[DType, Shape]:

@@ -6,18 +6,23 @@ import bisect
 import struct
 import threading
 import zipfile
+import zlib
+from collections.abc import Iterator
 from typing import Any
 
 from zlib_ng import zlib_ng
 
 from warmstart.errors import CorruptError, LimitError, UnsupportedError, printable
+from warmstart.formats.contracts import Opener
 from warmstart.model.bases import DataFile, Deferred, Extent
+from warmstart.model.index import Index
 from warmstart.model.limits import KIB, MAX_HEADER_BYTES, MIB
-from warmstart.model.source import Source
-from warmstart.stores.views import SourceFile
+from warmstart.model.source import BytesSource, Source
+from warmstart.stores.views import SourceFile, Window, buffered
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _BEST_DEFLATE_RATIO = 1032
+_CHECKED_AT_ONCE_BYTES = 16 * MIB
 
 
 class Archive:
@@ -38,6 +43,7 @@ class Archive:
         self.checksummed = any(info.CRC for info in self.infos.values())
         self.deflated = any(info.compress_type for info in self.infos.values())
         self._members: dict[str, Deferred] = {}
+        source.allowance.spend(objects=len(self.infos))
 
     def member(self, name: str) -> Deferred:
         if name not in self._members:
@@ -64,7 +70,7 @@ class Archive:
             )
         crc = info.CRC if self.checksummed else None
         if info.compress_type:
-            return Extent(DataFile(_Inflated(source, info, start)), 0, info.file_size, crc)
+            return Extent(DataFile(_Inflated(source, info, start).packed_in(source)), 0, info.file_size, crc)
         return Extent(self._file, start, info.file_size, crc)
 
     def read(self, name: str) -> bytearray:
@@ -78,8 +84,53 @@ class Archive:
             raise CorruptError(f"its member {printable(name)!r} does not match its CRC. Use another copy.")
         return data
 
-    def contents(self) -> list[Any]:
-        return [self.member(name).extent for name in self.infos]
+    def in_memory(self, name: str) -> Source:
+        return BytesSource(self.source.name, self.read(name)).packed_in(self.source)
+
+    def open(self, name: str, opener: Opener) -> Source:
+        """Give a member as a file of its own, whose CRC is checked by the time that its data has been read."""
+        label, info = f"{self.source.name}/{printable(name)}", self.infos[name]
+        if info.compress_type or info.flag_bits & 1:
+            return opener.unpack(label, self._unpacked(info), self.source)
+        member = _Stored(self.member(name).extent(), label)
+        if member.size_bytes <= _CHECKED_AT_ONCE_BYTES:
+            member.check_unchanged()
+        return member.packed_in(self.source)
+
+    def _unpacked(self, info: zipfile.ZipInfo) -> Iterator[bytes]:
+        member = f"the zip member {printable(info.filename)!r}"
+        try:
+            with zipfile.ZipFile(buffered(self.source)) as archive, archive.open(info) as stream:
+                while chunk := stream.read(MIB):
+                    yield chunk
+        except (NotImplementedError, RuntimeError):
+            raise UnsupportedError(f"{member} is encrypted, or packed by an unusual method. Unzip it first.") from None
+        except (zipfile.BadZipFile, EOFError, zlib.error):
+            raise CorruptError(f"{member} does not unpack, or does not match its CRC. Use another copy.") from None
+
+    def described(self, index: Index) -> Index:
+        """Complete the index of a format whose tensors are this zip's members."""
+        index.contents = [self.member(name).extent for name in self.infos]
+        index.checksummed, index.sequential = self.checksummed, self.deflated
+        return index
+
+
+class _Stored(Window):
+    """A member that is not compressed, and that another format reads."""
+
+    def __init__(self, extent: Extent, name: str) -> None:
+        super().__init__(extent.file.source, extent.offset_bytes, extent.nbytes)
+        self.name, self._unchecked_crc = name, extent.crc32
+
+    def check_unchanged(self) -> None:
+        if (wanted := self._unchecked_crc) is not None:
+            crc = 0
+            for start in range(0, self.size_bytes, 4 * MIB):
+                crc = zlib_ng.crc32(self.read(start, min(4 * MIB, self.size_bytes - start)), crc)
+            if crc != wanted:
+                raise CorruptError(f"{self.name} does not match its CRC in the zip. Use another copy.")
+            self._unchecked_crc = None
+        super().check_unchanged()
 
 
 class _Inflated(Source):

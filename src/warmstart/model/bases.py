@@ -39,11 +39,20 @@ class HeldData:
     at_bytes: int
 
 
+@dataclass(frozen=True, slots=True)
+class CrcKind:
+    """A 32-bit CRC other than zip's. `combine` takes those of two runs, and the length of the second."""
+
+    of: Callable[[memoryview], int]
+    combine: Callable[[int, int, int], int]
+
+
 @dataclass(slots=True, eq=False)
 class DataFile:
     source: Source
     sums: BlockSums | None = None
     held: HeldData | None = None  # if set, reads come from here
+    crc: CrcKind | None = None  # of its extents, if not zip's
 
 
 class DamagedRange(CorruptError):

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import abc
+import functools
 from collections.abc import Sequence
 
 from warmstart.errors import CorruptError
 from warmstart.model.allocation import Bytes
+from warmstart.model.allowance import Allowance
 from warmstart.model.storage import Storage
 
 
@@ -19,6 +21,16 @@ class Source(abc.ABC):
     embedded = False  # other data may follow the checkpoint
     request_bytes = 0  # reads below this size cost as much as one of this size
     frames: range | None = None  # where each frame starts, if it has `fetch_planes`
+    wrappings = 0  # how many archives and compressed files it lies in
+
+    @functools.cached_property
+    def allowance(self) -> Allowance:
+        return Allowance(self.size_bytes)
+
+    def packed_in(self, outer: Source) -> Source:
+        """Note that these bytes come out of another file, whose size sets their limits."""
+        self.allowance, self.wrappings = outer.allowance, outer.wrappings + 1
+        return self
 
     @abc.abstractmethod
     def read_into(self, offset_bytes: int, buffer: memoryview) -> None:

@@ -37,6 +37,7 @@ from warmstart.run.signals import listen
 from warmstart.run.steps import Steps
 from warmstart.run.writer import StepJob, Writer
 from warmstart.stores import locate, underway
+from warmstart.stores.table import StorageOptions
 from warmstart.transforms.renaming import Rename
 
 _SHARD_BYTES = 1024 * MIB
@@ -65,13 +66,14 @@ class Run:
         group: Any = None,
         timeout: Timeout = None,
         config: Any = None,
+        storage_options: StorageOptions | None = None,
     ) -> None:
         if keep is not None and not isinstance(keep, Policy):
             raise TypeError(f"keep is a policy such as warmstart.keep.last(3), not {keep!r}")
         self.state = state
         self.preempted = False
         self._config = config
-        self._steps = Steps(locate.folder_of(locate.anchored(directory)))
+        self._steps = Steps(locate.folder_of(locate.anchored(locate.with_options(directory, storage_options))))
         self._compress, self._overlap, self._link = compress, overlap, link
         self._coordinator = coordinator_for(group, timeout, own_lane=True)
         self._saver, self._writer = Saver(), Writer(self._steps, keep)

@@ -4,53 +4,49 @@ from __future__ import annotations
 
 import contextlib
 import errno
-from typing import Any
+from typing import Any, final
 
-from warmstart.errors import UnsupportedError
 from warmstart.model.limits import KIB, MIB
 from warmstart.model.source import Sink, Source
 from warmstart.stores.bucket_client import Client, client_for
+from warmstart.stores.bucket_settings import Bucket
 from warmstart.stores.lease import Lease
 from warmstart.stores.locks import Lock
 from warmstart.stores.paths import Listed, StorePath
+from warmstart.stores.table import StorageOptions
 from warmstart.stores.upload import LATEST, Condition, Upload, version_of
 
-_SCHEMES = ("s3", "s3a", "gs", "az", "azure", "abfs", "abfss")
 _FIRST_BYTES = 16 * KIB
 _LARGEST_COPY_BYTES = 5 * 10**9  # S3's limit
 
 
+def path_at(url: str, options: StorageOptions) -> BucketPath:
+    scheme, _, rest = url.partition("://")
+    bucket, _, key = rest.partition("/")
+    if ("@" in bucket and not scheme.startswith("abfs")) or ":" in bucket or "?" in bucket or not bucket:
+        raise ValueError(
+            f"write the URL as {scheme}://bucket/key. Credentials go in the environment or storage_options, not in it."
+        )
+    return BucketPath(Bucket.of(f"{scheme.lower()}://{bucket}", options), key, LATEST)
+
+
+@final
 class BucketPath(StorePath):
     can_link = False
 
-    def __init__(self, root: str, key: str, condition: Condition = "overwrite") -> None:
-        self._root, self.key, self._condition = root, key.strip("/"), condition
-        self.path = f"{root}/{self.key}".rstrip("/")
-
-    @classmethod
-    def at(cls, url: str) -> BucketPath:
-        scheme, _, rest = url.partition("://")
-        bucket, _, key = rest.partition("/")
-        if scheme not in _SCHEMES:
-            raise UnsupportedError(
-                f"warmstart opens s3://, gs:// and az:// URLs, not {scheme}://. Download the file first."
-            )
-        if ("@" in bucket and not scheme.startswith("abfs")) or ":" in bucket or "?" in bucket or not bucket:
-            raise ValueError(f"write the URL as {scheme}://bucket/key. Credentials go in the environment, not in it.")
-        return cls(f"{scheme}://{bucket}", key, LATEST)
+    def __init__(self, bucket: Bucket, key: str, condition: Condition = "overwrite") -> None:
+        self._bucket, self.key, self._condition = bucket, key.strip("/"), condition
+        self.path = f"{bucket.url}/{self.key}".rstrip("/")
 
     @property
     def client(self) -> Client:
-        return client_for(self._root)
-
-    def identity(self) -> str:
-        return self.path
+        return client_for(self._bucket)
 
     def child(self, name: str) -> BucketPath:
-        return BucketPath(self._root, f"{self.key}/{name}")
+        return BucketPath(self._bucket, f"{self.key}/{name}")
 
     def parent(self) -> BucketPath:
-        return BucketPath(self._root, self.key.rpartition("/")[0])
+        return BucketPath(self._bucket, self.key.rpartition("/")[0])
 
     def _about(self) -> dict[str, Any] | None:
         try:
@@ -70,7 +66,7 @@ class BucketPath(StorePath):
             listing = self.client.request(self.path, lambda store: store.list_with_delimiter(self.key or None))
         except OSError as error:
             if "NoSuchBucket" in str(error):
-                raise FileNotFoundError(errno.ENOENT, "No such bucket", self._root) from None
+                raise FileNotFoundError(errno.ENOENT, "No such bucket", self._bucket.url) from None
             raise
         found = {prefix.rpartition("/")[2]: Listed(True) for prefix in listing["common_prefixes"]}
         for each in listing["objects"]:
@@ -86,7 +82,7 @@ class BucketPath(StorePath):
 
     def unless_changed(self) -> BucketPath:
         about = self._about()
-        return BucketPath(self._root, self.key, version_of(about) if about else "create")
+        return BucketPath(self._bucket, self.key, version_of(about) if about else "create")
 
     def may_get_late_writes(self, *, was_saved_before: bool) -> bool:
         return was_saved_before or self.client.has_stragglers  # we know only of this process's requests
@@ -106,7 +102,7 @@ class BucketPath(StorePath):
     def _copy_in_store(self, target: BucketPath) -> bool:
         """Have the store copy, where it will. Azure answers before its copy is done, so it is never asked."""
         about = self._about()
-        if about is None or about["size"] > _LARGEST_COPY_BYTES or not self._root.startswith(("s3", "gs")):
+        if about is None or about["size"] > _LARGEST_COPY_BYTES or not self._bucket.url.startswith(("s3", "gs")):
             return False
         try:
             self.client.request(self.path, lambda store: store.copy(self.key, target.key), brief=True)
@@ -116,7 +112,7 @@ class BucketPath(StorePath):
         return copy is not None and bool(copy["size"] == about["size"])
 
     def as_lock(self) -> Lock:
-        return Lease(self._root, self.path, self.key)
+        return Lease(self._bucket, self.path, self.key)
 
 
 class _Object(Source):

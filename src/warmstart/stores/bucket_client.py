@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 
 from warmstart.errors import UnsupportedError, require
 from warmstart.stores import bucket_settings
+from warmstart.stores.bucket_settings import Bucket
 
 T = TypeVar("T")
 
@@ -36,8 +37,8 @@ class Transient(OSError):
 
 
 class Client:
-    def __init__(self, root: str) -> None:
-        self._root = root
+    def __init__(self, bucket: Bucket) -> None:
+        self.bucket = bucket
         self._store = self._connect(STALL_S, {"max_retries": 0})
         self._uploaders: dict[float, Any] = {}
         self.has_answered = False
@@ -45,8 +46,8 @@ class Client:
         self._gave_up_at = -math.inf
 
     def _connect(self, stall_s: float, retries: dict[str, Any]) -> Any:
-        options = bucket_settings.options_for(self._root, timedelta(seconds=stall_s))
-        return require("obstore.store", "s3").from_url(self._root, retry_config=retries, **options)
+        options = bucket_settings.options_for(self.bucket, timedelta(seconds=stall_s))
+        return require("obstore.store", "s3").from_url(self.bucket.url, retry_config=retries, **options)
 
     def uploader(self, stalls: float) -> Any:
         """Give a store that retries by itself, because the requests of a multipart upload are out of our reach."""
@@ -96,17 +97,17 @@ class Client:
         self._gave_up_at = time.monotonic()
 
 
-def client_for(root: str) -> Client:
+def client_for(bucket: Bucket) -> Client:
     global _owner_pid
     _refuse_after_fork()
     _owner_pid = os.getpid()
-    return _client(root, bucket_settings.fingerprint())
+    return _client(bucket, bucket_settings.fingerprint())
 
 
 @functools.lru_cache(maxsize=16)
-def _client(root: str, settings: object) -> Client:
-    with translating(root):
-        return Client(root)
+def _client(bucket: Bucket, settings: object) -> Client:
+    with translating(bucket.url):
+        return Client(bucket)
 
 
 def _refuse_after_fork() -> None:

@@ -1,4 +1,4 @@
-"""What the environment and the AWS profile say about reaching a bucket."""
+"""What storage options, the environment and the AWS profile say about reaching a bucket."""
 
 from __future__ import annotations
 
@@ -7,10 +7,12 @@ import os
 import pathlib
 import re
 import urllib.parse
+from dataclasses import dataclass, field
 from datetime import datetime, timedelta, timezone
 from typing import Any
 
 from warmstart.errors import printable, require, warn
+from warmstart.stores.table import StorageOptions
 
 _PREFIXES = {"s3": "AWS_", "gs": "GOOGLE_", "az": "AZURE_", "ab": "AZURE_"}  # by a scheme's first letters
 _SECRET = re.compile("KEY|SECRET|TOKEN|PASSWORD|SAS|CREDENTIAL")
@@ -37,6 +39,38 @@ _CLIENT_OPTIONS = [
     "user_agent",
 ]
 _REQUEST_TIMEOUT = timedelta(minutes=10)
+# What s3fs and boto3 call the options, which is how most programs already spell them.
+_S3_SYNONYMS = {
+    "key": "access_key_id",
+    "secret": "secret_access_key",
+    "token": "session_token",
+    "endpoint_url": "endpoint",
+    "region_name": "region",
+    "anon": "skip_signature",
+}
+
+_given_secrets: set[str] = set()
+
+
+@dataclass(frozen=True, slots=True)
+class Bucket:
+    """A bucket's URL, and the options that the caller gave for it, by obstore's names."""
+
+    url: str
+    options: tuple[tuple[str, Any], ...] = field(default=(), repr=False)
+
+    @classmethod
+    def of(cls, url: str, options: StorageOptions) -> Bucket:
+        flat = dict(options)
+        for nested in ("client_kwargs", "client_options"):
+            flat.update(flat.pop(nested, None) or {})
+        named = {key.lower().removeprefix("aws_"): value for key, value in flat.items() if value is not None}
+        if url.startswith("s3"):
+            named = {_S3_SYNONYMS.get(key, key): value for key, value in named.items()}
+        if unfit := [key for key, value in named.items() if not isinstance(value, (str, int, float, timedelta))]:
+            raise ValueError(f"the storage option {printable(unfit[0])!r} of a bucket must be text or a number")
+        _given_secrets.update(str(value) for key, value in named.items() if _SECRET.search(key.upper()))
+        return cls(url, tuple(sorted(named.items())))
 
 
 def _variables() -> dict[str, str]:
@@ -54,21 +88,28 @@ def fingerprint() -> tuple[object, ...]:
     return (*sorted(_variables().items()), *((path, os.stat(path).st_mtime_ns) for path in _profile_files()))
 
 
-def options_for(root: str, stall: timedelta) -> dict[str, Any]:
+def options_for(bucket: Bucket, stall: timedelta) -> dict[str, Any]:
     """Give obstore's arguments. A request is given up once it has made no progress for `stall`."""
-    prefix = _PREFIXES[root[:2]]
-    options = _s3_options() if prefix == "AWS_" else {}
+    prefix, given = _PREFIXES[bucket.url[:2]], dict(bucket.options)
+    options = (
+        _s3_options(has_keys="access_key_id" in given or bool(given.get("skip_signature"))) if prefix == "AWS_" else {}
+    )
     client = {"timeout": _REQUEST_TIMEOUT, **options.pop("client_options", {})}
     if f"{prefix}TIMEOUT" not in os.environ:  # whoever sets that has said how long a request may take
         client["read_timeout"] = stall
     for option in _CLIENT_OPTIONS:
         if value := os.environ.get(prefix + option.upper()):
             client[option] = value
-    return {**options, "client_options": client}
+    if "endpoint" in given:
+        client["allow_http"] = str(given["endpoint"]).startswith("http://")
+    if prefix == "AWS_" and "access_key_id" in given and "AWS_SESSION_TOKEN" in os.environ:
+        given.setdefault("session_token", "")  # or the token of other keys would go with these
+    client.update({option: given.pop(option) for option in _CLIENT_OPTIONS if option in given})
+    return {**options, **given, "client_options": client}
 
 
-def _s3_options() -> dict[str, Any]:
-    environment, session = os.environ, _session()
+def _s3_options(*, has_keys: bool) -> dict[str, Any]:
+    environment, session = os.environ, _session(has_keys)
     profile = session.get_scoped_config() if session else {}
     services = session.full_config.get("services", {}).get(profile.get("services"), {}) if session else {}
     options: dict[str, Any] = {"client_options": {}}
@@ -81,7 +122,7 @@ def _s3_options() -> dict[str, Any]:
         options["region"] = profile["region"]
     if bundle := environment.get("AWS_CA_BUNDLE") or profile.get("ca_bundle"):
         options["client_options"]["root_certificate"] = pathlib.Path(bundle).expanduser().read_bytes()
-    if profile and "AWS_ACCESS_KEY_ID" not in environment:
+    if profile and not has_keys and "AWS_ACCESS_KEY_ID" not in environment:
         if not profile.keys() & {"role_arn", "credential_source"}:  # obstore asks the machine itself, when it must
             for provider in ("iam-role", "container-role"):
                 session.get_component("credential_provider").remove(provider)
@@ -90,9 +131,9 @@ def _s3_options() -> dict[str, Any]:
     return options
 
 
-def _session() -> Any:
+def _session(was_given_keys: bool) -> Any:
     """Give botocore's view of the profile, if there is one to read."""
-    is_named, has_keys = bool(os.environ.get("AWS_PROFILE")), "AWS_ACCESS_KEY_ID" in os.environ
+    is_named, has_keys = bool(os.environ.get("AWS_PROFILE")), was_given_keys or "AWS_ACCESS_KEY_ID" in os.environ
     if not _profile_files() and (has_keys or not is_named):
         return None
     if importlib.util.find_spec("botocore") is None and (has_keys or not is_named):
@@ -121,8 +162,8 @@ class _ProfileCredentials:
 
 
 def without_secrets(text: str) -> str:
-    for name, value in _variables().items():
-        if _SECRET.search(name) and len(value) > 3:
+    for value in [*_given_secrets, *(value for name, value in _variables().items() if _SECRET.search(name))]:
+        if len(value) > 3:
             text = text.replace(value, "***").replace(urllib.parse.quote(value, safe=""), "***")
     # A server's answer may quote the signed request, and a URL may carry a token or a password.
     code = re.search(r"<Code>(\w+)</Code>", text)

@@ -17,6 +17,7 @@ import msgspec
 from warmstart.errors import Error, printable
 from warmstart.model.threads import Latch, start_thread
 from warmstart.stores.bucket_client import client_for
+from warmstart.stores.bucket_settings import Bucket
 from warmstart.stores.locks import Busy, Lock
 from warmstart.stores.upload import Condition, version_of
 
@@ -41,17 +42,17 @@ class _Found:
 
 
 class Lease(Lock):
-    def __init__(self, root: str, url: str, key: str) -> None:
+    def __init__(self, bucket: Bucket, url: str, key: str) -> None:
         super().__init__(url, printable(url.rpartition("/")[0]))
-        self._root, self._url, self._key = root, url, key
-        self._client = client_for(root)
+        self._bucket, self._url, self._key = bucket, url, key
+        self._client = client_for(bucket)
         self._token = ""  # set from the first attempt to the release
         self._version: Condition = "create"
         self._is_lost = False
         self._released = Latch()
 
     def _take(self, wait: bool) -> None:
-        self._client = client_for(self._root)
+        self._client = client_for(self._bucket)
         self._token, self._is_lost = self._token or secrets.token_hex(16), False
         while not self._claim(self._once_free(wait)):
             pass
@@ -135,7 +136,7 @@ class Lease(Lock):
                 self._renew(brief=True)
 
     def check(self) -> None:
-        self._client = client_for(self._root)  # the program may have been given new keys since
+        self._client = client_for(self._bucket)  # the program may have been given new keys since
         if self.is_enforced and not self._renew():
             raise self.lost()
 

@@ -7,6 +7,7 @@ import errno
 import os
 import pathlib
 import stat
+from typing import final
 
 from warmstart.model.platform import tuned
 from warmstart.model.source import Sink, Source
@@ -21,6 +22,7 @@ _FICLONE = 0x40049409
 _NO_LINK = descriptors.NOT_SUPPORTED | {errno.EPERM, errno.EXDEV, errno.EMLINK, errno.EACCES, errno.ENOENT}
 
 
+@final
 class LocalPath(StorePath):
     def __init__(self, path: str, *, through_link: bool = True) -> None:
         self.path, self._through_link = path, through_link

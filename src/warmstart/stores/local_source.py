@@ -36,7 +36,7 @@ class LocalSource(Source):
 
     def __init__(self, path: str, descriptor: int | None = None) -> None:
         """Open a path, or take over a descriptor that the path only names."""
-        self.name, self._path = printable(path), path
+        self.name, self.path = printable(path), path
         self._descriptor = os.open(path, os.O_RDONLY | descriptors.BINARY) if descriptor is None else descriptor
         _open_descriptors.add(self._descriptor)
         status = os.fstat(self._descriptor)
@@ -59,7 +59,7 @@ class LocalSource(Source):
         try:
             count = descriptors.read_at(self._descriptor, offset_bytes, buffers, self._lock)
         except OSError as error:
-            raise OSError(error.errno, error.strerror, self._path) from error
+            raise OSError(error.errno, error.strerror, self.path) from error
         if count < (wanted := sum(map(len, buffers))):
             self.size_bytes = os.fstat(self._descriptor).st_size
             raise self.cut_short(offset_bytes + wanted)
@@ -100,7 +100,7 @@ class LocalSource(Source):
             return os.preadv(self._direct, [each for each in pages if each], offset_bytes) >= nbytes
         except OSError as error:
             if error.errno not in descriptors.NOT_SUPPORTED | {errno.EFAULT}:
-                raise OSError(error.errno, error.strerror, self._path) from error
+                raise OSError(error.errno, error.strerror, self.path) from error
             self._stop_direct()
             return False
 

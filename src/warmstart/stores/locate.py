@@ -6,21 +6,64 @@ import errno
 import os
 import re
 import urllib.parse
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import IO, Any
 
+from warmstart.errors import UnsupportedError, printable
 from warmstart.model.source import Sink
+from warmstart.stores import table
 from warmstart.stores.local import LocalPath
-from warmstart.stores.paths import StorePath
+from warmstart.stores.paths import ReadablePath, StorePath
 from warmstart.stores.stream import StreamSink, check_binary
+from warmstart.stores.table import StorageOptions
 
 Location = str | bytes | os.PathLike[Any] | IO[bytes]
 
-_URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+]+://")
+_URL = re.compile(r"([a-zA-Z][a-zA-Z0-9+]+)://")
+_CHAINED_URL = re.compile(r"[a-z]\w+::\S*://")  # as fsspec writes one store upon another
 
 
-def place_of(location: object) -> StorePath | None:
+@dataclass(frozen=True, slots=True)
+class Url:
+    """A URL with the options of its store. They stay out of its repr, as they hold secrets."""
+
+    text: str
+    options: StorageOptions = field(repr=False)
+
+    def __fspath__(self) -> str:
+        return self.text
+
+
+def scheme_of(location: object) -> str | None:
+    """Give the scheme of a URL that is not a local file's."""
+    if not isinstance(location, (str, bytes, os.PathLike)):
+        return None
+    text = os.fsdecode(location)
+    found = _URL.match(text)
+    if found is None:
+        return text.partition("::")[0] if _CHAINED_URL.match(text) else None
+    return None if found[1] == "file" else found[1].lower()
+
+
+def with_options(location: Any, options: StorageOptions | None) -> Any:
+    """Attach storage options to a URL. If they are keyed by scheme, it takes only its own."""
+    scheme = scheme_of(location)
+    if not options or scheme is None:
+        return location
+    text = os.fsdecode(location)
+    if is_by_scheme(options) and not _CHAINED_URL.match(text):
+        options = options.get(scheme, {})
+    return Url(text, options)
+
+
+def is_by_scheme(options: StorageOptions) -> bool:
+    return all(isinstance(value, Mapping) and table.is_scheme(key) for key, value in options.items())
+
+
+def readable_of(location: object) -> ReadablePath | None:
     """Return the place that a path or URL names, or None for a file object."""
-    if isinstance(location, StorePath):
+    if isinstance(location, ReadablePath):
         return location
     if not isinstance(location, (str, bytes, os.PathLike)):
         if not any(hasattr(location, method) for method in ("read", "readinto", "write")):
@@ -31,13 +74,24 @@ def place_of(location: object) -> StorePath | None:
         check_binary(location)
         return None
     path = os.fsdecode(location)
+    if (scheme := scheme_of(path)) is not None:
+        return table.store_for(scheme).path_at(path, location.options if isinstance(location, Url) else {})
     if path.startswith("file://"):
         return LocalPath(urllib.parse.unquote(urllib.parse.urlsplit(path).path))
-    if _URL.match(path):
-        from warmstart.stores.bucket import BucketPath
-
-        return BucketPath.at(path)
     return LocalPath(path)
+
+
+def place_of(location: object) -> StorePath | None:
+    """As `readable_of`, for a place that will be written."""
+    scheme = scheme_of(location)
+    if scheme is not None and not table.store_for(scheme).is_writable:
+        raise UnsupportedError(
+            f"warmstart only reads {printable(scheme)}:// URLs. Saves and runs go to a local path, or to s3://, gs:// "
+            "or az://."
+        )
+    place = readable_of(location)
+    assert place is None or isinstance(place, StorePath)
+    return place
 
 
 def folder_of(location: object) -> StorePath:
@@ -48,7 +102,7 @@ def folder_of(location: object) -> StorePath:
 
 
 def ends_in_slash(location: object) -> bool:
-    return isinstance(location, (str, bytes)) and os.fsdecode(location).endswith(("/", os.sep))
+    return isinstance(location, (str, bytes, Url)) and os.fsdecode(location).endswith(("/", os.sep))
 
 
 def anchored(location: Any) -> Any:

@@ -1,15 +1,20 @@
-"""A name in a store, which may hold a file or a folder. Every store implements this one contract."""
+"""A name in a store, which may hold a file or a folder. A store implements one of these two contracts."""
 
 from __future__ import annotations
 
 import abc
 import contextlib
+import pathlib
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from warmstart.errors import printable
 from warmstart.model.limits import MIB
 from warmstart.model.source import Sink, Source
 from warmstart.stores.locks import Lock
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,30 +25,39 @@ class Listed:
     is_broken_link: bool = False
 
 
-class StorePath(abc.ABC):
-    path: str  # as the user would write it
-    can_link = True
+class ReadablePath(abc.ABC):
+    """What any store can do, and all that reading a checkpoint needs."""
+
+    path: str  # as the user would write it, less any secret
+    can_list = True  # if not, a folder's files can only be asked for by name
 
     @property
     def name(self) -> str:
         return printable(self.path)
 
-    @abc.abstractmethod
+    @property
+    def base_name(self) -> str:
+        return pathlib.PurePath(self.path).name
+
     def identity(self) -> str:
         """Spell the path as every other path to the same place is spelt, with slashes."""
+        return self.path
 
     @abc.abstractmethod
-    def child(self, name: str) -> StorePath:
+    def child(self, name: str) -> Self:
         """Name something in a folder. If it is a link, writing it replaces the link."""
 
     @abc.abstractmethod
-    def parent(self) -> StorePath: ...
+    def parent(self) -> Self: ...
 
     @abc.abstractmethod
     def is_folder(self) -> bool: ...
 
     @abc.abstractmethod
     def is_file(self) -> bool: ...
+
+    def is_link(self) -> bool:
+        return False
 
     @abc.abstractmethod
     def entries(self) -> dict[str, Listed]:
@@ -52,6 +66,12 @@ class StorePath(abc.ABC):
     @abc.abstractmethod
     def open(self) -> Source:
         """Open a file as it is now, or raise FileNotFoundError."""
+
+
+class StorePath(ReadablePath):
+    """A path in a store that can also be saved to."""
+
+    can_link = True
 
     @abc.abstractmethod
     def create(self, size_bytes: int, *, exact: bool = True, ordered: bool = False) -> Sink:
@@ -84,26 +104,23 @@ class StorePath(abc.ABC):
         """Tell whether a request that was given up could still arrive, in which case no name is safe to use twice."""
         return False
 
-    def is_link(self) -> bool:
-        return False
-
-    def detach(self) -> None:  # noqa: B027
+    def detach(self) -> None:
         """If this is a link to a folder, put a folder of links to the same files in its place."""
 
     def link_to(self, target: StorePath) -> bool:
         """Make target the same file without writing it again, if the store can. Flush its folder after."""
         return False
 
-    def make_folder(self) -> None:  # noqa: B027
+    def make_folder(self) -> None:
         """Create a folder durably."""
 
-    def flush_folder(self) -> None:  # noqa: B027
+    def flush_folder(self) -> None:
         """Make the links and removals in a folder durable."""
 
-    def remove_folder(self) -> None:  # noqa: B027
+    def remove_folder(self) -> None:
         """Remove a folder if it is empty."""
 
-    def clear_drafts(self) -> None:  # noqa: B027
+    def clear_drafts(self) -> None:
         """Remove from a folder what killed writers left unfinished."""
 
     def write(self, data: bytes) -> None:

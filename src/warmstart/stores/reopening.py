@@ -10,17 +10,17 @@ from collections.abc import Iterator, Sequence
 
 from warmstart.model.source import Source
 from warmstart.stores.local_source import LocalSource
-from warmstart.stores.paths import StorePath
+from warmstart.stores.paths import ReadablePath
 
 _SHARE = 8  # an open source takes up to three descriptors, and the program needs its own
 
 
-def open_one_of_many(path: StorePath) -> Source:
+def open_one_of_many(path: ReadablePath) -> Source:
     """Keep a file open while there is room, since it then survives being replaced. Past that, reopen it."""
     source = path.open()
     if isinstance(source, LocalSource) and LocalSource.count_open() > _descriptor_limit() // _SHARE:
         with contextlib.closing(source):
-            return _Reopening(path.path, source)
+            return _Reopening(source)
     return source
 
 
@@ -34,9 +34,9 @@ def _descriptor_limit() -> int:
 
 
 class _Reopening(Source):
-    def __init__(self, path: str, first: LocalSource) -> None:
+    def __init__(self, first: LocalSource) -> None:
         self.name, self.size_bytes = first.name, first.size_bytes
-        self._path, self._version = str(pathlib.Path(path).absolute()), first.version
+        self._path, self._version = str(pathlib.Path(first.path).absolute()), first.version
 
     @contextlib.contextmanager
     def _opened(self) -> Iterator[LocalSource]:

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import os
-import pathlib
 from typing import Protocol
 
 from warmstart.errors import warn
-from warmstart.stores.paths import StorePath
+from warmstart.stores.paths import ReadablePath
 
 
 class Write(Protocol):
@@ -24,9 +23,9 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=unseen_failures.clear)
 
 
-def names_of(path: StorePath) -> frozenset[str]:
+def names_of(path: ReadablePath) -> frozenset[str]:
     """Name what a path leads to, and its own entry in its folder. A save may replace a link, and not follow it."""
-    entry = f"{path.parent().identity()}/{pathlib.PurePath(path.path).name}"
+    entry = f"{path.parent().identity()}/{path.base_name}"
     return frozenset([path.identity(), entry])
 
 
@@ -35,7 +34,7 @@ def bears_on(written: str, read: str) -> bool:
     return read in (written, written.rpartition("/")[0]) or read.startswith(f"{written}/")
 
 
-def settle(path: StorePath | None) -> None:
+def settle(path: ReadablePath | None) -> None:
     """Wait for the background saves that would change what is at a path."""
     if writes and path is not None:
         names = names_of(path)
@@ -49,7 +48,7 @@ def forget_failures(names: frozenset[str]) -> None:
         unseen_failures.pop(name, None)
 
 
-def before_reading(path: StorePath) -> None:
+def before_reading(path: ReadablePath) -> None:
     settle(path)
     names = names_of(path) if unseen_failures else ()
     failures = [why for written, why in list(unseen_failures.items()) for read in names if bears_on(written, read)]

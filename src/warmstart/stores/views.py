@@ -6,6 +6,7 @@ import io
 import os
 from typing import Any
 
+from warmstart.model.limits import KIB
 from warmstart.model.source import Source
 
 
@@ -45,6 +46,7 @@ class Window(Source):
             raise outer.cut_short(start_bytes + nbytes)
         self.name, self.size_bytes = outer.name, nbytes
         self._outer, self._start = outer, start_bytes
+        self.request_bytes, self.allowance, self.wrappings = outer.request_bytes, outer.allowance, outer.wrappings
 
     def read_into(self, offset_bytes: int, buffer: memoryview) -> None:
         self._outer.read_into(self._start + offset_bytes, buffer)
@@ -60,3 +62,8 @@ class Window(Source):
 
     def check_unchanged(self) -> None:
         self._outer.check_unchanged()
+
+
+def buffered(source: Source) -> io.BufferedReader[Any]:
+    """Give a file object for a parser that takes a few bytes at a time."""
+    return io.BufferedReader(SourceFile(source), max(source.request_bytes, 64 * KIB))

@@ -83,7 +83,9 @@ def cast_tree(tree: Any, dtype: DType) -> Any:
             regular = all(step % width == 0 for step in strides_of(view))
             kinds.setdefault((view.dtype, view.offset % width) if regular else view, []).append(view)
         for key, same in kinds.items():
-            changed.update(_cast_views(same, dtype, whole=type(key) is Tensor or type(same[0].base) is Sharded))
+            changed.update(
+                _cast_views(same, dtype, whole=type(key) is Tensor or isinstance(same[0].base, (Sharded, Computed)))
+            )
     return map_tensors(tree, lambda tensor: changed.get(tensor, tensor))
 
 

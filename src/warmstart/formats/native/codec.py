@@ -13,6 +13,7 @@ import msgspec
 
 from warmstart.errors import FormatError, LimitError, printable
 from warmstart.model import dtype as dtypes
+from warmstart.model.allowance import check_keys
 from warmstart.model.collector import without_collections
 from warmstart.model.limits import MAX_DEPTH, MAX_SPAN_BYTES, MAX_TENSORS
 from warmstart.model.storage import borrow
@@ -119,6 +120,11 @@ class Decoder:
             raise FormatError("its tree has a tensor where only plain values may be.")
         return value
 
+    def _keys(self, nodes: list[Any], depth: int) -> list[Any]:
+        keys = [self._plain(node, depth) for node in nodes]
+        check_keys(keys)
+        return keys
+
     def _value(self, node: Any, depth: int) -> Any:
         kind = type(node)
         if kind is not list and kind is not dict:
@@ -142,13 +148,13 @@ class Decoder:
         if tag == "list" or tag == "tuple":
             return FACTORIES[tag]([self._value(part, below) for part in parts])
         if tag == "set" or tag == "frozenset":
-            return (set if tag == "set" else frozenset)([self._plain(part, below) for part in parts])
+            return (set if tag == "set" else frozenset)(self._keys(parts, below))
         if tag == "deque":
             items = [self._value(part, below) for part in parts[1:]]
             return deque(items, None if parts[0] is None else max(parts[0], len(items)))
         if tag == "dict":
-            pairs = zip(parts[::2], parts[1::2], strict=True)
-            return {self._plain(key, below): self._value(item, below) for key, item in pairs}
+            pairs = zip(self._keys(parts[::2], below), parts[1::2], strict=True)
+            return {key: self._value(item, below) for key, item in pairs}
         if tag == "object":
             name, args = self._plain(parts[0], depth), self._value(parts[1], depth)
             if type(name) is not str or type(args) is not tuple:

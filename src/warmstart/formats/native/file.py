@@ -206,4 +206,12 @@ def read_index(source: Source, header: bytearray) -> Index:
             tree, tensors = decoder.decode(opened.manifest.tree), decoder.tensors
     else:
         tree, tensors = dict(entries), entries
-    return Index(source.name, "warmstart", tree, tensors, opened.metadata, [lambda: opened.data], True)
+    return Index(
+        source.name,
+        "warmstart",
+        tree,
+        tensors,
+        metadata=opened.metadata,
+        contents=[lambda: opened.data],
+        checksummed=True,
+    )

@@ -18,7 +18,7 @@ from warmstart.formats.native.folder_index import FolderIndex, FolderManifest, P
 from warmstart.model import dtype as dtypes
 from warmstart.model import workers
 from warmstart.model.bases import Extent, Sharded, check_tiling
-from warmstart.model.index import Index
+from warmstart.model.index import Details, Index
 from warmstart.model.source import Source
 from warmstart.model.tensor import NO_TRAITS, Shape, Tensor, checked_shape, dense
 
@@ -88,16 +88,16 @@ class Folder:
                 own = self._shard(self._files_of[owner][0]).manifest
                 tree, traits = own.tree, own.traits
             decoder = codec.Decoder(functools.partial(self._find, owner), traits)
-            index = Index(self._name, "warmstart", decoder.decode(tree), decoder.tensors, manifest.metadata)
+            index = Index(self._name, "warmstart", decoder.decode(tree), decoder.tensors, metadata=manifest.metadata)
             shards = manifest.shards.values()
-            index.details = {"shards": len(shards), "stored_bytes": sum(shard.nbytes for shard in shards)}
+            details = index.details = Details(len(shards), sum(shard.nbytes for shard in shards))
             if manifest.step is not None:
-                index.details.update(step=manifest.step, metrics=metrics_of(manifest), time=manifest.time)
-                index.details["new_bytes"] = sum(shard.nbytes for shard in shards if not shard.linked)
+                details.step, details.metrics, details.time = manifest.step, metrics_of(manifest), manifest.time
+                details.new_bytes = sum(shard.nbytes for shard in shards if not shard.linked)
             if manifest.config:
-                index.details["config"] = plain_values(manifest.config)
+                details.config = plain_values(manifest.config)
             if manifest.ranks > 1:
-                index.details.update(ranks=manifest.ranks, per_rank_state=bool(manifest.own_trees))
+                details.ranks, details.per_rank_state = manifest.ranks, bool(manifest.own_trees)
         index.contents = [functools.partial(self._data, file) for file in manifest.shards]
         index.writers = [shard.rank for shard in manifest.shards.values()]
         index.checksummed = True

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -13,8 +14,9 @@ import xxhash
 from warmstart.errors import CorruptError, FormatError, LimitError, parsing, printable
 from warmstart.formats.native.file import NO_TREE, VERSION, check_version
 from warmstart.model.limits import MAX_HEADER_BYTES
+from warmstart.model.source import Source
 from warmstart.model.tensor import NO_TRAITS, Shape, Traits
-from warmstart.stores.paths import StorePath
+from warmstart.stores.paths import ReadablePath
 
 INDEX_NAME = "model.safetensors.index.json"
 SAVING_LOCK = ".saving.lock"  # there only while a save is
@@ -92,14 +94,17 @@ def encode(
     return text
 
 
-def read(place: StorePath) -> FolderIndex:
-    source = place.open()
-    try:
-        if source.size_bytes > MAX_HEADER_BYTES:
-            raise LimitError(f"{source.name} has {source.size_bytes} bytes; the limit is {MAX_HEADER_BYTES}.")
-        return decode(bytes(source.read(0, source.size_bytes)), source.name)
-    finally:
-        source.close()
+def read(place: ReadablePath) -> FolderIndex:
+    with contextlib.closing(place.open()) as source:
+        return read_from(source)
+
+
+def read_from(source: Source) -> FolderIndex:
+    if source.size_bytes > MAX_HEADER_BYTES:
+        raise LimitError(f"{source.name} has {source.size_bytes} bytes; the limit is {MAX_HEADER_BYTES}.")
+    data = bytes(source.read(0, source.size_bytes))
+    source.allowance.spend_on_json(data)
+    return decode(data, source.name)
 
 
 def decode(data: bytes, name: str) -> FolderIndex:

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import pathlib
 import re
 from collections.abc import Mapping
 
 from warmstart.formats.native.folder_index import INDEX_NAME, SHARD_NAME
 from warmstart.stores.draft import DRAFT_SUFFIX
-from warmstart.stores.paths import Listed, StorePath
+from warmstart.stores.paths import Listed, ReadablePath
 
 STEP_NAME = re.compile(r"step-(\d{6}|[1-9]\d{6,})")
 # Without it, a folder that lacks its index has lost it, and is damage to keep and not litter to clear.
@@ -20,16 +19,16 @@ def name_of(step: int) -> str:
     return f"step-{step:06}"
 
 
-def is_named_as_step(folder: StorePath) -> bool:
-    return STEP_NAME.fullmatch(pathlib.PurePath(folder.path).name) is not None
+def is_named_as_step(folder: ReadablePath) -> bool:
+    return STEP_NAME.fullmatch(folder.base_name) is not None
 
 
-def numbers(run: StorePath) -> list[int]:
+def numbers(run: ReadablePath) -> list[int]:
     names = [name for name, entry in run.entries().items() if entry.is_folder or entry.is_broken_link]
     return sorted(int(match[1]) for name in names if (match := STEP_NAME.fullmatch(name)))
 
 
-def status(step: StorePath) -> str | None:
+def status(step: ReadablePath) -> str | None:
     """Tell what a step's folder holds. None is nothing of ours."""
     if step.child(INDEX_NAME).is_file():
         return COMMITTED
@@ -48,7 +47,7 @@ def _status_of(names: Mapping[str, Listed]) -> str | None:
     return NO_INDEX if any(map(SHARD_NAME.fullmatch, names)) else None
 
 
-def statuses(run: StorePath) -> dict[int, str]:
+def statuses(run: ReadablePath) -> dict[int, str]:
     """Give each step's status, oldest first, including a step at least as new as any committed before the call.
 
     A step is pruned only after a later one is committed. So steps are looked at in order, and then any that have
@@ -62,7 +61,7 @@ def statuses(run: StorePath) -> dict[int, str]:
     return {step: kind for step, kind in sorted(found.items()) if kind is not None}
 
 
-def newest(run: StorePath) -> int | None:
+def newest(run: ReadablePath) -> int | None:
     for step in numbers(run)[-1:]:
         if run.child(name_of(step)).child(INDEX_NAME).is_file():  # the usual case, with no look at the older ones
             return step

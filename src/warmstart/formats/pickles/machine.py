@@ -11,6 +11,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from warmstart.errors import FormatError, UnsupportedError
+from warmstart.model.allowance import Allowance
+from warmstart.model.limits import MAX_DEPTH
 from warmstart.model.source import Source
 
 
@@ -44,6 +46,8 @@ class OldString(bytes):
 
 
 DICT, SET, FROZENSET = Global("builtins.dict"), Global("builtins.set"), Global("builtins.frozenset")
+_DILL_BUILTIN = "dill._dill._load_type"  # a call of which is how dill names a built-in type
+JOBLIB_ARRAYS = tuple(Global(f"{home}joblib.numpy_pickle.NumpyArrayWrapper") for home in ("", "sklearn.externals."))
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,6 +56,7 @@ class Pickle:
     stop_bytes: int
     opcodes: int
     names: frozenset[str]
+    allowance: Allowance
 
 
 class _NeedsMore(Exception):
@@ -63,7 +68,7 @@ def read_pickle(source: Source, start_bytes: int = 0, first_bytes: int = 512) ->
     """Read the pickle that starts here, without reading much past its end."""
     left, window = source.size_bytes - start_bytes, first_bytes
     while True:
-        machine = _Machine(bytes(source.read(start_bytes, max(0, min(window, left)))))
+        machine = _Machine(bytes(source.read(start_bytes, max(0, min(window, left)))), source.allowance)
         try:
             graph = machine.run()
         except _NeedsMore as need:
@@ -76,7 +81,8 @@ def read_pickle(source: Source, start_bytes: int = 0, first_bytes: int = 512) ->
                 "Fetch the file again, or use another copy."
             ) from None
         else:
-            return Pickle(graph, start_bytes + machine.at, machine.opcodes, frozenset(machine.names))
+            source.allowance.spend(objects=machine.objects, steps=machine.opcodes)
+            return Pickle(graph, start_bytes + machine.at, machine.opcodes, frozenset(machine.names), source.allowance)
 
 
 def _text(data: bytes) -> str:
@@ -129,11 +135,11 @@ _GET = {ord("h"): 1, ord("j"): 4, ord("g"): 0}
 
 
 class _Machine:
-    def __init__(self, data: bytes) -> None:
-        self._data = data
+    def __init__(self, data: bytes, allowance: Allowance) -> None:
+        self._data, self._allowance = data, allowance
         self._stack: list[Any] = []
         self._outer: list[list[Any]] = []
-        self.at = self.opcodes = self._protocol = 0
+        self.at = self.opcodes = self.objects = self._protocol = 0
         self.names: set[str] = set()
 
     def _take(self, nbytes: int) -> bytes:
@@ -143,7 +149,9 @@ class _Machine:
         return self._data[start : self.at]
 
     def _number(self, nbytes: int) -> int:
-        return int.from_bytes(self._take(nbytes), "little") if nbytes else int(self._line())
+        if nbytes:
+            return int.from_bytes(self._take(nbytes), "little")
+        return int(self._line()) & 0xFFFFFFFF  # longer keys of the memo could be made to collide
 
     def _line(self) -> bytes:
         end = self._data.find(b"\n", self.at)
@@ -167,8 +175,11 @@ class _Machine:
 
     def run(self) -> Any:
         memo: dict[int, Any] = {}
+        allowance = self._allowance
         while (code := self._take(1)[0]) != 0x2E:
             self.opcodes += 1
+            if not self.opcodes & 0xFFF and (self.opcodes > allowance.steps or self.objects > allowance.objects):
+                allowance.spend(objects=self.objects, steps=self.opcodes)
             if code in _PUT:
                 memo[len(memo) if code == 0x94 else self._number(_PUT[code])] = self._stack[-1]
             elif code in _GET:
@@ -183,6 +194,7 @@ class _Machine:
                 self._stack.append(_LINES[code](self._line()))
             elif (made := self._build(chr(code))) is not None:
                 self._stack.append(made)
+                self.objects += 1
             else:
                 self._change(chr(code))
         return self._stack.pop()
@@ -197,6 +209,8 @@ class _Machine:
             callee, args, *keywords = self._popped(3 if code == "\x92" else 2)
             if type(args) is not tuple:
                 raise TypeError("arguments are not a tuple")
+            if type(callee) is Global and callee.name == _DILL_BUILTIN and type(args[0]) is str:
+                return Global(f"builtins.{args[0]}")
             return Call(callee, (*args, *keywords))
         if code == "Q":
             return Persistent(self._stack.pop())
@@ -221,10 +235,25 @@ class _Machine:
             return self._global("copyreg", f"extension_{self._number(1 << ord(code) - 0x82)}")
         return None
 
+    def _take_array(self, wrapper: Call) -> None:
+        """joblib writes an array's bytes between the opcodes, right after its description."""
+        from warmstart.formats.pickles.others import joblib_layout
+
+        layout = joblib_layout(wrapper, self._allowance)
+        if layout.is_pickled:
+            outer = self._stack, self._outer
+            self._stack, self._outer = [], []
+            wrapper.elements = [self.run()]
+            self._stack, self._outer = outer
+        else:
+            self._take(self._number(1) if layout.is_padded else 0)
+            wrapper.elements = [self._take(layout.nbytes)]
+
     def _change(self, code: str) -> None:
         if code == "(":
             self._outer.append(self._stack)
             self._stack = []
+            self.objects += len(self._outer) > MAX_DEPTH  # marks that are closed again cost nothing
         elif code in "su":
             pairs = self._popped(2) if code == "s" else self._marked()
             self._stack[-1].pairs += pairs
@@ -235,6 +264,8 @@ class _Machine:
         elif code == "b":
             state = self._stack.pop()
             self._stack[-1].state = state
+            if self._stack[-1].callee in JOBLIB_ARRAYS:
+                self._take_array(self._stack[-1])
         elif code == "0" and self._stack:
             self._stack.pop()
         elif code in "01":

@@ -20,7 +20,7 @@ from warmstart.model.tree import MAPPINGS, Opaque, map_tensors
 _NUMPY = Traits("numpy")
 
 
-def _numpy_dtype(rebuilder: Rebuilder, raw: Any) -> np.dtype[Any]:
+def numpy_dtype(rebuilder: Rebuilder, raw: Any) -> np.dtype[Any]:
     if (key := ("dtype", id(raw))) not in rebuilder.shared:
         rebuilder.shared[key] = _new_dtype(rebuilder, raw)
     return rebuilder.shared[key]  # type: ignore[no-any-return]
@@ -37,11 +37,11 @@ def _new_dtype(rebuilder: Rebuilder, raw: Any) -> np.dtype[Any]:
     if code[0] == "O":
         return np.dtype(object)
     if subarray is not None:
-        return np.dtype((_numpy_dtype(rebuilder, subarray[0]), checked_shape(subarray[1], 1)))
+        return np.dtype((numpy_dtype(rebuilder, subarray[0]), checked_shape(subarray[1], 1)))
     if names is not None:
         found = {rebuilder.value(key): entry for key, entry in zip(fields.pairs[::2], fields.pairs[1::2])}
         names = list(rebuilder.value(names))
-        formats = [_numpy_dtype(rebuilder, found[name][0]) for name in names]
+        formats = [numpy_dtype(rebuilder, found[name][0]) for name in names]
         rebuilder.spend(sum(len(str(part)) for part in formats if part.names))  # nesting is paid for
         offsets = [found[name][1] for name in names]
         return np.dtype({"names": names, "formats": formats, "offsets": offsets, "itemsize": itemsize})
@@ -51,8 +51,8 @@ def _new_dtype(rebuilder: Rebuilder, raw: Any) -> np.dtype[Any]:
     return dtypes.from_descr(order + code)
 
 
-def _array(rebuilder: Rebuilder, shape: Any, kind: Any, fortran: bool, data: Any) -> Any:
-    dtype = _numpy_dtype(rebuilder, kind)
+def array_of(rebuilder: Rebuilder, shape: Any, kind: Any, fortran: bool, data: Any) -> Any:
+    dtype = numpy_dtype(rebuilder, kind)
     if dtype.hasobject:
         return Opaque(values.OBJECT_ARRAY, (checked_shape(shape, 8), rebuilder.value(data)))
     if (key := ("array", id(data))) not in rebuilder.shared:
@@ -70,16 +70,16 @@ def array_view(extent: Any, dtype: np.dtype[Any], shape: Any, fortran: bool, off
     return tensor
 
 
-def _reconstruct(rebuilder: Rebuilder, call: Call) -> Any:
+def reconstruct(rebuilder: Rebuilder, call: Call) -> Any:
     if type(call.state) is not tuple or len(call.state) not in (4, 5):
         return None
     shape, kind, fortran, data = call.state[-4:]
-    return _array(rebuilder, shape, kind, bool(fortran), data)
+    return array_of(rebuilder, shape, kind, bool(fortran), data)
 
 
 def _from_buffer(rebuilder: Rebuilder, call: Call) -> Any:
     data, kind, shape, order, *axes = call.args
-    tensor = _array(rebuilder, shape, kind, order == "F", data)
+    tensor = array_of(rebuilder, shape, kind, order == "F", data)
     if axes and axes[0] is not None:  # stored in memory order, with the permutation that undoes it
         steps = row_major(tensor.shape, tensor.dtype.itemsize)
         if sorted(axes[0]) != list(range(len(steps))):
@@ -89,7 +89,7 @@ def _from_buffer(rebuilder: Rebuilder, call: Call) -> Any:
 
 
 def _scalar(rebuilder: Rebuilder, call: Call) -> Any:
-    dtype = _numpy_dtype(rebuilder, call.args[0])
+    dtype = numpy_dtype(rebuilder, call.args[0])
     if dtype.hasobject:
         return None
     data = rebuilder.value(raw_bytes(call.args[1]))
@@ -124,12 +124,12 @@ def _generator(name: str) -> Rule:
 
 
 RULES: dict[str, Rule] = {
-    "numpy.dtype": lambda rebuilder, call: values.encode(_numpy_dtype(rebuilder, call)),
+    "numpy.dtype": lambda rebuilder, call: values.encode(numpy_dtype(rebuilder, call)),
     "numpy.random._pickle.__generator_ctor": _generator("numpy.random.Generator"),
     "numpy.random._pickle.__bit_generator_ctor": _generator("numpy.random.BitGenerator"),
     "numpy.random._pickle.__randomstate_ctor": _generator("numpy.random.RandomState"),
 }
 for _core in ("numpy.core", "numpy._core"):
-    RULES[f"{_core}.multiarray._reconstruct"] = _reconstruct
+    RULES[f"{_core}.multiarray._reconstruct"] = reconstruct
     RULES[f"{_core}.multiarray.scalar"] = _scalar
     RULES[f"{_core}.numeric._frombuffer"] = _from_buffer

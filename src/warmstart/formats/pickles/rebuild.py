@@ -9,12 +9,16 @@ from msgspec.structs import replace
 
 from warmstart.errors import FormatError, LimitError
 from warmstart.formats.pickles.machine import Call, Global, OldString, Persistent, Pickle
+from warmstart.model.allowance import check_keys
 from warmstart.model.dtype import BY_NAME, QUANTIZED_DTYPES
 from warmstart.model.limits import MAX_DEPTH
 from warmstart.model.tensor import Tensor
 from warmstart.model.tree import CYCLE, PLAIN, Opaque, has_tensors, map_tensors
 
 Rule = Callable[["Rebuilder", Call], Any]
+
+_FEW_KEYS = 100
+_DILL_CLASSES = tuple(Global(f"dill._dill.{name}") for name in ("_create_type", "_create_namedtuple"))
 
 
 class Rebuilder:
@@ -24,6 +28,7 @@ class Rebuilder:
         self, name: str, pickle: Pickle, rules: Mapping[str, Rule], persistent: Callable[[Rebuilder, Any], Any]
     ) -> None:
         self.name, self._pickle, self._rules, self._persistent = name, pickle, rules, persistent
+        self.allowance = pickle.allowance
         self._budget = 100_000 + 8 * pickle.opcodes + pickle.stop_bytes // 8
         self._open: set[int] = set()
         self._done: dict[int, tuple[Any, int, int]] = {}
@@ -59,6 +64,7 @@ class Rebuilder:
         if key in self._done:
             made, cost, height = self._done[key]
             self.spend(cost)
+            self.allowance.spend(steps=cost // 2)
             self._reach(depth + height)
             return map_tensors(made, replace)
         before, outer, self._deepest = self._budget, self._deepest, depth
@@ -88,6 +94,8 @@ class Rebuilder:
         callee = call.callee
         if type(callee) is Persistent and type(callee.key) is tuple:
             callee = next((part for part in callee.key if type(part) is Global), None)
+        if type(callee) is Call and callee.callee in _DILL_CLASSES:
+            return _dill_class(callee)
         return callee.name if type(callee) is Global else "callable"
 
     def key(self, raw: Any) -> Any:
@@ -101,7 +109,13 @@ class Rebuilder:
     def items(self, pairs: list[Any]) -> dict[Any, Any]:
         if len(pairs) % 2:
             raise FormatError("its pickle has a key without a value.")
-        return {self.key(key): self.value(item) for key, item in zip(pairs[::2], pairs[1::2])}
+        return {key: self.value(item) for key, item in zip(self.keys(pairs[::2]), pairs[1::2])}
+
+    def keys(self, raws: list[Any]) -> list[Any]:
+        keys = [self.key(raw) for raw in raws]
+        if len(keys) > _FEW_KEYS:
+            check_keys(keys)
+        return keys
 
     def opaque(self, call: Call, name: str | None = None, args: tuple[Any, ...] | None = None) -> Any:
         name = name or self.callee(call)
@@ -114,6 +128,12 @@ class Rebuilder:
             return state  # a TorchScript object is nothing but its attributes
         items = self.items(call.pairs) if call.pairs else [self.value(item) for item in call.elements] or None
         return Opaque(name, tuple([self.value(arg) for arg in args]), state, items)
+
+
+def _dill_class(maker: Call) -> str:
+    """Name a class that dill has stored whole, with its code, where pickle would only name it."""
+    name = next((arg for arg in maker.args if type(arg) is str), "class")
+    return f"__main__.{name}"
 
 
 def _is_hashable(value: Any) -> bool:

@@ -65,7 +65,7 @@ def _elements(call: Call) -> list[Any]:
 def _set(kind: Any) -> Rule:
     def rule(rebuilder: Rebuilder, call: Call) -> Any:
         members = [rebuilder.value(raw) for raw in _elements(call)]
-        return members if has_tensors(members) else kind([rebuilder.key(raw) for raw in _elements(call)])
+        return members if has_tensors(members) else kind(rebuilder.keys(_elements(call)))
 
     return rule
 

@@ -9,6 +9,7 @@ import msgspec
 import numpy as np
 
 from warmstart.errors import CorruptError, FormatError, UnsupportedError, printable
+from warmstart.formats.contracts import Zip
 from warmstart.formats.pickles.machine import read_pickle
 from warmstart.formats.pickles.rebuild import Rebuilder
 from warmstart.formats.torch import libtorch, tensors
@@ -16,7 +17,6 @@ from warmstart.formats.zip import Archive
 from warmstart.model.bases import extent_of
 from warmstart.model.dtype import BY_NAME, to_numpy
 from warmstart.model.index import Index
-from warmstart.model.source import BytesSource
 from warmstart.model.tensor import Tensor
 from warmstart.model.tree import has_tensors, name_tensors
 
@@ -33,7 +33,22 @@ _JSON_TYPES = {
 }
 
 
-def read_index(archive: Archive, root: str) -> Index:
+def root_of(names: list[str]) -> str | None:
+    """Find the member that describes the others."""
+    is_torchs = any(
+        name.endswith("/version") or "/tensors/" in name for name in names
+    )  # other zips have a model.json too
+    endings = ("data.pkl", "model.json") if is_torchs else ("data.pkl",)
+    return min((name for name in names if name.rpartition("/")[2] in endings), key=len, default=None)
+
+
+def read_index(zipped: Zip) -> Index:
+    root = root_of(zipped.names)
+    assert root is not None
+    return zipped.archive.described(_read(zipped.archive, root))
+
+
+def _read(archive: Archive, root: str) -> Index:
     name, folder = archive.source.name, root[: root.rfind("/") + 1]
     if root.endswith("model.json"):
         tree = libtorch.as_state(_json_module(archive, folder), read_scalar)
@@ -50,7 +65,7 @@ def read_index(archive: Archive, root: str) -> Index:
             member = archive.member(f"{folder}{record}/{storage_key}")
             return tensors.storage(member, dtype, count, device, order == b"big")
 
-        data = BytesSource(name, archive.read(f"{folder}{record}.pkl"))
+        data = archive.in_memory(f"{folder}{record}.pkl")
         pickle = read_pickle(data, 0, data.size_bytes)
         classes.update(pickle.names)
         return Rebuilder(name, pickle, tensors.RULES, persistent).tree()

@@ -1,27 +1,37 @@
-"""The folders of torch.distributed.checkpoint: a pickled `.metadata`, and files of torch.save archives."""
+"""The folders of torch.distributed.checkpoint: pickled metadata, and files of torch.save archives or safetensors."""
 
 from __future__ import annotations
 
-import contextlib
 import functools
+import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from warmstart.errors import CorruptError, FormatError, LimitError, UnsupportedError, parsing, printable
-from warmstart.formats import detect
+from warmstart.errors import CorruptError, FormatError, LimitError, UnsupportedError, listing, parsing, printable
+from warmstart.formats import pieces, safetensors, unpacking
+from warmstart.formats.contracts import File, Folder
 from warmstart.formats.native.folder_index import check_inside
 from warmstart.formats.pickles.machine import Call, read_pickle
 from warmstart.formats.pickles.rebuild import Rebuilder
-from warmstart.formats.torch import legacy, tensors
+from warmstart.formats.torch import dcp_pieces, legacy, tensors
+from warmstart.formats.torch.sameness import are_same
 from warmstart.model import dtype as dtypes
-from warmstart.model.bases import Extent, Sharded, check_tiling, extent_of
-from warmstart.model.index import Index
+from warmstart.model.bases import Sharded, check_tiling, extent_of
+from warmstart.model.dtype import DType
+from warmstart.model.index import Content, Index
 from warmstart.model.limits import MAX_DEPTH
 from warmstart.model.source import Source
 from warmstart.model.tensor import Tensor, Traits, checked_shape, dense
-from warmstart.model.tree import name_tensors
+from warmstart.model.tree import Opaque
 from warmstart.stores.views import Window
+
+_METADATA = ".metadata"
+_RANK_METADATA = re.compile(r"__(\d+)\.metadata")
+_RANK_DATA = re.compile(r"__(\d+)_\d+\.distcp")
+_BEST_ZSTD_RATIO = 1 << 15
 
 
 def _storage_key(rebuilder: Rebuilder, call: Call) -> Any:
@@ -58,49 +68,101 @@ def _with_lists(node: Any) -> Any:
     return {key: _with_lists(item) for key, item in node.items()}
 
 
-class _Folder:
-    def __init__(self, name: str, open_member: Callable[[str], Source], places: dict[Any, Any]) -> None:
-        self._name, self._open, self._places = name, functools.cache(open_member), places
-        self.contents: list[Callable[[], Extent]] = []
+@dataclass(frozen=True, slots=True)
+class _Place:
+    """Where one value, or one piece of a tensor, was written."""
 
-    def _item(self, key: tuple[str, Any]) -> Index:
-        with parsing(self._name, "the metadata"):
-            place = self._places[key].state
-            if place.get("transform_descriptors"):
-                raise UnsupportedError("it was written with a stream extension. Save it again without one.")
-            check_inside(place["relative_path"], self._name)
-            return detect.read_index(Window(self._open(place["relative_path"]), place["offset"], place["length"]))
+    file: str
+    offset_bytes: int
+    nbytes: int
+    is_compressed: bool
+
+
+def _place_of(info: Opaque, folder: str) -> _Place:
+    check_inside(info.state["relative_path"], folder)
+    extensions = info.state.get("transform_descriptors") or []
+    if extensions not in ([], ["stream.zstd/1"]):
+        raise UnsupportedError(f"it was written with the extension {listing(extensions)}. Save it again without.")
+    return _Place(info.state["relative_path"], info.state["offset"], info.state["length"], bool(extensions))
+
+
+class _Items:
+    """What one folder holds. Without collectives each rank wrote its own metadata, so an item may be there twice."""
+
+    def __init__(self, folder: Folder, metadata: list[dict[str, Any]]) -> None:
+        self._folder, self._open = folder, functools.cache(folder.open)
+        self._places: dict[Any, list[_Place]] = {}
+        for each in metadata:
+            for key, info in each["storage_data"].items():
+                self._places.setdefault(key, []).append(_place_of(info, folder.name))
+        self._safetensors_at = functools.cache(self._read_safetensors)
+        self.contents: list[Content] = []
+        self.ranks_differ = False
+
+    def _is_safetensors(self, place: _Place) -> bool:
+        """In that layout a file has one such part, after the values, and each tensor's offset is its start."""
+        source = self._open(place.file)
+        head = source.read(place.offset_bytes, min(16, source.size_bytes - place.offset_bytes))
+        return safetensors.looks_like(bytes(head))
+
+    def _read_safetensors(self, file: str, offset_bytes: int) -> Index:
+        source = self._open(file)
+        return self._folder.opener.read_file(Window(source, offset_bytes, source.size_bytes - offset_bytes))
+
+    def _read(self, place: _Place) -> Index:
+        source, opener = self._open(place.file), self._folder.opener
+        with parsing(self._folder.name, "the metadata"):
+            item: Source = Window(source, place.offset_bytes, place.nbytes)
+            if place.is_compressed:
+                item = opener.unpack(item.name, unpacking.unpacked(item), item)
+            return opener.read_file(item)
+
+    def _one_of(self, copies: list[Any]) -> Any:
+        """Copies are alike, unless they are each rank's own state."""
+        self.ranks_differ = self.ranks_differ or not all(are_same(copies[0], copy) for copy in copies)
+        return copies[0]
 
     def value(self, name: str) -> Any:
-        item = self._item((name, None))
-        self.contents += item.contents
-        return item.tree
+        items = list(map(self._read, self._places[name, None]))
+        self.contents += [content for item in items for content in item.contents]
+        return self._one_of([item.tree for item in items])
 
-    def tensor(self, name: str, about: dict[str, Any]) -> Tensor:
-        properties = about["properties"].state
-        dtype = dtypes.from_json((properties["dtype"] if type(properties) is dict else properties[0]).args[0])
-        shape = checked_shape(about["size"].args[0], dtype.itemsize)
-        boxes: list[Any] = [
-            tuple(checked_shape(chunk.state[key].args[0], 1) for key in ("offsets", "sizes"))
-            for chunk in about["chunks"]
+    def _piece(self, name: str, place: _Place, dtype: DType, box: pieces.Box) -> Tensor:
+        if self.has_safetensors:
+            part = self._safetensors_at(place.file, place.offset_bytes)
+            with parsing(self._folder.name, "a piece's header"):
+                found = part.tensors.get(name) if dcp_pieces.starts_in(part).get(name) == box[0] else None
+        else:
+            found = self._read(place).tree
+        if type(found) is not Tensor or (found.dtype, found.shape) != (dtype, box[1]):
+            raise CorruptError(f"{self._folder.name}: a piece of {printable(name)!r} is not what the metadata says.")
+        return found
+
+    @functools.cached_property
+    def has_safetensors(self) -> bool:
+        places = (each[0] for (_, starts), each in self._places.items() if starts is not None)
+        return any(map(self._is_safetensors, itertools.islice(places, 1)))
+
+    def tensor(self, name: str, by_rank: list[dict[str, Any]]) -> Tensor:
+        kinds = {(_dtype_of(about), about["size"].args[0]) for about in by_rank}
+        self.ranks_differ |= len(kinds) > 1
+        by_rank = by_rank if len(kinds) == 1 else by_rank[:1]
+        dtype = _dtype_of(by_rank[0])
+        shape = checked_shape(by_rank[0]["size"].args[0], dtype.itemsize)
+        chunks = (chunk.state for about in by_rank for chunk in about["chunks"])
+        every = [
+            (checked_shape(each["offsets"].args[0], 1), checked_shape(each["sizes"].args[0], 1)) for each in chunks
         ]
-        boxes = [(starts, sizes) for starts, sizes in boxes if 0 not in sizes]
+        boxes = [box for box in dict.fromkeys(every) if 0 not in box[1]]
         check_tiling(name, shape, boxes)
-        for starts, sizes in boxes:
-            place = self._places[name, starts].state
-            check_inside(place["relative_path"], self._name)
-            # Sizes are checked against the files before anything is allocated. An expanded tensor is saved whole.
-            room = Window(self._open(place["relative_path"]), place["offset"], place["length"]).size_bytes
-            if math.prod(sizes) * dtype.itemsize > room:
-                raise FormatError(f"{printable(name)!r} is larger than its place in the files.")
+        for box in boxes:
+            places = self._places[name, box[0]]
+            self._check_room(name, places[0], math.prod(box[1]) * dtype.itemsize)
+            if len(places) > 1 and len(kinds) == 1 and every.count(box) == len(places) and not self.ranks_differ:
+                self._one_of([self._piece(name, place, dtype, box) for place in places])
 
         def piece(number: int) -> Tensor:
-            starts, sizes = boxes[number]
-            item = self._item((name, starts))
-            found = item.tensors.get(name, item.tree)
-            if type(found) is not Tensor or (found.dtype, found.shape) != (dtype, sizes):
-                raise CorruptError(f"{self._name}: a piece of {printable(name)!r} is not what the metadata says.")
-            return found
+            return self._piece(name, self._places[name, boxes[number][0]][0], dtype, boxes[number])
 
         sharded = Sharded(math.prod(shape) * dtype.itemsize, boxes, piece)
         self.contents += [lambda at=at: extent_of(sharded.values(at).base) for at in range(len(boxes))]
@@ -108,19 +170,54 @@ class _Folder:
         tensor.traits = Traits("torch")
         return tensor
 
+    def _check_room(self, name: str, place: _Place, nbytes: int) -> None:
+        """Check sizes against the files before anything is allocated. An expanded tensor is saved whole."""
+        room_bytes = Window(self._open(place.file), place.offset_bytes, place.nbytes).size_bytes
+        if nbytes > room_bytes * (_BEST_ZSTD_RATIO if place.is_compressed else 1):
+            raise FormatError(f"{printable(name)!r} is larger than its place in the files.")
 
-def read_index(name: str, open_member: Callable[[str], Source]) -> Index:
-    with contextlib.closing(open_member(".metadata")) as source, parsing(name, "the metadata"):
-        pickle = read_pickle(source, 0, source.size_bytes)
-        state = Rebuilder(name, pickle, _RULES, legacy.no_storages).tree().state
-        folder = _Folder(name, open_member, state["storage_data"])
+
+def _dtype_of(about: dict[str, Any]) -> DType:
+    properties = about["properties"].state
+    return dtypes.from_json((properties["dtype"] if type(properties) is dict else properties[0]).args[0])
+
+
+def read_beside(file: File) -> Index:
+    folder = file.folder("its tensors are in other files")
+    if file.base_name == _METADATA:
+        return _read(folder, [file.source])
+    return read_index(Folder(folder.place, file.opener, folder.place.entries()))
+
+
+def read_index(folder: Folder) -> Index:
+    """Read a folder in which each rank wrote its own metadata. This process's rank comes first, and so wins."""
+    ranks = sorted(int(each[1]) for each in map(_RANK_METADATA.fullmatch, folder.files) if each)
+    writers = {int(each[1]) for each in map(_RANK_DATA.fullmatch, folder.files) if each}
+    if ranks != list(range(len(ranks))) or not ranks or not writers <= set(ranks):
+        raise CorruptError(f"it has the metadata of only the ranks {listing(ranks)}. Use an earlier checkpoint.")
+    own = (folder.opener.rank or 0) % len(ranks)
+    index = _read(folder, [folder.open(f"__{rank}{_METADATA}") for rank in ranks[own:] + ranks[:own]])
+    index.details.ranks = len(ranks)
+    return index
+
+
+def _read(folder: Folder, sources: list[Source]) -> Index:
+    with parsing(folder.name, "the metadata"):
+        pickles = [read_pickle(source, 0, source.size_bytes) for source in sources]
+        metadata = [Rebuilder(folder.name, each, _RULES, legacy.no_storages).tree().state for each in pickles]
+        items, described = _Items(folder, metadata), dict[str, list[Opaque]]()
+        for each in metadata:
+            for name, about in each["state_dict_metadata"].items():
+                described.setdefault(name, []).append(about)
         flat = {
-            key: folder.tensor(key, about.state)
-            if about.type_name.endswith("TensorStorageMetadata")
-            else folder.value(key)
-            for key, about in state["state_dict_metadata"].items()
+            name: items.tensor(name, [about.state for about in by_rank])
+            if by_rank[0].type_name.endswith("TensorStorageMetadata")
+            else items.value(name)
+            for name, by_rank in described.items()
         }
-        tree = nest(flat, state.get("planner_data"))
-        return Index(
-            name, "torch distributed", tree, name_tensors(tree), {}, folder.contents, True, sorted(pickle.names)
-        )
+        paths = {name: path for each in metadata for name, path in (each.get("planner_data") or {}).items()}
+        index = Index.of(folder.name, "torch distributed", nest(flat, paths))
+        index.contents, index.checksummed = items.contents, not items.has_safetensors
+    index.classes = sorted({name for each in pickles for name in each.names})
+    index.details.per_rank_state = items.ranks_differ if len(sources) > 1 else None
+    return index

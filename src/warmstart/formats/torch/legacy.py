@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-from warmstart.errors import CorruptError, FormatError, UnsupportedError, printable
+from warmstart.errors import CorruptError, FormatError, UnsupportedError, printable, warn
+from warmstart.formats.contracts import File
 from warmstart.formats.pickles.machine import Pickle, read_pickle
 from warmstart.formats.pickles.rebuild import Rebuilder, Rule
 from warmstart.formats.torch import tensors
@@ -16,6 +17,7 @@ from warmstart.model.source import Source
 from warmstart.model.tree import name_tensors
 
 _MAGIC, _VERSION = 0x1950A86A20F9469CFC6C, 1001
+_PROTOCOLS = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
 
 
 def no_storages(rebuilder: Rebuilder, key: Any) -> Any:
@@ -26,15 +28,14 @@ def plain(source: Source, pickle: Pickle) -> Any:
     return Rebuilder(source.name, pickle, {"builtins.dict": tensors.RULES["builtins.dict"]}, no_storages).tree()
 
 
-def read_index(source: Source) -> Index:
-    return read_stream(source, tensors.RULES)
+def read_index(file: File) -> Index:
+    return read_stream(file.source, tensors.RULES)
 
 
 def read_stream(source: Source, rules: Mapping[str, Rule]) -> Index:
     file, first = DataFile(source), read_pickle(source)
     if type(first.graph) is not int or first.graph != _MAGIC:
-        tree = Rebuilder(source.name, first, rules, no_storages).tree()
-        return _index(file, "pickle", tree, first, first.stop_bytes)
+        return _read_bare(file, first, rules)
     version = read_pickle(source, first.stop_bytes)
     if plain(source, version) != _VERSION:
         raise UnsupportedError(f"it has the unknown version {printable(plain(source, version))} of torch's format.")
@@ -63,14 +64,39 @@ def read_stream(source: Source, rules: Mapping[str, Rule]) -> Index:
         extent.offset_bytes, at = at + 8, at + 8 + extent.nbytes
     if storages:
         raise FormatError("its pickle uses a storage that the file does not hold. Fetch it again.")
-    return _index(file, "torch legacy", tree, main, at)
+    return _index(file, "torch legacy", tree, main.names, at)
 
 
-def _index(file: DataFile, kind: str, tree: Any, pickle: Pickle, stop_bytes: int) -> Index:
-    source = file.source
+def _read_bare(file: DataFile, first: Pickle, rules: Mapping[str, Rule]) -> Index:
+    """Several pickles in one file become a list. From a stream, as with pickle.load, each read takes one."""
+    source, pickles = file.source, [first]
+    while not source.embedded and _starts_a_pickle(source, pickles[-1].stop_bytes):
+        source.allowance.spend(objects=8)
+        pickles.append(read_pickle(source, pickles[-1].stop_bytes))
+    trees = [Rebuilder(source.name, each, rules, no_storages).tree() for each in pickles]
+    names = {name for each in pickles for name in each.names}
+    return _index(file, "pickle", trees if len(trees) > 1 else trees[0], names, pickles[-1].stop_bytes)
+
+
+def _starts_a_pickle(source: Source, at: int) -> bool:
+    head = source.read(at, min(64, source.size_bytes - at))
+    return head.startswith(_PROTOCOLS) and _MAGIC.to_bytes(10, "little") not in head
+
+
+def note_end(source: Source, stop_bytes: int) -> None:
+    """Leave a stream where its checkpoint ends, and report what follows one in a file."""
     if stop_bytes > source.size_bytes:
         raise source.cut_short(stop_bytes)
     if source.embedded:
         source.ends_at(stop_bytes)
+    elif left_bytes := source.size_bytes - stop_bytes:
+        warn(
+            f"{source.name}: {left_bytes} bytes from byte {stop_bytes} on are not read. If they are another "
+            "checkpoint, open the file and load from it twice."
+        )
+
+
+def _index(file: DataFile, kind: str, tree: Any, classes: Iterable[str], stop_bytes: int) -> Index:
+    note_end(file.source, stop_bytes)
     contents = [lambda: Extent(file, 0, stop_bytes)]
-    return Index(source.name, kind, tree, name_tensors(tree), contents=contents, classes=sorted(pickle.names))
+    return Index(file.source.name, kind, tree, name_tensors(tree), contents=contents, classes=sorted(classes))

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import itertools
 import tarfile
+from collections.abc import Mapping
 from typing import Any
 
 from msgspec.structs import replace
 
-from warmstart.errors import CorruptError, FormatError
+from warmstart.errors import FormatError
 from warmstart.formats.pickles.machine import Global, read_pickle
 from warmstart.formats.pickles.rebuild import Rebuilder
 from warmstart.formats.torch import records, tensors
@@ -17,7 +17,7 @@ from warmstart.model.index import Index
 from warmstart.model.source import Source
 from warmstart.model.tensor import Tensor
 from warmstart.model.tree import name_tensors
-from warmstart.stores.views import SourceFile, Window
+from warmstart.stores.views import Window
 
 _MEMBERS = ("storages", "tensors", "pickle")
 
@@ -42,14 +42,7 @@ def _key(raw: Any) -> int:
     return int(raw)
 
 
-def read_index(source: Source) -> Index:
-    try:
-        with tarfile.open(fileobj=SourceFile(source), mode="r:") as archive:
-            found = {info.name: info for info in itertools.islice(archive, 16) if info.isreg() and not info.issparse()}
-    except tarfile.ReadError as error:
-        raise CorruptError(f"its tar archive is cut short or damaged ({error}). Fetch the file again.") from None
-    if not found.keys() >= set(_MEMBERS):
-        raise FormatError("it is a tar archive, but not torch's. Unpack it, and open the checkpoint inside.")
+def read_index(source: Source, found: Mapping[str, tarfile.TarInfo]) -> Index:
     members = {name: Window(source, found[name].offset_data, found[name].size) for name in _MEMBERS}
     file = DataFile(source)
     objects: dict[int, Tensor] = {}

@@ -8,7 +8,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from warmstart.errors import FormatError, UnsupportedError, printable
-from warmstart.formats.pickles import numpy, standard
+from warmstart.formats.pickles import numpy, others, standard
 from warmstart.formats.pickles.machine import Call, Global
 from warmstart.formats.pickles.rebuild import Rebuilder, Rule
 from warmstart.model.dtype import BY_NAME, QUANTIZED_DTYPES, DType
@@ -176,6 +176,7 @@ def _bare_storage(rebuilder: Rebuilder, call: Call) -> Any:
 
     if (key := ("storage", id(call.args[0]))) not in rebuilder.shared:
         inner = BytesSource(rebuilder.name, standard.raw_bytes(call.args[0]))
+        inner.allowance = rebuilder.allowance
         rebuilder.shared[key] = legacy.read_stream(inner, {}).tree
     flat = rebuilder.shared[key]
     return replace(flat) if type(flat) is Tensor else None
@@ -195,6 +196,7 @@ def _constant(type_name: str) -> Rule:
 RULES: dict[str, Rule] = {
     **standard.RULES,
     **numpy.RULES,
+    **others.RULES,
     "torch._utils._rebuild_tensor": _tensor(typed=False),
     "torch._utils._rebuild_tensor_v2": _tensor(typed=False),
     "torch._utils._rebuild_tensor_v3": _tensor(typed=True),

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from warmstart.formats.contracts import Written
 from warmstart.formats.torch import pickler
 from warmstart.formats.torch.pickler import call, group, name, plain
 from warmstart.formats.zip_writer import Member
@@ -125,3 +126,7 @@ class _Writer:
             scheme = [name("torch", "per_channel_affine")]
             scheme += [self.value(state[part], path) for part in ("scales", "zero_points", "axis")]
         return call("torch._utils", "_rebuild_qtensor", *arguments, group(scheme), plain(False), _HOOKS)
+
+
+def written(tree: Any, tensors: dict[str, Tensor]) -> Written:
+    return Written(*members(tree))

@@ -1,0 +1,28 @@
+"""Takes a file's bytes in order, a few at a time, for the parsers of binary headers."""
+
+from __future__ import annotations
+
+from warmstart.model.limits import KIB, MIB
+from warmstart.model.source import Source
+
+
+class Cursor:
+    def __init__(self, source: Source, at: int = 0) -> None:
+        self.source, self.at = source, at
+        self._window, self._window_start = b"", 0
+
+    def take(self, nbytes: int) -> bytes:
+        start = self.at - self._window_start
+        if start < 0 or start + nbytes > len(self._window):
+            # Read further ahead the longer the header goes on, and little after a skip over data.
+            is_next = 0 <= start <= len(self._window)
+            ahead_bytes = min(max(2 * len(self._window) * is_next, 4 * KIB), 4 * MIB, self.source.size_bytes - self.at)
+            self._window, self._window_start = bytes(self.source.read(self.at, max(nbytes, ahead_bytes))), self.at
+            start = 0
+        self.at += nbytes
+        return self._window[start : start + nbytes]
+
+    def skip(self, nbytes: int) -> None:
+        self.at += nbytes
+        if self.at > self.source.size_bytes:
+            raise self.source.cut_short(self.at)

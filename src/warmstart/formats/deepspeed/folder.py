@@ -1,0 +1,151 @@
+"""A ZeRO checkpoint as one tree: `model`, `optim`, and whatever else DeepSpeed or its user saved beside them."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+from msgspec.structs import replace
+
+from warmstart.errors import CorruptError, UnsupportedError, listing, printable
+from warmstart.formats import choosing, sharded
+from warmstart.formats.contracts import Folder
+from warmstart.formats.deepspeed import optimizer
+from warmstart.formats.deepspeed.partitions import Partitions, shape_of, spread_over
+from warmstart.formats.native.folder_index import check_inside
+from warmstart.model.dtype import BY_NAME
+from warmstart.model.index import Index
+from warmstart.model.tensor import Tensor, view_key
+from warmstart.transforms.casting import cast_tensor
+
+_OPTIMIZER_FILE = re.compile(r"(?:bf16_)?zero_pp_rank_(\d+)_mp_rank_00_optim_states\.pt")
+_MODEL_FILE = re.compile(r"zero_pp_rank_(\d+)_mp_rank_00_model_states\.pt")
+_ONE_MODEL_FILE = "mp_rank_00_model_states.pt"
+_OTHER_PARALLELISM = {
+    "expert": r"layer_\d+_expert_.*|expp_rank_.*|expert_\d+_mp_rank.*",
+    "pipeline": r"layer_\d+-model.*",
+    "tensor": r".*mp_rank_(?!00_)\d+_.*",
+}
+_LAYOUT_KEYS = (
+    *("module", "optimizer", "buffer_names", "param_shapes", "shared_params"),
+    *("frozen_param_shapes", "frozen_param_fragments"),
+)
+_LONGEST_TAG_BYTES = 300
+_FLOAT32 = BY_NAME["float32"]
+
+
+def _latest(folder: Folder) -> str:
+    return folder.small_file("latest").decode("utf-8-sig", "replace").strip()
+
+
+def is_run(folder: Folder) -> bool:
+    """Other tools keep a `latest` too."""
+    if "latest" not in folder.files or not folder.folders or folder.entries["latest"].size_bytes > _LONGEST_TAG_BYTES:
+        return False
+    return _latest(folder) in folder.folders or not choosing.has_weights(folder.files)
+
+
+def read_latest(folder: Folder) -> Index:
+    tag = _latest(folder)
+    check_inside(tag, f"{folder.name}/latest")
+    if not folder.place.child(tag).is_folder():
+        raise CorruptError(
+            f"its file `latest` names {printable(tag)!r}, which is not there. Open one of: {listing(folder.folders)}."
+        )
+    return folder.opener.read_place(folder.place.child(tag))
+
+
+def read_index(folder: Folder) -> Index:
+    _refuse_other_layouts(folder)
+    optimizer_files, model_files = _by_rank(folder, _OPTIMIZER_FILE), _by_rank(folder, _MODEL_FILE)
+    if not optimizer_files:
+        raise CorruptError(
+            "it lacks the *_optim_states.pt files, which hold ZeRO's weights. Copy the whole folder again, or for "
+            f"stages 1 and 2 open {_ONE_MODEL_FILE}, which has them in the dtype that they trained in."
+        )
+    parts = sharded.read_all(folder, [*optimizer_files, *(model_files or [_ONE_MODEL_FILE])])
+    saved = [part.tree for name, part in parts.items() if name not in optimizer_files]
+    _refuse_other_parallelism(saved[0])
+    partitions = Partitions([parts[name].tree["optimizer_state_dict"] for name in optimizer_files], saved[0])
+    if partitions.stage == 3 and len(saved) != len(optimizer_files):
+        raise CorruptError("it lacks some rank's *_model_states.pt. Copy the whole folder again.")
+    if len({each.get("global_steps") for each in saved}) > 1:
+        raise CorruptError("its ranks' files are from different steps. Use another copy, or an earlier tag.")
+    extras = {key: value for key, value in saved[0].items() if key not in _LAYOUT_KEYS}
+    extras = {f"client_{key}" if key in ("model", "optim") else key: value for key, value in extras.items()}
+    tree = {"model": _model(partitions, saved), **optimizer.branch(partitions, folder.name), **extras}
+    index = Index.of(folder.name, "deepspeed", tree, *parts.values())
+    index.details.ranks, index.details.zero_stage = len(optimizer_files), partitions.stage
+    index.extras = frozenset(extras)
+    return index
+
+
+def _by_rank(folder: Folder, pattern: re.Pattern[str]) -> list[str]:
+    found = sorted((int(each[1]), each[0]) for each in map(pattern.fullmatch, folder.files) if each)
+    if [rank for rank, _ in found] != list(range(len(found))):
+        raise CorruptError(
+            f"it should have one file for each rank from 0, and has those of ranks {listing(at for at, _ in found)}. "
+            "Copy the whole folder again."
+        )
+    return [name for _, name in found]
+
+
+def _unhandled(kind: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"it was saved with {kind} parallelism, which warmstart does not join. Use DeepSpeed's ds_to_universal.py."
+    )
+
+
+def _refuse_other_layouts(folder: Folder) -> None:
+    if "zero" in folder.folders:
+        raise UnsupportedError("it is one of DeepSpeed's universal checkpoints. Open the one that it was made from.")
+    if "offloaded_tensors" in folder.folders:
+        raise UnsupportedError("it was saved with ZeRO's NVMe offload, whose swap files warmstart does not read.")
+    for kind, pattern in _OTHER_PARALLELISM.items():
+        if any(re.fullmatch(pattern, name) for name in folder.files):
+            raise _unhandled(kind)
+
+
+def _refuse_other_parallelism(saved: dict[str, Any]) -> None:
+    degrees = saved.get("checkpoint_parallel_dimensions") or {"tp_degree": saved.get("mp_world_size", 1)}
+    if saved.get("ds_autoep_layers") or saved.get("autoep_layers") or saved.get("num_experts"):
+        raise _unhandled("expert")
+    if degrees.get("pp_degree", 1) > 1 or saved["module"] is None:
+        raise _unhandled("pipeline")
+    if degrees.get("tp_degree", 1) > 1:
+        raise _unhandled("tensor")
+
+
+def _model(partitions: Partitions, saved: list[dict[str, Any]]) -> dict[str, Any]:
+    """`module` has the names and their order. In it a weight is of lower precision, or in stage 3 an empty stand-in."""
+    module = saved[0]["module"]
+    ties = dict(saved[0].get("shared_params") or {})
+    whole = partitions.weights()
+    if partitions.stage == 3:
+        for name, shape in (saved[0].get("frozen_param_shapes") or {}).items():
+            fragments = [each["frozen_param_fragments"][name] for each in saved]
+            whole[name] = _widened(spread_over(name, shape_of(shape), fragments))
+    else:
+        ties = _ties_in(module)
+    families: dict[str, Tensor] = {ties.get(name, name): tensor for name, tensor in whole.items()}
+    model = {}
+    for name, value in {**module, **whole}.items():
+        family = ties.get(name, name)
+        if type(value) is Tensor and family not in families:
+            if partitions.stage == 3 and value.shape == (0,) and name not in saved[0]["buffer_names"]:
+                raise CorruptError(f"it has no values for {printable(name)!r}. Save it again with a newer DeepSpeed.")
+            families[family] = _widened(value)
+        model[name] = replace(families[family]) if type(value) is Tensor else value
+    return model
+
+
+def _ties_in(module: dict[str, Any]) -> dict[str, str]:
+    """Give each tensor the first name of the same view. Older versions did not list the ties."""
+    firsts: dict[object, str] = {}
+    tensors = {name: value for name, value in module.items() if type(value) is Tensor and value.nbytes}
+    return {name: firsts.setdefault(view_key(tensor), name) for name, tensor in tensors.items()}
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    """Bring a frozen weight or a buffer to the master weights' dtype, which changes no value."""
+    return cast_tensor(tensor, _FLOAT32) if tensor.dtype.name in ("float16", "bfloat16") else tensor

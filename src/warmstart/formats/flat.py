@@ -1,0 +1,39 @@
+"""What the formats that hold nothing but named tensors make of a tree."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from warmstart.errors import UnsupportedError, listing
+from warmstart.formats.contracts import Written
+from warmstart.model.dtype import DType, to_numpy
+from warmstart.model.fields import plain_leaves
+from warmstart.model.tensor import Tensor
+
+
+def plain(tree: Any, tensors: dict[str, Tensor]) -> Written:
+    _refuse("safetensors", [tensor for tensor in tensors.values() if tensor.dtype.code is None])
+    return Written(None, _losses(tree))
+
+
+def npz(tree: Any, tensors: dict[str, Tensor]) -> Written:
+    from warmstart.formats.numpy import header_for
+
+    _refuse("npz", [tensor for name, tensor in tensors.items() if "\0" in name or not _is_numpys(tensor.dtype)])
+    return Written([(f"{name}.npy", header_for(tensor), tensor) for name, tensor in tensors.items()], _losses(tree))
+
+
+def _is_numpys(dtype: DType) -> bool:
+    return dtype.descr is not None or (to_numpy(dtype).name == dtype.name and to_numpy(dtype).isbuiltin == 1)
+
+
+def _losses(tree: Any) -> list[str]:
+    return [f"{name} is left out" for name in plain_leaves(tree)]
+
+
+def _refuse(format: str, unfit: list[Tensor]) -> None:
+    if unfit:
+        raise UnsupportedError(
+            f"the {format} format cannot hold {listing(f'{tensor.name} ({tensor.dtype})' for tensor in unfit)}. "
+            "Pass dtype='float32' for floating tensors, or leave them out with select. Nothing was written."
+        )

@@ -1,0 +1,1 @@
+"""The formats of JAX's libraries: Orbax and Flax."""

@@ -1,0 +1,70 @@
+"""A Hugging Face index and its shards, whether we saved them or another tool did."""
+
+from __future__ import annotations
+
+import errno
+from collections.abc import Mapping
+
+from warmstart.errors import CorruptError, printable
+from warmstart.formats import choosing
+from warmstart.formats.contracts import File, Folder
+from warmstart.formats.native import folder as native_folder
+from warmstart.formats.native import folder_index
+from warmstart.model import workers
+from warmstart.model.index import Index
+from warmstart.model.tensor import Tensor
+
+
+def read_index(file: File) -> Index:
+    folder, place = file.folder("it is the index of other files"), file.place
+    assert place is not None
+    listed = folder_index.read_from(file.source)
+
+    def check_current() -> None:
+        try:
+            now = folder_index.read(place)
+        except FileNotFoundError:
+            gone = FileNotFoundError(errno.ENOENT, "Pruned or removed while it was being read", folder.place.path)
+            raise gone from None
+        if now != listed:
+            raise choosing.changed(folder.place) from None
+
+    if listed.manifest is not None:
+        return native_folder.Folder(folder.name, listed, folder.open, check_current).read_index(file.opener.rank)
+    try:
+        return _joined(folder, listed)
+    except CorruptError:
+        check_current()
+        raise
+
+
+def read_all(folder: Folder, files: list[str]) -> dict[str, Index]:
+    """Read the indexes of several files at once."""
+    found: dict[str, Index] = {}
+    workers.run_tasks(lambda file: found.update({file: folder.read(file)}), files)
+    return {file: found[file] for file in files}
+
+
+def _joined(folder: Folder, listed: folder_index.FolderIndex) -> Index:
+    """Read another tool's index, whose shards may be in any format."""
+    shards = read_all(folder, listed.files)
+    tensors: dict[str, Tensor] = {}
+    for name, file in listed.weight_map.items():
+        name = _as_spelt(name, shards[file].tensors)
+        if name not in shards[file].tensors:
+            raise CorruptError(
+                f"{folder.name}: the index puts {printable(name)!r} in {printable(file)}, which does not "
+                "have it. The files are from different saves; download the whole folder again."
+            )
+        tensors[name] = shards[file].tensors[name]
+    parts = list(shards.values())
+    for part in parts:  # transformers loads these too
+        tensors.update({name: tensor for name, tensor in part.tensors.items() if name not in tensors})
+    index = Index.of(folder.name, parts[0].format if parts else "safetensors", tensors, *parts)
+    index.details.shards = len(parts)
+    return index
+
+
+def _as_spelt(name: str, tensors: Mapping[str, Tensor]) -> str:
+    """The index of a Flax model joins with slashes what its shards nest."""
+    return name if name in tensors or name.replace("/", ".") not in tensors else name.replace("/", ".")

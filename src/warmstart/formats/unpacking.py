@@ -1,0 +1,82 @@
+"""A checkpoint that has been compressed whole: by gzip, zstd, xz or bzip2, or by joblib with zlib or lzma."""
+
+from __future__ import annotations
+
+import bz2
+import lzma
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import zstandard
+from zlib_ng import gzip_ng, zlib_ng
+
+from warmstart.errors import CorruptError, printable
+from warmstart.formats.contracts import File
+from warmstart.model.index import Index
+from warmstart.model.limits import KIB, MIB
+from warmstart.model.source import Source
+from warmstart.stores.views import buffered
+
+_LARGEST_WINDOW_BYTES = 1 << 31  # of `zstd --long=31`
+_ZSTD_STEP_BYTES = 4 * KIB  # zstd takes no limit on its output, and this much gives at most 128 MiB
+
+
+def read_index(file: File) -> Index:
+    index = file.opener.read_file(file.opener.unpack(file.name, unpacked(file.source), file.source), file.place)
+    index.details.compressed = True
+    return index
+
+
+def unpacked(source: Source) -> Iterator[bytes]:
+    """Yield all that a compressed file holds, in any number of streams, and check what checksums it has."""
+    stream = buffered(source)
+    unpacker = _UNPACKERS.get(source.read(0, 2).hex(), _zlib if source.read(0, 1) == b"\x78" else _zstd)
+    try:
+        yield from unpacker(stream)
+    except (EOFError, OSError, lzma.LZMAError, zstandard.ZstdError, zlib_ng.error) as error:  # type: ignore[misc]
+        if isinstance(error, OSError) and error.errno is not None:
+            raise
+        raise CorruptError(
+            f"{source.name} does not unpack: it is cut short or damaged ({printable(error)}). Fetch it again."
+        ) from None
+
+
+def _through(open_stream: Callable[[Any], Any]) -> Callable[[Any], Iterator[bytes]]:
+    def chunks(stream: Any) -> Iterator[bytes]:
+        with open_stream(stream) as plain:
+            while chunk := plain.read(MIB):
+                yield chunk
+
+    return chunks
+
+
+def _zlib(stream: Any) -> Iterator[bytes]:
+    inflater = zlib_ng.decompressobj()
+    while not inflater.eof:
+        packed = inflater.unconsumed_tail or stream.read(MIB)
+        chunk = inflater.decompress(packed, MIB)
+        if not packed and not chunk:
+            raise EOFError("its stream has no end")
+        yield chunk
+
+
+def _zstd(stream: Any) -> Iterator[bytes]:
+    """The library's file object takes a stream that is cut short for a whole one, so frames are followed here."""
+    decompressor = zstandard.ZstdDecompressor(max_window_size=_LARGEST_WINDOW_BYTES)
+    frame, is_whole = decompressor.decompressobj(), True
+    packed = stream.read(_ZSTD_STEP_BYTES)
+    while packed:
+        yield frame.decompress(packed)
+        is_whole, packed = frame.eof, frame.unused_data or stream.read(_ZSTD_STEP_BYTES)
+        if is_whole:
+            frame = decompressor.decompressobj()
+    if not is_whole:
+        raise EOFError("its last frame has no end")
+
+
+_UNPACKERS = {
+    "1f8b": _through(gzip_ng.open),
+    "425a": _through(bz2.open),
+    "fd37": _through(lzma.open),
+    "5d00": _through(lzma.open),
+}

@@ -1,0 +1,152 @@
+"""Files on a web server, read by range requests. From a server without those, a file is downloaded once."""
+
+from __future__ import annotations
+
+import errno
+import re
+import urllib.parse
+from dataclasses import dataclass
+from typing import Any, final
+
+from warmstart.errors import listing, printable
+from warmstart.model.limits import KIB, MIB
+from warmstart.model.source import Source
+from warmstart.stores.paths import Listed, ReadablePath
+from warmstart.stores.scratch import Scratch
+from warmstart.stores.table import StorageOptions
+from warmstart.stores.web_client import Client, Passing, shown
+
+_FIRST_BYTES = 16 * KIB
+_CONTENT_RANGE = re.compile(r"bytes (\d+)-(\d+)/(\d+)")
+
+
+def path_at(url: str, options: StorageOptions) -> WebPath:
+    if unknown := options.keys() - {"headers", "timeout"}:
+        raise ValueError(f"a web address takes the storage options headers and timeout, not {listing(unknown)}")
+    return WebPath(url, Client(dict(options.get("headers") or {}), options.get("timeout") or Client().timeout_s))
+
+
+@final
+class WebPath(ReadablePath):
+    can_list = False
+
+    def __init__(self, url: str, client: Client) -> None:
+        self._url, self._client, self.path = url, client, shown(url)
+        self._parts = urllib.parse.urlsplit(url)
+
+    @property
+    def base_name(self) -> str:
+        return urllib.parse.unquote(super().base_name)
+
+    def _at(self, path: str) -> WebPath:
+        return WebPath(self._parts._replace(path=path).geturl(), self._client)
+
+    def child(self, name: str) -> WebPath:
+        return self._at(f"{self._parts.path.rstrip('/')}/{urllib.parse.quote(name)}")
+
+    def parent(self) -> WebPath:
+        return self._at(self._parts.path.rstrip("/").rpartition("/")[0] + "/")
+
+    def _final_url(self) -> str | None:
+        try:
+            return self._client.get(self._url, {"Range": "bytes=0-0"}, self.path, lambda response: str(response.url))
+        except FileNotFoundError:
+            return None
+
+    def is_folder(self) -> bool:
+        """A folder's address ends in a slash. Most servers add one that is missing."""
+        return self._parts.path.endswith("/") or shown(self._final_url() or "").endswith(f"{self._parts.path}/")
+
+    def is_file(self) -> bool:
+        try:
+            url = self._final_url()
+        except PermissionError:  # what a bucket that may not be listed says of a missing file
+            return False
+        return url is not None and not shown(url).endswith("/")
+
+    def entries(self) -> dict[str, Listed]:
+        return {}
+
+    def open(self) -> Source:
+        return WebFile(self._url, self._client, self.path)
+
+
+@dataclass(frozen=True, slots=True)
+class _Version:
+    size_bytes: int
+    tag: str | None
+
+
+def _tag_of(response: Any) -> str | None:
+    tag: str | None = response.headers.get("ETag") or response.headers.get("Last-Modified")
+    return tag
+
+
+class WebFile(Source):
+    request_bytes = 256 * KIB
+
+    def __init__(self, url: str, client: Client, path: str) -> None:
+        self.name, self._url, self._client, self._path = printable(path), url, client, path
+        self._download: Scratch | None = None
+        self._first = memoryview(b"")
+        self._version = client.get(url, {"Range": f"bytes=0-{_FIRST_BYTES - 1}"}, path, self._begin)
+        self.size_bytes = self._version.size_bytes
+
+    def _begin(self, response: Any) -> _Version:
+        if response.status_code == 416:  # an empty file has no first byte
+            return _Version(0, None)
+        found = _CONTENT_RANGE.fullmatch(response.headers.get("Content-Range", ""))
+        if response.status_code == 200:
+            return self._download_all(response)
+        if found is None or int(found[1]) or int(found[2]) >= _FIRST_BYTES or _is_encoded(response):
+            return self._client.get(self._url, {}, self._path, self._download_all)
+        self._first = memoryview(bytearray(int(found[2]) + 1))
+        self._receive(response, self._first)
+        return _Version(int(found[3]), _tag_of(response))
+
+    def _download_all(self, response: Any) -> _Version:
+        self.close()
+        self._download = Scratch()
+        return _Version(self._download.add(self.name, response.iter_content(MIB)).size_bytes, None)
+
+    def _receive(self, response: Any, buffer: memoryview) -> None:
+        for chunk in response.iter_content(MIB):
+            if len(chunk) > len(buffer):
+                raise OSError(errno.EIO, "The server sent more than it was asked for", self._path)
+            buffer[: len(chunk)] = chunk
+            buffer = buffer[len(chunk) :]
+        if buffer:
+            raise Passing(errno.EIO, "The answer was cut short", self._path)
+
+    def read_into(self, offset_bytes: int, buffer: memoryview) -> None:
+        if self._download is not None:
+            self._download.read_into(offset_bytes, buffer)
+            return
+        known = self._first[offset_bytes : offset_bytes + len(buffer)]
+        buffer[: len(known)] = known
+        done_bytes = len(known)
+        while done_bytes < len(buffer):  # a server may give less than it is asked for
+            done_bytes += self._read_range(offset_bytes + done_bytes, buffer[done_bytes:])
+
+    def _read_range(self, start: int, buffer: memoryview) -> int:
+        def take(response: Any) -> int:
+            found = _CONTENT_RANGE.fullmatch(response.headers.get("Content-Range", ""))
+            size_bytes = int(found[3]) if found else self.size_bytes
+            if response.status_code in (412, 416) or _Version(size_bytes, _tag_of(response)) != self._version:
+                raise OSError(errno.ESTALE, "The file changed while it was being read; open it again", self._path)
+            if found is None or int(found[1]) != start or not start <= int(found[2]) < start + len(buffer):
+                raise Passing(errno.EIO, "The server sent other bytes than it was asked for", self._path)
+            nbytes = int(found[2]) + 1 - start
+            self._receive(response, buffer[:nbytes])
+            return nbytes
+
+        return self._client.get(self._url, {"Range": f"bytes={start}-{start + len(buffer) - 1}"}, self._path, take)
+
+    def close(self) -> None:
+        if self._download is not None:
+            self._download.close()
+
+
+def _is_encoded(response: Any) -> bool:
+    """A range of a compressed answer cannot be unpacked alone."""
+    return bool(response.headers.get("Content-Encoding", "identity") != "identity")

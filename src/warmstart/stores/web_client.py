@@ -1,0 +1,110 @@
+"""Requests to a web server: redirects that carry no secret to another host, retries, and errors that show none."""
+
+from __future__ import annotations
+
+import errno
+import functools
+import os
+import time
+import urllib.parse
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from warmstart.errors import printable, require
+from warmstart.model.workers import THREADS
+
+T = TypeVar("T")
+
+PAUSES_S = (0.1, 0.5, 2.0, 5.0)
+_MOST_REDIRECTS = 10
+_MAY_PASS = (408, 429, 500, 502, 503, 504)
+
+
+class Passing(OSError):
+    """A failure that another try may not meet."""
+
+
+def shown(url: str) -> str:
+    """Give a URL without its password and its query, which is often a signature."""
+    parts = urllib.parse.urlsplit(url)
+    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+
+
+def _origin(url: str) -> tuple[str, str]:
+    parts = urllib.parse.urlsplit(url)
+    return parts.scheme, parts.netloc.rpartition("@")[2].lower()
+
+
+@functools.cache
+def _session(pid: int) -> Any:
+    """A forked process must not share its parent's connections."""
+    requests = require("requests", "web")
+    session = requests.Session()
+    for scheme in ("http://", "https://"):
+        session.mount(scheme, requests.adapters.HTTPAdapter(pool_maxsize=2 * THREADS))
+    return session
+
+
+@dataclass(frozen=True, slots=True)
+class Client:
+    headers: Mapping[str, str] = field(default_factory=dict, repr=False)
+    timeout_s: float = 45.0  # without progress
+
+    def get(self, url: str, headers: Mapping[str, str], name: str, take: Callable[[Any], T]) -> T:
+        """Hand the response to `take`, and begin again if the connection fails. `name` is for messages."""
+        for pause_s in PAUSES_S:
+            try:
+                return self._get_once(url, headers, name, take)
+            except Passing:
+                time.sleep(pause_s)
+        try:
+            return self._get_once(url, headers, name, take)
+        except Passing as error:
+            raise OSError(errno.EIO, error.strerror, name) from None
+
+    def _get_once(self, url: str, headers: Mapping[str, str], name: str, take: Callable[[Any], T]) -> T:
+        requests, urllib3 = require("requests", "web"), require("urllib3", "web")
+        try:
+            with self._follow(url, headers, name) as response:
+                _check_status(response.status_code, name)
+                return take(response)
+        except requests.exceptions.SSLError:
+            failure = OSError(errno.EIO, "No secure connection. For a private authority, set REQUESTS_CA_BUNDLE", name)
+        except ValueError as error:
+            failure = OSError(errno.EINVAL, f"The URL or a header is malformed ({type(error).__name__})", name)
+        except (requests.RequestException, urllib3.exceptions.HTTPError) as error:
+            failure = Passing(errno.EIO, f"The connection failed ({type(error).__name__})", name)
+        raise failure  # out here, because their own messages quote the URL and the headers
+
+    def _follow(self, url: str, headers: Mapping[str, str], name: str) -> Any:
+        home = _origin(url)
+        for _ in range(_MOST_REDIRECTS):
+            own = self.headers if _origin(url) == home else {}
+            has_token = any(key.lower() == "authorization" for key in own)
+            response = _session(os.getpid()).get(
+                url,
+                headers={**own, **headers, "Accept-Encoding": "identity"},
+                auth=(lambda request: request) if has_token else None,  # or ~/.netrc would replace it
+                stream=True,
+                allow_redirects=False,
+                timeout=self.timeout_s,
+            )
+            if not response.is_redirect:
+                return response
+            response.close()
+            url = urllib.parse.urljoin(url, response.headers["Location"])
+            if home[0] == "https" and _origin(url)[0] != "https":
+                raise OSError(errno.EIO, f"It redirects to {printable(shown(url))}, which is not secure", name)
+        raise OSError(errno.ELOOP, "Too many redirects", name)
+
+
+def _check_status(status: int, name: str) -> None:
+    if status in (404, 410):
+        raise FileNotFoundError(errno.ENOENT, f"No such file (HTTP {status})", name)
+    if status in (401, 403):
+        raise PermissionError(errno.EACCES, f"Access was refused (HTTP {status}). Check the token or the link", name)
+    if status in _MAY_PASS:
+        raise Passing(errno.EIO, f"The server is in trouble (HTTP {status}). Try again later", name)
+    if status not in (200, 206, 412, 416):
+        raise OSError(errno.EIO, f"The server answered HTTP {status}", name)
