@@ -182,3 +182,11 @@ def test_convert_refuses_the_suffix_of_a_format_that_it_does_not_write(plain, tm
     with pytest.raises(ws.UnsupportedError, match="does not write"):
         ws.convert(plain, tmp_path / f"out{suffix}")
     assert not (tmp_path / f"out{suffix}").exists()
+
+
+@pytest.mark.parametrize("names", [("a/m.pt", "b/m.pt"), ("top.pt", "a/m.pt"), ("data.pkl", "model.pt")])
+def test_no_checkpoint_in_an_archive_hides_another(plain, path, names):
+    with zipfile.ZipFile(path, "w") as archive:
+        for name in names:
+            archive.write(plain, f"run/{name}")
+    assert_same(ws.load(path), {name.partition(".")[0]: STATE for name in names})

@@ -39,8 +39,8 @@ def tensors_of(source):
 
 
 def test_every_row_has_an_example():
-    other_names_for_a_bundle = {"TensorFlow data", "TensorFlow state"}
-    assert {row.name for row in (*table.FILES, *table.ZIPS, *table.FOLDERS)} - other_names_for_a_bundle <= {*EXAMPLES}
+    in_test_tensorflow = {"TensorFlow data", "TensorFlow state", "Keras shards"}
+    assert {row.name for row in (*table.FILES, *table.ZIPS, *table.FOLDERS)} - in_test_tensorflow <= {*EXAMPLES}
 
 
 @pytest.mark.parametrize("name", examples.FILES | examples.FOLDERS)

@@ -128,3 +128,17 @@ def test_latest_cannot_lead_out_of_the_folder(saved):
     (saved / "latest").write_text("../elsewhere")
     with pytest.raises(ws.FormatError, match="not a file inside"):
         ws.open(saved)
+
+
+def rewrite(folder, pattern, change):
+    for file in folder.glob(f"*/{pattern}"):
+        states = torch.load(file, weights_only=False)
+        change(states)
+        torch.save(states, file)
+
+
+@pytest.mark.parametrize("saved", ["stage3-bfloat16"], indirect=True)
+def test_frozen_weights_that_stage_3_did_not_save_are_reported(saved):
+    rewrite(saved, "*model_states.pt", lambda states: states.update(frozen_param_shapes=None))
+    with pytest.warns(UserWarning, match="lacks frozen.weight, frozen.bias"):
+        assert "frozen.weight" not in ws.load(saved)["model"]

@@ -122,3 +122,61 @@ def test_pickled_jax_arrays_are_tensors(path):
     tree = ws.load(path)
     assert_same(leaves(tree), leaves(state))
     assert isinstance(tree["w"], jax.Array) and tree["weak"].weak_type
+
+
+def save_with(library, state, path):
+    if library == "flax":
+        path.write_bytes(serialization.to_bytes(state))
+    else:
+        ocp.PyTreeCheckpointer().save(path, state)
+
+
+@pytest.mark.parametrize("library", ["flax", "orbax"])
+@pytest.mark.parametrize("is_converted", [False, True])
+def test_the_state_tells_the_types_that_the_format_lost(tmp_path, library, is_converted):
+    def state(n):
+        return {
+            "w": np.ones(1) * n,
+            "losses": [0.5] * n,
+            "shapes": [(n, 4)],
+            "names": dict.fromkeys(range(n), "a"),
+            "no": [],
+        }
+
+    save_with(library, state(2), source := tmp_path / "theirs")
+    if is_converted:
+        ws.convert(source, source := tmp_path / "ours")
+    assert_same(ws.restore(state(1), source), state(2))
+
+
+@pytest.mark.parametrize("library", ["flax", "orbax"])
+def test_an_empty_key_is_a_key(tmp_path, library):
+    save_with(library, {"": np.ones(2), "a": np.zeros(2)}, tmp_path / "theirs")
+    assert_same(ws.load(tmp_path / "theirs"), {"": np.ones(2), "a": np.zeros(2)})
+
+
+@pytest.mark.parametrize("is_pure", [False, True])
+def test_an_nnx_model_is_restored_from_its_state(tmp_path, is_pure):
+    nnx = need("flax.nnx")
+    saved, live = (nnx.Sequential(nnx.Linear(2, 2, rngs=nnx.Rngs(seed))) for seed in (0, 1))
+    save_with("orbax", nnx.to_pure_dict(nnx.state(saved)) if is_pure else nnx.state(saved), tmp_path / "theirs")
+    ws.restore(live, tmp_path / "theirs")
+    assert_same(leaves(nnx.state(live)), leaves(nnx.state(saved)))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda seed: (mlp(seed), equinox.nn.Dropout(seed / 4), {"step": seed, "name": "a"}),
+        lambda seed: equinox.nn.Embedding(3, 2, key=jax.random.key(seed)),
+    ],
+)
+def test_an_equinox_file_restores_into_its_model(path, make):
+    equinox.tree_serialise_leaves(path, make(1))
+    assert equinox.tree_equal(ws.restore(make(2), path), equinox.tree_deserialise_leaves(path, make(2)), typematch=True)
+
+
+def test_an_equinox_file_of_another_model_is_refused(path):
+    equinox.tree_serialise_leaves(path, mlp(0))
+    with pytest.raises(ws.MismatchError, match="6 leaves"):
+        ws.restore(equinox.nn.Linear(2, 4, key=jax.random.key(0)), path)

@@ -14,7 +14,7 @@ from warmstart.formats.tensorflow import crc32c
 
 pytestmark = pytest.mark.filterwarnings("error:warmstart")
 h5py = need("h5py")
-NAMES = ["manager", "saved_model", "sliced", "shards", "model.keras", "model.weights.h5"]
+NAMES = ["manager", "saved_model", "sliced", "shards", "model.keras", "model.weights.h5", "model.weights.json"]
 
 
 @pytest.fixture

@@ -59,7 +59,8 @@ model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(4), keras.layers
 model.save("model.keras")
 model.save_weights("model.weights.h5")
 names = [f"layers/{layer}/vars/{at}" for layer in ("dense", "dense_1") for at in (0, 1)]
-right["model.keras"] = right["model.weights.h5"] = dict(zip(names, model.get_weights()))
+model.save_weights("model.weights.json", max_shard_size=6e-8)
+right["model.weights.json"] = right["model.keras"] = right["model.weights.h5"] = dict(zip(names, model.get_weights()))
 
 with open("right.pickle", "wb") as file:
     pickle.dump(right, file)

@@ -49,5 +49,6 @@ right["next weights"] = weights()
 if torch.distributed.get_rank() == 0:
     whole = dict(get_fp32_state_dict_from_zero_checkpoint(folder))
     right["model"] = {**model.state_dict(), **whole} if stage == "1" else whole  # its script loses stage 1's frozen
+    right["model"] |= {f"again.{name}": whole[f"mix.{name}"] for name in ("weight", "bias")}  # and shared modules
     os.remove(f"{folder}/zero_to_fp32.py")
     torch.save(right, f"{folder}/right.pt")

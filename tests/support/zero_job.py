@@ -1,4 +1,4 @@
-"""A small job with all that makes ZeRO's layout hard: uneven sizes, two groups, a tie, a frozen layer and buffers."""
+"""A small job with all that makes ZeRO's layout hard: uneven sizes, two groups, ties, frozen weights and buffers."""
 
 import torch
 from torch import nn
@@ -10,6 +10,7 @@ class Net(nn.Module):
         self.embed = nn.Embedding(11, 7)
         self.frozen = nn.Linear(7, 5).requires_grad_(False)
         self.mix = nn.Conv1d(5, 7, 3, padding=1)
+        self.again = self.mix
         self.gain = nn.Parameter(torch.ones(1))
         self.head = nn.Linear(7, 11, bias=False)
         self.head.weight = self.embed.weight

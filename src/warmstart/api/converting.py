@@ -19,7 +19,7 @@ from warmstart.formats import table
 from warmstart.formats.contracts import Format
 from warmstart.formats.native.file import plan_plain_file
 from warmstart.formats.opening import Opened
-from warmstart.model.fields import WHOLE_MODULE, has_whole_module
+from warmstart.model.fields import TEXT_KEYS, WHOLE_MODULE, has_whole_module
 from warmstart.model.patterns import Globs
 from warmstart.model.tensor import Tensor
 from warmstart.stores import locate, underway
@@ -67,9 +67,11 @@ def convert(
     with Opened(source) as index:
         warn_of_other_ranks(index)
         tree, tensors = transform.apply(index.tree, index.tensors, index.name)
+        if index.details.unread and not transform.narrows:
+            warn(f"{index.name} also holds {listing(index.details.unread)}, which this does not read or convert.")
         reader = Reader(index)
         if kind == "warmstart":
-            request.metadata = index.metadata
+            request.metadata = {**index.metadata, **(TEXT_KEYS if index.has_text_keys else {})}
             content = Content.of(tree, tensors)
             content.reader = reader
             Save(job_for(request, SOLO), SOLO, SHARED_SAVER).now_from(content)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -20,7 +21,7 @@ from warmstart.errors import Error, MismatchError, PartialRestoreWarning, warn
 from warmstart.formats.opening import Opened
 from warmstart.frameworks.torch.guard import wait_for_snapshots
 from warmstart.model.collector import without_collections
-from warmstart.model.fields import WHOLE_MODULE, leaves
+from warmstart.model.fields import TEXT_KEYS, WHOLE_MODULE, leaves
 from warmstart.model.index import Index
 from warmstart.model.patterns import Globs, Patterns, parents
 from warmstart.model.tensor import ReadRequest, Tensor
@@ -176,6 +177,16 @@ def _misplaced_values(plan: Plan, trail: Trail) -> frozenset[str]:
     return frozenset(trail.moved_values & wanted)
 
 
+def _tree_for(state: Any, index: Index) -> Any:
+    """A file of equinox's has no names, so it takes those of the model."""
+    if index.format != "npy" or "equinox" not in sys.modules:
+        return index.tree
+    from warmstart.formats.torch.archive import read_scalar
+    from warmstart.frameworks.jax import equinox
+
+    return equinox.named_as(state, index.tree, index.name, read_scalar)
+
+
 def _extra_names(index: Index) -> frozenset[str]:
     keys = [key for key in index.extras if key in index.tree]
     return frozenset(name for key in keys for name, _ in leaves(index.tree[key], key_text(key)) if name)
@@ -202,7 +213,7 @@ class _Restore:
 
     def _planned(self, state: Any, trail: Trail) -> Plan:
         index, options = self._index, self._options
-        tree = Transform(options.at, rename=options.rename).for_restore(index.tree, index.name, trail)
+        tree = Transform(options.at, rename=options.rename).for_restore(_tree_for(state, index), index.name, trail)
         request = Request(
             index.name,
             tree,
@@ -215,6 +226,7 @@ class _Restore:
             optional=frozenset(trail.spared) | (frozenset() if options.at else _extra_names(index)),
             takes_at=options.takes_at,
             is_whole_module=WHOLE_MODULE.items() <= index.metadata.items(),
+            has_text_keys=index.has_text_keys or TEXT_KEYS.items() <= index.metadata.items(),
             members=self._members,
         )
         return plan_restore(state, request, self._known)

@@ -80,7 +80,7 @@ def _ls(args: argparse.Namespace) -> int:
         if "://" not in args.path:
             os.stat(args.path)
         raise ws.FormatError(
-            f"{output.shown(args.path)} is not a run: it has no step folders. For one checkpoint, use inspect."
+            f"{output.shown(args.path)} is not a run of warmstart's: it has no step folders. Use inspect."
         )
     rows = runs.report(args.path, quick=getattr(args, "quick", False))
     output.emit({"ok": not runs.exit_code(rows), "steps": rows}) if args.json else runs.show(rows)

@@ -100,14 +100,22 @@ def _is_checkpoint(folder: Folder) -> bool:
     """Tell whether a folder's layout says what to read in it."""
     if choosing.has_model_file(folder.entries) or choosing.has_index(folder.files):
         return True
+    if any(name.endswith(".weights.json") for name in folder.files):
+        return True
     return any(format.sniff(folder) for format in table.FOLDERS if format.read is not choosing.read_model_file)
+
+
+def _checkpoints_in(folder: Folder) -> list[str]:
+    names = [name for name in choosing.without_companions(folder.files) if name.endswith(choosing.SUFFIXES)]
+    for name in folder.folders:
+        below = folder.below(name)
+        names += [name] if _is_checkpoint(below) else [f"{name}/{each}" for each in _checkpoints_in(below)]
+    return names
 
 
 def _read_several(folder: Folder) -> Index:
     """One checkpoint is the tree. Several, as stable-baselines3 keeps, become its branches."""
-    names = [name for name in choosing.without_companions(folder.files) if name.endswith(choosing.SUFFIXES)]
-    names += [name for name in folder.folders if _is_checkpoint(folder.below(name))]
-    names = names or (folder.files if len(folder.entries) == 1 else [])
+    names = _checkpoints_in(folder) or (folder.files if len(folder.entries) == 1 else [])
     if not names:
         raise FormatError(f"{folder.name} is an archive with no checkpoint in it. It holds: {listing(folder.entries)}.")
     choosing.check_none_is_a_shard(folder.place, names)

@@ -26,6 +26,7 @@ _MODEL_SUFFIXES = (
     (".bin", ".pt", ".pth", ".ckpt", ".npz"),
     (".gguf",),
     (".msgpack", ".eqx"),
+    (".weights.json",),
     (".keras", ".h5", ".hdf5"),
     (".onnx",),
     (".nemo",),
@@ -118,7 +119,14 @@ def _model_file(folder: ReadablePath, entries: Mapping[str, Listed]) -> str:
         raise FileNotFoundError(errno.ENOENT, "The step is unfinished, or has been pruned", folder.path)
     if not folder.can_list:
         raise FormatError(f"{folder.name} cannot be listed, and has none of {listing(MODEL_FILES)}. Name the file.")
-    raise FormatError(f"{folder.name} is a folder with no checkpoint in it. It holds: {listing(entries) or 'nothing'}.")
+    hint = (
+        " If one of its folders is the checkpoint, name that."
+        if any(each.is_folder for each in entries.values())
+        else ""
+    )
+    raise FormatError(
+        f"{folder.name} is a folder with no checkpoint in it. It holds: {listing(entries) or 'nothing'}.{hint}"
+    )
 
 
 def _is_our_file(path: ReadablePath) -> bool:

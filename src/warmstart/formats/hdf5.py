@@ -13,6 +13,7 @@ from warmstart.errors import CorruptError, UnsupportedError, printable, require
 from warmstart.formats import pieces
 from warmstart.formats.contracts import File, Opener, Zip
 from warmstart.formats.decoded import Decoder
+from warmstart.formats.native.folder_index import check_inside
 from warmstart.model import dtype as dtypes
 from warmstart.model.bases import DataFile, Extent
 from warmstart.model.index import Index
@@ -35,6 +36,25 @@ def read_keras(zipped: Zip) -> Index:
     index.metadata.update({name: archive.read(name).decode() for name in described})
     index.details.unread = [name for name in zipped.names if name not in (_WEIGHTS, *described)] or None
     index.name, index.format, index.checksummed = zipped.name, "keras", archive.checksummed
+    return index
+
+
+class _ShardIndex(msgspec.Struct):
+    weight_map: dict[str, str | list[str]]
+
+
+def read_shards(file: File) -> Index:
+    folder = file.folder("it is the index of other files")
+    listed = msgspec.json.decode(folder.small_file(file.base_name), type=_ShardIndex).weight_map.values()
+    names = dict.fromkeys(name for each in listed for name in ([each] if isinstance(each, str) else each))
+    for name in names:
+        check_inside(name, file.name)
+    parts = [_read(folder.open(name), file.opener) for name in names]
+    tree = {key: value for part in parts for key, value in part.tree.items()}
+    if len(tree) < sum(len(part.tree) for part in parts):
+        raise CorruptError("its shards have the same weights twice, so they are from different saves. Save it again.")
+    index = Index.of(file.name, "hdf5", tree, *parts)
+    index.details.shards = len(parts)
     return index
 
 

@@ -50,6 +50,7 @@ FILES: tuple[Format[File], ...] = (
     # These stand for their folder, and only their names say so.
     Format("DCP", _called(r"(__\d+)?\.metadata"), _in("torch.dcp", "read_beside")),
     Format("index", _called(choosing.INDEX_PATTERN), _in("sharded")),
+    Format("Keras shards", _called(r".*\.weights\.json"), _in("hdf5", "read_shards")),
     Format("SavedModel", _called(r"saved_model\.pb(txt)?"), _in("tensorflow.folders", "read_beside"), None, (".pb",)),
     Format("TensorFlow data", _called(r".*\.data-\d{5}-of-\d{5}"), _in("tensorflow.folders", "read_from_data")),
     # The rest are known by their bytes.

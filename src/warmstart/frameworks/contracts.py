@@ -72,12 +72,17 @@ class Parts(abc.ABC):
 
     is_sequence = False
     has_fixed_keys = True  # its keys are code, as a dataclass's are, and not data, as a dict's may be
+    spare_keys: tuple[str, ...] = ()  # its library's own bookkeeping, which a file need not have
     is_mutable = True
     is_model = False  # the caller goes on using it, so it is filled in place wherever it stands
     may_be_template = False  # it can be changed, but its library's habit is to make a new one
 
     def __init__(self, live: Any, fields: dict[Any, Any]) -> None:
         self.live, self.fields = live, fields
+
+    def as_its_own(self, node: Any) -> Any:
+        """Give a file's node in the form that this would be saved in, if its library also has a shorter one."""
+        return node
 
     @abc.abstractmethod
     def rebuilt(self, contents: Any, *, in_place: bool) -> Any:

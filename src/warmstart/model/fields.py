@@ -22,6 +22,8 @@ from warmstart.model.values import LONG_BYTES, is_whole
 
 # A flat file's metadata says this if its tensors include the plain attributes of modules.
 WHOLE_MODULE = {"converted_from": "whole module"}
+# And this if it was converted from a format that turns every key into text.
+TEXT_KEYS = {"converted_keys": "text"}
 
 
 def is_leaf(node: Any) -> bool:
@@ -111,6 +113,14 @@ def is_optimizer_state(node: Any) -> bool:
             for group in node["param_groups"]
         )
     )
+
+
+def mended_optimizer(node: Any) -> Any:
+    """DCP drops an optimizer's empty `state`, and turns the numbers in a full one into text. Undo both."""
+    if type(node) is not dict or "param_groups" not in node or not is_optimizer_state(whole := {"state": {}, **node}):
+        return node
+    numbers = {str(key): key for group in whole["param_groups"] for key in group["params"]}
+    return {**whole, "state": {numbers.get(key, key): entry for key, entry in whole["state"].items()}}
 
 
 def rekey_optimizer(node: Any, new_keys: dict[Any, Any]) -> None:

@@ -60,6 +60,7 @@ class Index:
     writers: list[int] = field(default_factory=list)  # the rank that wrote each of `contents`, if that is known
     extras: frozenset[Any] = frozenset()  # top-level keys of bookkeeping, which a restored state need not have
     quantized: dict[Tensor, Quantized] = field(default_factory=dict)
+    has_text_keys: bool = False  # its format turns every key into text, and perhaps each list into a dict
 
     @classmethod
     def of(cls, name: str, format: str, tree: Any, *parts: Index) -> Index:
@@ -74,5 +75,6 @@ class Index:
             checksummed=bool(parts) and all(part.checksummed for part in parts),
             classes=sorted({name for part in parts for name in part.classes}),
             sequential=any(part.sequential for part in parts),
+            has_text_keys=any(part.has_text_keys for part in parts),
             quantized={tensor: kind for part in parts for tensor, kind in part.quantized.items()},
         )

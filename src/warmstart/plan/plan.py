@@ -43,6 +43,7 @@ class Request:
     cast: bool = False
     ignore: Patterns = field(default_factory=lambda: Patterns(()))
     origins: dict[str, str] = field(default_factory=dict)  # the old name of each value that has been renamed
+    has_text_keys: bool = False  # the file's format lost the keys' types, so the state has to tell them
     optional: frozenset[str] = frozenset()  # values of the file that need no place in the state
     takes_at: bool = True  # whether the function that was called has that argument, for an error to suggest
     is_whole_module: bool = False  # the file was converted from one that held modules with all their attributes

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import re
+from collections.abc import Collection, Iterator
 from typing import TYPE_CHECKING, Any
 
 from warmstart.errors import printable
@@ -22,10 +23,12 @@ from warmstart.state.steps import KeyedEntries, Refill, ValuesOf
 if TYPE_CHECKING:
     from warmstart.state.walk import StateWalk
 
+_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,30}")
+
 
 def plan_parts(walk: StateWalk, parts: Parts, node: Any, name: str | None, scope: Scope) -> Step | None:
     """Return None if the container is left as it is."""
-    live = parts.live
+    live, node = parts.live, parts.as_its_own(node)
     has_arrays = walk.has_arrays(live)
     if type(node) not in BRANCHES or (type(node) is Opaque and values.is_whole(node)):
         if (has_arrays or name is None) and not scope.lenient:
@@ -41,12 +44,14 @@ def plan_parts(walk: StateWalk, parts: Parts, node: Any, name: str | None, scope
     if scope.pickled and is_dict and objects.is_pickled(node, live):
         node = objects.as_state_dict(node, live, None, walk.classes) or node
     saved = _saved_fields(node, parts)
+    if walk.plan.request.has_text_keys:
+        saved = _with_live_keys(saved, parts.fields)
     if type(parts) is python.AttributeParts:  # a pickle of a dataclass also has what __post_init__ has set
         parts.fields.update({key: item for key, item in getattr(live, "__dict__", {}).items() if key in saved})
     # The keys of a dict of plain values are data, like its values.
     keys_are_names = has_arrays or (is_dict and (name is None or has_tensors(node)))
     if parts.has_fixed_keys or (keys_are_names and parts.fields and not scope.lenient):
-        contents = exact_entries(walk, parts.fields, saved, name, scope)
+        contents = exact_entries(walk, parts.fields, saved, name, scope, parts.spare_keys)
     else:
         contents = _open_entries(walk, parts.fields, saved, name, scope)
     metadata = walk.plan.add(LoadValue(None, node._metadata)) if hasattr(node, "_metadata") else None
@@ -71,7 +76,22 @@ def _saved_fields(node: Any, parts: Parts) -> dict[Any, Any]:
     return fields(node)
 
 
-def exact_entries(walk: StateWalk, live: dict[Any, Any], saved: dict[Any, Any], path: str | None, scope: Scope) -> Step:
+def _with_live_keys(saved: dict[Any, Any], live: dict[Any, Any]) -> dict[Any, Any]:
+    """Turn text back into the keys that the state has. Where those are all integers, so are the ones that it lacks."""
+    own = {str(key): capture_key(key) for key in live}
+    if live and set(map(type, live)) == {int}:
+        own.update({key: int(key) for key in saved if type(key) is str and _INTEGER.fullmatch(key)})
+    return {own.get(key, key) if key not in live else key: item for key, item in saved.items()}
+
+
+def exact_entries(
+    walk: StateWalk,
+    live: dict[Any, Any],
+    saved: dict[Any, Any],
+    path: str | None,
+    scope: Scope,
+    spare_keys: Collection[Any] = (),
+) -> Step:
     """Plan entries whose keys must be the file's."""
     steps: dict[Any, Step] = {}
     if live.keys() == saved.keys() and set(map(type, live)) == {str}:  # the common case, with nothing to align
@@ -89,7 +109,7 @@ def exact_entries(walk: StateWalk, live: dict[Any, Any], saved: dict[Any, Any], 
     for key in absent:
         value = live[keys[key]]
         steps[keys[key]] = walk.keep(value, scope)
-        if arrays.identity(value) not in tied:
+        if arrays.identity(value) not in tied and key not in spare_keys:
             _note_missing(walk, value, join(path, key))
     for key, node in left.items():
         walk.plan.unexpected(join(path, key), node)
@@ -131,12 +151,15 @@ def _sequence(walk: StateWalk, parts: Parts, node: Any, name: str | None, scope:
     plan, has_arrays = walk.plan, walk.has_arrays(parts.live)
     if type(node) is Opaque and type(node.items) is list and not node.state:  # a ListConfig, or a subclass of list
         node = node.items
+    has_text_keys = plan.request.has_text_keys
+    if has_text_keys and type(node) is dict and node.keys() == set(map(str, range(len(node)))) and not has_arrays:
+        node = [node[str(at)] for at in range(len(node))]
     if type(node) not in SEQUENCES:
         if not has_arrays:
             return _replaced(walk, node, name)
         return Refill(parts, ValuesOf(exact_entries(walk, parts.fields, fields(node), name, scope)), scope.in_place)
     saved, own = list(node), list(parts.fields.values())
-    if not has_arrays and walk.can_build(saved, None):
+    if not has_arrays and not has_text_keys and walk.can_build(saved, None):
         loaded = _replaced(walk, saved, name)
         return loaded and Refill(parts, loaded, scope.in_place)
     if plan.ignores(name) and not has_arrays:

@@ -23,7 +23,7 @@ _CONTENT_RANGE = re.compile(r"bytes (\d+)-(\d+)/(\d+)")
 def path_at(url: str, options: StorageOptions) -> WebPath:
     if unknown := options.keys() - {"headers", "timeout"}:
         raise ValueError(f"a web address takes the storage options headers and timeout, not {listing(unknown)}")
-    return WebPath(url, Client(dict(options.get("headers") or {}), options.get("timeout") or Client().timeout_s))
+    return WebPath(url, Client(dict(options.get("headers") or {}), float(options.get("timeout") or Client().timeout_s)))
 
 
 @final

@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from warmstart.errors import CorruptError, UnsupportedError, listing, printable
+from warmstart.errors import CorruptError, UnsupportedError, listing, printable, warn
 from warmstart.formats import choosing, sharded
 from warmstart.formats.contracts import Folder
 from warmstart.formats.deepspeed import optimizer
@@ -42,7 +42,8 @@ def is_run(folder: Folder) -> bool:
     """Other tools keep a `latest` too."""
     if "latest" not in folder.files or not folder.folders or folder.entries["latest"].size_bytes > _LONGEST_TAG_BYTES:
         return False
-    return _latest(folder) in folder.folders or not choosing.has_weights(folder.files)
+    is_deepspeeds = any(name.startswith(("global_step", "zero_to_fp32")) for name in folder.entries)
+    return is_deepspeeds or _latest(folder) in folder.folders or not choosing.has_weights(folder.files)
 
 
 def read_latest(folder: Folder) -> Index:
@@ -73,7 +74,7 @@ def read_index(folder: Folder) -> Index:
         raise CorruptError("its ranks' files are from different steps. Use another copy, or an earlier tag.")
     extras = {key: value for key, value in saved[0].items() if key not in _LAYOUT_KEYS}
     extras = {f"client_{key}" if key in ("model", "optim") else key: value for key, value in extras.items()}
-    tree = {"model": _model(partitions, saved), **optimizer.branch(partitions, folder.name), **extras}
+    tree = {"model": _model(partitions, saved, folder.name), **optimizer.branch(partitions, folder.name), **extras}
     index = Index.of(folder.name, "deepspeed", tree, *parts.values())
     index.details.ranks, index.details.zero_stage = len(optimizer_files), partitions.stage
     index.extras = frozenset(extras)
@@ -116,7 +117,7 @@ def _refuse_other_parallelism(saved: dict[str, Any]) -> None:
         raise _unhandled("tensor")
 
 
-def _model(partitions: Partitions, saved: list[dict[str, Any]]) -> dict[str, Any]:
+def _model(partitions: Partitions, saved: list[dict[str, Any]], folder: str) -> dict[str, Any]:
     """`module` has the names and their order. In it a weight is of lower precision, or in stage 3 an empty stand-in."""
     module = saved[0]["module"]
     ties = dict(saved[0].get("shared_params") or {})
@@ -125,18 +126,31 @@ def _model(partitions: Partitions, saved: list[dict[str, Any]]) -> dict[str, Any
         for name, shape in (saved[0].get("frozen_param_shapes") or {}).items():
             fragments = [each["frozen_param_fragments"][name] for each in saved]
             whole[name] = _widened(spread_over(name, shape_of(shape), fragments))
+        ties = _shared_modules(module, whole, ties) | ties
     else:
         ties = _ties_in(module)
     families: dict[str, Tensor] = {ties.get(name, name): tensor for name, tensor in whole.items()}
-    model = {}
+    model, absent = {}, []
     for name, value in {**module, **whole}.items():
         family = ties.get(name, name)
         if type(value) is Tensor and family not in families:
             if partitions.stage == 3 and value.shape == (0,) and name not in saved[0]["buffer_names"]:
-                raise CorruptError(f"it has no values for {printable(name)!r}. Save it again with a newer DeepSpeed.")
+                absent.append(name)
+                continue
             families[family] = _widened(value)
         model[name] = replace(families[family]) if type(value) is Tensor else value
+    if absent:
+        warn(f"{folder}: `model` lacks {listing(absent)}. ZeRO-3 saved no values, as it did not train them.")
     return model
+
+
+def _shared_modules(module: dict[str, Any], whole: dict[str, Tensor], ties: dict[str, str]) -> dict[str, str]:
+    """Stage 3 does not list the second name of a shared module, but its stand-ins share their empty storage."""
+    owners: dict[object, set[str]] = {}
+    for name in whole.keys() & module.keys():
+        owners.setdefault(module[name].base, set()).add(ties.get(name, name))
+    others = {name: value for name, value in module.items() if type(value) is Tensor and name not in whole}
+    return {name: min(owners[value.base]) for name, value in others.items() if len(owners.get(value.base, ())) == 1}
 
 
 def _ties_in(module: dict[str, Any]) -> dict[str, str]:

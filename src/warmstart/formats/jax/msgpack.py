@@ -43,6 +43,7 @@ def read(source: Source) -> Index:
     index = Index.of(source.name, "flax", parser.value(0))
     legacy.note_end(source, parser.cursor.at)
     index.contents = [lambda: Extent(parser.file, 0, parser.cursor.at)]
+    index.has_text_keys = True
     return index
 
 

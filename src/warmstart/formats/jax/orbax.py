@@ -60,6 +60,7 @@ def read_tree(folder: Folder) -> Index:
     else:
         raise CorruptError(f"{folder.name} has Orbax's arrays, but not their _METADATA. Copy the whole folder again.")
     index = Index.of(folder.name, "orbax", tree, *filter(None, [aggregate]))
+    index.has_text_keys = True
     index.contents += arrays.contents
     index.sequential |= bool(arrays.contents)
     if metadata.custom_metadata:

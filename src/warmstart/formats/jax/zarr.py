@@ -10,6 +10,7 @@ import contextlib
 import functools
 import math
 import os
+import posixpath
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -66,12 +67,16 @@ class Arrays:
             return {key.decode() for key in self._store.list().result()}
 
     def _open(self, name: str) -> Any:
-        driver = "zarr3" if f"{name}/zarr.json" in self._keys else "zarr"
-        if driver == "zarr" and f"{name}/.zarray" not in self._keys:
+        driver = "zarr3" if posixpath.join(name, "zarr.json") in self._keys else "zarr"
+        if driver == "zarr" and posixpath.join(name, ".zarray") not in self._keys:
             raise CorruptError(f"{self._folder.name}: the array {printable(name)!r} is missing. Copy the folder again.")
         spec = {"driver": driver, "fill_missing_data_reads": not self._has_every_chunk, "cache_pool": {}}
         with _as_damage(self._folder.name, repr(printable(name))):
-            return require("tensorstore", "orbax").open(spec, kvstore=self._store / f"{name}/", read=True).result()
+            return (
+                require("tensorstore", "orbax")
+                .open(spec, kvstore=self._store + posixpath.join(name, ""), read=True)
+                .result()
+            )
 
     def scalar(self, name: str) -> Any:
         array = self._open(name)
@@ -93,7 +98,7 @@ class Arrays:
         if is_large and (layout := _streamable(array, dtype, chunk)):
 
             def piece_at(part: Box) -> Tensor:
-                key = f"{name}/{layout.key_at(part[0])}"
+                key = posixpath.join(name, layout.key_at(part[0]))
                 if key not in self._keys:
                     return self._decoder.block(name, dtype, part, decode)
                 return box(self._streamed(key, dtype, layout), (0,) * len(shape), part[1])

@@ -9,6 +9,7 @@ import msgspec
 import numpy as np
 
 from warmstart.errors import CorruptError, FormatError, UnsupportedError, printable
+from warmstart.formats import choosing
 from warmstart.formats.contracts import Zip
 from warmstart.formats.pickles.machine import read_pickle
 from warmstart.formats.pickles.rebuild import Rebuilder
@@ -34,12 +35,18 @@ _JSON_TYPES = {
 
 
 def root_of(names: list[str]) -> str | None:
-    """Find the member that describes the others."""
-    is_torchs = any(
-        name.endswith("/version") or "/tensors/" in name for name in names
-    )  # other zips have a model.json too
-    endings = ("data.pkl", "model.json") if is_torchs else ("data.pkl",)
-    return min((name for name in names if name.rpartition("/")[2] in endings), key=len, default=None)
+    """Find the member that describes the others. Without torch's records, one beside a checkpoint is just a file."""
+    roots = [name for name in names if name.rpartition("/")[2] in ("data.pkl", "model.json")]
+    if not roots:
+        return None
+    root = min(roots, key=len)
+    folder = root[: root.rfind("/") + 1]
+    if any(name.removeprefix(folder).startswith(("version", ".data/", "byteorder")) for name in names):
+        return root
+    others = [
+        name for name in names if name.endswith(choosing.SUFFIXES) and name not in (root, f"{folder}constants.pkl")
+    ]
+    return None if others else root
 
 
 def read_index(zipped: Zip) -> Index:

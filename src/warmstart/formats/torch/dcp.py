@@ -21,6 +21,7 @@ from warmstart.formats.torch.sameness import are_same
 from warmstart.model import dtype as dtypes
 from warmstart.model.bases import Sharded, check_tiling, extent_of
 from warmstart.model.dtype import DType
+from warmstart.model.fields import mended_optimizer
 from warmstart.model.index import Content, Index
 from warmstart.model.limits import MAX_DEPTH
 from warmstart.model.source import Source
@@ -42,7 +43,7 @@ def _storage_key(rebuilder: Rebuilder, call: Call) -> Any:
 _RULES = {**tensors.RULES, "torch.distributed.checkpoint.metadata.MetadataIndex": _storage_key}
 
 
-def nest(flat: Mapping[str, Any], paths: Mapping[str, Sequence[Any]] | None) -> dict[Any, Any]:
+def nest(flat: Mapping[str, Any], paths: Mapping[str, Sequence[Any]] | None) -> Any:
     """Undo the planner's flattening. In its paths, a number is a position in a list."""
     root: dict[Any, Any] = {}
     for name in dict.fromkeys([*(name for name in paths or () if name in flat), *flat]):  # the saver's order
@@ -53,7 +54,7 @@ def nest(flat: Mapping[str, Any], paths: Mapping[str, Sequence[Any]] | None) -> 
         for key in parents:
             node = node.setdefault(key, _Branch())
         node[last] = flat[name]
-    return {key: _with_lists(item) for key, item in root.items()}
+    return mended_optimizer({key: _with_lists(item) for key, item in root.items()})
 
 
 class _Branch(dict[Any, Any]):
@@ -65,7 +66,7 @@ def _with_lists(node: Any) -> Any:
         return node
     if node.keys() == set(range(len(node))):
         return [_with_lists(node[at]) for at in range(len(node))]
-    return {key: _with_lists(item) for key, item in node.items()}
+    return mended_optimizer({key: _with_lists(item) for key, item in node.items()})
 
 
 @dataclass(frozen=True, slots=True)
@@ -218,6 +219,7 @@ def _read(folder: Folder, sources: list[Source]) -> Index:
         paths = {name: path for each in metadata for name, path in (each.get("planner_data") or {}).items()}
         index = Index.of(folder.name, "torch distributed", nest(flat, paths))
         index.contents, index.checksummed = items.contents, not items.has_safetensors
+    index.has_text_keys = True
     index.classes = sorted({name for each in pickles for name in each.names})
     index.details.per_rank_state = items.ranks_differ if len(sources) > 1 else None
     return index

@@ -80,7 +80,10 @@ class _Joiner:
         for shard in members:
             starts, sizes = _box(name, shard, mesh)
             if math.prod(sizes) and sizes != shard.local.shape:
-                raise CorruptError(f"a shard of {printable(name)!r} has the shape {shard.local.shape}, not {sizes}.")
+                raise UnsupportedError(
+                    f"a shard of {printable(name)!r} has the shape {shard.local.shape}, and an even split gives "
+                    f"{sizes}. Redistribute it before you save it."
+                )
             if math.prod(sizes) and not are_same(found.setdefault(starts, shard.local), shard.local):
                 raise UnsupportedError(f"the ranks that should hold copies of {printable(name)!r} hold other values.")
         parts = [pieces.Piece(*item) for item in found.items()] or [pieces.Piece((), shards[0].local)]

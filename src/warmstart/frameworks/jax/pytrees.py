@@ -10,9 +10,12 @@ from jax import tree_util
 
 from warmstart.frameworks.arrays import is_a
 from warmstart.frameworks.contracts import Framework, Parts
+from warmstart.model.tensor import Tensor
+from warmstart.model.tree import Opaque
+from warmstart.model.values import PRNG_KEY
 
 
-def _key(entry: Any) -> Any:
+def key_of(entry: Any) -> Any:
     return next((getattr(entry, name) for name in ("name", "key", "idx") if hasattr(entry, name)), str(entry))
 
 
@@ -23,7 +26,7 @@ class _Pytree(Parts):
 
     def __init__(self, live: Any) -> None:
         pairs, self._structure = tree_util.tree_flatten_with_path(live, is_leaf=lambda part: part is not live)
-        super().__init__(live, {_key(path[0]): child for path, child in pairs})
+        super().__init__(live, {key_of(path[0]): child for path, child in pairs})
 
     def rebuilt(self, contents: dict[Any, Any], *, in_place: bool) -> Any:
         made = self._structure.unflatten([contents[key] for key in self.fields])
@@ -61,6 +64,7 @@ class _Object(_Pytree):
 
 class _NnxObject(_Object):
     is_model, may_be_template = True, False
+    spare_keys = ("_pytree__state",)
 
 
 class _MutableMapping(_Pytree):
@@ -74,6 +78,11 @@ class _MutableMapping(_Pytree):
 
 class _Variable(_Pytree):
     is_mutable = may_be_template = True
+
+    def as_its_own(self, node: Any) -> Any:
+        """`to_pure_dict` leaves a variable's value alone."""
+        is_bare = type(node) is Tensor or (type(node) is Opaque and node.type_name == PRNG_KEY)
+        return dict.fromkeys(self.fields, node) if is_bare and len(self.fields) == 1 else node
 
     def _become(self, made: Any, contents: dict[Any, Any]) -> None:
         self.live.set_raw_value(made.get_raw_value())  # past the hooks, which have seen this value before

@@ -11,7 +11,7 @@ from warmstart.frameworks.torch import kinds, optimizer_kinds
 from warmstart.frameworks.torch.optimizer_matching import Match, Model, distinct_keys, match_parameters
 from warmstart.frameworks.torch.optimizer_state import StatePlanner
 from warmstart.frameworks.torch.schedulers import Regrouping
-from warmstart.model.fields import is_optimizer_state
+from warmstart.model.fields import is_optimizer_state, mended_optimizer
 from warmstart.plan.findings import summary
 
 
@@ -36,6 +36,7 @@ class OptimizerPlanner:
 
     def plan(self, optimizer: Any, node: Any, name: str | None) -> None:
         plan = self._walk.plan
+        node = mended_optimizer(node)
         if not is_optimizer_state(node):
             plan.mismatch(name, f"file has {summary(node)}, which is not an optimizer's state and param_groups")
             return
@@ -64,6 +65,8 @@ def _with_every_parameter(node: Any, optimizer: Any) -> Any:
     """LibTorch before 1.5 has no options, and lists only the parameters that have state."""
     groups = node["param_groups"]
     if not groups or groups[0].keys() != {"params"} or not optimizer.defaults:
+        return node
+    if any(type(key) is str for key in groups[0]["params"]):
         return node
     count = max(len(groups[0]["params"]), len(optimizer.param_groups[0]["params"]))
     return {**node, "param_groups": [{"params": list(range(count))}, *groups[1:]]}
