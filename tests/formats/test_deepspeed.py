@@ -142,3 +142,8 @@ def test_frozen_weights_that_stage_3_did_not_save_are_reported(saved):
     rewrite(saved, "*model_states.pt", lambda states: states.update(frozen_param_shapes=None))
     with pytest.warns(UserWarning, match="lacks frozen.weight, frozen.bias"):
         assert "frozen.weight" not in ws.load(saved)["model"]
+
+
+def test_whole_weights_beside_a_run_stand_for_its_folder(saved):
+    ws.save({"w": torch.ones(1)}, saved / "adapter_model.safetensors")
+    assert list(ws.load(saved)) == ["w"]

@@ -24,7 +24,7 @@ class Allowance:
     def __init__(self, size_bytes: int) -> None:
         lift = _UNLIMITED if are_limits_off() else 0
         self.objects = 250_000 + size_bytes // 2 + lift
-        self.steps = 1_000_000 + 2 * size_bytes + lift
+        self.steps = 500_000 + 2 * size_bytes + lift
         self.unpacked_bytes = 1024 * MIB + 1100 * size_bytes + lift  # deflate's best ratio is 1032
 
     def spend(self, *, objects: int = 0, steps: int = 0) -> None:

@@ -30,6 +30,7 @@ _LAYOUT_KEYS = (
     *("module", "optimizer", "buffer_names", "param_shapes", "shared_params"),
     *("frozen_param_shapes", "frozen_param_fragments"),
 )
+_WHOLE_WEIGHTS = (".safetensors", "_model.bin")
 _LONGEST_TAG_BYTES = 300
 _FLOAT32 = BY_NAME["float32"]
 
@@ -39,7 +40,9 @@ def _latest(folder: Folder) -> str:
 
 
 def is_run(folder: Folder) -> bool:
-    """Other tools keep a `latest` too."""
+    """Other tools keep a `latest` too. And whole weights that a trainer saved beside it stand for the folder."""
+    if choosing.has_index(folder.files) or any(name.endswith(_WHOLE_WEIGHTS) for name in folder.files):
+        return False
     if "latest" not in folder.files or not folder.folders or folder.entries["latest"].size_bytes > _LONGEST_TAG_BYTES:
         return False
     is_deepspeeds = any(name.startswith(("global_step", "zero_to_fp32")) for name in folder.entries)
