@@ -1,5 +1,6 @@
 """Orbax, Flax, equinox and pickled JAX arrays, against what their own libraries were given."""
 
+import json
 import pickle
 import shutil
 
@@ -180,3 +181,11 @@ def test_an_equinox_file_of_another_model_is_refused(path):
     equinox.tree_serialise_leaves(path, mlp(0))
     with pytest.raises(ws.MismatchError, match="6 leaves"):
         ws.restore(equinox.nn.Linear(2, 4, key=jax.random.key(0)), path)
+
+
+def test_a_vast_chunk_of_a_small_array_is_refused(tmp_path):
+    ocp.PyTreeCheckpointer(use_ocdbt=False).save(tmp_path / "tree", {"w": np.ones(3)})
+    about = tmp_path / "tree/w/.zarray"
+    about.write_text(json.dumps({**json.loads(about.read_text()), "chunks": [2**40]}))
+    with pytest.raises(ws.LimitError, match="unpacks"):
+        ws.open(tmp_path / "tree")

@@ -4,7 +4,7 @@ torchrun zero.py FOLDER STAGE DTYPE [more of zero_optimization, as JSON]
 """
 
 import json
-import os
+import pathlib
 import sys
 
 import deepspeed
@@ -50,5 +50,6 @@ if torch.distributed.get_rank() == 0:
     whole = dict(get_fp32_state_dict_from_zero_checkpoint(folder))
     right["model"] = {**model.state_dict(), **whole} if stage == "1" else whole  # its script loses stage 1's frozen
     right["model"] |= {f"again.{name}": whole[f"mix.{name}"] for name in ("weight", "bias")}  # and shared modules
-    os.remove(f"{folder}/zero_to_fp32.py")
+    for script in pathlib.Path(folder).glob("*.py"):  # DeepSpeed's own, which a fixture must not carry
+        script.unlink()
     torch.save(right, f"{folder}/right.pt")

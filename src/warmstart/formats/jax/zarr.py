@@ -28,7 +28,7 @@ from warmstart.model.allowance import Allowance
 from warmstart.model.bases import DataFile, Extent
 from warmstart.model.dtype import DType
 from warmstart.model.index import Content
-from warmstart.model.limits import MIB
+from warmstart.model.limits import MIB, round_up
 from warmstart.model.source import BytesSource
 from warmstart.model.tensor import Shape, Tensor, Traits, box, checked_shape, dense
 from warmstart.stores.local import LocalPath
@@ -80,6 +80,7 @@ class Arrays:
 
     def scalar(self, name: str) -> Any:
         array = self._open(name)
+        self._decoder.origin.allowance.unpack(8 * math.prod(array.chunk_layout.read_chunk.shape or ()))
         with _as_damage(self._folder.name, repr(printable(name))):
             return array[(0,) * array.ndim].read().result().item()
 
@@ -88,7 +89,7 @@ class Arrays:
         dtype = dtypes.from_numpy(array.dtype.numpy_dtype)
         shape, chunk = checked_shape(array.shape, dtype.itemsize), tuple(array.chunk_layout.read_chunk.shape or ())
         self._decoder.origin.allowance.spend(objects=16)
-        self._decoder.origin.allowance.unpack(math.prod(shape) * dtype.itemsize)
+        self._decoder.origin.allowance.unpack(math.prod(map(round_up, shape, chunk)) * dtype.itemsize)
 
         def decode(part: tuple[slice, ...]) -> Any:
             with _as_damage(self._folder.name, repr(printable(name))):

@@ -12,6 +12,7 @@ from warmstart.errors import MismatchError
 from warmstart.frameworks.arrays import is_a
 from warmstart.frameworks.jax.pytrees import key_of
 from warmstart.model import values
+from warmstart.model.dtype import to_numpy
 from warmstart.model.tensor import Tensor
 from warmstart.model.tree import PLAIN
 
@@ -36,7 +37,7 @@ def named_as(state: Any, saved: Any, file_name: str, read_number: Callable[[Tens
         if isinstance(live, (*_NUMBERS, np.generic)):
             record = next(in_order)
             is_number = type(record) is Tensor and not record.shape
-            return _like(live, read_number(record)) if is_number else record
+            return _like(live, record, read_number(record)) if is_number else record
         if _is_saved(live):
             return next(in_order)
         if type(live) in PLAIN:
@@ -48,8 +49,9 @@ def named_as(state: Any, saved: Any, file_name: str, read_number: Callable[[Tens
     return node_for(state)
 
 
-def _like(live: Any, number: Any) -> Any:
-    return values.encode(type(live)(number)) if isinstance(live, np.generic) else type(live)(number)
+def _like(live: Any, record: Tensor, number: Any) -> Any:
+    """Every number is saved as an array, and the state tells whether it was NumPy's or Python's."""
+    return values.encode(to_numpy(record.dtype).type(number)) if isinstance(live, np.generic) else number
 
 
 def _is_saved(leaf: Any) -> bool:
