@@ -40,6 +40,7 @@ def test_dtypes_that_crash_numpy_or_allocate_for_nothing_are_refused(data):
         ws.load(io.BytesIO(data))
 
 
+@pytest.mark.slow
 def test_a_short_run_of_the_fuzzer_finds_nothing(tmp_path):
     command = [sys.executable, ROOT / "fuzz/fuzz.py", "--seconds=1", f"--folder={tmp_path}"]
     done = subprocess.run(command, capture_output=True, text=True)
