@@ -11,10 +11,10 @@ from msgspec.structs import replace
 from warmstart.devices import registry
 from warmstart.engine import computing
 from warmstart.engine.interleaved import read_interleaved
-from warmstart.engine.mirror import on_host
 from warmstart.engine.progress import ProgressCounter
 from warmstart.engine.read_plan import casts_on_the_way, is_flat
 from warmstart.engine.reader import Reader
+from warmstart.engine.strided import on_host
 from warmstart.memory.elements import copy_elements
 from warmstart.model import workers
 from warmstart.model.bases import Computed, Deferred, Extent, Sharded, extent_of

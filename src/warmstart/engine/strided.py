@@ -19,8 +19,8 @@ def on_host(dst: Tensor) -> Iterator[Tensor]:
         yield dst
         return
     start, stop = span(dst)
-    mirror = host_storage(stop - start)
+    staged = host_storage(stop - start)
     if not is_dense(distinct(dst)):  # its gaps are someone else's bytes
-        registry.transfer(dst.storage, start, mirror, 0, mirror.nbytes)
-    yield replace(dst, base=mirror, offset=dst.offset - start)
-    registry.transfer(mirror, 0, dst.storage, start, mirror.nbytes)
+        registry.transfer(dst.storage, start, staged, 0, staged.nbytes)
+    yield replace(dst, base=staged, offset=dst.offset - start)
+    registry.transfer(staged, 0, dst.storage, start, staged.nbytes)
