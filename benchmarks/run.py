@@ -23,6 +23,7 @@ BENCHMARKS = {
     "changed_code": ["cast", "growth"],
     "on_devices": ["opencl", "compiled", "opencl_state"],
     "background": ["stalls", "snapshot", "unchanged"],
+    "cluster": ["mirror", "mirror_memory", "due"],
     "compressed": ["compression"],
     "scale_out": ["ranks", "bucket", "planning"],
     "trainers": ["lightning_job", "transformers_job", "jax_job"],

@@ -22,8 +22,8 @@ def train(folder, killed_at):
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, STEPS)
     state = {"model": model, "optim": optimizer, "sched": scheduler, "rng": ws.RandomState()}
 
-    with ws.Run(folder, state, keep=ws.keep.last(3)) as run:
-        for step in range(run.resume(), STEPS):
+    with ws.Run(folder, state, every=10, keep=ws.keep.last(3)) as run:
+        for step in run.loop(STEPS):
             if step == killed_at:
                 os.kill(os.getpid(), signal.SIGKILL)
             inputs = torch.randn(64, 16)
@@ -33,8 +33,7 @@ def train(folder, killed_at):
             optimizer.step()
             scheduler.step()
             print(step + 1, repr(loss.item()), flush=True)
-            if (step + 1) % 10 == 0:
-                run.save(step + 1, {"loss": loss})
+            run.note(loss=loss)
 
 
 def losses(folder, killed_at=-1):

@@ -3,32 +3,36 @@
 from __future__ import annotations
 
 import math
+import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any
 
-__all__ = ["Policy", "best", "every", "last"]
+__all__ = ["Policy", "best", "every", "last", "within"]
 
 _Steps = Mapping[int, Mapping[str, Any]]  # each step's metrics
+_Times = Mapping[int, float]  # when each was saved, in seconds since the epoch
+_Choose = Callable[[_Steps, _Times], set[int]]
 
 
 @dataclass(frozen=True, slots=True, repr=False)
 class Policy:
     _text: str
-    _choose: Callable[[_Steps], set[int]]
-    _winners: Callable[[_Steps], set[int]] = lambda steps: set()  # those kept in the place of others
+    _choose: _Choose
+    _winners: _Choose = lambda steps, times: set()  # those kept in the place of others
 
-    def kept(self, steps: _Steps) -> set[int]:
-        """Return the steps to keep, given each step's metrics."""
-        return self._choose(steps)
+    def kept(self, steps: _Steps, times: _Times | None = None) -> set[int]:
+        """Return the steps to keep, given each step's metrics and, for `within`, the time at which it was saved."""
+        return self._choose(steps, times or {})
 
     def __or__(self, other: Policy) -> Policy:
         if not isinstance(other, Policy):
             return NotImplemented
         return Policy(
             f"{self!r} | {other!r}",
-            lambda steps: self.kept(steps) | other.kept(steps),
-            lambda steps: self._winners(steps) | other._winners(steps),
+            lambda steps, times: self._choose(steps, times) | other._choose(steps, times),
+            lambda steps, times: self._winners(steps, times) | other._winners(steps, times),
         )
 
     def __repr__(self) -> str:
@@ -44,7 +48,7 @@ def last(n: int) -> Policy:
     """Keep the newest n steps."""
     _positive(n)
 
-    def choose(steps: _Steps) -> set[int]:
+    def choose(steps: _Steps, times: _Times) -> set[int]:
         return set(sorted(steps)[-n:])
 
     return Policy(f"keep.last({n})", choose, choose)
@@ -53,7 +57,7 @@ def last(n: int) -> Policy:
 def every(n: int) -> Policy:
     """Keep the steps whose number is a multiple of n."""
     _positive(n)
-    return Policy(f"keep.every({n})", lambda steps: {step for step in steps if step % n == 0})
+    return Policy(f"keep.every({n})", lambda steps, times: {step for step in steps if step % n == 0})
 
 
 def best(metric: str, n: int = 1, mode: str = "min") -> Policy:
@@ -65,7 +69,7 @@ def best(metric: str, n: int = 1, mode: str = "min") -> Policy:
     if mode not in ("min", "max"):
         raise ValueError(f"mode is 'min' or 'max', not {mode!r}")
 
-    def choose(steps: _Steps) -> set[int]:
+    def choose(steps: _Steps, times: _Times) -> set[int]:
         scores = {step: metrics[metric] for step, metrics in steps.items() if metric in metrics}
         if not scores:
             return set(steps)
@@ -74,3 +78,17 @@ def best(metric: str, n: int = 1, mode: str = "min") -> Policy:
         return {step for _, step in sorted(ranked)[:n]}
 
     return Policy(f"keep.best({metric!r}, {n}, {mode!r})", choose, choose)
+
+
+def within(age: timedelta) -> Policy:
+    """Keep the steps that were saved no longer ago than this, by the clock of the machine that prunes."""
+    if not isinstance(age, timedelta):
+        raise TypeError(f"age is a timedelta, not {age!r}")
+    if age <= timedelta(0):
+        raise ValueError(f"age must be above zero, not {age!r}")
+
+    def choose(steps: _Steps, times: _Times) -> set[int]:
+        oldest = time.time() - age.total_seconds()
+        return {step for step in steps if times.get(step, math.inf) >= oldest}
+
+    return Policy(f"keep.within({age!r})", choose)

@@ -14,7 +14,7 @@ from support import contents, need
 
 import warmstart as ws
 import warmstart.dcp
-from warmstart.run.writer import StepJob
+from warmstart.run.step_job import StepJob
 
 INDEX = "model.safetensors.index.json"
 LINKS = {

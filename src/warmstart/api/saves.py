@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import threading
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
-from warmstart import exiting
+from warmstart import exiting, log
 from warmstart.distributed.coordinator import SOLO, Coordinator
 from warmstart.distributed.job import RanksJob
 from warmstart.engine.jobs import FileJob, FolderJob, SaveJob
@@ -56,6 +57,8 @@ class Save:
     job: SaveJob
     coordinator: Coordinator
     saver: Saver
+    started: float = field(default_factory=time.monotonic)
+    _stall_s: float | None = None  # None while the caller still waits
     _turn: Latch = field(default_factory=Latch)
 
     def now(self, state: Any) -> None:
@@ -109,11 +112,18 @@ class Save:
 
     def _carry_out(self, content: Content | Exception) -> None:
         self.coordinator.carry_out(self.job, content)
+        self._log()
         names = names_of(self.job.target)
         underway.forget_failures(names)
         for outer in _here.saves:
             if outer is not self and names & names_of(outer.job.target):
                 outer.job.is_overtaken = True
+
+    def _log(self) -> None:
+        duration_s = time.monotonic() - self.started
+        stall_s = duration_s if self._stall_s is None else self._stall_s
+        where = self.job.target.name if self.job.target else "a file object"
+        log.done("save", f"to {where}", self.job.counter.total_bytes, duration_s, stall_s)
 
     def _start(self, state: Any, overlap: bool, queued: bool) -> Pending:
         self.saver.begin_turn(self._turn)
@@ -128,6 +138,7 @@ class Save:
             raise
         try:
             work.hold_the_step()
+            self._stall_s = time.monotonic() - self.started
             return self.saver.submit(work.run, self.job.target)
         except BaseException:
             work.abandon()

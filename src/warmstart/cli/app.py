@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable, Sequence
 
 import warmstart as ws
-from warmstart.cli import diff, inspect, output, runs
+from warmstart.cli import diff, housekeeping, inspect, output, runs
 from warmstart.cli.view import views
 from warmstart.memory import core
 
@@ -76,13 +76,14 @@ def _convert(args: argparse.Namespace) -> int:
 
 def _ls(args: argparse.Namespace) -> int:
     """List a run's steps with time, size, new bytes, health and metrics."""
-    if not runs.folders(args.path):
+    mirror, quick = getattr(args, "mirror", None), getattr(args, "quick", False)
+    if not runs.folders(args.path) and not (mirror and runs.folders(mirror)):
         if "://" not in args.path:
             os.stat(args.path)
         raise ws.FormatError(
             f"{output.shown(args.path)} is not a run of warmstart's: it has no step folders. Use inspect."
         )
-    rows = runs.report(args.path, quick=getattr(args, "quick", False))
+    rows = runs.report(args.path, quick=quick) if mirror is None else runs.report_both(args.path, mirror, quick=quick)
     output.emit({"ok": not runs.exit_code(rows), "steps": rows}) if args.json else runs.show(rows)
     return runs.exit_code(rows)
 
@@ -97,7 +98,7 @@ def _size(text: str) -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "warmstart",
-        description="Look into, check, compare and convert checkpoints, without running their code.",
+        description="Look into, check, compare, convert, copy and prune checkpoints, without running their code.",
         epilog="Exit status: 0 for success, 1 for damaged or different, 2 for usage or unreadable input.",
         allow_abbrev=False,
     )
@@ -106,7 +107,7 @@ def _parser() -> argparse.ArgumentParser:
 
     def command(action: Callable[[argparse.Namespace], int], **operands: str) -> Callable[..., object]:
         about = action.__doc__
-        sub = commands.add_parser(action.__name__[1:], help=about, description=about, allow_abbrev=False)
+        sub = commands.add_parser(action.__name__.lstrip("_"), help=about, description=about, allow_abbrev=False)
         sub.set_defaults(action=action)
         for name, meaning in operands.items():
             sub.add_argument(name, help=meaning)
@@ -130,6 +131,9 @@ def _parser() -> argparse.ArgumentParser:
     option("--shard-bytes", type=_size, help="write a folder of shards of this size, such as 5GB")
     option = command(_ls, path="a run's folder or URL")
     option("--quick", action="store_true", help="read the indexes alone, and not the data")
+    option("--mirror", help="also list the run's mirror, a folder or URL")
+    housekeeping.add_prune_options(command(housekeeping.prune, path="a run's folder or URL"))
+    command(housekeeping.cp, source="a file, a folder, a run or a URL", target="the copy's path or URL")
     return parser
 
 

@@ -7,6 +7,7 @@ import math
 from typing import Any
 
 import warmstart as ws
+from warmstart import log
 from warmstart.cli import numbers, output
 from warmstart.cli.view import View
 
@@ -65,7 +66,7 @@ def _tensor_cells(info: dict[str, Any]) -> list[str]:
     notes += [f"saved on {info['device']}"] * (info["device"] != "cpu")
     if stats := info.get("stats"):
         notes += [f"{key} {value:.4g}" for key, value in stats.items() if value or (value == 0 and key[0] == "m")]
-    return [info["dtype"], str(tuple(info["shape"])), output.size(info["nbytes"]), "  ".join(notes)]
+    return [info["dtype"], str(tuple(info["shape"])), log.size(info["nbytes"]), "  ".join(notes)]
 
 
 def _tree_rows(node: dict[Any, Any], indent: str) -> list[list[str]]:
@@ -105,4 +106,4 @@ def show(path: str, found: dict[str, Any]) -> None:
         output.table([["", name] for name in found["classes"]])
     total = found["total"]
     output.say()
-    output.say(f"{total['tensors']:,} tensors, {total['elements']:,} elements, {output.size(total['nbytes'])}")
+    output.say(f"{total['tensors']:,} tensors, {total['elements']:,} elements, {log.size(total['nbytes'])}")

@@ -18,14 +18,6 @@ from warmstart.errors import printable
 DIFFERENT, UNREADABLE = 1, 2
 
 
-def size(nbytes: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if nbytes < 1000:
-            return f"{nbytes:.0f} B" if unit == "B" else f"{nbytes:.1f} {unit}"
-        nbytes /= 1000
-    return f"{nbytes:.1f} TB"
-
-
 def say(line: str = "") -> None:
     """Print one line. Names come from files, so nothing in it may act on the terminal."""
     encoding = sys.stdout.encoding or "ascii"
@@ -62,7 +54,7 @@ def source(path: str) -> Any:
 
 
 @contextlib.contextmanager
-def progress(label: str) -> Iterator[Callable[[int, int], None] | None]:
+def progress(label: str) -> Iterator[Callable[[int, int | None], None] | None]:
     """Show a bar on a terminal, and nothing anywhere else."""
     if not sys.stderr.isatty():
         yield None

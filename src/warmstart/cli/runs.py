@@ -7,6 +7,7 @@ import os
 from typing import Any
 
 import warmstart as ws
+from warmstart import log
 from warmstart.cli import output
 
 
@@ -41,13 +42,7 @@ def report(path: str, *, quick: bool) -> list[dict[str, Any]]:
             row["message"] = "it has shards but no index"
         elif status == "committed":
             try:
-                with ws.open(run.path(step)) as checkpoint:
-                    row.update(
-                        {key: checkpoint.details.get(key) for key in ("time", "stored_bytes", "new_bytes", "metrics")}
-                    )
-                    if not quick:
-                        verify(checkpoint, name)
-                row["health"] = "unchecked" if quick else "ok"
+                _examine(path, run.path(step), row, quick=quick)
             except (ws.Error, OSError) as error:
                 if step not in run.steps():  # pruned while we looked
                     continue
@@ -56,20 +51,43 @@ def report(path: str, *, quick: bool) -> list[dict[str, Any]]:
     return rows
 
 
+def _examine(run: str, folder: str, row: dict[str, Any], *, quick: bool) -> None:
+    from warmstart.run import housekeeping
+
+    if (part := housekeeping.part_of(run, row["step"])) is not None:
+        row.update(time=part.summary.time, metrics=part.summary.metrics())
+        if not quick:
+            part.verify()
+        row["health"] = "this node's part"
+        return
+    with ws.open(folder) as checkpoint:
+        row.update({key: checkpoint.details.get(key) for key in ("time", "stored_bytes", "new_bytes", "metrics")})
+        if not quick:
+            verify(checkpoint, row["name"])
+    row["health"] = "unchecked" if quick else "ok"
+
+
+def report_both(path: str, mirror: str, *, quick: bool) -> list[dict[str, Any]]:
+    homes = {"local": path, "mirror": mirror}
+    rows = [{**row, "home": home} for home, where in homes.items() for row in report(where, quick=quick)]
+    return sorted(rows, key=lambda row: (row["step"], row["name"]))
+
+
 def exit_code(rows: list[dict[str, Any]]) -> int:
     healths = {row["health"] for row in rows}
     return output.DIFFERENT if "damaged" in healths else output.UNREADABLE if "unreadable" in healths else 0
 
 
 def show(rows: list[dict[str, Any]]) -> None:
-    lines = [["step", "time", "size", "new", "health", "metrics"]]
+    homes = ["home"] * any("home" in row for row in rows)
+    lines = [["step", *homes, "time", "size", "new", "health", "metrics"]]
     for row in rows:
         when = datetime.datetime.fromtimestamp(row["time"]).strftime("%Y-%m-%d %H:%M:%S") if row.get("time") else ""
-        sizes = ["" if row.get(key) is None else output.size(row[key]) for key in ("stored_bytes", "new_bytes")]
+        sizes = ["" if row.get(key) is None else log.size(row[key]) for key in ("stored_bytes", "new_bytes")]
         metrics = [
             f"{key}={x:.6g}" if isinstance(x, float) else f"{key}={x}" for key, x in (row.get("metrics") or {}).items()
         ]
-        lines.append([row["name"], when, *sizes, row["health"], " ".join(metrics)])
+        lines.append([row["name"], *(row[key] for key in homes), when, *sizes, row["health"], " ".join(metrics)])
     output.table(lines)
     for row in rows:
         if "message" in row:

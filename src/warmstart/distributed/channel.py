@@ -43,14 +43,19 @@ def timeout_of(group: Any) -> float:
     return DEFAULT_TIMEOUT_S
 
 
+def store_of(group: Any, name: str) -> Any:
+    """Give a part of the group's store that is ours alone."""
+    dist = require("torch", "torch").distributed
+    restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")  # torchrun's store outlives its workers
+    return dist.PrefixStore(f"warmstart/{restart}/{name}", dist.distributed_c10d._get_process_group_store(group))
+
+
 class Channel:
     def __init__(self, group: Any, name: str) -> None:
         self._torch = require("torch", "torch")
         self._dist = self._torch.distributed
         self._rank, self._size = group.rank(), group.size()
-        restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")  # torchrun's store outlives its workers
-        store = self._dist.distributed_c10d._get_process_group_store(group)
-        self._store = self._dist.PrefixStore(f"warmstart/{restart}/{name}", store)
+        self._store = store_of(group, name)
         self._generation = 0
         self._gloo: Any = None
 

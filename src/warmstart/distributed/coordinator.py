@@ -7,6 +7,7 @@ import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+from warmstart.distributed.ballot import Ballot, Wish
 from warmstart.engine.jobs import SaveJob
 from warmstart.engine.saving import Content
 
@@ -28,6 +29,10 @@ class Coordinator(abc.ABC):
     @abc.abstractmethod
     def exchange(self, report: Callable[[], Any], decide: Callable[[list[Any]], Sequence[Any]]) -> Any:
         """Send each rank's report to rank 0, which decides on a reply for each. A failure is raised on all."""
+
+    def ballot(self, name: str, wishes: Callable[[], Wish]) -> Ballot:
+        """Begin to agree on steps at which to act. Every rank passes one name, which has not been used before."""
+        return Ballot(wishes)
 
     def agree(self, step: Callable[[], T]) -> T:
         """Run a step on every rank, and return its own result."""
@@ -56,6 +61,7 @@ class Coordinator(abc.ABC):
                 with self.meeting(job.topic):
                     share = self.exchange(prepare, job.plan)
                     self.exchange(lambda: job.write(share), commit)
+                    job.conclude()
             finally:
                 job.close()
         finally:

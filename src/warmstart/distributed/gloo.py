@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 import msgspec
 
 from warmstart import errors
-from warmstart.distributed.channel import DEFAULT_TIMEOUT_S, Broken, Channel, Closure, timeout_of
+from warmstart.distributed.ballot import Ballot, StoreBallot, Wish
+from warmstart.distributed.channel import DEFAULT_TIMEOUT_S, Broken, Channel, Closure, store_of, timeout_of
 from warmstart.distributed.coordinator import Coordinator
 from warmstart.distributed.lanes import lanes_of
 from warmstart.engine.saver import is_in_background
@@ -74,6 +75,13 @@ class GlooCoordinator(Coordinator):
                 raise
             finally:
                 lane.is_in_meeting, self._agreed = False, None
+
+    def ballot(self, name: str, wishes: Callable[[], Wish]) -> Ballot:
+        if self.size == 1:
+            return Ballot(wishes)
+        store = store_of(self._group, f"ballot/{name}")
+        # A connection serves one call at a time, and the job may be waiting on its own. Older torches have only that.
+        return StoreBallot(wishes, store.clone() if hasattr(store, "clone") else store, self.size)
 
     @property
     def _channel(self) -> Channel:

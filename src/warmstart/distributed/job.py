@@ -20,13 +20,14 @@ from warmstart.engine.shards import Group, ShardWriter
 from warmstart.formats.native import codec
 from warmstart.formats.native.file import SMALLEST_BLOCK_BYTES, Manifest
 from warmstart.formats.native.folder import OWN, piece_name
+from warmstart.formats.native.folder_index import FolderManifest
 from warmstart.model import dtype as dtypes
 from warmstart.model.bases import Sharded
 from warmstart.model.tensor import NO_TRAITS, Tensor
 from warmstart.model.tree import tensors_in
 
 
-class _Outcome(msgspec.Struct, array_like=True):
+class Outcome(msgspec.Struct, array_like=True):
     written: Written
     tree: bytes | None  # if the index needs it
 
@@ -88,7 +89,7 @@ class RanksJob(FolderJob):
         self._plan = plan_team(ranks, suffix if is_one_path else unique_suffix())
         return self._plan.assignments
 
-    def write(self, share: Any) -> _Outcome:
+    def write(self, share: Any) -> Outcome:
         content, request, assignment = self._content, self.request, msgspec.convert(share, Assignment)
         entries = content.layout.entries
         self._note_tilings(assignment.tilings | assignment.own_tilings)
@@ -107,7 +108,7 @@ class RanksJob(FolderJob):
         groups = [Group(own, Manifest(tree, content.traits))] * assignment.own_tree
         groups += writer.group(mine, request.shard_bytes, frozen)
         is_wanted = not self._rank or assignment.adds_names
-        return _Outcome(writer.write(groups, shared, assignment.suffix, self._rank), bytes(tree) if is_wanted else None)
+        return Outcome(writer.write(groups, shared, assignment.suffix, self._rank), bytes(tree) if is_wanted else None)
 
     def _note_tilings(self, tilings: dict[str, int]) -> None:
         notes = self._content.layout.notes
@@ -118,7 +119,11 @@ class RanksJob(FolderJob):
                 notes[tensor.name] = {**note, "dtype": dtype, "shape": tensor.shape, "tiling": tiling}
 
     def commit(self, outcomes: Sequence[Any]) -> None:
-        ranks = msgspec.convert(outcomes, list[_Outcome])
+        manifest, written = self._draw_up(outcomes)
+        self._write.commit(manifest, written, self._plan.in_pieces, unless=lambda: self.is_overtaken)
+
+    def _draw_up(self, outcomes: Sequence[Any]) -> tuple[FolderManifest, list[Written]]:
+        ranks = msgspec.convert(outcomes, list[Outcome])
         trees = [rank.tree for rank in ranks if rank.tree is not None]
         tree = trees[0]
         if len(trees) > 1:
@@ -129,7 +134,7 @@ class RanksJob(FolderJob):
         plan, manifest = self._plan, self.request.manifest(msgspec.Raw(tree), self._content.traits)
         manifest.own_trees = [rank for rank, assignment in enumerate(plan.assignments) if assignment.own_tree]
         manifest.tilings, manifest.owners = plan.tilings, plan.owners
-        self._write.commit(manifest, [rank.written for rank in ranks], plan.in_pieces, unless=lambda: self.is_overtaken)
+        return manifest, [rank.written for rank in ranks]
 
 
 def _merge(into: Any, other: Any) -> None:

@@ -20,7 +20,10 @@ from warmstart.stores.local import LocalPath
 from warmstart.stores.locks import Lock
 from warmstart.stores.paths import Listed, StorePath
 
-_ONE_FOLDER = "Every rank must write to one shared folder or bucket, and nothing else may remove files from it."
+_ONE_FOLDER = (
+    "Every rank must write to one shared folder or bucket, unless a Run has a mirror, and nothing else may remove "
+    "files from it."
+)
 
 
 class Written(msgspec.Struct, array_like=True):
@@ -101,8 +104,13 @@ class FolderWrite:
         in_pieces: Collection[str] = (),
         *,
         unless: Callable[[], bool] = bool,
+        here: Collection[int] | None = None,
+        saved_by: int | None = None,
     ) -> None:
-        """Write the index. `unless` is asked at the last moment, and drops the save if it is true."""
+        """Write the index. `unless` is asked at the last moment, and drops the save if it is true.
+
+        `here` has the ranks that wrote to this folder, if not all did. `saved_by` counts a copied save's ranks.
+        """
         assert self._lock is not None
         shards = {name: shard for rank in ranks for name, shard in rank.shards.items()}
         weight_map = {entry: name for rank in ranks for entry, name in rank.weight_map.items()}
@@ -110,9 +118,10 @@ class FolderWrite:
         if self._lock.is_enforced:  # before the lock is checked, so that no later holder's index can be replaced
             index = index.unless_changed()
         self._lock.check()
-        for rank in ranks:
+        local = ranks if here is None else [ranks[number] for number in here]
+        for rank in local:
             self._check_written(rank, present)
-        manifest = msgspec.structs.replace(about, shards=shards, ranks=len(ranks))
+        manifest = msgspec.structs.replace(about, shards=shards, ranks=saved_by or len(ranks))
         text = folder_index.encode(manifest, weight_map, sum(rank.nbytes for rank in ranks), in_pieces)
         foreign = ownership.ForeignWeights(self._folder, present, {*shards, *self._old_shards})
         foreign.copy_index_aside()
@@ -120,7 +129,7 @@ class FolderWrite:
             return
         self._committed, self._wants_sweep = shards, False  # the old shards stay until the new ones are sure
         try:
-            self._check_whole(shards, text)
+            self._check_whole({name: shards[name] for rank in local for name in rank.shards}, text)
         finally:
             self._lock.check()  # the index may have been on its way for minutes
         self._wants_sweep = not self._is_nested

@@ -18,7 +18,7 @@ from warmstart.stores.paths import StorePath
 
 
 class SaveJob(abc.ABC):
-    """Every rank calls `prepare`, `write`, `finish` and `close`. Rank 0 alone calls `plan` and `commit`.
+    """Rank 0 alone calls `plan` and `commit`, and every rank the other stages.
 
     Nothing that a reader can see changes before `commit`.
     """
@@ -46,6 +46,9 @@ class SaveJob(abc.ABC):
 
     @abc.abstractmethod
     def commit(self, outcomes: Sequence[Any]) -> None: ...
+
+    def conclude(self) -> None:  # noqa: B027
+        """Do what is left after rank 0's commit, on every rank, while the ranks can still speak."""
 
     def finish(self) -> None:
         self.counter.finish()

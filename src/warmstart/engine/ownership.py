@@ -14,7 +14,7 @@ from warmstart.formats.native.folder import open_any_shard
 from warmstart.formats.native.folder_index import INDEX_NAME, SHARD_NAME
 from warmstart.model import workers
 from warmstart.model.tree import unused_name
-from warmstart.stores.paths import Listed, StorePath
+from warmstart.stores.paths import Listed, ReadablePath, StorePath
 
 _RANK_METADATA = re.compile(r"__\d+\.metadata")  # torch.distributed.checkpoint's index, without collectives
 
@@ -28,7 +28,7 @@ def listed_shards(folder: StorePath) -> Collection[str] | None:
     return None if manifest is None else manifest.shards.keys()
 
 
-def is_our_shard(path: StorePath) -> bool:
+def is_our_shard(path: ReadablePath) -> bool:
     """A shard's name proves nothing, since transformers uses the same. Its header does."""
     with contextlib.suppress(FileNotFoundError, Error), contextlib.closing(path.open()) as source:
         if not source.size_bytes:  # a link that was never finished

@@ -197,9 +197,13 @@ def _print(errors: Iterable[BaseException | None]) -> None:
         traceback.print_exception(error)
 
 
-def _end_if_any_failed() -> None:
+def settle_all() -> None:
     for task in _tasks():
         task.wait_until_ended()
+
+
+def _end_if_any_failed() -> None:
+    settle_all()
     if not _unseen:
         return
     _print([pending.exception() for pending in list(_unseen)])

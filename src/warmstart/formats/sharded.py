@@ -12,6 +12,7 @@ from warmstart.formats.native import folder as native_folder
 from warmstart.formats.native import folder_index
 from warmstart.model import workers
 from warmstart.model.index import Index
+from warmstart.model.source import Source
 from warmstart.model.tensor import Tensor
 
 
@@ -29,8 +30,19 @@ def read_index(file: File) -> Index:
         if now != listed:
             raise choosing.changed(folder.place) from None
 
+    def open_shard(name: str) -> Source:
+        try:
+            return folder.open(name)
+        except CorruptError:
+            if listed.manifest is None or not listed.manifest.node_local:
+                raise
+        raise CorruptError(
+            f"{folder.name} lacks {printable(name)!r}. The step was saved to a folder on each node, and only the run's "
+            "mirror has all of it. Read it from there, or pass `mirror` to the Run."
+        )
+
     if listed.manifest is not None:
-        return native_folder.Folder(folder.name, listed, folder.open, check_current).read_index(file.opener.rank)
+        return native_folder.Folder(folder.name, listed, open_shard, check_current).read_index(file.opener.rank)
     try:
         return _joined(folder, listed)
     except CorruptError:

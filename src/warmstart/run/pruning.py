@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
-from typing import Any
+import time
+from collections.abc import Callable, Collection
 
+from warmstart import log
 from warmstart.formats.native import run_folder
 from warmstart.keep import Policy
+from warmstart.run.history import Ledger
 from warmstart.run.steps import Steps
 from warmstart.stores.locks import Lock
 
 _MOST_CHECKED = 16
+
+Spared = Callable[[Ledger], Collection[int]]
 
 
 class Pruner:
@@ -17,29 +22,36 @@ class Pruner:
 
     def __init__(self, steps: Steps, policy: Policy) -> None:
         self._steps, self._policy = steps, policy
-        self._metrics: dict[int, dict[str, Any]] | None = None  # of our own steps, the only ones ever pruned
+        self._ledger: Ledger | None = None
 
     def forget(self) -> None:
-        self._metrics = None
+        self._ledger = None
 
-    def prune(self, newest: int, lock: Lock) -> None:
-        known, self._metrics = self._metrics, None  # a failure leaves it to be listed again
-        unread = run_folder.numbers(self._steps.root) if known is None else [newest]
-        known = known or {}
-        known.update({step: metrics for step in unread if (metrics := self._steps.metrics(step)) is not None})
-        for step in self._unwanted(known, newest):
-            lock.check()
-            self._steps.remove(step)
-            del known[step]
-        self._metrics = known
+    def prune(self, added: Collection[int], lock: Lock, spared: Spared) -> None:
+        ledger, self._ledger = self._ledger, None  # a failure leaves it to be listed again
+        unread = run_folder.numbers(self._steps.root) if ledger is None else added
+        ledger = ledger or Ledger()
+        for summary in self._steps.summaries(unread).values():
+            ledger.add(summary)
+        for step in self.unwanted(ledger, spared(ledger)):
+            self.remove(step, ledger, lock)
+        self._ledger = ledger
 
-    def _unwanted(self, known: dict[int, dict[str, Any]], newest: int) -> list[int]:
-        while unwanted := known.keys() - self._policy.kept(known) - {newest}:
+    def remove(self, step: int, ledger: Ledger, lock: Lock) -> None:
+        started = time.monotonic()
+        lock.check()
+        self._steps.remove(step)
+        what = f"of {self._steps.folder(step).name}"
+        log.done("prune", what, ledger.summaries[step].nbytes, time.monotonic() - started)
+        ledger.drop(step)
+
+    def unwanted(self, ledger: Ledger, spared: Collection[int]) -> list[int]:
+        while unwanted := ledger.summaries.keys() - ledger.kept_by(self._policy) - set(spared):
             # A step that someone has deleted by hand must not cost another its place.
-            winners = sorted(self._policy._winners(known) - {newest})[:_MOST_CHECKED]
+            winners = sorted(ledger.winners_of(self._policy) - {max(ledger.summaries)})[:_MOST_CHECKED]
             gone = [step for step in winners if not self._steps.index(step).is_file()]
             if not gone:
                 break
             for step in gone:
-                del known[step]
+                ledger.drop(step)
         return sorted(unwanted)

@@ -2,41 +2,47 @@
 
 from __future__ import annotations
 
-import contextlib
-import errno
-import functools
+import math
 import operator
 import os
-import platform
+import secrets
 import time
-from collections import Counter
-from collections.abc import Iterable, Mapping
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
+from datetime import timedelta
 from typing import Any
 
-from warmstart.api.restoring import Options, opened_together, restore_from, warn_of_ranks
+from warmstart import keep as policies
+from warmstart import log
+from warmstart.api.restoring import Options, restore_from, warn_of_ranks
 from warmstart.api.saves import Save, folder_job
 from warmstart.distributed.groups import Timeout, coordinator_for
-from warmstart.engine import holding
+from warmstart.distributed.nodes import NodesJob, find_leaders
 from warmstart.engine.pending import Pending
-from warmstart.engine.reader import contents_of
 from warmstart.engine.saver import Saver
 from warmstart.engine.saving import Request
 from warmstart.engine.shards import Linking
-from warmstart.errors import CorruptError, listing, warn
+from warmstart.errors import warn
 from warmstart.formats.native import codec
 from warmstart.formats.native.folder_index import FolderManifest
-from warmstart.formats.native.run_folder import COMMITTED, NO_INDEX, name_of
+from warmstart.formats.native.run_folder import COMMITTED, name_of
 from warmstart.keep import Policy
 from warmstart.model.index import Index
 from warmstart.model.limits import MIB
 from warmstart.model.patterns import Globs
 from warmstart.model.tensor import NO_TRAITS
-from warmstart.model.tree import PLAIN
 from warmstart.run import config as configs
-from warmstart.run.signals import listen
+from warmstart.run import metrics as metric_values
+from warmstart.run import reading
+from warmstart.run.mirror.mirror import Mirror
+from warmstart.run.mirror.resuming import MirroredResumption
+from warmstart.run.resuming import Resumption
+from warmstart.run.schedule import Every, Schedule
+from warmstart.run.signals import Listening, is_main_thread
+from warmstart.run.step_job import NodesStepJob, StepJob
 from warmstart.run.steps import Steps
-from warmstart.run.writer import StepJob, Writer
-from warmstart.stores import locate, underway
+from warmstart.run.writer import Writer
+from warmstart.stores import underway
 from warmstart.stores.table import StorageOptions
 from warmstart.transforms.renaming import Rename
 
@@ -46,11 +52,14 @@ _SHARD_BYTES = 1024 * MIB
 class Run:
     """A training run's checkpoints. Killed at any instant, it resumes from its last acknowledged step.
 
-    Making one changes nothing, so readers can use `steps` and `path` while another process writes.
-    `with`, `resume` and `save` take the writer's lock. With `group`, every rank makes the same calls, and
-    waits up to `timeout` for the others. Each Run has its own queue of saves, and its own failures.
+    Making one changes nothing, so readers can use one while another process writes. `with`, `loop`, `due`, `resume`
+    and `save` take the writer's lock. With `group`, every rank makes the same calls, and waits up to `timeout` for
+    the others. Each Run has its own queue of saves, and its own failures.
 
-    `config` is recorded in each step and never restored: `resume` warns of what differs from it.
+    `every` is a number of steps or a timedelta, after which a save is due. One is also due after any of `signals`.
+    `keep` says which steps stay. `mirror` is a second, slower home for the steps, to which they are copied behind
+    training, and `mirror_keep` says which stay there, by default as `keep` does. With a mirror, `directory` may be
+    local to each node. `config` is recorded in each step and never restored: `resume` warns of what differs from it.
     """
 
     def __init__(
@@ -59,6 +68,9 @@ class Run:
         state: Any = None,
         *,
         keep: Policy | None = None,
+        every: Every = None,
+        mirror: str | os.PathLike[str] | None = None,
+        mirror_keep: Policy | None = None,
         compress: bool = False,
         overlap: bool = False,
         link: bool = True,
@@ -68,23 +80,35 @@ class Run:
         config: Any = None,
         storage_options: StorageOptions | None = None,
     ) -> None:
-        if keep is not None and not isinstance(keep, Policy):
-            raise TypeError(f"keep is a policy such as warmstart.keep.last(3), not {keep!r}")
+        for name, policy in (("keep", keep), ("mirror_keep", mirror_keep)):
+            if policy is not None and not isinstance(policy, Policy):
+                raise TypeError(f"{name} is a policy such as warmstart.keep.last(3), not {policy!r}")
+        if mirror is None and mirror_keep is not None:
+            raise ValueError("mirror_keep needs a mirror")
         self.state = state
-        self.preempted = False
         self._config = config
-        self._steps = Steps(locate.folder_of(locate.anchored(locate.with_options(directory, storage_options))))
+        self._steps = Steps.at(directory, storage_options)
         self._compress, self._overlap, self._link = compress, overlap, link
         self._coordinator = coordinator_for(group, timeout, own_lane=True)
         self._saver, self._writer = Saver(), Writer(self._steps, keep)
+        self._mirror: Mirror | None = None
+        if mirror is not None:
+            far = Steps.at(mirror, storage_options)
+            self._mirror = Mirror(far, mirror_keep or keep, self._writer, self._saver, group)
+        self._schedule = Schedule(every, self._coordinator)
+        weakref.finalize(self, self._schedule.pause).atexit = False
+        self._notes: dict[str, Any] = {}
+        self._last_saved: tuple[int, dict[str, Any]] | None = None  # a step and its metrics
         self._is_writing = False
-        self._stop_listening = [listen(number, self._note_signal) for number in signals]
+        self._session = ""
+        self._leaders = [0] * self._coordinator.size
+        self._listening = Listening(signals)
+        self._listening.start(self._note_signal)
 
-    def _note_signal(self) -> None:
-        self.preempted = True
+    # For readers
 
     def steps(self) -> list[int]:
-        """List the committed steps, oldest first, once this process's own save to the run has ended."""
+        """List the committed steps in `directory`, oldest first, once this process's own save to it has ended."""
         underway.settle(self._steps.root)
         return self._steps.having(COMMITTED)
 
@@ -94,19 +118,114 @@ class Run:
         return self._steps.survey()
 
     def path(self, step: int) -> str:
-        """Return a step's folder, which `load`, `restore` and `open` accept."""
-        return self._steps.folder(step).path
+        """Return a step's folder, which `load`, `restore` and `open` accept. It is the mirror's if only that has it."""
+        found = None if self._mirror is None else self._homes().find(step)
+        return (self._steps if found is None else found.home).folder(step).path
 
-    def wait(self) -> None:
-        """Return when every save of this Run is on stable storage, or raise its failure."""
+    def latest(self) -> int | None:
+        """Return the newest committed step of either home, or None."""
+        return self._homes().latest()
+
+    def metrics(self) -> dict[int, dict[str, Any]]:
+        """Map each committed step of either home to its metrics, oldest first."""
+        return {step: found.summary.metrics() for step, found in self._homes().find_all().items()}
+
+    def best(self, metric: str, mode: str = "min") -> int | None:
+        """Return the step with the lowest ("min") or highest ("max") metric, or None if no step has a number for it."""
+        policy = policies.best(metric, 1, mode)
+        scored = {step: metrics for step, metrics in self.metrics().items() if metric in metrics}
+        return min(policy.kept(scored), default=None)
+
+    def follow(self, timeout: float | timedelta | None = None) -> Iterator[int]:
+        """Yield the steps that are committed, and then each new one. End after `timeout` seconds without one.
+
+        A step that is pruned before its turn comes is left out.
+        """
+        seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+        if seconds is not None and not seconds >= 0:
+            raise ValueError(f"timeout is a number of seconds from 0 up, not {timeout!r}")
+        underway.settle(self._steps.root)
+        far = None if self._mirror is None else self._mirror.steps
+        return reading.follow(self._steps, far, math.inf if seconds is None else seconds)
+
+    def _homes(self) -> reading.Homes:
+        underway.settle(self._steps.root)
+        return reading.Homes(self._steps, None if self._mirror is None else self._mirror.steps)
+
+    # The schedule
+
+    @property
+    def preempted(self) -> bool:
+        """Whether one of `signals` has come. Once ranks use `due` or `loop`, it turns true on all at the same step."""
+        schedule = self._schedule
+        return schedule.is_stopping if schedule.is_shared else schedule.is_signalled
+
+    @preempted.setter
+    def preempted(self, value: bool) -> None:
+        self._schedule.is_signalled = value
+        self._schedule.is_stopping &= bool(value)
+
+    def _note_signal(self) -> bool:
+        knew_already, self._schedule.is_signalled = self._schedule.is_signalled, True
+        return knew_already
+
+    def due(self, step: int) -> bool:
+        """Tell whether to save now that `step` steps are done: `every` has come round, or a signal has come.
+
+        With `group`, every rank asks after each step, and all get the same answer.
+        """
+        if not self._schedule.is_open:
+            self._become_writer()
+            self._schedule.open(self._session)
+        return self._schedule.due(operator.index(step))
+
+    def note(self, **metrics: Any) -> None:
+        """Set metrics of the next save."""
+        self._notes.update(metric_values.noted(metrics))
+
+    def loop(self, stop: int, **resume_options: Any) -> Iterator[int]:
+        """Resume at once, and then yield the number of each step that is left, up to but without `stop`.
+
+        After step n, the state is saved as step n + 1 if that is due or is the last. When preempted, it saves and
+        stops. An exception or a `break` saves nothing more. The options are those of `resume`.
+        """
+        stop = operator.index(stop)
+        # Not in the generator: `zip` would make a loader's iterator before the loader had been restored.
+        return self._steps_from(self.resume(**resume_options), stop)
+
+    def _steps_from(self, start: int, stop: int) -> Iterator[int]:
+        for step in range(start, stop):
+            if self._schedule.is_stopping:
+                break
+            yield step
+            done = step + 1
+            if self.due(done) or done == stop:
+                if self._last_saved is not None and self._last_saved[0] == done:  # the step has saved by itself
+                    self._notes = self._last_saved[1] | self._notes
+                self.save(done)
         self._saver.wait()
+        self._schedule.pause()
+
+    # For the writer
 
     def _become_writer(self) -> None:
-        if not self._is_writing:
-            underway.settle(self._steps.root)  # a Run that was dropped holds the lock until its last save ends
-            with self._coordinator.meeting("start of a run"):
-                self._coordinator.lead(self._writer.take_lock)
-            self._is_writing, self._writer.knows_folder = True, False
+        if is_main_thread():
+            self._listening.start(self._note_signal)
+        if self._is_writing:
+            return
+        underway.settle(self._steps.root)  # a Run that was dropped holds the lock until its last save ends
+        coordinator = self._coordinator
+        with coordinator.meeting("start of a run"):
+            if self._mirror is not None:
+                self._leaders = find_leaders(self._steps.root, coordinator)
+            self._writer.is_leader = self._leaders[coordinator.rank] == coordinator.rank
+            self._session = coordinator.exchange(
+                self._writer.take_lock, lambda each: [secrets.token_hex(8)] * len(each)
+            )
+        if self._mirror is not None:
+            self._mirror.open(self._leaders)
+        self._schedule.restart_clock()
+        self._is_writing, self._writer.knows_folder, self._writer.lineage = True, False, None
 
     def resume(
         self,
@@ -122,147 +241,139 @@ class Run:
         Damaged steps are passed over with a warning and set aside. Anything else raises, and moves nothing.
         `strict`, `cast`, `ignore` and `rename` are those of `restore`.
         """
-        self.wait()
+        started, options = time.monotonic(), Options(None, strict, rename, cast, ignore, takes_at=False)
+        restored: list[Index] = []
+
+        def restore(index: Index) -> None:
+            warn_of_ranks(index, self._coordinator)
+            self.state = restore_from(self.state, index, options, self._coordinator)
+            restored.append(index)
+
+        self._saver.wait()
         self._become_writer()
+        parts = (self._writer, self._coordinator, self._saver.buffers, restore)
+        if self._mirror is None:
+            resumption = Resumption(*parts)
+        else:
+            self._mirror.make_still()
+            resumption = MirroredResumption(*parts, self._mirror.courier.rounds)
         with self._coordinator.meeting("resume" if step is None else f"resume from step {step}"):
-            return self._resume(step, Options(None, strict, rename, cast, ignore, takes_at=False))
+            found = resumption.carry_out(step)
+        self._schedule.start_from(found or 0)
+        self._notes, self._last_saved = {}, None
+        if self._mirror is not None:
+            self._mirror.courier.start()
+        if found is None:
+            log.logger.info("resume of %s: it has no step yet", self._steps.root.name)
+            return 0
+        self._compare_config(found, restored[-1].details.config)
+        duration_s = time.monotonic() - started
+        log.done("resume", f"from {restored[-1].name}", restored[-1].details.stored_bytes or 0, duration_s, duration_s)
+        return found
 
-    def _resume(self, step: int | None, options: Options) -> int:
-        coordinator = self._coordinator
-        present: list[int] = coordinator.lead(lambda: self._steps.having(COMMITTED, NO_INDEX))
-        if step is not None and step not in present:
-            known = listing(present) or "none"
-            raise FileNotFoundError(errno.ENOENT, f"No such step (the run has: {known})", self.path(step))
-        damaged: dict[int, CorruptError] = {}
-        for candidate in reversed(present) if step is None else [step]:
-            with contextlib.ExitStack() as held:
-                try:
-                    index = self._open_checked(candidate, held)
-                except CorruptError as error:
-                    if step is not None:
-                        raise
-                    damaged[candidate] = error
-                    continue
-                warn_of_ranks(index, coordinator)
-                self.state = restore_from(self.state, index, options, coordinator)
-            self._writer.position, self._writer.knows_folder = candidate, False
-            self._compare_config(candidate)
-            for number, reason in damaged.items():
-                name = coordinator.lead(functools.partial(self._set_aside, number))
-                warn(f"passed over {name_of(number)}, which is damaged and is now {name}: {reason}")
-            if later := [name_of(number) for number in present if number > candidate and number not in damaged]:
-                warn(f"resumed from {name_of(candidate)}. The next save sets the later {listing(later)} aside.")
-            return candidate
-        if damaged:
-            reasons = "".join(f"\n  {name_of(number)}: {reason}" for number, reason in damaged.items())
-            raise CorruptError(
-                f"{self._steps.root.name} has no sound step, and nothing was changed:{reasons}\n"
-                "Bring a step back from a copy, or move these away to start afresh."
-            )
-        return 0
-
-    def _compare_config(self, step: int) -> None:
-        if self._config is None or self._coordinator.rank:  # a step has rank 0's
+    def _compare_config(self, step: int, then: Any) -> None:
+        if self._config is None or then is None or self._coordinator.rank:  # a step has rank 0's
             return
-        then = self._steps.config(step)
-        if then is not None and (changes := configs.differences(then, configs.recorded(self._config))):
+        if changes := configs.differences(then, configs.recorded(self._config)):
             warn(f"the config differs from the one that {name_of(step)} was saved with, and is not restored:{changes}")
-
-    def _open_checked(self, step: int, held: contextlib.ExitStack) -> Index:
-        """Open a step, and raise CorruptError unless all of it is sound. Each rank checks its share, and holds that."""
-        coordinator = self._coordinator
-        coordinator.agree(functools.partial(self._check_has_index, step))
-        index = held.enter_context(opened_together(self._steps.index(step), coordinator))
-        share = coordinator.agree(lambda: contents_of(index, coordinator.rank, coordinator.size))
-        machine_bytes = coordinator.exchange(lambda: (platform.node(), holding.holding_bytes(share)), _sums_by_machine)
-        coordinator.agree(lambda: held.enter_context(holding.checked(index, share, self._saver.buffers, machine_bytes)))
-        return index
-
-    def _check_has_index(self, step: int) -> None:
-        if self._steps.status(step) == NO_INDEX:
-            folder = self._steps.folder(step)
-            if folder.is_link() or self._steps.index(step).is_link():
-                raise CorruptError(f"{folder.name} links to a checkpoint that is gone.")
-            raise CorruptError(f"{folder.name} has shards but no index.")
-
-    def _set_aside(self, step: int) -> str:
-        return self._steps.set_aside(step, "damaged", self._writer.lock)
 
     def save(self, step: int, metrics: Mapping[str, Any] | None = None) -> Pending:
         """Save the state as this step, in the background. Old steps are pruned only after it is committed.
 
+        `metrics` are added to those of `note`. The `Pending` ends with the local commit, and not with the mirror's.
         If an earlier save has failed unseen, that failure is raised once this save is under way.
         """
-        call = next(self._writer.calls)
+        started, call = time.monotonic(), next(self._writer.calls)
         step = operator.index(step)
         if step < 0:
             raise ValueError(f"a step is a number from 0 up, not {step}")
         if self.state is None:
             raise TypeError(f"{self!r} has no state to save. Pass one to Run, or assign run.state.")
-        about = FolderManifest(step=step, metrics=codec.encode(_plain_metrics(metrics or {}), {}, NO_TRAITS))
+        metrics = metric_values.plain({**self._notes, **(metrics or {})})
+        about = FolderManifest(step=step, metrics=codec.encode(metrics, {}, NO_TRAITS))
         if self._config is not None:
             about.config = codec.encode(configs.recorded(self._config), {}, NO_TRAITS)
         self._saver.settle()
         self._become_writer()
+        courier = None if self._mirror is None else self._mirror.courier
+        if courier is not None and not self._coordinator.rank:
+            about.forks = self._writer.forks_for(step)
         about.time = time.time()
-        request = Request(self._steps.folder(step), {}, self._compress, _SHARD_BYTES, about=about)
-        if self._link and self._steps.root.can_link:
-            request.linking = Linking(None, self._coordinator.rank)
-        ancestry = None if self._coordinator.rank else self._writer.ancestry(step, call)
-        job = StepJob(folder_job(request, self._coordinator), self._writer, step, ancestry)
-        pending = Save(job, self._coordinator, self._saver).later(self.state, overlap=self._overlap)
+        save = Save(self._job_for(step, about, call), self._coordinator, self._saver, started)
+        pending = save.later(self.state, overlap=self._overlap)
+        self._notes, self._last_saved = {}, (step, metrics)
+        self._schedule.restart_clock()
+        if courier is not None:
+            courier.warn_if_behind()
         self._saver.raise_unseen(but=[pending])
         return pending
 
+    def _job_for(self, step: int, about: FolderManifest, call: int) -> StepJob:
+        coordinator, writer = self._coordinator, self._writer
+        request = Request(self._steps.folder(step), {}, self._compress, _SHARD_BYTES, about=about)
+        if self._link and self._steps.root.can_link:
+            request.linking = Linking(None, coordinator.rank)
+        ancestry = writer.ancestry(step, call) if writer.is_leader else None
+        if any(self._leaders):
+            return NodesStepJob(NodesJob(request, coordinator, self._leaders), writer, step, ancestry, coordinator)
+        return StepJob(folder_job(request, coordinator), writer, step, ancestry)
+
+    def wait(self) -> None:
+        """Return when every save is on stable storage and the mirror is up to date, or raise the failure."""
+        self._saver.wait()
+        self._wait_for_mirror(is_final=False)
+
+    def _wait_for_mirror(self, *, is_final: bool) -> None:
+        if self._mirror is None or not self._mirror.is_open:
+            return
+        self._mirror.courier.wait(is_final=is_final)
+        self._saver.submit(self._writer.prune_again, self._steps.root).result()  # what was held back for the copy
+
     def close(self) -> None:
-        """Wait for the last save, then give up the lock, the signals and the snapshot's memory."""
+        """Wait for the last save and its copy, then give up the lock, the signals and the snapshot's memory."""
+        self._close(waits_for_mirror=True)
+
+    def _close(self, *, waits_for_mirror: bool) -> None:
         try:
             try:
-                self._saver.close()
+                self._finish(waits_for_mirror)
             finally:
                 self._let_go()
         finally:
             self._let_go()  # again, in case Ctrl-C came in the first
 
+    def _finish(self, waits_for_mirror: bool) -> None:
+        self._schedule.pause()
+        try:
+            self._saver.close()
+        except Exception:
+            if waits_for_mirror:  # the steps before the failed one still belong there
+                self._wait_for_mirror(is_final=True)
+            raise
+        if waits_for_mirror:
+            self._wait_for_mirror(is_final=True)
+
     def _let_go(self) -> None:
         self._saver.settle()
         self._is_writing = False
+        self._schedule.pause()
+        if self._mirror is not None:
+            self._mirror.close()
         self._writer.release()
-        while self._stop_listening:
-            self._stop_listening[-1]()
-            self._stop_listening.pop()
+        self._listening.stop()
 
     def __enter__(self) -> Run:
         try:
             self._become_writer()
         except BaseException:
-            self.close()
+            self._close(waits_for_mirror=False)
             raise
         return self
 
-    def __exit__(self, *details: object) -> None:
-        self.close()
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        has_copied = self._mirror is not None and self._mirror.is_open and self._mirror.courier.is_started
+        is_interrupted = kind is not None and issubclass(kind, KeyboardInterrupt)
+        self._close(waits_for_mirror=not is_interrupted and (kind is None or has_copied or bool(self._last_saved)))
 
     def __repr__(self) -> str:
         return f"Run({self._steps.root.name!r})"
-
-
-def _sums_by_machine(reports: list[tuple[str, int]]) -> list[int]:
-    sums: Counter[str] = Counter()
-    for machine, nbytes in reports:
-        sums[machine] += nbytes
-    return [sums[machine] for machine, _ in reports]
-
-
-def _plain_metrics(metrics: Mapping[str, Any]) -> dict[str, Any]:
-    plain = {}
-    for name, value in metrics.items():
-        try:
-            plain[name] = value.item() if hasattr(value, "item") else value
-        except (ValueError, RuntimeError):
-            plain[name] = value
-        if not isinstance(name, str) or type(plain[name]) not in PLAIN - {bytes, complex}:
-            raise TypeError(
-                f"metric {name!r} must be one number or a string, under a string name. Put it in the state."
-            )
-    return plain

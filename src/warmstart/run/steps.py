@@ -4,23 +4,28 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Collection, Iterator
-from typing import Any
 
 from warmstart.engine import ownership
 from warmstart.errors import Error, parsing
 from warmstart.formats.native import folder_index, run_folder
-from warmstart.formats.native.folder import metrics_of, plain_values
-from warmstart.formats.native.folder_index import INDEX_NAME
+from warmstart.formats.native.folder_index import INDEX_NAME, FolderIndex
 from warmstart.formats.native.run_folder import MARKER, SET_ASIDE, STEP_NAME, UNFINISHED, name_of
 from warmstart.model import workers
 from warmstart.model.tree import unused_name
+from warmstart.run.history import Summary
+from warmstart.stores import locate
 from warmstart.stores.locks import Lock
 from warmstart.stores.paths import StorePath
+from warmstart.stores.table import StorageOptions
 
 
 class Steps:
     def __init__(self, root: StorePath) -> None:
         self.root = root
+
+    @classmethod
+    def at(cls, location: object, options: StorageOptions | None = None) -> Steps:
+        return cls(locate.folder_of(locate.anchored(locate.with_options(location, options))))
 
     def folder(self, step: int) -> StorePath:
         return self.root.child(name_of(step))
@@ -39,21 +44,47 @@ class Steps:
         aside = [name for name in self.root.entries() if "." in name and STEP_NAME.fullmatch(name.partition(".")[0])]
         return found | dict.fromkeys(sorted(aside), SET_ASIDE)
 
-    def metrics(self, step: int) -> dict[str, Any] | None:
-        """Give a step's metrics, or None unless a Run saved it under this number and we can read it."""
+    def summary(self, step: int) -> Summary | None:
+        """Give what a step's index says, or None if it has none."""
         index = self.index(step)
-        with contextlib.suppress(FileNotFoundError, Error), parsing(index.name, "the metrics"):
-            manifest = folder_index.read(index).manifest
-            if manifest is not None and manifest.step == step:
-                return metrics_of(manifest)
+        try:
+            with parsing(index.name, "the metrics"):
+                manifest = folder_index.read(index).manifest
+                summary = Summary(step) if manifest is None else Summary.of(step, manifest)
+                summary.metrics()  # so that no later call fails
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except Error:
+            return Summary(step)
+        return summary
+
+    def summaries(self, steps: Collection[int]) -> dict[int, Summary]:
+        found: dict[int, Summary | None] = dict.fromkeys(steps)
+        threads = 1 if self.root.can_link else workers.THREADS  # only a bucket gains by them
+        workers.run_tasks(lambda step: found.update({step: self.summary(step)}), list(steps), threads)
+        return {step: summary for step, summary in found.items() if summary is not None}
+
+    def newest(self) -> Summary | None:
+        step = run_folder.newest(self.root)
+        return None if step is None else self.summary(step)
+
+    def index_of(self, summary: Summary) -> FolderIndex | None:
+        """Give the index of this very save, if that is what the folder has under its number."""
+        with contextlib.suppress(FileNotFoundError, Error):
+            index = folder_index.read(self.index(summary.step))
+            if index.manifest is not None and folder_index.fingerprint(index.manifest) == summary.fingerprint:
+                return index
         return None
 
-    def config(self, step: int) -> Any:
-        """Give the config that a step records, or None."""
-        index = self.index(step)
-        with parsing(index.name, "the config"):
-            manifest = folder_index.read(index).manifest
-            return plain_values(manifest.config) if manifest is not None and manifest.config else None
+    def held(self, step: int, index: FolderIndex) -> list[int]:
+        """Give the positions in a step's index of the shards that are here."""
+        present = self.folder(step).entries()
+        return [position for position, name in enumerate(index.shards) if name in present]
+
+    def is_partial(self, summary: Summary) -> bool:
+        """Tell whether this is one node's part of a step."""
+        index = self.index_of(summary) if summary.node_local else None
+        return index is not None and len(self.held(summary.step, index)) < summary.shard_count
 
     def begin(self, step: int) -> None:
         folder = self.folder(step)
@@ -82,11 +113,13 @@ class Steps:
         listed = ownership.listed_shards(folder)
         return listed is not None and not folder.is_link() and folder.entries().keys() <= {*listed, INDEX_NAME, MARKER}
 
-    def copy_aside(self, step: int, reason: str) -> None:
+    def copy_aside(self, step: int, reason: str) -> str:
         """Keep a step that is about to be overwritten. Readers, and a save that fails, still find it in place."""
         folder = self.folder(step)
         listed = ownership.listed_shards(folder) or ()
-        self._copy(folder, self.root.child(self._unused(step, reason)), {*listed, INDEX_NAME})
+        aside = self._unused(step, reason)
+        self._copy(folder, self.root.child(aside), {*listed, INDEX_NAME})
+        return aside
 
     def _unused(self, step: int, reason: str) -> str:
         return unused_name(f"{name_of(step)}.{reason}", self.root.entries())

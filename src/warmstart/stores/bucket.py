@@ -96,11 +96,17 @@ class BucketPath(StorePath):
         self.remove()
 
     def copy_file(self, target: StorePath) -> None:
-        if not (isinstance(target, BucketPath) and self._copy_in_store(target)):
+        if not self.duplicate(target):
             super().copy_file(target)
 
-    def _copy_in_store(self, target: BucketPath) -> bool:
+    def version(self) -> str | None:
+        about = self._about()
+        return about["e_tag"] if about else None
+
+    def duplicate(self, target: StorePath) -> bool:
         """Have the store copy, where it will. Azure answers before its copy is done, so it is never asked."""
+        if not isinstance(target, BucketPath) or target._bucket != self._bucket:
+            return False
         about = self._about()
         if about is None or about["size"] > _LARGEST_COPY_BYTES or not self._bucket.url.startswith(("s3", "gs")):
             return False

@@ -111,6 +111,14 @@ class StorePath(ReadablePath):
         """Make target the same file without writing it again, if the store can. Flush its folder after."""
         return False
 
+    def duplicate(self, target: StorePath) -> bool:
+        """As `link_to`, but a store that has no links may copy the file within itself."""
+        return self.link_to(target)
+
+    def version(self) -> str | None:
+        """Give text that stays the same only while a file's bytes do, in a store that vouches for that."""
+        return None
+
     def make_folder(self) -> None:
         """Create a folder durably."""
 

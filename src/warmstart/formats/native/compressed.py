@@ -129,6 +129,13 @@ class Decompressed(Source):
                 raise FormatError("its frames do not add up to the file.")
         self.size_bytes = header_bytes + data_bytes
         self.frames = range(header_bytes, self.size_bytes, FRAME_BYTES)
+        self._edge_digests = block_digest(first_page), block_digest(tail, footer[-8:])
+
+    def stored_spans(self) -> list[tuple[int, int, int]]:
+        """Give the offset, size and checksum of each part of the compressed file, from first to last."""
+        edges = [0, *self._starts, self._inner.size_bytes]
+        digests = [self._edge_digests[0], *self._digests, self._edge_digests[1]]
+        return [(start, stop - start, digest) for (start, stop), digest in zip(itertools.pairwise(edges), digests)]
 
     def read_into(self, offset_bytes: int, buffer: memoryview) -> None:
         head = self._header[offset_bytes : offset_bytes + len(buffer)]

@@ -40,6 +40,13 @@ class Piece(msgspec.Struct, array_like=True, frozen=True):
     slot: int = 0  # tells apart several pieces of one tensor on one rank
 
 
+class Fork(msgspec.Struct, array_like=True, frozen=True):
+    """A run went back, and left behind the steps after this one that had been saved by this time."""
+
+    after_step: int
+    time: float
+
+
 class FolderManifest(msgspec.Struct, omit_defaults=True):
     tree: msgspec.Raw = NO_TREE
     traits: Traits = NO_TRAITS
@@ -53,6 +60,8 @@ class FolderManifest(msgspec.Struct, omit_defaults=True):
     own_trees: list[int] = []  # ranks whose state differs from the tree here
     tilings: list[list[Piece]] = []
     owners: dict[int, list[int]] = {}  # by tiling, the ranks whose values it holds, where other ranks had other values
+    node_local: bool = False  # the ranks wrote to several folders, each of which got this index
+    forks: list[Fork] = []
 
 
 class _Document(msgspec.Struct):
@@ -65,10 +74,23 @@ class FolderIndex:
     weight_map: dict[str, str]
     manifest: FolderManifest | None  # None for another tool's index
     metadata: dict[str, Any]
+    in_pieces: Collection[str] = ()
+
+    @property
+    def shards(self) -> dict[str, Shard]:
+        return self.manifest.shards if self.manifest else {}
 
     @property
     def files(self) -> list[str]:
         return list(self.manifest.shards if self.manifest else dict.fromkeys(self.weight_map.values()))
+
+
+def fingerprint(manifest: FolderManifest) -> str:
+    """Give text that is the same for all copies of one save, whatever their shards are called."""
+    shards = {
+        str(position): Shard(shard.checksum, shard.rank) for position, shard in enumerate(manifest.shards.values())
+    }
+    return xxhash.xxh3_128_hexdigest(msgspec.json.encode(msgspec.structs.replace(manifest, shards=shards)))
 
 
 def _checksum(metadata: dict[str, Any], weight_map: dict[str, str]) -> str:
@@ -113,7 +135,7 @@ def decode(data: bytes, name: str) -> FolderIndex:
     with parsing(name, "the index", CorruptError):
         text = data.decode(json.detect_encoding(data))  # editors on Windows add marks and use UTF-16
         document = msgspec.json.decode(text, type=_Document)
-    metadata, manifest = document.metadata or {}, None
+    metadata, manifest, in_pieces = document.metadata or {}, None, []
     if '"warmstart.' in text and any(f'"warmstart.{key}"' in text for key in ("manifest", "index_xxh3")):
         if metadata.get("warmstart.index_xxh3") != _checksum(metadata, document.weight_map):
             raise CorruptError(
@@ -123,8 +145,9 @@ def decode(data: bytes, name: str) -> FolderIndex:
         check_version(metadata.get("warmstart.version"), name, VERSION_WITH_PIECES)
         with parsing(name, "the manifest"):
             manifest = msgspec.json.decode(metadata["warmstart.manifest"], type=FolderManifest)
+        in_pieces = [entry for entry, file in document.weight_map.items() if file == IN_PIECES]
         document.weight_map = {entry: file for entry, file in document.weight_map.items() if file != IN_PIECES}
-    index = FolderIndex(document.weight_map, manifest, metadata)
+    index = FolderIndex(document.weight_map, manifest, metadata, in_pieces)
     for file in {*index.files, *index.weight_map.values()}:
         check_inside(file, name)
     return index

@@ -1,0 +1,88 @@
+"""`warmstart prune` and `warmstart cp`."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import functools
+import operator
+import re
+from collections.abc import Callable
+from datetime import timedelta
+
+import warmstart as ws
+from warmstart import log
+from warmstart.cli import output
+
+_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
+
+
+def _age(text: str) -> timedelta:
+    match = re.fullmatch(r"(\d{1,8}(?:\.\d+)?) ?([smhdw])", text)
+    if match is None:
+        raise argparse.ArgumentTypeError(f"write an age such as 90m, 12h or 7d, not {text!r}")
+    return timedelta(**{_UNITS[match[2]]: float(match[1])})
+
+
+def add_prune_options(option: Callable[..., object]) -> None:
+    option("--last", "--keep-last", type=int, metavar="N", help="keep the newest N steps")
+    option("--every", "--keep-every", type=int, action="append", metavar="N", help="keep the multiples of N")
+    option("--within", "--keep-within", type=_age, metavar="AGE", help="keep the steps of the last 90m, 12h or 7d")
+    option("--best", "--keep-best", metavar="METRIC", help="keep the step with the best value of this metric")
+    option("--mode", choices=["min", "max"], help="with --best, whether the lowest value wins (default) or the highest")
+    option("--top", type=int, metavar="N", help="with --best, keep this many steps")
+    option("--dry-run", action="store_true", help="say what would be removed, and remove nothing")
+
+
+def _policy(args: argparse.Namespace) -> ws.keep.Policy:
+    policies = [] if args.last is None else [ws.keep.last(args.last)]
+    policies += [ws.keep.every(period) for period in args.every or ()]
+    if args.within is not None:
+        policies.append(ws.keep.within(args.within))
+    if args.best is not None:
+        policies.append(ws.keep.best(args.best, 1 if args.top is None else args.top, args.mode or "min"))
+    elif args.mode is not None or args.top is not None:
+        raise ValueError("--mode and --top go with --best. Nothing was removed.")
+    if not policies:
+        raise ValueError("say which steps to keep, with --last, --every, --within or --best. Nothing was removed.")
+    return functools.reduce(operator.or_, policies)
+
+
+def prune(args: argparse.Namespace) -> int:
+    """Remove a run's steps, except the newest and those that any of the policies keeps."""
+    from warmstart.run import housekeeping
+
+    pruned = housekeeping.prune(args.path, _policy(args), dry_run=args.dry_run)
+    if args.json:
+        output.emit({"ok": True, "dry_run": args.dry_run, **pruned._asdict(), "warnings": args.warnings})
+        return 0
+    verb = "would remove" if args.dry_run else "removed"
+    for step in pruned.removed:
+        output.say(f"{verb} step-{step:06}")
+    output.say(f"{output.shown(args.path)}: {verb} {len(pruned.removed)} of {len(pruned.removed + pruned.kept)} steps")
+    return 0
+
+
+def cp(args: argparse.Namespace) -> int:
+    """Copy a checkpoint or a whole run as it is, and verify the copy. Run it again to go on where it stopped."""
+    from warmstart.run import copying
+
+    counts: list[int] = []
+    with output.progress("copying") as show:
+
+        def advance(nbytes: int) -> None:
+            counts.append(nbytes)
+            if show is not None:
+                show(sum(counts), None)
+
+        copied = copying.copy(args.source, args.target, advance)
+    if args.json:
+        source = output.shown(args.source)
+        output.emit({"ok": True, "source": source, **dataclasses.asdict(copied), "warnings": args.warnings})
+        return 0
+    for path in copied.left_out:
+        output.say(f"left out {path}, which is no committed step or file")
+    steps = f"{len(copied.steps)} steps, " if copied.steps else ""
+    sizes = f"{log.size(copied.sent_bytes)} sent, {log.size(copied.reused_bytes)} there already"
+    output.say(f"copied {output.shown(args.source)} to {copied.target}: {steps}{sizes}")
+    return 0

@@ -1,0 +1,23 @@
+"""The `warmstart` logger, which gives a line at level INFO for each save, copy, prune and resume."""
+
+from __future__ import annotations
+
+import logging
+
+logger = logging.getLogger("warmstart")
+
+
+def size(nbytes: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if nbytes < 1000:
+            return f"{nbytes:.0f} B" if unit == "B" else f"{nbytes:.1f} {unit}"
+        nbytes /= 1000
+    return f"{nbytes:.1f} TB"
+
+
+def done(event: str, what: str, nbytes: int, duration_s: float, stall_s: float = 0.0) -> None:
+    """Report what has ended. The record also has the figures as attributes, for handlers that want numbers."""
+    figures = {"event": event, "nbytes": nbytes, "stall_s": stall_s, "duration_s": duration_s}
+    logger.info(
+        "%s %s: %s, stall %.3f s, duration %.3f s", event, what, size(nbytes), stall_s, duration_s, extra=figures
+    )

@@ -1,0 +1,94 @@
+"""What the command line does to a run's folder from outside any job."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from warmstart.engine.file_copy import check_shard
+from warmstart.errors import CorruptError, FormatError
+from warmstart.formats.native import run_folder
+from warmstart.formats.native.run_folder import name_of
+from warmstart.keep import Policy
+from warmstart.run.history import Ledger, Summary
+from warmstart.run.locking import RunLock
+from warmstart.run.pruning import Pruner
+from warmstart.run.steps import Steps
+from warmstart.stores.locks import Lock
+
+
+class Pruned(NamedTuple):
+    removed: list[int]
+    kept: list[int]
+    nbytes: int  # of the removed steps' shards, some of which other steps may share
+
+
+def prune(location: str, policy: Policy, *, dry_run: bool) -> Pruned:
+    """Remove the steps that a policy does not keep, but never the newest, and none unless the newest is sound."""
+    steps = Steps.at(location)
+    if not run_folder.numbers(steps.root):
+        if not steps.root.is_folder() and not steps.root.is_file():
+            raise FileNotFoundError(errno.ENOENT, "No such run", steps.root.path)
+        raise FormatError(f"{steps.root.name} is not a run of warmstart's: it has no step folders.")
+    with contextlib.nullcontext() if dry_run else _locked(steps) as lock:
+        summaries = steps.summaries(run_folder.numbers(steps.root))
+        ledger, pruner = Ledger(summaries.values()), Pruner(steps, policy)
+        newest = sorted(ledger.summaries)[-1:]
+        unwanted = pruner.unwanted(ledger, newest)
+        if lock is not None and unwanted:
+            _check_newest(steps, summaries[newest[0]])
+            for step in unwanted:
+                pruner.remove(step, ledger, lock)
+    return Pruned(unwanted, sorted(summaries.keys() - set(unwanted)), sum(summaries[step].nbytes for step in unwanted))
+
+
+@contextlib.contextmanager
+def _locked(steps: Steps) -> Iterator[Lock]:
+    lock = RunLock(steps.root, advice="Wait for that job to end, or give it `keep`.")
+    try:
+        lock.take()
+        yield lock.held
+    finally:
+        lock.release()
+
+
+def _check_newest(steps: Steps, newest: Summary) -> None:
+    try:
+        check_what_is_here(steps, newest)
+    except (CorruptError, FileNotFoundError) as error:
+        raise CorruptError(
+            f"nothing was pruned, because the newest step, {name_of(newest.step)}, is damaged and an older one may be "
+            f"needed: {error} Resume the run first, which sets it aside."
+        ) from None
+
+
+def check_what_is_here(steps: Steps, summary: Summary) -> None:
+    """Read a step through, or of one that was saved to several nodes this node's part."""
+    index = steps.index_of(summary)
+    if index is None:
+        raise FileNotFoundError(
+            errno.ENOENT, "Pruned or replaced while it was being read", steps.index(summary.step).path
+        )
+    held = set(steps.held(summary.step, index))
+    for position, (name, shard) in enumerate(index.shards.items()):
+        if position in held or not summary.node_local:
+            check_shard(steps.folder(summary.step).child(name), shard.checksum)
+
+
+class Part(NamedTuple):
+    """One node's part of a step."""
+
+    steps: Steps
+    summary: Summary
+
+    def verify(self) -> None:
+        check_what_is_here(self.steps, self.summary)
+
+
+def part_of(location: str, step: int) -> Part | None:
+    """None: the step is not a part."""
+    steps = Steps.at(location)
+    summary = steps.summary(step)
+    return Part(steps, summary) if summary is not None and steps.is_partial(summary) else None

@@ -1,0 +1,1 @@
+"""A run's second, slower home: how steps get there, and how they come back."""

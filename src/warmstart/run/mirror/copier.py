@@ -1,0 +1,157 @@
+"""Copies one step to the mirror, on all ranks together. Each sends its own shards, and rank 0 then the index."""
+
+from __future__ import annotations
+
+import enum
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import msgspec
+
+from warmstart import log
+from warmstart.distributed.coordinator import Coordinator
+from warmstart.engine.folder_copy import ShardCopier, Transfer
+from warmstart.errors import CorruptError
+from warmstart.formats.native import folder_index
+from warmstart.formats.native.folder_index import FolderIndex
+from warmstart.run.history import Summary
+from warmstart.run.replica import Replica
+from warmstart.run.steps import Steps
+
+GivesUp = Callable[[float], bool]  # is told what share of this rank's part has been done
+
+
+class End(enum.IntEnum):
+    """How a copy has ended. Where the ranks differ, the highest stands."""
+
+    COPIED = 0
+    INCOMPLETE = 1  # some shard is in no folder
+    DAMAGED = 2
+    DROPPED = 3  # the step has been pruned or replaced meanwhile, or a rank has given up
+
+
+class Outcome(msgspec.Struct, array_like=True):
+    end: End = End.COPIED
+    reason: str = ""
+
+
+class _GivenUp(Exception):
+    pass
+
+
+class Copier:
+    def __init__(self, local: Steps, mirror: Steps, leaders: Sequence[int]) -> None:
+        self.local, self.leaders = local, leaders
+        self.replica = Replica(mirror)  # which only rank 0 changes
+        self._shards = ShardCopier()
+
+    def copy(self, coordinator: Coordinator, summary: Summary, gives_up: GivesUp = lambda done: False) -> Outcome:
+        """Call this within a meeting. Trouble with the mirror is raised."""
+        return _Copy(self, coordinator, summary, gives_up).carry_out(self._shards)
+
+
+class _Copy:
+    def __init__(self, copier: Copier, coordinator: Coordinator, summary: Summary, gives_up: GivesUp) -> None:
+        self._local, self._replica = copier.local, copier.replica
+        self._coordinator, self._summary, self._gives_up = coordinator, summary, gives_up
+        self._step = summary.step
+        self._index_here: FolderIndex | None = None
+        self._sent_bytes = 0
+        # Rank 0 alone fills these in.
+        self._holdings: list[list[int] | None] = []
+        self._index: FolderIndex | None = None
+        self._transfers: list[Transfer] = []
+
+    def carry_out(self, shards: ShardCopier) -> Outcome:
+        coordinator, started = self._coordinator, time.monotonic()
+        provider = coordinator.exchange(self._list_holdings, self._name_provider)
+        if provider is None:
+            return Outcome(End.DROPPED)
+        share = coordinator.exchange(lambda: self._index_text() if provider == coordinator.rank else None, self._plan)
+        if isinstance(share, str):
+            return Outcome(End.INCOMPLETE, share)
+        transfers = msgspec.convert(share, list[Transfer])
+        outcome = msgspec.convert(coordinator.exchange(lambda: self._send(transfers, shards), self._commit), Outcome)
+        if outcome.end is End.COPIED:
+            target = self._replica.steps.folder(self._step)
+            log.done("copy", f"to {target.name}", self._sent_bytes, time.monotonic() - started)
+        return outcome
+
+    def _list_holdings(self) -> list[int] | None:
+        self._index_here = self._local.index_of(self._summary)
+        return None if self._index_here is None else self._local.held(self._step, self._index_here)
+
+    def _name_provider(self, holdings: list[list[int] | None]) -> list[int | None]:
+        self._holdings = holdings
+        return [next((rank for rank, held in enumerate(holdings) if held is not None), None)] * len(holdings)
+
+    def _index_text(self) -> bytes:
+        index = self._index_here
+        assert index is not None and index.manifest is not None
+        return folder_index.encode(index.manifest, index.weight_map, index.metadata["total_size"], index.in_pieces)
+
+    def _plan(self, texts: list[bytes | None]) -> Sequence[list[Transfer] | str]:
+        index = self._index = folder_index.decode(next(filter(None, texts)), self._local.index(self._step).name)
+        holders = self._holders()
+        is_whole = len(holders) == len(index.shards)
+        # Look before waiting for a lock that would not help.
+        if not is_whole and (lost := _lost(index, self._replica.plan(self._step, index), holders)):
+            return [lost] * len(texts)
+        self._replica.begin(self._step)
+        self._transfers = self._replica.plan(self._step, index)
+        shares: list[list[Transfer]] = [[] for _ in texts]
+        for turn, transfer in enumerate(self._transfers):
+            able = holders.get(transfer.position, [0])
+            shares[transfer.shard.rank if transfer.shard.rank in able else able[turn % len(able)]].append(transfer)
+        return shares
+
+    def _holders(self) -> dict[int, list[int]]:
+        holders: dict[int, list[int]] = {}
+        for rank, held in enumerate(self._holdings):
+            for position in held or ():
+                holders.setdefault(position, []).append(rank)
+        return holders
+
+    def _send(self, transfers: list[Transfer], shards: ShardCopier) -> Outcome:
+        names = list(self._index_here.shards) if self._index_here else []
+        total_bytes, counts = sum(transfer.shard.nbytes for transfer in transfers), list[int]()
+        folder, target = self._local.folder(self._step), self._replica.steps.folder(self._step)
+
+        def advance(nbytes: int) -> None:
+            counts.append(nbytes)
+            if self._gives_up(sum(counts) / max(total_bytes, 1)):
+                raise _GivenUp
+
+        source = None
+        try:
+            for transfer in transfers:
+                advance(0)
+                source = folder.child(names[transfer.position]) if names else None
+                self._sent_bytes += transfer.shard.nbytes * shards.carry_out(transfer, source, target, advance)
+        except _GivenUp:
+            return Outcome(End.DROPPED)
+        except (CorruptError, FileNotFoundError) as error:
+            if names and self._local.index_of(self._summary) is None:
+                return Outcome(End.DROPPED)
+            if isinstance(error, FileNotFoundError) and source is not None and source.is_file():
+                raise  # it is the mirror that is not there
+            return Outcome(End.DAMAGED, str(error))
+        return Outcome()
+
+    def _commit(self, reports: list[Any]) -> list[Outcome]:
+        worst = max(msgspec.convert(reports, list[Outcome]), key=lambda outcome: outcome.end)
+        if worst.end is End.COPIED:
+            assert self._index is not None
+            self._replica.commit(self._step, self._index, self._transfers)
+        return [worst] * len(reports)
+
+
+def _lost(index: FolderIndex, transfers: list[Transfer], holders: dict[int, list[int]]) -> str:
+    """Name a shard that is neither in a local folder nor in the mirror."""
+    for name, transfer in zip(index.shards, transfers):
+        if transfer.position not in holders and not transfer.is_there and transfer.twin is None:
+            return (
+                f"{name}, which rank {transfer.shard.rank} wrote, is in no local folder, and never reached the mirror."
+            )
+    return ""

@@ -1,0 +1,105 @@
+"""What a reader can learn of a run and its mirror. Nothing here takes a lock or changes anything."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from warmstart.errors import warn
+from warmstart.formats.native import run_folder
+from warmstart.formats.native.folder_index import Fork
+from warmstart.formats.native.run_folder import STEP_NAME
+from warmstart.run.history import Summary, forks_of
+from warmstart.run.steps import Steps
+
+_FIRST_PAUSE_S = 0.02
+_LONGEST_PAUSE_S, _LONGEST_PAUSE_WITH_A_BUCKET_S = 0.25, 3.0
+
+
+class Found(NamedTuple):
+    summary: Summary
+    home: Steps
+
+
+class Homes:
+    """The homes of a run that answer just now."""
+
+    def __init__(self, local: Steps, mirror: Steps | None) -> None:
+        self._homes = [local]
+        self._has_mirror = mirror is not None
+        self._forks: set[Fork] = set()
+        if mirror is not None:
+            try:
+                newest = [mirror.newest()]
+                self._homes.append(mirror)
+            except OSError as error:
+                warn(f"this leaves out the mirror {mirror.root.name}, which cannot be read: {error}")
+                newest = []
+            self._forks = forks_of(filter(None, [*newest, local.newest()]))
+
+    def numbers(self) -> list[int]:
+        return sorted({step for home in self._homes for step in run_folder.numbers(home.root)})
+
+    def find(self, step: int) -> Found | None:
+        return self._best_of([Found(summary, home) for home in self._homes if (summary := home.summary(step))])
+
+    def find_all(self) -> dict[int, Found]:
+        copies: dict[int, list[Found]] = {}
+        for home in self._homes:
+            for step, summary in home.summaries(run_folder.numbers(home.root)).items():
+                copies.setdefault(step, []).append(Found(summary, home))
+        return {step: found for step in sorted(copies) if (found := self._best_of(copies[step]))}
+
+    def _best_of(self, copies: list[Found]) -> Found | None:
+        """Take the latest save that is whole in one place. Of equals, the local one is first."""
+        live = [copy for copy in copies if not copy.summary.is_left_behind(self._forks) and not self._is_a_part(copy)]
+        return max(live, key=lambda copy: copy.summary.time, default=None)
+
+    def _is_a_part(self, copy: Found) -> bool:
+        return self._has_mirror and copy.home is self._homes[0] and copy.home.is_partial(copy.summary)
+
+    def latest(self) -> int | None:
+        if not self._has_mirror:
+            return run_folder.newest(self._homes[0].root)
+        while True:  # a step is pruned only after a later one has come
+            numbers = self.numbers()
+            found = next((step for step in reversed(numbers) if self.find(step)), None)
+            if [found] == numbers[-1:] or self.numbers() == numbers:
+                return found
+
+    def set_aside_names(self) -> set[str]:
+        names = [name for home in self._homes for name in home.root.entries() if "." in name]
+        return {name for name in names if STEP_NAME.fullmatch(name.partition(".")[0])}
+
+
+def follow(local: Steps, mirror: Steps | None, timeout_s: float = math.inf) -> Iterator[int]:
+    """Yield each step once, oldest first. After a run has gone back, one number may stand for a new step."""
+    seen: dict[int, str] = {}  # fingerprints
+    aside: set[str] = set()
+    is_far = not all(home.root.can_link for home in (local, mirror) if home)
+    longest_pause_s = _LONGEST_PAUSE_WITH_A_BUCKET_S if is_far else _LONGEST_PAUSE_S
+    deadline, pause_s = time.monotonic() + timeout_s, _FIRST_PAUSE_S
+    while True:
+        homes, has_yielded = Homes(local, mirror), False
+        aside, aside_before = homes.set_aside_names(), aside
+        numbers = homes.numbers()
+        for step in numbers:
+            if step in seen and aside <= aside_before:
+                continue
+            found = homes.find(step)  # only now, since the reader may have been busy for long
+            if found is None:
+                seen.pop(step, None)
+            elif seen.get(step) != found.summary.fingerprint:
+                seen[step], has_yielded = found.summary.fingerprint, True
+                yield step
+        if aside - aside_before:
+            seen = {step: seen[step] for step in numbers if step in seen}
+        if has_yielded:
+            deadline, pause_s = time.monotonic() + timeout_s, _FIRST_PAUSE_S
+        elif (left_s := deadline - time.monotonic()) > 0:
+            time.sleep(min(pause_s, left_s))
+            pause_s = min(2 * pause_s, longest_pause_s)
+        else:
+            return

@@ -1,0 +1,95 @@
+"""A run's folder that is given copies of steps from elsewhere: a mirror, or the target of `warmstart cp`."""
+
+from __future__ import annotations
+
+import contextlib
+
+from warmstart.engine import folder_copy
+from warmstart.engine.folder_copy import Content, Transfer, Twin, content_of
+from warmstart.errors import Error, warn
+from warmstart.formats.native import folder_index, run_folder
+from warmstart.formats.native.folder_index import FolderIndex
+from warmstart.formats.native.run_folder import COMMITTED, NO_INDEX, UNFINISHED, name_of
+from warmstart.run.history import Summary
+from warmstart.run.locking import RunLock
+from warmstart.run.steps import Steps
+
+
+class Replica:
+    """Unlike a run's own writer, it leaves an unfinished step in place, since the next copy can go on from it."""
+
+    def __init__(self, steps: Steps) -> None:
+        self.steps = steps
+        self.lock = RunLock(steps.root)
+        self.own: set[str] = set()  # the fingerprints of the steps that may be overwritten and not set aside
+        self.known: dict[int, Summary] = {}
+
+    def forget(self) -> None:
+        self.known.clear()
+
+    def survey(self) -> dict[int, Summary]:
+        """Give the committed steps, as a mapping that follows this object's changes. It needs no lock."""
+        numbers = run_folder.numbers(self.steps.root)
+        for gone in self.known.keys() - set(numbers):
+            del self.known[gone]
+        self.known.update(self.steps.summaries([step for step in numbers if step not in self.known]))
+        return self.known
+
+    def claim(self) -> None:
+        if self.lock.take():
+            self.forget()  # the last holder may have changed anything until now
+            self.survey()
+
+    def plan(self, step: int, index: FolderIndex) -> list[Transfer]:
+        """Change nothing."""
+        return folder_copy.plan(index, self.steps.folder(step), self._twins(step), is_contended=self._is_contended())
+
+    def _is_contended(self) -> bool:
+        return self.lock.may_have_rival or self.steps.root.may_get_late_writes(was_saved_before=False)
+
+    def _twins(self, step: int) -> dict[Content, Twin]:
+        """Find the shards of the steps on either side. One that has not changed since any step is also in those."""
+        before = max((number for number in self.known if number < step), default=None)
+        after = min((number for number in self.known if number > step), default=None)
+        twins = {}
+        for neighbour in (number for number in (after, before) if number is not None):
+            with contextlib.suppress(FileNotFoundError, Error):
+                for name, shard in folder_index.read(self.steps.index(neighbour)).shards.items():
+                    twins[content_of(shard)] = Twin(name_of(neighbour), name)
+        return twins
+
+    def begin(self, step: int) -> None:
+        self.claim()
+        self.lock.held.check()
+        status = self.steps.status(step)
+        if status == NO_INDEX or (status == COMMITTED and not self.steps.is_all_ours(step)):
+            self.set_aside(step, "superseded")
+        self.steps.begin(step)
+
+    def commit(self, step: int, index: FolderIndex, transfers: list[Transfer]) -> None:
+        assert index.manifest is not None
+        summary, replaced = Summary.of(step, index.manifest), self.steps.summary(step)
+        if replaced is not None and replaced.fingerprint != summary.fingerprint:
+            is_saved_again = replaced.fingerprint in self.own and not replaced.is_left_behind(summary.forks)
+            if not is_saved_again:
+                self._tell(step, self.steps.copy_aside(step, "superseded"))
+        self.own.add(summary.fingerprint)
+        self.known.pop(step, None)
+        folder_copy.commit(index, transfers, self.steps.folder(step), self.lock.held)
+        self.known[step] = summary
+        self.steps.end(step)
+
+    def set_aside(self, step: int, reason: str) -> None:
+        self.known.pop(step, None)
+        name = self.steps.set_aside(step, reason, self.lock.held)
+        if reason != "damaged":  # of which the resume has warned
+            self._tell(step, name)
+
+    def _tell(self, step: int, name: str) -> None:
+        warn(f"{name_of(step)} in {self.steps.root.name} came from another history, and is set aside as {name}.")
+
+    def clear_unfinished(self, but: set[int]) -> None:
+        for step in run_folder.numbers(self.steps.root):
+            if step not in self.known and step not in but and self.steps.status(step) == UNFINISHED:
+                self.lock.held.check()
+                self.steps.clear_unfinished([step])

@@ -1,0 +1,92 @@
+"""When a run's next save is due: by steps, by the clock, or because it has been told to stop."""
+
+from __future__ import annotations
+
+import math
+import operator
+import time
+from datetime import timedelta
+
+from warmstart.distributed.ballot import Ballot, Wish
+from warmstart.distributed.coordinator import Coordinator
+
+Every = int | timedelta | None
+
+
+class Schedule:
+    def __init__(self, every: Every, coordinator: Coordinator) -> None:
+        self._every_steps, self._every_s = _periods(every)
+        if coordinator.rank:  # one clock decides
+            self._every_s = math.inf
+        self._coordinator = coordinator
+        self._ballot: Ballot | None = None
+        self._ballots = 0
+        self._clock_started: float | None = None
+        self._last_step: int | None = None
+        self._last_answer = False
+        self.is_signalled = False  # this process has been told to stop
+        self.is_stopping = False  # all the ranks know of it
+        self.is_shared = False  # the ranks have begun to agree through `due`
+
+    def start_from(self, step: int) -> None:
+        self.pause()
+        self._last_step, self._last_answer = step, False
+        self.restart_clock()
+
+    def restart_clock(self) -> None:
+        self._clock_started = time.monotonic()
+
+    @property
+    def is_open(self) -> bool:
+        return self._ballot is not None
+
+    def open(self, session: str) -> None:
+        """Every rank passes the same name, which no other Run has had."""
+        if self._clock_started is None:
+            self.restart_clock()
+        self._ballots += 1
+        self._ballot = self._coordinator.ballot(f"{session}/{self._ballots}", self._wishes)
+        self.is_shared = self._coordinator.size > 1
+
+    def pause(self) -> None:
+        if self._ballot is not None:
+            self._ballot.close()
+            self._ballot = None
+
+    def due(self, step: int) -> bool:
+        assert self._ballot is not None
+        if step == self._last_step and (self.is_shared or not self.is_signalled):
+            return self._last_answer
+        granted = self._ballot.granted_at(step, is_urgent=self.is_signalled)
+        self.is_stopping |= Wish.STOP in granted
+        answer = bool(granted) or self.is_stopping or self._completes_a_period(step)
+        if answer:
+            self.restart_clock()
+        self._last_step, self._last_answer = step, answer
+        return answer
+
+    def _completes_a_period(self, step: int) -> bool:
+        """Steps may go up by more than one, and then pass a multiple without being one."""
+        if self._every_steps is None or step <= 0:
+            return False
+        before = self._last_step if self._last_step is not None and self._last_step < step else step - 1
+        return step // self._every_steps > before // self._every_steps
+
+    def _wishes(self) -> Wish:
+        if self.is_signalled and not self.is_stopping:
+            return Wish.STOP
+        assert self._clock_started is not None
+        return Wish.SAVE if time.monotonic() - self._clock_started >= self._every_s else Wish.NONE
+
+
+def _periods(every: Every) -> tuple[int | None, float]:
+    """Give the period in steps, and in seconds."""
+    if every is None:
+        return None, math.inf
+    if isinstance(every, bool) or not (isinstance(every, timedelta) or hasattr(every, "__index__")):
+        raise TypeError(f"every is a whole number of steps or a timedelta, not {every!r}")
+    if isinstance(every, timedelta) and every > timedelta(0):
+        return None, every.total_seconds()
+    if not isinstance(every, timedelta) and every > 0:
+        return operator.index(every), math.inf
+    raise ValueError(f"every must be above zero, not {every!r}")

@@ -1,0 +1,138 @@
+import itertools
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+import support
+
+import warmstart as ws
+
+JOB = """
+import signal, sys, time, torch, warmstart as ws
+
+if __name__ == "__main__":
+    folder, method, when, number = sys.argv[1:]
+    if when == "stateful":
+        from torchdata.stateful_dataloader import StatefulDataLoader as Loader
+    else:
+        Loader = torch.utils.data.DataLoader
+    loader = Loader(range(10**6), num_workers=1, multiprocessing_context=method, prefetch_factor=1)
+    if when == "before":
+        next(batches := iter(loader))
+    with ws.Run(folder, {"w": torch.zeros(1)}, signals=[int(number)]) as run:
+        if when != "before":
+            batches = iter(loader)
+        if when == "starting":
+            print(flush=True)
+            input()
+        for step in run.loop(10**6):
+            next(batches), next(batches)
+            if step == 2:
+                print(flush=True)
+                input()
+                for _ in range(4):  # more than were fetched ahead
+                    next(batches)
+"""
+
+
+def start_job(folder, *args):
+    (folder / "job.py").write_text(JOB)
+    command, pipe = [sys.executable, folder / "job.py", folder / "run", *map(str, args)], subprocess.PIPE
+    job = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, text=True, start_new_session=True)
+    assert job.stdout.readline(), job.stderr.read()
+    return job, psutil.Process(job.pid).children(recursive=True)
+
+
+def assert_all_end(processes):
+    def is_alive(process):
+        try:
+            return process.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    deadline = time.monotonic() + 60
+    while any(map(is_alive, processes)):
+        assert time.monotonic() < deadline, [process.cmdline() for process in processes if is_alive(process)]
+        time.sleep(0.05)
+
+
+QUICK = [("fork", "within"), ("fork", "before"), ("forkserver", "starting")]
+WAYS = itertools.product(["fork", "spawn", "forkserver"], ["within", "before", "starting", "stateful"])
+CASES = [
+    pytest.param(*way, number, marks=() if way in QUICK and number == signal.SIGTERM else pytest.mark.slow)
+    for way in WAYS
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+]
+
+
+@pytest.mark.parametrize(("method", "when", "number"), CASES)
+def test_loader_workers_outlast_a_signal_to_every_process_and_end_with_the_job(method, when, number, tmp_path):
+    job, children = start_job(tmp_path, method, when, int(number))
+    os.killpg(job.pid, number)
+    time.sleep(0.2)
+    errors = job.communicate("\n\n")[1]
+    assert job.returncode == 0 and "Traceback" not in errors, errors
+    assert ws.Run(tmp_path / "run").steps() == [1 if when == "starting" else 3]
+    assert_all_end(children)
+
+
+@pytest.mark.parametrize("method", ["fork", pytest.param("forkserver", marks=pytest.mark.slow)])
+def test_loader_workers_end_when_the_job_is_killed(method, tmp_path):
+    job, children = start_job(tmp_path, method, "within", int(signal.SIGTERM))
+    job.kill()
+    assert children
+    assert_all_end(children)
+    job.communicate()
+
+
+def test_other_children_can_still_be_terminated(tmp_path):
+    code = """
+        import multiprocessing, signal, sys, time, warmstart as ws
+        with ws.Run(sys.argv[1], signals=[signal.SIGTERM]):
+            ready = multiprocessing.Event()
+            child = multiprocessing.Process(target=lambda: (ready.set(), time.sleep(60)))
+            child.start()
+            ready.wait()
+            child.terminate()
+            child.join()
+        print(child.exitcode)
+    """
+    assert support.python(code, tmp_path).stdout.split() == [str(-signal.SIGTERM)]
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))), ids=str)
+def test_runs_share_a_signal_and_give_it_back_in_any_order(order, tmp_path):
+    before = signal.getsignal(signal.SIGUSR1)
+    runs = [ws.Run(tmp_path / str(number), signals=[signal.SIGUSR1]) for number in range(3)]
+    runs[order[0]].close()
+    signal.raise_signal(signal.SIGUSR1)
+    assert [runs[number].preempted for number in order] == [False, True, True]
+    for number in order[1:]:
+        runs[number].close()
+    assert signal.getsignal(signal.SIGUSR1) == before
+
+
+def test_a_run_that_is_entered_again_listens_again(tmp_path):
+    run = ws.Run(tmp_path, signals=[signal.SIGUSR1])
+    run.close()
+    with run:
+        signal.raise_signal(signal.SIGUSR1)
+    assert run.preempted and signal.getsignal(signal.SIGUSR1) == signal.SIG_DFL
+
+
+def test_a_signal_that_cannot_be_caught_leaves_the_others_as_they_were(tmp_path):
+    with pytest.raises(OSError):
+        ws.Run(tmp_path, signals=[signal.SIGUSR1, signal.SIGKILL])
+    assert signal.getsignal(signal.SIGUSR1) == signal.SIG_DFL
+
+
+def test_a_second_ctrl_c_stops_the_program(tmp_path):
+    with pytest.raises(KeyboardInterrupt), ws.Run(tmp_path, signals=[signal.SIGINT]) as run:
+        signal.raise_signal(signal.SIGINT)
+        was_noted = run.preempted
+        signal.raise_signal(signal.SIGINT)
+    assert was_noted
