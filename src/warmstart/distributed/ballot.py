@@ -22,7 +22,7 @@ from warmstart import exiting
 from warmstart.errors import Error
 from warmstart.model.threads import Latch, start_thread
 
-_SHORTEST_POLL_S = 0.02
+_SHORTEST_POLL_S = 0.05
 _POLLS_PER_S = 2000  # that one store is asked to bear, from all ranks together
 _PATIENCE_S = 5.0  # with a rank that does not vote. The count is then called off, and begun again
 _CALLED_OFF = "off"
@@ -73,8 +73,9 @@ class StoreBallot(Ballot):
             self._ended.set()
 
     def granted_at(self, step: int, *, is_urgent: bool) -> Wish:
-        for delivered in [decision for decision in self._decisions if decision.is_delivered]:
-            self._decisions.remove(delivered)
+        for decision in self._decisions.copy():
+            if decision.is_delivered:
+                self._decisions.remove(decision)
         counted = self._counted
         if is_urgent and self._unheard_wishes():
             self._woken.set()

@@ -58,8 +58,10 @@ class Schedule:
         if step == self._last_step and (self.is_shared or not self.is_signalled):
             return self._last_answer
         granted = self._ballot.granted_at(step, is_urgent=self.is_signalled)
-        self.is_stopping |= Wish.STOP in granted
-        answer = bool(granted) or self.is_stopping or self._completes_a_period(step)
+        is_wished = granted is not Wish.NONE
+        if is_wished and Wish.STOP in granted:
+            self.is_stopping = True
+        answer = is_wished or self.is_stopping or self._completes_a_period(step)
         if answer:
             self.restart_clock()
         self._last_step, self._last_answer = step, answer
