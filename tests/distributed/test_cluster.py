@@ -86,7 +86,7 @@ def test_without_the_mirror_a_step_resumes_only_if_each_rank_has_what_it_needs(s
     ranks.call("mirror_away", tmp_path, shared)
 
 
-@pytest.mark.parametrize(("homes", "expected"), [(["node0"], 2), (["node0", "far"], 1), (["far"], 1)], ids=str)
+@pytest.mark.parametrize(("homes", "expected"), [(["node0"], 2), (["node0", "far"], 1), (["far"], 2)], ids=str)
 def test_damage_that_any_rank_would_read_is_never_restored(homes, expected, ranks, tmp_path):
     ranks.call("damaged", tmp_path, homes, expected)
 

@@ -128,6 +128,7 @@ class MirroredResumption(Resumption):
 
     def _try_version(self, version: _Version) -> Refusal | None:
         damaged: dict[int, str] = {}
+        has_copied = False
         while True:
             reach = Reach(self._steps, self._mirror, version.summary, damaged)
             try:
@@ -143,11 +144,11 @@ class MirroredResumption(Resumption):
             if diagnosis.has_news:
                 continue
             is_spread = version.summary.node_local or len(set(self._leaders)) > 1
-            if version.is_mirrored or not (diagnosis.has_missed and is_spread):
+            if has_copied or not is_spread or not (diagnosis.has_missed or version.is_mirrored):
                 return Refusal(Flaw.DAMAGED, failure)
             if (refusal := self._finish_copy(version.summary, failure)) is not None:
-                return refusal
-            version.is_mirrored = True
+                return Refusal(Flaw.DAMAGED, failure) if version.is_mirrored else refusal
+            has_copied = version.is_mirrored = True
 
     def _read(self, reach: Reach) -> None:
         coordinator = self._coordinator
@@ -169,7 +170,7 @@ class MirroredResumption(Resumption):
         return msgspec.convert(reply, _Diagnosis)
 
     def _finish_copy(self, summary: Summary, failure: CorruptError) -> Refusal | None:
-        """The nodes reach one another's shards only through the mirror, so send the step there first."""
+        """The nodes reach one another's shards only through the mirror, so complete or mend the step there first."""
         if self._mirror is None:
             return Refusal(Flaw.OUT_OF_REACH, failure)
         try:
