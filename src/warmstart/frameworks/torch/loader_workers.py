@@ -36,6 +36,8 @@ def outlast(signals: Signals) -> None:
     if is_more and hasattr(signal, "pthread_sigmask"):
         _watch_starts()
         _reach_running_workers(signals)
+        if _LOADER_BASE in sys.modules and signals - {signal.SIGINT, signal.SIGTERM}:
+            _start_tracker(signals)
 
 
 # In the parent
@@ -58,6 +60,14 @@ def _watch_starts() -> None:
         return _note_shielded(process, signals)
 
     BaseProcess.start = start  # type: ignore[method-assign,assignment]
+
+
+def _start_tracker(signals: Signals) -> None:
+    """Spawned workers need Python's resource tracker, which by itself outlasts only SIGINT and SIGTERM."""
+    from multiprocessing import resource_tracker
+
+    with _blocking(signals):
+        resource_tracker.ensure_running()
 
 
 def _is_worker_loop(target: object) -> bool:
