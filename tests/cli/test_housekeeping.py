@@ -4,11 +4,12 @@ import time
 
 import numpy as np
 import pytest
+import safetensors.numpy
 import torch
 from support import assert_same, cli, contents, flip
 
 import warmstart as ws
-from warmstart.engine import folder_copy
+from warmstart.engine import file_copy, folder_copy
 
 
 def fill(folder, steps=range(1, 7), **options):
@@ -70,7 +71,7 @@ def test_prune_removes_nothing_if_the_newest_step_is_damaged(tmp_path):
     run = fill(tmp_path, link=False)
     flip(next((tmp_path / "step-000006").glob("*.safetensors")), -1)
     status, _, errors = cli("prune", tmp_path, "--last", 1)
-    assert status == 1 and "step-000006, is damaged" in errors and len(run.steps()) == 6
+    assert status == 1 and "step-000006, which would be kept, is damaged" in errors and len(run.steps()) == 6
 
 
 def test_prune_makes_no_folder_where_there_is_no_run(tmp_path):
@@ -186,3 +187,71 @@ def test_ls_shows_both_homes_even_on_a_new_machine(tmp_path):
     lines = cli("ls", tmp_path / "run", "--mirror", tmp_path / "far")[1].splitlines()
     assert [line.split()[1] for line in lines] == ["home", "mirror", "local", "mirror"]
     assert len(report("ls", tmp_path / "new", "--mirror", tmp_path / "far")["steps"]) == 2
+
+
+def hub_folder(folder, value, shards):
+    folder.mkdir()
+    names = [f"model-0000{n}-of-0000{shards}.safetensors" for n in range(1, shards + 1)] if shards else []
+    for number, name in enumerate(names or ["model.safetensors"]):
+        safetensors.numpy.save_file({f"w{number}": np.full(3, value)}, folder / name)
+    if shards:
+        weight_map = {f"w{number}": name for number, name in enumerate(names)}
+        (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
+    return folder
+
+
+def test_cp_leaves_no_older_weights_that_a_reader_would_prefer(tmp_path):
+    for value, shards in enumerate([0, 2, 0]):
+        report("cp", hub_folder(tmp_path / str(value), value, shards), tmp_path / "copy")
+        assert (tmp_path / "copy/model.safetensors").exists() != bool(shards)
+        assert_same(ws.load(tmp_path / "copy"), ws.load(tmp_path / str(value)))
+
+
+def test_a_cp_that_is_cut_short_leaves_no_mix_of_two_models_that_loads(tmp_path, monkeypatch):
+    report("cp", hub_folder(tmp_path / "old", 1, 2), tmp_path / "copy")
+    write = file_copy._write
+
+    def fail_the_second(source, *args):
+        if "00002-of" in source.name:
+            raise OSError("the link is down")
+        write(source, *args)
+
+    monkeypatch.setattr(file_copy, "_write", fail_the_second)
+    assert cli("cp", hub_folder(tmp_path / "new", 2, 2), tmp_path / "copy")[0] == 2
+    with pytest.raises(ws.CorruptError, match="no index"):
+        ws.load(tmp_path / "copy")
+
+
+@pytest.mark.parametrize("name", ["a.safetensors", "a.pt"])
+def test_cp_replaces_nothing_with_a_folder_in_which_any_checkpoint_is_damaged(name, tmp_path):
+    (tmp_path / "job").mkdir()
+    hub_folder(tmp_path / "job/checkpoint-1", 1, 0)
+    SAVERS[name]({"w": torch.rand(50_000)}, tmp_path / "job/checkpoint-1" / name)
+    report("cp", tmp_path / "job", tmp_path / "copy")
+    before = contents(tmp_path / "copy")
+    flip(tmp_path / "job/checkpoint-1" / name, 100_000)
+    assert cli("cp", tmp_path / "job", tmp_path / "copy")[0] == 1 and contents(tmp_path / "copy") == before
+
+
+def test_cp_takes_the_users_own_files_as_they_are(tmp_path):
+    fill(tmp_path / "run", [2])
+    for name in ("eval/step-000001/score.json", "step-000001/notes.txt", "back\\slash"):
+        (tmp_path / "run" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "run" / name).write_text(name)
+    (tmp_path / "run/back\\slash").chmod(0o700)
+    os.symlink(".", tmp_path / "run/here")
+    report("cp", tmp_path / "run", tmp_path / "copy")
+    assert contents(tmp_path / "copy") == contents(tmp_path / "run") and os.readlink(tmp_path / "copy/here") == "."
+    assert (tmp_path / "copy/back\\slash").stat().st_mode & 0o777 == 0o700
+
+
+def test_cp_stays_out_of_the_steps_of_a_run_that_is_being_written(tmp_path):
+    source = fill(tmp_path / "a", [1]).path(1)
+    with fill(tmp_path / "b", [1]) as run:
+        assert cli("cp", source, run.path(1))[0] == 2
+
+
+def test_prune_removes_nothing_in_favour_of_a_damaged_best_step(tmp_path):
+    run = fill(tmp_path, link=False)
+    next((tmp_path / "step-000002").glob("*.safetensors")).unlink()
+    assert cli("prune", tmp_path, "--best", "loss")[0] == 1 and len(run.steps()) == 6

@@ -60,6 +60,15 @@ def signal_to_one(folder, victim, in_lockstep):
     assert not in_lockstep or 8 <= step + 1 <= 10
 
 
+def signal_in_the_last_step(folder):
+    with ws.Run(folder, {}, signals=[signal.SIGUSR1], group=dist.group.WORLD) as run:
+        for step in run.loop(3):
+            if step == 2 and dist.get_rank() == 1:
+                time.sleep(0.2)
+                signal.raise_signal(signal.SIGUSR1)
+        assert run.preempted
+
+
 def due_by_the_clock(folder, in_lockstep):
     rng, answers = random.Random(dist.get_rank()), []
     with ws.Run(folder, {}, every=timedelta(milliseconds=10), group=dist.group.WORLD) as run:

@@ -32,6 +32,10 @@ def test_a_save_by_the_clock_is_due_at_the_same_steps_on_all(in_lockstep, ranks,
     ranks.call("due_by_the_clock", tmp_path, in_lockstep)
 
 
+def test_a_signal_in_the_last_step_is_known_to_all(ranks, tmp_path):
+    ranks.call("signal_in_the_last_step", tmp_path)
+
+
 def test_ranks_agree_though_one_is_late_to_vote(ranks, tmp_path):
     ranks.call("late_to_the_first_step", tmp_path)
 

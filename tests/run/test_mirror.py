@@ -324,8 +324,8 @@ def test_the_newest_step_of_either_home_wins(local, far, tmp_path):
     fill(local, far, [1])
     fill(tmp_path / "other", far, [2])
     assert resumed(local, far) == (2, 2)
-    fill(local, None, [3])
-    assert resumed(local, far) == (3, 3) and values(far) == {1: 1, 2: 2, 3: 3}
+    fill(tmp_path / "other", None, [3])
+    assert resumed(tmp_path / "other", far) == (3, 3) and values(far) == {1: 1, 2: 2, 3: 3}
 
 
 @pytest.mark.filterwarnings("ignore:.*tried again")
@@ -406,3 +406,78 @@ def test_a_mirror_must_be_another_place(local):
         ws.Run(local, mirror=local / "../local")
     with pytest.raises(ValueError, match="needs a mirror"):
         ws.Run(local, mirror_keep=ws.keep.last(1))
+
+
+def job(local, mirror, losses, step=None, **options):
+    """Resume, and save a step with each loss. A step's value is its loss."""
+    with ws.Run(local, state_of(0), mirror=mirror, **options) as run:
+        start = run.resume(step)
+        for number, loss in enumerate(losses, start + 1):
+            save(run, number, loss, loss=loss)
+            run.wait()
+
+
+@pytest.mark.filterwarnings("ignore:warmstart")
+@pytest.mark.parametrize("goes_back", [False, True])
+def test_a_step_that_the_run_went_on_without_wins_no_policy(goes_back, local, far, tmp_path):
+    keep = ws.keep.last(2) | ws.keep.best("loss")
+    job(local, far, [9, 8], keep=keep)
+    job(local, far if goes_back else None, [1], keep=keep)
+    job(tmp_path / "other", far, [7, 5, 6], step=2, keep=keep)
+    assert ws.Run(local, mirror=far).best("loss") == 4
+    job(local, far, [6, 4, 6, 6], keep=keep)
+    assert values(far) == values(local) == {7: 4, 8: 6, 9: 6}
+    assert ws.load(local / "step-000003.superseded")["w"][0] == 1
+
+
+@pytest.mark.filterwarnings("ignore:warmstart")
+def test_the_mirror_ends_with_the_history_that_went_on(local, far, tmp_path):
+    job(local, far, [1, 2])
+    job(local, None, [3, 4, 5])
+    job(tmp_path / "other", far, [-3, -4])
+    job(local, far, [6])
+    assert values(far) == {step: step for step in range(1, 7)}
+    assert ws.load(far / "step-000004.superseded")["w"][0] == -4
+
+
+@pytest.mark.filterwarnings("ignore:warmstart")
+def test_going_back_without_the_mirror_still_stands_with_it(local, far):
+    job(local, far, [1, 2, 3, 4])
+    job(local, None, [-2], step=1)
+    assert resumed(local, far) == (2, -2) and values(far) == {1: 1, 2: -2}
+
+
+def test_earlier_steps_that_a_job_never_resumed_from_are_not_pruned(local, far, tmp_path):
+    job(tmp_path / "other", far, [1, 2])
+    with ws.Run(local, mirror=far, keep=ws.keep.last(1)) as run:
+        for step in (10, 11):
+            save(run, step)
+            run.wait()
+    assert list(values(far)) == [1, 2, 11]
+
+
+def test_steps_of_hundreds_of_earlier_jobs_are_still_pruned(local, far, monkeypatch):
+    monkeypatch.setattr("warmstart.run.history._MOST_LEGS", 3)
+    for number in range(7):
+        job(local.with_name(str(number)), far, [number], keep=ws.keep.last(6))
+    assert list(ws.Run(far).folders()) == [f"step-00000{step}" for step in range(2, 8)]
+
+
+def test_a_shard_that_has_gone_from_the_mirror_is_sent_again_before_its_step_is_pruned(local, far):
+    options = {"keep": ws.keep.last(1), "mirror_keep": ws.keep.every(2)}
+    job(local, far, [1, 2], **options)
+    shards(far, 2)[0].unlink()
+    job(local, far, [3], **options)
+    assert values(far) == {2: 2, 3: 3}
+
+
+def test_a_reader_is_sent_to_the_mirror_for_a_step_that_lacks_a_local_shard(local, far):
+    job(local, far, [1])
+    shards(local, 1)[0].unlink()
+    assert ws.Run(local, mirror=far).path(1) == str(far / "step-000001")
+
+
+@pytest.mark.parametrize("mirror", ["", "s3:/bucket/key"])
+def test_a_mirror_that_would_be_local_by_accident_is_refused(mirror, local):
+    with pytest.raises(ValueError, match="mirror is a folder or a URL"):
+        ws.Run(local, mirror=mirror)

@@ -30,6 +30,7 @@ def test_a_loop_saves_when_due_and_at_the_end_and_goes_on_from_there(tmp_path):
     assert saved_counts(run) == {3: 3, 6: 6, 7: 7, 9: 9, 10: 10}
 
 
+@pytest.mark.filterwarnings("ignore:warmstart")
 @pytest.mark.parametrize("way_out", ["break", "exception"])
 def test_a_loop_never_saves_a_half_done_step(way_out, tmp_path):
     with pytest.raises(KeyError), counter(tmp_path, every=2, signals=[signal.SIGUSR1]) as run:
@@ -163,3 +164,43 @@ def test_the_logger_has_a_line_for_each_save_copy_prune_and_resume(tmp_path, cap
     for record in caplog.records:
         assert ": 8.0 MB, stall " in record.message and "step-00000" in record.message
         assert 0 <= record.stall_s <= record.duration_s
+
+
+def test_a_second_loop_keeps_what_was_done_since_the_first_unless_that_was_left_midway(tmp_path):
+    with counter(tmp_path) as run:
+        for stop in (2, 4):
+            for _ in run.loop(stop):
+                run.state["count"] += 1
+            run.state["count"] *= 10
+        for _ in run.loop(6):
+            run.state["count"] += 1
+            break
+        assert len(steps := run.loop(6)) == 2 and run.state["count"] == 22 and list(steps) == [4, 5]
+
+
+def test_leaving_a_preempted_loop_without_its_save_is_warned_of(tmp_path):
+    with pytest.warns(UserWarning, match="not saved"), counter(tmp_path, signals=[signal.SIGUSR1]) as run:
+        for _ in run.loop(6):
+            signal.raise_signal(signal.SIGUSR1)
+            if run.preempted:
+                break
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_sampler_that_is_told_its_epoch_resumes_in_that_epochs_order(workers, tmp_path):
+    def train(folder, stop):
+        torch.manual_seed(0)
+        sampler = torch.utils.data.DistributedSampler(range(6), num_replicas=1, rank=0)
+        loader = StatefulDataLoader(range(6), batch_size=2, sampler=sampler, num_workers=workers)
+        state = {"data": loader, "epoch": 0, "rng": ws.RandomState()}
+
+        def batches():
+            while True:
+                sampler.set_epoch(state["epoch"])
+                yield from loader
+                state["epoch"] += 1
+
+        with ws.Run(folder, state) as run:
+            return [(batch.tolist(), torch.rand(1).item()) for _, batch in zip(run.loop(stop), batches())]
+
+    assert [each for stop in (4, 6, 7, 10) for each in train(tmp_path / "a", stop)] == train(tmp_path / "b", 10)

@@ -94,15 +94,14 @@ def test_other_children_can_still_be_terminated(tmp_path):
     code = """
         import multiprocessing, signal, sys, time, warmstart as ws
         with ws.Run(sys.argv[1], signals=[signal.SIGTERM]):
-            ready = multiprocessing.Event()
-            child = multiprocessing.Process(target=lambda: (ready.set(), time.sleep(60)))
-            child.start()
-            ready.wait()
-            child.terminate()
-            child.join()
-        print(child.exitcode)
+            for _ in range(20):
+                child = multiprocessing.Process(target=time.sleep, args=(5,))
+                child.start()
+                child.terminate()
+                child.join()
+                print(child.exitcode)
     """
-    assert support.python(code, tmp_path).stdout.split() == [str(-signal.SIGTERM)]
+    assert set(support.python(code, tmp_path).stdout.split()) == {str(-signal.SIGTERM)}
 
 
 @pytest.mark.parametrize("order", list(itertools.permutations(range(3))), ids=str)

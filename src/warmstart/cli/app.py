@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 import warmstart as ws
 from warmstart.cli import diff, housekeeping, inspect, output, runs
 from warmstart.cli.view import views
+from warmstart.errors import warn
 from warmstart.memory import core
 
 _SOURCE = "a file, a folder, a run, a URL such as s3://bucket/key or hf://org/model, or - for stdin"
@@ -83,6 +84,8 @@ def _ls(args: argparse.Namespace) -> int:
         raise ws.FormatError(
             f"{output.shown(args.path)} is not a run of warmstart's: it has no step folders. Use inspect."
         )
+    if mirror is not None and not runs.folders(mirror):
+        warn(f"the mirror {output.shown(mirror)} has no steps, or is not there.")
     rows = runs.report(args.path, quick=quick) if mirror is None else runs.report_both(args.path, mirror, quick=quick)
     output.emit({"ok": not runs.exit_code(rows), "steps": rows}) if args.json else runs.show(rows)
     return runs.exit_code(rows)

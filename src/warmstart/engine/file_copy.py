@@ -57,14 +57,18 @@ def has_spans(path: ReadablePath, spans: list[Span]) -> bool:
     return False
 
 
-def copy_any_file(path: ReadablePath, target: StorePath, advance: Advance = _unheard) -> bool:
+def copy_any_file(
+    path: ReadablePath, target: StorePath, advance: Advance, before_replacing: Callable[[], None]
+) -> bool:
     """Copy a file and read the copy back. False: the target had the same bytes already."""
     with contextlib.closing(path.open()) as source:
         spans = measure(source)
         source.check_unchanged()
-        if target.is_file() and has_spans(target, spans):
-            advance(source.size_bytes)
-            return False
+        if target.is_file():
+            if has_spans(target, spans):
+                advance(source.size_bytes)
+                return False
+            before_replacing()
         _write(source, spans, target, advance)
     if not has_spans(target, spans):
         raise CorruptError(f"{target.name} does not read back as it was written. Check its disk, and copy again.")

@@ -7,23 +7,20 @@ import errno
 import os
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from warmstart import log
 from warmstart.engine import folder_copy, ownership
 from warmstart.engine.file_copy import copy_any_file
 from warmstart.engine.folder_copy import ShardCopier, Transfer
-from warmstart.engine.progress import ProgressCounter
-from warmstart.engine.reader import Reader
-from warmstart.errors import CorruptError, Error, LimitError, UnsupportedError, warn
+from warmstart.errors import CorruptError, Error, FormatError, LimitError, UnsupportedError, printable, warn
 from warmstart.formats.choosing import MODEL_FILES
 from warmstart.formats.native import folder_index, run_folder
 from warmstart.formats.native.folder_index import INDEX_NAME, SAVING_LOCK, SHARD_NAME, FolderIndex
 from warmstart.formats.native.run_folder import COMMITTED, MARKER, NO_INDEX, STEP_NAME, name_of
-from warmstart.formats.opening import Opened
-from warmstart.run.history import Summary
-from warmstart.run.locking import LOCK_NAME
+from warmstart.run import foreign
+from warmstart.run.locking import LOCK_NAME, RunLock
 from warmstart.run.replica import Replica
 from warmstart.run.steps import Steps
 from warmstart.stores import locate
@@ -32,7 +29,6 @@ from warmstart.stores.local import LocalPath
 from warmstart.stores.paths import ReadablePath, StorePath
 
 _DEEPEST = 32
-_COMMITTING_NAMES = (*MODEL_FILES, "latest", "checkpoint", "_CHECKPOINT_METADATA", "commit_success.txt")
 
 
 @dataclass(slots=True)
@@ -67,30 +63,23 @@ class _Copy:
         self._shards = ShardCopier(reads_back=True)
 
     def checkpoint(self, source: ReadablePath, target: StorePath, *, is_folder: bool) -> None:
-        if not (is_folder and (run_folder.numbers(source) or _our_index(source))):
-            self._verify_as_its_format(source, is_folder)
-        self._folder(source, target, 0) if is_folder else self._file(source, target)
+        if not is_folder:
+            foreign.check_file(source, is_named=True)
+            return self._file(source, target)
+        with _lock_of_run_around(target):
+            return self._folder(source, target, 0)
 
-    def _verify_as_its_format(self, source: ReadablePath, is_folder: bool) -> None:
-        """Its bytes are copied as they are, so this is where damage that they already have is found."""
-        try:
-            with Opened(source) as index:
-                if not is_folder and index.details.shards:
-                    raise ValueError(f"{source.name} is only the index of other files. Copy its folder.")
-                Reader(index).verify(ProgressCounter())
-        except CorruptError:
-            raise
-        except Error as error:
-            warn(f"{source.name} is copied byte for byte, but could not be checked as a checkpoint: {error}")
-
-    def _file(self, source: ReadablePath, target: StorePath) -> None:
+    def _file(
+        self, source: ReadablePath, target: StorePath, before_replacing: Callable[[], None] = lambda: None
+    ) -> None:
         counts: list[int] = []
 
         def advance(nbytes: int) -> None:
             counts.append(nbytes)
             self._advance(nbytes)
 
-        was_sent = copy_any_file(source, target, advance)
+        was_sent = copy_any_file(source, target, advance, before_replacing)
+        _copy_mode(source, target)
         self._count(sum(counts), was_sent)
 
     def _count(self, nbytes: int, was_sent: bool) -> None:
@@ -102,18 +91,30 @@ class _Copy:
     def _folder(self, source: ReadablePath, target: StorePath, depth: int) -> None:
         if depth > _DEEPEST:
             raise LimitError(f"{source.name} lies more than {_DEEPEST} folders deep. Do links lead round in a circle?")
-        if run_folder.numbers(source):
+        if {COMMITTED, NO_INDEX} & {*run_folder.statuses(source).values()}:
             self._run(source, target, depth)
         elif (index := _our_index(source)) is not None:
             self._our_folder(source, target, index, depth)
         else:
+            foreign.check_folder(source)
             self._others(source, target, _names_in(source), depth)
 
     def _others(self, source: ReadablePath, target: StorePath, names: list[str], depth: int) -> None:
         """Copy what no index of ours lists. The files by which a reader takes a folder for whole go last."""
+        for name in names:
+            if name in ("", ".", "..") or "/" in name or os.sep in name:
+                raise FormatError(f"{source.name} lists {printable(name)!r}, which is no name of a file inside it.")
+            if source.child(name).is_file():
+                foreign.check_file(source.child(name), is_named=False)  # before any file of an older copy is replaced
         target.make_folder()
-        for name in sorted(names, key=lambda name: (_is_committing(name), name)):
-            folder_index.check_inside(name.replace(":", "_"), source.name)
+        indexes = [name for name in names if foreign.is_index(name)]
+
+        def withdraw() -> None:
+            """Or a copy that is cut short would load as a mix of two checkpoints."""
+            while indexes:
+                target.child(indexes.pop()).remove()
+
+        for name in sorted(names, key=lambda name: (foreign.is_index(name), name)):
             inner, place = source.child(name), target.child(name)
             if self._copy_link(inner, place):
                 continue
@@ -121,17 +122,17 @@ class _Copy:
                 place.detach()
                 self._folder(inner, place, depth + 1)
             elif inner.is_file():
-                self._file(inner, place)
+                self._file(inner, place, indexes.clear if foreign.is_index(name) else withdraw)
             else:
                 self.result.left_out.append(inner.path)
+        if any(name in MODEL_FILES for name in names):
+            foreign.set_outdated_aside(target, source.entries())
 
     def _copy_link(self, source: ReadablePath, target: StorePath) -> bool:
         """A link within what is copied, such as `best`, stays a link where it can. Any other is followed."""
         if not (isinstance(source, LocalPath) and isinstance(target, LocalPath) and source.is_link()):
             return False
-        if not source.identity().startswith(f"{self._root.identity()}/"):
-            return False
-        if not source.parent().identity().startswith(self._root.identity()):
+        if not all(f"{end.identity()}/".startswith(f"{self._root.identity()}/") for end in (source, source.parent())):
             return False
         if target.is_link():
             target.remove()
@@ -167,6 +168,7 @@ class _Copy:
                 if source.child(name).is_file() or _our_index(source) != index:
                     raise
                 raise _lacking(source, index, name) from None
+            _copy_mode(source.child(name), target.child(transfer.new_name))
             self._count(transfer.shard.nbytes, was_sent)
         others = [name for name in _names_in(source) if name != INDEX_NAME and name not in index.shards]
         others = [name for name in others if not _is_litter(source.child(name))]
@@ -183,7 +185,7 @@ class _Copy:
             self.result.steps += [] if depth else done
             names = _names_in(source)
             of_steps = [name for name in names if STEP_NAME.fullmatch(name.partition(".")[0])]
-            folders = {name for name in of_steps if not source.child(name).is_file()}
+            folders = {name for name in of_steps if not source.child(name).is_file() and _is_a_step(source.child(name))}
             self.result.left_out += [source.child(name).path for name in sorted(folders - {*map(name_of, done)})]
             self._others(source, target, [name for name in names if name not in folders], depth)
         finally:
@@ -220,12 +222,7 @@ class _Copy:
                 raise FileNotFoundError(errno.ENOENT, "The step has been pruned", source.path)
             return self._folder(source, target, depth)
         assert index.manifest is not None
-        there = replica.known.get(step)
-        is_there = there is not None and there.fingerprint == Summary.of(step, index.manifest).fingerprint
-        if is_there:
-            replica.steps.begin(step)
-        else:
-            replica.begin(step)
+        replica.begin(step, folder_index.fingerprint(index.manifest))
         try:
             transfers = replica.plan(step, index)
             late = self._send(source, target, index, transfers, depth)
@@ -244,6 +241,28 @@ def _warn_of_later_steps(source: ReadablePath, replica: Replica) -> None:
             f"{replica.steps.root.name} already has {name_of(max(later))}, which is later than any step of "
             f"{source.name}. It stays, and is the step that a resume takes."
         )
+
+
+def _is_a_step(folder: ReadablePath) -> bool:
+    """One that was pruned may still hold somebody's notes, and is then a folder like any other."""
+    return "." in folder.base_name or run_folder.status(folder) is not None
+
+
+@contextlib.contextmanager
+def _lock_of_run_around(folder: StorePath) -> Iterator[None]:
+    lock = RunLock(folder.parent())
+    try:
+        if run_folder.is_named_as_step(folder) and folder.parent().child(LOCK_NAME).is_file():
+            lock.take()
+        yield
+    finally:
+        lock.release()
+
+
+def _copy_mode(source: ReadablePath, target: StorePath) -> None:
+    if isinstance(source, LocalPath) and isinstance(target, LocalPath) and not target.is_link():
+        with contextlib.suppress(OSError):
+            os.chmod(target.path, os.stat(source.path).st_mode & 0o777)
 
 
 def _our_index(folder: ReadablePath) -> FolderIndex | None:
@@ -270,7 +289,3 @@ def _names_in(folder: ReadablePath) -> list[str]:
 
 def _is_litter(path: ReadablePath) -> bool:
     return SHARD_NAME.fullmatch(path.base_name) is not None and ownership.is_our_shard(path)
-
-
-def _is_committing(name: str) -> bool:
-    return name in _COMMITTING_NAMES or name.endswith((".index", ".index.json", ".metadata"))

@@ -1,11 +1,13 @@
-"""What is known of a step from its index, and which steps a run has left behind by going back.
+"""What is known of a step from its index, and how the steps of a run's homes are related.
 
-In one folder such steps are set aside at once. Another home hears of it later or never, so each step of a run with a
-mirror lists the forks that led to it.
+In one folder a step that does not lead up to the newest is set aside at once. Another home hears of that later or
+never, and may have steps that the run went on without. So each step lists its legs, which tell its ancestors from
+strangers, and its forks, which tell of steps that were left behind on purpose and must never be resumed.
 """
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,10 +16,18 @@ import msgspec
 
 from warmstart.formats.native import folder_index
 from warmstart.formats.native.folder import plain_values
-from warmstart.formats.native.folder_index import FolderManifest, Fork
+from warmstart.formats.native.folder_index import FolderManifest, Fork, Leg
 from warmstart.keep import Policy
 
-_MOST_FORKS = 32
+_MOST_FORKS, _MOST_LEGS = 32, 256
+_ANY_LEG = 0.0  # stands for the legs that were not recorded, or have been dropped
+_UNKNOWN_LEG = -1.0  # the job saved without resuming, in an empty folder
+
+
+class Kinship(enum.Enum):
+    FAMILY = enum.auto()
+    UNKNOWN = enum.auto()  # such a step is neither pruned nor set aside
+    STRANGER = enum.auto()
 
 
 class Summary(msgspec.Struct, array_like=True):
@@ -30,6 +40,8 @@ class Summary(msgspec.Struct, array_like=True):
     shard_count: int = 0
     nbytes: int = 0
     node_local: bool = False
+    began: float = _ANY_LEG
+    legs: list[Leg] = []
 
     @classmethod
     def of(cls, step: int, manifest: FolderManifest) -> Summary:
@@ -43,10 +55,22 @@ class Summary(msgspec.Struct, array_like=True):
             shard_count=len(manifest.shards),
             nbytes=sum(shard.nbytes for shard in manifest.shards.values()),
             node_local=manifest.node_local,
+            began=manifest.began,
+            legs=manifest.legs,
         )
 
     def metrics(self) -> dict[str, Any]:
         return dict(plain_values(msgspec.Raw(self.encoded_metrics))) if self.encoded_metrics else {}
+
+    def kinship(self, other: Summary) -> Kinship:
+        """Tell whether one of two steps leads up to the other."""
+        if not (self.is_own and other.is_own):
+            return Kinship.FAMILY
+        earlier, later = sorted((self, other), key=lambda summary: (summary.step, len(summary.legs), summary.time))
+        began = {leg.began for leg in (*later.legs, Leg(later.began, later.step)) if leg.last_step >= earlier.step}
+        if earlier.began in began or _ANY_LEG in began:
+            return Kinship.FAMILY
+        return Kinship.UNKNOWN if _UNKNOWN_LEG in began else Kinship.STRANGER
 
     def is_left_behind(self, forks: Iterable[Fork]) -> bool:
         return self.is_own and any(
@@ -56,6 +80,13 @@ class Summary(msgspec.Struct, array_like=True):
 
 def forks_of(summaries: Iterable[Summary]) -> set[Fork]:
     return {fork for summary in summaries for fork in summary.forks}
+
+
+def head_of(summaries: Collection[Summary]) -> Summary | None:
+    """Give the step that a resume would try first."""
+    forks = forks_of(summaries)
+    live = [summary for summary in summaries if not summary.is_left_behind(forks)]
+    return max(live, key=lambda summary: (summary.step, summary.time), default=None)
 
 
 class Ledger:
@@ -88,10 +119,12 @@ class Ledger:
 
 @dataclass(slots=True)
 class Lineage:
-    """The forks so far, and how far the run has got in any of its homes."""
+    """What the next step is to record of the run's history."""
 
+    head: Summary | None = None  # the step that the state came from, or last went to
+    is_own_leg: bool = False  # this job has saved the head
     forks: set[Fork] = field(default_factory=set)
-    highest_step: int = -1
+    highest_step: int = -1  # in any home
     latest_time: float = 0.0
 
     def learn(self, newest: Collection[Summary]) -> None:
@@ -102,11 +135,22 @@ class Lineage:
                 self.highest_step = max(self.highest_step, summary.step)
                 self.latest_time = max(self.latest_time, summary.time)
 
-    def forks_for(self, last_kept: int) -> list[Fork]:
-        """Give the forks of a new step, whose history goes up to this one."""
+    def describe(self, about: FolderManifest, last_kept: int) -> None:
+        """Put in a new step's manifest the history that goes up to `last_kept`."""
+        assert about.time is not None
         new = {Fork(last_kept, self.latest_time)} if self.highest_step > last_kept else set()
-        return sorted(self.forks | new, key=lambda fork: (fork.time, fork.after_step))[-_MOST_FORKS:]
+        about.forks = sorted(self.forks | new, key=lambda fork: (fork.time, fork.after_step))[-_MOST_FORKS:]
+        head = self.head
+        if head is not None and self.is_own_leg and last_kept >= head.step:
+            about.began, about.legs = head.began, head.legs
+            return
+        legs = [Leg(_UNKNOWN_LEG, last_kept)] if head is None else [*head.legs, Leg(head.began, head.step)]
+        legs = [Leg(leg.began, min(leg.last_step, last_kept)) for leg in legs if last_kept >= 0]
+        if len(legs) > _MOST_LEGS:
+            legs[: -_MOST_LEGS + 1] = [Leg(_ANY_LEG, legs[-_MOST_LEGS].last_step)]
+        about.began, about.legs = about.time, legs
 
-    def advance(self, step: int, manifest: FolderManifest) -> None:
-        self.forks, self.highest_step = set(manifest.forks), step
-        self.latest_time = max(self.latest_time, manifest.time or 0.0)
+    def advance(self, head: Summary) -> None:
+        self.head, self.is_own_leg = head, True
+        self.forks, self.highest_step = set(head.forks), head.step
+        self.latest_time = max(self.latest_time, head.time)

@@ -26,7 +26,7 @@ class Pruned(NamedTuple):
 
 
 def prune(location: str, policy: Policy, *, dry_run: bool) -> Pruned:
-    """Remove the steps that a policy does not keep, but never the newest, and none unless the newest is sound."""
+    """Remove the steps that a policy does not keep, but never the newest, and none in favour of a damaged one."""
     steps = Steps.at(location)
     if not run_folder.numbers(steps.root):
         if not steps.root.is_folder() and not steps.root.is_file():
@@ -38,7 +38,8 @@ def prune(location: str, policy: Policy, *, dry_run: bool) -> Pruned:
         newest = sorted(ledger.summaries)[-1:]
         unwanted = pruner.unwanted(ledger, newest)
         if lock is not None and unwanted:
-            _check_newest(steps, summaries[newest[0]])
+            for step in sorted({*newest, *ledger.winners_of(policy)}, reverse=True):
+                _check_kept(steps, summaries[step])
             for step in unwanted:
                 pruner.remove(step, ledger, lock)
     return Pruned(unwanted, sorted(summaries.keys() - set(unwanted)), sum(summaries[step].nbytes for step in unwanted))
@@ -54,13 +55,13 @@ def _locked(steps: Steps) -> Iterator[Lock]:
         lock.release()
 
 
-def _check_newest(steps: Steps, newest: Summary) -> None:
+def _check_kept(steps: Steps, summary: Summary) -> None:
     try:
-        check_what_is_here(steps, newest)
+        check_what_is_here(steps, summary)
     except (CorruptError, FileNotFoundError) as error:
         raise CorruptError(
-            f"nothing was pruned, because the newest step, {name_of(newest.step)}, is damaged and an older one may be "
-            f"needed: {error} Resume the run first, which sets it aside."
+            f"nothing was pruned, because {name_of(summary.step)}, which would be kept, is damaged, and another step "
+            f"may be needed in its place: {error} Move it out of the run first."
         ) from None
 
 
@@ -91,4 +92,4 @@ def part_of(location: str, step: int) -> Part | None:
     """None: the step is not a part."""
     steps = Steps.at(location)
     summary = steps.summary(step)
-    return Part(steps, summary) if summary is not None and steps.is_partial(summary) else None
+    return Part(steps, summary) if summary is not None and summary.node_local and steps.lacks_shards(summary) else None

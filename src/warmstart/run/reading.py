@@ -11,7 +11,7 @@ from warmstart.errors import warn
 from warmstart.formats.native import run_folder
 from warmstart.formats.native.folder_index import Fork
 from warmstart.formats.native.run_folder import STEP_NAME
-from warmstart.run.history import Summary, forks_of
+from warmstart.run.history import Kinship, Summary, forks_of, head_of
 from warmstart.run.steps import Steps
 
 _FIRST_PAUSE_S = 0.02
@@ -30,6 +30,7 @@ class Homes:
         self._homes = [local]
         self._has_mirror = mirror is not None
         self._forks: set[Fork] = set()
+        self._head: Summary | None = None
         if mirror is not None:
             try:
                 newest = [mirror.newest()]
@@ -37,7 +38,8 @@ class Homes:
             except OSError as error:
                 warn(f"this leaves out the mirror {mirror.root.name}, which cannot be read: {error}")
                 newest = []
-            self._forks = forks_of(filter(None, [*newest, local.newest()]))
+            tops = list(filter(None, [*newest, local.newest()]))
+            self._forks, self._head = forks_of(tops), head_of(tops)
 
     def numbers(self) -> list[int]:
         return sorted({step for home in self._homes for step in run_folder.numbers(home.root)})
@@ -54,11 +56,18 @@ class Homes:
 
     def _best_of(self, copies: list[Found]) -> Found | None:
         """Take the latest save that is whole in one place. Of equals, the local one is first."""
-        live = [copy for copy in copies if not copy.summary.is_left_behind(self._forks) and not self._is_a_part(copy)]
+        live = [copy for copy in copies if self._is_of_this_history(copy.summary)]
+        if self._has_mirror and live and live[0].home is self._homes[0]:
+            local = live[0]
+            if (len(live) > 1 or local.summary.node_local) and local.home.lacks_shards(local.summary):
+                live.remove(local)
         return max(live, key=lambda copy: copy.summary.time, default=None)
 
-    def _is_a_part(self, copy: Found) -> bool:
-        return self._has_mirror and copy.home is self._homes[0] and copy.home.is_partial(copy.summary)
+    def _is_of_this_history(self, summary: Summary) -> bool:
+        if summary.is_left_behind(self._forks):
+            return False
+        head = self._head
+        return head is None or summary.step > head.step or summary.kinship(head) is not Kinship.STRANGER
 
     def latest(self) -> int | None:
         if not self._has_mirror:

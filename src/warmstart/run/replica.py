@@ -35,6 +35,13 @@ class Replica:
         self.known.update(self.steps.summaries([step for step in numbers if step not in self.known]))
         return self.known
 
+    def is_whole(self, summary: Summary) -> bool:
+        """Tell whether each shard of a step is there at its size. None is read."""
+        index, present = self.steps.index_of(summary), self.steps.folder(summary.step).entries()
+        return index is not None and all(
+            name in present and shard.nbytes in (0, present[name].size_bytes) for name, shard in index.shards.items()
+        )
+
     def claim(self) -> None:
         if self.lock.take():
             self.forget()  # the last holder may have changed anything until now
@@ -58,11 +65,18 @@ class Replica:
                     twins[content_of(shard)] = Twin(name_of(neighbour), name)
         return twins
 
-    def begin(self, step: int) -> None:
+    def begin(self, step: int, fingerprint: str) -> None:
         self.claim()
         self.lock.held.check()
         status = self.steps.status(step)
-        if status == NO_INDEX or (status == COMMITTED and not self.steps.is_all_ours(step)):
+        summary = self.steps.summary(step)
+        if status == NO_INDEX or (summary is not None and not summary.fingerprint):
+            name = self.steps.set_aside(step, "damaged", self.lock.held)
+            self.known.pop(step, None)
+            warn(f"{name_of(step)} in {self.steps.root.name} has no sound index of ours, and is set aside as {name}.")
+        elif (
+            status == COMMITTED and not self.steps.is_all_ours(step) and summary and summary.fingerprint != fingerprint
+        ):
             self.set_aside(step, "superseded")
         self.steps.begin(step)
 

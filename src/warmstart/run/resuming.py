@@ -19,6 +19,7 @@ from warmstart.engine.snapshot import Buffers
 from warmstart.errors import CorruptError, listing, warn
 from warmstart.formats.native.run_folder import COMMITTED, NO_INDEX, name_of
 from warmstart.model.index import Index
+from warmstart.run.history import Lineage
 from warmstart.run.steps import Steps
 from warmstart.run.writer import Writer
 
@@ -43,6 +44,7 @@ class Resumption:
     ) -> None:
         self._writer, self._steps, self._coordinator = writer, writer.steps, coordinator
         self._buffers, self._restore = buffers, restore
+        self._lineage = Lineage()  # on rank 0
 
     def carry_out(self, step: int | None) -> int | None:
         """Give the step that was restored, or None for a new run."""
@@ -55,6 +57,7 @@ class Resumption:
             refusal = self._try(candidate, is_named=step is not None)
             if refusal is None:
                 self._writer.position, self._writer.knows_folder = candidate, False
+                self._note_restored(candidate)
                 self._tell_of(refused)
                 later = [name_of(number) for number in present if number > candidate and number not in refused]
                 if later:
@@ -66,8 +69,15 @@ class Resumption:
         self._check_may_start_afresh(refused)
         if any(flaw is Flaw.INCOMPLETE for flaw, _ in refused.values()):
             self._writer.position, self._writer.knows_folder = -1, False  # so that no step leads up to the next
+            self._writer.lineage = self._lineage
         self._tell_of(refused)
         return None
+
+    def _note_restored(self, step: int) -> None:
+        if not self._coordinator.rank:
+            self._lineage.head = self._steps.summary(step)
+            self._lineage.learn(list(filter(None, [self._steps.newest()])))
+            self._writer.lineage = self._lineage
 
     def _numbers(self, *, exact: bool) -> list[int]:
         """List the steps, oldest first. Unless exact, some may turn out to be absent."""

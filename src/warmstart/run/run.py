@@ -34,7 +34,8 @@ from warmstart.model.tensor import NO_TRAITS
 from warmstart.run import config as configs
 from warmstart.run import metrics as metric_values
 from warmstart.run import reading
-from warmstart.run.mirror.mirror import Mirror
+from warmstart.run.loop import Loop
+from warmstart.run.mirror.mirror import Mirror, checked_location
 from warmstart.run.mirror.resuming import MirroredResumption
 from warmstart.run.resuming import Resumption
 from warmstart.run.schedule import Every, Schedule
@@ -93,12 +94,14 @@ class Run:
         self._saver, self._writer = Saver(), Writer(self._steps, keep)
         self._mirror: Mirror | None = None
         if mirror is not None:
-            far = Steps.at(mirror, storage_options)
+            far = Steps.at(checked_location(mirror), storage_options)
             self._mirror = Mirror(far, mirror_keep or keep, self._writer, self._saver, group)
         self._schedule = Schedule(every, self._coordinator)
         weakref.finalize(self, self._schedule.pause).atexit = False
         self._notes: dict[str, Any] = {}
         self._last_saved: tuple[int, dict[str, Any]] | None = None  # a step and its metrics
+        self._rests_at: int | None = None  # the state is known to have done exactly this many steps
+        self._is_in_a_step = False
         self._is_writing = False
         self._session = ""
         self._leaders = [0] * self._coordinator.size
@@ -156,9 +159,9 @@ class Run:
 
     @property
     def preempted(self) -> bool:
-        """Whether one of `signals` has come. Once ranks use `due` or `loop`, it turns true on all at the same step."""
+        """Whether one of `signals` has come. While ranks use `due` or `loop`, it turns true on all at one step."""
         schedule = self._schedule
-        return schedule.is_stopping if schedule.is_shared else schedule.is_signalled
+        return schedule.is_stopping or (schedule.is_signalled and not schedule.is_shared)
 
     @preempted.setter
     def preempted(self, value: bool) -> None:
@@ -174,6 +177,7 @@ class Run:
 
         With `group`, every rank asks after each step, and all get the same answer.
         """
+        self._rests_at = None
         if not self._schedule.is_open:
             self._become_writer()
             self._schedule.open(self._session)
@@ -187,24 +191,28 @@ class Run:
         """Resume at once, and then yield the number of each step that is left, up to but without `stop`.
 
         After step n, the state is saved as step n + 1 if that is due or is the last. When preempted, it saves and
-        stops. An exception or a `break` saves nothing more. The options are those of `resume`.
+        stops. An exception or a `break` saves nothing more. The options are those of `resume`. Without any, it goes on
+        from the state as it is if this Run has just resumed, or has just come to the end of another loop.
         """
         stop = operator.index(stop)
         # Not in the generator: `zip` would make a loader's iterator before the loader had been restored.
-        return self._steps_from(self.resume(**resume_options), stop)
+        start = self.resume(**resume_options) if self._rests_at is None or resume_options else self._rests_at
+        return Loop(self._steps_from(start, stop), stop - start)
 
     def _steps_from(self, start: int, stop: int) -> Iterator[int]:
-        for step in range(start, stop):
-            if self._schedule.is_stopping:
-                break
-            yield step
-            done = step + 1
+        done = start
+        while done < stop and not self._schedule.is_stopping:
+            self._rests_at, self._is_in_a_step = None, True
+            yield done
+            self._is_in_a_step = False
+            done += 1
             if self.due(done) or done == stop:
                 if self._last_saved is not None and self._last_saved[0] == done:  # the step has saved by itself
                     self._notes = self._last_saved[1] | self._notes
                 self.save(done)
         self._saver.wait()
-        self._schedule.pause()
+        self._schedule.conclude()
+        self._rests_at = done
 
     # For the writer
 
@@ -261,6 +269,7 @@ class Run:
             found = resumption.carry_out(step)
         self._schedule.start_from(found or 0)
         self._notes, self._last_saved = {}, None
+        self._rests_at, self._is_in_a_step = found or 0, False
         if self._mirror is not None:
             self._mirror.courier.start()
         if found is None:
@@ -296,12 +305,14 @@ class Run:
         self._saver.settle()
         self._become_writer()
         courier = None if self._mirror is None else self._mirror.courier
-        if courier is not None and not self._coordinator.rank:
-            about.forks = self._writer.forks_for(step)
         about.time = time.time()
+        if not self._coordinator.rank:
+            self._writer.describe(step, about)
         save = Save(self._job_for(step, about, call), self._coordinator, self._saver, started)
         pending = save.later(self.state, overlap=self._overlap)
         self._notes, self._last_saved = {}, (step, metrics)
+        if step != self._rests_at:
+            self._rests_at = None
         self._schedule.restart_clock()
         if courier is not None:
             courier.warn_if_behind()
@@ -355,7 +366,7 @@ class Run:
 
     def _let_go(self) -> None:
         self._saver.settle()
-        self._is_writing = False
+        self._is_writing, self._rests_at, self._is_in_a_step = False, None, False
         self._schedule.pause()
         if self._mirror is not None:
             self._mirror.close()
@@ -373,7 +384,13 @@ class Run:
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
         has_copied = self._mirror is not None and self._mirror.is_open and self._mirror.courier.is_started
         is_interrupted = kind is not None and issubclass(kind, KeyboardInterrupt)
+        has_missed_a_save = kind is None and self._is_in_a_step and self._schedule.is_signalled
         self._close(waits_for_mirror=not is_interrupted and (kind is None or has_copied or bool(self._last_saved)))
+        if has_missed_a_save:
+            warn(
+                f"{self!r} was preempted, but its loop was left in the middle of a step, by `break` or by `zip`, so "
+                "that step was not saved. Let the step end: the loop then saves and stops by itself."
+            )
 
     def __repr__(self) -> str:
         return f"Run({self._steps.root.name!r})"

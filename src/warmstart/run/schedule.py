@@ -26,7 +26,7 @@ class Schedule:
         self._last_answer = False
         self.is_signalled = False  # this process has been told to stop
         self.is_stopping = False  # all the ranks know of it
-        self.is_shared = False  # the ranks have begun to agree through `due`
+        self.is_shared = False  # the ranks are agreeing through `due`
 
     def start_from(self, step: int) -> None:
         self.pause()
@@ -51,7 +51,16 @@ class Schedule:
     def pause(self) -> None:
         if self._ballot is not None:
             self._ballot.close()
-            self._ballot = None
+            self._ballot, self.is_shared = None, False
+
+    def conclude(self) -> None:
+        """End a loop. A signal that came too late for its last step still reaches every rank."""
+        with self._coordinator.meeting("end of a loop"):
+            is_signalled = self._coordinator.exchange(
+                lambda: bool(self.is_signalled), lambda each: [any(each)] * len(each)
+            )
+        self.is_stopping |= is_signalled
+        self.pause()
 
     def due(self, step: int) -> bool:
         assert self._ballot is not None

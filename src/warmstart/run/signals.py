@@ -92,6 +92,20 @@ def _shield_workers() -> None:
     loader_workers.outlast(frozenset(handler.number for handler in _handlers))
 
 
+_forking = threading.local()
+
+
+def _hold_back_for_fork() -> None:
+    """Python forgets a signal that reaches a child before the child has dropped our handlers."""
+    numbers = {handler.number for handler in _handlers}
+    _forking.held = numbers - signal.pthread_sigmask(signal.SIG_BLOCK, numbers) if numbers else ()
+
+
+def _let_through() -> None:
+    if held := getattr(_forking, "held", ()):
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, held)
+
+
 def _leave_to_parent() -> None:
     """A forked child that kept the handlers would swallow the signal with which its parent ends it."""
     while _handlers:
@@ -99,7 +113,8 @@ def _leave_to_parent() -> None:
         handler.listeners.clear()
         handler.give_back()
     _shield_workers()
+    _let_through()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_leave_to_parent)
+    os.register_at_fork(before=_hold_back_for_fork, after_in_parent=_let_through, after_in_child=_leave_to_parent)

@@ -13,6 +13,7 @@ from warmstart.engine.saving import Content
 from warmstart.engine.shards import Linking
 from warmstart.errors import Error
 from warmstart.formats.native.run_folder import COMMITTED, NO_INDEX
+from warmstart.run.history import Summary
 from warmstart.run.writer import Ancestry, Writer
 
 
@@ -81,13 +82,15 @@ class StepJob(SaveJob):
             self._steps.set_aside(step, "superseded", self._writer.lock)
 
     def finish(self) -> None:
+        saved = Summary.of(self._step, self.request.about)
         if self._ancestry is not None and self._is_latest_call():
             self._writer.position, self._writer.knows_folder = self._step, True
             self._writer.last_committed_call = self._ancestry.call
+            self._writer.strangers.clear()
             if self._writer.lineage is not None:
-                self._writer.lineage.advance(self._step, self.request.about)
+                self._writer.lineage.advance(saved)
         if self._writer.after_commit is not None:
-            self._writer.after_commit(self._step)
+            self._writer.after_commit(saved)
 
     def _is_latest_call(self) -> bool:
         """False if a signal handler has saved in the middle of this call. The run then goes on from that step."""

@@ -81,9 +81,8 @@ class Steps:
         present = self.folder(step).entries()
         return [position for position, name in enumerate(index.shards) if name in present]
 
-    def is_partial(self, summary: Summary) -> bool:
-        """Tell whether this is one node's part of a step."""
-        index = self.index_of(summary) if summary.node_local else None
+    def lacks_shards(self, summary: Summary) -> bool:
+        index = self.index_of(summary)
         return index is not None and len(self.held(summary.step, index)) < summary.shard_count
 
     def begin(self, step: int) -> None:

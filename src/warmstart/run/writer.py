@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from warmstart.distributed.nodes import clear_probes
 from warmstart.errors import listing, warn
-from warmstart.formats.native.folder_index import Fork
+from warmstart.formats.native.folder_index import FolderManifest
 from warmstart.formats.native.run_folder import COMMITTED, NO_INDEX, name_of
 from warmstart.keep import Policy
-from warmstart.run.history import Ledger, Lineage
+from warmstart.run.history import Ledger, Lineage, Summary
 from warmstart.run.locking import RunLock
 from warmstart.run.pruning import Pruner, Spared
 from warmstart.run.steps import Steps
@@ -38,9 +38,10 @@ class Writer:
         self.knows_folder = False  # nothing in it lies beyond the position
         self.calls = itertools.count(1)
         self.last_committed_call = 0
-        self.lineage: Lineage | None = None  # on rank 0 of a run with a mirror
+        self.lineage: Lineage | None = None  # on rank 0
+        self.strangers: set[int] = set()  # earlier steps here that the run has gone on without, on another machine
         self.held_back: Spared | None = None  # names the steps that a mirror still needs
-        self.after_commit: Callable[[int], None] | None = None
+        self.after_commit: Callable[[Summary], None] | None = None
         self._lock = RunLock(steps.root)
 
     def take_lock(self) -> None:
@@ -70,12 +71,13 @@ class Writer:
         if self.is_leader and self.knows_folder and self.position is not None:
             self.prune(self.position, [])
 
-    def forks_for(self, step: int) -> list[Fork]:
+    def describe(self, step: int, about: FolderManifest) -> None:
+        """Call this on rank 0. A job that has not resumed goes on from what its folder has."""
         if self.lineage is None:
-            self.lineage = Lineage()
-            self.lineage.learn(list(filter(None, [self.steps.newest()])))
+            self.lineage = Lineage(self.steps.newest())
+            self.lineage.learn(list(filter(None, [self.lineage.head])))
         last_kept = step - 1 if self.position is None or step < self.position else self.position
-        return self.lineage.forks_for(last_kept)
+        self.lineage.describe(about, last_kept)
 
     def ancestry(self, step: int, call: int) -> Ancestry:
         if self.knows_folder and self.position is not None and step >= self.position:
@@ -85,6 +87,7 @@ class Writer:
         present = self.steps.having(COMMITTED, NO_INDEX)
         last_own = step - 1 if self.position is None else self.position
         displaced = [number for number in present if number > last_own or (step < last_own and number >= step)]
+        displaced = sorted({*displaced, *self.strangers.intersection(present)})
         if call < self.last_committed_call:  # a signal handler has saved since this call began
             displaced = []
         self.warn_of(displaced, step)
@@ -94,5 +97,5 @@ class Writer:
         if displaced:
             warn(
                 f"{listing(map(name_of, displaced))} in {self.steps.root.name} came from another history than "
-                f"step {step}, and will be set aside as *.superseded."
+                f"the new step {step}, and will be set aside as *.superseded."
             )

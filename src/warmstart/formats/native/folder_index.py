@@ -47,6 +47,13 @@ class Fork(msgspec.Struct, array_like=True, frozen=True):
     time: float
 
 
+class Leg(msgspec.Struct, array_like=True, frozen=True):
+    """The steps that one job saved in a row, up to the one from which the run went on."""
+
+    began: float
+    last_step: int
+
+
 class FolderManifest(msgspec.Struct, omit_defaults=True):
     tree: msgspec.Raw = NO_TREE
     traits: Traits = NO_TRAITS
@@ -62,6 +69,8 @@ class FolderManifest(msgspec.Struct, omit_defaults=True):
     owners: dict[int, list[int]] = {}  # by tiling, the ranks whose values it holds, where other ranks had other values
     node_local: bool = False  # the ranks wrote to several folders, each of which got this index
     forks: list[Fork] = []
+    began: float = 0.0  # the time of the first step of this one's leg
+    legs: list[Leg] = []  # the earlier ones that lead up to it
 
 
 class _Document(msgspec.Struct):

@@ -11,6 +11,7 @@ from warmstart.errors import UnsupportedError
 from warmstart.frameworks.arrays import is_a
 from warmstart.frameworks.contracts import Captured, Carried, Decoder, Framework, Walk
 from warmstart.frameworks.python import type_name
+from warmstart.frameworks.rng import RandomState
 from warmstart.frameworks.torch import kinds, schedulers, subclasses, values
 from warmstart.frameworks.torch.modules import plan_module
 from warmstart.frameworks.torch.optimizer_names import key_by_name
@@ -49,9 +50,30 @@ class _Loader(Carried):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         generator = state.pop(_GENERATOR, None)
         self._loader.load_state_dict(state)
-        self._loader.state_dict()  # builds the iterator that the next iter() returns
+        vars(self._loader).pop("_get_iterator", None)  # of an earlier restore
+        if self._is_told_its_epoch():
+            self._loader._get_iterator = self._resume_quietly
+        else:
+            self._loader.state_dict()  # builds the iterator that the next iter() returns
         if generator is not None and self._loader.generator is not None:
             self._loader.generator.set_state(generator)
+
+    def _is_told_its_epoch(self) -> bool:
+        """Its order then rests on a call of set_epoch, which the program makes only after the restore."""
+        loader = self._loader
+        parts = (loader.dataset, loader.sampler, loader.batch_sampler, getattr(loader.batch_sampler, "sampler", None))
+        return any(hasattr(part, "set_epoch") for part in parts)
+
+    def _resume_quietly(self) -> Any:
+        """Build the loader's first iterator, and undo what that draws from the generators."""
+        del self._loader._get_iterator
+        generator, random_state = self._loader.generator, RandomState().state_dict()
+        generator_state = None if generator is None else generator.get_state()
+        iterator = self._loader._get_iterator()
+        RandomState().load_state_dict(random_state)
+        if generator is not None:
+            generator.set_state(generator_state)
+        return iterator
 
 
 class _Planner:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 import msgspec
 
 from warmstart.keep import Policy
-from warmstart.run.history import Ledger, Summary, forks_of
+from warmstart.run.history import Ledger, Summary
 
 _MOST_PASSES = 2  # a wanted step waits while this many newer ones go first
 
@@ -50,12 +50,9 @@ class Chooser:
     def choose(
         self, local: Mapping[int, Summary], mirrored: Mapping[int, Summary], saved: Collection[int], *, is_last: bool
     ) -> Choice:
-        """`saved` has the steps that this job has saved. If `is_last`, it waits, and may have little time left."""
-        forks = forks_of([*local.values(), *mirrored.values()])
+        """All the steps are of one history. This job has saved `saved`. If `is_last`, it may have little time left."""
         lacking = {
-            step: summary
-            for step, summary in local.items()
-            if not summary.is_left_behind(forks) and _is_lacking(summary, mirrored.get(step), step in saved)
+            step: summary for step, summary in local.items() if _is_lacking(summary, mirrored.get(step), step in saved)
         }
         copyable = {step: summary for step, summary in lacking.items() if summary.fingerprint not in self.hopeless}
         known = {**mirrored, **copyable}

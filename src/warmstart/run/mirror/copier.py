@@ -98,7 +98,7 @@ class _Copy:
         # Look before waiting for a lock that would not help.
         if not is_whole and (lost := _lost(index, self._replica.plan(self._step, index), holders)):
             return [lost] * len(texts)
-        self._replica.begin(self._step)
+        self._replica.begin(self._step, self._summary.fingerprint)
         self._transfers = self._replica.plan(self._step, index)
         shares: list[list[Transfer]] = [[] for _ in texts]
         for turn, transfer in enumerate(self._transfers):

@@ -16,6 +16,7 @@ from warmstart.distributed.coordinator import Coordinator
 from warmstart.engine.saver import Saver, settle_all
 from warmstart.errors import CorruptError, Error, warn
 from warmstart.model.threads import Latch, start_thread
+from warmstart.run.history import Summary
 from warmstart.run.mirror.choosing import Choice
 from warmstart.run.mirror.rounds import Rounds
 
@@ -65,8 +66,8 @@ class Courier:
             _started.append(self)
             self._has_thread = start_thread(self._serve)
 
-    def note_commit(self, step: int) -> None:
-        self.rounds.note_commit(step)
+    def note_commit(self, saved: Summary) -> None:
+        self.rounds.note_commit(saved)
         self._commits += 1
         self.start()
         self._woken.set()
@@ -200,7 +201,8 @@ class Courier:
         return pause_s
 
     def _finish_at_exit(self) -> None:
-        if self._saver.run_here(lambda: self.wait(is_final=True), None)._error is not None:
+        mirror = self.rounds.copier.replica.steps.root
+        if self._saver.run_here(lambda: self.wait(is_final=True), mirror)._error is not None:
             self.stop()
 
 

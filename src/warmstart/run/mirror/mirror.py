@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import os
+import re
 import weakref
 from typing import Any
 
@@ -16,6 +18,14 @@ from warmstart.run.mirror.courier import Courier
 from warmstart.run.mirror.rounds import Rounds
 from warmstart.run.steps import Steps
 from warmstart.run.writer import Writer
+
+
+def checked_location(location: str | os.PathLike[str]) -> str | os.PathLike[str]:
+    """A mirror that has become a local folder by accident would be lost with the machine."""
+    text = os.fspath(location)
+    if not text or re.match(r"(s3a?|gs|az|abfss?):/(?!/)", text):
+        raise ValueError(f"mirror is a folder or a URL such as 's3://bucket/key', as a string, and not {text!r}")
+    return location
 
 
 class Mirror:

@@ -14,7 +14,7 @@ from warmstart.errors import CorruptError, Error, warn
 from warmstart.formats.native import run_folder
 from warmstart.formats.native.run_folder import COMMITTED, NO_INDEX, name_of
 from warmstart.model.index import Index
-from warmstart.run.history import Lineage, Summary
+from warmstart.run.history import Kinship, Summary
 from warmstart.run.mirror.copier import End
 from warmstart.run.mirror.reach import Reach
 from warmstart.run.mirror.rounds import Rounds
@@ -56,13 +56,11 @@ class MirroredResumption(Resumption):
         self._mirror: Steps | None = rounds.copier.replica.steps  # None once it is found to be away
         self._mirror_name = rounds.copier.replica.steps.root.name
         self._outage: OSError | None = None  # on rank 0
-        self._lineage = Lineage()
         self._damaged_in_mirror: list[Summary] = []
         self._has_begun_to_restore = False
 
     def carry_out(self, step: int | None) -> int | None:
         found = super().carry_out(step)
-        self._writer.lineage = self._lineage
         self._rounds.damaged += self._damaged_in_mirror
         if self._outage is not None:
             warn(
@@ -70,6 +68,16 @@ class MirroredResumption(Resumption):
                 f"{self._mirror_name} cannot be read: {self._outage}"
             )
         return found
+
+    def _note_restored(self, step: int) -> None:
+        head = self._rounds.head = self._lineage.head
+        assert head is not None
+        self._rounds.copier.replica.own.add(head.fingerprint)
+        if not self._coordinator.rank:
+            self._writer.lineage = self._lineage
+        if self._writer.is_leader:
+            here = self._steps.summaries(run_folder.numbers(self._steps.root))
+            self._writer.strangers = {number for number in here if here[number].kinship(head) is Kinship.STRANGER}
 
     def _numbers(self, *, exact: bool) -> list[int]:
         def list_own() -> _Listing:
@@ -109,7 +117,7 @@ class MirroredResumption(Resumption):
             else:
                 refusal = self._try_folder(self._steps if version.is_local else self._mirror or self._steps, step)
             if refusal is None:
-                self._rounds.copier.replica.own.add(version.summary.fingerprint)
+                self._lineage.head = version.summary
                 return None
             if refusal.flaw is Flaw.DAMAGED and version.is_mirrored and not self._coordinator.rank:
                 self._damaged_in_mirror.append(version.summary)

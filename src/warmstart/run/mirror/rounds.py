@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections import deque
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -13,7 +14,7 @@ from warmstart.errors import warn
 from warmstart.formats.native import run_folder
 from warmstart.formats.native.run_folder import COMMITTED, NO_INDEX, name_of
 from warmstart.keep import Policy
-from warmstart.run.history import Ledger, Summary, forks_of
+from warmstart.run.history import Kinship, Ledger, Summary, forks_of, head_of
 from warmstart.run.mirror.choosing import Choice, Chooser, Offer, whole_steps
 from warmstart.run.mirror.copier import Copier, End
 from warmstart.run.pruning import Pruner
@@ -26,20 +27,19 @@ class Rounds:
         self.copier, self._coordinator, self._policy = copier, coordinator, policy
         self._local, self._replica = copier.local, copier.replica
         self._chooser = Chooser(policy)
-        self._pruner = None if policy is None else Pruner(self._replica.steps, policy)
-        self._unread_commits: deque[int] = deque()
+        self._unread_commits: deque[Summary] = deque()
         self._saved: set[int] = set()
-        self._last_saved: int | None = None
+        self.head: Summary | None = None  # the step that this job has resumed from or saved last
         self._settled: dict[int, str] = {}  # the fingerprints of the local steps that need no copy
         self._offers: dict[int, Offer] = {}
         self._in_flight: int | None = None
-        self._untidy: list[int] = []  # steps that have been copied since the mirror was last pruned
+        self._is_untidy = False  # a step has been copied since the mirror was last pruned
         self.damaged: list[Summary] = []  # steps in the mirror that a resume has passed over
         self.behind: list[int] = []  # the steps that have been saved since the newest that was copied
 
-    def note_commit(self, step: int) -> None:
-        self.behind.append(step)
-        self._unread_commits.append(step)
+    def note_commit(self, saved: Summary) -> None:
+        self.behind.append(saved.step)
+        self._unread_commits.append(saved)
 
     def held_back(self, ledger: Ledger) -> set[int]:
         """Name the local steps that must not be pruned yet."""
@@ -73,7 +73,7 @@ class Rounds:
         self._offers.pop(chosen.step, None)
         if outcome.end is End.COPIED:
             self._settled[chosen.step] = chosen.fingerprint
-            self._untidy.append(chosen.step)
+            self._is_untidy = True
             self._note_caught_up(chosen.step)
         elif outcome.end is not End.DROPPED:
             self._coordinator.lead(lambda: self._note_hopeless(chosen, outcome.reason))
@@ -90,7 +90,8 @@ class Rounds:
 
     def _list_offers(self) -> list[Offer]:
         while self._unread_commits:
-            step = self._last_saved = self._unread_commits.popleft()
+            self.head = self._unread_commits.popleft()
+            step = self.head.step
             self._saved.add(step)
             self._settled.pop(step, None)
             self._offers.pop(step, None)
@@ -110,16 +111,20 @@ class Rounds:
     def _decide(self, reports: list[Any], is_last: bool) -> list[Choice]:
         offers = [offer for each in msgspec.convert(reports, list[list[Offer]]) for offer in each]
         choice = Choice()
-        if offers or self._untidy or self.damaged:
+        if offers or self._is_untidy or self.damaged:
             self._replica.survey()
             self._set_damaged_aside()
-            if self._untidy:
+            if self._is_untidy:
                 self._tidy()
             local = whole_steps(offers, self._already_sent)
             mirrored = self._replica.survey()  # less what was pruned
-            strangers = self._strangers(local.values())
-            live = {step: summary for step, summary in mirrored.items() if step not in strangers}
-            choice = self._chooser.choose(local, live, self._saved, is_last=is_last)
+            kinship = self._kinship_among([*local.values(), *mirrored.values()])
+            local = {step: summary for step, summary in local.items() if kinship(summary) is not Kinship.STRANGER}
+            family = {step: summary for step, summary in mirrored.items() if kinship(summary) is Kinship.FAMILY}
+            for step in family.keys() & local.keys():  # while there is a local copy to mend it from
+                if not self._replica.is_whole(family[step]):
+                    del family[step]
+            choice = self._chooser.choose(local, family, self._saved, is_last=is_last)
         return [choice] * len(reports)
 
     def _already_sent(self, summary: Summary) -> list[int]:
@@ -130,16 +135,17 @@ class Rounds:
         transfers = [] if index is None else self._replica.plan(summary.step, index)
         return [transfer.position for transfer in transfers if transfer.is_there]
 
-    def _strangers(self, local: Collection[Summary] = ()) -> list[int]:
-        """Name the mirror's steps that do not lead up to the newest that this job has saved."""
-        mirrored = self._replica.known
-        forks = forks_of([*mirrored.values(), *local])
+    def _kinship_among(self, summaries: list[Summary]) -> Callable[[Summary], Kinship]:
+        head = self.head or head_of(summaries)
+        forks = forks_of([*summaries, *filter(None, [head])])
 
-        def is_stranger(summary: Summary) -> bool:
-            is_beyond = self._last_saved is not None and summary.step > self._last_saved
-            return summary.is_left_behind(forks) or (is_beyond and summary.fingerprint not in self._replica.own)
+        def kinship(summary: Summary) -> Kinship:
+            if head is None or (summary.step, summary.time) == (head.step, head.time):
+                return Kinship.FAMILY
+            is_overtaken = bool(self._saved) and summary.step > head.step and summary.began != head.began
+            return Kinship.STRANGER if is_overtaken or summary.is_left_behind(forks) else summary.kinship(head)
 
-        return [step for step, summary in mirrored.items() if is_stranger(summary)]
+        return kinship
 
     def _set_damaged_aside(self) -> None:
         while self.damaged:
@@ -152,20 +158,22 @@ class Rounds:
 
     def _tidy(self) -> None:
         """Only after a copy, so that the mirror is never left without a step of the history that goes on."""
-        strangers = self._strangers()
-        for step in strangers:
-            self._replica.set_aside(step, "superseded")
-        if self._pruner is not None:
-            if strangers:
-                self._pruner.forget()
-            newest = max(self._replica.known, default=0)
-            self._pruner.prune(self._untidy, self._replica.lock.held, lambda ledger: {newest})
+        known = self._replica.known
+        kinship = self._kinship_among(list(known.values()))
+        forks = forks_of(known.values())
+        reach = math.inf if self._saved or self.head is None else self.head.step  # later steps wait for a save
+        for step, summary in list(known.items()):
+            if kinship(summary) is Kinship.STRANGER and (step <= reach or summary.is_left_behind(forks)):
+                self._replica.set_aside(step, "superseded")
+        if self._policy is not None:
+            ledger = Ledger(summary for summary in known.values() if kinship(summary) is Kinship.FAMILY)
+            pruner = Pruner(self._replica.steps, self._policy)
+            for step in pruner.unwanted(ledger, sorted(ledger.summaries)[-1:]):
+                pruner.remove(step, ledger, self._replica.lock.held)
         self._replica.clear_unfinished(but=self._chooser.wanted)
-        self._untidy.clear()
+        self._is_untidy = False
 
     def forget(self) -> None:
         """After a failure, nothing is taken for granted."""
         self._replica.forget()
         self._offers.clear()
-        if self._pruner is not None:
-            self._pruner.forget()

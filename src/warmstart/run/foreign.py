@@ -1,0 +1,75 @@
+"""What `warmstart cp` knows of the files and folders that no index of ours lists."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Collection
+
+from warmstart.engine.progress import ProgressCounter
+from warmstart.engine.reader import Reader
+from warmstart.errors import CorruptError, Error, listing, warn
+from warmstart.formats import choosing
+from warmstart.formats.native import file as native
+from warmstart.formats.opening import Opened
+from warmstart.model.tree import unused_name
+from warmstart.stores.paths import ReadablePath, StorePath
+
+_INDEXES = ("latest", "checkpoint", "trainer_state.json", "_METADATA", "_CHECKPOINT_METADATA", "commit_success.txt")
+_CHECKED_FILE_BY_FILE = ("warmstart", "safetensors", "torch", "npz")
+
+
+def is_index(name: str) -> bool:
+    """Tell whether a reader takes a folder for whole once it finds this small file."""
+    return name in _INDEXES or name.endswith((".index", ".index.json", ".metadata"))
+
+
+def check_file(path: ReadablePath, *, is_named: bool) -> None:
+    """Raise CorruptError if a checkpoint is damaged. Of a folder's files, only those that must be one are opened."""
+    if not is_named and not _is_surely_a_checkpoint(path):
+        return
+    try:
+        with Opened(path) as index:
+            if is_named and index.details.shards:
+                raise ValueError(f"{path.name} is only a part of a checkpoint, or its index. Copy its folder.")
+            Reader(index).verify(ProgressCounter())
+    except CorruptError:
+        raise
+    except Error as error:
+        if is_named:
+            warn(f"{path.name} is copied byte for byte, but could not be checked as a checkpoint: {error}")
+
+
+def _is_surely_a_checkpoint(path: ReadablePath) -> bool:
+    with contextlib.closing(path.open()) as source:
+        head = bytes(source.read(0, min(128, source.size_bytes)))
+    is_zipped = head.startswith(b"PK\x03\x04") and path.base_name.endswith(choosing.SUFFIXES)
+    is_ours = head.startswith(native.COMPRESSED_MAGIC) or head[8:].startswith(b'{"__metadata__":{"warmstart.')
+    return is_zipped or is_ours or path.base_name.endswith(".safetensors")
+
+
+def check_folder(path: ReadablePath) -> None:
+    """Raise CorruptError if a folder is a checkpoint that lacks a file, or fails the checksums of its format."""
+    if not any(map(is_index, path.entries())):
+        return
+    try:
+        with Opened(path) as index:
+            if not index.format.startswith(_CHECKED_FILE_BY_FILE):
+                Reader(index).verify(ProgressCounter())
+    except CorruptError:
+        raise
+    except (Error, FileNotFoundError):  # it is copied as the files that it is
+        return
+
+
+def set_outdated_aside(target: StorePath, copied: Collection[str]) -> None:
+    """Rename the weights of an older checkpoint, which a reader would take in place of the copied ones."""
+    present = target.entries()
+    outdated = [name for name in choosing.MODEL_FILES if name in present and name not in copied]
+    new_names = [unused_name(f"{name}.superseded", present) for name in outdated]
+    for name, new_name in zip(outdated, new_names):
+        target.child(name).move_file(target.child(new_name))
+    if outdated:
+        target.flush_folder()
+        warn(
+            f"{target.name} held other weights, which are now {listing(new_names)}. Delete them if they are not needed."
+        )
