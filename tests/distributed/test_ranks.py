@@ -83,7 +83,7 @@ def test_killing_a_rank_gives_the_others_an_error_and_never_loses_a_step(kills, 
     parent = support.start(
         """
         import itertools, os, sys, torch, torch.distributed as dist, warmstart as ws
-        import torch.distributed.tensor as sharded, warmstart.distributed.gloo
+        import torch.distributed.tensor as sharded, warmstart.distributed.star
         ws.Run
         def work(rank, meeting):
             dist.init_process_group("gloo", f"file://{sys.argv[1]}/meeting{meeting}", rank=rank, world_size=3)

@@ -18,6 +18,6 @@ def coordinator_for(group: Any, timeout: Timeout = None, *, own_lane: bool = Fal
         raise ValueError(f"timeout is a positive number of seconds or a timedelta, not {timeout!r}")
     if group is None:
         return SOLO
-    from warmstart.distributed.gloo import GlooCoordinator
+    from warmstart.distributed.star import StarCoordinator
 
-    return GlooCoordinator(group, seconds, own_lane=own_lane)
+    return StarCoordinator(group, seconds, own_lane=own_lane)

@@ -31,7 +31,7 @@ class Failure(NamedTuple):
     message: str
 
 
-class GlooCoordinator(Coordinator):
+class StarCoordinator(Coordinator):
     """Each rank speaks only to rank 0. That rank notices a dead peer's closed socket, and tells the living."""
 
     def __init__(self, group: Any, timeout_s: float | None, *, own_lane: bool) -> None:
