@@ -45,6 +45,7 @@ def convert(
     exclude: Globs | None = None,
     rename: Rename | None = None,
     dtype: object = None,
+    keep_wrappers: bool = False,
     compress: bool = False,
     shard_bytes: int | None = None,
     progress: Progress | None = None,
@@ -55,6 +56,8 @@ def convert(
     `format` is "warmstart", "safetensors" (plain), "torch" or "npz"; by default the target's suffix chooses
     torch or npz, another format's suffix is refused, and anything else is ours. `at`, `select`, `exclude`, `rename`,
     `dtype` and `storage_options` mean what they mean in `load`. A warning lists whatever the target format cannot hold.
+
+    A model that is taken with `at` loses the names of torch.compile, DDP and other wrappers, unless `keep_wrappers`.
     """
     _check_whose_options(source, target, storage_options)
     source, target = with_options(source, storage_options), with_options(target, storage_options)
@@ -62,7 +65,7 @@ def convert(
     if kind != "warmstart" and (compress or shard_bytes is not None):
         raise UnsupportedError(f"compress and shard_bytes need the warmstart format, not {kind}.")
     request = Request(target, {}, compress, shard_bytes, progress)
-    transform = Transform(at, select, exclude, rename, dtype)
+    transform = Transform(at, select, exclude, rename, dtype, drops_wrappers=bool(at) and not keep_wrappers)
     underway.settle(locate.place_of(target))
     with Opened(source) as index:
         warn_of_other_ranks(index)

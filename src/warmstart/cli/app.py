@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 
 import warmstart as ws
 from warmstart.cli import diff, housekeeping, inspect, output, runs
-from warmstart.cli.view import views
+from warmstart.cli.view import match_wrappers, views
 from warmstart.errors import warn
 from warmstart.memory import core
 
@@ -51,6 +51,8 @@ def _diff(args: argparse.Namespace) -> int:
     paths = runs.newest(args.first), runs.newest(args.second)
     with ws.open(output.source(paths[0])) as one, ws.open(output.source(paths[1])) as other:
         first, second = views([one, other], args.at, args.select)
+        if args.at:
+            match_wrappers(first, second)
         found = diff.report(first, second, args.atol, args.rtol)
     names = [output.shown(path) for path in paths]
     if args.json:
@@ -64,7 +66,10 @@ def _diff(args: argparse.Namespace) -> int:
 
 def _convert(args: argparse.Namespace) -> int:
     """Stream a checkpoint into another format. For a run, take its newest step."""
-    options = {name: getattr(args, name) for name in ("format", "at", "select", "dtype", "compress", "shard_bytes")}
+    options = {
+        name: getattr(args, name)
+        for name in ("format", "at", "select", "dtype", "keep_wrappers", "compress", "shard_bytes")
+    }
     source, target = runs.newest(args.source), sys.stdout.buffer if args.target == "-" else args.target
     with output.progress("converting") as advance:
         ws.convert(output.source(source), target, progress=advance, **options)
@@ -130,6 +135,7 @@ def _parser() -> argparse.ArgumentParser:
     narrow(option := command(_convert, source=_SOURCE, target="a file, a folder/ or - for stdout"))
     option("--format", help="warmstart, safetensors, torch or npz; by default the suffix chooses")
     option("--dtype", help="round floating tensors to this, such as bfloat16")
+    option("--keep-wrappers", action="store_true", help="with --at, keep names such as _orig_mod. and DDP's module.")
     option("--compress", action="store_true", help="compress losslessly")
     option("--shard-bytes", type=_size, help="write a folder of shards of this size, such as 5GB")
     option = command(_ls, path="a run's folder or URL")

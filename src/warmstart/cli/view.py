@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import fnmatch
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import warmstart as ws
+
+_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 
 
 class View:
@@ -17,12 +19,19 @@ class View:
         self.checkpoint, self._select = checkpoint, select
         names = (*checkpoint.tensors, *checkpoint.values) if at else ()
         self.prefix = f"{at}." if any(name.startswith(f"{at}.") for name in names) else ""
-        kept = self._kept(checkpoint.tensors)
+        self._name_by(self._kept(checkpoint.tensors))
+        self.values = {short: checkpoint.values[name] for name, short in self._kept(checkpoint.values).items()}
+
+    def _name_by(self, kept: dict[str, str]) -> None:
+        checkpoint = self.checkpoint
+        self._full_names = {short: name for name, short in kept.items()}
         self.tensors = {}
         for name, short in kept.items():
             info = checkpoint.tensors[name]
             self.tensors[short] = dataclasses.replace(info, tied_to=kept.get(info.tied_to)) if info.tied_to else info
-        self.values = {short: checkpoint.values[name] for name, short in self._kept(checkpoint.values).items()}
+
+    def respell(self, new_names: dict[str, str]) -> None:
+        self._name_by({name: new_names[short] for short, name in self._full_names.items()})
 
     def _kept(self, names: Iterable[str]) -> dict[str, str]:
         under = {name: name[len(self.prefix) :] for name in names if name.startswith(self.prefix)}
@@ -32,10 +41,28 @@ class View:
         return not self._select or any(name == glob or fnmatch.fnmatchcase(name, glob) for glob in self._select)
 
     def check_walk(self, names: Iterable[str]) -> None:
-        self.checkpoint._check_walk(self.prefix + name for name in names)
+        self.checkpoint._check_walk(self._full_names[name] for name in names)
 
     def read(self, name: str, index: Any) -> Any:
-        return self.checkpoint.read(self.prefix + name, index, framework="numpy")
+        return self.checkpoint.read(self._full_names[name], index, framework="numpy")
+
+
+def match_wrappers(first: View, second: View) -> None:
+    """If only one side's names have wrappers, as before and after `convert --at`, compare without them."""
+    for wrapped, bare in ((first, second), (second, first)):
+        for wrappers in (_WRAPPERS, (*_WRAPPERS, "module")):
+            new_names = {name: _without(name, wrappers, bare.tensors) for name in wrapped.tensors}
+            is_closer = len(bare.tensors.keys() & new_names.values()) > len(bare.tensors.keys() & wrapped.tensors)
+            if is_closer and len(set(new_names.values())) == len(new_names):
+                wrapped.respell(new_names)
+
+
+def _without(name: str, wrappers: Collection[str], wanted: Collection[str]) -> str:
+    """Drop wrappers from the left, until the name is a wanted one."""
+    parts = name.split(".")
+    while ".".join(parts) not in wanted and (found := [part for part in parts[:-1] if part in wrappers]):
+        parts.remove(found[0])
+    return ".".join(parts) if ".".join(parts) in wanted else name
 
 
 def views(checkpoints: Sequence[ws.Checkpoint], at: str | None, select: Sequence[str] | None) -> list[View]:

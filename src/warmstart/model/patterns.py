@@ -8,6 +8,8 @@ from collections.abc import Iterable
 
 # torch.compile, activation checkpointing and FSDP add these at any depth. No one names a layer so.
 WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+# A save puts this in a state_dict's metadata, for each submodule that is called `module`, as DDP calls its model.
+IS_WRAPPED = "warmstart.is_wrapped"
 
 Globs = str | Iterable[str]
 

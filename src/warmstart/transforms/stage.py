@@ -10,7 +10,7 @@ from warmstart.model.fields import is_optimizer_state, rekey_optimizer
 from warmstart.model.patterns import Globs, Patterns
 from warmstart.model.tensor import Tensor
 from warmstart.model.tree import children, name_tensors, tensors_in, unused_name
-from warmstart.transforms import casting, selection
+from warmstart.transforms import casting, selection, unwrapping
 from warmstart.transforms.configs import with_plain_configs
 from warmstart.transforms.renaming import Rename, Trail, renamed
 
@@ -24,6 +24,7 @@ class Transform:
     exclude: Globs | None = None
     rename: Rename | None = None
     dtype: object = None
+    drops_wrappers: bool = False  # from the names of the branch `at`, after `rename`
 
     @property
     def narrows(self) -> bool:
@@ -38,6 +39,7 @@ class Transform:
         """Return a tree that stands alone, and its tensors by their new names."""
         if self == Transform():
             return tree, tensors
+        verdicts = unwrapping.verdicts_in(tree) if self.drops_wrappers else {}
         tree = self._branch(tree, file_name)
         if self.at:
             _name_anew(tree)
@@ -47,6 +49,8 @@ class Transform:
             tree = selection.exclude(tree, Patterns(self.exclude), file_name)
         if self.rename is not None:
             tree = renamed(tree, self.rename)
+        if self.drops_wrappers and self.at:
+            tree = unwrapping.unwrapped(tree, self.at, verdicts, file_name)
         if self.dtype is not None:
             tree = casting.cast_tree(tree, casting.floating_dtype(self.dtype))
         return tree, _name_anew(tree)

@@ -16,6 +16,7 @@ from warmstart.frameworks.torch import kinds, schedulers, subclasses, values
 from warmstart.frameworks.torch.modules import plan_module
 from warmstart.frameworks.torch.optimizer_names import key_by_name
 from warmstart.frameworks.torch.optimizers import OptimizerPlanner
+from warmstart.frameworks.torch.parallel import note_wrappers
 from warmstart.model.tree import BRANCHES, Opaque, OptimizerState, name_tensors
 from warmstart.plan.findings import summary
 from warmstart.plan.records import Stage
@@ -142,6 +143,8 @@ class _Torch(Framework):
         return dict(value.state_dict()) if isinstance(value, torch.nn.Module) else {}
 
     def stored_form(self, value: Any, node: Any) -> Any:
+        if isinstance(value, torch.nn.Module):
+            note_wrappers(value, node)
         if not (kinds.is_standard_optimizer(value) or kinds.is_laid_out_as(value, node)):
             return node
         stored = OptimizerState(node)
