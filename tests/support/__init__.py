@@ -9,7 +9,9 @@ import pathlib
 import struct
 import subprocess
 import sys
+import tempfile
 import textwrap
+import time
 from collections import deque
 
 import numpy as np
@@ -62,6 +64,26 @@ def torchrun(ranks, *args, **env):
     return subprocess.run(
         [*launcher, f"--master-port={port}", *args], capture_output=True, text=True, env=environment(**env)
     )
+
+
+def jax_hosts(count, *args):
+    """Run a script as the processes of one jax.distributed job, which it joins from PORT, SIZE and RANK."""
+    shared = {"PORT": importlib.import_module("support.s3").free_port(), "SIZE": count, "JAX_PLATFORMS": "cpu"}
+    shared["XLA_FLAGS"] = "--xla_force_host_platform_device_count=2"
+    with tempfile.TemporaryFile("w+") as log:
+        hosts = [
+            subprocess.Popen([sys.executable, *args], stderr=log, env=environment(RANK=rank, **shared))
+            for rank in range(count)
+        ]
+        try:
+            while None in (ends := [host.poll() for host in hosts]) and not any(ends):
+                time.sleep(0.05)
+        finally:
+            for host in hosts:
+                host.kill()
+                host.wait()
+        log.seek(0)
+        assert not any(ends), log.read()[-6000:]
 
 
 def start(code, *args, **env):

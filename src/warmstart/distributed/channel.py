@@ -1,31 +1,19 @@
-"""A private gloo connection between the ranks of a torch process group.
+"""A private connection between the ranks of a group.
 
-It is made through the group's own store, so it needs no rank outside the group, whatever other groups there are,
-and never touches the job's collectives. gloo closes a connection on which a wait has timed out, so the store also
-says which one is current.
+gloo closes a connection on which a wait has timed out, so the group's store says which one is current.
 """
 
 from __future__ import annotations
 
 import contextlib
-import os
 import time
-from datetime import timedelta
 from typing import Any
 
 import msgspec
 
-from warmstart.errors import require
+from warmstart.distributed.network import Broken, Line, Link
 
-DEFAULT_TIMEOUT_S = 1800.0
 _GRACE_S = 0.2  # for a rank that has closed the connection to say why
-
-
-class Broken(Exception):
-    """The connection has failed, or a rank has not answered in time."""
-
-    def __init__(self, *, timed_out: bool, absent: list[int] | None = None) -> None:
-        self.timed_out, self.absent = timed_out, absent or []
 
 
 class Closure(msgspec.Struct):
@@ -36,28 +24,11 @@ class Closure(msgspec.Struct):
     topic: str
 
 
-def timeout_of(group: Any) -> float:
-    """Give the timeout of a group's gloo backend. NCCL's is meant for collectives, which are quicker than a save."""
-    with contextlib.suppress(RuntimeError, AttributeError):
-        return float(group._get_backend(require("torch", "torch").device("cpu")).options._timeout.total_seconds())
-    return DEFAULT_TIMEOUT_S
-
-
-def store_of(group: Any, name: str) -> Any:
-    """Give a part of the group's store that is ours alone."""
-    dist = require("torch", "torch").distributed
-    restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")  # torchrun's store outlives its workers
-    return dist.PrefixStore(f"warmstart/{restart}/{name}", dist.distributed_c10d._get_process_group_store(group))
-
-
 class Channel:
-    def __init__(self, group: Any, name: str) -> None:
-        self._torch = require("torch", "torch")
-        self._dist = self._torch.distributed
-        self._rank, self._size = group.rank(), group.size()
-        self._store = store_of(group, name)
+    def __init__(self, line: Line) -> None:
+        self._line, self._store, self._rank, self._size = line, line.store, line.rank, line.size
         self._generation = 0
-        self._gloo: Any = None
+        self._link: Link | None = None
 
     def _key(self, name: object) -> str:
         return f"{self._generation}/{name}"
@@ -65,24 +36,24 @@ class Channel:
     def next_closure(self) -> Closure | None:
         """If a rank has given up the current connection, move on to the next, and say why it did."""
         if (closure := self._closure()) is not None:
-            self._gloo, self._generation = None, self._generation + 1
+            self.close()
+            self._generation += 1
         return closure
 
     def _closure(self) -> Closure | None:
-        with contextlib.suppress(RuntimeError):  # the store has gone with its host, which gloo will name
+        if self._size == 1:  # which may have no store
+            return None
+        with contextlib.suppress(RuntimeError):  # the store has gone with its host, which the link will name
             if self._store.check([self._key("closed")]):
                 return msgspec.json.decode(self._store.get(self._key("closed")), type=Closure)
         return None
 
     def connect(self, timeout_s: float) -> None:
-        if self._gloo is not None:
+        if self._link is not None or self._size == 1:
             return
         try:
             self._wait_for_all(timeout_s)
-            store = self._dist.PrefixStore(self._key("gloo"), self._store)
-            self._gloo = self._dist.ProcessGroupGloo(
-                store, self._rank, self._size, timedelta(seconds=max(timeout_s, 30))
-            )
+            self._link = self._line.connect(self._key(""), timeout_s)
         except RuntimeError as error:
             raise Broken(timed_out=False) from error
 
@@ -103,12 +74,16 @@ class Channel:
 
     def give_up(self, closure: Closure) -> None:
         """Close the connection, so that no rank waits on it, and leave word why."""
+        if self._size == 1:
+            return
         with contextlib.suppress(RuntimeError):
             self._store.compare_set(self._key("closed"), "", msgspec.json.encode(closure).decode())
         self.close()
 
     def close(self) -> None:
-        self._gloo = None
+        link, self._link = self._link, None
+        if link is not None:
+            link.close()
 
     def reason_given(self) -> str | None:
         """Say why another rank has given up the connection, if one has."""
@@ -119,25 +94,12 @@ class Channel:
         return None if closure is None else closure.reason
 
     def send(self, rank: int, message: object, deadline: float) -> None:
-        data = self._torch.frombuffer(bytearray(msgspec.msgpack.encode(message)), dtype=self._torch.uint8)
-        self._transfer("send", self._torch.tensor([len(data)], device="cpu"), rank, deadline)
-        self._transfer("send", data, rank, deadline + DEFAULT_TIMEOUT_S)
+        self._open_link(rank).send(rank, msgspec.msgpack.encode(message), deadline)
 
     def receive(self, rank: int, deadline: float) -> Any:
-        length = self._torch.zeros(1, dtype=self._torch.int64, device="cpu")
-        self._transfer("recv", length, rank, deadline)
-        data = bytearray(int(length))
-        self._transfer(
-            "recv", self._torch.frombuffer(data, dtype=self._torch.uint8), rank, deadline + DEFAULT_TIMEOUT_S
-        )
-        return msgspec.msgpack.decode(data)
+        return msgspec.msgpack.decode(self._open_link(rank).receive(rank, deadline))
 
-    def _transfer(self, verb: str, tensor: Any, rank: int, deadline: float) -> None:
-        left_s = max(deadline - time.monotonic(), 0.05)
-        try:
-            getattr(self._gloo, verb)([tensor], rank, 0).wait(timedelta(seconds=left_s))
-        except RuntimeError as error:
-            timed_out = "Timed out waiting" in str(error)
-        else:
-            return
-        raise Broken(timed_out=timed_out, absent=[rank])  # outside the handler, whose frames hold the connection open
+    def _open_link(self, rank: int) -> Link:
+        if self._link is None:
+            raise Broken(timed_out=False, absent=[rank])
+        return self._link

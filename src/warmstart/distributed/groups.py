@@ -7,6 +7,8 @@ from datetime import timedelta
 from typing import Any
 
 from warmstart.distributed.coordinator import SOLO, Coordinator
+from warmstart.distributed.network import Network
+from warmstart.errors import require
 
 Timeout = float | timedelta | None
 
@@ -20,4 +22,16 @@ def coordinator_for(group: Any, timeout: Timeout = None, *, own_lane: bool = Fal
         return SOLO
     from warmstart.distributed.star import StarCoordinator
 
-    return StarCoordinator(group, seconds, own_lane=own_lane)
+    return StarCoordinator(_network_of(group), seconds, own_lane=own_lane)
+
+
+def _network_of(group: Any) -> Network:
+    if isinstance(group, str) and group == "jax":
+        require("jax", "jax")
+        from warmstart.distributed import jax_network
+
+        return jax_network.JaxNetwork()
+    require("torch", "torch")
+    from warmstart.distributed.torch_network import TorchNetwork
+
+    return TorchNetwork(group)

@@ -10,6 +10,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from warmstart.distributed.channel import Channel
+from warmstart.distributed.network import Network
 from warmstart.errors import Error
 
 
@@ -20,8 +21,8 @@ class Lane:
     ranks at one step. A background save can, and would then commit a mix of two steps.
     """
 
-    def __init__(self, group: Any, name: str, *, repeats_topics: bool) -> None:
-        self.channel = Channel(group, name)
+    def __init__(self, network: Network, name: str, *, repeats_topics: bool) -> None:
+        self.channel = Channel(network.line(name))
         self.turn = threading.RLock()
         self.is_in_meeting = False
         self.meetings = 0
@@ -68,24 +69,24 @@ class Lane:
 class Lanes:
     """One lane for the plain calls, and one for each Run, numbered as the Runs first need them."""
 
-    def __init__(self, group: Any, members: tuple[int, ...]) -> None:
-        _generations[group.group_name, members] += 1  # a group that is destroyed and made again has the same name
-        self._prefix = _generations[group.group_name, members]
+    def __init__(self, network: Network) -> None:
+        _generations[network.name, network.members] += 1  # a group that is destroyed and made again has the same name
+        self._prefix = _generations[network.name, network.members]
         self._numbers = itertools.count()
-        self.shared = Lane(group, f"{self._prefix}/shared", repeats_topics=True)
+        self.shared = Lane(network, f"{self._prefix}/shared", repeats_topics=True)
         self.spare: list[Lane] = []
 
-    def take(self, group: Any) -> Lane:
+    def take(self, network: Network) -> Lane:
         if self.spare:
             return self.spare.pop()
-        return Lane(group, f"{self._prefix}/{next(self._numbers)}", repeats_topics=False)
+        return Lane(network, f"{self._prefix}/{next(self._numbers)}", repeats_topics=False)
 
 
 _generations: Counter[object] = Counter()
 _lanes: weakref.WeakKeyDictionary[Any, Lanes] = weakref.WeakKeyDictionary()
 
 
-def lanes_of(group: Any, members: tuple[int, ...]) -> Lanes:
-    if group not in _lanes:
-        _lanes[group] = Lanes(group, members)
-    return _lanes[group]
+def lanes_of(network: Network) -> Lanes:
+    if network.group not in _lanes:
+        _lanes[network.group] = Lanes(network)
+    return _lanes[network.group]

@@ -158,8 +158,13 @@ def _assign_uneven(
             if name in report.parts:
                 placed = report.on_submesh.get(name)
                 by_mesh[everyone if placed is None else mesh_numbers[rank][placed.mesh]].append(rank)
+        is_whole_somewhere = any(name in report.whole for report in reports)
+        if is_whole_somewhere and not any(
+            reports[rank].parts[name].box for ranks in by_mesh.values() for rank in ranks
+        ):
+            continue  # a JAX array on one host's devices, which the other hosts know only by its shape
         versions = _versions(reports, name, [(meshes[mesh], ranks) for mesh, ranks in by_mesh.items()])
-        is_contested = len(versions) > 1 or any(name in report.whole for report in reports)
+        is_contested = len(versions) > 1 or is_whole_somewhere
         for version in versions:
             pieces, owners = _pieces(version.holders, turn), sorted(version.owners) if is_contested else []
             number = tilings.setdefault((*pieces, *owners), len(plan.tilings))

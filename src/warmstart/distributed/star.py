@@ -1,4 +1,4 @@
-"""The coordinator of a torch process group."""
+"""The coordinator of several processes."""
 
 from __future__ import annotations
 
@@ -13,11 +13,12 @@ import msgspec
 
 from warmstart import errors
 from warmstart.distributed.ballot import Ballot, StoreBallot, Wish
-from warmstart.distributed.channel import DEFAULT_TIMEOUT_S, Broken, Channel, Closure, store_of, timeout_of
+from warmstart.distributed.channel import Channel, Closure
 from warmstart.distributed.coordinator import Coordinator
 from warmstart.distributed.lanes import lanes_of
+from warmstart.distributed.network import DEFAULT_TIMEOUT_S, Broken, Network
 from warmstart.engine.saver import is_in_background
-from warmstart.errors import Error, listing, printable, require
+from warmstart.errors import Error, listing, printable
 
 _INTACT = "Earlier checkpoints are intact."
 _DEAD = f"it has died or stopped answering. Restart the job. {_INTACT}"
@@ -34,17 +35,11 @@ class Failure(NamedTuple):
 class StarCoordinator(Coordinator):
     """Each rank speaks only to rank 0. That rank notices a dead peer's closed socket, and tells the living."""
 
-    def __init__(self, group: Any, timeout_s: float | None, *, own_lane: bool) -> None:
-        dist = require("torch", "torch").distributed
-        if not isinstance(group, dist.ProcessGroup):
-            raise TypeError(
-                f"group is a process group that has this rank, such as torch.distributed.group.WORLD, not {group!r}"
-            )
-        self.rank, self.size = group.rank(), group.size()
-        self.members = tuple(dist.get_process_group_ranks(group))
-        self._group = group
-        self._timeout_s = timeout_of(group) if timeout_s is None else timeout_s
-        self._lanes = lanes_of(group, self.members)
+    def __init__(self, network: Network, timeout_s: float | None, *, own_lane: bool) -> None:
+        self.rank, self.size, self.members = network.rank, len(network.members), network.members
+        self._network = network
+        self._timeout_s = network.timeout_s if timeout_s is None else timeout_s
+        self._lanes = lanes_of(network)
         self._lane = None if own_lane else self._lanes.shared
         self._topic = ""
         self._agreed: Exception | None = None  # the last failure of which every rank knows
@@ -52,7 +47,7 @@ class StarCoordinator(Coordinator):
     @contextlib.contextmanager
     def meeting(self, topic: str) -> Iterator[None]:
         is_new = self._lane is None
-        lane = self._lane = self._lane or self._lanes.take(self._group)
+        lane = self._lane = self._lane or self._lanes.take(self._network)
         with lane.turn:
             if lane.is_in_meeting:
                 raise Error(
@@ -79,9 +74,7 @@ class StarCoordinator(Coordinator):
     def ballot(self, name: str, wishes: Callable[[], Wish]) -> Ballot:
         if self.size == 1:
             return Ballot(wishes)
-        store = store_of(self._group, f"ballot/{name}")
-        # A connection serves one call at a time, and the job may be waiting on its own. Older torches have only that.
-        return StoreBallot(wishes, store.clone() if hasattr(store, "clone") else store, self.size)
+        return StoreBallot(wishes, self._network.store_for_a_thread(f"ballot/{name}"), self.size)
 
     @property
     def _channel(self) -> Channel:

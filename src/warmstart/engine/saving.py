@@ -75,6 +75,6 @@ def check_whole(content: Content) -> None:
                 check_tiling(name, tensor.shape, tensor.base.boxes)
             except FormatError:
                 raise UnsupportedError(
-                    f"{printable(name)!r} is sharded, and this process holds only part of it. For a DTensor, pass "
-                    "group=torch.distributed.group.WORLD on every rank. Nothing was written."
+                    f"{printable(name)!r} is sharded, and this process holds only part of it. On every rank, pass "
+                    "group=torch.distributed.group.WORLD, or for a JAX array group='jax'. Nothing was written."
                 ) from None

@@ -29,6 +29,16 @@ def _box(index: Any, shape: Shape) -> tuple[Shape, Shape]:
     return tuple(span.start for span in spans), tuple(map(len, spans))
 
 
+@functools.lru_cache(maxsize=1024)
+def _is_dealt_evenly(sharding: Any, shape: Shape) -> bool:
+    """Tell whether any two processes hold the same boxes or none in common. Only then can replicas take turns."""
+    hands: dict[int, set[tuple[Shape, Shape]]] = {}
+    for device, index in sharding.devices_indices_map(shape).items():
+        hands.setdefault(device.process_index, set()).add(_box(index, shape))
+    distinct = set(map(frozenset, hands.values()))
+    return sum(map(len, distinct)) == len(frozenset().union(*distinct))
+
+
 def _host_device() -> Any:
     try:
         return jax.local_devices(backend="cpu")[0]
@@ -59,14 +69,19 @@ class _Jax(Adapter):
             raise UnsupportedError("is a JAX array that has been donated or deleted. Assign the new state first")
         if _is_key(value):
             return Opaque(PRNG_KEY, state={"impl": str(jax.random.key_impl(value)), "data": jax.random.key_data(value)})
-        if not value.is_fully_addressable and not value.is_fully_replicated:
-            raise UnsupportedError("is spread over several processes. Gather it with process_allgather")
         traits = Traits("jax", next(iter(value.devices())).platform, weak_type=value.weak_type)
-        shards = {_box(shard.index, value.shape): shard.data for shard in value.addressable_shards}
+        here = value.addressable_shards
+        is_all_here = value.is_fully_addressable or (value.is_fully_replicated and bool(here))
+        if not is_all_here and not _is_dealt_evenly(value.sharding, value.shape):
+            here = [shard for shard in here if shard.replica_id == 0]
+        shards = {_box(shard.index, value.shape): shard.data for shard in here}
+        shards = {box: shards[box] for box in sorted(shards) if is_all_here or 0 not in box[1]}
         pieces = [view_of(np.asarray(data), traits) for data in shards.values()]
-        if len(pieces) == 1:
+        if is_all_here and len(pieces) == 1:
             return pieces[0]
-        whole = dense(Sharded(value.nbytes, list(shards), pieces.__getitem__), pieces[0].dtype, tuple(value.shape))
+        ranks = None if is_all_here else tuple(sorted({device.process_index for device in value.sharding.device_set}))
+        sharded = Sharded(value.nbytes, list(shards), pieces.__getitem__, ranks=ranks)
+        whole = dense(sharded, *self.describe(value))
         whole.traits = traits
         return whole
 
@@ -91,7 +106,10 @@ class _Jax(Adapter):
                 shards.append(jax.random.wrap_key_data(shard, impl=value.dtype._impl) if _is_key(value) else shard)
             if sharding is None:
                 return _typed_as(shards[0], src.traits)
-            return _typed_as(jax.make_array_from_single_device_arrays(value.shape, sharding, shards), src.traits)
+            typed = {} if shards else {"dtype": value.dtype}  # this process has no device of the array's mesh
+            return _typed_as(
+                jax.make_array_from_single_device_arrays(value.shape, sharding, shards, **typed), src.traits
+            )
 
         return [(parts[box], host) for box, host in hosts.items()], assemble
 

@@ -8,8 +8,8 @@ import re
 import weakref
 from typing import Any
 
-from warmstart.distributed.channel import DEFAULT_TIMEOUT_S
 from warmstart.distributed.groups import coordinator_for
+from warmstart.distributed.network import DEFAULT_TIMEOUT_S
 from warmstart.engine.saver import Saver
 from warmstart.errors import Error
 from warmstart.keep import Policy
