@@ -9,7 +9,7 @@ from support import assert_same, flip, need
 import warmstart as ws
 
 transformers = need("transformers")
-folders = need("warmstart.transformers.folders")
+folders = need("warmstart.trainers.folders")
 
 
 def test_checkpoints_have_no_pickle_and_from_pretrained_loads_them(tmp_path):

@@ -18,8 +18,8 @@ from warmstart.errors import MismatchError, UnsupportedError, listing, require
 from warmstart.formats.opening import Opened
 from warmstart.model.index import Index
 from warmstart.stores.local import LocalPath
-from warmstart.transformers import folders
-from warmstart.transformers.folders import TRAINER_STATE, TRAINING_STATE, WEIGHTS
+from warmstart.trainers import folders
+from warmstart.trainers.folders import TRAINER_STATE, TRAINING_STATE, WEIGHTS
 
 transformers = require("transformers", "transformers")
 dist = require("torch.distributed", "torch")
