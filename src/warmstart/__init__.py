@@ -62,7 +62,7 @@ _HOMES = {
     "save": "api.saving",
     "save_async": "api.saving",
 }
-_MODULES = ("dcp", "keep", "libtorch", "lightning", "records", "testing", "transformers")
+_MODULES = ("accelerate", "dcp", "keep", "libtorch", "lightning", "records", "testing", "transformers")
 
 __all__ = [
     "Allocator",

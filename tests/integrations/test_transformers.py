@@ -1,5 +1,4 @@
 import os
-import pathlib
 import shutil
 
 import pytest
@@ -7,15 +6,15 @@ from integrations.jobs import transformers_job
 from support import assert_same, flip, need
 
 import warmstart as ws
+from warmstart.trainers import checking, folders, names, team
 
 transformers = need("transformers")
-folders = need("warmstart.trainers.folders")
 
 
 def test_checkpoints_have_no_pickle_and_from_pretrained_loads_them(tmp_path):
     weights = transformers_job(tmp_path, steps=6)
     assert sorted(os.listdir(tmp_path)) == ["checkpoint-4", "checkpoint-6"]
-    assert {path.suffix for path in tmp_path.glob("*/*")} == {".json", ".safetensors"}
+    assert not [path for path in tmp_path.glob("*/*") if path.read_bytes().startswith((b"PK", b"\x80"))]
     assert_same(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "checkpoint-6").state_dict(), weights)
 
 
@@ -23,6 +22,7 @@ def test_checkpoints_have_no_pickle_and_from_pretrained_loads_them(tmp_path):
     ("ours", "damage"),
     [
         (True, lambda folder: flip(folder / "training_state.safetensors", -1)),
+        (True, lambda folder: flip(folder / "optimizer.warmstart", -1)),
         (True, lambda folder: flip(folder / "config.json", 9)),
         (False, lambda folder: (folder / "trainer_state.json").unlink()),
         (False, lambda folder: os.truncate(folder / "optimizer.pt", 999)),
@@ -38,16 +38,16 @@ def test_resuming_passes_over_a_damaged_or_half_written_checkpoint(ours, damage,
 
 def test_resuming_takes_the_weights_and_the_optimizer_from_the_read_that_checked_them(tmp_path, monkeypatch):
     def find_and_then_spoil(*args):
-        folder = pathlib.Path(newest_sound(*args))
-        for name in (folders.WEIGHTS, folders.TRAINING_STATE):
+        folder = newest_sound(*args)
+        for name in (names.WEIGHTS, names.OPTIMIZER):
             file = folder / name
             header_bytes = 8 + int.from_bytes(file.read_bytes()[:8], "little")
             flip(file, header_bytes + 3)
-        return str(folder)
+        return folder
 
-    unbroken, newest_sound = transformers_job(tmp_path, steps=6), folders.newest_sound
+    unbroken, newest_sound = transformers_job(tmp_path, steps=6), team.Team.newest_sound
     shutil.rmtree(tmp_path / "checkpoint-6")
-    monkeypatch.setattr(folders, "newest_sound", find_and_then_spoil)
+    monkeypatch.setattr(team.Team, "newest_sound", find_and_then_spoil)
     assert_same(transformers_job(tmp_path, steps=6), unbroken)
 
 
@@ -90,10 +90,11 @@ def test_an_adapter_resumes_and_peft_loads_it(tmp_path):
 
 
 def test_a_file_that_a_callback_puts_in_a_checkpoint_stays_there(tmp_path):
-    draft = folders.begin(tmp_path)
-    (draft / folders.TRAINER_STATE).write_text("{}")
+    folders.begin(draft := tmp_path / "draft")
+    (draft / names.TRAINER_STATE).write_text("{}")
     (tmp_path / "checkpoint-4").mkdir()
     (tmp_path / "checkpoint-4/notes.txt").write_text("mine")
-    folders.commit(draft, "checkpoint-4", [])
-    folders.verify(tmp_path / "checkpoint-4")
+    folders.seal(draft, [])
+    folders.commit(draft, tmp_path / "checkpoint-4")
+    assert checking.verify(tmp_path / "checkpoint-4") == 1
     assert os.listdir(tmp_path) == ["checkpoint-4"] and (tmp_path / "checkpoint-4/notes.txt").read_text() == "mine"

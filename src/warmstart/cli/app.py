@@ -7,9 +7,10 @@ import os
 import re
 import sys
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import warmstart as ws
-from warmstart.cli import diff, housekeeping, inspect, output, runs
+from warmstart.cli import diff, housekeeping, inspect, output, runs, trainers
 from warmstart.cli.view import match_wrappers, views
 from warmstart.errors import warn
 from warmstart.memory import core
@@ -30,6 +31,13 @@ def _verify(args: argparse.Namespace) -> int:
     """Read every byte against its checksum. For a run, check every step."""
     if runs.folders(args.path):
         return _ls(args)
+    if trainers.is_checkpoint(args.path):
+        return _verify_trainers(args)
+    if trainers.has_checkpoints(args.path):
+        if any(name.endswith(".safetensors") for name in os.listdir(args.path)):  # from save_model
+            with ws.open(args.path) as weights:
+                runs.verify(weights, "verifying")
+        return _ls(args)
     with ws.open(output.source(args.path)) as checkpoint:
         runs.verify(checkpoint, "verifying")
     if args.json:
@@ -40,6 +48,19 @@ def _verify(args: argparse.Namespace) -> int:
         output.say(
             f"{output.shown(args.path)}: whole and readable, but this {checkpoint.format} checkpoint has no checksums "
             "to check, so changed values would go unnoticed"
+        )
+    return 0
+
+
+def _verify_trainers(args: argparse.Namespace) -> int:
+    count, is_checksummed = trainers.verify(args.path)
+    if args.json:
+        output.emit({"ok": True, "format": "trainer", "checksummed": is_checksummed, "files": count})
+    elif is_checksummed:
+        output.say(f"{args.path}: ok, {count} files match their checksums")
+    else:
+        output.say(
+            f"{args.path}: {count} files are whole and readable, but a stock trainer's weights have no checksums"
         )
     return 0
 
@@ -83,6 +104,8 @@ def _convert(args: argparse.Namespace) -> int:
 def _ls(args: argparse.Namespace) -> int:
     """List a run's steps with time, size, new bytes, health and metrics."""
     mirror, quick = getattr(args, "mirror", None), getattr(args, "quick", False)
+    if not runs.folders(args.path) and trainers.has_checkpoints(args.path):
+        return _show(trainers.report(args.path, quick=quick), args.json)
     if not runs.folders(args.path) and not (mirror and runs.folders(mirror)):
         if "://" not in args.path:
             os.stat(args.path)
@@ -92,7 +115,11 @@ def _ls(args: argparse.Namespace) -> int:
     if mirror is not None and not runs.folders(mirror):
         warn(f"the mirror {output.shown(mirror)} has no steps, or is not there.")
     rows = runs.report(args.path, quick=quick) if mirror is None else runs.report_both(args.path, mirror, quick=quick)
-    output.emit({"ok": not runs.exit_code(rows), "steps": rows}) if args.json else runs.show(rows)
+    return _show(rows, args.json)
+
+
+def _show(rows: list[dict[str, Any]], as_json: bool) -> int:
+    output.emit({"ok": not runs.exit_code(rows), "steps": rows}) if as_json else runs.show(rows)
     return runs.exit_code(rows)
 
 

@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from warmstart.formats import choosing, safetensors
+from warmstart.formats import choosing, safetensors, trainer_folders
 from warmstart.formats.contracts import File, Folder, Format, Zip
 from warmstart.formats.native import file as native
 
@@ -94,6 +94,8 @@ FOLDERS: tuple[Format[Folder], ...] = (
         "run", lambda folder: choosing.stands_for_a_step(folder.place, folder.entries), _in("native.reading", "run")
     ),
     Format("model", lambda folder: choosing.has_model_file(folder.entries), choosing.read_model_file),
+    Format("trainer's", trainer_folders.has_no_usual_weights, trainer_folders.read_checkpoint),
+    Format("trainer's output", trainer_folders.is_output_folder, trainer_folders.read_newest),
     Format("DCP by rank", _holds(r"__\d+\.metadata"), _in("torch.dcp")),
     Format("DCP pieces", _holds(r"shard-\d+-model-\d+-of-\d+\.safetensors"), _in("torch.dcp_pieces")),
     Format("DeepSpeed", _holds(r".*zero_pp_rank_.*_states\.pt|layer_\d+.*_states\.pt"), _in("deepspeed.folder")),

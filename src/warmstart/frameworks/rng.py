@@ -14,9 +14,17 @@ from warmstart.frameworks.contracts import Carried
 from warmstart.model.values import checked_generator_state, without_arrays
 from warmstart.plan.records import Stage
 
+_OTHER_ACCELERATORS = ("xpu", "mps", "npu", "hpu", "mlu", "musa", "sdaa")  # the last five come with their plug-ins
+
+
+def _states_of(backend: Any) -> list[Any]:
+    if backend is None or not getattr(backend, "is_initialized", backend.is_available)():
+        return []
+    return list(backend.get_rng_state_all()) if hasattr(backend, "get_rng_state_all") else [backend.get_rng_state()]
+
 
 class RandomState(Carried):
-    """Stands in a state for the global generators of Python, NumPy and torch (CPU and CUDA).
+    """Stands in a state for the global generators of Python, NumPy and torch (the CPU's, and each accelerator's).
 
     They are read at each save, not when this object is made, and are restored after everything else.
     """
@@ -31,6 +39,9 @@ class RandomState(Carried):
             state["torch"] = state_bytes(torch.get_rng_state())
             if torch.cuda.is_initialized():
                 state["cuda"] = [state_bytes(each) for each in torch.cuda.get_rng_state_all()]
+            for name in _OTHER_ACCELERATORS:
+                if states := _states_of(getattr(torch, name, None)):
+                    state[name] = list(map(state_bytes, states))
         return state
 
     def fits(self, saved: dict[Any, Any]) -> bool:
@@ -50,14 +61,18 @@ class RandomState(Carried):
         from warmstart.frameworks.torch.values import state_tensor
 
         torch.set_rng_state(state_tensor(state["torch"]))
-        gpus = state.get("cuda", [])
-        if len(gpus) > torch.cuda.device_count():
-            warn(
-                f"the random state covers {len(gpus)} GPUs and this process has {torch.cuda.device_count()}; "
-                "the rest is skipped, so random draws will differ from the saved job's."
-            )
-        for index, each in enumerate(gpus[: torch.cuda.device_count()]):
-            torch.cuda.set_rng_state(state_tensor(each), index)
+        for name in ("cuda", *_OTHER_ACCELERATORS):
+            if not (states := state.get(name)):
+                continue
+            backend: Any = getattr(torch, name, None)
+            count = 0 if backend is None else backend.device_count()
+            if len(states) > count:
+                warn(
+                    f"the random state covers {len(states)} GPUs and this process has {count}; the rest is skipped, so "
+                    "random draws will differ from the saved job's."
+                )
+            for index, each in enumerate(states[:count]):
+                backend.set_rng_state(state_tensor(each), index)
 
     def __repr__(self) -> str:
         return "RandomState()"

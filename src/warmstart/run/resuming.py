@@ -98,11 +98,7 @@ class Resumption:
         return None
 
     def _check(self, index: Index, held: contextlib.ExitStack) -> None:
-        """Raise CorruptError unless all of a step is sound. Each rank checks its share, and holds that."""
-        coordinator = self._coordinator
-        share = coordinator.agree(lambda: contents_of(index, coordinator.rank, coordinator.size))
-        machine_bytes = coordinator.exchange(lambda: (platform.node(), holding.holding_bytes(share)), _sums_by_machine)
-        coordinator.agree(lambda: held.enter_context(holding.checked(index, share, self._buffers, machine_bytes)))
+        check_together(index, self._coordinator, self._buffers, held)
 
     def _tell_of(self, refused: dict[int, Refusal]) -> None:
         for step, (flaw, error) in refused.items():
@@ -124,6 +120,13 @@ class Resumption:
             f"{self._steps.root.name} has no sound step, and {consequence}:{reasons}\n"
             "Bring a step back from a copy, or move these away to start afresh."
         )
+
+
+def check_together(index: Index, coordinator: Coordinator, buffers: Buffers, held: contextlib.ExitStack) -> None:
+    """Raise CorruptError unless all of a checkpoint is sound. Each rank checks its share, and holds that."""
+    share = coordinator.agree(lambda: contents_of(index, coordinator.rank, coordinator.size))
+    machine_bytes = coordinator.exchange(lambda: (platform.node(), holding.holding_bytes(share)), _sums_by_machine)
+    coordinator.agree(lambda: held.enter_context(holding.checked(index, share, buffers, machine_bytes)))
 
 
 def _check_has_index(steps: Steps, step: int) -> None:

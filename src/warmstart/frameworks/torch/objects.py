@@ -11,70 +11,14 @@ from warmstart.errors import UnsupportedError
 from warmstart.frameworks.arrays import is_a
 from warmstart.frameworks.contracts import Captured, Carried, Decoder, Framework, Walk
 from warmstart.frameworks.python import type_name
-from warmstart.frameworks.rng import RandomState
 from warmstart.frameworks.torch import kinds, schedulers, subclasses, values
+from warmstart.frameworks.torch.loaders import PreparedLoader, StatefulLoader
 from warmstart.frameworks.torch.modules import plan_module
 from warmstart.frameworks.torch.optimizer_names import key_by_name
 from warmstart.frameworks.torch.optimizers import OptimizerPlanner
 from warmstart.frameworks.torch.parallel import note_wrappers
 from warmstart.model.tree import BRANCHES, Opaque, OptimizerState, name_tensors
 from warmstart.plan.findings import summary
-from warmstart.plan.records import Stage
-
-_GENERATOR = "warmstart.generator"
-
-
-class _Loader(Carried):
-    """torchdata's loader, resumed at once.
-
-    Left alone it resumes at the next iter(), and draws a seed there that the unbroken job never drew.
-    """
-
-    stage = Stage.LOADERS
-
-    def __init__(self, loader: Any) -> None:
-        self._loader = loader
-
-    @property
-    def kind_name(self) -> str:
-        return type(self._loader).__name__
-
-    def state_dict(self) -> dict[str, Any]:
-        state = dict(self._loader.state_dict())
-        if self._loader.generator is not None:
-            state[_GENERATOR] = self._loader.generator.get_state()
-        return state
-
-    def fits(self, saved: dict[Any, Any]) -> bool:
-        return ("_snapshot" if self._loader.num_workers else "_num_yielded") in saved
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        generator = state.pop(_GENERATOR, None)
-        self._loader.load_state_dict(state)
-        vars(self._loader).pop("_get_iterator", None)  # of an earlier restore
-        if self._is_told_its_epoch():
-            self._loader._get_iterator = self._resume_quietly
-        else:
-            self._loader.state_dict()  # builds the iterator that the next iter() returns
-        if generator is not None and self._loader.generator is not None:
-            self._loader.generator.set_state(generator)
-
-    def _is_told_its_epoch(self) -> bool:
-        """Its order then rests on a call of set_epoch, which the program makes only after the restore."""
-        loader = self._loader
-        parts = (loader.dataset, loader.sampler, loader.batch_sampler, getattr(loader.batch_sampler, "sampler", None))
-        return any(hasattr(part, "set_epoch") for part in parts)
-
-    def _resume_quietly(self) -> Any:
-        """Build the loader's first iterator, and undo what that draws from the generators."""
-        del self._loader._get_iterator
-        generator, random_state = self._loader.generator, RandomState().state_dict()
-        generator_state = None if generator is None else generator.get_state()
-        iterator = self._loader._get_iterator()
-        RandomState().load_state_dict(random_state)
-        if generator is not None:
-            generator.set_state(generator_state)
-        return iterator
 
 
 class _Planner:
@@ -131,12 +75,14 @@ class _Torch(Framework):
     def holder_of_state(self, value: Any) -> Any:
         kind = type(value)
         if is_a(kind, "torchdata.stateful_dataloader", "StatefulDataLoader"):
-            return _Loader(value)
+            return StatefulLoader(value)
         if is_a(kind, "accelerate.data_loader", "DataLoaderAdapter") and not value.use_stateful_dataloader:
             raise UnsupportedError(
                 "is a DataLoader that keeps no position. Prepare it with "
                 "DataLoaderConfiguration(use_stateful_dataloader=True), or leave it out"
             )
+        if is_a(kind, "accelerate.data_loader", "DataLoaderAdapter"):
+            return PreparedLoader(value)
         return kinds.unwrapped(value)
 
     def named_tensors(self, value: Any) -> dict[str, Any]:

@@ -1,0 +1,63 @@
+"""`ls` and `verify` of the local folders that transformers' Trainer and accelerate write."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import warmstart as ws
+
+
+def _checking() -> Any:
+    from warmstart.trainers import checking
+
+    return checking
+
+
+def has_checkpoints(path: str) -> bool:
+    if not os.path.isdir(path):
+        return False
+    checking = _checking()
+    found = checking.numbered_in(Path(path)).values()
+    return any(checking.is_checkpoint(folder) or checking.is_unfinished(folder) for folder in found)
+
+
+def is_checkpoint(path: str) -> bool:
+    return os.path.isdir(path) and (_checking().is_checkpoint(Path(path)) or _checking().is_unfinished(Path(path)))
+
+
+def verify(path: str) -> tuple[int, bool]:
+    """Give the number of files, and whether all of them have checksums."""
+    return _checking().verify(Path(path)), _checking().is_ours(Path(path))
+
+
+def report(path: str, *, quick: bool) -> list[dict[str, Any]]:
+    checking, rows = _checking(), []
+    for step, folder in checking.numbered_in(Path(path)).items():
+        row = {"name": folder.name, "step": step, "health": "unchecked" if quick else "ok"}
+        try:
+            files = [file.stat() for file in folder.rglob("*") if file.is_file()]
+            row.update(time=folder.stat().st_mtime, stored_bytes=sum(file.st_size for file in files))
+            row["metrics"] = _metrics(folder, step)
+            if checking.is_unfinished(folder):
+                row["health"] = "unfinished"
+            elif not quick:
+                checking.verify(folder)
+        except (ws.Error, OSError) as error:
+            if not folder.exists():  # pruned while we looked
+                continue
+            row.update(health="damaged" if isinstance(error, ws.CorruptError) else "unreadable", message=str(error))
+        rows.append(row)
+    return rows
+
+
+def _metrics(folder: Path, step: int) -> dict[str, Any]:
+    """Give the losses that the Trainer logged at this step. Damage is for `verify` to report."""
+    with contextlib.suppress(FileNotFoundError, ValueError, TypeError, KeyError, AttributeError):
+        history = json.loads((folder / "trainer_state.json").read_bytes())["log_history"]
+        logged = [entry for entry in history if entry.get("step") == step]
+        return {name: value for entry in logged for name, value in entry.items() if name.endswith("loss")}
+    return {}

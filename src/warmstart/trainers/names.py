@@ -1,0 +1,10 @@
+"""The files that we put in a trainer's checkpoint. Only weights may be found by a server's search for safetensors."""
+
+WEIGHTS = "model.safetensors"
+TRAINING_STATE = "training_state.safetensors"  # has no tensors, except as the first release wrote it
+OPTIMIZER = "optimizer.warmstart"  # with the scheduler and the like
+PIECES = "pieces"  # a folder in place of that file and the weights, if those are sharded
+TRAINER_STATE = "trainer_state.json"
+CHECKSUMS = "checksums.json"
+DRAFT = ".unfinished-checkpoint"
+COMMITTING = ".committing"

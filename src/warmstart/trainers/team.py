@@ -1,0 +1,178 @@
+"""The ranks of a trainer's job, as they save and resume its folders together."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from warmstart.api.restoring import Options, opened_together, restore_from
+from warmstart.api.saves import Save, job_for
+from warmstart.api.saving import save_queued
+from warmstart.distributed.coordinator import SOLO, Coordinator
+from warmstart.distributed.groups import coordinator_for
+from warmstart.distributed.nodes import find_leaders
+from warmstart.engine.pending import Pending
+from warmstart.engine.saver import Saver
+from warmstart.engine.saving import Request
+from warmstart.engine.shards import SHARD_BYTES
+from warmstart.errors import CorruptError, printable, warn
+from warmstart.model.index import Index
+from warmstart.run.resuming import check_together
+from warmstart.stores.local import LocalPath
+from warmstart.trainers import checking, folders
+from warmstart.trainers.names import PIECES
+
+
+def has_dtensors(model: Any) -> bool:
+    tensors = sys.modules.get("torch.distributed.tensor")
+    return tensors is not None and any(isinstance(each, tensors.DTensor) for each in model.parameters())
+
+
+@dataclass(slots=True)
+class Draft:
+    folder: Path
+    final: Path
+    is_leader: bool  # this rank is the lowest that sees the folder, and commits it
+    is_shared: bool  # every rank sees it
+    saves: dict[str, Pending] = field(default_factory=dict)  # by file
+    made_later: list[str] = field(default_factory=list)  # files of ours that the commit writes
+
+
+class Team:
+    """Every rank calls every method, except `save_file`."""
+
+    def __init__(self) -> None:
+        self.saver = Saver()
+        self.held = checking.HeldFiles(self.saver.buffers)
+        self._pieces = contextlib.ExitStack()
+        self._checked_pieces: dict[Path, Index] = {}
+        self._group: Any = None
+        self._coordinators: tuple[Coordinator, Coordinator] = SOLO, SOLO
+
+    def __reduce__(self) -> tuple[type[Team], tuple[()]]:
+        return Team, ()
+
+    def _coordinator(self, *, for_pieces: bool = False) -> Coordinator:
+        """The pieces have a connection of their own, since they are saved while the training thread goes on."""
+        dist = sys.modules["torch.distributed"]
+        is_many = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+        group = dist.group.WORLD if is_many else None
+        if group is not self._group:
+            coordinators = coordinator_for(group, own_lane=True), coordinator_for(group, own_lane=True)
+            for coordinator in coordinators:  # lanes are numbered as they are taken
+                with coordinator.meeting("start of a trainer"):
+                    pass
+            self._group, self._coordinators = group, coordinators
+        return self._coordinators[for_pieces]
+
+    @property
+    def rank(self) -> int:
+        return self._coordinator().rank
+
+    def lead(self, action: Callable[[], Any]) -> Any:
+        with (coordinator := self._coordinator()).meeting("look at the checkpoints"):
+            return coordinator.lead(action)
+
+    def any(self, condition: bool) -> bool:
+        with (coordinator := self._coordinator()).meeting("end of a save"):
+            return bool(coordinator.exchange(lambda: condition, lambda each: [any(each)] * len(each)))
+
+    def gather(self, value: Any) -> list[Any]:
+        size = self._coordinator().size
+        values = [value] * size
+        if size > 1:
+            sys.modules["torch.distributed"].all_gather_object(values, value)
+        return values
+
+    # Saving
+
+    def begin(self, draft: Path, final: Path, hidden: Path | None = None) -> Draft:
+        """Wait for the save before, and make an empty draft. `hidden` is the folder that has only drafts in it."""
+        self.saver.settle()
+        coordinator, hidden = self._coordinator(), hidden or draft
+        with coordinator.meeting(f"save to {final.name}"):
+            leaders = find_leaders(LocalPath(str(hidden.parent)), coordinator)
+            is_leader = leaders[coordinator.rank] == coordinator.rank
+            coordinator.agree(lambda: folders.begin(hidden, draft) if is_leader else None)
+        return Draft(draft, final, is_leader, not any(leaders))
+
+    def save_file(self, draft: Draft, name: str, state: Any) -> None:
+        draft.saves[name] = save_queued(self.saver, state, draft.folder / name)
+
+    def save_pieces(self, draft: Draft, state: Any) -> None:
+        draft.saves[PIECES] = self.save_together(draft.folder / PIECES, state)
+
+    def save_together(self, folder: Path, state: Any, *, compress: bool = False) -> Pending:
+        coordinator = self._coordinator(for_pieces=True)
+        request = Request(LocalPath(str(folder.absolute())), compress=compress, shard_bytes=SHARD_BYTES)
+        return Save(job_for(request, coordinator), coordinator, self.saver).later(state, queued=True)
+
+    def commit_later(self, draft: Draft, commit: Callable[[], None]) -> None:
+        """Have the leader run `commit` behind the draft's saves. Every rank must have written its own files by now."""
+        pending = list(draft.saves.values())
+        if draft.is_leader:
+            pending.append(self.saver.follow(list(pending), commit, LocalPath(str(draft.final))))
+        self.saver.raise_unseen(but=pending)
+
+    def wait(self) -> None:
+        """Return when the last checkpoint is there for every rank, or raise its failure on all."""
+        with (coordinator := self._coordinator()).meeting("wait for a checkpoint"):
+            coordinator.agree(self.saver.wait)
+
+    # Resuming
+
+    def check(self, folder: Path) -> None:
+        """Raise CorruptError on all unless a checkpoint is whole. What is read stays in memory until `release`."""
+
+        def check_files() -> bool:
+            if folder.is_dir():
+                folders.finish(folder)
+            checking.verify(folder, self.held, leaves_pieces=True)
+            return checking.is_ours(folder) and PIECES in folders.checksums_of(folder)
+
+        self.release()
+        if self.lead(check_files):
+            with (coordinator := self._coordinator()).meeting("check of a checkpoint"):
+                index = self._pieces.enter_context(opened_together(folder / PIECES, coordinator))
+                check_together(index, coordinator, self.saver.buffers, self._pieces)
+            self._checked_pieces[folder.resolve()] = index
+
+    def newest_sound(self, parent: Path) -> Path | None:
+        """Find the checkpoint to resume from, and set aside the newer ones that are damaged or half-written."""
+        names: list[str] = self.lead(lambda: [path.name for path in reversed(checking.numbered_in(parent).values())])
+        damaged: dict[Path, CorruptError] = {}
+        for folder in (parent / name for name in names):
+            try:
+                self.check(folder)
+            except CorruptError as error:
+                damaged[folder] = error
+                continue
+            for path, reason in damaged.items():
+                new_name = self.lead(functools.partial(folders.set_aside, path, "damaged"))
+                warn(f"passed over {path.name}, which is now {new_name}: {reason}")
+            return folder
+        if damaged:
+            raise CorruptError(f"{printable(parent)} has no sound checkpoint: {' '.join(map(str, damaged.values()))}")
+        return None
+
+    def restore_pieces(self, folder: Path, parts: Callable[[Index], tuple[Any, Options]]) -> None:
+        self.restore_together(folder / PIECES, parts, self._checked_pieces.get(folder.resolve()))
+
+    def restore_together(
+        self, path: Path, parts: Callable[[Index], tuple[Any, Options]], index: Index | None = None
+    ) -> None:
+        """`parts` looks at the index, and gives the live state with the options for it."""
+        with (coordinator := self._coordinator()).meeting("restore"), contextlib.ExitStack() as held:
+            index = index or held.enter_context(opened_together(path, coordinator))
+            state, options = parts(index)
+            restore_from(state, index, options, coordinator)
+
+    def release(self) -> None:
+        self.held.release()
+        self._checked_pieces.clear()
+        self._pieces.close()

@@ -1,0 +1,219 @@
+"""How a Trainer saves: its own `_save_checkpoint` runs into a hidden folder, and we take over the large files."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from warmstart.api.converting import convert
+from warmstart.errors import UnsupportedError, printable, require, warn
+from warmstart.frameworks.rng import RandomState
+from warmstart.frameworks.torch.kinds import unwrapped
+from warmstart.trainers import folders
+from warmstart.trainers.names import DRAFT, OPTIMIZER, PIECES, TRAINER_STATE, TRAINING_STATE, WEIGHTS
+from warmstart.trainers.team import Draft, Team, has_dtensors
+from warmstart.transformers import weights
+
+transformers = require("transformers", "transformers")
+
+# Without both of these the stock Trainer would go on with a fresh optimizer, and say nothing.
+STOCK_FILES = ("optimizer.pt", "scheduler.pt")
+_NOTICE = "not a pickle. Resume this folder with warmstart.transformers.Trainer.\n"
+_UPLOAD_SWITCHES = {"WandbCallback": "_log_model", "MLflowCallback": "_log_artifacts"}
+
+
+class Saving:
+    background_saves = True
+    _draft: Draft | None = None
+    _writes_its_own = False  # under the strategy of the save in hand
+    _is_in_pieces = False
+
+    @functools.cached_property
+    def _team(self) -> Team:
+        return Team()
+
+    @functools.cached_property
+    def _saved_folders(self) -> set[Path]:
+        return set()
+
+    @property
+    def _bare_model(self: Any) -> Any:
+        return self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
+
+    def _is_stock(self, *names: str) -> bool:
+        """Tell whether only we have overridden these methods."""
+        owners = [kind for kind in type(self).__mro__ if vars(kind).keys() & names]
+        return all(kind is transformers.Trainer or kind.__module__.startswith("warmstart.") for kind in owners)
+
+    def _has_own_format(self: Any) -> bool:
+        """Tell whether the strategy keeps its state where only its own code can reach it."""
+        is_first_fsdp = self.is_fsdp_enabled and self.accelerator.state.fsdp_plugin.fsdp_version != 2
+        is_remote = transformers.utils.is_torch_xla_available() or transformers.utils.is_sagemaker_mp_enabled()
+        return bool(self.is_deepspeed_enabled or is_first_fsdp or is_remote)
+
+    def _get_output_dir(self: Any, trial: Any) -> str:
+        if self._draft is not None:
+            return str(self._draft.folder.parent)
+        return str(super()._get_output_dir(trial))  # type: ignore[misc]
+
+    def _save_checkpoint(self: Any, model: Any, trial: Any, *args: Any, **kwargs: Any) -> None:
+        output_dir, name = Path(self._get_output_dir(trial)), f"checkpoint-{self.state.global_step}"
+        hidden = output_dir.absolute() / DRAFT
+        draft = self._team.begin(hidden / name, output_dir.absolute() / name, hidden)
+        is_sharded = has_dtensors(self.model)
+        is_within_reach = draft.is_shared and weights.is_plain(self._bare_model)
+        is_within_reach &= self._is_stock("_save_optimizer_and_scheduler")
+        self._writes_its_own = self._has_own_format() or (is_sharded and not is_within_reach)
+        self._is_in_pieces = is_sharded and not self._writes_its_own
+        try:
+            self._draft = draft
+            super()._save_checkpoint(model, trial, *args, **kwargs)  # type: ignore[misc]
+        finally:
+            self._draft = None
+        self._name_the_best(output_dir)
+        is_needed_now = self._team.any(self._is_needed_now())  # which also waits for every rank's own files
+        self._team.commit_later(draft, self._commit_of(draft))
+        if is_needed_now:
+            self._team.wait()
+        if self.args.push_to_hub:
+            self._push_from_checkpoint(str(output_dir / name))
+
+    def _name_the_best(self: Any, output_dir: Path) -> None:
+        """The Trainer has looked for it among the drafts."""
+        step = self.state.best_global_step
+        if step and (step == self.state.global_step or (output_dir / f"checkpoint-{step}").exists()):
+            self.state.best_model_checkpoint = os.path.join(output_dir, f"checkpoint-{step}")
+
+    def _is_needed_now(self: Any) -> bool:
+        """Tell whether anything may look for the checkpoint as soon as this call has returned."""
+        if self.args.push_to_hub or self.control.should_training_stop or not self.background_saves:
+            return True
+        ahead_of_us = type(self).__mro__[: type(self).__mro__.index(Saving)]
+        is_wrapped = any("_save_checkpoint" in vars(kind) for kind in ahead_of_us)
+        return is_wrapped or any(map(_may_read_the_folder, self.callback_handler.callbacks))
+
+    def _commit_of(self: Any, draft: Draft) -> Any:
+        best, limit = self.state.best_model_checkpoint, self.args.save_total_limit
+        arguments, is_saved_again = self.args.to_json_string(), draft.final in self._saved_folders
+        self._saved_folders.add(draft.final)
+        output_dir = self._get_output_dir(None) if best is None else os.path.dirname(best)
+        output_dir = output_dir if Path(output_dir).absolute() == draft.final.parent else str(draft.final.parent)
+
+        def commit() -> None:
+            if any(draft.folder.iterdir()):  # a node that does not save has nothing
+                _finish(draft, best, arguments)
+                _commit(draft, is_saved_again)
+                transformers.trainer_utils.rotate_checkpoints(output_dir, limit, best, use_mtime=True)
+            else:
+                draft.folder.rmdir()
+            with contextlib.suppress(OSError):
+                draft.folder.parent.rmdir()
+
+        return commit
+
+    def _push_from_checkpoint(self: Any, *args: Any, **kwargs: Any) -> None:
+        if self._draft is None:
+            super()._push_from_checkpoint(*args, **kwargs)  # type: ignore[misc]
+
+    def _is_ours_to_write(self, output_dir: str | None) -> bool:
+        is_the_draft = self._draft is not None and output_dir is not None and Path(output_dir) == self._draft.folder
+        return is_the_draft and not self._writes_its_own
+
+    @property
+    def _is_the_writer(self: Any) -> bool:
+        return bool(self.args.should_save and self._draft.is_leader)
+
+    def save_model(self: Any, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        if not self._is_ours_to_write(output_dir):
+            if self._draft is None:
+                self._team.saver.settle()  # a push that follows takes the checkpoints along
+            return super().save_model(output_dir, _internal_call)  # type: ignore[misc,no-any-return]
+        model, draft = self._bare_model, self._draft
+        is_converted = weights.is_converted(model)
+        if self._is_in_pieces:
+            self._team.save_pieces(draft, {"model": self.model, **self._training_state()})
+        is_ours = weights.is_plain(model) and self._is_stock("save_model", "_save")
+        if not is_ours or (self._is_in_pieces and is_converted):
+            return super().save_model(output_dir, _internal_call)  # type: ignore[misc,no-any-return]
+        if self._is_the_writer:
+            self._describe_model(model, draft.folder)
+            if not self._is_in_pieces:
+                is_pretrained = isinstance(model, transformers.PreTrainedModel)
+                state = weights.as_stored(model, is_converted=is_converted) if is_pretrained else self.model
+                self._team.save_file(draft, WEIGHTS, state)
+            elif not self.is_fsdp_enabled or "FULL" in str(self.accelerator.state.fsdp_plugin.state_dict_type):
+                draft.made_later.append(WEIGHTS)
+        return None
+
+    def _describe_model(self: Any, model: Any, folder: Path) -> None:
+        """Write what from_pretrained needs beside the weights."""
+        tokenizer = self.processing_class or getattr(self.data_collator, "tokenizer", None)
+        if tokenizer is not None:
+            tokenizer.save_pretrained(folder)
+        if isinstance(model, transformers.PreTrainedModel):
+            weights.describe(model, folder)
+
+    def _training_state(self: Any) -> dict[str, Any]:
+        if self._draft is not None and self.args.save_only_model:
+            return {}
+        scaler = getattr(self.accelerator, "scaler", None)
+        return {"optimizer": unwrapped(self.optimizer), "scheduler": self.lr_scheduler, "scaler": scaler}
+
+    def _save_optimizer_and_scheduler(self: Any, output_dir: str) -> None:
+        inherited = super()._save_optimizer_and_scheduler  # type: ignore[misc]
+        if not self._is_ours_to_write(output_dir) or not self._is_stock("_save_optimizer_and_scheduler"):
+            return inherited(output_dir)  # type: ignore[no-any-return]
+        if not self._is_the_writer:
+            return None
+        try:
+            if not self._is_in_pieces:
+                self._team.save_file(self._draft, OPTIMIZER, self._training_state())
+        except UnsupportedError as error:
+            warn(f"the Trainer pickles this optimizer itself, before the call returns, because {error}")
+            return inherited(output_dir)  # type: ignore[no-any-return]
+        for name in STOCK_FILES:
+            Path(output_dir, name).write_text(_NOTICE)
+        return None
+
+    def _save_scaler(self: Any, output_dir: str) -> None:
+        if not self._is_ours_to_write(output_dir) or not self._draft.saves.keys() & {OPTIMIZER, PIECES}:
+            super()._save_scaler(output_dir)  # type: ignore[misc]
+
+    def _save_rng_state(self: Any, output_dir: str) -> None:
+        if not self._is_ours_to_write(output_dir) or not self._is_stock("_save_rng_state"):
+            return super()._save_rng_state(output_dir)  # type: ignore[misc,no-any-return]
+        states = self._team.gather(RandomState().state_dict())
+        if self._is_the_writer:
+            self._team.save_file(self._draft, TRAINING_STATE, {"random": states})
+        return None
+
+
+def _may_read_the_folder(callback: Any) -> bool:
+    if type(callback).on_save is transformers.TrainerCallback.on_save:
+        return False
+    switch = getattr(callback, _UPLOAD_SWITCHES.get(type(callback).__name__, ""), True)
+    return bool(getattr(switch, "is_enabled", switch))
+
+
+def _finish(draft: Draft, best: str | None, arguments: str) -> None:
+    folder = draft.folder
+    if WEIGHTS in draft.made_later:
+        convert(folder / PIECES, folder / WEIGHTS, at="model")
+    if (folder / TRAINER_STATE).exists():
+        state = json.loads((folder / TRAINER_STATE).read_bytes()) | {"best_model_checkpoint": best}
+        (folder / TRAINER_STATE).write_text(json.dumps(state, indent=2, sort_keys=True) + "\n")
+        (folder / "training_args.bin").unlink(missing_ok=True)
+        (folder / "training_args.json").write_text(arguments)
+    folders.seal(folder, [*draft.saves, *draft.made_later])
+
+
+def _commit(draft: Draft, is_saved_again: bool) -> None:
+    final = draft.final
+    has_another = final.exists() and not is_saved_again and set(os.listdir(draft.folder)) & set(os.listdir(final))
+    if final.is_symlink() or has_another:
+        warn(f"{printable(final)} was already there, and is now {folders.set_aside(final, 'superseded')}.")
+    folders.commit(draft.folder, final)
