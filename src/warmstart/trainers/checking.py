@@ -17,7 +17,16 @@ from warmstart.formats.opening import Opened
 from warmstart.formats.trainer_folders import NUMBERED
 from warmstart.model.index import Index
 from warmstart.trainers import folders
-from warmstart.trainers.names import CHECKSUMS, COMMITTING, DRAFT, OPTIMIZER, PIECES, TRAINER_STATE, TRAINING_STATE
+from warmstart.trainers.names import (
+    CHECKSUMS,
+    COMMITTING,
+    DRAFT,
+    MARK,
+    OPTIMIZER,
+    PIECES,
+    TRAINER_STATE,
+    TRAINING_STATE,
+)
 
 _OF_ACCELERATE = "random_states_0.pkl"
 _STOCK_FILES = re.compile(r".*\.(safetensors|pt|pth)|(pytorch_model|optimizer|scheduler).*\.bin")
@@ -54,7 +63,7 @@ def numbered_in(folder: Path) -> dict[int, Path]:
 
 def is_ours(folder: Path) -> bool:
     """Other tools also write a checksums.json, so look for a file that only we write."""
-    if any(os.path.lexists(folder / name) for name in (TRAINING_STATE, OPTIMIZER, COMMITTING)):
+    if any(os.path.lexists(folder / name) for name in (TRAINING_STATE, OPTIMIZER, MARK, COMMITTING)):
         return True
     return (folder / CHECKSUMS).exists() and (folder / TRAINER_STATE).exists()
 

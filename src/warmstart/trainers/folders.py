@@ -17,7 +17,7 @@ from warmstart.model.tree import unused_name
 from warmstart.stores import descriptors
 from warmstart.stores.draft import flush_folder, make_folders
 from warmstart.stores.local import LocalPath
-from warmstart.trainers.names import CHECKSUMS, COMMITTING, TRAINER_STATE
+from warmstart.trainers.names import CHECKSUMS, COMMITTING, MARK, TRAINER_STATE
 
 Checksums = dict[str, str | None]  # by relative path. What is ours has None, and checks itself
 
@@ -36,9 +36,11 @@ def digest_of(path: Path) -> str:
     return hasher.hexdigest()
 
 
-def seal(draft: Path, ours: Collection[str]) -> None:
+def seal(draft: Path, ours: Collection[str], *, marked: bool = False) -> None:
     """Flush and checksum what other libraries wrote."""
     checksums: Checksums = dict.fromkeys(ours)
+    if marked:
+        (draft / MARK).touch()
     for path in sorted(draft.rglob("*")):
         relative = path.relative_to(draft)
         if relative.parts[0] in ours:
@@ -75,6 +77,15 @@ def commit(draft: Path, final: Path) -> None:
     finish(final)
     rename(draft, final / COMMITTING)
     return finish(final)
+
+
+def replace(draft: Path, final: Path) -> None:
+    """Put a draft in the place of a file, a link or a checkpoint of another kind, which is removed only afterwards."""
+    if not os.path.lexists(final):
+        return rename(draft, final)
+    old = set_aside(final, "superseded")
+    rename(draft, final)
+    return _remove(final.parent, old)
 
 
 def finish(folder: Path) -> None:

@@ -6,5 +6,6 @@ OPTIMIZER = "optimizer.warmstart"  # with the scheduler and the like
 PIECES = "pieces"  # a folder in place of that file and the weights, if those are sharded
 TRAINER_STATE = "trainer_state.json"
 CHECKSUMS = "checksums.json"
+MARK = "checksummed-by-warmstart"  # an empty file, in a folder whose other files are all a strategy's own
 DRAFT = ".unfinished-checkpoint"
 COMMITTING = ".committing"

@@ -20,9 +20,10 @@ from warmstart.engine.pending import Pending
 from warmstart.engine.saver import Saver
 from warmstart.engine.saving import Request
 from warmstart.engine.shards import SHARD_BYTES
-from warmstart.errors import CorruptError, printable, warn
+from warmstart.errors import CorruptError, UnsupportedError, printable, warn
 from warmstart.model.index import Index
 from warmstart.run.resuming import check_together
+from warmstart.state.capture import capture
 from warmstart.stores.local import LocalPath
 from warmstart.trainers import checking, folders
 from warmstart.trainers.names import PIECES
@@ -51,6 +52,7 @@ class Team:
         self.held = checking.HeldFiles(self.saver.buffers)
         self._pieces = contextlib.ExitStack()
         self._checked_pieces: dict[Path, Index] = {}
+        self._shared: dict[Path, bool] = {}
         self._group: Any = None
         self._coordinators: tuple[Coordinator, Coordinator] = SOLO, SOLO
 
@@ -101,6 +103,22 @@ class Team:
             coordinator.agree(lambda: folders.begin(hidden, draft) if is_leader else None)
         return Draft(draft, final, is_leader, not any(leaders))
 
+    def shares(self, folder: Path) -> bool:
+        """Tell whether every rank sees one folder under this name."""
+        if folder not in self._shared:
+            with (coordinator := self._coordinator()).meeting("look at a folder"):
+                self._shared[folder] = not any(find_leaders(LocalPath(str(folder)), coordinator))
+        return self._shared[folder]
+
+    def can_save(self, state: Any) -> bool:
+        """Tell whether we can store every rank's state. If not, warn that the trainer is left to it."""
+        try:
+            capture(state)
+        except UnsupportedError as error:
+            warn(f"the trainer writes this checkpoint in its own format, before the call returns, because {error}")
+            return not self.any(True)
+        return not self.any(False)
+
     def save_file(self, draft: Draft, name: str, state: Any) -> None:
         draft.saves[name] = save_queued(self.saver, state, draft.folder / name)
 
@@ -112,12 +130,13 @@ class Team:
         request = Request(LocalPath(str(folder.absolute())), compress=compress, shard_bytes=SHARD_BYTES)
         return Save(job_for(request, coordinator), coordinator, self.saver).later(state, queued=True)
 
-    def commit_later(self, draft: Draft, commit: Callable[[], None]) -> None:
+    def commit_later(self, draft: Draft, commit: Callable[[], None]) -> list[Pending]:
         """Have the leader run `commit` behind the draft's saves. Every rank must have written its own files by now."""
         pending = list(draft.saves.values())
         if draft.is_leader:
             pending.append(self.saver.follow(list(pending), commit, LocalPath(str(draft.final))))
         self.saver.raise_unseen(but=pending)
+        return pending
 
     def wait(self) -> None:
         """Return when the last checkpoint is there for every rank, or raise its failure on all."""
@@ -165,12 +184,12 @@ class Team:
 
     def restore_together(
         self, path: Path, parts: Callable[[Index], tuple[Any, Options]], index: Index | None = None
-    ) -> None:
+    ) -> Any:
         """`parts` looks at the index, and gives the live state with the options for it."""
         with (coordinator := self._coordinator()).meeting("restore"), contextlib.ExitStack() as held:
             index = index or held.enter_context(opened_together(path, coordinator))
             state, options = parts(index)
-            restore_from(state, index, options, coordinator)
+            return restore_from(state, index, options, coordinator)
 
     def release(self) -> None:
         self.held.release()

@@ -67,7 +67,10 @@ class Saving:
         is_sharded = has_dtensors(self.model)
         is_within_reach = draft.is_shared and weights.is_plain(self._bare_model)
         is_within_reach &= self._is_stock("_save_optimizer_and_scheduler")
-        self._writes_its_own = self._has_own_format() or (is_sharded and not is_within_reach)
+        self._writes_its_own = self._has_own_format()
+        if is_sharded and not self._writes_its_own:
+            state = {"model": self.model, **self._training_state()}
+            self._writes_its_own = not (is_within_reach and self._team.can_save(state))
         self._is_in_pieces = is_sharded and not self._writes_its_own
         try:
             self._draft = draft

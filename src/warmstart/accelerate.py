@@ -1,0 +1,256 @@
+"""accelerate's Accelerator with our checkpoints: `from warmstart.accelerate import Accelerator`."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from warmstart.api.loading import load
+from warmstart.api.restoring import Options, restore_from
+from warmstart.errors import MismatchError, UnsupportedError, listing, printable, require, warn
+from warmstart.frameworks.rng import RandomState
+from warmstart.frameworks.torch.loaders import PreparedLoader
+from warmstart.model.index import Index
+from warmstart.model.tree import unused_name
+from warmstart.trainers import checking, folders
+from warmstart.trainers.names import DRAFT, OPTIMIZER, PIECES
+from warmstart.trainers.team import Draft, Team, has_dtensors
+
+__all__ = ["Accelerator"]
+
+accelerate = require("accelerate", "accelerate")
+
+_STOCK_FILES = re.compile(r"(optimizer|scheduler|pytorch_model)(_\d+)?\.bin|random_states_\d+\.pkl")
+
+
+def _weights_file(number: int) -> str:
+    return f"model_{number}.safetensors" if number else "model.safetensors"
+
+
+class Accelerator(accelerate.Accelerator):  # type: ignore[misc,name-defined]
+    """An Accelerator whose checkpoints are atomic, checksummed, free of pickle and written in the background.
+
+    The folder exists when `save_state` returns. Its checkpoint is there after `wait_for_everyone`, `end_training`,
+    the next `save_state` or `load_state`, or exit. Set `background_saves = False` to have it at once.
+    """
+
+    background_saves = True
+    _has_unwaited_save = False
+
+    @functools.cached_property
+    def _team(self) -> Team:
+        return Team()
+
+    def _has_own_format(self) -> bool:
+        """Tell whether the strategy keeps its state where only its own code can reach it."""
+        kind = self.distributed_type.name
+        return kind in ("DEEPSPEED", "MEGATRON_LM", "XLA") or (kind == "FSDP" and not self.is_fsdp2)
+
+    def _training_state(self) -> dict[str, Any]:
+        parts = {"optimizers": self._optimizers, "schedulers": self._schedulers, "objects": self._custom_objects}
+        return {**{name: list(each) for name, each in parts.items()}, "scaler": self.scaler}
+
+    def save_state(self, output_dir: Any = None, safe_serialization: bool = True, **options: Any) -> Path:
+        """Save all that was prepared or registered, and return the folder. Hooks are given a hidden one to write to."""
+        project = self.project_configuration
+        final = self._next_numbered() if project.automatic_checkpoint_naming else Path(output_dir)
+        draft = self._team.begin(final.absolute() / DRAFT, final.absolute())
+        is_sharded = any(map(has_dtensors, self._models))
+        is_ours = safe_serialization and not self._has_own_format()
+        if is_ours and is_sharded:
+            is_ours = draft.is_shared and self._team.can_save([self._models, self._training_state()])
+        if not is_ours:
+            self._let_accelerate_write(draft, safe_serialization, options)
+        else:
+            self._write(draft, is_sharded=is_sharded)
+            project.iteration += 1
+        is_needed_now = self._team.any(not self.background_saves)  # which also waits for every rank's hooks
+        limit = project.total_limit if project.automatic_checkpoint_naming else None
+        self._has_unwaited_save = True
+        self._team.commit_later(draft, functools.partial(_commit, draft, limit))
+        if is_needed_now:
+            self._wait_for_the_save()
+        return final
+
+    def _next_numbered(self) -> Path:
+        folder = Path(self.project_dir, "checkpoints", f"checkpoint_{self.save_iteration}")
+        self._team.saver.settle()
+        if self._team.lead(lambda: folder.exists() and not checking.is_unfinished(folder)):
+            raise ValueError(
+                f"{printable(folder)} already exists. Resume with load_state(), or set "
+                "project_configuration.iteration to the number to go on from."
+            )
+        return folder
+
+    def _let_accelerate_write(self, draft: Draft, safe_serialization: bool, options: dict[str, Any]) -> None:
+        project = self.project_configuration
+        is_automatic, project.automatic_checkpoint_naming = project.automatic_checkpoint_naming, False
+        try:
+            super().save_state(str(draft.folder), safe_serialization, **options)
+        finally:
+            project.automatic_checkpoint_naming = is_automatic
+
+    def _write(self, draft: Draft, *, is_sharded: bool) -> None:
+        team = self._team
+        weights = [] if is_sharded else [self.get_state_dict(model, unwrap=False) for model in self._models]
+        for hook in self._save_model_state_pre_hook.values():
+            hook(self._models, weights, str(draft.folder))
+        own_states = team.gather(self._own_state())
+        if is_sharded:
+            team.save_pieces(draft, {"models": list(self._models), **self._training_state()})
+        if not (self.is_main_process or (draft.is_leader and self.project_configuration.save_on_each_node)):
+            return
+        for number, state in enumerate(weights):
+            team.save_file(draft, _weights_file(number), state)
+        state = {"ranks": own_states} if is_sharded else {"ranks": own_states, **self._training_state()}
+        team.save_file(draft, OPTIMIZER, state)
+
+    def _own_state(self) -> dict[str, Any]:
+        loaders = [PreparedLoader(each).state_dict() if _is_stateful(each) else None for each in self._dataloaders]
+        epochs = [getattr(_sampler_of_stream(each), "epoch", None) for each in self._dataloaders]
+        return {"step": self.step, "loaders": loaders, "sampler_epochs": epochs, "random": RandomState().state_dict()}
+
+    def load_state(self, input_dir: Any = None, load_kwargs: Any = None, **options: Any) -> None:
+        """Verify a folder, ours or a stock one, and restore it. With automatic naming, take the newest sound one."""
+        self._wait_for_the_save()
+        try:
+            folder = self._checked_folder(input_dir)
+            if self._team.lead((folder / OPTIMIZER).exists):
+                self._restore(folder, strict=options.get("strict", True))
+            else:
+                self._team.release()
+                super().load_state(str(folder), load_kwargs, **options)
+        finally:
+            self._team.release()
+
+    def _checked_folder(self, input_dir: Any) -> Path:
+        project = self.project_configuration
+        if input_dir is not None:
+            folder = Path(input_dir).expanduser()
+            if not self._team.lead(folder.is_dir):
+                raise ValueError(f"Tried to find {printable(folder)} but folder does not exist")
+            if self._team.lead(lambda: checking.is_checkpoint(folder) or checking.is_unfinished(folder)):
+                self._team.check(folder)
+            return folder
+        if not project.automatic_checkpoint_naming:
+            raise ValueError("No input_dir provided and automatic checkpoint naming is disabled.")
+        parent = Path(self.project_dir, "checkpoints")
+        self._team.lead(functools.partial(_clear_unfinished, parent))
+        if (newest := self._team.newest_sound(parent)) is None:
+            raise FileNotFoundError(2, "No checkpoint yet", str(parent))
+        project.iteration = max(project.iteration, int(newest.name.rpartition("_")[2]) + 1)
+        return newest
+
+    def _restore(self, folder: Path, *, strict: bool) -> None:
+        if self._has_own_format():
+            raise UnsupportedError(
+                f"{printable(folder)} was saved under another strategy, and this one resumes only from its own files."
+            )
+        team, is_in_pieces = self._team, (folder / PIECES).is_dir()
+        models = [] if is_in_pieces else list(self._models)
+        for hook in self._load_model_state_pre_hook.values():
+            hook(models, str(folder))
+        if is_in_pieces:
+            team.restore_pieces(folder, lambda index: self._parts_in(index, {"models": list(self._models)}, strict))
+        else:
+            with team.held.opened(folder / OPTIMIZER) as index:
+                state, options = self._parts_in(index, {}, strict)
+                for number, model in enumerate(models):
+                    with team.held.opened(folder / _weights_file(number)) as weights:
+                        restore_from(model, weights, Options(strict=strict, cast=True))
+                restore_from(state, index, options)
+        own_states = load(folder / OPTIMIZER, at="ranks")
+        self._take_own_state(own_states, folder)
+
+    def _parts_in(self, index: Index, models: dict[str, Any], strict: bool) -> tuple[Any, Options]:
+        """As with the stock one, what was saved and has not been prepared is passed over, except registered objects."""
+        state, saved = {**models, **self._training_state()}, index.tree
+        if len(saved["objects"]) != len(state["objects"]):
+            raise MismatchError(
+                f"{index.name} has {len(saved['objects'])} registered objects, and this Accelerator has "
+                f"{len(state['objects'])}. Register the same ones, in the same order. Nothing was changed."
+            )
+        if state["scaler"] is None or saved["scaler"] is None:
+            del state["scaler"]
+        ignored = [name for name in saved if name not in state]
+        for name in ("optimizers", "schedulers"):
+            ignored += [f"{name}.{number}" for number in range(len(state[name]), len(saved[name]))]
+            state[name] += [None] * (len(saved[name]) - len(state[name]))
+        return state, Options(strict=strict, cast=True, ignore=ignored)
+
+    def _take_own_state(self, states: list[dict[str, Any]], folder: Path) -> None:
+        if len(states) != self.num_processes:
+            warn(
+                f"{printable(folder)} was saved by {len(states)} processes and is restored on {self.num_processes}, so "
+                "the job will not repeat exactly."
+            )
+        own = states[self.process_index % len(states)]
+        self.step = own["step"]
+        for loader, state, epoch in zip(self._dataloaders, own["loaders"], own["sampler_epochs"]):
+            if state is not None and _is_stateful(loader):
+                PreparedLoader(loader).load_state_dict(state)
+            if epoch is not None and (sampler := _sampler_of_stream(loader)) is not None:
+                sampler.set_epoch(epoch)
+        RandomState().load_state_dict(own["random"])
+
+    def _wait_for_the_save(self) -> None:
+        if self._has_unwaited_save:
+            self._has_unwaited_save = False
+            self._team.wait()
+
+    def wait_for_everyone(self) -> None:
+        """Wait for the other processes, and for the checkpoint that is being written."""
+        self._wait_for_the_save()
+        super().wait_for_everyone()
+
+    def end_training(self) -> None:
+        self._wait_for_the_save()
+        self._team.saver.close()
+        super().end_training()
+
+
+def _is_stateful(loader: Any) -> bool:
+    return bool(getattr(loader, "use_stateful_dataloader", False))
+
+
+def _sampler_of_stream(loader: Any) -> Any:
+    """Give the one kind of sampler that accelerate saves."""
+    sampler = loader.get_sampler() if isinstance(loader.dataset, accelerate.data_loader.IterableDatasetShard) else None
+    return sampler if isinstance(sampler, accelerate.data_loader.SeedableRandomSampler) else None
+
+
+def _commit(draft: Draft, limit: int | None) -> None:
+    final = draft.final
+    if not any(draft.folder.iterdir()):  # a node that does not save has nothing
+        draft.folder.rmdir()
+        return
+    folders.seal(draft.folder, list(draft.saves), marked=not draft.saves)
+    folders.commit(draft.folder, final)
+    _set_stock_files_aside(final)
+    if limit is not None:
+        numbered = [path for path in checking.numbered_in(final.parent).values() if path != final]
+        whole = [path for path in numbered if checking.is_checkpoint(path)]
+        for path in whole[: max(0, len(whole) + 1 - limit)]:
+            folders.discard(path)
+
+
+def _set_stock_files_aside(folder: Path) -> None:
+    """The stock load_state would pair those of an earlier save with the new weights."""
+    present, current = os.listdir(folder), folders.checksums_of(folder)
+    outdated = [name for name in present if _STOCK_FILES.fullmatch(name) and name not in current]
+    for name in outdated:
+        (folder / name).rename(folder / unused_name(f"{name}.superseded", present))
+    if outdated:
+        warn(f"{printable(folder)} held an older checkpoint's {listing(outdated)}, which now end in .superseded.")
+
+
+def _clear_unfinished(parent: Path) -> None:
+    for folder in checking.numbered_in(parent).values():
+        if checking.is_unfinished(folder):
+            folders.discard(folder / DRAFT)
+            with contextlib.suppress(OSError):
+                folder.rmdir()

@@ -1,0 +1,81 @@
+"""A module's hyperparameters, which may hold anything. Resuming needs none, so none may stop a save."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from warmstart.errors import UnsupportedError, listing, warn
+from warmstart.frameworks.arrays import is_a
+from warmstart.frameworks.python import CODE_PREFIX, is_stateful, type_name
+from warmstart.model.tree import Opaque
+from warmstart.state.capture import capture
+
+KEYS = ("hyper_parameters", "hparams_type", "datamodule_hyper_parameters", "datamodule_hparams_type")
+EXACT = "warmstart_configs"  # the same keys again, with config objects as they were, if there are any
+
+
+@dataclass(slots=True)
+class _Storing:
+    keeps_configs: bool
+    has_configs: bool = False
+    code: list[str] = field(default_factory=list)
+
+    def of(self, value: Any, path: str) -> Any:
+        if is_stateful(value):
+            return self._name_of(value, path)
+        is_config = isinstance(value, Mapping) and type(value) is not dict
+        self.has_configs |= is_config
+        if isinstance(value, Mapping) and not (is_config and self.keeps_configs and _is_storable(value)):
+            return {key: self.of(item, f"{path}.{key}") for key, item in _items_of(value).items()}
+        if _is_storable(value):
+            return value
+        if isinstance(value, Sequence):
+            return [self.of(item, f"{path}.{at}") for at, item in enumerate(value)]
+        return self._name_of(value, path)
+
+    def _name_of(self, value: Any, path: str) -> Opaque:
+        self.code.append(path)
+        return Opaque(CODE_PREFIX + type_name(value) if hasattr(value, "__qualname__") else type_name(type(value)))
+
+
+def _is_storable(value: Any) -> bool:
+    try:
+        capture(value)
+    except UnsupportedError:
+        return False
+    return True
+
+
+def _items_of(config: Any) -> Any:
+    if not is_a(type(config), "omegaconf", "DictConfig"):
+        return config
+    import omegaconf
+
+    try:
+        return omegaconf.OmegaConf.to_container(config, resolve=True)
+    except omegaconf.errors.OmegaConfBaseException:
+        return omegaconf.OmegaConf.to_container(config, resolve=False)
+
+
+def storable(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """Turn config objects into dicts, which any reader can use, and code into its name."""
+    plain, exact = _Storing(keeps_configs=False), _Storing(keeps_configs=True)
+    state = {key: plain.of(item, key) if key in KEYS else item for key, item in checkpoint.items()}
+    if plain.has_configs:
+        state[EXACT] = {key: exact.of(checkpoint[key], key) for key in KEYS if key in checkpoint}
+    if code := [name for name in plain.code if not name.endswith("hparams_type")]:
+        warn(f"the hyperparameters {listing(code)} are code, so only their class names are saved.")
+    return state
+
+
+def as_plain(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    return {key: as_dicts(item) if key in KEYS else item for key, item in checkpoint.items() if key != EXACT}
+
+
+def as_dicts(value: Any) -> Any:
+    """Turn the mappings whose classes were not built into dicts."""
+    if isinstance(value, Opaque) and isinstance(value.items, dict):
+        value = value.items
+    return {key: as_dicts(item) for key, item in value.items()} if type(value) is dict else value

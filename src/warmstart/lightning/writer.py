@@ -1,0 +1,135 @@
+"""One plug-in's saves: a file that rank 0 writes, or a folder that all ranks do."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+from collections import deque
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from warmstart.api.saving import save, save_queued
+from warmstart.engine import ownership
+from warmstart.engine.pending import Pending
+from warmstart.stores import locate, underway
+from warmstart.stores.local import LocalPath
+from warmstart.stores.paths import StorePath
+from warmstart.trainers import checking, folders
+from warmstart.trainers.team import Team
+
+_OF_LIGHTNING = ("meta.pt", "latest")  # by which its sharded folders are known, and DeepSpeed's
+
+
+class Writer:
+    def __init__(self, background: bool, compress: bool) -> None:
+        self.background, self._compress = background, compress
+        self.team = Team()
+        self.periodic_path: Any = None  # of the save in hand, if nothing will look for it yet
+        self._saves: deque[list[Pending]] = deque()
+        self._begun: set[Path] = set()  # folders of pieces, which may not be there yet
+
+    def __reduce__(self) -> tuple[type[Writer], tuple[bool, bool]]:
+        return Writer, (self.background, self._compress)
+
+    def may_wait(self, path: Any) -> bool:
+        return self.background and self.periodic_path is not None and Path(path) == Path(self.periodic_path)
+
+    def save_file(self, state: Any, path: Any) -> None:
+        target: Any = locate.folder_of(path)
+        if isinstance(target, LocalPath):
+            target = LocalPath(target.path, through_link=False)  # last.ckpt may be Lightning's link to an older file
+            target.parent().make_folder()
+        if not self.background:
+            save(state, target, compress=self._compress)
+            return
+        self._make_room()
+        self._note([save_queued(self.team.saver, state, target, compress=self._compress)])
+
+    def save_pieces(self, state: Any, final: Path) -> None:
+        """A folder of ours is replaced by its index. Anywhere else, the new one appears by a rename."""
+        self._make_room()
+        folder = final if self.team.lead(functools.partial(self._is_saved_in_place, final)) else _draft_of(final)
+        saves = [self.team.save_together(folder, state, compress=self._compress)]
+        if folder != final and self.team.rank == 0:
+            commit = functools.partial(folders.replace, folder, final)
+            saves.append(self.team.saver.follow(list(saves), commit, LocalPath(str(final))))
+        self._begun.add(final)
+        self._note(saves)
+
+    def _is_saved_in_place(self, final: Path) -> bool:
+        if final in self._begun and not final.is_symlink():
+            return True
+        underway.settle(LocalPath(str(final)))
+        if _is_real_folder(final) and (has_pieces(final) or not _is_checkpoint(final)):
+            return True
+        folders.begin(_draft_of(final))
+        return False
+
+    def let_the_strategy_save(self, write: Callable[[Path], None], final: Path) -> None:
+        """Have it write its own files on every rank, into a hidden folder that is then checksummed and committed."""
+        self._begun.discard(final)
+        draft = self.team.begin(_draft_of(final), final)
+        write(draft.folder)
+        self.team.any(False)  # every rank has written
+        self._make_room()
+        self._note(self.team.commit_later(draft, functools.partial(_seal_and_commit, draft.folder, final)))
+
+    def _make_room(self) -> None:
+        while self._saves and (len(self._saves) == 2 or all(each.done() for each in self._saves[0])):
+            for pending in self._saves.popleft():
+                self.team.saver.settle(pending)
+
+    def _note(self, saves: list[Pending]) -> None:
+        self._saves.append(saves)
+        self.team.saver.raise_unseen(but=saves)
+
+    def remove(self, path: Any) -> None:
+        place = locate.folder_of(locate.anchored(path))
+        if self._saves:
+            newer = [pending for saves in self._saves for pending in saves]
+            self.team.saver.follow(newer, functools.partial(_remove, place), place)
+        else:
+            _remove(place)
+        self._begun.discard(Path(path).absolute())
+
+    def close(self) -> None:
+        self._saves.clear()
+        self._begun.clear()
+        self.team.saver.close()
+
+
+def has_pieces(folder: Path) -> bool:
+    return folder.is_dir() and ownership.listed_shards(LocalPath(str(folder))) is not None
+
+
+def _draft_of(final: Path) -> Path:
+    return final.with_name(f".{final.name}.unfinished")
+
+
+def _is_real_folder(path: Path) -> bool:
+    return path.is_dir() and not path.is_symlink()
+
+
+def _is_checkpoint(folder: Path) -> bool:
+    return has_pieces(folder) or checking.is_ours(folder) or any((folder / name).exists() for name in _OF_LIGHTNING)
+
+
+def _seal_and_commit(draft: Path, final: Path) -> None:
+    if not os.listdir(draft):  # a node that does not save has nothing
+        draft.rmdir()
+        return
+    folders.seal(draft, [], marked=True)
+    if _is_real_folder(final) and (checking.is_ours(final) or not _is_checkpoint(final)):
+        folders.commit(draft, final)
+    else:
+        folders.replace(draft, final)
+
+
+def _remove(place: StorePath) -> None:
+    if isinstance(place, LocalPath) and _is_real_folder(folder := Path(place.path)) and _is_checkpoint(folder):
+        with contextlib.suppress(FileNotFoundError):
+            folders.discard(folder)
+    else:
+        place.remove()
