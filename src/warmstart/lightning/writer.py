@@ -19,6 +19,7 @@ from warmstart.stores.paths import StorePath
 from warmstart.trainers import checking, folders
 from warmstart.trainers.team import Team
 
+_DRAFT_SUFFIX = ".warmstart-unfinished"
 _OF_LIGHTNING = ("meta.pt", "latest")  # by which its sharded folders are known, and DeepSpeed's
 
 
@@ -64,6 +65,7 @@ class Writer:
         underway.settle(LocalPath(str(final)))
         if _is_real_folder(final) and (has_pieces(final) or not _is_checkpoint(final)):
             return True
+        _clear_abandoned(final.parent)
         folders.begin(_draft_of(final))
         return False
 
@@ -71,6 +73,8 @@ class Writer:
         """Have it write its own files on every rank, into a hidden folder that is then checksummed and committed."""
         self._begun.discard(final)
         draft = self.team.begin(_draft_of(final), final)
+        if draft.is_leader:
+            _clear_abandoned(final.parent)
         write(draft.folder)
         self.team.any(False)  # every rank has written
         self._make_room()
@@ -105,7 +109,12 @@ def has_pieces(folder: Path) -> bool:
 
 
 def _draft_of(final: Path) -> Path:
-    return final.with_name(f".{final.name}.unfinished")
+    return final.with_name(f".{final.name}{_DRAFT_SUFFIX}")
+
+
+def _clear_abandoned(parent: Path) -> None:
+    """A name with a metric in it may never be used again."""
+    folders.clear_abandoned(parent.glob(f".*{_DRAFT_SUFFIX}"))
 
 
 def _is_real_folder(path: Path) -> bool:

@@ -25,7 +25,7 @@ _DIRECT_FROM_BYTES = MIB
 _OUT_OF_ORDER = descriptors.NOT_SUPPORTED | {errno.ESPIPE}
 _BLOCKED_PATIENCE_S = 30.0
 NO_RENAME = (descriptors.NOT_SUPPORTED - {errno.EINVAL}) | {errno.EXDEV, errno.EBUSY, errno.EPERM}
-_ABANDONED_AFTER_S = 3600  # where there are no locks to ask
+ABANDONED_AFTER_S = 3600  # where there are no locks to ask
 
 _warned_folders: set[str] = set()
 
@@ -243,6 +243,6 @@ def clear_abandoned(folder: str, prefix: str = ".") -> None:
                 locked = descriptors.lock(draft.fileno(), shared=True)
                 if locked:
                     os.unlink(path)
-                elif locked is None and time.time() - os.path.getmtime(path) > _ABANDONED_AFTER_S:
+                elif locked is None and time.time() - os.path.getmtime(path) > ABANDONED_AFTER_S:
                     draft.close()
                     os.unlink(path)

@@ -6,7 +6,8 @@ import contextlib
 import json
 import os
 import shutil
-from collections.abc import Collection
+import time
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 import xxhash
@@ -15,9 +16,9 @@ from warmstart.errors import CorruptError, parsing, printable
 from warmstart.formats.native.folder_index import check_inside
 from warmstart.model.tree import unused_name
 from warmstart.stores import descriptors
-from warmstart.stores.draft import flush_folder, make_folders
+from warmstart.stores.draft import ABANDONED_AFTER_S, flush_folder, make_folders
 from warmstart.stores.local import LocalPath
-from warmstart.trainers.names import CHECKSUMS, COMMITTING, MARK, TRAINER_STATE
+from warmstart.trainers.names import CHECKSUMS, COMMITTING, DISCARDED, MARK, TRAINER_STATE
 
 Checksums = dict[str, str | None]  # by relative path. What is ours has None, and checks itself
 
@@ -130,10 +131,20 @@ def discard(folder: Path) -> None:
     """Remove a whole checkpoint, which is first hidden, so that no crash leaves half of one."""
     if folder.is_symlink():
         return folder.unlink()
-    hidden = folder.with_name(f".discarded-{folder.name}")
-    shutil.rmtree(hidden, ignore_errors=True)
+    for left_by_a_crash in folder.parent.glob(f"{DISCARDED}*"):
+        shutil.rmtree(left_by_a_crash, ignore_errors=True)
+    hidden = folder.with_name(DISCARDED + folder.name)
     rename(folder, hidden)
-    return shutil.rmtree(hidden)
+    return shutil.rmtree(hidden, ignore_errors=True)
+
+
+def clear_abandoned(drafts: Iterable[Path]) -> None:
+    """Remove the drafts in which nothing has changed for an hour. Younger ones may be another job's."""
+    for draft in drafts:
+        with contextlib.suppress(FileNotFoundError):
+            changed = max(path.lstat().st_mtime for path in (draft, *draft.rglob("*")))
+            if time.time() - changed > ABANDONED_AFTER_S:
+                shutil.rmtree(draft, ignore_errors=True)
 
 
 def rename(folder: Path, target: Path) -> None:

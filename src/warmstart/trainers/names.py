@@ -9,3 +9,4 @@ CHECKSUMS = "checksums.json"
 MARK = "checksummed-by-warmstart"  # an empty file, in a folder whose other files are all a strategy's own
 DRAFT = ".unfinished-checkpoint"
 COMMITTING = ".committing"
+DISCARDED = ".warmstart-discarded-"  # before the name of a checkpoint that is being removed

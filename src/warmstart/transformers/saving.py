@@ -65,13 +65,8 @@ class Saving:
         hidden = output_dir.absolute() / DRAFT
         draft = self._team.begin(hidden / name, output_dir.absolute() / name, hidden)
         is_sharded = has_dtensors(self.model)
-        is_within_reach = draft.is_shared and weights.is_plain(self._bare_model)
-        is_within_reach &= self._is_stock("_save_optimizer_and_scheduler")
-        self._writes_its_own = self._has_own_format()
-        if is_sharded and not self._writes_its_own:
-            state = {"model": self.model, **self._training_state()}
-            self._writes_its_own = not (is_within_reach and self._team.can_save(state))
-        self._is_in_pieces = is_sharded and not self._writes_its_own
+        self._is_in_pieces = is_sharded and not self._has_own_format() and self._takes_the_pieces(draft)
+        self._writes_its_own = self._has_own_format() or (is_sharded and not self._is_in_pieces)
         try:
             self._draft = draft
             super()._save_checkpoint(model, trial, *args, **kwargs)  # type: ignore[misc]
@@ -84,6 +79,19 @@ class Saving:
             self._team.wait()
         if self.args.push_to_hub:
             self._push_from_checkpoint(str(output_dir / name))
+
+    def _takes_the_pieces(self: Any, draft: Draft) -> bool:
+        """Tell whether we save a sharded model. Of one with adapters, the Trainer's FSDP code saves only those."""
+        state = {"model": self.model, **self._training_state()}
+        if self.is_fsdp_enabled or self.args.save_only_model:
+            is_plain = weights.is_plain(self._bare_model) and self._is_stock("_save_optimizer_and_scheduler")
+            return is_plain and draft.is_shared and self._team.can_save(state)
+        if not draft.is_shared:  # and the Trainer's own code would save only rank 0's part of the optimizer
+            raise UnsupportedError(
+                f"{printable(draft.final.parent)} is not one folder for all ranks, as this sharded model's optimizer "
+                "needs. Use a shared output_dir, or save_only_model=True."
+            )
+        return True
 
     def _name_the_best(self: Any, output_dir: Path) -> None:
         """The Trainer has looked for it among the drafts."""
@@ -103,14 +111,12 @@ class Saving:
         best, limit = self.state.best_model_checkpoint, self.args.save_total_limit
         arguments, is_saved_again = self.args.to_json_string(), draft.final in self._saved_folders
         self._saved_folders.add(draft.final)
-        output_dir = self._get_output_dir(None) if best is None else os.path.dirname(best)
-        output_dir = output_dir if Path(output_dir).absolute() == draft.final.parent else str(draft.final.parent)
 
         def commit() -> None:
             if any(draft.folder.iterdir()):  # a node that does not save has nothing
                 _finish(draft, best, arguments)
                 _commit(draft, is_saved_again)
-                transformers.trainer_utils.rotate_checkpoints(output_dir, limit, best, use_mtime=True)
+                _rotate(draft.final, limit, best)
             else:
                 draft.folder.rmdir()
             with contextlib.suppress(OSError):
@@ -212,6 +218,17 @@ def _finish(draft: Draft, best: str | None, arguments: str) -> None:
         (folder / "training_args.bin").unlink(missing_ok=True)
         (folder / "training_args.json").write_text(arguments)
     folders.seal(folder, [*draft.saves, *draft.made_later])
+
+
+def _rotate(newest: Path, limit: int | None, best: str | None) -> None:
+    """As the Trainer does, but whole: half of a folder would pass for a new one, and put a sound one out."""
+    if limit is None or limit <= 0:
+        return
+    by_age = [Path(each) for each in transformers.trainer_utils.sort_checkpoints(str(newest.parent), use_mtime=True)]
+    protected = {newest.resolve(), Path(best or newest).resolve()}
+    others = [folder for folder in by_age if folder.resolve() not in protected]
+    for folder in others[: max(0, len(by_age) - limit)]:
+        folders.discard(folder)
 
 
 def _commit(draft: Draft, is_saved_again: bool) -> None:

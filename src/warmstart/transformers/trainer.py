@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 from pathlib import Path
 from typing import Any
@@ -37,6 +38,20 @@ class CheckpointMixin(Saving):
                 f"{cls.__name__} has CheckpointMixin after its Trainer, where it would do nothing. Put it first: "
                 f"class {cls.__name__}(CheckpointMixin, ...)."
             )
+
+    @functools.wraps(transformers.Trainer.__init__, assigned=())
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        with contextlib.ExitStack() as self._end_of_init:
+            super().__init__(*args, **kwargs)
+        del self._end_of_init
+
+    def create_accelerator_and_postprocess(self: Any) -> None:
+        """The rest of the Trainer's `__init__` refuses to save the optimizer of a model that was sharded at load."""
+        super().create_accelerator_and_postprocess()  # type: ignore[misc]
+        is_sharded = getattr(self.model, "is_distributed_loading_by_transformers", False)
+        if is_sharded and not self.args.save_only_model and hasattr(self, "_end_of_init"):
+            self.args.save_only_model = True
+            self._end_of_init.callback(setattr, self.args, "save_only_model", False)
 
     def train(self: Any, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         team = self._team

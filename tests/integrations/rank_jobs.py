@@ -1,0 +1,225 @@
+"""Real jobs of eight steps on several ranks, which save at every second step and resume if they can.
+
+Before each step, a job writes its whole weights and moments into `seen`, as torch gathers them.
+"""
+
+import os
+
+import torch
+import torch.distributed as dist
+from integrations.jobs import maybe_die
+from torch.distributed.checkpoint import state_dict
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+
+import warmstart as ws
+
+STEPS = 8
+
+
+def size():
+    return int(os.environ["WORLD_SIZE"])
+
+
+def observe(seen, step, model, optimizer):
+    maybe_die(step)
+    if step:  # before the first, torch would make the moments by taking a step
+        options = state_dict.StateDictOptions(full_state_dict=True)
+        weights, moments = state_dict.get_state_dict(model, getattr(optimizer, "optimizer", optimizer), options=options)
+        rate = optimizer.param_groups[0]["lr"]
+        if os.environ["RANK"] == "0":
+            seen.mkdir(exist_ok=True)
+            torch.save({"weights": weights, "moments": moments["state"], "rate": rate}, seen / str(step))
+
+
+def net(dropout=0.0):
+    torch.manual_seed(0)
+    layers = torch.nn.Linear(4, 7), torch.nn.Dropout(dropout), torch.nn.Linear(7, 1)  # which no ranks share evenly
+    return torch.nn.Sequential(*layers)
+
+
+def rows(count):
+    return torch.arange(count * 4.0).sin().view(count, 4)
+
+
+def loss_of(model, batch):
+    return (model(batch) - batch.sum(1, keepdim=True)).square().mean()
+
+
+def first_fsdp(base, **options):
+    """Lightning allows its FSDP only on GPUs, though torch's runs on the CPU."""
+
+    class OnCpu(base):
+        def _setup_model(self, model):
+            return FullyShardedDataParallel(model, device_id=torch.device("cpu"), use_orig_params=True)
+
+        setup_module = _setup_model
+
+    def without_offloading(module, kind, *configs):  # from the CPU to itself, that reuses and frees live memory
+        for config in filter(None, configs):
+            config.offload_to_cpu = False
+        return set_type(module, kind, *configs)
+
+    set_type = FullyShardedDataParallel.set_state_dict_type
+    FullyShardedDataParallel.set_state_dict_type = staticmethod(without_offloading)
+    return OnCpu(**options)
+
+
+def lightning_job(folder, seen, kind, ours):
+    import lightning
+    from lightning.pytorch import strategies
+
+    class Module(lightning.LightningModule):
+        def __init__(self, width=7):
+            super().__init__()
+            self.save_hyperparameters()
+            self.net = net()
+
+        def configure_model(self):
+            if kind.startswith("parallel") and self._trainer is not None:
+                fully_shard(self.net, mesh=self.device_mesh["data_parallel"])
+
+        def on_train_batch_start(self, batch, index):
+            observe(seen, self.global_step, self.trainer.strategy.model, self.trainer.optimizers[0])
+
+        def training_step(self, batch):
+            self.log("loss", loss := loss_of(self.net, batch))  # not synced, so the callback's state differs by rank
+            return loss
+
+        def configure_optimizers(self):
+            optimizer = torch.optim.AdamW(self.parameters(), 0.02)
+            schedule = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.8)
+            return [optimizer], [{"scheduler": schedule, "interval": "step"}]  # Lightning repeats an epoch's one
+
+    is_whole = kind.endswith("whole")
+    strategy = "ddp"
+    if kind.startswith("parallel"):
+        strategy = strategies.ModelParallelStrategy(size(), 1, save_distributed_checkpoint=not is_whole)
+    elif kind.startswith("fsdp"):
+        strategy = first_fsdp(strategies.FSDPStrategy, state_dict_type="full" if is_whole else "sharded")
+    keeper = lightning.pytorch.callbacks.ModelCheckpoint(folder, "{step}-{loss:.3f}", save_last=True)
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+    plugins = [ws.lightning.CheckpointIO()] if ours else []
+    trainer = lightning.Trainer(
+        accelerator="cpu",
+        devices=size(),
+        strategy=strategy,
+        max_steps=STEPS,
+        callbacks=keeper,
+        plugins=plugins,
+        **quiet,
+    )
+    trainer.fit(Module(), torch.utils.data.DataLoader(rows(4 * size()), batch_size=2), ckpt_path="last")
+    if ours:
+        assert ws.lightning.load_from_checkpoint(Module, folder / "last.ckpt").hparams.width == 7
+
+
+def fabric_job(folder, seen, kind, ours):
+    import lightning
+    from lightning.fabric import strategies
+
+    is_whole = kind.endswith("whole")
+    if kind.startswith("parallel"):
+        strategy = strategies.ModelParallelStrategy(
+            lambda model, mesh: fully_shard(model, mesh=mesh["data_parallel"]), size(), 1, not is_whole
+        )
+    else:
+        strategy = first_fsdp(strategies.FSDPStrategy, state_dict_type="full" if is_whole else "sharded")
+    plugins = [ws.lightning.CheckpointIO()] if ours else []
+    fabric = lightning.Fabric(accelerator="cpu", devices=size(), strategy=strategy, plugins=plugins)
+    fabric.launch()
+    model = fabric.setup_module(net())
+    optimizer = fabric.setup_optimizers(torch.optim.AdamW(model.parameters(), 0.02))
+    state, path = {"model": model, "optimizer": optimizer, "step": 0}, folder / "last.ckpt"
+    if path.exists():
+        fabric.load(path, state)
+    for step in range(state["step"], STEPS):
+        observe(seen, step, model._forward_module, optimizer)
+        fabric.backward(loss_of(model, rows(32)[step + fabric.global_rank :: 8]))
+        optimizer.step()
+        optimizer.zero_grad()
+        if step % 2:
+            fabric.save(path, {**state, "step": step + 1})
+
+
+def allow_fsdp_on_cpu():
+    import accelerate
+
+    if not dist.is_initialized():
+        dist.init_process_group("gloo")
+    accelerate.PartialState(cpu=True).distributed_type = accelerate.DistributedType.MULTI_GPU
+
+
+def accelerate_job(folder, seen, kind, ours):
+    import accelerate
+
+    plugin = None
+    if kind == "fsdp":
+        allow_fsdp_on_cpu()
+        plugin = accelerate.FullyShardedDataParallelPlugin(fsdp_version=2, state_dict_type="SHARDED_STATE_DICT")
+    accelerator = (ws.accelerate if ours else accelerate).Accelerator(
+        cpu=True,
+        fsdp_plugin=plugin,
+        project_config=accelerate.utils.ProjectConfiguration(folder, automatic_checkpoint_naming=True, total_limit=2),
+        dataloader_config=accelerate.DataLoaderConfiguration(use_stateful_dataloader=True, use_seedable_sampler=True),
+    )
+    model = net(dropout=0.3)
+    optimizer = torch.optim.AdamW(model.parameters(), 0.02)
+    schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+    loader = torch.utils.data.DataLoader(rows(6 * size()), batch_size=2, shuffle=True)
+    model, optimizer, schedule, loader = accelerator.prepare(model, optimizer, schedule, loader)
+    accelerator.register_for_checkpointing(clock := torch.nn.ParameterList([torch.tensor(0.0)]).requires_grad_(False))
+    torch.manual_seed(accelerator.process_index)
+    if (folder / "checkpoints").exists():
+        accelerator.load_state()
+        accelerator.project_configuration.iteration = int(clock[0]) // 2
+    while clock[0] < STEPS:
+        for batch in loader:
+            observe(seen, int(clock[0]), model, optimizer)
+            accelerator.backward(loss_of(model, batch))
+            optimizer.step()
+            schedule.step()
+            optimizer.zero_grad()
+            if not clock[0].add_(1) % 2:
+                accelerator.save_state()
+            if clock[0] == STEPS:
+                break
+    accelerator.end_training()
+
+
+def llama(**options):
+    import transformers
+
+    sizes = {"hidden_size": 24, "intermediate_size": 12, "num_attention_heads": 6, "vocab_size": 42}
+    torch.manual_seed(0)
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(num_hidden_layers=1, **sizes | options))
+
+
+def trainer_job(folder, seen, kind, ours):
+    import transformers
+
+    class Observer(transformers.TrainerCallback):
+        def on_step_begin(self, args, state, control, model, optimizer, **kwargs):
+            observe(seen, state.global_step, model, optimizer)
+
+    model, options = llama(tie_word_embeddings=kind != "tensors", attention_dropout=0.2), {}
+    data = [{"input_ids": row, "labels": row} for row in torch.randint(42, (12, 6))]
+    if kind == "tensors" and size() > 1:
+        dist.init_process_group("gloo")
+        model.save_pretrained(base := seen.with_name(f"{seen.name}-base"))
+        dist.barrier()
+        model = model.from_pretrained(base, distributed_config=transformers.DistributedConfig(tp_size=size()))
+    settings = {"per_device_train_batch_size": 2, "learning_rate": 0.01, "disable_tqdm": True, "report_to": []}
+    if kind.startswith("fsdp"):
+        shape = "FULL_STATE_DICT" if kind.endswith("whole") else "SHARDED_STATE_DICT"
+        options = {"fsdp": True, "fsdp_config": {"state_dict_type": shape}}
+    if kind == "tensors" and not ours:
+        options = {"save_only_model": True}  # the stock Trainer allows no more
+    args = transformers.TrainingArguments(
+        str(folder), max_steps=STEPS, save_steps=2, save_total_limit=2, use_cpu=True, **settings, **options
+    )
+    if kind.startswith("fsdp") or dist.is_initialized():
+        allow_fsdp_on_cpu()
+    trainer = (ws.transformers if ours else transformers).Trainer(
+        model, args, train_dataset=data, callbacks=[Observer()]
+    )
+    trainer.train(resume_from_checkpoint=any(folder.glob("checkpoint-*")))
