@@ -26,7 +26,8 @@ BENCHMARKS = {
     "cluster": ["mirror", "mirror_memory", "due"],
     "compressed": ["compression"],
     "scale_out": ["ranks", "bucket", "planning"],
-    "trainers": ["lightning_job", "transformers_job", "jax_job"],
+    "trainers": ["accelerate_job", "transformers_job", "lightning_job", "sharded_trainers"],
+    "on_jax": ["jax_job", "jax_hosts"],
     "other_formats": ["zero", "orbax", "gguf", "tensorflow"],
 }
 IN_THE_MANUAL = [

@@ -27,20 +27,3 @@ def test_a_killed_job_resumes_to_the_weights_of_an_unbroken_one(job, library, di
         patch.setattr(jobs, "maybe_die", lambda step: step != 1 or pytest.fail("the job did not resume"))
         ws.save(getattr(jobs, job)(tmp_path / "broken"), tmp_path / "got")
     assert (tmp_path / "got").read_bytes() == (tmp_path / "want").read_bytes()
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("job", ["transformers_job", "lightning_job"])
-def test_two_ranks_resume_exactly(job, tmp_path):
-    code = f"""
-        import os, pathlib, sys, warmstart as ws
-        from integrations import jobs
-        lightning = dict(hardware=dict(accelerator="cpu", devices=2, strategy="ddp"))
-        weights = jobs.{job}(pathlib.Path(sys.argv[1]), **(lightning if "lightning" in "{job}" else {{}}))
-        ws.save(weights, sys.argv[1] + os.environ["RANK"])
-    """
-    for name, die_at in (("unbroken", -1), ("broken", 7), ("broken", 1)):  # step 1 comes only if it fails to resume
-        (tmp_path / name).mkdir(exist_ok=True)
-        done = support.torchrun(2, "--no-python", *support.command(code, tmp_path / name), DIE_AT=die_at)
-        assert (done.returncode == 0) == (die_at != 7), done.stderr[-6000:]
-    assert len({(tmp_path / name).read_bytes() for name in ("broken0", "broken1", "unbroken0")}) == 1

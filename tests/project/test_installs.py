@@ -25,6 +25,7 @@ for extra, use in {
     "jax": lambda: ws.load("ckpt.pt", framework="jax"),
     "opencl": lambda: ws.Storage(1, "opencl"),
     "torch": lambda: ws.dcp,
+    "accelerate": lambda: ws.accelerate,
     "lightning": lambda: ws.lightning,
     "transformers": lambda: ws.transformers,
 }.items():

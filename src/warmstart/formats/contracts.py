@@ -23,6 +23,7 @@ class Opener(Protocol):
     """Reads whatever lies within or beside a checkpoint, and keeps it open for as long as the checkpoint is."""
 
     lenient: bool  # a file of ours that another tool rewrote opens as plain safetensors
+    keeps_configs: bool  # a config in a torch.save file stays an object, where it would become a dict or a list
     rank: int | None  # whose view is wanted of a checkpoint that several processes saved
 
     def keep(self, source: Source) -> Source: ...

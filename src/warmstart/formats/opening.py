@@ -27,8 +27,10 @@ _MOST_FOLDERS = 32  # that lead to one another
 class Opened:
     """An index with its open sources. `rank` picks a saved rank's view of a multi-process checkpoint."""
 
-    def __init__(self, location: object, *, lenient: bool = False, rank: int | None = None) -> None:
-        self.lenient, self.rank = lenient, rank
+    def __init__(
+        self, location: object, *, lenient: bool = False, rank: int | None = None, keeps_configs: bool = False
+    ) -> None:
+        self.lenient, self.rank, self.keeps_configs = lenient, rank, keeps_configs
         self._closers: list[Callable[[], object]] = []
         self._scratch: Scratch | None = None
         self._lock = threading.Lock()

@@ -45,7 +45,7 @@ def load_from_checkpoint(cls: type[T], path: Location, /, **overrides: Any) -> T
     if overrides.pop("hparams_file", None) is not None:
         raise TypeError("hparams_file is not taken. Read that file, and pass its values as keyword arguments.")
     package = _package_of(kind)
-    with Opened(path, rank=0) as index:
+    with Opened(path, rank=0, keeps_configs=True) as index:
         checkpoint = _read(index, kind)
         device = _device_for(index, location)
     checkpoint = importlib.import_module(f"{package}.utilities.migration.utils")._pl_migrate_checkpoint(checkpoint)

@@ -39,7 +39,7 @@ class CheckpointMixin(Saving):
                 f"class {cls.__name__}(CheckpointMixin, ...)."
             )
 
-    @functools.wraps(transformers.Trainer.__init__, assigned=())
+    @functools.wraps(transformers.Trainer.__init__, assigned=())  # type: ignore[misc]
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
         with contextlib.ExitStack() as self._end_of_init:
             super().__init__(*args, **kwargs)

@@ -11,6 +11,7 @@ from warmstart.formats.pickles.machine import JOBLIB_ARRAYS, Call, OldString, Pi
 from warmstart.formats.pickles.rebuild import Rebuilder, Rule
 from warmstart.model.allowance import Allowance
 from warmstart.model.tensor import Tensor, Traits, checked_shape
+from warmstart.model.tree import Opaque
 
 _CONFIGS = ("omegaconf.dictconfig.DictConfig", "omegaconf.listconfig.ListConfig", "omegaconf.tupleconfig.TupleConfig")
 
@@ -68,6 +69,11 @@ def _config(rebuilder: Rebuilder, call: Call) -> Any:
     return tuple(items) if rebuilder.callee(call).endswith("TupleConfig") else items
 
 
+def _config_object(rebuilder: Rebuilder, call: Call) -> Any:
+    items = _config(rebuilder, call)
+    return Opaque(rebuilder.callee(call), items=items) if type(items) in (dict, list) else items
+
+
 def _setting(rebuilder: Rebuilder, node: Any) -> Any:
     if type(node) is not Call or not rebuilder.callee(node).startswith("omegaconf."):
         return rebuilder.value(node)
@@ -83,6 +89,7 @@ def _value_node(rebuilder: Rebuilder, call: Call) -> Any:
     return rebuilder.value(_attributes(call).get("_val"))
 
 
+CONFIGS_AS_OBJECTS: dict[str, Rule] = dict.fromkeys(_CONFIGS, _config_object)
 RULES: dict[str, Rule] = {
     "jax._src.array._reconstruct_array": _jax_array,
     "jax._src.device_array.reconstruct_device_array": _jax_array,

@@ -11,8 +11,9 @@ import numpy as np
 from warmstart.errors import CorruptError, FormatError, UnsupportedError, printable
 from warmstart.formats import choosing
 from warmstart.formats.contracts import Zip
+from warmstart.formats.pickles import others
 from warmstart.formats.pickles.machine import read_pickle
-from warmstart.formats.pickles.rebuild import Rebuilder
+from warmstart.formats.pickles.rebuild import Rebuilder, Rule
 from warmstart.formats.torch import libtorch, tensors
 from warmstart.formats.zip import Archive
 from warmstart.model.bases import extent_of
@@ -43,19 +44,20 @@ def root_of(names: list[str]) -> str | None:
     folder = root[: root.rfind("/") + 1]
     if any(name.removeprefix(folder).startswith(("version", ".data/", "byteorder")) for name in names):
         return root
-    others = [
+    beside = [
         name for name in names if name.endswith(choosing.SUFFIXES) and name not in (root, f"{folder}constants.pkl")
     ]
-    return None if others else root
+    return None if beside else root
 
 
 def read_index(zipped: Zip) -> Index:
     root = root_of(zipped.names)
     assert root is not None
-    return zipped.archive.described(_read(zipped.archive, root))
+    rules = tensors.RULES | others.CONFIGS_AS_OBJECTS if zipped.opener.keeps_configs else tensors.RULES
+    return zipped.archive.described(_read(zipped.archive, root, rules))
 
 
-def _read(archive: Archive, root: str) -> Index:
+def _read(archive: Archive, root: str, rules: dict[str, Rule]) -> Index:
     name, folder = archive.source.name, root[: root.rfind("/") + 1]
     if root.endswith("model.json"):
         tree = libtorch.as_state(_json_module(archive, folder), read_scalar)
@@ -75,7 +77,7 @@ def _read(archive: Archive, root: str) -> Index:
         data = archive.in_memory(f"{folder}{record}.pkl")
         pickle = read_pickle(data, 0, data.size_bytes)
         classes.update(pickle.names)
-        return Rebuilder(name, pickle, tensors.RULES, persistent).tree()
+        return Rebuilder(name, pickle, rules, persistent).tree()
 
     tree, kind = unpickle("data"), "torch zip"
     if folder + "constants.pkl" in archive.infos:

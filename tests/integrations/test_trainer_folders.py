@@ -1,0 +1,94 @@
+"""What other programs make of a Trainer's folders."""
+
+import json
+import os
+import pickle
+import shutil
+
+import pytest
+from integrations.jobs import transformers_job
+from support import assert_same, cli, flip, need
+
+import warmstart as ws
+
+transformers, safetensors = need("transformers"), need("safetensors.torch")
+
+
+def with_experts(_):
+    """Its weights have other names and shapes in memory than in its files."""
+    sizes = {"hidden_size": 16, "intermediate_size": 8, "num_attention_heads": 2, "num_key_value_heads": 2}
+    config = transformers.MixtralConfig(num_hidden_layers=1, num_local_experts=3, vocab_size=50, **sizes)
+    return transformers.MixtralForCausalLM(config)
+
+
+def served(folder):
+    return {name: each for file in folder.glob("*.safetensors") for name, each in safetensors.load_file(file).items()}
+
+
+@pytest.mark.parametrize("change", [lambda model: model, with_experts], ids=["tied", "experts"])
+def test_a_server_finds_the_stock_trainers_tensors_and_we_resume_from_them(change, tmp_path_factory):
+    ours, stock = tmp_path_factory.mktemp("ours"), tmp_path_factory.mktemp("stock")
+    unbroken = transformers_job(stock, ours=False, steps=4, change=change)
+    transformers_job(ours, steps=4, change=change)
+    assert_same(*(sorted(served(folder / "checkpoint-4").items()) for folder in (ours, stock)))
+    shutil.rmtree(ours / "checkpoint-4")
+    assert_same(transformers_job(ours, steps=4, change=change), unbroken)
+
+
+def test_the_stock_trainer_stops_instead_of_dropping_the_optimizer(tmp_path):
+    transformers_job(tmp_path, steps=2)
+    with pytest.raises(pickle.UnpicklingError):
+        transformers_job(tmp_path, ours=False, steps=4)
+
+
+def test_a_mixin_in_the_wrong_order_is_an_error():
+    with pytest.raises(TypeError, match="Put it first"):
+        type("Mine", (transformers.Seq2SeqTrainer, ws.transformers.CheckpointMixin), {})
+
+
+@pytest.mark.parametrize(("ours", "adapter"), [(True, False), (True, True), (False, True)])
+def test_the_commands_understand_an_output_folder(ours, adapter, tmp_path):
+    transformers_job(tmp_path, ours=ours, steps=4, adapter=adapter)
+    assert [row["step"] for row in json.loads(cli("ls", tmp_path, "--json")[1])["steps"]] == [2, 4]
+    assert ("lora_A" if adapter else "wte") in cli("inspect", tmp_path)[1]
+    assert cli("diff", tmp_path, tmp_path / "checkpoint-4")[0] == 0
+    assert cli("diff", tmp_path, tmp_path / "checkpoint-2")[0] == 1
+    assert cli("verify", tmp_path)[0] == 0
+
+
+def test_verify_notices_a_flipped_bit_in_every_file(tmp_path):
+    transformers_job(tmp_path, steps=2)
+    for file in (tmp_path / "checkpoint-2").iterdir():
+        flip(file, -3, mask=1)
+        status, *printed = cli("verify", tmp_path)
+        assert status == 1 and "checkpoint-2" in "".join(printed), file
+        flip(file, -3, mask=1)
+
+
+def test_a_crash_while_pruning_leaves_no_half_of_a_checkpoint(tmp_path, monkeypatch):
+    def remove_half(folder, **options):
+        if not os.path.exists(weights := os.path.join(folder, "model.safetensors")):
+            return remove(folder, **options)
+        os.unlink(weights)
+        raise OSError("the power is cut")
+
+    remove = shutil.rmtree
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="power"):
+        patch.setattr(shutil, "rmtree", remove_half)
+        transformers_job(tmp_path, steps=6)
+    assert sorted(path.name for path in tmp_path.glob("checkpoint-*")) == ["checkpoint-4", "checkpoint-6"]
+    transformers_job(tmp_path, steps=8)
+    assert sorted(os.listdir(tmp_path)) == ["checkpoint-6", "checkpoint-8"]
+
+
+def test_a_folder_in_the_first_releases_layout_resumes(tmp_path):
+    unbroken, folder = transformers_job(tmp_path, steps=4), tmp_path / "checkpoint-2"
+    shutil.rmtree(tmp_path / "checkpoint-4")
+    state = ws.load(folder / "optimizer.warmstart") | ws.load(folder / "training_state.safetensors")
+    ws.save(state, folder / "training_state.safetensors")
+    checksums = json.loads((folder / "checksums.json").read_text())
+    for name in ("optimizer.warmstart", "optimizer.pt", "scheduler.pt"):
+        (folder / name).unlink()
+        del checksums[name]
+    (folder / "checksums.json").write_text(json.dumps(checksums))
+    assert_same(transformers_job(tmp_path, steps=4), unbroken)
