@@ -143,7 +143,8 @@ def test_a_save_that_interrupts_another_is_the_one_that_stands(target, tmp_path)
 
 def test_a_later_step_that_a_handler_saves_stays_the_newest(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
-    with ws.Run(tmp_path, {"n": 1}, keep=ws.keep.last(2)) as run, warnings.catch_warnings(action="error"):
+    with ws.Run(tmp_path, {"n": 1}, keep=ws.keep.last(2)) as run, warnings.catch_warnings():
+        warnings.simplefilter("error")
         for number in itertools.count(1):  # from the line after the first, by which the call has begun
             with At(number, lambda step=2 * number + 1: run.save(step).result()) as at:
                 run.save(2 * number)

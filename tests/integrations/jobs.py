@@ -1,5 +1,6 @@
 """Three real training jobs. With DIE_AT in the environment, the process is killed at that step."""
 
+import inspect
 import os
 import signal
 import sys
@@ -52,7 +53,8 @@ def lightning_job(
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
     trainer = lightning.Trainer(max_epochs=epochs, callbacks=[keeper], plugins=plugins, **dict(hardware), **quiet)
     loader = torch.utils.data.DataLoader(torch.arange(64.0).sin().view(16, 4), batch_size=4)
-    trainer.fit(module, loader, ckpt_path=resume, weights_only=False)
+    trusting = {"weights_only": False} if "weights_only" in inspect.signature(trainer.fit).parameters else {}
+    trainer.fit(module, loader, ckpt_path=resume, **trusting)
     return module.state_dict()
 
 

@@ -194,6 +194,40 @@ def llama(**options):
     return transformers.LlamaForCausalLM(transformers.LlamaConfig(num_hidden_layers=1, **sizes | options))
 
 
+def split_by_tensors(model, base):
+    import transformers
+
+    dist.init_process_group("gloo")
+    model.save_pretrained(base)
+    dist.barrier()
+    return model.from_pretrained(base, distributed_config=transformers.DistributedConfig(tp_size=size()))
+
+
+def accelerate_tensors_job(folder, seen, kind, ours):
+    import accelerate
+
+    model, config = llama(), None
+    if size() > 1:
+        model = split_by_tensors(model, seen.with_name(f"{seen.name}-base"))
+        allow_fsdp_on_cpu()
+        config = accelerate.ParallelismConfig(tp_size=size())
+    project = accelerate.utils.ProjectConfiguration(folder, automatic_checkpoint_naming=True)
+    kind = ws.accelerate.Accelerator if ours else accelerate.Accelerator
+    accelerator = kind(cpu=True, parallelism_config=config, project_config=project)
+    model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters(), 0.02))
+    if (folder / "checkpoints").exists():
+        accelerator.load_state()
+    for step in range(2 * accelerator.save_iteration, STEPS):
+        observe(seen, step, model, optimizer)
+        tokens = torch.arange(step, step + 6)[None]
+        accelerator.backward(model(tokens, labels=tokens).loss)
+        optimizer.step()
+        optimizer.zero_grad()
+        if step % 2 and ours:
+            accelerator.save_state()
+    accelerator.end_training()
+
+
 def trainer_job(folder, seen, kind, ours):
     import transformers
 
@@ -204,10 +238,7 @@ def trainer_job(folder, seen, kind, ours):
     model, options = llama(tie_word_embeddings=kind != "tensors", attention_dropout=0.2), {}
     data = [{"input_ids": row, "labels": row} for row in torch.randint(42, (12, 6))]
     if kind == "tensors" and size() > 1:
-        dist.init_process_group("gloo")
-        model.save_pretrained(base := seen.with_name(f"{seen.name}-base"))
-        dist.barrier()
-        model = model.from_pretrained(base, distributed_config=transformers.DistributedConfig(tp_size=size()))
+        model = split_by_tensors(model, seen.with_name(f"{seen.name}-base"))
     settings = {"per_device_train_batch_size": 2, "learning_rate": 0.01, "disable_tqdm": True, "report_to": []}
     if kind.startswith("fsdp"):
         shape = "FULL_STATE_DICT" if kind.endswith("whole") else "SHARDED_STATE_DICT"

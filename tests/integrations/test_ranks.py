@@ -10,6 +10,8 @@ from integrations import rank_jobs
 from support import assert_same, cli, need
 from support.forked import on_ranks
 
+import warmstart as ws
+
 for library in ("lightning", "transformers", "accelerate"):
     need(library)
 
@@ -18,6 +20,7 @@ OTHERS = [
     *(f"lightning {kind}" for kind in ("ddp", "parallel-whole", "fsdp-whole")),
     *(f"fabric {kind}" for kind in ("parallel", "parallel-whole", "fsdp", "fsdp-whole")),
     *(f"trainer {kind}" for kind in ("ddp", "fsdp", "tensors")),
+    "accelerate_tensors split",
 ]
 
 
@@ -78,3 +81,20 @@ def test_a_stock_job_goes_on_as_ours(job, tmp_path):
     shutil.copytree(tmp_path / "ours", tmp_path / "stock")
     assert_same(run(job, tmp_path / "ours"), run(job, tmp_path / "stock", ours=False))
     assert not list((tmp_path / "ours").glob("last.ckpt/*.distcp"))
+
+
+@pytest.mark.parametrize(
+    ("job", "pieces", "at"),
+    [
+        ("accelerate fsdp", "checkpoints/checkpoint_1/pieces", "models.0"),
+        ("lightning parallel", "last.ckpt", "state_dict"),
+        ("trainer fsdp-whole", "checkpoint-4/pieces", "model"),
+    ],
+)
+def test_pieces_publish_as_the_whole_weights(job, pieces, at, killed, tmp_path, path):
+    folder, unbroken = killed(job, tmp_path / "job")
+    assert cli("convert", folder / pieces, path, "--at", at)[0] == 0
+    step = ws.load(folder / pieces, at="global_step") if "lightning" in job else 4
+    published = ws.load(path)
+    assert published.keys() == unbroken[step]["weights"].keys()
+    assert all(torch.equal(published[name], each) for name, each in unbroken[step]["weights"].items())

@@ -1,3 +1,4 @@
+import importlib
 import shutil
 
 import numpy as np
@@ -55,3 +56,11 @@ def test_other_versions_are_skipped_and_no_name_leads_out_of_the_cache(first_mac
     with pytest.raises(ws.FormatError, match="out of the cache"):
         ws.restore(ws.CompiledKernels(), path)
     assert not list(tmp_path.rglob("*.so"))
+
+
+def test_a_torch_whose_inner_workings_have_changed_costs_only_the_kernels(path, monkeypatch):
+    importlib.import_module("torch._inductor.codecache")
+    monkeypatch.delattr("torch.compiler.save_cache_artifacts")
+    with pytest.warns(UserWarning, match="saved no torch.compile kernels"):
+        ws.save({"step": 3, "kernels": ws.CompiledKernels()}, path)
+    assert ws.restore({"step": 0, "kernels": ws.CompiledKernels()}, path)["step"] == 3

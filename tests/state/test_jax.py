@@ -128,7 +128,7 @@ def test_a_key_of_another_kind_is_a_mismatch(path):
 def test_a_sharded_array_is_cast_shard_by_shard(path):
     values = np.arange(1200 * 1000, dtype=np.float32).reshape(1200, 1000)
     ws.save({"w": sharded(values, Spec("x", "y"))}, path)
-    template = sharded(values.astype("bfloat16") * 0, Spec(None, "x"))
+    template = sharded(np.zeros_like(values, "bfloat16"), Spec(None, "x"))
     for restored in (ws.restore({"w": template}, path, cast=True), ws.load(path, dtype="bfloat16")):
         assert restored["w"].dtype == "bfloat16" and np.array_equal(restored["w"], values.astype("bfloat16"))
 

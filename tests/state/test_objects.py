@@ -309,3 +309,13 @@ def test_a_part_of_an_omegaconf_keeps_the_values_that_it_took_from_outside(path)
     saved, live = (omegaconf.OmegaConf.create({"lr": lr, "optim": {"lr": "${lr}"}}) for lr in (3, 9))
     ws.save(saved.optim, path)
     assert ws.restore(live.optim, path).lr == 3
+
+
+def test_an_object_that_cannot_be_filled_is_not_passed_over(path):
+    class Model:
+        def __init__(self):
+            self.w = np.zeros(2)
+
+    ws.save({"w": np.ones(2)}, path)
+    with pytest.raises(ws.MismatchError, match="a Model, which cannot be filled"):
+        ws.restore(Model(), path)

@@ -20,7 +20,7 @@ import warmstart as ws
 
 NAMES = """bool uint8 int8 int16 uint16 int32 uint32 int64 uint64 float16 bfloat16 float32 float64 complex32 complex64
 complex128 float8_e4m3fn float8_e5m2 float8_e4m3fnuz float8_e5m2fnuz float8_e8m0fnu float4_e2m1fn_x2"""
-TORCH_DTYPES = [getattr(torch, name) for name in NAMES.split()]
+TORCH_DTYPES = [getattr(torch, name) for name in NAMES.split() if hasattr(torch, name)]
 
 
 @dataclasses.dataclass

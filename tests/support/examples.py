@@ -86,6 +86,11 @@ def _fixture(name):
     return lambda path: shutil.copytree(frameworks.FIXTURES / name, path)
 
 
+def _of_a_trainer(path):
+    ws.save({"w": WEIGHT}, path / "adapter_model.safetensors")
+    (path / "trainer_state.json").write_text("{}")
+
+
 FILES = {
     "warmstart": lambda path: ws.save({"w": WEIGHT}, path, compress=True),
     "safetensors": lambda path: need("safetensors.numpy").save_file({"w": WEIGHT}, path),
@@ -108,6 +113,8 @@ FOLDERS = {
     "index": lambda path: ws.save({"w": WEIGHT}, path, shard_bytes=100),
     "model": lambda path: ws.save({"w": WEIGHT}, path / "weights.safetensors"),
     "run": _run,
+    "trainer's": _of_a_trainer,
+    "trainer's output": lambda path: _of_a_trainer(path / "checkpoint-2"),
     "DCP": _dcp(),
     "DCP by rank": _dcp(use_collectives=False),
     "DCP pieces": _dcp(lambda dcp, path: dcp.HuggingFaceStorageWriter(str(path), save_distributed=True)),

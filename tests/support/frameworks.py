@@ -1,4 +1,4 @@
-"""Runs the scripts in tests/makers, which need DeepSpeed or TensorFlow, in the environment that has those."""
+"""Runs the scripts in tests/makers, which need DeepSpeed, TRL or TensorFlow, in the environment that has those."""
 
 import os
 import subprocess
@@ -9,7 +9,7 @@ BIN = ROOT / ".tools/frameworks/bin"
 FIXTURES = ROOT / "tests/fixtures"
 
 
-def make(script, *args, ranks=None):
+def make(script, *args, ranks=None, status=0):
     if not (BIN / "python").exists():
         missing("the environment that `make soak` sets up")
     launcher = []
@@ -19,4 +19,4 @@ def make(script, *args, ranks=None):
     command = [BIN / "python", *launcher, ROOT / "tests/makers" / script, *map(str, args)]
     env = environment(DS_ACCELERATOR="cpu", PATH=f"{BIN}{os.pathsep}{os.environ['PATH']}")
     done = subprocess.run(command, env=env, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-6000:]
+    assert done.returncode == status, done.stdout[-3000:] + done.stderr[-6000:]

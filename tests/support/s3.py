@@ -18,9 +18,12 @@ KEY, SECRET, BUCKET = "loopback-key", "loopback-secret-0123456789", "checkpoints
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """Stay below the ports that the system hands to clients, one of which could take ours before it is used."""
+    while True:
+        port = random.SystemRandom().randrange(12_000, 32_000)
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
 
 
 def program():

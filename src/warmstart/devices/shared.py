@@ -28,7 +28,7 @@ class Segment:
 
 class _SharedAllocator(Allocator):
     def allocate(self, nbytes: int) -> Segment:
-        if tuned():
+        if tuned() and hasattr(os, "memfd_create"):  # some builds of Python lack it
             descriptor = os.memfd_create("warmstart")
         else:
             with tempfile.TemporaryFile() as file:

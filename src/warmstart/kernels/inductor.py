@@ -24,6 +24,7 @@ _PROBES = {
     "_avx512_bf16_code": "_is_avx512_bf16_supported",
     "_amx_fp16_code": "_is_amx_fp16_supported",
 }
+_OF_ANOTHER_TORCH = (AttributeError, TypeError)  # what a change to its private names would raise
 _KEY = re.compile(r"[a-z0-9]{20,64}")
 
 
@@ -38,16 +39,24 @@ class CompiledKernels(Carried):
         self._restored: dict[str, Any] | None = None
 
     def state_dict(self) -> dict[str, Any]:
+        try:
+            return self._collect()
+        except _OF_ANOTHER_TORCH as error:
+            warn(f"saved no torch.compile kernels, because this torch keeps them in a way that is not known: {error}")
+            return _nothing()
+
+    def _collect(self) -> dict[str, Any]:
         artifacts = libraries = None
         if "torch._inductor.codecache" in sys.modules:
             artifacts, libraries = (require("torch", "torch").compiler.save_cache_artifacts(), _used_libraries())
         if not artifacts and not libraries:  # nothing has run yet, so what was restored travels on
-            return self._restored or {"environment": {}, "artifacts": b"", "libraries": {}, "probes": {}}
+            return self._restored or _nothing()
         return {
             "environment": _environment(),
             "artifacts": artifacts[0] if artifacts else b"",
             "libraries": libraries,
             "probes": _probes(),
+            "folder": _folder_in_keys(),
         }
 
     def fits(self, saved: dict[Any, Any]) -> bool:
@@ -62,6 +71,11 @@ class CompiledKernels(Carried):
         ]:
             warn(f"skipped the torch.compile kernels, which will compile anew, because {listing(changed)}.")
             return
+        if state["libraries"] and state.get("folder", "") != _folder_in_keys():
+            warn(
+                "torch.compile will build its C++ kernels anew, because this torch knows them by its cache folder. "
+                f"Set TORCHINDUCTOR_CACHE_DIR to {printable(state.get('folder'))}, as it was, or use torch 2.8 or later."
+            )
         try:
             _install_probes(state["probes"])
             _install_libraries(state["libraries"])
@@ -69,10 +83,18 @@ class CompiledKernels(Carried):
                 require("torch", "torch").compiler.load_cache_artifacts(state["artifacts"])
         except OSError as error:
             warn(f"skipped the torch.compile kernels, because torch's cache folder cannot be written: {error}")
+        except _OF_ANOTHER_TORCH as error:
+            warn(
+                f"skipped the torch.compile kernels, because this torch takes them in a way that is not known: {error}"
+            )
         self._restored = state
 
     def __repr__(self) -> str:
         return "CompiledKernels()"
+
+
+def _nothing() -> dict[str, Any]:
+    return {"environment": {}, "artifacts": b"", "libraries": {}, "probes": {}}
 
 
 @functools.cache
@@ -93,6 +115,12 @@ def _environment() -> dict[str, str]:
         "processor": " ".join([platform.machine(), *processor]),
         "gpu": torch.cuda.get_device_name() if torch.cuda.is_available() else "",
     }
+
+
+def _folder_in_keys() -> str:
+    """Torch 2.7's kernels include a header by its path in the cache."""
+    codecache = require("torch._inductor.codecache", "torch")
+    return str(codecache.cache_dir()) if hasattr(codecache, "cpp_prefix_path") else ""
 
 
 def _path(key: str, suffix: str) -> str:
@@ -133,8 +161,9 @@ def _used_libraries() -> dict[str, dict[str, bytes]]:
     for name in _LOADERS:
         for key, load in sorted(vars(getattr(codecache, name, object)).get("cache", {}).items()):
             if not isinstance(load, _CarriedLibrary) or load.library is not None:
-                with contextlib.suppress(FileNotFoundError):
-                    found.setdefault(name, {})[key] = _contents(_path(key, "main.so"))
+                for suffix in ("main.so", "so"):  # the second is torch 2.7's
+                    with contextlib.suppress(FileNotFoundError):
+                        found.setdefault(name, {})[key] = _contents(_path(key, suffix))
     return found
 
 

@@ -15,7 +15,7 @@ from warmstart.frameworks.generators import is_generator
 from warmstart.model.fields import fields
 from warmstart.model.limits import MAX_DEPTH
 from warmstart.model.tensor import Tensor
-from warmstart.model.tree import BRANCHES, CYCLE, PLAIN, SEQUENCES, Opaque, has_tensors, tensors_in
+from warmstart.model.tree import BRANCHES, CYCLE, MAPPINGS, PLAIN, SEQUENCES, Opaque, has_tensors, tensors_in
 from warmstart.plan.findings import WHOLE_STATE, summary
 from warmstart.plan.plan import Plan
 from warmstart.plan.records import Assign, CallLoader, Entries, Keep, LoadValue, Step
@@ -104,6 +104,10 @@ class StateWalk:
                 return Keep(live)
             if objects.is_pickled_twin(live, node):
                 return self._attributes(live, node, name, scope)
+        if type(node) in MAPPINGS and hasattr(live, "__dict__") and has_tensors(node) and not python.is_code(live):
+            kind = type(live).__name__  # which would stay as it is, while a dict took its place
+            self.plan.mismatch(name, f"state has a {kind}, which cannot be filled. Pass its arrays in a dict instead")
+            return self.keep(live, scope)
         updates = is_generator(live) or (scope.in_place and isinstance(live, (set, bytearray)))
         if updates and self._is_contested(live, node, name):
             return Keep(live)
