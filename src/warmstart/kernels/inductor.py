@@ -74,7 +74,7 @@ class CompiledKernels(Carried):
         if state["libraries"] and state.get("folder", "") != _folder_in_keys():
             warn(
                 "torch.compile will build its C++ kernels anew, because this torch knows them by its cache folder. "
-                f"Set TORCHINDUCTOR_CACHE_DIR to {printable(state.get('folder'))}, as it was, or use torch 2.8 or later."
+                f"Set TORCHINDUCTOR_CACHE_DIR to {printable(state.get('folder'))}, as it was, or upgrade torch."
             )
         try:
             _install_probes(state["probes"])
