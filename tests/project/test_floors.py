@@ -6,8 +6,8 @@ import subprocess
 import sys
 
 import pytest
-from kernels.test_inductor import JOB
 from support import ROOT, command, environment, missing, need
+from support.compiling import JOB
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600)]
 
