@@ -42,6 +42,10 @@ def save_meshes(folder):
     for array in state.values():
         array.delete()  # as a step that donates them does
     pending.result()
+    ws.save({"own": jax.numpy.full(4, jax.process_index())}, f"{folder}/own", group="jax")
+    everywhere = NamedSharding(Mesh(np.array(jax.devices()), "a"), PartitionSpec())
+    with pytest.raises(ws.MismatchError, match="other values on each process"):
+        ws.restore({"own": jax.ShapeDtypeStruct((4,), np.int32, sharding=everywhere)}, f"{folder}/own", group="jax")
 
 
 def restore_meshes(folder):

@@ -157,3 +157,11 @@ def test_a_variable_that_two_layers_now_share_is_a_mismatch(path):
     live = nnx.Sequential(linear(1), linear(2))
     live.layers[1].kernel = live.layers[0].kernel
     assert ws.match(live, path).mismatched == ["layers.1.kernel"]
+
+
+def test_an_array_that_is_kept_on_the_host_comes_back_there(path):
+    array = sharded(np.arange(16.0, dtype=np.float32).reshape(4, 4), Spec("x"))
+    array = jax.device_put(array, array.sharding.with_memory_kind("pinned_host"))
+    ws.save({"w": array}, path)
+    restored = ws.restore({"w": array}, path)["w"]
+    assert restored.sharding == array.sharding and np.array_equal(restored, array)

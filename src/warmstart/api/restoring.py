@@ -104,7 +104,7 @@ def match(
     options, coordinator = Options(at, True, rename, cast, ignore), _coordinator(group, timeout)
     source = with_options(source, storage_options)
     with coordinator.meeting("match"), opened_together(source, coordinator) as index:
-        return coordinator.agree(lambda: _Restore(state, index, options, coordinator).report())
+        return coordinator.agree(lambda: Restoring(state, index, options, coordinator).report())
 
 
 def warn_of_ranks(index: Index, coordinator: Coordinator) -> None:
@@ -124,7 +124,7 @@ def restore_from(
 ) -> Any:
     """Call this within a meeting."""
     wait_for_snapshots()
-    job = coordinator.agree(lambda: _Restore(state, index, options, coordinator))
+    job = coordinator.agree(lambda: Restoring(state, index, options, coordinator))
     try:
         coordinator.agree(job.check)
         coordinator.agree(lambda: job.read(progress))
@@ -192,7 +192,7 @@ def _extra_names(index: Index) -> frozenset[str]:
     return frozenset(name for key in keys for name, _ in leaves(index.tree[key], key_text(key)) if name)
 
 
-class _Restore:
+class Restoring:
     """One restore. Making it plans everything, and nothing changes until `read`."""
 
     @without_collections
@@ -227,6 +227,7 @@ class _Restore:
             takes_at=options.takes_at,
             is_whole_module=WHOLE_MODULE.items() <= index.metadata.items(),
             has_text_keys=index.has_text_keys or TEXT_KEYS.items() <= index.metadata.items(),
+            own_bases=index.own_bases,
             members=self._members,
         )
         return plan_restore(state, request, self._known)

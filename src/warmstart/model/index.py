@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 import msgspec
 
-from warmstart.model.bases import Extent
+from warmstart.model.bases import Base, Extent
 from warmstart.model.tensor import Tensor
 from warmstart.model.tree import name_tensors
 
@@ -60,6 +60,7 @@ class Index:
     writers: list[int] = field(default_factory=list)  # the rank that wrote each of `contents`, if that is known
     extras: frozenset[Any] = frozenset()  # top-level keys of bookkeeping, which a restored state need not have
     quantized: dict[Tensor, Quantized] = field(default_factory=dict)
+    own_bases: Collection[Base] = ()  # of the tensors that have other values on the other ranks
     has_text_keys: bool = False  # its format turns every key into text, and perhaps each list into a dict
 
     @classmethod

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
 import msgspec
 
-from warmstart.model.bases import Computed
+from warmstart.model.bases import Base, Computed
 from warmstart.model.dtype import DType
 from warmstart.model.fields import leaves
 from warmstart.model.patterns import Patterns
@@ -47,6 +47,7 @@ class Request:
     optional: frozenset[str] = frozenset()  # values of the file that need no place in the state
     takes_at: bool = True  # whether the function that was called has that argument, for an error to suggest
     is_whole_module: bool = False  # the file was converted from one that held modules with all their attributes
+    own_bases: Collection[Base] = ()  # as in the index
     members: tuple[int, ...] = ()  # which rank of this job stands for each saved one, if they are as many
 
 

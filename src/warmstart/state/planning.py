@@ -6,7 +6,7 @@ from typing import Any
 
 from warmstart.errors import listing
 from warmstart.frameworks import arrays
-from warmstart.model.bases import Computed, Extent, Sharded
+from warmstart.model.bases import Base, Computed, Sharded
 from warmstart.model.tensor import Tensor
 from warmstart.plan.findings import Difference, Finding
 from warmstart.plan.plan import Plan, Request
@@ -15,6 +15,7 @@ from warmstart.state import aliases
 from warmstart.state.classes import Classes
 from warmstart.state.walk import StateWalk
 
+_EACH_ITS_OWN = "had other values on each process, and here is one array across them. Give each process its own"
 _ANOTHER_LAYOUT = (
     "file has one of this name for each of several sub-meshes. Pass a group with as many ranks as saved it, "
     "divided into the same sub-meshes"
@@ -77,17 +78,23 @@ def _on_other_submeshes(plan: Plan) -> dict[str, Finding]:
     """Find the tensors of which the file has several, where this rank's may not be the one that its mesh wants."""
     found, memo, members = {}, arrays.Memo(), plan.request.members
     for record in plan.records:
-        if (type(record) is not FillArray and type(record) is not NewArray) or type(record.source.base) is Extent:
+        if type(record) is not FillArray and type(record) is not NewArray:
             continue
-        if (owners := _owners(record.source)) is not None:
-            live = record.destination if type(record) is FillArray else None
-            adapter = arrays.for_type(type(live))
-            mesh = adapter.mesh_of(live, memo) if adapter is not None else None
-            if not members or not set(mesh or ()) <= {members[rank] for rank in owners if rank < len(members)}:
+        if plan.request.own_bases and _stored_base(record.source) in plan.request.own_bases:
+            if len(_mesh_of(record, memo)) > 1:
+                found[record.name] = Finding(record.name, Difference.MISMATCHED, _EACH_ITS_OWN)
+        elif type(base := _stored_base(record.source)) is Sharded and (owners := base.ranks) is not None:
+            savers = {members[rank] for rank in owners if rank < len(members)}
+            if not members or not set(_mesh_of(record, memo)) <= savers:
                 found[record.name] = Finding(record.name, Difference.MISMATCHED, _ANOTHER_LAYOUT)
     return found
 
 
-def _owners(source: Tensor) -> tuple[int, ...] | None:
-    base = source.base.inputs[0].base if type(source.base) is Computed else source.base
-    return base.ranks if type(base) is Sharded else None
+def _mesh_of(record: FillArray | NewArray, memo: arrays.Memo) -> tuple[int, ...]:
+    live = record.destination if type(record) is FillArray else getattr(record.blank, "live", None)  # type: ignore[union-attr]
+    adapter = arrays.for_type(type(live))
+    return (adapter and adapter.mesh_of(live, memo)) or ()
+
+
+def _stored_base(source: Tensor) -> Base:
+    return source.base.inputs[0].base if type(source.base) is Computed else source.base

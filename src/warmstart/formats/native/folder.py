@@ -17,7 +17,7 @@ from warmstart.formats.native.file import OpenFile, is_compressed, missing_entry
 from warmstart.formats.native.folder_index import FolderIndex, FolderManifest, Piece
 from warmstart.model import dtype as dtypes
 from warmstart.model import workers
-from warmstart.model.bases import Extent, Sharded, check_tiling
+from warmstart.model.bases import Base, Extent, Sharded, check_tiling
 from warmstart.model.index import Details, Index
 from warmstart.model.source import Source
 from warmstart.model.tensor import NO_TRAITS, Shape, Tensor, checked_shape, dense
@@ -75,6 +75,7 @@ class Folder:
         for file, shard in self._manifest.shards.items():
             self._files_of.setdefault(shard.rank, []).append(file)
         self._sharded_bases: dict[object, Sharded] = {}
+        self._own_bases: set[Base] = set()
         self._boxes: dict[tuple[int, Shape], list[tuple[Shape, Shape]]] = {}
 
     def read_index(self, rank: int | None) -> Index:
@@ -100,7 +101,7 @@ class Folder:
                 details.ranks, details.per_rank_state = manifest.ranks, bool(manifest.own_trees)
         index.contents = [functools.partial(self._data, file) for file in manifest.shards]
         index.writers = [shard.rank for shard in manifest.shards.values()]
-        index.checksummed = True
+        index.checksummed, index.own_bases = True, self._own_bases
         return index
 
     def _shard(self, file: str) -> OpenFile:
@@ -124,7 +125,9 @@ class Folder:
         if "tiling" in note:
             return self._sharded(name, note)
         found = self._of_rank(rank, name + OWN) if rank in self._manifest.own_trees else None
-        if found is None and name in self._weight_map:
+        if found is not None:
+            self._own_bases.add(found.base)
+        elif name in self._weight_map:
             found = self._shard(self._weight_map[name]).entries.get(name)
         if found is None:
             raise missing_entry(name)

@@ -101,7 +101,8 @@ class _Jax(Adapter):
             shards, taken = [], set()
             for device, box in boxes.items():
                 host = hosts[box].numpy()
-                shard = jax.device_put(host.copy() if box in taken else host, device)
+                place = sharding and jax.sharding.SingleDeviceSharding(device, memory_kind=sharding.memory_kind)
+                shard = jax.device_put(host.copy() if box in taken else host, place)
                 taken.add(box)
                 shards.append(jax.random.wrap_key_data(shard, impl=value.dtype._impl) if _is_key(value) else shard)
             if sharding is None:
@@ -122,6 +123,16 @@ class _Jax(Adapter):
 
     def locate(self, value: Any, src: Tensor, memo: Memo) -> None:
         return None
+
+    def defect(self, value: Any) -> str | None:
+        is_abstract = isinstance(getattr(getattr(value, "sharding", None), "mesh", None), jax.sharding.AbstractMesh)
+        return "has an abstract mesh, with no devices. Give its sharding the real one" if is_abstract else None
+
+    def mesh_of(self, value: Any, memo: Memo) -> tuple[int, ...] | None:
+        sharding = getattr(value, "sharding", None)
+        if sharding is None or self.defect(value) or sharding.is_fully_addressable:
+            return None
+        return tuple(sorted({device.process_index for device in sharding.device_set}))
 
     def blank_like(self, value: Any) -> Any:
         return value  # `fill` makes a new array in any case

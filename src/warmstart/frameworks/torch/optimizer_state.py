@@ -166,14 +166,17 @@ class StatePlanner:
 
     def _cast(self, parameter: Parameter, key: Any, tensor: Tensor, live: Any) -> Tensor:
         """A moment follows its parameter to a new dtype, unless the optimizer keeps it in one of its own."""
-        if is_optimizer_counter(key, tensor):
+        if is_optimizer_counter(key, tensor) or key in getattr(self._optimizer, "non_castable_tensor_keys", ()):
             return tensor
         weight = parameter.weight
+        has_own_loader = type(self._optimizer).load_state_dict is not torch.optim.Optimizer.load_state_dict
         dtype: DType | None = FROM_TORCH.get(parameter.live.dtype)
         if isinstance(live, torch.Tensor):
             dtype = FROM_TORCH.get(live.dtype)
         elif weight is not None and tensor.dtype != weight.dtype:
             return tensor
+        elif weight is None and has_own_loader and not kinds.torch_class(self._optimizer):
+            return tensor  # nothing shows that it ever had its parameter's dtype
         if dtype is None or dtype == tensor.dtype or not can_cast(tensor.dtype, dtype):
             return tensor
         return self._plan.cast(tensor, dtype)
