@@ -10,14 +10,16 @@ from pathlib import Path
 from typing import Any
 
 from warmstart.api.loading import load
-from warmstart.api.restoring import Options, restore_from
-from warmstart.errors import MismatchError, UnsupportedError, listing, printable, require, warn
+from warmstart.api.restoring import Options, Restoring, restore_from
+from warmstart.api.saving import save
+from warmstart.distributed.coordinator import SOLO
+from warmstart.errors import Error, MismatchError, UnsupportedError, listing, printable, require, warn
 from warmstart.frameworks.rng import RandomState
 from warmstart.frameworks.torch.loaders import PreparedLoader
 from warmstart.model.index import Index
 from warmstart.model.tree import unused_name
-from warmstart.trainers import checking, folders
-from warmstart.trainers.names import DRAFT, OPTIMIZER, PIECES
+from warmstart.trainers import checking, folders, values
+from warmstart.trainers.names import DRAFT, OF_A_RANK, OPTIMIZER, PIECES
 from warmstart.trainers.team import Draft, Team, has_dtensors
 
 __all__ = ["Accelerator"]
@@ -39,7 +41,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc,name-defined]
     """
 
     background_saves = True
-    _has_unwaited_save = False
+    _unwaited: Team | None = None  # the ranks of the last save
 
     @functools.cached_property
     def _team(self) -> Team:
@@ -56,25 +58,48 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc,name-defined]
 
     def save_state(self, output_dir: Any = None, safe_serialization: bool = True, **options: Any) -> Path:
         """Save all that was prepared or registered, and return the folder. Hooks are given a hidden one to write to."""
-        project = self.project_configuration
+        project, is_sharded = self.project_configuration, any(map(has_dtensors, self._models))
         final = self._next_numbered() if project.automatic_checkpoint_naming else Path(output_dir)
-        draft = self._team.begin(final.absolute() / DRAFT, final.absolute())
-        is_sharded = any(map(has_dtensors, self._models))
+        # Otherwise the stock one waits for no other rank, and many programs call it on the main process alone.
+        is_together = project.automatic_checkpoint_naming or is_sharded or self._has_own_format()
+        if not (is_together or self._is_a_writer):
+            self._save_as_another_rank(final, safe_serialization, options)
+            return final
+        team = self._team if is_together else Team(alone_with=self._team.saver)
+        draft = team.begin(final.absolute() / DRAFT, final.absolute())
         is_ours = safe_serialization and not self._has_own_format()
         if is_ours and is_sharded:
-            is_ours = draft.is_shared and self._team.can_save([self._models, self._training_state()])
+            is_ours = draft.is_shared and team.can_save([self._models, self._training_state()])
         if not is_ours:
             self._let_accelerate_write(draft, safe_serialization, options)
         else:
-            self._write(draft, is_sharded=is_sharded)
+            self._write(team, draft, is_sharded=is_sharded)
             project.iteration += 1
-        is_needed_now = self._team.any(not self.background_saves)  # which also waits for every rank's hooks
+        is_needed_now = team.any(not self.background_saves)  # which also waits for every rank's hooks
         limit = project.total_limit if project.automatic_checkpoint_naming else None
-        self._has_unwaited_save = True
-        self._team.commit_later(draft, functools.partial(_commit, draft, limit))
+        self._unwaited = team
+        team.commit_later(draft, functools.partial(_commit, draft, limit))
         if is_needed_now:
             self._wait_for_the_save()
         return final
+
+    @property
+    def _is_a_writer(self) -> bool:
+        on_each_node = self.project_configuration.save_on_each_node
+        return bool(self.is_local_main_process if on_each_node else self.is_main_process)
+
+    def _save_as_another_rank(self, final: Path, safe_serialization: bool, options: dict[str, Any]) -> None:
+        if not safe_serialization:
+            super().save_state(str(final), safe_serialization, **options)
+            return
+        final.mkdir(parents=True, exist_ok=True)
+        self._run_save_hooks([self.get_state_dict(model, unwrap=False) for model in self._models], final)
+        save(self._own_state(), final / OF_A_RANK.format(self.process_index))
+        self.project_configuration.iteration += 1
+
+    def _run_save_hooks(self, weights: list[Any], folder: Path) -> None:
+        for hook in self._save_model_state_pre_hook.values():
+            hook(self._models, weights, str(folder))
 
     def _next_numbered(self) -> Path:
         folder = Path(self.project_dir, "checkpoints", f"checkpoint_{self.save_iteration}")
@@ -94,11 +119,9 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc,name-defined]
         finally:
             project.automatic_checkpoint_naming = is_automatic
 
-    def _write(self, draft: Draft, *, is_sharded: bool) -> None:
-        team = self._team
+    def _write(self, team: Team, draft: Draft, *, is_sharded: bool) -> None:
         weights = [] if is_sharded else [self.get_state_dict(model, unwrap=False) for model in self._models]
-        for hook in self._save_model_state_pre_hook.values():
-            hook(self._models, weights, str(draft.folder))
+        self._run_save_hooks(weights, draft.folder)
         own_states = team.gather(self._own_state())
         if is_sharded:
             team.save_pieces(draft, {"models": list(self._models), **self._training_state()})
@@ -112,7 +135,15 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc,name-defined]
     def _own_state(self) -> dict[str, Any]:
         loaders = [PreparedLoader(each).state_dict() if _is_stateful(each) else None for each in self._dataloaders]
         epochs = [getattr(_sampler_of_stream(each), "epoch", None) for each in self._dataloaders]
-        return {"step": self.step, "loaders": loaders, "sampler_epochs": epochs, "random": RandomState().state_dict()}
+        state = {"step": self.step, "loaders": loaders, "sampler_epochs": epochs, "random": RandomState().state_dict()}
+        return state | {"processes": self.num_processes, "progress": self._progress()}
+
+    def _progress(self) -> list[Any]:
+        """Give counters that are equal on all ranks, and that tell one save from the next."""
+        firsts: list[Any] = [next(iter(getattr(optimizer, "state", {}).values()), {}) for optimizer in self._optimizers]
+        steps: list[Any] = [first.get("step") for first in firsts if isinstance(first, dict)]
+        steps += [getattr(getattr(each, "scheduler", each), "last_epoch", None) for each in self._schedulers]
+        return [float(step) for step in steps if isinstance(step, (int, float)) or getattr(step, "ndim", None) == 0]
 
     def load_state(self, input_dir: Any = None, load_kwargs: Any = None, **options: Any) -> None:
         """Verify a folder, ours or a stock one, and restore it. With automatic naming, take the newest sound one."""
@@ -154,20 +185,29 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc,name-defined]
         models = [] if is_in_pieces else list(self._models)
         for hook in self._load_model_state_pre_hook.values():
             hook(models, str(folder))
+        loose: dict[int, Any] = {}
         if is_in_pieces:
-            team.restore_pieces(folder, lambda index: self._parts_in(index, {"models": list(self._models)}, strict))
+            team.restore_pieces(
+                folder, lambda index: self._parts_in(index, {"models": list(self._models)}, loose, strict)
+            )
         else:
             with team.held.opened(folder / OPTIMIZER) as index:
-                state, options = self._parts_in(index, {}, strict)
+                state, options = self._parts_in(index, {}, loose, strict)
                 for number, model in enumerate(models):
                     with team.held.opened(folder / _weights_file(number)) as weights:
                         restore_from(model, weights, Options(strict=strict, cast=True))
                 restore_from(state, index, options)
-        own_states = load(folder / OPTIMIZER, at="ranks")
-        self._take_own_state(own_states, folder)
+        for number, saved in loose.items():
+            self._custom_objects[number].load_state_dict(saved)
+        self._take_own_state(self._own_state_in(folder))
 
-    def _parts_in(self, index: Index, models: dict[str, Any], strict: bool) -> tuple[Any, Options]:
-        """As with the stock one, what was saved and has not been prepared is passed over, except registered objects."""
+    def _parts_in(
+        self, index: Index, models: dict[str, Any], loose: dict[int, Any], strict: bool
+    ) -> tuple[Any, Options]:
+        """As with the stock one, what was saved and has not been prepared is passed over, except registered objects.
+
+        `loose` gets the saved states of the objects whose own have another form now, for their loaders to judge.
+        """
         state, saved = {**models, **self._training_state()}, index.tree
         if len(saved["objects"]) != len(state["objects"]):
             raise MismatchError(
@@ -180,15 +220,35 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc,name-defined]
         for name in ("optimizers", "schedulers"):
             ignored += [f"{name}.{number}" for number in range(len(state[name]), len(saved[name]))]
             state[name] += [None] * (len(saved[name]) - len(state[name]))
+        for number, each in enumerate(self._custom_objects):
+            if not Restoring(each, index, Options(at=f"objects.{number}"), SOLO).report().fits:
+                loose[number] = _state_for(each, index, number)
+                state["objects"][number] = None
+                ignored.append(f"objects.{number}")
         return state, Options(strict=strict, cast=True, ignore=ignored)
 
-    def _take_own_state(self, states: list[dict[str, Any]], folder: Path) -> None:
-        if len(states) != self.num_processes:
+    def _own_state_in(self, folder: Path) -> dict[str, Any]:
+        states: list[dict[str, Any]] = load(folder / OPTIMIZER, at="ranks")
+        first, rank = states[0], self.process_index
+        if first["processes"] != self.num_processes:
             warn(
-                f"{printable(folder)} was saved by {len(states)} processes and is restored on {self.num_processes}, so "
-                "the job will not repeat exactly."
+                f"{printable(folder)} was saved by {first['processes']} processes and is restored on "
+                f"{self.num_processes}, so the job will not repeat exactly."
             )
-        own = states[self.process_index % len(states)]
+        rank %= first["processes"]
+        if rank < len(states):
+            return states[rank]
+        with contextlib.suppress(FileNotFoundError):
+            own: dict[str, Any] = load(folder / OF_A_RANK.format(rank))
+            if own["progress"] == first["progress"]:
+                return own
+        warn(
+            f"rank {rank} took no part in the save to {printable(folder)}, so it keeps its present random state. For "
+            "an exact resume, call save_state on every rank."
+        )
+        return first | {"random": RandomState().state_dict()}
+
+    def _take_own_state(self, own: dict[str, Any]) -> None:
         self.step = own["step"]
         for loader, state, epoch in zip(self._dataloaders, own["loaders"], own["sampler_epochs"]):
             if state is not None and _is_stateful(loader):
@@ -198,9 +258,9 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc,name-defined]
         RandomState().load_state_dict(own["random"])
 
     def _wait_for_the_save(self) -> None:
-        if self._has_unwaited_save:
-            self._has_unwaited_save = False
-            self._team.wait()
+        team, self._unwaited = self._unwaited, None
+        if team is not None:
+            team.wait()
 
     def wait_for_everyone(self) -> None:
         """Wait for the other processes, and for the checkpoint that is being written."""
@@ -211,6 +271,16 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc,name-defined]
         self._wait_for_the_save()
         self._team.saver.close()
         super().end_training()
+
+
+def _state_for(registered: Any, index: Index, number: int) -> Any:
+    saved = values.with_live_code(values.read(index, index.tree["objects"][number]), registered.state_dict())
+    if names := list(values.unbuilt(saved, type(registered).__name__)):
+        raise MismatchError(
+            f"{index.name}: {listing(names)} cannot be built. Import their classes, or teach them with "
+            "warmstart.register_type. Nothing was changed."
+        )
+    return saved
 
 
 def _is_stateful(loader: Any) -> bool:
@@ -225,12 +295,18 @@ def _sampler_of_stream(loader: Any) -> Any:
 
 def _commit(draft: Draft, limit: int | None) -> None:
     final = draft.final
+    if not draft.is_in_place() or not all((draft.folder / name).exists() for name in draft.saves):
+        raise Error(
+            f"{printable(final)} was moved or removed while it was being written, so that save is lost. Call "
+            "wait_for_everyone() before you touch the folder, or set background_saves = False."
+        )
     if not any(draft.folder.iterdir()):  # a node that does not save has nothing
         draft.folder.rmdir()
         return
     folders.seal(draft.folder, list(draft.saves), marked=not draft.saves)
     folders.commit(draft.folder, final)
-    _set_stock_files_aside(final)
+    if draft.saves:
+        _set_stock_files_aside(final)
     if limit is not None:
         numbered = [path for path in checking.numbered_in(final.parent).values() if path != final]
         whole = [path for path in numbered if checking.is_checkpoint(path)]

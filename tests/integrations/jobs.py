@@ -58,7 +58,9 @@ def lightning_job(
     return module.state_dict()
 
 
-def transformers_job(folder, *, ours=True, steps=12, adapter=False, change=lambda model: model, **options):
+def transformers_job(
+    folder, *, ours=True, steps=12, adapter=False, change=lambda model: model, callbacks=(), **options
+):
     import torch
     import transformers
 
@@ -89,7 +91,7 @@ def transformers_job(folder, *, ours=True, steps=12, adapter=False, change=lambd
         str(folder), max_steps=steps, save_steps=2, save_total_limit=2, **settings | options
     )
     trainer = (warmstart.transformers if ours else transformers).Trainer(
-        model, args, train_dataset=data, eval_dataset=data, callbacks=[Killer()]
+        model, args, train_dataset=data, eval_dataset=data, callbacks=[Killer(), *callbacks]
     )
     trainer.train(resume_from_checkpoint=any(name.startswith("checkpoint-") for name in os.listdir(folder)))
     return model.state_dict()

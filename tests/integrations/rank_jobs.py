@@ -4,6 +4,7 @@ Before each step, a job writes its whole weights and moments into `seen`, as tor
 """
 
 import os
+import warnings
 
 import torch
 import torch.distributed as dist
@@ -254,3 +255,23 @@ def trainer_job(folder, seen, kind, ours):
         model, args, train_dataset=data, callbacks=[Observer()]
     )
     trainer.train(resume_from_checkpoint=any(folder.glob("checkpoint-*")))
+
+
+def accelerate_by_name(folder, callers):
+    """Under DDP, either every rank calls save_state, or only the main one."""
+    accelerator, model = ws.accelerate.Accelerator(cpu=True), net()
+    model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters()))
+    torch.manual_seed(accelerator.process_index)
+    for _ in range(2):
+        accelerator.backward(loss_of(model, rows(2)))
+        optimizer.step()
+        if accelerator.process_index in callers:
+            accelerator.save_state(folder)
+    weight, drawn = model.module[0].weight.clone(), torch.rand(1)
+    optimizer.step()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        accelerator.load_state(folder)
+    took_part = accelerator.process_index in callers
+    assert torch.equal(model.module[0].weight, weight) and torch.equal(torch.rand(1), drawn) == took_part
+    assert any("took no part" in str(each.message) for each in caught) != took_part

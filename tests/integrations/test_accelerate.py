@@ -1,6 +1,9 @@
 """One process's Accelerator. The right values are the stock one's."""
 
+import enum
 import os
+import threading
+import types
 
 import pytest
 import torch
@@ -122,3 +125,66 @@ def test_prepared_objects_resume_in_a_plain_run(tmp_path):
     with run_of(resumed := Job(ours=False)) as run:
         assert run.resume() == 2
     assert_same(resumed.train(3), end)
+
+
+def test_an_optimizer_keeps_its_own_dtypes_beside_a_bfloat16_model(tmp_path):
+    def prepared():
+        accelerator, model = ws.accelerate.Accelerator(cpu=True), torch.nn.Linear(64, 128).bfloat16()
+        return accelerator, *accelerator.prepare(model, need("bitsandbytes").optim.AdamW8bit(model.parameters()))
+
+    accelerator, model, saved = prepared()
+    model(torch.ones(64).bfloat16()).sum().backward()
+    saved.step()
+    accelerator.save_state(tmp_path)
+    accelerator.wait_for_everyone()
+    accelerator, _, live = prepared()
+    accelerator.load_state(tmp_path)
+    assert_same(*([sorted(each.items()) for each in optimizer.state.values()] for optimizer in (live, saved)))
+
+
+class Phase(enum.Enum):
+    LATE = 1
+
+
+@pytest.mark.parametrize(
+    ("fresh", "saved"), [(torch.tensor(0), torch.tensor(1.5)), (torch.ones(1), torch.ones(3)), (None, Phase.LATE)]
+)
+def test_a_registered_object_is_the_judge_of_its_own_state(fresh, saved, tmp_path):
+    def job_with(value):
+        state = {"value": value, "code": print}
+        (job := Job()).accelerator.register_for_checkpointing(
+            types.SimpleNamespace(state_dict=state.copy, load_state_dict=state.update)
+        )
+        return job.accelerator, state
+
+    accelerator, wanted = job_with(saved)
+    accelerator.save_state(tmp_path)
+    accelerator.wait_for_everyone()
+    accelerator, state = job_with(fresh)
+    accelerator.load_state(tmp_path)
+    assert_same(state, wanted)
+
+
+@pytest.fixture
+def held_back(monkeypatch):
+    """Keep each commit waiting until the event is set."""
+    commit, go = ws.accelerate._commit, threading.Event()
+    monkeypatch.setattr(ws.accelerate, "_commit", lambda *args: (go.wait(), commit(*args)))
+    yield go
+    go.set()
+
+
+def test_a_folder_that_is_moved_during_its_save_is_an_error(held_back, tmp_path):
+    (job := Job()).accelerator.save_state(tmp_path / "draft")
+    (tmp_path / "draft").rename(tmp_path / "final")
+    held_back.set()
+    with pytest.raises((ws.Error, FileNotFoundError)):
+        job.accelerator.wait_for_everyone()
+
+
+def test_a_folder_with_an_unfinished_later_save_says_that_it_gives_the_earlier_one(tmp_path):
+    (job := Job()).accelerator.save_state(tmp_path)
+    job.accelerator.wait_for_everyone()
+    (tmp_path / ".unfinished-checkpoint").mkdir()
+    with pytest.warns(UserWarning, match="later save that has not finished"):
+        job.accelerator.load_state(tmp_path)

@@ -75,3 +75,10 @@ def test_only_drafts_that_have_long_lain_still_are_cleared(tmp_path):
         os.utime(tmp_path / name, long_ago)
     folders.clear_abandoned(list(tmp_path.iterdir()))
     assert os.listdir(tmp_path) == ["busy"]
+
+
+def test_the_last_save_is_there_under_lightnings_own_background_plugin(tmp_path):
+    plugin = lightning.pytorch.plugins.AsyncCheckpointIO(ws.lightning.CheckpointIO())
+    plugin.save_checkpoint({"epoch": 1}, tmp_path / "last.ckpt")
+    plugin.teardown()
+    assert os.listdir(tmp_path) == ["last.ckpt"]

@@ -98,3 +98,8 @@ def test_pieces_publish_as_the_whole_weights(job, pieces, at, killed, tmp_path, 
     published = ws.load(path)
     assert published.keys() == unbroken[step]["weights"].keys()
     assert all(torch.equal(published[name], each) for name, each in unbroken[step]["weights"].items())
+
+
+@pytest.mark.parametrize("callers", [[0], [0, 1]])
+def test_save_state_needs_only_the_main_process_as_the_stock_one_does(callers, tmp_path):
+    assert on_ranks(2, rank_jobs.accelerate_by_name, tmp_path, callers) == [0, 0]

@@ -92,3 +92,15 @@ def test_a_folder_in_the_first_releases_layout_resumes(tmp_path):
         del checksums[name]
     (folder / "checksums.json").write_text(json.dumps(checksums))
     assert_same(transformers_job(tmp_path, steps=4), unbroken)
+
+
+def test_a_callback_may_save_the_model_over_the_checkpoints_own(tmp_path):
+    class Saver(transformers.TrainerCallback):
+        def on_save(self, args, state, control, model, **kwargs):
+            model.save_pretrained(tmp_path / f"checkpoint-{state.global_step}")
+
+    unbroken = transformers_job(tmp_path, steps=4, callbacks=[Saver()])
+    shutil.rmtree(tmp_path / "checkpoint-4")
+    assert_same(transformers_job(tmp_path, steps=4), unbroken)
+    flip(tmp_path / "checkpoint-2/model.safetensors", -1)
+    assert cli("verify", tmp_path)[0] == 1

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import argparse
+import dataclasses
+import types
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,9 +13,11 @@ from warmstart.errors import UnsupportedError, listing, warn
 from warmstart.frameworks.arrays import is_a
 from warmstart.frameworks.python import CODE_PREFIX, is_stateful, type_name
 from warmstart.model.tree import Opaque
+from warmstart.state import classes
 from warmstart.state.capture import capture
 
 KEYS = ("hyper_parameters", "hparams_type", "datamodule_hyper_parameters", "datamodule_hparams_type")
+_PLAIN_BASES: dict[type, Callable[[Any], Any]] = {str: str.__str__, bytes: bytes, int: int, float: float}
 EXACT = "warmstart_configs"  # the same keys again, with config objects as they were, if there are any
 
 
@@ -27,10 +32,17 @@ class _Storing:
             return self._name_of(value, path)
         is_config = isinstance(value, Mapping) and type(value) is not dict
         self.has_configs |= is_config
-        if isinstance(value, Mapping) and not (is_config and self.keeps_configs and _is_storable(value)):
+        if isinstance(value, Mapping) and not (is_config and self.keeps_configs and is_storable(value)):
             return {key: self.of(item, f"{path}.{key}") for key, item in _items_of(value).items()}
-        if _is_storable(value):
+        if (attributes := attributes_of(value)) is not None:
+            return Opaque(type_name(type(value)), state=self.of(attributes, path))
+        if type(value) in (argparse.Namespace, types.SimpleNamespace):
+            return type(value)(**self.of(vars(value), path))
+        if is_storable(value):
             return value
+        for kind, as_that in _PLAIN_BASES.items():
+            if isinstance(value, kind):
+                return as_that(value)
         if isinstance(value, Sequence):
             return [self.of(item, f"{path}.{at}") for at, item in enumerate(value)]
         return self._name_of(value, path)
@@ -40,12 +52,23 @@ class _Storing:
         return Opaque(CODE_PREFIX + type_name(value) if hasattr(value, "__qualname__") else type_name(type(value)))
 
 
-def _is_storable(value: Any) -> bool:
+def is_storable(value: Any) -> bool:
     try:
         capture(value)
     except UnsupportedError:
         return False
     return True
+
+
+def attributes_of(value: Any) -> dict[str, Any] | None:
+    """Give a dataclass's fields, and what can be stored of the attributes that its `__post_init__` made."""
+    if not dataclasses.is_dataclass(type(value)) or not hasattr(value, "__dict__") or type(value) in classes.ENCODERS:
+        return None
+    fields = {each.name for each in dataclasses.fields(value)}
+    attributes = {name: item for name, item in vars(value).items() if name in fields or is_storable(item)}
+    if lost := sorted(vars(value).keys() - attributes.keys()):
+        warn(f"a {type(value).__name__} is saved without its {listing(lost)}, which cannot be stored.")
+    return attributes
 
 
 def _items_of(config: Any) -> Any:
@@ -68,10 +91,6 @@ def storable(checkpoint: dict[str, Any]) -> dict[str, Any]:
     if code := [name for name in plain.code if not name.endswith("hparams_type")]:
         warn(f"the hyperparameters {listing(code)} are code, so only their class names are saved.")
     return state
-
-
-def as_plain(checkpoint: dict[str, Any]) -> dict[str, Any]:
-    return {key: as_dicts(item) if key in KEYS else item for key, item in checkpoint.items() if key != EXACT}
 
 
 def as_dicts(value: Any) -> Any:

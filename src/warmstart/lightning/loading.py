@@ -2,32 +2,22 @@
 
 from __future__ import annotations
 
-import dataclasses
-import enum
 import importlib
 import inspect
-import sys
-from collections.abc import Iterator
 from typing import Any, TypeVar
 
 import torch
 
-from warmstart.api.loading import read_tree
-from warmstart.engine.reader import Reader
 from warmstart.errors import FormatError, UnsupportedError, listing
 from warmstart.formats.opening import Opened
-from warmstart.frameworks import python
-from warmstart.frameworks.allocate import Allocation
-from warmstart.lightning import hyperparameters
-from warmstart.model import values
+from warmstart.lightning import contents, hyperparameters
 from warmstart.model.index import Index
 from warmstart.model.tree import Opaque, children, tensors_in
-from warmstart.state.classes import Classes
 from warmstart.stores.locate import Location
+from warmstart.trainers import values
 
 T = TypeVar("T")
 
-_CONFIGS = ("DictConfig", "ListConfig", "AttributeDict")
 _CLI_FUNCTION, _CLI_CLASS = "_instantiator", "_class_path"  # which LightningCLI would import
 
 
@@ -66,36 +56,9 @@ def _read(index: Index, kind: type) -> dict[str, Any]:
         raise FormatError(f"{index.name} was not saved by Lightning's Trainer. Use warmstart.restore for it.")
     tree = dict(index.tree)
     tree.update(tree.pop(hyperparameters.EXACT, {}))
-    known = Classes()
-    for node in _objects_in([tree.get(key) for key in hyperparameters.KEYS]):
-        if (found := _class_named(values.class_name(node), kind)) is not None:
-            known.learn(found)
-    return dict(read_tree(index, Reader(index), tree, tensors_in(tree), Allocation(), known=known))
-
-
-def _objects_in(node: Any) -> Iterator[Opaque]:
-    if isinstance(node, Opaque):
-        yield node
-    for _, child in children(node):
-        yield from _objects_in(child)
-
-
-def _class_named(name: str, beside: type) -> type | None:
-    """Find a class of plain data in a module that is loaded, or one that the module's own file has by that name."""
-    parts = name.split(".")
-    for cut in range(len(parts) - 1, 0, -1):
-        found: Any = sys.modules.get(".".join(parts[:cut]))
-        for part in parts[cut:]:
-            found = getattr(found, "__dict__", {}).get(part)
-        if isinstance(found, type) and _is_plain_data(found):
-            return found
-    neighbours = (getattr(sys.modules.get(base.__module__), "__dict__", {}).get(parts[-1]) for base in beside.__mro__)
-    return next((found for found in neighbours if isinstance(found, type)), None)
-
-
-def _is_plain_data(kind: type) -> bool:
-    is_record = dataclasses.is_dataclass(kind) or python.is_named_tuple(kind) or hasattr(kind, "model_fields")
-    return is_record or issubclass(kind, enum.Enum) or kind.__name__ in _CONFIGS
+    checkpoint = dict(values.read(index, tree, modules=[base.__module__ for base in kind.__mro__]))
+    contents.warn_of_unbuilt(checkpoint, index.name)
+    return checkpoint
 
 
 def _prepare_arguments(checkpoint: dict[str, Any], kind: Any, overrides: dict[str, Any], file: str) -> None:
@@ -106,7 +69,7 @@ def _prepare_arguments(checkpoint: dict[str, Any], kind: Any, overrides: dict[st
         saved = saved if isinstance(saved, config_type) else config_type(saved)
         checkpoint[kind.CHECKPOINT_HYPER_PARAMS_TYPE] = config_type
     checkpoint[kind.CHECKPOINT_HYPER_PARAMS_KEY] = saved
-    if type(saved) is dict:
+    if isinstance(saved, dict):
         _check_for_code(saved, kind, overrides, file)
     elif _CLI_FUNCTION in saved:
         del saved[_CLI_FUNCTION]
@@ -123,21 +86,15 @@ def _check_for_code(saved: dict[str, Any], kind: type, overrides: dict[str, Any]
     lost = []
     for name, value in saved.items():
         default = parameters[name].default if name in parameters else None
-        if isinstance(value, Opaque) and _is_name_of(value, default):
-            saved[name] = default
-        elif name not in overrides and (any(_objects_in(value)) or (is_from_cli and _names_a_class(value))):
+        saved[name] = values.or_default(value, default)
+        is_code = any(values.unbuilt(saved[name], name)) or (is_from_cli and _names_a_class(value))
+        if is_code and name not in overrides:
             lost.append(name)
     if lost:
         raise UnsupportedError(
             f"{file}: the hyperparameters {listing(lost)} are code, or of classes that have not been imported, and "
             f"reading a file runs no code. Pass them: load_from_checkpoint({kind.__name__}, path, {lost[0]}=...)."
         )
-
-
-def _is_name_of(saved: Opaque, default: Any) -> bool:
-    """A lambda's name does not tell it from another."""
-    is_named = hasattr(default, "__qualname__") and "<lambda>" not in default.__qualname__
-    return is_named and saved.type_name == python.CODE_PREFIX + python.type_name(default)
 
 
 def _names_a_class(value: Any) -> bool:

@@ -7,9 +7,11 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from warmstart.api.loading import load
+from warmstart.devices import registry
 from warmstart.errors import require
-from warmstart.lightning import hooks, hyperparameters
+from warmstart.formats.opening import Opened
+from warmstart.frameworks.allocate import Allocation
+from warmstart.lightning import contents, hooks
 from warmstart.lightning.writer import Writer
 
 __all__ = ["CheckpointIO"]
@@ -43,12 +45,13 @@ class CheckpointIO(*_bases()):  # type: ignore[misc]
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
         if storage_options is not None:
             raise TypeError("warmstart takes a bucket's settings from the environment, not from storage_options")
-        self._writer.save_file(hyperparameters.storable(checkpoint), path)
+        self._writer.save_file(contents.storable(checkpoint), path)
 
     def load_checkpoint(self, path: Any, map_location: Any = None, weights_only: bool | None = None) -> dict[str, Any]:
         self._writer.team.saver.wait()
         device = None if callable(map_location) or isinstance(map_location, Mapping) else map_location
-        return hyperparameters.as_plain(load(path, device=device))
+        with Opened(path, rank=0, keeps_configs=True) as index:
+            return contents.read(index, allocation=Allocation(device=registry.device_of(device)))
 
     def remove_checkpoint(self, path: Any) -> None:
         """Remove an old checkpoint, but only once the ones that replace it are on stable storage."""

@@ -9,16 +9,12 @@ from typing import Any
 
 import torch
 
-from warmstart.api.loading import read_tree
 from warmstart.api.restoring import Options
-from warmstart.engine.reader import Reader
-from warmstart.errors import MismatchError, listing
+from warmstart.errors import MismatchError, listing, printable
 from warmstart.formats.opening import Opened
-from warmstart.frameworks.allocate import Allocation
 from warmstart.frameworks.python import is_stateful
-from warmstart.lightning import fsdp, hyperparameters
+from warmstart.lightning import contents, fsdp
 from warmstart.lightning.writer import Writer, has_pieces
-from warmstart.model.tree import tensors_in
 from warmstart.trainers import checking
 
 Method = Callable[..., Any]
@@ -38,7 +34,7 @@ def _agreed(strategy: Any, path: Any) -> Path:
 def _save(writer: Writer, strategy: Any, path: Any, state: Any, write_stock: Callable[[Path], None]) -> None:
     """With no state, the strategy writes its own files."""
     team, final = writer.team, _agreed(strategy, path)
-    state = None if state is None else fsdp.as_dtensors(hyperparameters.storable(state))
+    state = None if state is None else fsdp.as_dtensors(contents.storable(state))
     if state is not None and team.shares(final.parent) and team.can_save(state):
         writer.save_pieces(state, final)
     else:
@@ -70,11 +66,18 @@ def load_for_trainer(writer: Writer, stock: Method, strategy: Any, checkpoint_pa
     if not _check(writer, path):
         return stock(checkpoint_path, *args, **kw)
     module = strategy.lightning_module
+    if module.trainer.state.fn == "fit" and not writer.team.lead(lambda: _has_optimizers(path)):
+        raise MismatchError(f"{printable(path)} has only weights, so fit cannot resume it. Use load_from_checkpoint.")
     _restore_module(writer, path, "state_dict", strategy.model, strict=module.strict_loading)
     if module.trainer.state.fn == "fit":
         for number, optimizer in enumerate(strategy.optimizers):
             _restore_optimizer(writer, path, ("optimizer_states", number), strategy.model, optimizer)
     return _rest_of(path, ("state_dict", "optimizer_states"))
+
+
+def _has_optimizers(path: Path) -> bool:
+    with Opened(path, rank=0) as index:
+        return "optimizer_states" in index.tree
 
 
 # Fabric
@@ -98,7 +101,7 @@ def save_for_fabric(
         _save(writer, strategy, path, saved, lambda folder: stock(folder, state))
         return
     if writer.team.rank == 0:
-        writer.save_file(hyperparameters.storable(saved), path)
+        writer.save_file(contents.storable(saved), path)
     writer.team.wait()
 
 
@@ -208,5 +211,4 @@ def _restore_optimizer(writer: Writer, path: Path, keys: tuple[str | int, ...], 
 def _rest_of(path: Path, restored: Collection[str]) -> dict[str, Any]:
     """Every rank gets rank 0's, as from Lightning's own folders."""
     with Opened(path, rank=0) as index:
-        tree = {key: part for key, part in index.tree.items() if key not in restored}
-        return hyperparameters.as_plain(read_tree(index, Reader(index), tree, tensors_in(tree), Allocation()))
+        return contents.read(index, restored)

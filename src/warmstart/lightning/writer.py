@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import threading
 from collections import deque
 from collections.abc import Callable
 from pathlib import Path
@@ -42,7 +43,8 @@ class Writer:
         if isinstance(target, LocalPath):
             target = LocalPath(target.path, through_link=False)  # last.ckpt may be Lightning's link to an older file
             target.parent().make_folder()
-        if not self.background:
+        # On another thread, a wrapper such as AsyncCheckpointIO has its own background, and waits only for that.
+        if not self.background or threading.current_thread() is not threading.main_thread():
             save(state, target, compress=self._compress)
             return
         self._make_room()

@@ -12,7 +12,7 @@ from warmstart.engine import holding
 from warmstart.engine.progress import ProgressCounter
 from warmstart.engine.reader import Reader, contents_of
 from warmstart.engine.snapshot import Buffers
-from warmstart.errors import CorruptError, Error, FormatError, parsing, printable
+from warmstart.errors import CorruptError, Error, FormatError, parsing, printable, warn
 from warmstart.formats.opening import Opened
 from warmstart.formats.trainer_folders import NUMBERED
 from warmstart.model.index import Index
@@ -22,12 +22,14 @@ from warmstart.trainers.names import (
     COMMITTING,
     DRAFT,
     MARK,
+    OF_A_RANK,
     OPTIMIZER,
     PIECES,
     TRAINER_STATE,
     TRAINING_STATE,
 )
 
+_IF_MEANT = f"If that change was meant, remove the file's entry from {CHECKSUMS}."
 _OF_ACCELERATE = "random_states_0.pkl"
 _STOCK_FILES = re.compile(r".*\.(safetensors|pt|pth)|(pytorch_model|optimizer|scheduler).*\.bin")
 
@@ -84,7 +86,10 @@ def verify(folder: Path, held: HeldFiles | None = None, *, leaves_pieces: bool =
     if not folder.is_dir():
         raise FileNotFoundError(2, "No such checkpoint", str(folder))
     if is_unfinished(folder):
-        raise CorruptError(f"{name} was never finished: its job ended during the save. Use an earlier checkpoint.")
+        raise CorruptError(
+            f"{name} was never finished: its job ended during the save, or it was moved or copied then. "
+            "Use an earlier checkpoint."
+        )
     if (folder / COMMITTING / CHECKSUMS).exists():
         raise CorruptError(f"{name} was cut short as its files were moved into place. Resuming from it finishes that.")
     try:
@@ -93,20 +98,27 @@ def verify(folder: Path, held: HeldFiles | None = None, *, leaves_pieces: bool =
         checksums = folders.checksums_of(folder)
         for file, digest in checksums.items():
             if digest is not None and folders.digest_of(folder / file) != digest:
-                raise CorruptError(f"{name}: {printable(file)} does not match its checksum.")
+                raise CorruptError(f"{name}: {printable(file)} does not match its checksum. {_IF_MEANT}")
             if digest is None and not (file == PIECES and leaves_pieces and (folder / file).is_dir()):
                 _verify_own(folder / file, held)
+        for path in folder.glob(OF_A_RANK.format("*")):
+            _read_through(path)
     except FileNotFoundError as error:
-        raise CorruptError(f"{name} lacks {printable(os.path.basename(error.filename))}.") from None
+        raise CorruptError(f"{name} lacks {printable(os.path.basename(error.filename))}. {_IF_MEANT}") from None
     except FormatError as error:
         raise CorruptError(str(error)) from error
+    if (folder / DRAFT).exists():
+        warn(
+            f"{name} also has a later save that has not finished, so this reads the one before it. That save is "
+            "under way, or was when its job ended or this folder was copied."
+        )
     return len(checksums)
 
 
 def _verify_own(path: Path, held: HeldFiles | None) -> None:
     index = _read_through(path) if held is None else held.check(path)
     if index.format != "warmstart":
-        raise CorruptError(f"{index.name} has been replaced by another tool's file, unlike the rest of its checkpoint.")
+        raise CorruptError(f"{index.name} has been replaced by another tool's file. {_IF_MEANT}")
 
 
 def _read_through(path: Path) -> Index:

@@ -7,7 +7,7 @@ import json
 import os
 import shutil
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
 import xxhash
@@ -37,6 +37,12 @@ def digest_of(path: Path) -> str:
     return hasher.hexdigest()
 
 
+def _flushed_digest(path: Path) -> str:
+    with open(path, "r+b" if os.name == "nt" else "rb") as file:
+        descriptors.flush(file.fileno())
+    return digest_of(path)
+
+
 def seal(draft: Path, ours: Collection[str], *, marked: bool = False) -> None:
     """Flush and checksum what other libraries wrote."""
     checksums: Checksums = dict.fromkeys(ours)
@@ -49,10 +55,30 @@ def seal(draft: Path, ours: Collection[str], *, marked: bool = False) -> None:
         if path.is_dir():
             flush_folder(str(path))
         else:
-            checksums[relative.as_posix()] = digest_of(path)
-            with open(path, "r+b" if os.name == "nt" else "rb") as file:
-                descriptors.flush(file.fileno())
+            checksums[relative.as_posix()] = _flushed_digest(path)
     LocalPath(str(draft / CHECKSUMS)).write(json.dumps(checksums, indent=1).encode())
+
+
+@contextlib.contextmanager
+def accepting_changes(folder: Path) -> Iterator[None]:
+    """Let the job's own code rewrite or remove a checkpoint's files, and then checksum them again."""
+
+    def stamps() -> dict[str, tuple[int, int, int]]:
+        statuses = {name: (folder / name).stat() for name in checksums if (folder / name).exists()}
+        return {name: (each.st_ino, each.st_size, each.st_mtime_ns) for name, each in statuses.items()}
+
+    checksums = checksums_of(folder)
+    before = stamps()
+    yield
+    after = stamps()
+    if after == before or not (folder / CHECKSUMS).exists():
+        return
+    for name in before:
+        if name not in after:
+            del checksums[name]
+        elif after[name] != before[name] and (folder / name).is_file():
+            checksums[name] = _flushed_digest(folder / name)
+    LocalPath(str(folder / CHECKSUMS)).write(json.dumps(checksums, indent=1).encode())
 
 
 def checksums_of(folder: Path) -> Checksums:

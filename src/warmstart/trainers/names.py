@@ -3,6 +3,7 @@
 WEIGHTS = "model.safetensors"
 TRAINING_STATE = "training_state.safetensors"  # has no tensors, except as the first release wrote it
 OPTIMIZER = "optimizer.warmstart"  # with the scheduler and the like
+OF_A_RANK = "rank_{}.warmstart"  # its random state and data position, where the ranks do not save together
 PIECES = "pieces"  # a folder in place of that file and the weights, if those are sharded
 TRAINER_STATE = "trainer_state.json"
 CHECKSUMS = "checksums.json"

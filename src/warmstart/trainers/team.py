@@ -40,15 +40,21 @@ class Draft:
     final: Path
     is_leader: bool  # this rank is the lowest that sees the folder, and commits it
     is_shared: bool  # every rank sees it
+    inode: int
     saves: dict[str, Pending] = field(default_factory=dict)  # by file
     made_later: list[str] = field(default_factory=list)  # files of ours that the commit writes
+
+    def is_in_place(self) -> bool:
+        """False if the folder has gone since it was made. A file that was written afterwards has made another."""
+        return self.folder.is_dir() and self.folder.stat().st_ino == self.inode
 
 
 class Team:
     """Every rank calls every method, except `save_file`."""
 
-    def __init__(self) -> None:
-        self.saver = Saver()
+    def __init__(self, *, alone_with: Saver | None = None) -> None:
+        """Given a saver, it is a team of this rank alone, whatever the job's size."""
+        self.saver, self._is_alone = alone_with or Saver(), alone_with is not None
         self.held = checking.HeldFiles(self.saver.buffers)
         self._pieces = contextlib.ExitStack()
         self._checked_pieces: dict[Path, Index] = {}
@@ -63,11 +69,11 @@ class Team:
         """The pieces have a connection of their own, since they are saved while the training thread goes on."""
         dist = sys.modules["torch.distributed"]
         is_many = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
-        group = dist.group.WORLD if is_many else None
+        group = dist.group.WORLD if is_many and not self._is_alone else None
         if group is not self._group:
             coordinators = coordinator_for(group, own_lane=True), coordinator_for(group, own_lane=True)
             for coordinator in coordinators:  # lanes are numbered as they are taken
-                with coordinator.meeting("start of a trainer"):
+                with coordinator.meeting("first save or resume"):
                     pass
             self._group, self._coordinators = group, coordinators
         return self._coordinators[for_pieces]
@@ -101,7 +107,7 @@ class Team:
             leaders = find_leaders(LocalPath(str(hidden.parent)), coordinator)
             is_leader = leaders[coordinator.rank] == coordinator.rank
             coordinator.agree(lambda: folders.begin(hidden, draft) if is_leader else None)
-        return Draft(draft, final, is_leader, not any(leaders))
+        return Draft(draft, final, is_leader, not any(leaders), draft.stat().st_ino if is_leader else 0)
 
     def shares(self, folder: Path) -> bool:
         """Tell whether every rank sees one folder under this name."""

@@ -13,8 +13,8 @@ from warmstart.api.converting import convert
 from warmstart.errors import UnsupportedError, printable, require, warn
 from warmstart.frameworks.rng import RandomState
 from warmstart.frameworks.torch.kinds import unwrapped
-from warmstart.trainers import folders
-from warmstart.trainers.names import DRAFT, OPTIMIZER, PIECES, TRAINER_STATE, TRAINING_STATE, WEIGHTS
+from warmstart.trainers import checking, folders
+from warmstart.trainers.names import CHECKSUMS, DRAFT, OPTIMIZER, PIECES, TRAINER_STATE, TRAINING_STATE, WEIGHTS
 from warmstart.trainers.team import Draft, Team, has_dtensors
 from warmstart.transformers import weights
 
@@ -31,6 +31,7 @@ class Saving:
     _draft: Draft | None = None
     _writes_its_own = False  # under the strategy of the save in hand
     _is_in_pieces = False
+    _after_callbacks: contextlib.ExitStack | None = None
 
     @functools.cached_property
     def _team(self) -> Team:
@@ -77,6 +78,8 @@ class Saving:
         self._team.commit_later(draft, self._commit_of(draft))
         if is_needed_now:
             self._team.wait()
+            if self._after_callbacks is not None:
+                self._after_callbacks.enter_context(self._accepting_changes(draft.final))
         if self.args.push_to_hub:
             self._push_from_checkpoint(str(output_dir / name))
 
@@ -140,7 +143,8 @@ class Saving:
         if not self._is_ours_to_write(output_dir):
             if self._draft is None:
                 self._team.saver.settle()  # a push that follows takes the checkpoints along
-            return super().save_model(output_dir, _internal_call)  # type: ignore[misc,no-any-return]
+            with self._accepting_changes(Path(output_dir or self.args.output_dir)):
+                return super().save_model(output_dir, _internal_call)  # type: ignore[misc,no-any-return]
         model, draft = self._bare_model, self._draft
         is_converted = weights.is_converted(model)
         if self._is_in_pieces:
@@ -157,6 +161,18 @@ class Saving:
             elif not self.is_fsdp_enabled or "FULL" in str(self.accelerator.state.fsdp_plugin.state_dict_type):
                 draft.made_later.append(WEIGHTS)
         return None
+
+    def _accepting_changes(self: Any, folder: Path) -> contextlib.AbstractContextManager[None]:
+        is_checkpoint = self.args.should_save and checking.is_ours(folder) and (folder / CHECKSUMS).exists()
+        return folders.accepting_changes(folder) if is_checkpoint else contextlib.nullcontext()
+
+    def _maybe_log_save_evaluate(self: Any, *args: Any, **kwargs: Any) -> Any:
+        """This saves, and then calls each callback's on_save, which may write over the checkpoint's files."""
+        try:
+            with contextlib.ExitStack() as self._after_callbacks:
+                return super()._maybe_log_save_evaluate(*args, **kwargs)  # type: ignore[misc]
+        finally:
+            self._after_callbacks = None
 
     def _describe_model(self: Any, model: Any, folder: Path) -> None:
         """Write what from_pretrained needs beside the weights."""
