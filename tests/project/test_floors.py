@@ -49,7 +49,8 @@ def test_the_oldest_releases_pass(tmp_path):
     torch = pins.pop("torch").partition("==")[2] + ".0"
     del pins["huggingface-hub"]  # transformers has a higher floor of its own
     python = install(tmp_path / "env", "3.10", torch, *pins.values(), *FOR_THE_TESTS.split())
-    run(python, "-m", "pytest", "-q", "-n2", "--tb=short", "-k", LEFT_OUT, *TESTS.split(), CI="")
+    settings = {"CI": "", "JAX_ENABLE_EMPTY_ARRAYS": "1"}  # a test has arrays that leave a process out
+    run(python, "-m", "pytest", "-q", "-n2", "--tb=short", "-k", LEFT_OUT, *TESTS.split(), **settings)
 
 
 def test_the_oldest_tensorstore_reads_orbax(tmp_path):
@@ -65,7 +66,7 @@ def test_compiled_kernels_are_carried_or_a_warning_says_why_not(torch, tmp_path)
         done = run(python, *command(JOB, tmp_path / "ckpt")[1:], **places)
         return int(done.stdout.split()[0]), "warmstart:" in done.stderr
 
-    python = install(tmp_path / "env", "3.11", torch)
+    python = install(tmp_path / "env", "3", torch)
     cold, _ = builds_with("cache")
     warm, has_warned = builds_with("cache")
     assert warm < cold and not has_warned

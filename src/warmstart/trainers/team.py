@@ -22,11 +22,15 @@ from warmstart.engine.saving import Request
 from warmstart.engine.shards import SHARD_BYTES
 from warmstart.errors import CorruptError, UnsupportedError, printable, warn
 from warmstart.model.index import Index
+from warmstart.model.threads import Latch
 from warmstart.run.resuming import check_together
 from warmstart.state.capture import capture
 from warmstart.stores.local import LocalPath
 from warmstart.trainers import checking, folders
 from warmstart.trainers.names import PIECES
+
+# A checkpoint's first file waits this long for the snapshots of its others, whose cores its writing would take.
+_HEAD_START_S = 1.0
 
 
 def has_dtensors(model: Any) -> bool:
@@ -42,6 +46,7 @@ class Draft:
     is_shared: bool  # every rank sees it
     inode: int
     saves: dict[str, Pending] = field(default_factory=dict)  # by file
+    is_filled: Latch = field(default_factory=Latch)
     made_later: list[str] = field(default_factory=list)  # files of ours that the commit writes
 
     def is_in_place(self) -> bool:
@@ -107,7 +112,9 @@ class Team:
             leaders = find_leaders(LocalPath(str(hidden.parent)), coordinator)
             is_leader = leaders[coordinator.rank] == coordinator.rank
             coordinator.agree(lambda: folders.begin(hidden, draft) if is_leader else None)
-        return Draft(draft, final, is_leader, not any(leaders), draft.stat().st_ino if is_leader else 0)
+        begun = Draft(draft, final, is_leader, not any(leaders), draft.stat().st_ino if is_leader else 0)
+        self.saver.submit(functools.partial(begun.is_filled.wait, _HEAD_START_S), None)
+        return begun
 
     def shares(self, folder: Path) -> bool:
         """Tell whether every rank sees one folder under this name."""
@@ -138,6 +145,7 @@ class Team:
 
     def commit_later(self, draft: Draft, commit: Callable[[], None]) -> list[Pending]:
         """Have the leader run `commit` behind the draft's saves. Every rank must have written its own files by now."""
+        draft.is_filled.set()
         pending = list(draft.saves.values())
         if draft.is_leader:
             pending.append(self.saver.follow(list(pending), commit, LocalPath(str(draft.final))))
