@@ -249,7 +249,7 @@ def trainer_job(folder, seen, kind, ours):
     args = transformers.TrainingArguments(
         str(folder), max_steps=STEPS, save_steps=2, save_total_limit=2, use_cpu=True, **settings, **options
     )
-    if kind.startswith("fsdp") or dist.is_initialized():
+    if kind.startswith("fsdp") or (kind == "tensors" and size() > 1):
         allow_fsdp_on_cpu()
     trainer = (ws.transformers if ours else transformers).Trainer(
         model, args, train_dataset=data, callbacks=[Observer()]

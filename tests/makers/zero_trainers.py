@@ -3,7 +3,6 @@
 torchrun zero_trainers.py FOLDER trainer|accelerate STEPS
 """
 
-import os
 import pathlib
 import sys
 
@@ -27,9 +26,8 @@ if kind == "trainer":
     trainer.train(resume_from_checkpoint=any(folder.glob("checkpoint-*")))
     assert trainer.is_deepspeed_enabled
 else:
-    os.environ["ACCELERATE_USE_DEEPSPEED"] = "true"
     allow_fsdp_on_cpu()
-    accelerator = ws.accelerate.Accelerator(cpu=True, deepspeed_plugin=accelerate.DeepSpeedPlugin(config))
+    accelerator = ws.accelerate.Accelerator(deepspeed_plugin=accelerate.DeepSpeedPlugin(config))
     engine, optimizer = accelerator.prepare(model, optimizer)
     if (folder / "checkpoint-2").exists():
         accelerator.load_state(folder / "checkpoint-2")
