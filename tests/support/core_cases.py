@@ -4,12 +4,13 @@ Every buffer ends where its allocation does, so that a sanitizer sees a step pas
 """
 
 import itertools
+import unittest.mock
 
 import ml_dtypes
 import numpy as np
 import xxhash
 
-from warmstart.memory import core, planes
+from warmstart.memory import core, differences, planes
 from warmstart.memory.addresses import copy_runs
 from warmstart.memory.checksums import block_digests
 from warmstart.memory.scatter import Cast, Delivery, Scatter, can_hash
@@ -137,6 +138,49 @@ def check_digests_of_parts(rng):
     assert list(block_digests(parts, block_bytes)) == expected
 
 
+def changed_run(rng):
+    """Give some words, and the same with few or many changes, small or large, scattered or together."""
+    kind = np.dtype(f"u{rng.choice([1, 2, 4])}")
+    count = int(
+        rng.choice([rng.integers(1, 200), rng.integers(1, 5000), (512 << 10) // kind.itemsize], p=[0.5, 0.45, 0.05])
+    )
+    old = rng.integers(0, 1 << 8 * kind.itemsize, count).astype(kind)
+    changes = rng.integers(-1 << 32, 1 << 32, count) >> rng.integers(rng.choice([0, 16, 26, 31]), 33, count)
+    changes[rng.random(count) < 0.01] = 1 << (8 * kind.itemsize - 1)
+    changes *= rng.random(count) < rng.choice([0, 0.001, 0.05, 0.5, 1])
+    start = rng.integers(count)
+    changes[start : start + rng.integers(count) * rng.integers(2)] = 0
+    return old, old + changes.astype(kind)
+
+
+def exact(data):
+    return memoryview(np.frombuffer(data, np.uint8).copy())
+
+
+def code_of(old, new):
+    out = exact(bytes(new.nbytes + 1))
+    [length] = differences.find([differences.Pair(exact(old), exact(new), new.itemsize)], out)
+    return bytes(out[:length])
+
+
+def added(old, code):
+    """Give the new words' bytes, or None if the code is refused."""
+    words, patch = exact(old), differences.Patch(old.nbytes, old.itemsize, len(code))
+    return bytes(words) if differences.add([words], [patch], exact(code)) else None
+
+
+def check_differences(rng):
+    """The Python path gives the same code, and makes the same of one that is broken."""
+    old, new = changed_run(rng)
+    code = code_of(old, new)
+    assert added(old, code) == new.tobytes() and bool(code) == (old.tobytes() != new.tobytes())
+    broken = bytearray(code[: rng.choice([len(code), len(code), rng.integers(len(code) + 1)])] or bytes(6))
+    broken[rng.integers(min(len(broken), rng.choice([8, 1 << 20])))] ^= 1 << rng.integers(8)
+    result = added(old, broken)
+    with unittest.mock.patch.object(core, "compiled", None):
+        assert code_of(old, new) == code and added(old, broken) == result
+
+
 CHECKS = [
     check_digests_of_parts,
     check_scatter,
@@ -144,4 +188,5 @@ CHECKS = [
     check_gather,
     check_overlapping_copy,
     check_planes,
+    check_differences,
 ]

@@ -28,6 +28,12 @@ class Core(Protocol):
     def transpose(self, joining: bool, words: int, count: int, /, *planes: int) -> None:
         """Split `count` words into one plane for each of their bytes, or join them. All are addresses."""
 
+    def find_differences(self, pairs: bytes, out: int, /) -> bytes:
+        """Write codes from `out` on, and give their lengths. A pair is two addresses, their length, and a word's."""
+
+    def add_differences(self, patches: bytes, codes: int, /) -> bool:
+        """A patch is the address, its length, a word's, and its code's. False means that a code is malformed."""
+
     def allow_avx2(self, allowed: bool, /) -> bool:
         """Choose the kernels, and tell whether they are AVX2's."""
 

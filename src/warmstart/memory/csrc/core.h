@@ -15,7 +15,7 @@
 #ifdef __x86_64__
 #include <cpuid.h>
 #include <immintrin.h>
-#define AVX2 __attribute__((target("avx2,f16c")))
+#define AVX2 __attribute__((target("avx2,f16c,bmi,bmi2,popcnt")))
 #endif
 
 #pragma GCC visibility push(hidden)
@@ -78,6 +78,31 @@ void run_batch(const Batch *batch);
 /* planes.c: byte n of each word lies in plane n. */
 
 void transpose_planes(uint8_t *words, uint8_t *const *planes, size_t width, size_t count, bool joining);
+
+/* differences.c: a run has at most MOST_RUN_BYTES, in words of 1, 2 or 4 bytes. */
+
+enum { MOST_RUN_BYTES = 512 * 1024 };
+
+typedef struct {
+    const uint8_t *old, *new;
+    uint64_t nbytes, width;
+} Pair;
+
+typedef struct {
+    uint8_t *words;
+    uint64_t nbytes, width, code_bytes;
+} Patch;
+
+/* The encoder gives up within 64 changes of passing its run's length. One gap takes at most a bit for each word. */
+typedef struct {
+    uint64_t masks[MOST_RUN_BYTES / 64 + 1];
+    uint8_t runs[MOST_RUN_BYTES + MOST_RUN_BYTES / 8 + 1024], fields[MOST_RUN_BYTES + 1024];
+} Scratch;
+
+/* Write a code of at most one byte more than the run, and return its length. */
+size_t find_differences(const Pair *pair, uint8_t *code, Scratch *scratch);
+/* False: the code is malformed. Nothing outside the run is written, whatever the code says. */
+bool add_differences(const Patch *patch, const uint8_t *code);
 
 /* guard.c: survives memory that goes away. Call `raise_guard` and `lower_guard` with the interpreter's lock. */
 

@@ -107,10 +107,48 @@ static PyObject *transpose(PyObject *module, PyObject *args) {
     return Py_NewRef(Py_None);
 }
 
+static PyObject *find(PyObject *module, PyObject *args) {
+    const char *table;
+    Py_ssize_t table_bytes;
+    unsigned long long out;
+    if (!PyArg_ParseTuple(args, "y#K", &table, &table_bytes, &out)) return NULL;
+    size_t count = table_bytes / sizeof(Pair);
+    Scratch *scratch = PyMem_Malloc(sizeof *scratch);
+    PyObject *result = scratch ? PyBytes_FromStringAndSize(NULL, count * sizeof(uint64_t)) : PyErr_NoMemory();
+    if (result) {
+        uint64_t *lengths = (uint64_t *)PyBytes_AsString(result);
+        PyThreadState *thread = PyEval_SaveThread();
+        for (size_t at = 0; at < count; at++) {
+            lengths[at] = find_differences((const Pair *)table + at, (uint8_t *)out, scratch);
+            out += lengths[at];
+        }
+        PyEval_RestoreThread(thread);
+    }
+    PyMem_Free(scratch);
+    return result;
+}
+
+static PyObject *add(PyObject *module, PyObject *args) {
+    const char *table;
+    Py_ssize_t table_bytes;
+    unsigned long long codes;
+    if (!PyArg_ParseTuple(args, "y#K", &table, &table_bytes, &codes)) return NULL;
+    bool are_sound = true;
+    PyThreadState *thread = PyEval_SaveThread();
+    for (size_t at = 0; at < table_bytes / sizeof(Patch) && are_sound; at++) {
+        const Patch *patch = (const Patch *)table + at;
+        are_sound = add_differences(patch, (const uint8_t *)codes);
+        codes += patch->code_bytes;
+    }
+    PyEval_RestoreThread(thread);
+    return PyBool_FromLong(are_sound);
+}
+
 static bool has_avx2(void) {
 #ifdef AVX2
     unsigned eax, ebx, ecx, edx;
-    return __builtin_cpu_supports("avx2") && __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
+    bool has_all = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("bmi") && __builtin_cpu_supports("bmi2");
+    return has_all && __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
 #else
     return false;
 #endif
@@ -125,6 +163,8 @@ static PyMethodDef METHODS[] = {
     {"scatter", scatter, METH_VARARGS, NULL},
     {"scatter_planes", scatter_planes, METH_VARARGS, NULL},
     {"transpose", transpose, METH_VARARGS, NULL},
+    {"find_differences", find, METH_VARARGS, NULL},
+    {"add_differences", add, METH_VARARGS, NULL},
     {"allow_avx2", allow_avx2, METH_O, NULL},
     {NULL, NULL, 0, NULL},
 };
