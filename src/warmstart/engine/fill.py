@@ -12,10 +12,12 @@ from warmstart.devices import registry
 from warmstart.engine import computing
 from warmstart.engine.interleaved import read_interleaved
 from warmstart.engine.progress import ProgressCounter
-from warmstart.engine.read_plan import casts_on_the_way, is_flat
+from warmstart.engine.read_plan import before_cast, casts_on_the_way, is_flat, is_one_cast
 from warmstart.engine.reader import Reader
 from warmstart.engine.strided import on_host
+from warmstart.memory import staging
 from warmstart.memory.elements import copy_elements
+from warmstart.memory.scatter import Cast, Delivery, Scatter
 from warmstart.model import workers
 from warmstart.model.bases import Computed, Deferred, Extent, Sharded, extent_of
 from warmstart.model.storage import Storage, host_storage
@@ -87,10 +89,13 @@ def _route(
         case Sharded():
             for piece, place in _pieces(source, source.base, destination):
                 _route(piece, place, stored, blocks)
-        case Computed():
+        case Computed(inputs):
             assert destination is not None
+            first = inputs[0]
             if casts_on_the_way(source, destination):
                 stored.append((source, destination))
+            elif type(first.base) is Storage and first.base.address is not None and is_one_cast(source, destination):
+                _cast_in_memory(*before_cast(source, source.base), destination)
             else:
                 blocks += computing.blocks_of(source, destination)
         case Storage():
@@ -129,6 +134,13 @@ def _pieces(source: Tensor, sharded: Sharded, destination: Tensor | None) -> Ite
             piece = box(sharded.values(number), list(map(operator.sub, low, starts)), counts)
             piece.name = source.name
             yield piece, destination and box(destination, list(map(operator.sub, low, origin)), counts)
+
+
+def _cast_in_memory(values: Tensor, cast: Cast, destination: Tensor) -> None:
+    delivery = Delivery(0, values.nbytes, destination.storage, destination.offset, cast)
+    is_large = destination.storage.nbytes >= staging.STREAMING_FROM_BYTES
+    Scatter([delivery], 0, values.nbytes, streaming=is_large).from_memory(values.storage, values.offset)
+    values.storage.check_in_place()
 
 
 def _copy(source: Tensor, destination: Tensor) -> None:

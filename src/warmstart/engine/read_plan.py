@@ -68,22 +68,29 @@ def is_flat(src: Tensor, dst: Tensor) -> bool:
     return src.encoding == dst.encoding and is_contiguous(src) and is_contiguous(dst)
 
 
-def casts_on_the_way(src: Tensor, dst: Tensor) -> bool:
-    """Tell whether a computed source is one cast that a read can do, with no block of its input in between."""
+def is_one_cast(src: Tensor, dst: Tensor) -> bool:
+    """Tell whether the core can make a computed source from one run of its input, straight into host memory."""
     computed = src.base
     assert type(computed) is Computed
-    stored = computed.inputs[0]
-    if computed.kernel is not round_values or not Cast(stored.dtype, computed.dtype).is_compiled:
+    values = computed.inputs[0]
+    if computed.kernel is not round_values or not Cast(values.dtype, computed.dtype).is_compiled:
         return False
-    if type(stored.base) is not Extent or stored.encoding or not is_contiguous(stored):
+    is_whole_values = not (src.offset | src.nbytes) % computed.dtype.itemsize
+    is_one_run = not values.encoding and is_contiguous(values)
+    return is_whole_values and is_one_run and is_flat(src, dst) and dst.storage.address is not None
+
+
+def casts_on_the_way(src: Tensor, dst: Tensor) -> bool:
+    """Tell whether a computed source is one cast that a read can do, with no block of its input in between."""
+    assert type(src.base) is Computed
+    stored = src.base.inputs[0]
+    if type(stored.base) is not Extent or not is_one_cast(src, dst):
         return False
     origin = stored.base.file.sums.start_bytes if stored.base.file.sums else 0
-    splits_values = (stored.base.offset_bytes + stored.offset - origin) % stored.dtype.itemsize  # at a block's edge
-    is_whole_values = not (src.offset | src.nbytes) % computed.dtype.itemsize
-    return is_whole_values and not splits_values and is_flat(src, dst) and dst.storage.address is not None
+    return not (stored.base.offset_bytes + stored.offset - origin) % stored.dtype.itemsize  # or a block splits a value
 
 
-def _before_cast(src: Tensor, computed: Computed) -> tuple[Tensor, Cast]:
+def before_cast(src: Tensor, computed: Computed) -> tuple[Tensor, Cast]:
     stored, width = computed.inputs[0], computed.dtype.itemsize
     return run_of(stored, src.offset // width, src.nbytes // width), Cast(stored.dtype, computed.dtype)
 
@@ -99,7 +106,7 @@ def plan_reads(jobs: Iterable[ReadRequest], checked: bool) -> list[Read]:
         extent, cast = src.base, None
         if type(extent) is not Extent:
             if type(extent) is Computed:
-                src, cast = _before_cast(src, extent)
+                src, cast = before_cast(src, extent)
             extent = extent_of(src.base)
         if extent.file is not file:
             file = extent.file
