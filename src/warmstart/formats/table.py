@@ -9,6 +9,7 @@ from typing import Any
 
 from warmstart.formats import choosing, safetensors, trainer_folders
 from warmstart.formats.contracts import File, Folder, Format, Zip
+from warmstart.formats.feed import names as feed
 from warmstart.formats.native import file as native
 
 _PICKLE = rb"\x80[\x02-\x05]|L1195470371460|\(dp|\(lp|\}q|\]q|ccollections\n|ccopy_reg\n|cnumpy\.|cjoblib\."
@@ -55,6 +56,7 @@ FILES: tuple[Format[File], ...] = (
     Format("TensorFlow data", _called(r".*\.data-\d{5}-of-\d{5}"), _in("tensorflow.folders", "read_from_data")),
     # The rest are known by their bytes.
     Format("warmstart", lambda file: file.head.startswith(native.COMPRESSED_MAGIC), _in("native.reading", "unpacked")),
+    Format("delta file", lambda file: file.head.startswith(feed.MAGIC), _in("feed.reading", "one_file")),
     Format("safetensors", lambda file: safetensors.looks_like(file.head), _in("native.reading"), _in("flat", "plain")),
     Format("zip", _starts(rb"PK(\x03\x04|\x05\x06)"), _in("archive", "read_zip"), None, (".zip",)),
     Format("npy", _starts(_NPY), _in("numpy"), None, (".npy", ".eqx")),
@@ -93,6 +95,8 @@ FOLDERS: tuple[Format[Folder], ...] = (
     Format(
         "run", lambda folder: choosing.stands_for_a_step(folder.place, folder.entries), _in("native.reading", "run")
     ),
+    Format("delta", lambda folder: feed.is_only_a_delta(folder.entries), _in("feed.reading", "version")),
+    Format("feed", lambda folder: feed.numbers_in(folder.entries), _in("feed.reading", "newest")),
     Format("model", lambda folder: choosing.has_model_file(folder.entries), choosing.read_model_file),
     Format("trainer's", trainer_folders.has_no_usual_weights, trainer_folders.read_checkpoint),
     Format("trainer's output", trainer_folders.is_output_folder, trainer_folders.read_newest),

@@ -1,0 +1,1 @@
+"""A feed of versions, as it is stored: full checkpoints, and deltas between them."""

@@ -1,0 +1,47 @@
+"""Where the table of formats meets a feed, a version that is only a delta, and a delta's files."""
+
+from __future__ import annotations
+
+from warmstart.errors import CorruptError, FormatError, listing
+from warmstart.formats import choosing
+from warmstart.formats.contracts import File, Folder
+from warmstart.formats.feed import names
+from warmstart.formats.feed.chain import Chain
+from warmstart.formats.feed.versions import Versions
+from warmstart.model.index import Index
+from warmstart.stores.local import LocalPath
+
+
+def newest(folder: Folder) -> Index:
+    """Open the newest committed version. If that is damaged, reading it says so: an older one never stands in."""
+    for version in reversed(numbers := names.numbers_in(folder.entries)):
+        place = folder.place.child(names.name_of(version))
+        if names.is_committed(place.entries()):
+            try:
+                return folder.opener.read_place(place)
+            except FileNotFoundError:
+                raise choosing.changed(folder.place) from None
+    if names.numbers_in(folder.place.entries()) != numbers:
+        raise choosing.changed(folder.place)
+    raise FormatError(f"{folder.name} is a feed with no committed version yet. It holds: {listing(folder.entries)}.")
+
+
+def version(folder: Folder) -> Index:
+    place = LocalPath(folder.place.identity()) if isinstance(folder.place, LocalPath) else folder.place
+    if (match := names.VERSION_NAME.fullmatch(place.base_name)) is None:
+        raise FormatError(
+            f"{folder.name} is a delta, which can only be read in its feed, under the name that it has there. To "
+            "get whole weights out of a feed, use `warmstart convert`."
+        )
+    versions = Versions(place.parent())
+    try:
+        route = versions.route_from_full(int(match[1]))
+        return Chain(versions, route, folder.opener.keep).index(folder.opener.rank)
+    except CorruptError:
+        if not names.is_committed(folder.place.entries()):
+            raise FileNotFoundError(2, "Pruned or removed while it was being read", folder.place.path) from None
+        raise
+
+
+def one_file(file: File) -> Index:
+    raise FormatError(f"{file.name} is part of a feed's delta, and holds no weights. Name its folder, or the feed's.")

@@ -1,0 +1,160 @@
+"""Reads the indexes in a feed, and finds the routes that lead to a version."""
+
+from __future__ import annotations
+
+import contextlib
+import struct
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import xxhash
+
+from warmstart.errors import CorruptError, FormatError, parsing
+from warmstart.formats.feed import delta, names
+from warmstart.formats.native import folder_index, planes
+from warmstart.formats.native.folder_index import INDEX_NAME, Base, FolderIndex, FolderManifest
+from warmstart.memory.checksums import block_digest
+from warmstart.model.limits import MAX_HEADER_BYTES
+from warmstart.model.source import Source
+from warmstart.stores.paths import ReadablePath
+
+_CHECKSUM = struct.Struct("<Q")
+
+
+class Form(NamedTuple):
+    """A version is stored in full, as a delta, or both."""
+
+    version: int
+    is_delta: bool
+
+
+def digest_of(manifest: FolderManifest) -> str:
+    """Name a version by its tensors' names and bytes. Both of its forms have one digest."""
+    return xxhash.xxh3_128_hexdigest(
+        " ".join(f"{each.rank}:{each.checksum}" for each in manifest.shards.values()).encode()
+    )
+
+
+@dataclass(frozen=True, slots=True)
+class Stored:
+    form: Form
+    folder: ReadablePath
+    index: FolderIndex
+    manifest: FolderManifest
+
+    @property
+    def identity(self) -> Base:
+        return Base(self.form.version, digest_of(self.manifest))
+
+    @property
+    def nbytes(self) -> int:
+        return sum(shard.nbytes for shard in self.manifest.shards.values())
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    """Deltas, oldest first, and the full version that they are added to. Without that, they need their base at hand."""
+
+    start: Stored | None
+    deltas: tuple[Stored, ...] = ()
+
+    @property
+    def end(self) -> Stored:
+        last = self.deltas[-1] if self.deltas else self.start
+        assert last is not None
+        return last
+
+    @property
+    def delta_bytes(self) -> int:
+        return sum(each.nbytes for each in self.deltas)
+
+
+def packed_index(text: bytes) -> bytes:
+    stored = planes.deflate(text)
+    return names.MAGIC + stored + _CHECKSUM.pack(block_digest(memoryview(stored)))
+
+
+def read_delta_index(source: Source) -> FolderIndex:
+    data = source.read(0, min(source.size_bytes, MAX_HEADER_BYTES))
+    stored = data[len(names.MAGIC) : -_CHECKSUM.size]
+    if data != names.MAGIC + stored + _CHECKSUM.pack(block_digest(stored)):
+        raise CorruptError(f"{source.name} does not match its checksum, so it is damaged. Use another version.")
+    with parsing(source.name, "the index"):
+        return folder_index.decode(delta.unpacked(stored, source), source.name)
+
+
+@dataclass(slots=True)
+class Versions:
+    """One look at a feed, which a publisher may be changing."""
+
+    root: ReadablePath
+    unusable: dict[Form, str] = field(default_factory=dict)  # what was found damaged or missing, and why
+    _read: dict[Form, Stored | None] = field(default_factory=dict)
+
+    def numbers(self) -> list[int]:
+        return names.numbers_in(self.root.entries())
+
+    def folder(self, version: int) -> ReadablePath:
+        return self.root.child(names.name_of(version))
+
+    def stored(self, form: Form) -> Stored | None:
+        """Give a form of a version, unless it is absent or unusable."""
+        if form not in self._read and form not in self.unusable:
+            try:
+                self._read[form] = read_stored(self.folder(form.version), form)
+            except (FileNotFoundError, NotADirectoryError):
+                self._read[form] = None
+            except (CorruptError, FormatError) as error:
+                self.unusable[form] = str(error)
+        return None if form in self.unusable else self._read[form]
+
+    def either(self, version: int) -> Stored | None:
+        return self.stored(Form(version, True)) or self.stored(Form(version, False))
+
+    def is_committed(self, version: int) -> bool:
+        return self.either(version) is not None or any(form.version == version for form in self.unusable)
+
+    def routes_to(self, version: int) -> Iterator[Route]:
+        """Go back delta by delta. Yield the deltas so far, alone and with each full version that they can start at."""
+        deltas: tuple[Stored, ...] = ()
+        wanted: Base | None = None
+        while True:
+            if (step := self._matching(Form(version, True), wanted)) is not None:
+                yield Route(None, (step, *deltas))
+            if (full := self._matching(Form(version, False), wanted)) is not None:
+                yield Route(full, deltas)
+            if step is None:
+                break
+            assert step.manifest.base is not None
+            deltas, wanted, version = (step, *deltas), step.manifest.base, step.manifest.base.version
+        if full is None and deltas and not any(form.version == version for form in self.unusable):
+            self.unusable[deltas[0].form] = (
+                f"{deltas[0].folder.name} is a delta from {names.name_of(version)}, which is missing. It has been "
+                "pruned, replaced or left out of a copy."
+            )
+
+    def _matching(self, form: Form, wanted: Base | None) -> Stored | None:
+        found = self.stored(form)
+        return found if found is not None and wanted in (None, found.identity) else None
+
+    def route_from_full(self, version: int) -> Route:
+        for route in self.routes_to(version):
+            if route.start is not None:
+                return route
+        reasons = " ".join(why for form, why in self.unusable.items() if form.version <= version)
+        if not reasons:
+            raise FileNotFoundError(2, "The version is unfinished, or has been pruned", self.folder(version).path)
+        raise CorruptError(f"{self.folder(version).name} cannot be rebuilt: {reasons}")
+
+
+def read_stored(folder: ReadablePath, form: Form) -> Stored:
+    place = folder.child(names.DELTA_INDEX if form.is_delta else INDEX_NAME)
+    with contextlib.closing(place.open()) as source:
+        index = read_delta_index(source) if form.is_delta else folder_index.read_from(source)
+    manifest = index.manifest
+    if manifest is None or manifest.step != form.version or (manifest.base is not None) != form.is_delta:
+        raise FormatError(f"{place.name} was not published as version {form.version} of a feed.")
+    if manifest.base is not None and not 0 <= manifest.base.version < form.version:
+        raise FormatError(f"{place.name} names a base that is not an earlier version.")
+    return Stored(form, folder, index, manifest)
