@@ -31,6 +31,7 @@ import warnings
 
 import numpy as np
 import xxhash
+import zstandard
 
 import warmstart as ws
 from warmstart.formats.tensorflow import crc32c, wire
@@ -41,6 +42,7 @@ from support import examples, frameworks, samples  # noqa: E402
 
 MEMORY_BYTES, PATIENCE_S = 2 << 30, 5
 NUMBERS = [0, 1, -1, 2, 7, 64, 65, 255, 4096, 2**31 - 1, 2**31, 2**32, 2**40, 2**62, 2**63 - 1, -(2**63)]
+ZSTD = bytes.fromhex("28b52ffd")
 INDEX = "model.safetensors.index.json"
 
 
@@ -182,6 +184,34 @@ def bundle_case(rng, seed):
     return block + struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF) + seed[stop + 5 :]
 
 
+def delta_case(rng, seed):
+    if rng.random() < 0.05:
+        return mutate(rng, seed)
+    if seed[8:12] == ZSTD:  # the index
+        stored = zstandard.compress(index_case(rng, zstandard.decompress(seed[8:-8])))
+        return seed[:8] + stored + struct.pack("<Q", xxhash.xxh3_64_intdigest(stored))
+    end = len(seed) - 16 - int.from_bytes(seed[-16:-8], "little")
+    codes, trailer, choice = seed[8:end], json.loads(zstandard.decompress(seed[end:-16])), rng.random()
+    if choice < 0.5:
+        codes = mutate(rng, codes).ljust(len(codes), b"\0")[: len(codes)]
+        trailer["pages"] = [xxhash.xxh3_64_hexdigest(codes)]
+    elif choice < 0.75:
+        header = trailer["header"].encode()
+        trailer["header"] = safetensors_case(rng, struct.pack("<Q", len(header)) + header)[8:].decode(errors="replace")
+    else:
+        mutate_json(rng, trailer)
+    stored = zstandard.compress(json.dumps(trailer).encode())
+    return seed[:8] + codes + stored + struct.pack("<QQ", len(stored), xxhash.xxh3_64_intdigest(stored))
+
+
+def follow_feed(path):
+    subscriber = ws.Subscriber(path)
+    for version in (0, 1, None):
+        with contextlib.suppress(ws.Error):
+            subscriber.update(version)
+    read_checkpoint(path)
+
+
 def read_records(path):
     with path.open("rb") as stream:
         ws.records.read_tensor_metadata(stream)
@@ -215,6 +245,7 @@ PARSERS = {
     "tensorflow": (bundle_case, "*.index"),
     "orbax": (json_case, "**/[._]*[aA][yA]"),  # _METADATA and .zarray
     "archive": (mutate, None),
+    "delta": (delta_case, "*/*delta*"),
 }
 
 
@@ -240,6 +271,7 @@ def make_seeds(folder):
     safetensors.numpy.save_file({"a": arrays["base"], "b": arrays["empty"]}, seed("safetensors", "plain"), {"k": "v"})
     ws.save({"w": np.linspace(0, 1, 3000, dtype=np.float32)}, seed("compressed", "one"), compress=True)
     shutil.copytree(ROOT / "tests/golden/v1/ranks", seed("index", "ranks"))
+    shutil.copytree(ROOT / "tests/golden/feed1/feed", seed("delta", "feed"))
     foreign = shutil.copytree(seed("index", "job"), seed("index", "foreign")) / INDEX
     foreign.write_text(json.dumps({**json.loads(foreign.read_text()), "metadata": {"total_size": 1}}))
     for protocol in (0, 2, 5):
@@ -335,7 +367,7 @@ def fuzz(parser, folder, seconds, rng):
         cases += 1
         signal.setitimer(signal.ITIMER_PROF, PATIENCE_S)
         try:
-            (read_records if path.name == "stream" else read_checkpoint)(path)
+            {"stream": read_records, "feed": follow_feed}.get(path.name, read_checkpoint)(path)
             accepted += 1
         except ws.Error:
             pass

@@ -25,6 +25,8 @@ if TYPE_CHECKING:
     from warmstart.api.saving import save, save_async
     from warmstart.devices.registry import register_copy, register_device
     from warmstart.engine.pending import Pending
+    from warmstart.feed.publisher import Publisher
+    from warmstart.feed.subscriber import Subscriber
     from warmstart.frameworks.rng import RandomState
     from warmstart.kernels.inductor import CompiledKernels
     from warmstart.kernels.opencl import KernelCache
@@ -43,6 +45,8 @@ _HOMES = {
     "Checkpoint": "api.loading",
     "CompiledKernels": "kernels.inductor",
     "KernelCache": "kernels.opencl",
+    "Publisher": "feed.publisher",
+    "Subscriber": "feed.subscriber",
     "Report": "plan.report",
     "Run": "run.run",
     "copy": "api.copying",
@@ -78,10 +82,12 @@ __all__ = [
     "Opaque",
     "PartialRestoreWarning",
     "Pending",
+    "Publisher",
     "RandomState",
     "Report",
     "Run",
     "Storage",
+    "Subscriber",
     "UnsupportedError",
     "convert",
     "copy",

@@ -39,8 +39,8 @@ def tensors_of(source):
 
 
 def test_every_row_has_an_example():
-    in_test_tensorflow = {"TensorFlow data", "TensorFlow state", "Keras shards"}
-    assert {row.name for row in (*table.FILES, *table.ZIPS, *table.FOLDERS)} - in_test_tensorflow <= {*EXAMPLES}
+    tested_elsewhere = {"TensorFlow data", "TensorFlow state", "Keras shards", "delta", "delta file"}
+    assert {row.name for row in (*table.FILES, *table.ZIPS, *table.FOLDERS)} - tested_elsewhere <= {*EXAMPLES}
 
 
 @pytest.mark.parametrize("name", examples.FILES | examples.FOLDERS)

@@ -77,6 +77,26 @@ def v2(folder, sharded, group):
     ws.save({"sharded": sharded, "stage": stage}, folder / "stages", group=group)
 
 
+def fed(version):
+    """It has words of each width, codes of both kinds, two checksum blocks, and a tensor that never changes."""
+    places = np.arange(132_000)
+    return {
+        "few": ((places + version * (places % 997 == 0) * (3 - places % 7)) % 65536).astype(np.uint16),
+        "all": (np.arange(9, dtype=np.uint32) + 1) * np.uint32(2654435761 * version % 2**32),
+        "wide": np.arange(50.0) + version * (np.arange(50) == 7),
+        "bytes": (np.arange(201) + version * (np.arange(201) > 190)).astype(np.uint8),
+        "still": np.ones(3, np.float32),
+    }
+
+
+def feed1(folder, sharded, group):
+    with ws.Publisher(folder / "feed", None, group=group) as publisher:
+        for version in range(4):
+            publisher.state = fed(version)
+            publisher.publish(version)
+    (folder / "feed/.lock").unlink(missing_ok=True)
+
+
 if __name__ == "__main__":
     import torch.distributed as dist
     from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh

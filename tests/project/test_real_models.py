@@ -16,6 +16,10 @@ def test_gpt2_trains_on_with_identical_losses():
     subprocess.run([sys.executable, ROOT / "examples/gpt2_resume.py"], check=True)
 
 
+def test_smollm2_is_served_through_a_feed_with_identical_logits():
+    subprocess.run([sys.executable, ROOT / "examples/serve_while_training.py"], check=True)
+
+
 @pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
 def test_a_model_converted_to_torch_and_back_gives_identical_logits(name, tmp_path):
     auto, hub = need("transformers").AutoModelForCausalLM, need("huggingface_hub")

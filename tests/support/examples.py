@@ -86,6 +86,13 @@ def _fixture(name):
     return lambda path: shutil.copytree(frameworks.FIXTURES / name, path)
 
 
+def _feed(path):
+    with ws.Publisher(path, {"w": WEIGHT * 0}) as publisher:
+        publisher.publish(0)
+        publisher.state = {"w": WEIGHT}
+        publisher.publish(1)
+
+
 def _of_a_trainer(path):
     ws.save({"w": WEIGHT}, path / "adapter_model.safetensors")
     (path / "trainer_state.json").write_text("{}")
@@ -113,6 +120,7 @@ FOLDERS = {
     "index": lambda path: ws.save({"w": WEIGHT}, path, shard_bytes=100),
     "model": lambda path: ws.save({"w": WEIGHT}, path / "weights.safetensors"),
     "run": _run,
+    "feed": _feed,
     "trainer's": _of_a_trainer,
     "trainer's output": lambda path: _of_a_trainer(path / "checkpoint-2"),
     "DCP": _dcp(),

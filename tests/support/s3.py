@@ -7,6 +7,7 @@ import os
 import random
 import shutil
 import socket
+import socketserver
 import subprocess
 import threading
 import time
@@ -135,3 +136,32 @@ class _Relay(http.server.BaseHTTPRequestHandler):
 
     def log_message(self, *args):
         pass
+
+
+@contextlib.contextmanager
+def throttled(upstream, bytes_per_s):
+    """Give a port that leads to another through one link of this speed, which all connections and both ways share."""
+    lock, free_at = threading.Lock(), [0.0]
+
+    def pump(source, sink):
+        with contextlib.suppress(OSError):
+            while data := source.recv(1 << 20):
+                with lock:  # a link that was idle has saved up no more than a millisecond
+                    free_at[0] = until = max(free_at[0], time.monotonic() - 0.001) + len(data) / bytes_per_s
+                time.sleep(max(0, until - time.monotonic()))
+                sink.sendall(data)
+            sink.shutdown(socket.SHUT_WR)
+
+    class Link(socketserver.BaseRequestHandler):
+        def handle(self):
+            with socket.create_connection(("127.0.0.1", upstream)) as far:
+                for end in (far, self.request):
+                    end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                threading.Thread(target=pump, args=(self.request, far), daemon=True).start()
+                pump(far, self.request)
+
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Link) as link:
+        link.daemon_threads = True
+        threading.Thread(target=link.serve_forever, daemon=True).start()
+        yield link.server_address[1]
+        link.shutdown()

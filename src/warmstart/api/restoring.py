@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,7 +41,9 @@ from warmstart.stores.table import StorageOptions
 from warmstart.transforms.renaming import Rename, Trail
 from warmstart.transforms.stage import Transform
 
-_PARTLY = "The state is partly overwritten: restore another checkpoint into it before you use it."
+Filler = Callable[[list[ReadRequest], Callable[[list[ReadRequest]], None]], None]
+
+PARTLY = "The state is partly overwritten: restore another checkpoint into it before you use it."
 
 
 @dataclass(frozen=True, slots=True)
@@ -200,16 +203,16 @@ class Restoring:
         self._members = coordinator.members if (index.details.ranks or 1) == coordinator.size else ()
         self._index, self._options = index, options
         self._known, self._ignore = Classes(), Patterns(options.ignore)
-        self._plan = self._planned(state, trail := Trail())
-        if pinned := _misplaced_values(self._plan, trail):
-            self._plan = self._planned(state, Trail(pinned=pinned))
+        self.plan = self._planned(state, trail := Trail())
+        if pinned := _misplaced_values(self.plan, trail):
+            self.plan = self._planned(state, Trail(pinned=pinned))
         self._advice = Advice()
-        if self._plan.findings:
+        if self.plan.findings:
             # Where the ranks saved different names, a rename that fits could well load another stage's layers.
             may_guess = options.rename is None and (coordinator is SOLO or not index.details.per_rank_state)
-            self._advice = Adviser(state, self._known).advise(self._plan, may_guess=may_guess)
-            take_plain_views(self._plan)
-        self._execution = Execution(self._plan, self._known)
+            self._advice = Adviser(state, self._known).advise(self.plan, may_guess=may_guess)
+            take_plain_views(self.plan)
+        self._execution = Execution(self.plan, self._known)
 
     def _planned(self, state: Any, trail: Trail) -> Plan:
         index, options = self._index, self._options
@@ -233,42 +236,44 @@ class Restoring:
         return plan_restore(state, request, self._known)
 
     def report(self) -> Report:
-        return report_of(self._plan, explanation(self._plan, self._advice))
+        return report_of(self.plan, explanation(self.plan, self._advice))
 
     def check(self) -> None:
-        if self._plan.findings and self._options.strict:
-            why = explanation(self._plan, self._advice)
+        if self.plan.findings and self._options.strict:
+            why = explanation(self.plan, self._advice)
             error = MismatchError(f"{self._index.name} does not fit this state (nothing was changed):{why}")
-            error.report = report_of(self._plan, why)
+            error.report = report_of(self.plan, why)
             raise error
 
-    def read(self, progress: Progress | None) -> None:
+    def read(self, progress: Progress | None, through: Filler | None = None) -> None:
+        """`through` is given the jobs, and a function for those that it does not carry out itself."""
         jobs = self._execution.begin()
         counter = ProgressCounter(progress, sum([source.nbytes for source, _ in jobs]))
         counter.protect(destination for _, destination in jobs)
         try:
-            fill.read(jobs, Reader(self._index), counter)
+            read = functools.partial(fill.read, reader=Reader(self._index), counter=counter)
+            read(jobs) if through is None else through(jobs, read)
         except Error as error:
-            error.args = (f"{error} {_PARTLY}",)
+            error.args = (f"{error} {PARTLY}",)
             raise
         except OSError as error:
-            raise OSError(error.errno, f"{error.strerror or error}. {_PARTLY}", error.filename) from error
+            raise OSError(error.errno, f"{error.strerror or error}. {PARTLY}", error.filename) from error
         counter.finish()
 
     def finish(self) -> Any:
-        plan, execution = self._plan, self._execution
+        plan, execution = self.plan, self._execution
         try:
             state = execution.finish()
         except Exception as error:  # an object's own, which comes out as it is
             if hasattr(error, "add_note"):
-                error.add_note(f"warmstart: this came while restoring {self._index.name}. {_PARTLY}")
+                error.add_note(f"warmstart: this came while restoring {self._index.name}. {PARTLY}")
             raise
         plan.findings += [*execution.lost, *execution.refused]
         if execution.lost or (execution.refused and self._options.strict):
             raise MismatchError(
                 f"{self._index.name} could not be restored:{differences(plan)}\nThe module does not take back all "
                 f"that its state_dict saves. If that is meant, pass `ignore`. Otherwise build it from these weights "
-                f"with its own library. {_PARTLY}"
+                f"with its own library. {PARTLY}"
             )
         for message in plan.warnings:
             warn(message)

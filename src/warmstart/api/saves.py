@@ -112,6 +112,9 @@ class Save:
 
     def _carry_out(self, content: Content | Exception) -> None:
         self.coordinator.carry_out(self.job, content)
+        self._note_success()
+
+    def _note_success(self) -> None:
         self._log()
         names = names_of(self.job.target)
         underway.forget_failures(names)

@@ -10,12 +10,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import warmstart as ws
-from warmstart.cli import diff, housekeeping, inspect, output, runs, trainers
+from warmstart.cli import diff, feeds, housekeeping, inspect, output, runs, trainers
 from warmstart.cli.view import match_wrappers, views
 from warmstart.errors import warn
 from warmstart.memory import core
 
-_SOURCE = "a file, a folder, a run, a URL such as s3://bucket/key or hf://org/model, or - for stdin"
+_SOURCE = "a file, a folder, a run, a feed, a URL such as s3://bucket/key or hf://org/model, or - for stdin"
 
 
 def _inspect(args: argparse.Namespace) -> int:
@@ -28,8 +28,8 @@ def _inspect(args: argparse.Namespace) -> int:
 
 
 def _verify(args: argparse.Namespace) -> int:
-    """Read every byte against its checksum. For a run, check every step."""
-    if runs.folders(args.path):
+    """Read every byte against its checksum. For a run or a feed, check every step or version."""
+    if runs.folders(args.path) or feeds.is_feed(args.path):
         return _ls(args)
     if trainers.is_checkpoint(args.path):
         return _verify_trainers(args)
@@ -102,8 +102,10 @@ def _convert(args: argparse.Namespace) -> int:
 
 
 def _ls(args: argparse.Namespace) -> int:
-    """List a run's steps with time, size, new bytes, health and metrics."""
+    """List a run's steps, or a feed's versions, with time, size, new bytes, health and metrics."""
     mirror, quick = getattr(args, "mirror", None), getattr(args, "quick", False)
+    if feeds.is_feed(args.path):
+        return _show(feeds.report(args.path, quick=quick), args.json)
     if not runs.folders(args.path) and trainers.has_checkpoints(args.path):
         return _show(trainers.report(args.path, quick=quick), args.json)
     if not runs.folders(args.path) and not (mirror and runs.folders(mirror)):

@@ -79,15 +79,17 @@ def exit_code(rows: list[dict[str, Any]]) -> int:
 
 
 def show(rows: list[dict[str, Any]]) -> None:
-    homes = ["home"] * any("home" in row for row in rows)
-    lines = [["step", *homes, "time", "size", "new", "health", "metrics"]]
+    extras = [key for key in ("home", "stored_as") if any(key in row for row in rows)]
+    lines = [["step", *(key.replace("_", " ") for key in extras), "time", "size", "new", "health", "metrics"]]
     for row in rows:
         when = datetime.datetime.fromtimestamp(row["time"]).strftime("%Y-%m-%d %H:%M:%S") if row.get("time") else ""
         sizes = ["" if row.get(key) is None else log.size(row[key]) for key in ("stored_bytes", "new_bytes")]
         metrics = [
             f"{key}={x:.6g}" if isinstance(x, float) else f"{key}={x}" for key, x in (row.get("metrics") or {}).items()
         ]
-        lines.append([row["name"], *(row[key] for key in homes), when, *sizes, row["health"], " ".join(metrics)])
+        lines.append(
+            [row["name"], *(row.get(key, "") for key in extras), when, *sizes, row["health"], " ".join(metrics)]
+        )
     output.table(lines)
     for row in rows:
         if "message" in row:

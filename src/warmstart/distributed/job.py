@@ -16,7 +16,7 @@ from warmstart.engine.folder import Written, unique_suffix
 from warmstart.engine.gather import Gatherer
 from warmstart.engine.jobs import FolderJob
 from warmstart.engine.saving import Content, Request
-from warmstart.engine.shards import Group, ShardWriter
+from warmstart.engine.shards import Group
 from warmstart.formats.native import codec
 from warmstart.formats.native.file import SMALLEST_BLOCK_BYTES, Manifest
 from warmstart.formats.native.folder import OWN, piece_name
@@ -103,7 +103,9 @@ class RanksJob(FolderJob):
         self.counter.total_bytes = sum(tensor.nbytes for tensor in (*mine.values(), *own.values()))
         # Small checksum blocks, because another layout will want parts of these pieces.
         block_bytes = SMALLEST_BLOCK_BYTES if assignment.pieces else 0
-        writer = ShardWriter(self.folder, Gatherer(), self.counter, request.compress, request.linking, block_bytes)
+        writer = request.shard_writer(
+            self.folder, Gatherer(), self.counter, request.compress, request.linking, block_bytes
+        )
         frozen = {*content.frozen, *(entry for entry in mine if entry.rpartition("#piece")[0] in content.frozen)}
         groups = [Group(own, Manifest(tree, content.traits))] * assignment.own_tree
         groups += writer.group(mine, request.shard_bytes, frozen)

@@ -33,6 +33,7 @@ class Written(msgspec.Struct, array_like=True):
     weight_map: dict[str, str]
     nbytes: int
     folder: str  # as that rank names it
+    has_declined: bool = False  # it could make no delta
 
 
 class _Here(threading.local):

@@ -10,7 +10,6 @@ from warmstart.engine.folder import FolderWrite, Written
 from warmstart.engine.gather import Gatherer
 from warmstart.engine.progress import ProgressCounter
 from warmstart.engine.saving import Content, Request
-from warmstart.engine.shards import ShardWriter
 from warmstart.engine.writer import FileWrite
 from warmstart.formats.native import file as native
 from warmstart.stores import locate
@@ -84,7 +83,7 @@ class FolderJob(SaveJob):
     def __init__(self, request: Request) -> None:
         super().__init__(request)
         self.folder = locate.folder_of(request.target)
-        self._write = FolderWrite(self.folder)
+        self._write = request.folder_write or FolderWrite(self.folder)
 
     def plan(self, reports: Sequence[Any]) -> Sequence[Any]:
         return [self._write.begin(self.request.lock)]
@@ -93,7 +92,8 @@ class FolderJob(SaveJob):
         content, request = self._content, self.request
         self._manifest = request.manifest(content.encoded_tree(), content.traits)
         entries = content.layout.entries
-        writer = ShardWriter(self.folder, Gatherer(content.reader), self.counter, request.compress, request.linking)
+        gatherer = Gatherer(content.reader)
+        writer = request.shard_writer(self.folder, gatherer, self.counter, request.compress, request.linking)
         return writer.write(writer.group(entries, request.shard_bytes, content.frozen), entries, share)
 
     def commit(self, outcomes: Sequence[Written]) -> None:

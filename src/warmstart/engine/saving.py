@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
 
 from warmstart.engine import shards
+from warmstart.engine.folder import FolderWrite
 from warmstart.engine.progress import Progress
 from warmstart.engine.reader import Reader
 from warmstart.errors import FormatError, UnsupportedError, printable
@@ -52,6 +53,9 @@ class Request:
     about: FolderManifest = field(default_factory=FolderManifest)  # a run's step, metrics and time
     linking: shards.Linking | None = None
     lock: Lock | None = None  # a run's, which stands for that of its step's folder
+    # A feed writes and commits its folders in ways of its own.
+    shard_writer: Callable[..., shards.ShardWriter] = shards.ShardWriter
+    folder_write: FolderWrite | None = None
 
     def __post_init__(self) -> None:
         self.metadata = native.checked_metadata(self.metadata)

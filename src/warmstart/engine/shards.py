@@ -50,6 +50,7 @@ class ShardWriter:
     compress: bool
     linking: Linking | None
     block_bytes: int = 0
+    extension: str = ".safetensors"
 
     def group(self, entries: Mapping[str, Tensor], shard_bytes: int | None, frozen: Collection[str]) -> list[Group]:
         """Keep the earlier shards that are unchanged, then put what is still apart from what moves."""
@@ -92,23 +93,23 @@ class ShardWriter:
         written, linked = Written({}, {}, 0, self.folder.path), False
         for number, group in enumerate(groups, 1):
             stem = f"model-{number:05}-of-{len(groups):05}" if rank is None else f"rank-{rank:05}-{number:05}"
-            name, nbytes = f"{stem}{suffix}.safetensors", group.nbytes
-            place, twin = self.folder.child(name), group.twin
-            if twin is not None and _is_sound(*twin) and twin[0].link_to(place):
-                shard = Shard(twin[1], rank or 0, linked=True)
-                self.counter.advance(nbytes)
-            else:
-                plan = native.plan_file(
-                    group.entries, group.manifest, {}, compress=self.compress, block_bytes=self.block_bytes
-                )
-                shard = Shard(write_file(plan, place, self.gatherer, self.counter), rank or 0)
-                shard.nbytes = 0 if self.compress else len(plan.header) + plan.data_bytes  # for the commit to check
-            written.shards[name], linked = shard, shard.linked
+            name = f"{stem}{suffix}{self.extension}"
+            shard = written.shards[name] = self.write_shard(number - 1, group, self.folder.child(name), rank or 0)
             written.weight_map.update((entry, name) for entry in group.entries if entry in listed)
-            written.nbytes += nbytes
+            written.nbytes += group.nbytes
+            linked = shard.linked
         if linked:  # or the last shard's own commit has flushed the links too
             self.folder.flush_folder()
         return written
+
+    def write_shard(self, position: int, group: Group, place: StorePath, rank: int) -> Shard:
+        twin = group.twin
+        if twin is not None and _is_sound(*twin) and twin[0].link_to(place):
+            self.counter.advance(group.nbytes)
+            return Shard(twin[1], rank, linked=True)
+        plan = native.plan_file(group.entries, group.manifest, {}, compress=self.compress, block_bytes=self.block_bytes)
+        nbytes = 0 if self.compress else len(plan.header) + plan.data_bytes  # for the commit to check
+        return Shard(write_file(plan, place, self.gatherer, self.counter), rank, nbytes=nbytes)
 
 
 def _worth_merging(unchanged: list[Group], shard_bytes: int) -> list[Group]:

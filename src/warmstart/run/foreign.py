@@ -9,6 +9,9 @@ from warmstart.engine.progress import ProgressCounter
 from warmstart.engine.reader import Reader
 from warmstart.errors import CorruptError, Error, listing, warn
 from warmstart.formats import choosing
+from warmstart.formats.feed import names
+from warmstart.formats.feed.chain import Chain, keeper
+from warmstart.formats.feed.versions import Form, Route, Versions, read_stored
 from warmstart.formats.native import file as native
 from warmstart.formats.opening import Opened
 from warmstart.model.tree import unused_name
@@ -49,7 +52,12 @@ def _is_surely_a_checkpoint(path: ReadablePath) -> bool:
 
 def check_folder(path: ReadablePath) -> None:
     """Raise CorruptError if a folder is a checkpoint that lacks a file, or fails the checksums of its format."""
-    if not any(map(is_index, path.entries())):
+    if not any(map(is_index, entries := path.entries())):
+        return
+    if names.DELTA_INDEX in entries and (match := names.VERSION_NAME.fullmatch(path.base_name)):
+        with contextlib.ExitStack() as opened:
+            route = Route(None, (read_stored(path, Form(int(match[1]), True)),))
+            Chain(Versions(path.parent()), route, keeper(opened)).check_deltas()
         return
     try:
         with Opened(path) as index:

@@ -15,8 +15,10 @@ _TO_READ = "To read meanwhile, use Run.steps and Run.path with warmstart.restore
 class RunLock:
     """It lasts no longer than this object."""
 
-    def __init__(self, root: StorePath, advice: str = f"Stop that job or use another folder. {_TO_READ}") -> None:
-        self._root, self._advice = root, advice
+    def __init__(
+        self, root: StorePath, advice: str = f"Stop that job or use another folder. {_TO_READ}", writer: str = "Run"
+    ) -> None:
+        self._root, self._advice, self._writer = root, advice, writer
         self._lock: Lock | None = None
 
     def take(self) -> bool:
@@ -37,10 +39,10 @@ class RunLock:
     def _refusal(self, busy: Busy) -> Error:
         if busy.in_this_process:
             return Error(
-                f"{self._root.name} is being written by another Run of this same process, perhaps from an earlier cell "
-                f"or call. Call close() on that one, or leave its `with` block. {_TO_READ}"
+                f"{self._root.name} is being written by another {self._writer} of this same process, perhaps from "
+                "an earlier cell or call. Call close() on that one, or leave its `with` block."
             )
-        return Error(f"{self._root.name} is being written by another Run. {self._advice}")
+        return Error(f"{self._root.name} is being written by another {self._writer}. {self._advice}")
 
     @property
     def held(self) -> Lock:

@@ -89,6 +89,20 @@ def cast_tree(tree: Any, dtype: DType) -> Any:
     return map_tensors(tree, lambda tensor: changed.get(tensor, tensor))
 
 
+def cast_pieces(tree: Any, dtype: DType) -> Any:
+    """As `cast_tree`, for a live state: a sharded tensor stays one, and each of its pieces is cast."""
+    made: dict[object, Sharded] = {}
+
+    def by_piece(tensor: Tensor) -> Tensor:
+        if type(tensor.base) is not Computed or type(old := tensor.base.inputs[0].base) is not Sharded:
+            return tensor
+        pieces = [cast_tensor(old.values(number), dtype) for number in range(len(old.boxes))]
+        new = Sharded(tensor.nbytes, old.boxes, pieces.__getitem__, ranks=old.ranks)
+        return replace(tensor, base=made.setdefault(old, new))
+
+    return map_tensors(cast_tree(tree, dtype), by_piece)
+
+
 def _weights(node: Any, name: str) -> Iterator[Tensor]:
     """Yield the tensors that a cast is for."""
     if type(node) is Tensor:

@@ -1,0 +1,154 @@
+"""A live state that is taken along routes through a feed, and that always knows which version it holds."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from warmstart.api.loading import read_tree, warn_of_other_ranks
+from warmstart.api.restoring import Options, Restoring
+from warmstart.distributed.coordinator import SOLO
+from warmstart.engine import fill
+from warmstart.engine.progress import ProgressCounter
+from warmstart.engine.reader import Reader
+from warmstart.errors import CorruptError, MismatchError, listing, printable, warn
+from warmstart.feed import naming, patching
+from warmstart.feed.holdings import Holdings
+from warmstart.formats.feed.chain import Chain, keeper
+from warmstart.formats.feed.pages import HeldPages
+from warmstart.formats.feed.versions import Route, Stored, Versions
+from warmstart.formats.native.folder_index import Base
+from warmstart.frameworks.allocate import Allocation
+from warmstart.frameworks.torch.guard import wait_for_snapshots
+from warmstart.model.index import Index
+from warmstart.model.tree import tensors_in
+
+_WORTH_A_WARNING = 0.1  # of the bytes
+
+
+@dataclass(slots=True)
+class Held:
+    """The version that the state was last given."""
+
+    identity: Base
+    time: float | None
+    sums: dict[str, Sequence[int]]  # the publisher's checksums
+    own_digests: dict[str, str]  # of what those do not cover
+
+
+class Replica:
+    def __init__(self, state: Any, options: Options) -> None:
+        """Without a state, it keeps a flat copy of the tensors."""
+        self.state, self._options, self._has_own_copy = state, options, state is None
+        self.held: Held | None = None
+        self.is_mixed = False
+        self.sent: set[str] = set()  # the tensors that `changes` has yielded since they last changed
+        self._has_warned = False
+
+    def holds(self, stored: Stored | None) -> bool:
+        if self.held is None or stored is None:
+            return False
+        return stored.identity == self.held.identity and stored.manifest.time == self.held.time
+
+    def give_up_its_version(self, unchanged: frozenset[str] = frozenset()) -> None:
+        self.is_mixed, self.held = True, None
+        self.sent &= unchanged
+
+    def take(self, route: Route, versions: Versions) -> None:
+        """Raise Drift, with nothing changed, if the route starts from a version that the state no longer holds."""
+        with contextlib.ExitStack() as opened:
+            chain = Chain(versions, route, keeper(opened), opened.enter_context(contextlib.closing(HeldPages())))
+            index = chain.index()
+            if self._has_own_copy:
+                index.tree = naming.for_a_server(index, self._options)
+            wait_for_snapshots()
+            if route.start is None:
+                self._add_deltas(index, route)
+            elif self.holds(route.end):
+                self._check(Holdings(self._planned(index).plan))
+            else:
+                chain.check_deltas()  # before the long read that a damaged one would waste
+                self._start_anew(index, route)
+
+    def _planned(self, index: Index) -> Restoring:
+        restoring = Restoring(self.state, index, Options() if self._has_own_copy else self._options, SOLO)
+        restoring.check()
+        return restoring
+
+    def _check(self, holdings: Holdings) -> None:
+        assert self.held is not None
+        before, now = self.held.own_digests, holdings.own_digests()
+        if drifted := [name.rpartition(" ")[0] for name, digest in now.items() if before.get(name) != digest]:
+            raise patching.Drift(drifted)
+        patching.check(holdings, self.held.sums)
+
+    def _add_deltas(self, index: Index, route: Route) -> None:
+        restoring = self._planned(index)
+        holdings = Holdings(restoring.plan)
+        patching.fetch_codes(holdings)
+        self._check(holdings)
+        _check_ties(holdings, index)
+        self._check_the_other_reads(holdings, index)
+        unchanged = [each for each in holdings.arrays if not patching.has_changes(each)]
+        patch = patching.Patching(holdings)
+        self.give_up_its_version(frozenset(record.name for each in unchanged for record in each.records))
+        try:
+            restoring.read(None, patch.fill)
+            self.state = restoring.finish()
+            if not patch.checks_the_result:
+                patching.check(holdings := Holdings(self._planned(index).plan))
+        except patching.Drift as drift:
+            raise CorruptError(
+                f"{index.name}: with its delta added, {listing(drift.names)} do not match the publisher's checksums."
+            ) from None
+        self._note(route, holdings)
+
+    def _check_the_other_reads(self, holdings: Holdings, index: Index) -> None:
+        others = holdings.other_reads()
+        fill.read([(tensor, None) for tensor in others], Reader(index))
+        share = sum(each.nbytes for each in others) / max(1, sum(each.nbytes for each in index.tensors.values()))
+        if share > _WORTH_A_WARNING and not self._has_warned:
+            self._has_warned = True
+            warn(
+                f"{listing([each.name for each in others])} cannot take a delta in place, so each update reads them "
+                "from a full version. They are cast, overlap, or go through a module's own loader. For a module, "
+                "subscribe with its state_dict() instead."
+            )
+
+    def _start_anew(self, index: Index, route: Route) -> None:
+        warn_of_other_ranks(index)
+        if (restoring := self._planned_unless_own_copy_is_outgrown(index)) is None:
+            tree = read_tree(index, Reader(index), index.tree, tensors_in(index.tree), Allocation())
+            self.give_up_its_version()
+            self.state = tree
+        else:
+            _check_ties(Holdings(restoring.plan), index)
+            if self.held is not None:
+                Reader(index).verify(ProgressCounter())
+            self.give_up_its_version()
+            restoring.read(None)
+            self.state = restoring.finish()
+        self._note(route, Holdings(self._planned(index).plan))
+
+    def _planned_unless_own_copy_is_outgrown(self, index: Index) -> Restoring | None:
+        try:
+            return None if self.state is None else self._planned(index)
+        except MismatchError:
+            if self._has_own_copy:
+                return None
+            raise
+
+    def _note(self, route: Route, holdings: Holdings) -> None:
+        self.held = Held(route.end.identity, route.end.manifest.time, holdings.sums(), holdings.own_digests())
+        self.is_mixed = False
+
+
+def _check_ties(holdings: Holdings, index: Index) -> None:
+    """A restore lets the last of a module's tied weights win, as torch does. Here that would be a wrong value."""
+    for names in holdings.tied_but_unequal():
+        raise MismatchError(
+            f"{index.name} has different values for {printable(' and '.join(names))}, which are one tensor in this "
+            "state. Build the model without that tie. Nothing was changed."
+        )

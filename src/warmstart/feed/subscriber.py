@@ -1,0 +1,270 @@
+"""Subscriber."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import functools
+import operator
+import os
+import threading
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from warmstart.api.restoring import PARTLY, Options
+from warmstart.errors import CorruptError, Error, FormatError, UnsupportedError, listing, printable, warn
+from warmstart.feed import patching
+from warmstart.feed.naming import tensors_by_name
+from warmstart.feed.replica import Replica
+from warmstart.formats.feed import names
+from warmstart.formats.feed.versions import Form, Route, Versions
+from warmstart.formats.native.run_folder import STEP_NAME
+from warmstart.frameworks import arrays
+from warmstart.model.patterns import Globs
+from warmstart.model.tensor import Tensor
+from warmstart.model.tree import Opaque
+from warmstart.state.build import Builder
+from warmstart.state.capture import capture
+from warmstart.stores import locate, underway
+from warmstart.stores.local import LocalPath
+from warmstart.stores.paths import ReadablePath
+from warmstart.stores.table import StorageOptions
+from warmstart.transforms.renaming import Rename
+
+_MOST_LOOKS = 20  # at a feed whose publisher prunes the route each time
+_REMEMBERED_S = 60
+_MIXED = "The state holds no whole version now. Do not serve it until an update has returned."
+
+
+@dataclass(slots=True)
+class _Damage:
+    """The full versions that failed on the way to one newest version. They are not downloaded again at each poll."""
+
+    newest: tuple[int, float | None]  # its number, and when it was published
+    forms: dict[Form, str] = field(default_factory=dict)
+    until: float = field(default_factory=lambda: time.monotonic() + _REMEMBERED_S)
+
+
+class Subscriber:
+    """Keeps a state equal to a feed's newest version, bit for bit, and fetches only what has changed.
+
+    `source` is the feed's folder or URL, which need not exist yet. `state` is filled in place, as by `restore`, and
+    `at`, `rename`, `ignore` and `cast` mean what they do there. Arrays that cannot be written, such as JAX's, are
+    replaced in `subscriber.state`. Without a state it keeps one copy of the tensors on the host, for `changes`.
+    `storage_options` are for the store of a URL. Threads that update one subscriber take turns.
+    """
+
+    def __init__(
+        self,
+        source: str | os.PathLike[str],
+        state: Any = None,
+        *,
+        at: str | None = None,
+        rename: Rename | None = None,
+        ignore: Globs = (),
+        cast: bool = False,
+        storage_options: StorageOptions | None = None,
+    ) -> None:
+        root = locate.readable_of(locate.with_options(source, storage_options))
+        if root is None or not root.can_list:
+            raise TypeError("a feed is a folder, or a URL of a store that can list one")
+        self._root = root.absolute() if isinstance(root, LocalPath) else root
+        self._options = Options(at, True, rename, cast, ignore)
+        self._replica = Replica(state, self._options)
+        self._damage = _Damage((-1, None))
+        self._turn = threading.RLock()
+        self._is_updating = False
+
+    @property
+    def state(self) -> Any:
+        """What the last update gave. If you assign another, it holds no version until the next update."""
+        return self._replica.state
+
+    @state.setter
+    def state(self, state: Any) -> None:
+        with self._turn:
+            if state is not self._replica.state:
+                self._replica = Replica(state, self._options)
+
+    @property
+    def version(self) -> int | None:
+        """The version that the state holds: None before the first update, and while it holds no whole one."""
+        held = self._replica.held
+        return None if held is None else held.identity.version
+
+    def update(self, version: int | None = None) -> int | None:
+        """Bring the state to a version, by default the newest, and return its number. None means that nothing was new.
+
+        The deltas and the state are checked before anything changes. If a delta is damaged or missing, or the state has
+        drifted, this goes by way of a full version, with a warning. If no route leads to the newest version, it warns
+        and takes the newest that one does. A version that is named must be reached, or this raises CorruptError or
+        FileNotFoundError. Naming the version that the state holds checks the state against it.
+
+        If this raises, the state still holds `self.version`. If that has become None, the error says so.
+        """
+        version = None if version is None else operator.index(version)
+        with self._turn:
+            if self._is_updating:
+                raise Error("update was called in the middle of an update, perhaps by a signal handler or a load hook.")
+            try:
+                self._is_updating = True
+                return self._look_until_settled(version)
+            except Exception as error:
+                if self._replica.is_mixed:
+                    _add_to_message(error, _MIXED)
+                raise
+            finally:
+                self._is_updating = False
+
+    def changes(self, version: int | None = None) -> Iterator[tuple[str, Any]]:
+        """Update, and yield a copy of each tensor that has changed since it was last yielded, with its name.
+
+        The first call yields them all. If you stop early, the next call yields the last one again, and the rest.
+        """
+        self.update(version)
+        while self._replica.held is not None:
+            with self._turn:
+                replica, held, captured = self._replica, self._replica.held, capture(self.state)
+            nodes = [(name, node) for name, node in tensors_by_name(captured.tree) if name not in replica.sent]
+            builder = Builder(
+                self._root.name, functools.partial(_copy_of, {id(view): array for array, view in captured.live})
+            )
+            for name, node in nodes:
+                with self._turn:
+                    if replica.held is not held:  # it has been updated since, so all of it is looked at again
+                        break
+                    tensor = builder.build(node)
+                if type(tensor) is Opaque:
+                    raise UnsupportedError(
+                        f"{printable(name)} is a tensor of a class that is not known here. Import its library."
+                    )
+                yield name, tensor
+                with self._turn:
+                    replica.sent.update([name] if replica.held is held else [])
+            if self._replica.held is held:
+                return
+        if self._replica.is_mixed:
+            raise Error(f"an update failed while its changes were being yielded. {_MIXED}")
+
+    def _look_until_settled(self, version: int | None) -> int | None:
+        underway.settle(self._root)
+        for _ in range(_MOST_LOOKS - 1):
+            with contextlib.suppress(_Outdated):
+                return self._update(version, may_look_again=True)
+        return self._update(version, may_look_again=False)
+
+    def __repr__(self) -> str:
+        return f"<Subscriber {self._root.name}, at version {self.version}>"
+
+    def _update(self, wanted: int | None, *, may_look_again: bool) -> int | None:
+        versions, held = Versions(self._root), self._replica.held
+        numbers = versions.numbers() if wanted is None else [wanted]
+        newest: int | None = None
+        for version in filter(versions.is_committed, reversed(numbers)):
+            if newest is None:
+                newest = version
+                if wanted is None and self._replica.holds(versions.either(version)):
+                    return None
+                self._recall_damage(versions, newest, wanted)
+            elif self._replica.held is not None and version <= self._replica.held.identity.version:
+                break
+            if self._reach(version, versions):
+                self._warn_of_detours(versions, version, newest)
+                return None if self._replica.held is held else version
+            if may_look_again and wanted is None and versions.numbers() != numbers:
+                raise _Outdated
+        if newest is None and may_look_again and wanted is None and numbers and versions.numbers() != numbers:
+            raise _Outdated
+        self._give_up(versions, newest, wanted)
+        return None
+
+    def _recall_damage(self, versions: Versions, newest: int, wanted: int | None) -> None:
+        stored = versions.either(newest)
+        seen = newest, None if stored is None else stored.manifest.time
+        if wanted is not None or self._damage.newest != seen or time.monotonic() > self._damage.until:
+            self._damage = _Damage(seen)
+        versions.unusable.update(self._damage.forms)
+
+    def _give_up(self, versions: Versions, newest: int | None, wanted: int | None) -> None:
+        if newest is None:
+            _check_is_no_checkpoint(self._root)
+        if newest is None and (wanted is not None or self._replica.is_mixed):
+            raise FileNotFoundError(errno.ENOENT, "No such version", versions.folder(wanted or 0).path)
+        if newest is None:
+            return
+        reasons = " ".join(versions.unusable.values())
+        if wanted is not None or self._replica.held is None:
+            raise CorruptError(f"{self._root.name}: version {newest} cannot be reached. {reasons}")
+        warn(f"{self._root.name}: this stays at version {self.version}, because {newest} cannot be reached. {reasons}")
+
+    def _warn_of_detours(self, versions: Versions, reached: int, newest: int) -> None:
+        if reasons := " ".join(versions.unusable.values()):
+            how = "took another route" if reached == newest else f"could not reach version {newest}, and went"
+            warn(f"{self._root.name}: this {how} to version {reached}. {reasons}")
+
+    def _reach(self, version: int, versions: Versions) -> bool:
+        """Try the routes to a version, cheapest first, until one has held."""
+        while (route := self._cheapest(version, versions)) is not None:
+            known_faults = len(versions.unusable)
+            try:
+                self._replica.take(route, versions)
+                return True
+            except patching.Drift as drift:
+                was = self.version
+                self._replica.give_up_its_version()
+                warn(
+                    f"{self._root.name}: the state has drifted from version {was}, in or beside "
+                    f"{listing(drift.names)}, so this goes back to a full version."
+                )
+            except (CorruptError, FormatError, OSError) as error:
+                if isinstance(error, OSError) and error.errno not in (errno.ENOENT, errno.ESTALE):
+                    raise
+                if len(versions.unusable) == known_faults:  # each delta checks itself, so it was none of them
+                    form = (route.start or route.end).form
+                    versions.unusable[form] = self._damage.forms[form] = str(error).removesuffix(PARTLY)
+        return False
+
+    def _cheapest(self, version: int, versions: Versions) -> Route | None:
+        own = None if self._replica.held is None else self._replica.held.identity
+        reads = 1 if own is None else 2  # a state that is whole is given up only for a version that has been checked
+        best: Route | None = None
+        best_bytes = 0
+        for route in versions.routes_to(version):
+            if best is not None and route.delta_bytes >= best_bytes:
+                break
+            if route.start is None and route.deltas[0].manifest.base == own:
+                return route
+            if route.start is not None and best is None:
+                best, best_bytes = route, reads * route.start.nbytes + route.delta_bytes
+                if own is None or own.version > route.start.form.version:
+                    break
+        return best
+
+
+def _copy_of(arrays_by_view: dict[int, Any], view: Tensor) -> Any:
+    array = arrays_by_view[id(view)]
+    adapter = arrays.for_type(type(array))
+    assert adapter is not None
+    return adapter.duplicate(array)
+
+
+def _check_is_no_checkpoint(root: ReadablePath) -> None:
+    """A folder with no version may be a feed that is yet to begin, but not if it holds something else of ours."""
+    entries = root.entries()
+    if root.is_file() or names.is_committed(entries) or any(map(STEP_NAME.fullmatch, entries)):
+        raise FormatError(f"{root.name} is a checkpoint or a run, and not a feed. Use warmstart.restore for it.")
+
+
+class _Outdated(Exception):
+    """The publisher has changed the feed since it was listed."""
+
+
+def _add_to_message(error: Exception, text: str) -> None:
+    if isinstance(error, OSError) and error.strerror:
+        error.strerror += f". {text}"
+    elif len(error.args) == 1 and isinstance(error.args[0], str):
+        error.args = (f"{error.args[0]} {text}",)
+    else:
+        warn(text)

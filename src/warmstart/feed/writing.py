@@ -1,0 +1,215 @@
+"""Writes a version's shards, in full or as deltas, and commits a delta's index."""
+
+from __future__ import annotations
+
+import bisect
+import contextlib
+import itertools
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+
+from warmstart.engine.folder import FolderWrite, Written, unique_suffix
+from warmstart.engine.gather import Gatherer
+from warmstart.engine.shards import Group, ShardWriter
+from warmstart.errors import CorruptError, Error, FormatError, warn
+from warmstart.formats import safetensors
+from warmstart.formats.feed import delta, names, versions
+from warmstart.formats.feed.delta import Segment, Trailer
+from warmstart.formats.native import file as native
+from warmstart.formats.native import folder_index
+from warmstart.formats.native.folder_index import FolderManifest, Shard
+from warmstart.memory import differences, staging
+from warmstart.memory.addresses import host_memory
+from warmstart.memory.checksums import block_digest, block_digests
+from warmstart.model import workers
+from warmstart.model.limits import MIB
+from warmstart.model.source import Sink
+from warmstart.model.storage import Storage
+from warmstart.model.tensor import Tensor, is_contiguous
+from warmstart.stores.locks import Lock
+from warmstart.stores.paths import StorePath
+from warmstart.stores.write_order import WriteOrder
+
+_TASK_BYTES = 2 * MIB  # a staging buffer holds this much of both versions, and their codes
+
+Entries = dict[str, Tensor]
+
+
+@dataclass(slots=True)
+class OwnShards:
+    """The shards of one version that a rank is responsible for. They lie in its memory, or in the feed."""
+
+    entries: list[Entries] = field(default_factory=list)
+    gatherer: Gatherer = field(default_factory=Gatherer)
+
+
+@dataclass(slots=True, kw_only=True)
+class FullWriter(ShardWriter):
+    """Notes what it has written, which the next version's deltas are made against."""
+
+    written: OwnShards
+
+    def write(self, groups: list[Group], listed: Collection[str], suffix: str, rank: int | None = None) -> Written:
+        self.block_bytes = delta.BLOCK_BYTES
+        self.written.entries = [group.entries for group in groups]
+        return ShardWriter.write(self, groups, listed, suffix, rank)
+
+
+@dataclass(slots=True, kw_only=True)
+class DeltaWriter(FullWriter):
+    """It declines if the names, dtypes or shapes are not those of the base."""
+
+    base_digest: str
+    open_base: Callable[[], OwnShards]
+    extension: str = names.DELTA_SUFFIX
+    _base: OwnShards = field(default_factory=OwnShards)
+
+    def write(self, groups: list[Group], listed: Collection[str], suffix: str, rank: int | None = None) -> Written:
+        try:
+            self._base = self.open_base()
+            if list(map(_layout, self._base.entries)) == [_layout(group.entries) for group in groups]:
+                return FullWriter.write(self, groups, listed, suffix, rank)
+        except (CorruptError, FormatError) as error:
+            warn(f"{self.folder.name} is published in full, because the version before it cannot be read: {error}")
+        return Written({}, {}, 0, self.folder.path, has_declined=True)
+
+    def write_shard(self, position: int, group: Group, place: StorePath, rank: int) -> Shard:
+        plan = native.plan_file(group.entries, group.manifest, {}, compress=False, block_bytes=self.block_bytes)
+        _, old, _ = safetensors.arrange(self._base.entries[position])
+        with place.create(plan.data_bytes, exact=False, ordered=True) as sink:
+            checksum, nbytes = _Encoding(plan, old, self._base.gatherer, self.gatherer, sink).run(self.base_digest)
+        return Shard(checksum, rank, nbytes=nbytes)
+
+
+def _layout(entries: Entries) -> list[Any]:
+    return list(safetensors.arrange(entries)[0].items())
+
+
+class _Encoding:
+    """One delta's file. A few threads compare and hash the blocks, and append their codes in order."""
+
+    def __init__(
+        self, plan: native.FilePlan, old: list[Tensor], of_old: Gatherer, of_new: Gatherer, sink: Sink
+    ) -> None:
+        self._plan, self._old, self._of_old, self._of_new, self._sink = plan, old, of_old, of_new, sink
+        self._segments = delta.segments_of(plan.tensors, plan.block_bytes)
+        self._starts = [segment.offset_bytes for segment in self._segments]
+        self._turns = WriteOrder(0)
+        self._digests: list[int] = []
+        self._code_bytes: list[int] = []
+        self._pages: list[str] = []
+        self._unwritten = bytearray()
+        self._written_bytes = 0
+
+    def run(self, base_digest: str) -> tuple[str, int]:
+        """Give the checksum of the shard that results, and the delta's size."""
+        plan = self._plan
+        threads = workers.THREADS if self._of_old.reader else min(workers.cores(), workers.THREADS)
+        self._append(names.MAGIC)
+        workers.run_tasks(self._encode, range(0, plan.data_bytes, _TASK_BYTES), threads, cancel=self._turns.cancel)
+        self._write_pages(len(self._unwritten))
+        checksum, header = plan.seal(self._digests), plan.header[8:].decode()
+        trailer = Trailer(delta.VERSION, base_digest, header, plan.data_bytes, self._code_bytes, self._pages)
+        self._append(delta.ending(trailer))
+        return checksum, self._written_bytes
+
+    def _encode(self, start_bytes: int) -> None:
+        first, stop = (bisect.bisect_left(self._starts, at) for at in (start_bytes, start_bytes + _TASK_BYTES))
+        segments = self._segments[first:stop]
+        with staging.borrowed() as buffer:
+            old = self._views(self._old, segments, self._of_old, buffer, -start_bytes)
+            new = self._views(self._plan.tensors, segments, self._of_new, buffer, _TASK_BYTES - start_bytes)
+            pairs = [differences.Pair(a, b, segment.word_bytes) for a, b, segment in zip(old, new, segments)]
+            codes = host_memory(buffer, 2 * _TASK_BYTES)
+            lengths = differences.find(pairs, codes)
+            digests = list(block_digests(new, self._plan.block_bytes))
+            with self._turns.take(start_bytes, _TASK_BYTES):
+                self._digests += digests
+                self._code_bytes += lengths
+                self._unwritten += codes[: sum(lengths)]
+                self._write_pages(len(self._unwritten) - len(self._unwritten) % delta.PAGE_BYTES)
+
+    def _views(
+        self, tensors: list[Tensor], segments: Sequence[Segment], gatherer: Gatherer, buffer: Storage, shift_bytes: int
+    ) -> list[memoryview]:
+        """View each segment where it lies in a snapshot. Any other is brought to the buffer, at its offset shifted."""
+        views, parts = [], []
+        for offset_bytes, nbytes, _, entry in segments:
+            tensor, within_bytes = tensors[entry], offset_bytes - self._plan.offsets[entry]
+            if _is_our_own_memory(tensor):
+                views.append(host_memory(tensor.storage, tensor.offset + within_bytes, nbytes))
+            else:
+                parts.append((tensor, within_bytes, within_bytes + nbytes, offset_bytes + shift_bytes))
+                views.append(host_memory(buffer, offset_bytes + shift_bytes, nbytes))
+        if parts:
+            gatherer.gather(parts, buffer)
+        return views
+
+    def _write_pages(self, nbytes: int) -> None:
+        if nbytes:
+            data, self._unwritten = memoryview(self._unwritten)[:nbytes], self._unwritten[nbytes:]
+            starts = range(0, nbytes, delta.PAGE_BYTES)
+            self._pages += [f"{block_digest(data[at : at + delta.PAGE_BYTES]):016x}" for at in starts]
+            self._append(data)
+
+    def _append(self, data: bytes | memoryview) -> None:
+        self._sink.write_at(self._written_bytes, memoryview(data))
+        self._written_bytes += len(data)
+
+
+def _is_our_own_memory(tensor: Tensor) -> bool:
+    base = tensor.base
+    is_host = type(base) is Storage and base.address is not None and not base.anchors
+    return is_host and not tensor.encoding and is_contiguous(tensor)
+
+
+class DeltaWrite(FolderWrite):
+    """The commit of a delta, which is its index. Nothing is committed if any rank has declined."""
+
+    def __init__(self, folder: StorePath, base_ranks: list[int]) -> None:
+        """`base_ranks` has the rank that wrote each of the base's shards."""
+        super().__init__(folder)
+        self._base_ranks = base_ranks
+        self.manifest: FolderManifest | None = None  # once it is committed
+
+    def begin(self, run_lock: Lock | None = None, *, tidy: bool = True) -> str:
+        self._lock, self._suffix = run_lock, unique_suffix()
+        self._folder.make_folder()
+        return self._suffix
+
+    def commit(
+        self, about: FolderManifest, ranks: Sequence[Written], in_pieces: Collection[str] = (), **_: Any
+    ) -> None:
+        assert self._lock is not None
+        shards = {name: shard for rank in ranks for name, shard in rank.shards.items()}
+        if any(rank.has_declined for rank in ranks) or [each.rank for each in shards.values()] != self._base_ranks:
+            return
+        if len(ranks) > 1:
+            self._check_all_are_here(shards)
+        manifest = msgspec.structs.replace(about, shards=shards, ranks=len(ranks))
+        weight_map = dict(itertools.chain.from_iterable(rank.weight_map.items() for rank in ranks))
+        text = folder_index.encode(manifest, weight_map, sum(rank.nbytes for rank in ranks), in_pieces)
+        self._lock.check()
+        self._suffix = None  # whatever becomes of the index, its files stay
+        self._folder.child(names.DELTA_INDEX).write(versions.packed_index(text))
+        self.manifest = manifest
+
+    def _check_all_are_here(self, shards: dict[str, Shard]) -> None:
+        sizes = {name: entry.size_bytes for name, entry in self._folder.entries().items()}
+        for name, shard in shards.items():
+            if sizes.get(name) != shard.nbytes:
+                raise CorruptError(
+                    f"{self._folder.name} lacks what rank {shard.rank} wrote, so nothing was committed. Every rank "
+                    "must publish to one shared folder or bucket."
+                )
+
+    def close(self) -> None:
+        suffix, self._suffix = self._suffix, None
+        if suffix is not None:
+            with contextlib.suppress(OSError, Error):
+                for name in filter(names.DELTA_NAME.fullmatch, self._folder.entries()):
+                    self._folder.child(name).remove()
+                self._folder.remove_folder()
