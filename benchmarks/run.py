@@ -24,6 +24,7 @@ BENCHMARKS = {
     "on_devices": ["opencl", "compiled", "opencl_state"],
     "background": ["stalls", "snapshot", "unchanged"],
     "cluster": ["mirror", "mirror_memory", "due"],
+    "feeds": ["deltas", "feed_latency"],
     "compressed": ["compression"],
     "scale_out": ["ranks", "bucket", "planning"],
     "trainers": ["accelerate_job", "transformers_job", "lightning_job", "sharded_trainers"],
