@@ -5,11 +5,15 @@ from __future__ import annotations
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 from warmstart.errors import LimitError, printable
 from warmstart.model.limits import MAX_HEADER_BYTES, MAX_TENSORS
 from warmstart.model.tensor import Tensor
+
+# A Tensor, an Opaque, a plain value, or a container of nodes. Walks tell them apart by `type(node) in ...`, which is
+# quick and keeps subclasses out, but which no type checker follows. So this names the intent, and checks nothing.
+Node: TypeAlias = Any
 
 PLAIN = frozenset({type(None), bool, int, float, complex, str, bytes})
 FACTORIES: dict[str, Any] = {
