@@ -9,7 +9,7 @@ core = Extension(
     "warmstart.memory._core",
     sources=sorted(glob.glob("src/warmstart/memory/csrc/*.c")),
     depends=["src/warmstart/memory/csrc/core.h"],
-    extra_compile_args=["-O3", "-std=gnu11"],
+    extra_compile_args=["-O3", "-std=gnu11", "-ffp-contract=off"],  # a fused multiply and add rounds unlike NumPy's
     py_limited_api=True,
     optional=True,
 )

@@ -46,7 +46,7 @@ def fuzz(library, seconds, first_seed):
             os.pwrite(note.fileno(), str(seed).encode(), 0)
             rng = np.random.default_rng(seed)
             sys.modules[NAME].allow_avx2(seed % 2 == 0)
-            for check in core_cases.CHECKS:
+            for check in [*core_cases.CHECKS, *core_cases.ARITHMETIC]:
                 check(rng)
             core_cases.check_scatter(rng, file)
             if time.monotonic() > deadline:

@@ -17,25 +17,40 @@ from warmstart.errors import (
 )
 
 if TYPE_CHECKING:
+    from warmstart import accelerate as accelerate
+    from warmstart import dcp as dcp
     from warmstart import keep
-    from warmstart.api.converting import convert
+    from warmstart import libtorch as libtorch
+    from warmstart import lightning as lightning
+    from warmstart import records as records
+    from warmstart import testing as testing
+    from warmstart import transformers as transformers
+    from warmstart.api.converting import average, convert
     from warmstart.api.copying import copy
-    from warmstart.api.loading import Checkpoint, load, open
+    from warmstart.api.loading import Checkpoint, TensorInfo, load, open
     from warmstart.api.restoring import match, restore
     from warmstart.api.saving import save, save_async
     from warmstart.devices.registry import register_copy, register_device
+    from warmstart.distributed.groups import Timeout
     from warmstart.engine.pending import Pending
+    from warmstart.engine.progress import Progress
     from warmstart.feed.publisher import Publisher
     from warmstart.feed.subscriber import Subscriber
+    from warmstart.frameworks.allocate import FrameworkName
+    from warmstart.frameworks.lazy import Lazy
     from warmstart.frameworks.rng import RandomState
     from warmstart.kernels.inductor import CompiledKernels
     from warmstart.kernels.opencl import KernelCache
     from warmstart.model.device import Allocator, Device
+    from warmstart.model.patterns import Globs
     from warmstart.model.storage import Storage
     from warmstart.model.tree import Opaque
     from warmstart.plan.report import Report
     from warmstart.run.run import Run
     from warmstart.state.classes import register_type
+    from warmstart.stores.locate import Location
+    from warmstart.stores.table import StorageOptions
+    from warmstart.transforms.renaming import Rename
 
 __version__ = "0.1.0"
 
@@ -44,18 +59,28 @@ _HOMES = {
     "Allocator": "model.device",
     "Checkpoint": "api.loading",
     "CompiledKernels": "kernels.inductor",
-    "KernelCache": "kernels.opencl",
-    "Publisher": "feed.publisher",
-    "Subscriber": "feed.subscriber",
-    "Report": "plan.report",
-    "Run": "run.run",
-    "copy": "api.copying",
     "Device": "model.device",
+    "FrameworkName": "frameworks.allocate",
+    "Globs": "model.patterns",
+    "KernelCache": "kernels.opencl",
+    "Lazy": "frameworks.lazy",
+    "Location": "stores.locate",
     "Opaque": "model.tree",
     "Pending": "engine.pending",
+    "Progress": "engine.progress",
+    "Publisher": "feed.publisher",
     "RandomState": "frameworks.rng",
+    "Rename": "transforms.renaming",
+    "Report": "plan.report",
+    "Run": "run.run",
     "Storage": "model.storage",
+    "StorageOptions": "stores.table",
+    "Subscriber": "feed.subscriber",
+    "TensorInfo": "api.loading",
+    "Timeout": "distributed.groups",
+    "average": "api.converting",
     "convert": "api.converting",
+    "copy": "api.copying",
     "load": "api.loading",
     "match": "api.restoring",
     "open": "api.loading",
@@ -76,19 +101,29 @@ __all__ = [
     "Device",
     "Error",
     "FormatError",
+    "FrameworkName",
+    "Globs",
     "KernelCache",
+    "Lazy",
     "LimitError",
+    "Location",
     "MismatchError",
     "Opaque",
     "PartialRestoreWarning",
     "Pending",
+    "Progress",
     "Publisher",
     "RandomState",
+    "Rename",
     "Report",
     "Run",
     "Storage",
+    "StorageOptions",
     "Subscriber",
+    "TensorInfo",
+    "Timeout",
     "UnsupportedError",
+    "average",
     "convert",
     "copy",
     "keep",
@@ -104,14 +139,16 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> object:
-    if name in _MODULES:
-        return importlib.import_module(f"{__name__}.{name}")
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    importlib.import_module(f"{__name__}.devices")
-    value = globals()[name] = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
-    return value
+if not TYPE_CHECKING:  # or a type checker would let any misspelt name pass
+
+    def __getattr__(name: str) -> object:
+        if name in _MODULES:
+            return importlib.import_module(f"{__name__}.{name}")
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        importlib.import_module(f"{__name__}.devices")
+        value = globals()[name] = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+        return value
 
 
 def __dir__() -> list[str]:

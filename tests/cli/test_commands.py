@@ -1,4 +1,3 @@
-import json
 import os
 import pty
 import subprocess
@@ -7,15 +6,10 @@ import sys
 import numpy as np
 import pytest
 import torch
-from support import cli, flip, samples
+from support import flip, samples
+from support.commands import run
 
 import warmstart as ws
-
-
-def run(*args, code=0):
-    status, out, errors = cli(*args)
-    assert status == code, out + errors
-    return json.loads(out) if "--json" in args else " ".join((out + errors).split())
 
 
 def test_inspect_shows_a_tree_with_ties_and_totals(path):
@@ -59,7 +53,9 @@ def test_diff_across_formats(path, tmp_path):
     ws.save({**same, "w": np.array([1.0, 2.0])}, path)
     torch.save({name: torch.from_numpy(x) for name, x in {**same, "w": np.array([1.0, 2.5])}.items()}, other)
     found = run("diff", path, other, "--json", code=1)
-    assert found["changed"] == {"w": {"different": 1, "max_abs": 0.5, "max_rel": 0.2}}
+    assert found["changed"] == {
+        "w": {"different": 1, "max_abs": 0.5, "max_rel": 0.2, "rel_l2": pytest.approx(0.05**0.5)}
+    }
     assert "same" in run("diff", path, other, "--atol", 0.5) and "same" in run("diff", path, other, "--rtol", 0.2)
     ws.save({"gone": np.ones(1), "shape": np.ones(2), "type": np.ones(1), "int": np.array(2**60), "step": 1}, path)
     ws.save(
@@ -82,7 +78,7 @@ def test_diff_names_the_setting_that_changed_and_is_never_lenient_with_infinitie
         ws.save({"groups": [{**dict.fromkeys("abcdef"), "lr": lr}], "w": np.array(values)}, target)
     found = run("diff", path, tmp_path / "b", "--rtol", 9, "--json", code=1)
     assert found["values"] == {"groups.0.lr": ["0.1", "0.2"]}
-    assert found["changed"] == {"w": {"different": 3, "max_abs": "inf", "max_rel": "inf"}}
+    assert found["changed"] == {"w": {"different": 3, "max_abs": "nan", "max_rel": "nan", "rel_l2": "nan"}}
 
 
 def test_weights_are_published_from_a_run_and_compared_with_it(tmp_path):

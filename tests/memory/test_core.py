@@ -24,6 +24,12 @@ def test_random_cases(check, every_core):
         check(np.random.default_rng(seed))
 
 
+@pytest.mark.parametrize("check", core_cases.ARITHMETIC, ids=lambda check: check.__name__)
+def test_random_arithmetic(check, compiled_core):
+    for seed in range(500):
+        check(np.random.default_rng(seed))
+
+
 def test_random_cases_from_a_mapped_file(compiled_core, path):
     with path.open("w+b") as file:
         for seed in range(200):

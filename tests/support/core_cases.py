@@ -10,12 +10,13 @@ import ml_dtypes
 import numpy as np
 import xxhash
 
-from warmstart.memory import core, differences, planes
+from warmstart.memory import core, differences, numbers, planes
 from warmstart.memory.addresses import copy_runs
 from warmstart.memory.checksums import block_digests
 from warmstart.memory.scatter import Cast, Delivery, Scatter, can_hash
 from warmstart.model.dtype import from_numpy
 from warmstart.model.storage import Storage
+from warmstart.transforms.averaging import mean_values
 
 FLOATS = [np.dtype(kind) for kind in (np.float32, np.float16, ml_dtypes.bfloat16)]
 FILLER = 0xA5
@@ -181,6 +182,53 @@ def check_differences(rng):
         assert code_of(old, new) == code and added(old, broken) == result
 
 
+def some_floats(rng, kind, count):
+    """Mostly ordinary values, and now and then any bits at all."""
+    if rng.random() < 0.3:
+        return noise(rng, count * kind.itemsize).view(kind)
+    values = noise(rng, count * kind.itemsize).view(kind)
+    values[...] = rng.normal(0, 10.0 ** rng.integers(-4, 3), count)
+    return values
+
+
+def check_mean(rng):
+    """NumPy's path gives the same bytes, except that a NaN may have other bits."""
+    count, shares = 1 + some_length(rng, 5000), rng.dirichlet(np.ones(rng.integers(1, 6))).tolist()
+    terms = [some_floats(rng, FLOATS[rng.integers(3)], count) for _ in shares]
+    got = some_floats(rng, FLOATS[rng.integers(3)], count)
+    want = np.empty_like(got)
+    assert numbers.weighted_sum(got, terms, shares)
+    with unittest.mock.patch.object(core, "compiled", None), np.errstate(invalid="ignore"):
+        mean_values(shares, want, *terms)
+        assert np.array_equal(np.isnan(got), np.isnan(want))
+        assert got[~np.isnan(want)].tobytes() == want[~np.isnan(want)].tobytes()
+
+
+def check_squares(rng):
+    kind, count = FLOATS[rng.integers(3)], 1 + some_length(rng, 5000)
+    both = some_floats(rng, kind, 2 * count)
+    half = count * kind.itemsize
+    samples = [numbers.Sample(from_numpy(kind), half, half, earlier) for earlier in (0, None)]
+    pair, alone = numbers.sum_squares(Storage.wrap(both.view(np.uint8)), samples)
+    with np.errstate(all="ignore"):
+        earlier, values = both.astype(np.float64).reshape(2, count)
+        want = [np.square(values).sum(), np.square(values - earlier).sum(), np.square(values).sum()]
+    assert np.allclose([*pair, alone.squares], want, rtol=1e-9, atol=0, equal_nan=True)
+
+
+def check_finite(rng):
+    kind = np.dtype(rng.choice([*FLOATS, np.float64, np.complex64, np.complex128, ml_dtypes.float8_e5m2]))
+    values = noise(rng, (1 + some_length(rng, 500)) * kind.itemsize).view(kind)
+    with np.errstate(all="ignore"):
+        values[~np.isfinite(values)] = ml_dtypes.finfo(kind).max
+        if rng.random() < 0.5:
+            values[rng.choice([0, -1, rng.integers(values.size)])] = rng.choice([np.nan, np.inf, -np.inf])
+        want = np.isfinite(values).all()
+    sample = numbers.Sample(from_numpy(kind), 0, values.nbytes)
+    assert numbers.surely_finite(Storage.wrap(values.view(np.uint8)), [sample]) == [want]
+
+
+ARITHMETIC = [check_mean, check_squares, check_finite]  # which only the compiled core has
 CHECKS = [
     check_digests_of_parts,
     check_scatter,

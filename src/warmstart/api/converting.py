@@ -1,38 +1,29 @@
-"""convert."""
+"""convert and average."""
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import os
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
 
+from warmstart.api.exporting import Export
 from warmstart.api.loading import warn_of_other_ranks
-from warmstart.api.saves import SHARED_SAVER, Save, job_for
-from warmstart.distributed.coordinator import SOLO
+from warmstart.engine.digests import digest_of
 from warmstart.engine.gather import Gatherer
-from warmstart.engine.progress import Progress, ProgressCounter
+from warmstart.engine.progress import Progress
 from warmstart.engine.reader import Reader
-from warmstart.engine.saving import Content, Request
-from warmstart.engine.writer import write_file
-from warmstart.errors import UnsupportedError, listing, parsing, printable, warn
-from warmstart.formats import table
-from warmstart.formats.contracts import Format
-from warmstart.formats.native.file import plan_plain_file
+from warmstart.errors import listing, warn
 from warmstart.formats.opening import Opened
-from warmstart.model.fields import TEXT_KEYS, WHOLE_MODULE, has_whole_module
+from warmstart.model.index import Index
 from warmstart.model.patterns import Globs
-from warmstart.model.tensor import Tensor
-from warmstart.stores import locate, underway
+from warmstart.stores import locate
 from warmstart.stores.locate import Location, with_options
 from warmstart.stores.table import StorageOptions
+from warmstart.transforms import averaging, casting
+from warmstart.transforms.averaging import Ingredient
 from warmstart.transforms.renaming import Rename
 from warmstart.transforms.stage import Transform
-
-_FILE_FORMATS: tuple[Format[Any], ...] = (*table.FILES, *table.ZIPS)
-_WRITERS = {format.name: format.write for format in _FILE_FORMATS if format.write}
-FORMATS = ("warmstart", *_WRITERS)
-_SYNONYMS = {"native": "warmstart", "torch zip": "torch", "pt": "torch"}
-_NEVER_READ = (".tflite", ".pte", ".ggml", ".engine", ".mlmodel", ".lz4", ".7z")
 
 
 def convert(
@@ -45,90 +36,113 @@ def convert(
     exclude: Globs | None = None,
     rename: Rename | None = None,
     dtype: object = None,
+    metadata: Mapping[str, str] | None = None,
     keep_wrappers: bool = False,
     compress: bool = False,
     shard_bytes: int | None = None,
     progress: Progress | None = None,
     storage_options: StorageOptions | None = None,
 ) -> None:
-    """Stream any readable checkpoint into another format, in bounded memory and as safely as `save`.
+    """Stream the checkpoint at `source` to `target` in another format, in bounded memory and as safely as `save`.
 
-    `format` is "warmstart", "safetensors" (plain), "torch" or "npz"; by default the target's suffix chooses
-    torch or npz, another format's suffix is refused, and anything else is ours. `at`, `select`, `exclude`, `rename`,
-    `dtype` and `storage_options` mean what they mean in `load`. A warning lists whatever the target format cannot hold.
+    `format` is "warmstart", "safetensors" (plain), "torch" or "npz". By default the target's suffix chooses torch or
+    npz, another format's suffix is refused, and anything else is ours. A warning lists what the format cannot hold.
 
-    A model that is taken with `at` loses the names of torch.compile, DDP and other wrappers, unless `keep_wrappers`.
+    `at`, `select`, `exclude`, `rename` and `dtype` mean what they mean in `load`. A model that is taken with `at` loses
+    the names of torch.compile, DDP and other wrappers, unless `keep_wrappers`. `metadata` is added to the source's
+    own. `compress`, `shard_bytes`, `progress` and `storage_options` mean what they mean in `save`.
+
+    Raises CorruptError if the source is damaged. After any failure, what was at `target` is intact.
     """
-    _check_whose_options(source, target, storage_options)
-    source, target = with_options(source, storage_options), with_options(target, storage_options)
-    kind = _format_of(target, format)
-    if kind != "warmstart" and (compress or shard_bytes is not None):
-        raise UnsupportedError(f"compress and shard_bytes need the warmstart format, not {kind}.")
-    request = Request(target, {}, compress, shard_bytes, progress)
-    transform = Transform(at, select, exclude, rename, dtype, drops_wrappers=bool(at) and not keep_wrappers)
-    underway.settle(locate.place_of(target))
-    with Opened(source) as index:
-        warn_of_other_ranks(index)
-        tree, tensors = transform.apply(index.tree, index.tensors, index.name)
-        if index.details.unread and not transform.narrows:
-            warn(f"{index.name} also holds {listing(index.details.unread)}, which this does not read or convert.")
-        reader = Reader(index)
-        if kind == "warmstart":
-            request.metadata = {**index.metadata, **(TEXT_KEYS if index.has_text_keys else {})}
-            content = Content.of(tree, tensors)
-            content.reader = reader
-            Save(job_for(request, SOLO), SOLO, SHARED_SAVER).now_from(content)
-            return
-        with parsing(index.name, "a value"):
-            written = _WRITERS[kind](tree, tensors)
-        members, losses = written.members, written.losses
-        if index.metadata.keys() - {"format"} and kind != "safetensors":
-            losses.append(f"the metadata ({listing(index.metadata)}) is left out")
-        if losses:
-            warn(f"the {kind} format cannot hold all of {index.name}: {listing(losses, 20)}.")
-        counter = ProgressCounter(progress, sum(tensor.nbytes for tensor in tensors.values()))
-        if members is None:
-            metadata = {**index.metadata, **(WHOLE_MODULE if has_whole_module(tree) else {})}
-            write_file(plan_plain_file(tensors, metadata), target, Gatherer(reader), counter)
-        else:
-            _write_members(members, target, reader, counter)
-        counter.finish()
+    _check_whose_options([source, target], storage_options)
+    export = Export(with_options(target, storage_options), format, metadata, compress, shard_bytes, progress)
+    transform = _transform(at, select, exclude, rename, dtype, keep_wrappers)
+    with Opened(with_options(source, storage_options)) as index:
+        export.write(_transformed(index, transform))
 
 
-def _format_of(target: object, name: str | None) -> str:
-    if name is not None:
-        if (kind := _SYNONYMS.get(name, name)) not in FORMATS:
-            raise UnsupportedError(f"warmstart does not write {printable(name)!r}. It writes {listing(FORMATS)}.")
-        return kind
-    place = locate.place_of(target)
-    suffix = os.path.splitext(place.path.lower())[1] if place else ""
-    format = next((format for format in _FILE_FORMATS if suffix in format.suffixes), None)
-    if suffix in _NEVER_READ or (format is not None and format.write is None):
-        raise UnsupportedError(
-            f"warmstart does not write {suffix} files. End the target in .safetensors, .pt or .npz, or pass `format` "
-            "to write one of those under this name."
-        )
-    return "warmstart" if format is None else format.name
+def average(
+    sources: Iterable[Location],
+    target: Location,
+    *,
+    weights: Sequence[float] | None = None,
+    format: str | None = None,
+    at: str | None = None,
+    select: Globs | None = None,
+    exclude: Globs | None = None,
+    rename: Rename | None = None,
+    dtype: object = None,
+    metadata: Mapping[str, str] | None = None,
+    keep_wrappers: bool = False,
+    compress: bool = False,
+    shard_bytes: int | None = None,
+    progress: Progress | None = None,
+    storage_options: StorageOptions | None = None,
+) -> None:
+    """Stream the mean of the checkpoints in `sources` to `target`, in bounded memory and as safely as `save`.
+
+    Floating and complex tensors are added up in float64, and ties are kept. Counters, integers and every other value
+    come from the last source. `weights` has a number for each source, and is divided by its sum.
+
+    `at`, `select`, `exclude`, `rename` and `keep_wrappers` apply to each source, as in `convert`. `dtype` is that of
+    the floating means, and lets the sources' dtypes differ. `format`, `metadata`, `compress`, `shard_bytes`,
+    `progress` and `storage_options` are as in `convert`.
+
+    Raises MismatchError, before anything is written, if the sources differ in names, shapes or dtypes.
+    """
+    if isinstance(sources, (str, bytes, os.PathLike)) or hasattr(sources, "read"):
+        raise TypeError("sources is a list of checkpoints. For a run, pass [run.path(step) for step in run.steps()].")
+    if not (sources := list(sources)):
+        raise ValueError("there are no sources to average. Nothing was written.")
+    _check_whose_options([*sources, target], storage_options)
+    shares = averaging.shares_of(weights, len(sources))
+    result_dtype = None if dtype is None else casting.floating_dtype(dtype)
+    export = Export(with_options(target, storage_options), format, metadata, compress, shard_bytes, progress)
+    transform = _transform(at, select, exclude, rename, None, keep_wrappers)
+    with contextlib.ExitStack() as held:
+        opened = [held.enter_context(Opened(with_options(source, storage_options))) for source in sources]
+        indexes = [_transformed(index, transform) for index in opened]
+        ingredients = [Ingredient(each.name, each.tree, each.tensors, share) for each, share in zip(indexes, shares)]
+        tree, last = averaging.mean_tree(ingredients, result_dtype), indexes[-1]
+        _warn_of_encoded_weights(indexes)
+        mean = Index.of(last.name, last.format, tree, *indexes)
+        export.write(dataclasses.replace(mean, metadata=last.metadata, has_text_keys=last.has_text_keys))
 
 
-def _check_whose_options(source: object, target: object, options: StorageOptions | None) -> None:
+def _transform(
+    at: str | None, select: Globs | None, exclude: Globs | None, rename: Rename | None, dtype: object, wrapped: bool
+) -> Transform:
+    """Globs may come as an iterator, which would serve only the first source."""
+    select, exclude = (globs if globs is None or isinstance(globs, str) else list(globs) for globs in (select, exclude))
+    return Transform(at, select, exclude, rename, dtype, drops_wrappers=bool(at) and not wrapped, warns_if_idle=True)
+
+
+def _transformed(index: Index, transform: Transform) -> Index:
+    warn_of_other_ranks(index)
+    if index.details.unread and not transform.narrows:
+        warn(f"{index.name} also holds {listing(index.details.unread)}, which this does not read or convert.")
+    tree, tensors = transform.apply(index.tree, index.tensors, index.name)
+    return dataclasses.replace(index, tree=tree, tensors=tensors)
+
+
+def _check_whose_options(locations: Iterable[object], options: StorageOptions | None) -> None:
     """One store's secrets must never be sent to another."""
-    schemes = sorted({scheme for scheme in map(locate.scheme_of, (source, target)) if scheme})
+    schemes = sorted({scheme for scheme in map(locate.scheme_of, locations) if scheme})
     if options and len(schemes) > 1 and not locate.is_by_scheme(options):
         raise ValueError(f"with URLs of two kinds, key storage_options by scheme, as in {{{schemes[0]!r}: {{...}}}}")
 
 
-def _write_members(members: Any, target: object, reader: Reader, counter: ProgressCounter) -> None:
-    from warmstart.formats.zip_writer import write_zip
-
-    gatherer = Gatherer(reader)
-
-    def chunks(tensor: Tensor) -> Iterable[memoryview]:
-        for chunk in gatherer.chunks(tensor):
-            yield chunk
-            counter.advance(len(chunk))
-            counter.report()
-
-    with locate.sink_for(target, counter.total_bytes, exact=False) as sink:
-        write_zip(sink, members, chunks)
-        reader.settle()
+def _warn_of_encoded_weights(indexes: list[Index]) -> None:
+    """Those that every source has alike, as the frozen base under an adapter, lose nothing."""
+    last, gatherers = indexes[-1], [Gatherer(Reader(index)) for index in indexes]
+    differing = []
+    for name in (tensor.name for tensor in averaging.encoded_weights(last.tree)):
+        holders = [(index, gatherer) for index, gatherer in zip(indexes, gatherers) if name in index.tensors]
+        digests = {digest_of(index.tensors[name], gatherer) for index, gatherer in holders}
+        if len(holders) < len(indexes) or len(digests) > 1:
+            differing.append(name)
+    if differing:
+        warn(
+            f"the sources differ in {listing(differing)}, which are integers, or parts of quantized or sparse tensors. "
+            f"Those have no mean, and come from {last.name}. If they are weights, average them before quantizing."
+        )

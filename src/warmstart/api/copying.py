@@ -32,7 +32,8 @@ def copy(
 ) -> Future[None]:
     """Copy a Storage, a tensor or a tree of them into another, on any devices, in the background.
 
-    Copies on one stream finish in order. `done(error)` runs exactly once, with None on success, before the
+    `src` and `dst` have the same names, shapes and dtypes. Copies on one `stream`, which is any hashable value, finish
+    in order. `name` is for errors and the log. `done(error)` runs exactly once, with None on success, before the
     future resolves. Sizes that differ raise here: then no copy begins and `done` is not called.
     """
     label = f"copy {printable(name)!r}" if name else "copy"

@@ -18,9 +18,8 @@ from warmstart.engine.progress import Progress, ProgressCounter
 from warmstart.engine.reader import Reader
 from warmstart.errors import LimitError, MismatchError, listing, parsing, printable, warn
 from warmstart.formats.opening import Opened
-from warmstart.frameworks.allocate import Allocation
+from warmstart.frameworks.allocate import Allocation, FrameworkName
 from warmstart.model import overlap
-from warmstart.model.allowance import check_repeats
 from warmstart.model.bases import Computed, Extent, Sharded, part_of
 from warmstart.model.fields import plain_leaves
 from warmstart.model.index import Index
@@ -37,7 +36,7 @@ from warmstart.transforms.stage import Transform
 def load(
     source: Location,
     *,
-    framework: str | None = None,
+    framework: FrameworkName | None = None,
     device: object = None,
     at: str | None = None,
     select: Globs | None = None,
@@ -49,7 +48,7 @@ def load(
     progress: Progress | None = None,
     storage_options: StorageOptions | None = None,
 ) -> Any:
-    """Return a checkpoint of any format as a new tree in memory of its own. Runs none of the file's code.
+    """Return the checkpoint at `source`, of any format, as a new tree in memory of its own. Runs none of its code.
 
     Tensors come back on the CPU in the framework that saved them, or as NumPy if that is missing, unless
     `framework` or `device` says otherwise. A run's folder stands for its newest step.
@@ -58,8 +57,10 @@ def load(
     `exclude` drops the names and branches that match. `rename` maps old names or branches to new ones, or is a
     function of the name. `dtype` rounds the floating tensors, except counters such as Adam's step.
 
-    `mmap` maps a local file copy-on-write. `verify=False` skips the checksums. `storage_options` are for the store
-    of a URL.
+    `mmap` maps a local file copy-on-write. `verify=False` skips the checksums. `progress(done_bytes, total_bytes)`
+    is called from the calling thread. `storage_options` are for the store of a URL.
+
+    Raises FormatError if the source is no checkpoint, and CorruptError if it is damaged.
     """
     transform = Transform(at, select, exclude, rename, dtype)
     allocation = Allocation(framework, registry.device_of(device), mmap=mmap, whole_storages=not transform.narrows)
@@ -100,8 +101,9 @@ def read_tree(
 
 @dataclass(frozen=True, slots=True)
 class TensorInfo:
-    """What the index says of a tensor. `tied_to` names the first tensor that shares its memory, if any.
+    """What the index says of a tensor: its `shape`, the `device` that it was saved from, and so on.
 
+    `tied_to` names the first tensor that shares its memory, if any.
     The `dtype` and `nbytes` of a quantized tensor in a GGUF file are those that it is stored with. It reads as float32.
     """
 
@@ -113,7 +115,10 @@ class TensorInfo:
 
 
 class Checkpoint:
-    """An open checkpoint. Only its index has been read. Several threads may read from it at once."""
+    """An open checkpoint. Only its index has been read. Several threads may read from it at once.
+
+    `source` and `storage_options` are as in `open`, which is the usual way to get one.
+    """
 
     def __init__(self, source: Location, *, storage_options: StorageOptions | None = None) -> None:
         self._opened = Opened(with_options(source, storage_options))
@@ -128,6 +133,7 @@ class Checkpoint:
 
     @cached_property
     def tensors(self) -> Mapping[str, TensorInfo]:
+        """Every tensor, by dotted name."""
         ties: dict[Tensor, str] = {}
         tensors = self._index.tensors
         names = {tensor: name for name, tensor in tensors.items()}
@@ -144,18 +150,19 @@ class Checkpoint:
 
     def _check_walk(self, names: Iterable[str]) -> None:
         """Raise LimitError if going through every value of these tensors would take far longer than reading them."""
-        tensors = [self._index.tensors[name] for name in names]
-        hulls = [overlap.hull(views) for views in overlap.by_base(tensors)]
         with parsing(self._index.name, "its tensors"):
-            check_repeats(sum(tensor.nbytes for tensor in tensors), sum(stop - start for start, stop in hulls))
+            overlap.check_walk(self._index.tensors[name] for name in names)
 
     @cached_property
     def values(self) -> Mapping[str, Any]:
         """Everything that is not a tensor, by dotted name. Objects stay Opaque, so nothing is imported."""
         return MappingProxyType(plain_leaves(self._index.tree))
 
-    def read(self, name: str, index: Any = None, *, framework: str | None = None) -> Any:
-        """Return one tensor, or `tensor[index]` by NumPy's rules. Slices read little more than their bytes."""
+    def read(self, name: str, index: Any = None, *, framework: FrameworkName | None = None) -> Any:
+        """Return the tensor called `name`, or the part of it that `index` picks by NumPy's rules.
+
+        Slices read little more than their bytes. `framework` is as in `load`.
+        """
         if name not in self._index.tensors:
             raise MismatchError(
                 f"{self._index.name} has no tensor {printable(name)!r}. It has {listing(self._index.tensors)}."
@@ -173,7 +180,7 @@ class Checkpoint:
     def verify(self, progress: Progress | None = None) -> None:
         """Read all the data, and raise CorruptError if any is damaged.
 
-        Where `checksummed` is false, this shows only that the file is whole and readable.
+        Where `checksummed` is false, this shows only that the file is whole and readable. `progress` is as in `load`.
         """
         self._live_reader()
         Reader(self._index).verify(ProgressCounter(progress))
@@ -185,6 +192,7 @@ class Checkpoint:
         return Reader(self._index, sound=self._sound)
 
     def close(self) -> None:
+        """Close its files. What has been read stays valid."""
         self._closed = True
         self._opened.close()
 
@@ -199,7 +207,10 @@ class Checkpoint:
 
 
 def open(source: Location, *, storage_options: StorageOptions | None = None) -> Checkpoint:
-    """Read a checkpoint's index alone, to list its tensors, read some of them, or verify it."""
+    """Read only the index of the checkpoint at `source`, to list its tensors, read some of them, or verify it.
+
+    `storage_options` are for the store of a URL. Raises FormatError if the source is no checkpoint.
+    """
     return Checkpoint(source, storage_options=storage_options)
 
 

@@ -7,7 +7,7 @@ import functools
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from warmstart.api.loading import warn_of_other_ranks
 from warmstart.api.saves import SHARED_SAVER
@@ -42,6 +42,7 @@ from warmstart.transforms.renaming import Rename, Trail
 from warmstart.transforms.stage import Transform
 
 Filler = Callable[[list[ReadRequest], Callable[[list[ReadRequest]], None]], None]
+StateT = TypeVar("StateT")
 
 PARTLY = "The state is partly overwritten: restore another checkpoint into it before you use it."
 
@@ -57,7 +58,7 @@ class Options:
 
 
 def restore(
-    state: Any,
+    state: StateT,
     source: Location,
     *,
     at: str | None = None,
@@ -69,27 +70,33 @@ def restore(
     timeout: Timeout = None,
     progress: Progress | None = None,
     storage_options: StorageOptions | None = None,
-) -> Any:
-    """Fill live objects in place, and return the restored tree for the values that cannot be.
+) -> StateT:
+    """Fill the live objects of `state` in place from the checkpoint at `source`, and return the state.
+
+    What cannot be changed in place, such as a JAX array or a tuple, is new in the state that is returned.
 
     Names, shapes and dtypes are checked before the first byte is changed. If any differ, a MismatchError lists
-    them all, and its `report` has their names. With `strict=False`, what fits is restored instead, and one
+    them all, and its `report` has their names. If `strict` is false, what fits is restored instead, and one
     PartialRestoreWarning lists the rest.
 
-    `at` reads from a branch of the file, and `rename` maps the names under it to the state's. `cast=True`
+    `at` reads from a branch of the file, and `rename` maps the names under it to the state's. `cast`
     converts floating tensors to the live ones' dtypes, as `copy_` rounds, except counters. `ignore` is globs
     over names on either side: those need no partner, and are left alone. With `group`, every rank calls this
     and reads only what it holds, waiting up to `timeout` for the others to come.
     `progress(done_bytes, total_bytes)` is called from the calling thread. `storage_options` are for the store of a URL.
+
+    Raises CorruptError if the data is damaged. That may come midway, and the error then says so.
     """
     source, coordinator = with_options(source, storage_options), _coordinator(group, timeout)
     with coordinator.meeting("restore"), opened_together(source, coordinator) as index:
         warn_of_ranks(index, coordinator)
-        return restore_from(state, index, Options(at, strict, rename, cast, ignore), coordinator, progress)
+        options = Options(at, strict, rename, cast, ignore)
+        restored: StateT = restore_from(state, index, options, coordinator, progress)
+        return restored
 
 
 def match(
-    state: Any,
+    state: object,
     source: Location,
     *,
     at: str | None = None,
@@ -102,7 +109,8 @@ def match(
 ) -> Report:
     """Return what `restore` would do with these arguments, and change nothing.
 
-    With `group`, every rank calls this and gets the report of its own state.
+    `state`, `source`, `at`, `rename`, `cast`, `ignore`, `timeout` and `storage_options` are as in `restore`. With
+    `group`, every rank calls this and gets the report of its own state.
     """
     options, coordinator = Options(at, True, rename, cast, ignore), _coordinator(group, timeout)
     source = with_options(source, storage_options)

@@ -15,6 +15,7 @@ from warmstart import exiting, log
 from warmstart.distributed.coordinator import SOLO, Coordinator
 from warmstart.distributed.job import RanksJob
 from warmstart.engine.jobs import FileJob, FolderJob, SaveJob
+from warmstart.engine.making import make_now
 from warmstart.engine.pending import Pending
 from warmstart.engine.saver import Saver, is_in_background, names_of
 from warmstart.engine.saving import Content, Request, check_whole
@@ -61,11 +62,13 @@ class Save:
     _stall_s: float | None = None  # None while the caller still waits
     _turn: Latch = field(default_factory=Latch)
 
-    def now(self, state: Any) -> None:
+    def now(self, state: Any, *, streams: bool = False) -> None:
+        """`streams` says that the job reads tensors only as it writes them, and so need not have them all at once."""
+
         def write() -> None:
             self._wait_for_earlier()
             try:
-                content: Content | Exception = self._content_of(capture(state))
+                content: Content | Exception = self._content_of(self._capture(state, streams=streams))
             except Exception as error:
                 content = error
             self._carry_out(content)
@@ -101,6 +104,12 @@ class Save:
                 leave()
         finally:
             leave()  # again, in case Ctrl-C came in the first
+
+    def _capture(self, state: Any, *, streams: bool) -> Captured:
+        """If it streams, the writer makes each promised tensor, except the empty ones, which it never comes to."""
+        captured = capture(state, takes_lazy=True)
+        make_now(tensor for tensor in captured.tensors.values() if not (streams and tensor.nbytes))
+        return captured
 
     def _content_of(self, captured: Captured) -> Content:
         content = Content.of(captured.tree, captured.tensors)
@@ -148,7 +157,7 @@ class Save:
             raise
 
     def _take_snapshot(self, state: Any, overlap: bool) -> _Background:
-        captured = capture(state)
+        captured = self._capture(state, streams=False)
         content = self._content_of(captured)
         guard = StepGuard(captured) if overlap else None
         snapshot = Snapshot(content.layout.entries, self.saver.buffers)

@@ -29,18 +29,22 @@ def save(
     progress: Progress | None = None,
     storage_options: StorageOptions | None = None,
 ) -> None:
-    """Put a state on stable storage. If this fails or is killed, what was at target is intact.
+    """Put `state` on stable storage. If this fails or is killed, what was at `target` is intact.
 
-    With `shard_bytes`, `group` or a final slash, target is a folder. With `group`, every rank calls this, and
-    waits up to `timeout` for the others. `progress(done_bytes, total_bytes)` is called from the calling thread.
-    `storage_options` are for the store of a URL.
+    `target` is a path, a URL or a binary file object. With `shard_bytes`, `group` or a final slash it is a folder,
+    whose files hold up to `shard_bytes` each. `metadata` maps strings to strings, which any safetensors reader can
+    see. `compress` packs the data losslessly, in a form that only warmstart reads.
 
+    With `group`, a process group or "jax", every rank calls this, and waits up to `timeout` for the others.
+    `progress(done_bytes, total_bytes)` is called from the calling thread. `storage_options` are for the store of a URL.
+
+    Raises UnsupportedError, before anything is written, if the state holds a value that cannot be saved.
     If an earlier `save_async` has failed unseen, that failure is raised once this state has been saved.
     """
     target = with_options(target, storage_options)
     request = Request(target, dict(metadata or {}), compress, shard_bytes, progress)
     coordinator = coordinator_for(group, timeout)
-    Save(job_for(request, coordinator), coordinator, SHARED_SAVER).now(state)
+    Save(job_for(request, coordinator), coordinator, SHARED_SAVER).now(state, streams=coordinator is SOLO)
     SHARED_SAVER.raise_unseen()
 
 
@@ -57,10 +61,11 @@ def save_async(
     progress: Progress | None = None,
     storage_options: StorageOptions | None = None,
 ) -> Pending:
-    """Save the state as it is now, in the background. Blocks while an earlier `save_async` is running.
+    """Save `state` as it is now, in the background. Blocks while an earlier `save_async` is running.
 
     The state is copied to host memory before this returns. With `overlap`, what the state's optimizers own
-    is copied in the background too, and their next step waits for that.
+    is copied in the background too, and their next step waits for that. `target`, `metadata`, `compress`,
+    `shard_bytes`, `group`, `timeout` and `storage_options` are as in `save`. `progress` is called from the background.
 
     If an earlier `save_async` has failed unseen, that failure is raised once this save is under way.
     """

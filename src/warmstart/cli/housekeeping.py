@@ -7,12 +7,12 @@ import dataclasses
 import functools
 import operator
 import re
-from collections.abc import Callable
 from datetime import timedelta
 
 import warmstart as ws
 from warmstart import log
 from warmstart.cli import output
+from warmstart.cli.options import Command
 
 _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
 
@@ -24,7 +24,9 @@ def _age(text: str) -> timedelta:
     return timedelta(**{_UNITS[match[2]]: float(match[1])})
 
 
-def add_prune_options(option: Callable[..., object]) -> None:
+def _prune_options(parser: argparse.ArgumentParser) -> None:
+    option = parser.add_argument
+    option("path", help="a run's folder or URL")
     option("--last", "--keep-last", type=int, metavar="N", help="keep the newest N steps")
     option("--every", "--keep-every", type=int, action="append", metavar="N", help="keep the multiples of N")
     option("--within", "--keep-within", type=_age, metavar="AGE", help="keep the steps of the last 90m, 12h or 7d")
@@ -48,7 +50,7 @@ def _policy(args: argparse.Namespace) -> ws.keep.Policy:
     return functools.reduce(operator.or_, policies)
 
 
-def prune(args: argparse.Namespace) -> int:
+def _prune(args: argparse.Namespace) -> int:
     """Remove a run's steps, except the newest and those that any of the policies keeps."""
     from warmstart.run import housekeeping
 
@@ -63,7 +65,12 @@ def prune(args: argparse.Namespace) -> int:
     return 0
 
 
-def cp(args: argparse.Namespace) -> int:
+def _cp_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("source", help="a file, a folder, a run or a URL")
+    parser.add_argument("target", help="the copy's path or URL")
+
+
+def _cp(args: argparse.Namespace) -> int:
     """Copy a checkpoint or a whole run as it is, and verify the copy. Run it again to go on where it stopped."""
     from warmstart.run import copying
 
@@ -86,3 +93,7 @@ def cp(args: argparse.Namespace) -> int:
     sizes = f"{log.size(copied.sent_bytes)} sent, {log.size(copied.reused_bytes)} there already"
     output.say(f"copied {output.shown(args.source)} to {copied.target}: {steps}{sizes}")
     return 0
+
+
+PRUNE = Command("prune", _prune, _prune_options, ["runs/demo --last 3 --dry-run", "runs/demo --every 1000 --best loss"])
+CP = Command("cp", _cp, _cp_options, ["runs/demo s3://team/demo", "runs/demo/step-000500 keep/step-000500"])

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import argparse
 import dataclasses
 import math
+import sys
+from collections.abc import Collection
 from typing import Any
 
 import warmstart as ws
 from warmstart import log
-from warmstart.cli import numbers, output
-from warmstart.cli.view import View
+from warmstart.cli import numbers, options, outline, output, runs
+from warmstart.cli.view import View, views
+
+_MOST_VALUES = 40
 
 
 def describe(value: Any, room: int = 60) -> str:
@@ -32,7 +37,7 @@ def describe(value: Any, room: int = 60) -> str:
     return text if len(text) <= max(room, 24) else text[: max(room, 24)] + "..."
 
 
-def report(view: View, stats: bool) -> dict[str, Any]:
+def _report(view: View, stats: bool) -> dict[str, Any]:
     checkpoint = view.checkpoint
     tensors = {name: dataclasses.asdict(info) for name, info in view.tensors.items()}
     if stats:
@@ -44,7 +49,6 @@ def report(view: View, stats: bool) -> dict[str, Any]:
                 done += info["nbytes"]
                 if advance:
                     advance(done, total)
-    own = [info for info in view.tensors.values() if info.tied_to is None]
     return {
         "format": checkpoint.format,
         "checksummed": checkpoint.checksummed,
@@ -53,53 +57,78 @@ def report(view: View, stats: bool) -> dict[str, Any]:
         "classes": checkpoint.classes,
         "tensors": tensors,
         "values": {name: describe(value) for name, value in view.values.items()},
-        "total": {
-            "tensors": len(tensors),
-            "elements": sum(math.prod(info.shape) for info in own),
-            "nbytes": sum(info.nbytes for info in own),
-        },
+        "total": _total_of(view.tensors.values()),
     }
 
 
 def _tensor_cells(info: dict[str, Any]) -> list[str]:
-    notes = [f"tied to {info['tied_to']}"] * (info["tied_to"] is not None)
-    notes += [f"saved on {info['device']}"] * (info["device"] != "cpu")
-    if stats := info.get("stats"):
-        notes += [f"{key} {value:.4g}" for key, value in stats.items() if value or (value == 0 and key[0] == "m")]
+    notes = [] if info["tied_to"] is None else [f"tied to {info['tied_to']}"]
+    if info["device"] != "cpu":
+        notes.append(f"saved on {info['device']}")
+    stats = info.get("stats") or {}
+    notes += [f"{key} {stats[key]:.4g}" for key in ("min", "max", "mean") if stats.get(key) is not None]
+    notes += [f"{key} {stats[key]:,}" for key in ("nan", "inf") if stats.get(key)]
     return [info["dtype"], str(tuple(info["shape"])), log.size(info["nbytes"]), "  ".join(notes)]
 
 
-def _tree_rows(node: dict[Any, Any], indent: str) -> list[list[str]]:
-    """Draw a trie of name parts. None holds a name's own cells, and a chain of only children is one row."""
-    rows = []
-    for part, child in node.items():
-        if part is not None:
-            while len(child) == 1 and None not in child:
-                ((more, child),) = child.items()
-                part = f"{part}.{more}"
-            rows += [[indent + part, *child.get(None, ())], *_tree_rows(child, indent + "  ")]
-    return rows
+def _total_of(infos: Collection[ws.TensorInfo]) -> dict[str, int]:
+    """Tied tensors are counted once, under their first name."""
+    own = [info for info in infos if info.tied_to is None]
+    elements = sum(math.prod(info.shape) for info in own)
+    return {"tensors": len(infos), "elements": elements, "nbytes": sum(info.nbytes for info in own)}
 
 
-def show(path: str, found: dict[str, Any]) -> None:
+def _subtotals(view: View, depth: int) -> dict[str, dict[str, int]]:
+    """Total each branch that is at most `depth` parts of a name down."""
+    branches: dict[str, list[ws.TensorInfo]] = {}
+    for name, info in view.tensors.items():
+        parts = name.split(".", outline.MOST_LEVELS)
+        for level in range(1, min(depth, len(parts)) + 1):
+            branches.setdefault(".".join(parts[:level]), []).append(info)
+    return {name: _total_of(infos) for name, infos in branches.items()}
+
+
+def _subtotal_cells(subtotal: dict[str, int], whole_bytes: int) -> list[str]:
+    share = f"{subtotal['nbytes'] / (whole_bytes or 1):.1%}"
+    return [f"{subtotal['tensors']:,}", f"{subtotal['elements']:,}", log.size(subtotal["nbytes"]), share]
+
+
+def _show_heading(path: str, found: dict[str, Any]) -> None:
     facts = [found["format"], "checksummed" if found["checksummed"] else "no checksums"]
     facts += [f"{key} {found[key]}" for key in ("step", "shards", "ranks") if key in found]
-    output.say(f"{path}: {', '.join(facts + ['compressed'] * ('compressed' in found))}")
+    if "compressed" in found:
+        facts.append("compressed")
+    output.say(f"{path}: {', '.join(facts)}")
     for key, text in {**found["metadata"], **found.get("metrics", {})}.items():
         output.say(f"  {key} = {describe(text, 200)}")
-    root: dict[Any, Any] = {}
-    for name, info in found["tensors"].items():
-        node = root
-        for part in name.split(".", 32):
-            node = node.setdefault(part, {})
-        node[None] = _tensor_cells(info)
+
+
+def _show_tensors(found: dict[str, Any], *, flat: bool) -> None:
+    if "subtotals" in found:
+        whole_bytes = found["total"]["nbytes"]
+        cells = {name: _subtotal_cells(each, whole_bytes) for name, each in found["subtotals"].items()}
+        heading, right = [["", "tensors", "parameters", "size", "share"]], [1, 2, 3, 4]
+    else:
+        cells = {name: _tensor_cells(info) for name, info in found["tensors"].items()}
+        heading, right = [], [3]
+    folds = output.width_of(sys.stdout) is not None
+    rows = [[name, *row] for name, row in cells.items()] if flat else outline.rows_of(cells, folds=folds)
+    output.table([*heading, *rows], right)
+
+
+def _show_values(values: dict[str, str], most: int) -> None:
+    output.table([[name, f"= {text}"] for name, text in list(values.items())[:most]])
+    if len(values) > most:
+        output.say(f"... and {len(values) - most} more values (--flat lists all)")
+
+
+def _show(path: str, found: dict[str, Any], *, flat: bool) -> None:
+    _show_heading(path, found)
     output.say()
-    output.table(_tree_rows(root, ""))
-    if values := list(found["values"].items()):
+    _show_tensors(found, flat=flat)
+    if found["values"] and "subtotals" not in found:
         output.say()
-        output.table([[name, f"= {text}"] for name, text in values[:40]])
-        if len(values) > 40:
-            output.say(f"... and {len(values) - 40} more values (--json lists all)")
+        _show_values(found["values"], len(found["values"]) if flat else _MOST_VALUES)
     if found["classes"]:
         output.say()
         output.say("Its pickle names these, none of which was imported or run:")
@@ -107,3 +136,33 @@ def show(path: str, found: dict[str, Any]) -> None:
     total = found["total"]
     output.say()
     output.say(f"{total['tensors']:,} tensors, {total['elements']:,} elements, {log.size(total['nbytes'])}")
+
+
+def _run(args: argparse.Namespace) -> int:
+    """Show a checkpoint's tensors, ties and totals. For a run, show its newest step. On a terminal, numbered layers
+    that are alike are folded into one."""
+    path = runs.newest(args.path)
+    with ws.open(output.source(path)) as checkpoint:
+        (view,) = views([checkpoint], args)
+        found = _report(view, args.stats)
+    if args.depth:
+        found["subtotals"] = _subtotals(view, args.depth)
+    output.emit(found) if args.json else _show(output.shown(path), found, flat=args.flat)
+    return 0
+
+
+def _options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("path", help=options.SOURCE)
+    options.add_narrowing(parser)
+    either = parser.add_mutually_exclusive_group()
+    either.add_argument("--stats", action="store_true", help="read the data: min, max, mean, NaNs and infinities")
+    either.add_argument("--depth", type=options.count, metavar="N", help="give subtotals of the first N levels")
+    parser.add_argument("--flat", action="store_true", help="give each whole name a line, and fold nothing")
+
+
+COMMAND = options.Command(
+    "inspect",
+    _run,
+    _options,
+    ["runs/demo --depth 2", "model.safetensors --flat | grep q_proj", "old.pt --select '*.bias' --stats"],
+)

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from warmstart.cli.view import View
 
@@ -70,34 +72,66 @@ def statistics(view: View, name: str) -> dict[str, Any] | None:
     }
 
 
-def difference(first: View, second: View, name: str, atol: float, rtol: float) -> dict[str, Any]:
+@dataclass(slots=True)
+class Difference:
+    """A figure is NaN if only one side has a NaN somewhere, and infinite if the two differ in an infinity."""
+
+    different: int = 0  # elements
+    max_abs: float | None = None  # None where the values are not numbers
+    max_rel: float | None = None
+    rel_l2: float | None = None  # the norm of the change, as a share of the first side's
+
+
+def larger(first: float, second: float) -> float:
+    """Unlike `max`, give NaN if either is."""
+    return float(np.maximum(first, second))
+
+
+def difference(first: View, second: View, name: str, atol: float, rtol: float) -> Difference:
     """Count the elements further apart than atol + rtol * |second|. NaN equals NaN."""
-    count, most, most_relative = 0, 0.0, 0.0
-    numeric = _is_number(first.tensors[name].dtype) and _is_number(second.tensors[name].dtype)
+    pairs = zip(_blocks(first, name), _blocks(second, name))
+    if not _is_number(first.tensors[name].dtype) or not _is_number(second.tensors[name].dtype):
+        return Difference(sum(_count_unequal(a, b) for a, b in pairs))
+    count, most, most_relative, distance = 0, 0.0, 0.0, 0.0
     with np.errstate(all="ignore"):
-        for a, b in zip(_blocks(first, name), _blocks(second, name)):
+        for a, b in pairs:
             if a.dtype == b.dtype and a.tobytes() == b.tobytes():
                 continue
-            if not numeric:
-                raw = [np.frombuffer(each.tobytes(), f"V{each.itemsize}") for each in (a, b)]
-                count += int((raw[0] != raw[1]).sum()) if a.dtype == b.dtype else a.size
-                continue
             gap, scale = _gaps(a, b)
-            count += int(np.count_nonzero(gap > atol + rtol * scale if atol or rtol else gap))
-            most = max(most, float(gap.max()))
-            most_relative = max(most_relative, float(np.fmax.reduce(gap / scale, initial=0)))
-    return {"different": count, "max_abs": most if numeric else None, "max_rel": most_relative if numeric else None}
+            count += int(np.count_nonzero(~(gap <= atol + rtol * scale)))
+            most = larger(most, gap.max())
+            most_relative = larger(most_relative, np.divide(gap, scale, out=gap.copy(), where=gap != 0).max())
+            distance = _joined_norm(distance, gap)
+        norm = 0.0
+        for block in _blocks(first, name) if 0 < distance < math.inf else ():  # only what has changed is read again
+            sizes = np.abs(_wide(block))
+            norm = _joined_norm(norm, sizes[np.isfinite(sizes)])
+        rel_l2 = float(np.divide(distance, norm)) if distance else 0.0
+    return Difference(count, most, most_relative, rel_l2)
+
+
+def _joined_norm(norm: float, sizes: NDArray[np.float64]) -> float:
+    """Add values to a norm. They are scaled first, because their squares could overflow."""
+    if not 0 < (largest := larger(norm, sizes.max(initial=0))) < math.inf:
+        return largest
+    return largest * math.sqrt((norm / largest) ** 2 + float(np.square(sizes / largest).sum()))
+
+
+def _count_unequal(a: NDArray[Any], b: NDArray[Any]) -> int:
+    if a.dtype != b.dtype:
+        return a.size
+    first, second = (np.frombuffer(each.tobytes(), f"V{each.itemsize}") for each in (a, b))
+    return int((first != second).sum())
 
 
 def _gaps(a: Any, b: Any) -> tuple[Any, Any]:
-    """Give each pair's distance, which is infinite if only one is a number, and the finite size of b."""
+    """Give each pair's distance, which is NaN if only one of them is, and the finite size of b."""
     y = _wide(b)
     if a.dtype == b.dtype and a.dtype.kind in "iu":  # exact, where float64 would round
         return (np.maximum(a, b).astype(np.uint64) - np.minimum(a, b).astype(np.uint64)).astype(np.float64), np.abs(y)
     x = _wide(a)
     gap, scale = np.abs(x - y), np.abs(y)
     if not np.isfinite(gap.max()):
-        gap[np.isnan(gap)] = np.inf
         gap[(x == y) | (np.isnan(x) & np.isnan(y))] = 0
         scale[~np.isfinite(scale)] = 0
     return gap, scale

@@ -3,32 +3,55 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import json
 import math
 import re
+import shutil
 import sys
 import warnings
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any, TextIO
 
 import warmstart as ws
+from warmstart.cli import layout
 from warmstart.errors import printable
 
 DIFFERENT, UNREADABLE = 1, 2
+_LONGEST_LINE = 4000
+
+
+def width_of(stream: TextIO) -> int | None:
+    """Give a terminal's width. Anything else has none, so that a line stays whole for grep."""
+    return shutil.get_terminal_size().columns if stream.isatty() else None
+
+
+def can_show(text: str) -> bool:
+    return _encodable(text) == text
+
+
+def _encodable(text: str) -> str:
+    encoding = sys.stdout.encoding or "utf-8"
+    return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
 def say(line: str = "") -> None:
     """Print one line. Names come from files, so nothing in it may act on the terminal."""
-    encoding = sys.stdout.encoding or "ascii"
-    print(printable(line, 2000).encode(encoding, "backslashreplace").decode(encoding))
+    for part in layout.wrapped(_encodable(printable(line, _LONGEST_LINE)), width_of(sys.stdout)):
+        print(part)
 
 
-def table(rows: list[list[str]]) -> None:
-    rows = [[printable(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in itertools.zip_longest(*rows, fillvalue="")]
-    for row in rows:
-        say("  ".join(cell.ljust(min(width, 70)) for cell, width in zip(row, widths)).rstrip())
+def table(rows: Sequence[Sequence[str]], right: Collection[int] = ()) -> None:
+    cells = [[_encodable(printable(cell, _LONGEST_LINE)) for cell in row] for row in rows]
+    for line in layout.table(cells, width_of(sys.stdout), right):
+        print(line)
+
+
+def figure(number: float, digits: int = 4) -> str:
+    return "NaN" if math.isnan(number) else f"{number:.{digits}g}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def _jsonable(value: Any) -> Any:
@@ -49,7 +72,7 @@ def shown(path: str) -> str:
     return re.sub(r"(?<=://)[^/]*@|\?.*", "", path) if path.lower().startswith(("http://", "https://")) else path
 
 
-def source(path: str) -> Any:
+def source(path: str) -> ws.Location:
     return sys.stdin.buffer if path == "-" else path
 
 
@@ -70,7 +93,8 @@ def progress(label: str) -> Iterator[Callable[[int, int | None], None] | None]:
 
 def _complain(text: object) -> None:
     for line in str(text).split("\n"):
-        print(printable(line, 4000), file=sys.stderr)
+        for part in layout.wrapped(printable(line, _LONGEST_LINE), width_of(sys.stderr)):
+            print(part, file=sys.stderr)
 
 
 @contextlib.contextmanager

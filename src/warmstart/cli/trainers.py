@@ -9,47 +9,59 @@ from pathlib import Path
 from typing import Any
 
 import warmstart as ws
-
-
-def _checking() -> Any:
-    from warmstart.trainers import checking
-
-    return checking
+from warmstart.cli import output
+from warmstart.cli.rows import Row, note_failure
 
 
 def has_checkpoints(path: str) -> bool:
     if not os.path.isdir(path):
         return False
-    checking = _checking()
+    from warmstart.trainers import checking
+
     found = checking.numbered_in(Path(path)).values()
     return any(checking.is_checkpoint(folder) or checking.is_unfinished(folder) for folder in found)
 
 
 def is_checkpoint(path: str) -> bool:
-    return os.path.isdir(path) and (_checking().is_checkpoint(Path(path)) or _checking().is_unfinished(Path(path)))
+    if not os.path.isdir(path):
+        return False
+    from warmstart.trainers import checking
+
+    return checking.is_checkpoint(Path(path)) or checking.is_unfinished(Path(path))
+
+
+def tensor_files(path: str) -> list[str]:
+    from warmstart.trainers import checking
+
+    return [str(file) for file in checking.tensor_files(Path(path))]
 
 
 def verify(path: str) -> tuple[int, bool]:
     """Give the number of files, and whether all of them have checksums."""
-    return _checking().verify(Path(path)), _checking().is_ours(Path(path))
+    from warmstart.trainers import checking
+
+    with output.progress(os.path.basename(path)) as advance:
+        return checking.verify(Path(path), progress=advance), checking.is_ours(Path(path))
 
 
-def report(path: str, *, quick: bool) -> list[dict[str, Any]]:
-    checking, rows = _checking(), []
+def report(path: str, *, quick: bool) -> list[Row]:
+    from warmstart.trainers import checking
+
+    rows = []
     for step, folder in checking.numbered_in(Path(path)).items():
-        row = {"name": folder.name, "step": step, "health": "unchecked" if quick else "ok"}
+        row: Row = {"name": folder.name, "step": step, "health": "unchecked" if quick else "ok"}
         try:
             files = [file.stat() for file in folder.rglob("*") if file.is_file()]
-            row.update(time=folder.stat().st_mtime, stored_bytes=sum(file.st_size for file in files))
+            row["time"], row["stored_bytes"] = folder.stat().st_mtime, sum(file.st_size for file in files)
             row["metrics"] = _metrics(folder, step)
             if checking.is_unfinished(folder):
                 row["health"] = "unfinished"
             elif not quick:
-                checking.verify(folder)
+                verify(str(folder))
         except (ws.Error, OSError) as error:
             if not folder.exists():  # pruned while we looked
                 continue
-            row.update(health="damaged" if isinstance(error, ws.CorruptError) else "unreadable", message=str(error))
+            note_failure(row, error)
         rows.append(row)
     return rows
 

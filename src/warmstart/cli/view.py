@@ -1,22 +1,22 @@
-"""The part of a checkpoint that `--at` and `--select` leave."""
+"""The part of a checkpoint that `--at`, `--select` and `--exclude` leave."""
 
 from __future__ import annotations
 
+import argparse
 import dataclasses
-import fnmatch
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import warmstart as ws
-
-_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+from warmstart.model.patterns import WRAPPERS, Patterns
 
 
 class View:
     """Names are relative to the branch `at`. A checkpoint without that branch is seen whole."""
 
-    def __init__(self, checkpoint: ws.Checkpoint, at: str | None, select: Sequence[str] | None) -> None:
-        self.checkpoint, self._select = checkpoint, select
+    def __init__(self, checkpoint: ws.Checkpoint, args: argparse.Namespace) -> None:
+        self.checkpoint, at = checkpoint, args.at
+        self._select, self._exclude = Patterns(args.select or "*"), Patterns(args.exclude or ())
         names = (*checkpoint.tensors, *checkpoint.values) if at else ()
         self.prefix = f"{at}." if any(name.startswith(f"{at}.") for name in names) else ""
         self._name_by(self._kept(checkpoint.tensors))
@@ -38,7 +38,7 @@ class View:
         return {name: short for name, short in under.items() if self._matches(short)}
 
     def _matches(self, name: str) -> bool:
-        return not self._select or any(name == glob or fnmatch.fnmatchcase(name, glob) for glob in self._select)
+        return self._select.match(name) and not self._exclude.cover(name)
 
     def check_walk(self, names: Iterable[str]) -> None:
         self.checkpoint._check_walk(self._full_names[name] for name in names)
@@ -50,7 +50,7 @@ class View:
 def match_wrappers(first: View, second: View) -> None:
     """If only one side's names have wrappers, as before and after `convert --at`, compare without them."""
     for wrapped, bare in ((first, second), (second, first)):
-        for wrappers in (_WRAPPERS, (*_WRAPPERS, "module")):
+        for wrappers in (WRAPPERS, (*WRAPPERS, "module")):
             new_names = {name: _without(name, wrappers, bare.tensors) for name in wrapped.tensors}
             is_closer = len(bare.tensors.keys() & new_names.values()) > len(bare.tensors.keys() & wrapped.tensors)
             if is_closer and len(set(new_names.values())) == len(new_names):
@@ -65,11 +65,15 @@ def _without(name: str, wrappers: Collection[str], wanted: Collection[str]) -> s
     return ".".join(parts) if ".".join(parts) in wanted else name
 
 
-def views(checkpoints: Sequence[ws.Checkpoint], at: str | None, select: Sequence[str] | None) -> list[View]:
+def views(checkpoints: Sequence[ws.Checkpoint], args: argparse.Namespace) -> list[View]:
     """Refuse a choice that fits none of them, or two checkpoints would be the same for want of anything to compare."""
-    found = [View(checkpoint, at, select) for checkpoint in checkpoints]
+    found = [View(checkpoint, args) for checkpoint in checkpoints]
+    at, select = args.at, args.select
     if at and not any(view.prefix for view in found):
         raise ws.MismatchError(f"--at {at} is not a branch. Run inspect to see the names.")
-    if select and not any(view.tensors or view.values for view in found):
+    is_empty = not any(view.tensors or view.values for view in found)
+    if args.exclude and is_empty:
+        raise ws.MismatchError(f"nothing is left after --exclude {' '.join(args.exclude)}.")
+    if select and is_empty:
         raise ws.MismatchError(f"--select {' '.join(select)} matches nothing. A pattern is for whole names: 'model.*'.")
     return found

@@ -19,7 +19,7 @@ from warmstart.memory import staging
 from warmstart.memory.elements import copy_elements
 from warmstart.memory.scatter import Cast, Delivery, Scatter
 from warmstart.model import workers
-from warmstart.model.bases import Computed, Deferred, Extent, Sharded, extent_of
+from warmstart.model.bases import Computed, Deferred, Extent, Promised, Sharded, extent_of
 from warmstart.model.storage import Storage, host_storage
 from warmstart.model.tensor import ReadRequest, Tensor, box, is_dense, span, strides_of
 
@@ -56,17 +56,18 @@ def fill(
         assert reader is not None
         reader.fetch(read_interleaved(stored, reader, counter, threads), counter, threads)
     if blocks:
-        computing.evaluate(blocks, lambda inputs: fill(inputs, reader), counter, _threads_for(blocks, reader, threads))
+        threads_at_work = threads_for([block.inputs[0] for block in blocks], reader, threads)
+        computing.evaluate(blocks, lambda inputs: fill(inputs, reader), counter, threads_at_work)
     for source, destination in mirrored:
         with on_host(destination) as mirror:
             fill([(source, mirror)], reader, counter, threads)
 
 
-def _threads_for(blocks: list[computing.Block], reader: Reader | None, most: int) -> int:
+def threads_for(sources: Sequence[Tensor], reader: Reader | None, most: int) -> int:
     """More threads than cores only pay while they wait for a disk."""
     if reader is None or reader.is_sequential or most == 1:
         return 1
-    sample = [block.inputs[0] for block in blocks[:: max(1, len(blocks) // 8)]]
+    sample = sources[:: max(1, len(sources) // 8)]
     return min(most, workers.cores()) if all(map(_is_cached, sample)) else most
 
 
@@ -74,7 +75,8 @@ def _is_cached(tensor: Tensor) -> bool:
     if not isinstance(tensor.base, (Extent, Deferred)):
         return False
     extent, (start, stop) = extent_of(tensor.base), span(tensor)
-    return extent.file.held is not None or extent.file.source.is_warm(extent.offset_bytes + start, stop - start)
+    nbytes = min(stop - start, staging.BLOCK_BYTES)
+    return extent.file.held is not None or extent.file.source.is_warm(extent.offset_bytes + start, nbytes)
 
 
 def _route(
@@ -101,6 +103,8 @@ def _route(
         case Storage():
             assert destination is not None
             _copy(source, destination)
+        case Promised():
+            raise TypeError("a promised tensor is made by `engine.making`, before anything asks for its values")
         case unknown:
             if TYPE_CHECKING:
                 assert_never(unknown)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -20,8 +21,24 @@ from warmstart.model.storage import MemoryMoved, Storage, host_storage
 from warmstart.model.tensor import ReadRequest, Tensor, boxes_of_range, covering, dense, is_contiguous, run_of, span
 from warmstart.model.threads import others_may_be_at_work
 
-Part = tuple[Tensor, int, int, int]  # a tensor, a range of its values in bytes, and where that goes
 _SMALL_BYTES = 512 * KIB
+
+
+class Portion(NamedTuple):
+    """A range of a tensor's values, and where in a buffer it goes."""
+
+    tensor: Tensor
+    start_bytes: int
+    stop_bytes: int
+    at_bytes: int
+
+
+class Stretch(NamedTuple):
+    """A run of a file's data, and the portions that it is made of."""
+
+    start_bytes: int
+    nbytes: int
+    portions: list[Portion]
 
 
 @dataclass(slots=True)
@@ -43,15 +60,15 @@ class Gatherer:
         """Tell whether a tensor must be read through `gather`, because it could be freed meanwhile."""
         return self._guarded and type(tensor.base) is Storage and bool(tensor.base.anchors)
 
-    def gather(self, parts: Sequence[Part], out: Storage) -> None:
+    def gather(self, portions: Sequence[Portion], out: Storage) -> None:
         try:
-            self._gather(parts, out)
+            self._gather(portions, out)
         except MemoryMoved:
-            raise MemoryMoved(_name_of_moved(parts)) from None
+            raise MemoryMoved(_name_of_moved(portions)) from None
 
-    def _gather(self, parts: Sequence[Part], out: Storage) -> None:
+    def _gather(self, portions: Sequence[Portion], out: Storage) -> None:
         jobs, runs, transfers = list[ReadRequest](), list[Run](), list[Run]()
-        for tensor, start, stop, at in parts:
+        for tensor, start, stop, at in portions:
             base = tensor.base
             if type(base) is Storage and not tensor.encoding and (not tensor.strides or is_contiguous(tensor)):
                 is_small = stop - start < _SMALL_BYTES
@@ -69,7 +86,7 @@ class Gatherer:
         with staging.borrowed() as buffer:
             for start in range(0, tensor.nbytes, staging.BLOCK_BYTES):
                 stop = min(start + staging.BLOCK_BYTES, tensor.nbytes)
-                self.gather([(tensor, start, stop, 0)], buffer)
+                self.gather([Portion(tensor, start, stop, 0)], buffer)
                 yield host_memory(buffer, 0, stop - start)
 
     def _jobs(self, tensor: Tensor, start: int, stop: int, out: Storage, at: int) -> Iterator[ReadRequest]:
@@ -81,7 +98,7 @@ class Gatherer:
         itemsize = tensor.dtype.itemsize
         if start % itemsize or stop % itemsize:  # a block's edge runs through an element
             low, high = start - start % itemsize, stop + -stop % itemsize
-            registry.transfer(self._copy_of(tensor, low, high), start - low, out, at, stop - start)
+            registry.transfer(self.copy_of(tensor, low, high), start - low, out, at, stop - start)
             return
         first, count = start // itemsize, (stop - start) // itemsize
         if self.guards(tensor):
@@ -98,9 +115,10 @@ class Gatherer:
             yield part_of(tensor, starts, sizes), destination
             at += destination.nbytes
 
-    def _copy_of(self, tensor: Tensor, start: int, stop: int) -> Storage:
+    def copy_of(self, tensor: Tensor, start: int, stop: int) -> Storage:
+        """Return a range of a tensor's values in new host memory."""
         copy = host_storage(stop - start)
-        self.gather([(tensor, start, stop, 0)], copy)
+        self.gather([Portion(tensor, start, stop, 0)], copy)
         return copy
 
     def _on_host(self, tensor: Tensor, nbytes: int) -> Tensor:
@@ -110,7 +128,7 @@ class Gatherer:
                 start, stop = span(tensor)
                 encoding = tensor.encoding if type(tensor.base) is Storage else 0  # memory is copied as it is
                 stretch = covering(replace(tensor, encoding=tensor.encoding ^ encoding), start, stop)
-                copy = self._copy_of(stretch, 0, stop - start)
+                copy = self.copy_of(stretch, 0, stop - start)
                 view = replace(tensor, base=copy, offset=tensor.offset - start, encoding=encoding)
                 self._host_copies[tensor] = _HostCopy(view, tensor.nbytes)
             held = self._host_copies[tensor]
@@ -120,8 +138,8 @@ class Gatherer:
         return held.view
 
 
-def _name_of_moved(parts: Sequence[Part]) -> str:
-    for tensor, *_ in parts:
+def _name_of_moved(portions: Sequence[Portion]) -> str:
+    for tensor, *_ in portions:
         try:
             if type(tensor.base) is Storage:
                 tensor.base.check_in_place()

@@ -7,7 +7,7 @@ from collections.abc import Collection
 from msgspec.structs import replace
 
 from warmstart.devices import registry
-from warmstart.engine.gather import Gatherer, Part
+from warmstart.engine.gather import Gatherer, Portion
 from warmstart.memory import staging
 from warmstart.memory.staging import Pinning
 from warmstart.model import workers
@@ -82,7 +82,7 @@ class Snapshot:
 
     def copy(self, *, skip: Collection[str] = ()) -> None:
         """Copy the entries that have not been copied, and let go of their live memory."""
-        tasks: list[list[Part]] = [[]]
+        tasks: list[list[Portion]] = [[]]
         room = self._task_bytes
         for name in [name for name in self._copies if name not in skip]:
             for src, dst in self._copies.pop(name):
@@ -91,11 +91,11 @@ class Snapshot:
                     if room <= 0:
                         tasks.append([])
                         room = self._task_bytes
-                    tasks[-1].append((src, start, stop, dst.offset + start))
+                    tasks[-1].append(Portion(src, start, stop, dst.offset + start))
                     room -= stop - start
         gatherer = Gatherer(streaming=self._nbytes >= staging.STREAMING_FROM_BYTES)
         threads = min(workers.cores(), workers.THREADS)
-        workers.run_tasks(lambda parts: gatherer.gather(parts, self._buffer), tasks, threads)
+        workers.run_tasks(lambda portions: gatherer.gather(portions, self._buffer), tasks, threads)
 
     def give_back(self) -> None:
         """Keep the buffer for the next save, once this one is done with it."""

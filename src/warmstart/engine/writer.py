@@ -7,7 +7,8 @@ import itertools
 from collections.abc import Callable
 
 from warmstart.devices import registry
-from warmstart.engine.gather import Gatherer
+from warmstart.engine.gather import Gatherer, Portion, Stretch
+from warmstart.engine.making import in_waves
 from warmstart.engine.progress import ProgressCounter
 from warmstart.errors import CorruptError
 from warmstart.formats.native.file import FilePlan
@@ -109,7 +110,7 @@ def _write_in_order(plan: FilePlan, sink: Sink, blocks: _Blocks) -> str:
     if blocks.each(write, turns.cancel) != promised:
         raise CorruptError(
             f"{sink.name}: the state changed while it was being written, so this save is not valid. "
-            "Pause whatever writes to it, or use save_async."
+            "Pause whatever writes to it, or use save_async. A Lazy must make the same values each time."
         )
     return checksum
 
@@ -127,26 +128,30 @@ class _Blocks:
         host's large pages are then written whole.
         """
         plan = self._plan
-        offsets, tensors = plan.offsets, plan.tensors
         hasher = BlockHasher(plan.data_bytes, plan.block_bytes) if plan.block_bytes else None
 
-        def work(block: tuple[int, int]) -> None:
-            start, stop = block
-            first, last = bisect.bisect_right(offsets, start) - 1, bisect.bisect_left(offsets, stop) - 1
-            parts = [(tensors[at], 0, tensors[at].nbytes, offsets[at] - start) for at in range(first, last + 1)]
-            for at in {first, last}:
-                low, high = max(start, offsets[at]), min(stop, offsets[at + 1])
-                parts[at - first] = (tensors[at], low - offsets[at], high - offsets[at], low - start)
+        def work(block: Stretch) -> None:
             with staging.borrowed(self._pinned) as buffer:
-                self._gatherer.gather(parts, buffer)
-                data = host_memory(buffer, 0, stop - start)
+                self._gatherer.gather(block.portions, buffer)
+                data = host_memory(buffer, 0, block.nbytes)
                 if hasher is not None:
-                    hasher.add(start, data)
+                    hasher.add(block.start_bytes, data)
                 if write is not None:
-                    write(len(plan.header) + start, data)
+                    write(len(plan.header) + block.start_bytes, data)
                     self._counter.advance(len(data))
 
         first_cut = -len(plan.header) % staging.BLOCK_BYTES if aligned else 0
         cuts = sorted({0, *range(first_cut, plan.data_bytes, staging.BLOCK_BYTES), plan.data_bytes})
-        self._counter.run(work, list(itertools.pairwise(cuts)), self._threads, cancel)
+        blocks = (self._block(start, stop) for start, stop in itertools.pairwise(cuts))
+        for wave in in_waves(blocks):
+            self._counter.run(work, wave, self._threads, cancel)
         return hasher.digests if hasher else []
+
+    def _block(self, start_bytes: int, stop_bytes: int) -> Stretch:
+        offsets, tensors = self._plan.offsets, self._plan.tensors
+        portions = []
+        for at in range(bisect.bisect_right(offsets, start_bytes) - 1, bisect.bisect_left(offsets, stop_bytes)):
+            origin = offsets[at]
+            low, high = max(start_bytes, origin), min(stop_bytes, offsets[at + 1])
+            portions.append(Portion(tensors[at], low - origin, high - origin, low - start_bytes))
+        return Stretch(start_bytes, stop_bytes - start_bytes, portions)

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from warmstart.engine.digests import digest_each
-from warmstart.engine.gather import Gatherer, Part
+from warmstart.engine.gather import Gatherer, Portion
 from warmstart.errors import Error
 from warmstart.frameworks import arrays
 from warmstart.frameworks.filling import Like
@@ -96,12 +96,12 @@ class HeldFile:
         is_in_blocks = at >= 0 and start + share.stored.nbytes <= self.blocks[at].stop
         return is_in_blocks and self.shares[bisect.bisect_left(self.starts, start)] is share
 
-    def parts(self, start_bytes: int, stop_bytes: int) -> Iterator[Part]:
+    def parts(self, start_bytes: int, stop_bytes: int) -> Iterator[Portion]:
         """Say how a range of the data is gathered from the live arrays into a buffer."""
         for at in range(bisect.bisect_right(self.starts, start_bytes) - 1, bisect.bisect_left(self.starts, stop_bytes)):
             live, origin = self.shares[at].live, self.starts[at]
             low, high = max(start_bytes, origin), min(stop_bytes, origin + live.nbytes)
-            yield live, low - origin, high - origin, low - start_bytes
+            yield Portion(live, low - origin, high - origin, low - start_bytes)
 
 
 class Holdings:

@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 
 from warmstart.engine.folder import FolderWrite, Written, unique_suffix
-from warmstart.engine.gather import Gatherer
+from warmstart.engine.gather import Gatherer, Portion
 from warmstart.engine.shards import Group, ShardWriter
 from warmstart.errors import CorruptError, Error, FormatError, warn
 from warmstart.formats import safetensors
@@ -142,7 +142,7 @@ class _Encoding:
             if _is_our_own_memory(tensor):
                 views.append(host_memory(tensor.storage, tensor.offset + within_bytes, nbytes))
             else:
-                parts.append((tensor, within_bytes, within_bytes + nbytes, offset_bytes + shift_bytes))
+                parts.append(Portion(tensor, within_bytes, within_bytes + nbytes, offset_bytes + shift_bytes))
                 views.append(host_memory(buffer, offset_bytes + shift_bytes, nbytes))
         if parts:
             gatherer.gather(parts, buffer)

@@ -6,7 +6,7 @@ import functools
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, get_args
 
 from msgspec.structs import replace
 
@@ -35,7 +35,8 @@ from warmstart.model.tensor import (
     span,
 )
 
-FRAMEWORKS = ("numpy", "torch", "jax")
+FrameworkName = Literal["numpy", "torch", "jax"]
+FRAMEWORKS = get_args(FrameworkName)
 _TORCH_DEVICES = ("cuda", "mps", "xpu")
 
 

@@ -167,6 +167,8 @@ def _find(kind: type) -> Adapter | None:
         return named("numpy")
     if kind is Tensor or issubclass(kind, Storage):
         return named("views")
+    if is_a(kind, "warmstart.frameworks.lazy", "Lazy"):
+        return named("lazy")
     if is_a(kind, "torch", "Tensor"):
         return named("torch")
     if is_a(kind, "pyopencl.array", "Array"):

@@ -6,6 +6,8 @@ import importlib
 import os
 from typing import Protocol
 
+ELEMENTS = {"float32": 1, "float16": 2, "bfloat16": 3}  # as csrc/core.h numbers them
+
 
 class Core(Protocol):
     """The module that csrc/ builds. It checks no address, so only `memory` calls it."""
@@ -33,6 +35,15 @@ class Core(Protocol):
 
     def add_differences(self, patches: bytes, codes: int, /) -> bool:
         """A patch is the address, its length, a word's, and its code's. False means that a code is malformed."""
+
+    def weighted_sum(self, terms: bytes, out: int, element: int, count: int, /) -> None:
+        """Write `count` sums from `out` on. A term is an address, its element, and its weight as a double."""
+
+    def sum_squares(self, samples: bytes, /) -> bytes:
+        """Give two doubles for each sample, which is its address, that of earlier values or 0, an element, a count."""
+
+    def are_finite(self, runs: bytes, /) -> bytes:
+        """Give a byte for each run of floats, which is its address, its length, and the mask of its exponents."""
 
     def allow_avx2(self, allowed: bool, /) -> bool:
         """Choose the kernels, and tell whether they are AVX2's."""

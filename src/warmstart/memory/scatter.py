@@ -17,7 +17,6 @@ from warmstart.model.allocation import Bytes, address_of
 from warmstart.model.dtype import DType, from_numpy
 from warmstart.model.storage import MemoryMoved, Storage
 
-_ELEMENTS = {"float32": 1, "float16": 2, "bfloat16": 3}  # as csrc/core.h numbers them
 _MOST_PLANES = 8
 _SHORT_INPUT_BYTES = 240  # up to here XXH3 is another algorithm, which the core lacks
 
@@ -30,7 +29,7 @@ class Cast:
     @property
     def is_compiled(self) -> bool:
         names = {self.old.name, self.new.name}
-        return core.compiled is not None and len(names) == 2 and names <= _ELEMENTS.keys()
+        return core.compiled is not None and len(names) == 2 and names <= core.ELEMENTS.keys()
 
     def result_bytes(self, nbytes: int) -> int:
         return nbytes // self.old.itemsize * self.new.itemsize
@@ -110,7 +109,7 @@ class Scatter:
             else:
                 write_at = address_in(storage, each.at_bytes, cast.result_bytes(nbytes))
                 table += [each.offset_bytes - origin, nbytes, write_at]
-                table += [_ELEMENTS[cast.old.name], _ELEMENTS[cast.new.name]]
+                table += [core.ELEMENTS[cast.old.name], core.ELEMENTS[cast.new.name]]
             if storage.anchors:
                 anchored.append(storage)
         digests = scatter(self.nbytes, array.array("Q", table).tobytes(), self.block_bytes, self.streaming)

@@ -1,4 +1,4 @@
-"""Where a tensor's bytes come from. `Base` lists every kind, and `engine.fill` evaluates them all."""
+"""Where a tensor's bytes come from. `Base` lists every kind, and `engine.fill` evaluates them."""
 
 from __future__ import annotations
 
@@ -116,7 +116,15 @@ class Computed:
         return math.prod(self.inputs[0].shape) * self.dtype.itemsize
 
 
-Base = Storage | Extent | Deferred | Sharded | Computed
+@dataclass(frozen=True, slots=True, eq=False)
+class Promised:
+    """Row-major values that a user's function makes whole. `make` takes the tensor's name, for its errors."""
+
+    nbytes: int
+    make: Callable[[str], Tensor]
+
+
+Base = Storage | Extent | Deferred | Sharded | Computed | Promised
 
 
 def extent_of(base: Base) -> Extent:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from warmstart.model.allowance import check_repeats
 from warmstart.model.bases import Computed
 from warmstart.model.tensor import Tensor, is_dense, span, strides_of
 
@@ -51,6 +52,13 @@ def _steps_alike(view: Tensor, source: Tensor) -> bool:
 def hull(views: list[Tensor]) -> tuple[int, int]:
     spans = [span(view) for view in views]
     return min(start for start, _ in spans), max(stop for _, stop in spans)
+
+
+def check_walk(tensors: Iterable[Tensor]) -> None:
+    """Raise LimitError if going through every value of these tensors would take far longer than reading them."""
+    groups = by_base(tensors)
+    values_bytes = sum(view.nbytes for views in groups for view in views)
+    check_repeats(values_bytes, sum(stop - start for start, stop in map(hull, groups)))
 
 
 def overlapping(views: list[Tensor]) -> list[list[Tensor]]:

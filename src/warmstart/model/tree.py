@@ -27,8 +27,8 @@ _MODULE_SLOTS = ("_parameters", "_buffers", "_modules")
 class Opaque:
     """An inert stand-in for an object whose class warmstart will not import.
 
-    `args` would have built it and `state` holds its attributes. For a subclass of dict or list,
-    `items` holds its entries.
+    `type_name` names the class. `args` would have built it, and `state` holds its attributes. For a subclass of dict
+    or list, `items` holds its entries.
     """
 
     type_name: str

@@ -16,6 +16,7 @@ from warmstart.frameworks import arrays, python, table
 from warmstart.frameworks.contracts import Captured, Carried
 from warmstart.frameworks.numpy import view_of
 from warmstart.model import values
+from warmstart.model.bases import Promised
 from warmstart.model.collector import without_collections
 from warmstart.model.limits import KIB, MAX_DEPTH
 from warmstart.model.storage import Storage, borrow
@@ -39,9 +40,12 @@ _MOST_BRANCHES = 5_000_000
 
 
 @without_collections
-def capture(state: Any, *, keeps_code: bool = False) -> Captured:
-    """With `keeps_code`, a function anywhere is left to the live state, as one inside an object always is."""
-    walk = _Walk(keeps_code)
+def capture(state: Any, *, keeps_code: bool = False, takes_lazy: bool = False) -> Captured:
+    """With `keeps_code`, a function anywhere is left to the live state, as one inside an object always is.
+
+    With `takes_lazy`, the caller sees to it that promised tensors are made.
+    """
+    walk = _Walk(keeps_code, takes_lazy)
     try:
         tree = walk.node(state, 0)
     except _Refused as refusal:
@@ -77,8 +81,8 @@ class _Refused(Exception):
 
 
 class _Walk:
-    def __init__(self, keeps_code: bool) -> None:
-        self._keeps_code = keeps_code
+    def __init__(self, keeps_code: bool, takes_lazy: bool) -> None:
+        self._keeps_code, self._takes_lazy = keeps_code, takes_lazy
         self.live: list[tuple[Any, Tensor]] = []
         self.objects: list[tuple[Any, Any]] = []
         self.last: list[Callable[[], None]] = []
@@ -101,6 +105,8 @@ class _Walk:
                     f"cannot be saved: it {error}" if str(error).startswith("is ") else f"cannot be saved: {error}"
                 ) from None
             if type(encoded) is Tensor:
+                if not self._takes_lazy and type(encoded.base) is Promised:
+                    raise _Refused("is a Lazy, which only `save`, `save_async`, a Run and a Publisher take")
                 self.live.append((value, encoded))
                 return encoded
         self._branches += 1

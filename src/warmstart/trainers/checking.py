@@ -9,7 +9,7 @@ import re
 from pathlib import Path
 
 from warmstart.engine import holding
-from warmstart.engine.progress import ProgressCounter
+from warmstart.engine.progress import Progress, ProgressCounter
 from warmstart.engine.reader import Reader, contents_of
 from warmstart.engine.snapshot import Buffers
 from warmstart.errors import CorruptError, Error, FormatError, parsing, printable, warn
@@ -80,7 +80,15 @@ def is_unfinished(folder: Path) -> bool:
     return (folder / DRAFT).exists() and not is_checkpoint(folder)
 
 
-def verify(folder: Path, held: HeldFiles | None = None, *, leaves_pieces: bool = False) -> int:
+def tensor_files(folder: Path) -> list[Path]:
+    """List what holds a checkpoint's weights, optimizer and other tensors."""
+    names = {OPTIMIZER, PIECES, *(path.name for path in folder.glob(OF_A_RANK.format("*")))}
+    return sorted(path for path in folder.iterdir() if path.name in names or _STOCK_FILES.fullmatch(path.name))
+
+
+def verify(
+    folder: Path, held: HeldFiles | None = None, *, leaves_pieces: bool = False, progress: Progress | None = None
+) -> int:
     """Raise CorruptError unless a checkpoint is whole. Give the number of its files that were checked."""
     name = printable(folder)
     if not folder.is_dir():
@@ -94,15 +102,15 @@ def verify(folder: Path, held: HeldFiles | None = None, *, leaves_pieces: bool =
         raise CorruptError(f"{name} was cut short as its files were moved into place. Resuming from it finishes that.")
     try:
         if not is_ours(folder):
-            return _verify_stock(folder)
+            return _verify_stock(folder, progress)
         checksums = folders.checksums_of(folder)
         for file, digest in checksums.items():
             if digest is not None and folders.digest_of(folder / file) != digest:
                 raise CorruptError(f"{name}: {printable(file)} does not match its checksum. {_IF_MEANT}")
             if digest is None and not (file == PIECES and leaves_pieces and (folder / file).is_dir()):
-                _verify_own(folder / file, held)
+                _verify_own(folder / file, held, progress)
         for path in folder.glob(OF_A_RANK.format("*")):
-            _read_through(path)
+            _read_through(path, progress)
     except FileNotFoundError as error:
         raise CorruptError(f"{name} lacks {printable(os.path.basename(error.filename))}. {_IF_MEANT}") from None
     except FormatError as error:
@@ -115,26 +123,26 @@ def verify(folder: Path, held: HeldFiles | None = None, *, leaves_pieces: bool =
     return len(checksums)
 
 
-def _verify_own(path: Path, held: HeldFiles | None) -> None:
-    index = _read_through(path) if held is None else held.check(path)
+def _verify_own(path: Path, held: HeldFiles | None, progress: Progress | None) -> None:
+    index = _read_through(path, progress) if held is None else held.check(path)
     if index.format != "warmstart":
         raise CorruptError(f"{index.name} has been replaced by another tool's file. {_IF_MEANT}")
 
 
-def _read_through(path: Path) -> Index:
+def _read_through(path: Path, progress: Progress | None) -> Index:
     with Opened(path) as index:
-        Reader(index).verify(ProgressCounter())
+        Reader(index).verify(ProgressCounter(progress))
     return index
 
 
-def _verify_stock(folder: Path) -> int:
+def _verify_stock(folder: Path, progress: Progress | None) -> int:
     if not (folder / _OF_ACCELERATE).exists():
         with parsing(printable(folder), "a JSON file", CorruptError):
             json.loads((folder / TRAINER_STATE).read_bytes())  # the stock Trainer writes this last
     files = [path for path in folder.iterdir() if _STOCK_FILES.fullmatch(path.name) and path.is_file()]
     for path in files:
         try:
-            _read_through(path)
+            _read_through(path, progress)
         except (CorruptError, FormatError):
             raise
         except Error:  # beyond our limits, and still the trainer's to read

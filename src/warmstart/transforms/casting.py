@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from warmstart.errors import UnsupportedError
 from warmstart.memory.scatter import cast_array
 from warmstart.model import overlap
-from warmstart.model.bases import Computed, Sharded
+from warmstart.model.bases import Computed, Kernel, Sharded
 from warmstart.model.dtype import DType, dtype_named
 from warmstart.model.fields import is_optimizer_state
 from warmstart.model.tensor import Placement, Tensor, covering, strides_of
@@ -74,7 +74,7 @@ def cast_tensor(tensor: Tensor, dtype: DType) -> Tensor:
 
 def cast_tree(tree: Any, dtype: DType) -> Any:
     """Return the tree with its floating tensors, except counters, in another dtype. Sharing and strides are kept."""
-    wanted = [tensor for tensor in _weights(tree, "") if tensor.dtype.is_floating and tensor.dtype != dtype]
+    wanted = [tensor for tensor in weights_in(tree) if tensor.dtype.is_floating and tensor.dtype != dtype]
     changed: dict[Tensor, Tensor] = {}
     for views in overlap.by_base(wanted):
         kinds: dict[object, list[Tensor]] = {}
@@ -83,9 +83,8 @@ def cast_tree(tree: Any, dtype: DType) -> Any:
             regular = all(step % width == 0 for step in strides_of(view))
             kinds.setdefault((view.dtype, view.offset % width) if regular else view, []).append(view)
         for key, same in kinds.items():
-            changed.update(
-                _cast_views(same, dtype, whole=type(key) is Tensor or isinstance(same[0].base, (Sharded, Computed)))
-            )
+            whole = type(key) is Tensor or isinstance(same[0].base, (Sharded, Computed))
+            changed.update(computed_views(same, [same], round_values, dtype, whole=whole))
     return map_tensors(tree, lambda tensor: changed.get(tensor, tensor))
 
 
@@ -103,18 +102,18 @@ def cast_pieces(tree: Any, dtype: DType) -> Any:
     return map_tensors(cast_tree(tree, dtype), by_piece)
 
 
-def _weights(node: Any, name: str) -> Iterator[Tensor]:
-    """Yield the tensors that a cast is for."""
+def weights_in(node: Any, name: str = "") -> Iterator[Tensor]:
+    """Yield the tensors that a cast or a mean is for: all but counters and the parts of an encoding."""
     if type(node) is Tensor:
         if not is_counter(name, node):
             yield node
     elif is_optimizer_state(node):
         for state in node["state"].values():
             for key, entry in children(state):
-                yield from (tensor for tensor in _weights(entry, "") if not is_optimizer_counter(key, tensor))
+                yield from (tensor for tensor in weights_in(entry) if not is_optimizer_counter(key, tensor))
     elif not _is_encoded(node):
         for key, child in children(node):
-            yield from _weights(child, join(name, key))
+            yield from weights_in(child, join(name, key))
 
 
 def _is_encoded(node: Any) -> bool:
@@ -122,26 +121,35 @@ def _is_encoded(node: Any) -> bool:
     return type(node) is Opaque and (node.type_name == QUANTIZED or is_subclass(node))
 
 
-def _cast_views(views: list[Tensor], dtype: DType, *, whole: bool) -> dict[Tensor, Tensor]:
-    first, old, new = views[0], views[0].dtype.itemsize, dtype.itemsize
-    start, stop = overlap.hull(views)
-    source = (
-        first if whole else replace(covering(first, start, stop), dtype=first.dtype, shape=((stop - start) // old,))
-    )
-    base = Computed((source,), round_values, dtype)
+def computed_views(
+    views: list[Tensor], inputs: list[list[Tensor]], kernel: Kernel, dtype: DType, *, whole: bool
+) -> dict[Tensor, Tensor]:
+    """Map views of one base to views of a kernel's result, with the same sharing and strides.
+
+    Each input is a list of views that lie among one another as `views` do. With `whole`, the views are all the same.
+    """
+    old, new = views[0].dtype.itemsize, dtype.itemsize
+    start, _ = overlap.hull(views)
+    base = Computed(tuple(each[0] if whole else _run_under(each) for each in inputs), kernel, dtype)
 
     def scaled(steps: tuple[int, ...]) -> tuple[int, ...]:
         return tuple(step // old * new for step in steps)
 
     made = {}
     for view in views:
-        tensor = Tensor(
-            base, dtype, view.shape, math.prod(view.shape) * new, replace(view.traits, big_endian=False), view.name
-        )
+        traits = replace(view.traits, big_endian=False)
+        tensor = Tensor(base, dtype, view.shape, math.prod(view.shape) * new, traits, view.name)
         if not whole:
-            tensor.offset, tensor.strides = ((view.offset - start) // old * new, view.strides and scaled(view.strides))
+            tensor.offset = (view.offset - start) // old * new
+            tensor.strides = view.strides and scaled(view.strides)
         if (place := view.placement) and not any(step % old for step in (place.offset, *place.strides)):
             group = None if place.group is None else f"{place.group} as {view.dtype}"
             tensor.placement = Placement(scaled(place.strides), place.offset // old * new, group)
         made[view] = tensor
     return made
+
+
+def _run_under(views: list[Tensor]) -> Tensor:
+    first = views[0]
+    start, stop = overlap.hull(views)
+    return replace(covering(first, start, stop), dtype=first.dtype, shape=((stop - start) // first.dtype.itemsize,))

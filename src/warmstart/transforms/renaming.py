@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from warmstart.errors import MismatchError, printable
-from warmstart.model.fields import fields, has_fields, is_optimizer_state, leaves, with_fields
+from warmstart.model.fields import fields, has_fields, is_optimizer_state, leaves, plain_leaves, with_fields
 from warmstart.model.patterns import WRAPPERS, parents
-from warmstart.model.tree import MAPPINGS, OptimizerState, has_tensors, key_text, like
+from warmstart.model.tree import MAPPINGS, OptimizerState, has_tensors, key_text, like, tensors_in
 
 Rename = Mapping[str, str] | Callable[[str], str | None]
 
@@ -150,6 +150,14 @@ def _by_prefix(mapping: Mapping[str, str], tree: Any) -> Callable[[str], str | N
         return _look_up(name, table)
 
     return rename
+
+
+def idle_keys(tree: Any, mapping: Mapping[str, str]) -> list[str]:
+    """List the keys that are no name or branch of a tree, with its wrappers or without."""
+    names = [*(tensor.name for tensor in tensors_in(tree)), *plain_leaves(tree)]
+    names += [".".join(part for part in name.split(".") if part not in _WRAPPERS) for name in names]
+    known = {_ROOT, *names, *(parent for name in names for parent in parents(name))}
+    return [old for old in mapping if old.removesuffix(".") not in known]
 
 
 def _look_up(name: str, table: Mapping[str, str]) -> str | None:

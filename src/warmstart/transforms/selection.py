@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from warmstart.errors import MismatchError, listing, printable
-from warmstart.model.fields import has_fields, is_leaf, with_fields
+from warmstart.model.fields import has_fields, is_leaf, plain_leaves, with_fields
 from warmstart.model.patterns import Patterns
 from warmstart.model.tree import MAPPINGS, SEQUENCES, Opaque, children, join, key_text, like, tensors_in
 
@@ -71,6 +71,12 @@ def exclude(tree: Any, patterns: Patterns, file_name: str) -> Any:
     if kept is _GONE:
         raise MismatchError(f"{file_name}: exclude={patterns.globs!r} leaves nothing.")
     return kept
+
+
+def idle_patterns(tree: Any, patterns: Patterns) -> list[str]:
+    """List the patterns that `exclude` would drop nothing for."""
+    names = [*(tensor.name for tensor in tensors_in(tree)), *plain_leaves(tree)]
+    return [glob for glob in patterns.globs if not any(map(Patterns(glob).cover, names))]
 
 
 def _is_one_value(node: Any) -> bool:

@@ -6,13 +6,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from warmstart.errors import listing, warn
 from warmstart.model.fields import is_optimizer_state, rekey_optimizer
 from warmstart.model.patterns import Globs, Patterns
 from warmstart.model.tensor import Tensor
 from warmstart.model.tree import children, name_tensors, tensors_in, unused_name
 from warmstart.transforms import casting, selection, unwrapping
 from warmstart.transforms.configs import with_plain_configs
-from warmstart.transforms.renaming import Rename, Trail, renamed
+from warmstart.transforms.renaming import Rename, Trail, idle_keys, renamed
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,6 +26,7 @@ class Transform:
     rename: Rename | None = None
     dtype: object = None
     drops_wrappers: bool = False  # from the names of the branch `at`, after `rename`
+    warns_if_idle: bool = False  # of a pattern in `exclude`, or a key in `rename`, that no name fits
 
     @property
     def narrows(self) -> bool:
@@ -37,7 +39,7 @@ class Transform:
 
     def apply(self, tree: Any, tensors: dict[str, Tensor], file_name: str) -> tuple[Any, dict[str, Tensor]]:
         """Return a tree that stands alone, and its tensors by their new names."""
-        if self == Transform():
+        if self == Transform(warns_if_idle=self.warns_if_idle):
             return tree, tensors
         verdicts = unwrapping.verdicts_in(tree) if self.drops_wrappers else {}
         tree = self._branch(tree, file_name)
@@ -46,8 +48,13 @@ class Transform:
         if self.select is not None:
             tree = selection.select(tree, Patterns(self.select), file_name)
         if self.exclude is not None:
-            tree = selection.exclude(tree, Patterns(self.exclude), file_name)
+            patterns = Patterns(self.exclude)
+            if self.warns_if_idle:
+                _warn_if_idle("exclude", selection.idle_patterns(tree, patterns), file_name)
+            tree = selection.exclude(tree, patterns, file_name)
         if self.rename is not None:
+            if self.warns_if_idle and not callable(self.rename):
+                _warn_if_idle("rename", idle_keys(tree, self.rename), file_name)
             tree = renamed(tree, self.rename)
         if self.drops_wrappers and self.at:
             tree = unwrapping.unwrapped(tree, self.at, verdicts, file_name)
@@ -57,6 +64,14 @@ class Transform:
 
     def _branch(self, tree: Any, file_name: str) -> Any:
         return selection.branch(tree, self.at, file_name) if self.at else tree
+
+
+def _warn_if_idle(option: str, idle: list[str], file_name: str) -> None:
+    if idle:
+        warn(
+            f"{option} finds no {listing(map(repr, idle))} in {file_name}. It takes whole names, or the branches that "
+            "they start with, as they are under `at`."
+        )
 
 
 def _name_anew(tree: Any) -> dict[str, Tensor]:

@@ -50,6 +50,36 @@ enum { MOST_CAST_AT_ONCE = 512 };
 
 void cast(uint8_t *out, Element to, const uint8_t *values, Element from, size_t count);
 
+/* numbers.c: the elements are floats. Counts are of elements. */
+
+typedef struct {
+    const uint8_t *values;
+    uint64_t element;
+    double weight;
+} Term;
+
+/* Add the terms up in order, in doubles. The sum is rounded to float32, and then to the result's element. */
+void weighted_sum(uint8_t *out, Element to, const Term *terms, size_t term_count, size_t count);
+
+typedef struct {
+    const uint8_t *values, *earlier; /* the second may be NULL */
+    uint64_t element, count;
+} Sample;
+
+typedef struct {
+    double squares, squared_changes;
+} Sums;
+
+Sums sum_squares(const Sample *sample);
+
+/* Whole floats of any width. `exponents` marks their exponents' bits in a word of 64. */
+typedef struct {
+    const uint8_t *values;
+    uint64_t nbytes, exponents;
+} Floats;
+
+bool are_finite(const Floats *floats);
+
 /* moves.c */
 
 /* `source` is an address, or an offset into the data that is being scattered. `nbytes` counts source bytes. */

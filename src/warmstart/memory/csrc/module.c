@@ -144,6 +144,45 @@ static PyObject *add(PyObject *module, PyObject *args) {
     return PyBool_FromLong(are_sound);
 }
 
+static PyObject *sum_terms(PyObject *module, PyObject *args) {
+    const char *table;
+    Py_ssize_t table_bytes;
+    unsigned long long out, to, count;
+    if (!PyArg_ParseTuple(args, "y#KKK", &table, &table_bytes, &out, &to, &count)) return NULL;
+    PyThreadState *thread = PyEval_SaveThread();
+    weighted_sum((uint8_t *)out, to, (const Term *)table, table_bytes / sizeof(Term), count);
+    PyEval_RestoreThread(thread);
+    return Py_NewRef(Py_None);
+}
+
+static PyObject *sum_samples(PyObject *module, PyObject *args) {
+    const char *table;
+    Py_ssize_t table_bytes;
+    if (!PyArg_ParseTuple(args, "y#", &table, &table_bytes)) return NULL;
+    size_t count = table_bytes / sizeof(Sample);
+    PyObject *result = PyBytes_FromStringAndSize(NULL, count * sizeof(Sums));
+    if (!result) return NULL;
+    Sums *sums = (Sums *)PyBytes_AsString(result);
+    PyThreadState *thread = PyEval_SaveThread();
+    for (size_t at = 0; at < count; at++) sums[at] = sum_squares((const Sample *)table + at);
+    PyEval_RestoreThread(thread);
+    return result;
+}
+
+static PyObject *check_floats(PyObject *module, PyObject *args) {
+    const char *table;
+    Py_ssize_t table_bytes;
+    if (!PyArg_ParseTuple(args, "y#", &table, &table_bytes)) return NULL;
+    size_t count = table_bytes / sizeof(Floats);
+    PyObject *result = PyBytes_FromStringAndSize(NULL, count);
+    if (!result) return NULL;
+    char *verdicts = PyBytes_AsString(result);
+    PyThreadState *thread = PyEval_SaveThread();
+    for (size_t at = 0; at < count; at++) verdicts[at] = are_finite((const Floats *)table + at);
+    PyEval_RestoreThread(thread);
+    return result;
+}
+
 static bool has_avx2(void) {
 #ifdef AVX2
     unsigned eax, ebx, ecx, edx;
@@ -165,6 +204,9 @@ static PyMethodDef METHODS[] = {
     {"transpose", transpose, METH_VARARGS, NULL},
     {"find_differences", find, METH_VARARGS, NULL},
     {"add_differences", add, METH_VARARGS, NULL},
+    {"weighted_sum", sum_terms, METH_VARARGS, NULL},
+    {"sum_squares", sum_samples, METH_VARARGS, NULL},
+    {"are_finite", check_floats, METH_VARARGS, NULL},
     {"allow_avx2", allow_avx2, METH_O, NULL},
     {NULL, NULL, 0, NULL},
 };

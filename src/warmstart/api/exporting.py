@@ -1,0 +1,112 @@
+"""Writes a tree whose tensors lie in other checkpoints, in any format that we write."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from warmstart.api.saves import SHARED_SAVER, Save, job_for
+from warmstart.distributed.coordinator import SOLO
+from warmstart.engine.gather import Gatherer
+from warmstart.engine.progress import Progress, ProgressCounter
+from warmstart.engine.reader import Reader
+from warmstart.engine.saving import Content, Request
+from warmstart.engine.writer import write_file
+from warmstart.errors import UnsupportedError, listing, parsing, printable, warn
+from warmstart.formats import table
+from warmstart.formats.contracts import Format
+from warmstart.formats.native.file import plan_plain_file
+from warmstart.model.fields import TEXT_KEYS, WHOLE_MODULE, has_whole_module
+from warmstart.model.index import Index
+from warmstart.model.tensor import Tensor
+from warmstart.stores import locate, underway
+
+if TYPE_CHECKING:
+    from warmstart.formats.zip_writer import Member
+
+_FILE_FORMATS: tuple[Format[Any], ...] = (*table.FILES, *table.ZIPS)
+_WRITERS = {format.name: format.write for format in _FILE_FORMATS if format.write}
+_FORMATS = ("warmstart", *_WRITERS)
+_SYNONYMS = {"native": "warmstart", "torch zip": "torch", "pt": "torch"}
+_NEVER_READ = (".tflite", ".pte", ".ggml", ".engine", ".mlmodel", ".lz4", ".7z")
+
+
+class Export:
+    """Making one checks the options, so that a wrong one is refused before any source is read."""
+
+    def __init__(
+        self,
+        target: object,
+        format: str | None,
+        metadata: Mapping[str, str] | None,
+        compress: bool,
+        shard_bytes: int | None,
+        progress: Progress | None,
+    ) -> None:
+        self._format = _format_of(target, format)
+        if self._format != "warmstart" and (compress or shard_bytes is not None):
+            raise UnsupportedError(f"compress and shard_bytes need the warmstart format, not {self._format}.")
+        self._request = Request(target, dict(metadata or {}), compress, shard_bytes, progress)
+        underway.settle(locate.place_of(target))
+
+    def write(self, index: Index) -> None:
+        metadata = {**index.metadata, **self._request.metadata}
+        if self._format == "warmstart":
+            self._write_ours(index, metadata)
+        else:
+            self._write_other(index, metadata)
+
+    def _write_ours(self, index: Index, metadata: dict[str, str]) -> None:
+        self._request.metadata = {**metadata, **(TEXT_KEYS if index.has_text_keys else {})}
+        content = Content.of(index.tree, index.tensors)
+        content.reader = Reader(index)
+        Save(job_for(self._request, SOLO), SOLO, SHARED_SAVER).now_from(content)
+
+    def _write_other(self, index: Index, metadata: dict[str, str]) -> None:
+        target, reader = self._request.target, Reader(index)
+        with parsing(index.name, "a value"):
+            written = _WRITERS[self._format](index.tree, index.tensors)
+        if metadata.keys() - {"format"} and self._format != "safetensors":
+            written.losses.append(f"the metadata ({listing(metadata)}) is left out")
+        if written.losses:
+            warn(f"the {self._format} format cannot hold all of {index.name}: {listing(written.losses, 20)}.")
+        counter = ProgressCounter(self._request.progress, sum(tensor.nbytes for tensor in index.tensors.values()))
+        if written.members is None:
+            metadata = {**metadata, **(WHOLE_MODULE if has_whole_module(index.tree) else {})}
+            write_file(plan_plain_file(index.tensors, metadata), target, Gatherer(reader), counter)
+        else:
+            _write_members(written.members, target, reader, counter)
+        counter.finish()
+
+
+def _format_of(target: object, name: str | None) -> str:
+    if name is not None:
+        if (kind := _SYNONYMS.get(name, name)) not in _FORMATS:
+            raise UnsupportedError(f"warmstart does not write {printable(name)!r}. It writes {listing(_FORMATS)}.")
+        return kind
+    place = locate.place_of(target)
+    suffix = os.path.splitext(place.path.lower())[1] if place else ""
+    format = next((format for format in _FILE_FORMATS if suffix in format.suffixes), None)
+    if suffix in _NEVER_READ or (format is not None and format.write is None):
+        raise UnsupportedError(
+            f"warmstart does not write {suffix} files. End the target in .safetensors, .pt or .npz, or pass `format` "
+            "to write one of those under this name."
+        )
+    return "warmstart" if format is None else format.name
+
+
+def _write_members(members: Iterable[Member], target: object, reader: Reader, counter: ProgressCounter) -> None:
+    from warmstart.formats.zip_writer import write_zip
+
+    gatherer = Gatherer(reader)
+
+    def chunks(tensor: Tensor) -> Iterable[memoryview]:
+        for chunk in gatherer.chunks(tensor):
+            yield chunk
+            counter.advance(len(chunk))
+            counter.report()
+
+    with locate.sink_for(target, counter.total_bytes, exact=False) as sink:
+        write_zip(sink, members, chunks)
+        reader.settle()

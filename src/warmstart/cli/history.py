@@ -1,0 +1,186 @@
+"""`warmstart history`."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import math
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import warmstart as ws
+from warmstart.cli import finite, listing, options, output, runs
+from warmstart.errors import listing as some_of
+from warmstart.errors import require, warn
+
+if TYPE_CHECKING:
+    from warmstart.diagnosis.history import History, Point, Trace
+
+Figures = Sequence[float | None]  # one for each step
+Metrics = dict[int, dict[str, object]]  # by step
+
+_BARS, _ASCII_BARS, _NOT_FINITE = "▁▂▃▄▅▆▇█", "_.:-=+*#", "!"
+_MOST_BARS, _LEAST_BARS = 40, 8
+_OTHER_COLUMNS = 66  # the room for a layer's name, two figures and a note
+_LOGARITHMIC_FROM = 100  # times between the least figure and the greatest
+
+
+def _run(args: argparse.Namespace) -> int:
+    """Show how each layer's norm changes across a run's steps, and flag jumps and the first NaN or infinity."""
+    from warmstart.diagnosis.history import Options, history_of
+
+    if args.plot:
+        require("matplotlib", "plot")
+    points, by_step = _points_of(args.paths)
+    with output.progress("reading") as advance:
+        chosen = points[-args.last :] if args.last else points
+        history = history_of(chosen, Options(args.at, args.select, args.exclude, args.depth), advance)
+    metrics = _series_of(by_step, history.steps)
+    if args.json:
+        output.emit({"ok": not history.damaged, **_report(history), "metrics": metrics, "warnings": args.warnings})
+    else:
+        _show(history, metrics)
+    if args.plot and history.steps:
+        from warmstart.cli import plot
+
+        plot.draw(history, metrics, args.plot)
+    return output.DIFFERENT if history.damaged else 0
+
+
+def _points_of(paths: list[str]) -> tuple[list[Point], Metrics]:
+    """Several checkpoints are numbered by their steps, if they all have rising ones, and otherwise from 1."""
+    from warmstart.diagnosis.history import Point
+
+    if len(paths) == 1:
+        rows = listing.finished(paths[0])
+        if any(row["health"] == runs.NODES_PART for row in rows):
+            warn("this leaves out the steps of which this node has only a part. The mirror has them whole.")
+            rows = [row for row in rows if row["health"] != runs.NODES_PART]
+        if not rows:
+            raise ws.FormatError(f"{output.shown(paths[0])} has no whole step yet.")
+        points = [Point(row["step"], listing.path_of(paths[0], row)) for row in rows]
+        return points, {row["step"]: row.get("metrics") or {} for row in rows}
+    sources, details = [runs.newest(path) for path in paths], []
+    for source in sources:
+        with ws.open(source) as checkpoint:
+            details.append(checkpoint.details)
+    steps = [each["step"] for each in details if "step" in each]
+    if len(steps) < len(sources) or steps != sorted(set(steps)):
+        steps = list(range(1, len(sources) + 1))
+    return list(map(Point, steps, sources)), {step: each.get("metrics", {}) for step, each in zip(steps, details)}
+
+
+def _series_of(by_step: Metrics, steps: list[int]) -> dict[str, Figures]:
+    series: dict[str, list[float | None]] = {}
+    for at, step in enumerate(steps):
+        for name, value in by_step[step].items():
+            if isinstance(value, float) or (isinstance(value, int) and abs(value) < sys.float_info.max):
+                series.setdefault(str(name), [None] * len(steps))[at] = float(value)
+    return dict(series)
+
+
+def _report(history: History) -> dict[str, object]:
+    report = {field.name: getattr(history, field.name) for field in dataclasses.fields(history)}
+    report["layers"] = {
+        name: {**dataclasses.asdict(trace), "jumps": [jump.step for jump in trace.jumps]}
+        for name, trace in history.layers.items()
+    }
+    report["first_jumps"] = [jump._asdict() for jump in history.first_jumps]
+    report["not_finite"] = {name: count._asdict() for name, count in history.not_finite.items()}
+    return report
+
+
+def sparkline(figures: Figures, width: int, *, from_zero: bool = False) -> str:
+    """Draw a bar for each figure. If there are too many, a bar shows the greatest of several, to keep spikes."""
+    count = min(width, len(figures))
+    shares = [figures[at * len(figures) // count : (at + 1) * len(figures) // count] for at in range(count)]
+    tops = [max((each for each in share if each is not None), key=_gravity, default=None) for share in shares]
+    numbers = [top for top in tops if top is not None and math.isfinite(top)]
+    positive = [number for number in numbers if number > 0]
+    low, high = 0.0 if from_zero else min(numbers, default=0.0), max(numbers, default=0.0)
+    is_logarithmic = bool(positive) and low >= 0 and high > _LOGARITHMIC_FROM * min(positive)
+    bars = _BARS if output.can_show(_BARS) else _ASCII_BARS
+
+    def bar(top: float | None) -> str:
+        if top is None or not math.isfinite(top):
+            return " " if top is None else _NOT_FINITE
+        if is_logarithmic:
+            least = math.log(min(positive))
+            height = (math.log(top) - least) / (math.log(high) - least) if top else 0.0
+        else:
+            height = (top / 2 - low / 2) / (high / 2 - low / 2) if high / 2 > low / 2 else 0.0  # halves cannot overflow
+        return bars[round(height * (len(bars) - 1))]
+
+    return "".join(map(bar, tops))
+
+
+def _gravity(figure: float) -> float:
+    return figure if math.isfinite(figure) else math.inf
+
+
+def _last(figures: Figures) -> str:
+    return next((output.figure(figure, 3) for figure in reversed(figures) if figure is not None), "")
+
+
+def _flags_of(trace: Trace, steps: list[int]) -> str:
+    flags = [f"jump {trace.jumps[0].step}"] if trace.jumps else []
+    if trace.first_not_finite is not None:
+        flags.append(f"{_last([trace.norms[steps.index(trace.first_not_finite)]])} {trace.first_not_finite}")
+    return ", ".join(flags)
+
+
+def _show(history: History, metrics: dict[str, Figures]) -> None:
+    steps, columns = history.steps, output.width_of(sys.stdout)
+    if steps:
+        width = _MOST_BARS if columns is None else min(_MOST_BARS, max(_LEAST_BARS, (columns - _OTHER_COLUMNS) // 2))
+        output.say(f"{output.counted(len(steps), 'step')}, from {steps[0]} to {steps[-1]}")
+        output.say()
+        rows = [["", "norm", "last", "change", "last", ""]]
+        for name, trace in history.layers.items():
+            norms = [sparkline(trace.norms, width), _last(trace.norms)]
+            changes = [sparkline(trace.changes, width, from_zero=True), _last(trace.changes)]
+            rows.append([name, *norms, *changes, _flags_of(trace, steps)])
+        if metrics:
+            rows += [[""], ["", "metric", "last"]]
+        rows += [[name, sparkline(figures, width), _last(figures)] for name, figures in metrics.items()]
+        output.table(rows, right=(2, 4))
+        output.say()
+        _show_findings(history)
+    for step, message in history.damaged.items():
+        output.say(f"Step {step} is left out, because it is damaged: {message}")
+
+
+def _show_findings(history: History) -> None:
+    if history.first_jumps:
+        jump, *others = history.first_jumps
+        also = f" Then also: {some_of((each.layer for each in others), 3)}." if others else ""
+        factor = output.figure(jump.factor, 3)
+        output.say(f"The first jump is at step {jump.step}, in {jump.layer}: {factor} times its usual change.{also}")
+    if history.first_not_finite is not None:
+        count = output.counted(len(history.not_finite), "tensor")
+        output.say(f"The first NaN or infinity is at step {history.first_not_finite}, in {count}:")
+        finite.show_counts({name: each._asdict() for name, each in history.not_finite.items()}, 8)
+    if history.always_infinite:
+        output.say(
+            f"These hold infinities from step {history.steps[0]} on, as masks do, and count by their other values: "
+            f"{some_of(history.always_infinite)}."
+        )
+    if not history.first_jumps and history.first_not_finite is None:
+        output.say("No layer jumps, and none holds a NaN or a new infinity.")
+
+
+def _options(parser: argparse.ArgumentParser) -> None:
+    about = "a run, a feed or a trainer's output folder; or several checkpoints, oldest first"
+    parser.add_argument("paths", nargs="+", metavar="run", help=about)
+    options.add_narrowing(parser)
+    parser.add_argument(
+        "--depth", type=options.count, metavar="N", help="take the first N parts of a name as its layer"
+    )
+    parser.add_argument("--last", type=options.count, metavar="N", help="read only the newest N steps")
+    parser.add_argument("--plot", metavar="FILE", help="also draw a heat map beside the metrics, as .png, .svg or .pdf")
+
+
+COMMAND = options.Command(
+    "history", _run, _options, ["runs/demo", "runs/demo --at model --plot history.png", "epoch1.pt epoch2.pt epoch3.pt"]
+)

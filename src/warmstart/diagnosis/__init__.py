@@ -1,0 +1,1 @@
+"""Goes through the values of checkpoints without loading them, for `warmstart verify --finite` and `history`."""

@@ -1,0 +1,188 @@
+"""The weighted mean of several trees, which is worked out block by block as it is read."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from warmstart.errors import MismatchError, listing, printable
+from warmstart.memory.numbers import weighted_sum
+from warmstart.model import overlap
+from warmstart.model.bases import Computed, Kernel, Sharded
+from warmstart.model.dtype import DType
+from warmstart.model.tensor import Tensor, strides_of, view_key
+from warmstart.model.tree import Node, Opaque, children, map_tensors, tensors_in
+from warmstart.model.values import LONG_BYTES, PRNG_KEY, is_whole
+from warmstart.transforms.casting import computed_views, round_values, weights_in
+
+_CACHED_ELEMENTS = 1 << 14  # worked on at once, so that NumPy's temporary arrays stay in the processor's cache
+_MOST_LISTED = 20
+
+
+@dataclass(frozen=True, slots=True)
+class Ingredient:
+    """One checkpoint of a mean. The shares of all add up to 1."""
+
+    name: str
+    tree: Node
+    tensors: dict[str, Tensor]
+    share: float
+
+
+def shares_of(weights: Sequence[float] | None, count: int) -> list[float]:
+    numbers = [1.0] * count if weights is None else [float(weight) for weight in weights]
+    if len(numbers) != count:
+        raise ValueError(f"there are {count} sources and {len(numbers)} weights. Give one weight for each source.")
+    if not 0 < sum(numbers) < math.inf:
+        raise ValueError(f"weights are finite numbers whose sum is above 0, not {listing(numbers)}.")
+    total = math.fsum(numbers)
+    return [number / total for number in numbers]
+
+
+def mean_tree(ingredients: Sequence[Ingredient], dtype: DType | None) -> Node:
+    """Return the last tree, with the mean of all in place of each weight. A `dtype` is that of the floating means."""
+    weights = [_averaged_in(each.tree) for each in ingredients]
+    _check_alike(ingredients, weights, dtype)
+    kernel = functools.partial(mean_values, [each.share for each in ingredients if each.share])
+    counted = [named for named, each in zip(weights, ingredients) if each.share]  # or 0 times infinity would be NaN
+    means: dict[Tensor, Tensor] = {}
+    for views in overlap.by_base(weights[-1].values()):
+        for group in overlap.overlapping(views) if len(views) > 1 else [views]:
+            partners = [[named[view.name] for view in group] for named in counted]
+            means.update(_means_of(group, partners, kernel, dtype))
+    return map_tensors(ingredients[-1].tree, lambda tensor: means.get(tensor, tensor))
+
+
+def encoded_weights(tree: Node) -> list[Tensor]:
+    """List the tensors that may well be weights and have no mean: matrices of integers, and what encodings hold."""
+    plain = [tensor for tensor in tensors_in(tree) if len(tensor.shape) > 1 and not _has_mean(tensor.dtype)]
+    return list(dict.fromkeys([*plain, *_encoded_in(tree)]))
+
+
+def _has_mean(dtype: DType) -> bool:
+    return dtype.is_floating or dtype.is_complex
+
+
+def _encoded_in(node: Node) -> Iterator[Tensor]:
+    """Yield the parts of sparse, quantized and other wrapped tensors."""
+    if type(node) is Opaque and is_whole(node):
+        if node.type_name not in (LONG_BYTES, PRNG_KEY):
+            yield from tensors_in(node)
+        return
+    for _, child in children(node):
+        yield from _encoded_in(child)
+
+
+def _averaged_in(tree: Node) -> dict[str, Tensor]:
+    encoded = set(_encoded_in(tree))
+    return {tensor.name: tensor for tensor in weights_in(tree) if _has_mean(tensor.dtype) and tensor not in encoded}
+
+
+def _check_alike(ingredients: Sequence[Ingredient], weights: list[dict[str, Tensor]], dtype: DType | None) -> None:
+    last = ingredients[-1]
+    problems: list[str] = []
+    for each, named in zip(ingredients[:-1], weights):
+        problems += _mismatches(each, named, last, weights[-1], may_mix=dtype is not None)
+    if problems:
+        lines = "".join(f"\n  {problem}" for problem in problems[:_MOST_LISTED])
+        more = f"\n  and {len(problems) - _MOST_LISTED} more" if len(problems) > _MOST_LISTED else ""
+        raise MismatchError(
+            f"these checkpoints cannot be averaged (nothing was written):{lines}{more}\n"
+            "Take the part that they share with `at`, `select` or `exclude`."
+        )
+    if not weights[-1]:
+        raise MismatchError(f"{last.name} has no floating tensors to average. Nothing was written.")
+
+
+def _mismatches(
+    one: Ingredient, ours: dict[str, Tensor], last: Ingredient, theirs: dict[str, Tensor], *, may_mix: bool
+) -> Iterator[str]:
+    if only := [name for name in ours if name not in last.tensors]:
+        yield f"{one.name} has {listing(only)}, which {last.name} lacks."
+    if lacking := [name for name in theirs if name not in one.tensors]:
+        yield f"{one.name} lacks {listing(lacking)}, which {last.name} has."
+    shapes: list[str] = []
+    retyped: dict[str, list[str]] = {}
+    for name in {**ours, **theirs}:
+        if name not in one.tensors or name not in last.tensors:
+            continue
+        a, b = one.tensors[name], last.tensors[name]
+        are_floating = a.dtype.is_floating and b.dtype.is_floating
+        if a.shape != b.shape:
+            shapes.append(f"{printable(name)} is {a.shape} and not {b.shape}")
+        elif a.dtype != b.dtype and not (may_mix and are_floating):
+            remedy = " Pass `dtype` to say which the mean has." if are_floating else ""
+            retyped.setdefault(f"{a.dtype} and not {b.dtype}, as in {last.name}.{remedy}", []).append(name)
+        elif (name in ours) != (name in theirs):
+            yield f"{printable(name)} is a weight in only one of {one.name} and {last.name}."
+    if shapes:
+        yield f"In {one.name}, {listing(shapes)}, as in {last.name}."
+    for how, names in retyped.items():
+        yield f"{one.name} has {listing(names)} as {how}"
+
+
+def _means_of(
+    group: list[Tensor], partners: list[list[Tensor]], kernel: Kernel, dtype: DType | None
+) -> dict[Tensor, Tensor]:
+    """Average views that overlap in the last tree. They go on sharing memory as far as they share it in every tree."""
+    layout = _layout_of(group)
+    if layout is not None and all(_layout_of(views) == layout for views in partners):
+        return computed_views(group, partners, kernel, _result_dtype(group[0], dtype), whole=False)
+    ties: dict[object, list[int]] = {}
+    for at in range(len(group)):
+        key = tuple(view_key(views[at]) for views in (group, *partners))
+        ties.setdefault(key, []).append(at)
+    means: dict[Tensor, Tensor] = {}
+    for tie in ties.values():
+        twins, inputs = [group[at] for at in tie], [[views[tie[0]]] for views in partners]
+        for twin, mean in computed_views(twins, inputs, kernel, _result_dtype(twins[0], dtype), whole=True).items():
+            means[twin] = mean
+            if mean.placement is not None and mean.placement.group is not None:
+                mean.placement = None  # it might overlap a mean that has other values
+    return means
+
+
+def _result_dtype(tensor: Tensor, dtype: DType | None) -> DType:
+    return dtype if dtype is not None and tensor.dtype.is_floating else tensor.dtype
+
+
+def _layout_of(views: list[Tensor]) -> list[object] | None:
+    """Say, in elements, how views lie in one run of values. None: they do not lie in one."""
+    first = views[0]
+    if isinstance(first.base, (Sharded, Computed)):
+        return None
+    start, _ = overlap.hull(views)
+    layout: list[object] = []
+    for view in views:
+        steps = (view.offset - start, *strides_of(view))
+        is_alike = view.base is first.base and (view.dtype, view.encoding) == (first.dtype, first.encoding)
+        is_placed_apart = view.placement is not None and view.placement.group is not None
+        if not is_alike or is_placed_apart or any(step % view.dtype.itemsize for step in steps):
+            return None
+        layout.append([step // view.dtype.itemsize for step in steps])
+    return layout
+
+
+def mean_values(shares: Sequence[float], out: NDArray[Any], *terms: NDArray[Any]) -> None:
+    """Add up in float64, which is wide enough that the mean of equal values of a narrower type is that value."""
+    if min(shares) > 0 and weighted_sum(out, terms, shares):
+        return
+    wide = np.complex128 if "complex" in out.dtype.name else np.float64
+    with np.errstate(all="ignore"):
+        for first in range(0, out.size, _CACHED_ELEMENTS):
+            window = slice(first, first + _CACHED_ELEMENTS)
+            values = [term[window].astype(wide) for term in terms]
+            total = functools.reduce(np.add, map(np.multiply, shares, values))
+            # Equal values stay exact, even if they are float64, or infinities of which one has a share below 0.
+            are_equal = np.logical_and.reduce([each == values[0] for each in values]) & (values[0] != 0)
+            np.copyto(total, values[0], where=are_equal)
+            if wide is np.complex128:
+                out[window] = total
+            else:
+                round_values(out[window], total)
