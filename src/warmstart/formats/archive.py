@@ -7,7 +7,7 @@ import tarfile
 from collections.abc import Callable, Mapping
 
 from warmstart.errors import CorruptError, FormatError, UnsupportedError, listing, printable
-from warmstart.formats import choosing, table
+from warmstart.formats import choosing
 from warmstart.formats.contracts import File, Folder, Opener, Zip
 from warmstart.formats.zip import Archive
 from warmstart.model.index import Index
@@ -28,12 +28,12 @@ def _is_litter(name: str) -> bool:
 def read_zip(file: File) -> Index:
     archive = Archive(file.source)
     zipped = Zip(archive, file.opener, [name for name in archive.infos if not name.startswith("__MACOSX/")])
-    return next(format for format in table.ZIPS if format.sniff(zipped)).read(zipped)
+    return file.opener.read_zip(zipped)
 
 
 def read_zipped_files(zipped: Zip) -> Index:
     sizes = {name: zipped.archive.infos[name].file_size for name in zipped.names}
-    index = _read_files(zipped.name, sizes, lambda name: zipped.archive.open(name, zipped.opener), zipped.opener)
+    index = _read_files(zipped.name, sizes, zipped.open, zipped.opener)
     index.checksummed |= zipped.archive.checksummed
     return index
 
@@ -102,7 +102,7 @@ def _is_checkpoint(folder: Folder) -> bool:
         return True
     if any(name.endswith(".weights.json") for name in folder.files):
         return True
-    return any(format.sniff(folder) for format in table.FOLDERS if format.read is not choosing.read_model_file)
+    return folder.opener.knows_layout(folder)
 
 
 def _checkpoints_in(folder: Folder) -> list[str]:

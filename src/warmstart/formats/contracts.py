@@ -15,7 +15,7 @@ from warmstart.model.tensor import Tensor
 from warmstart.stores.paths import Listed, ReadablePath
 from warmstart.stores.reopening import open_one_of_many
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # start-up is quicker without zipfile
     from warmstart.formats.zip import Archive
 
 
@@ -35,7 +35,12 @@ class Opener(Protocol):
 
     def read_file(self, source: Source, place: ReadablePath | None = None) -> Index: ...
 
+    def read_zip(self, zipped: Zip) -> Index: ...
+
     def read_place(self, place: ReadablePath) -> Index: ...
+
+    def knows_layout(self, folder: Folder) -> bool:
+        """Tell whether a format takes the folder as a whole, and not just as the place of one model file."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -116,6 +121,10 @@ class Zip:
     @property
     def name(self) -> str:
         return self.archive.source.name
+
+    def open(self, name: str) -> Source:
+        """Give a member as a file of its own."""
+        return self.archive.open(name, self.opener.unpack)
 
 
 @dataclass(frozen=True, slots=True)

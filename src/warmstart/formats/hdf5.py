@@ -31,7 +31,7 @@ def read_index(file: File) -> Index:
 
 def read_keras(zipped: Zip) -> Index:
     archive = zipped.archive
-    index = _read(archive.open(_WEIGHTS, zipped.opener), zipped.opener)
+    index = _read(zipped.open(_WEIGHTS), zipped.opener)
     described = [name for name in ("config.json", "metadata.json") if name in zipped.names]
     index.metadata.update({name: archive.read(name).decode() for name in described})
     index.details.unread = [name for name in zipped.names if name not in (_WEIGHTS, *described)] or None

@@ -10,7 +10,7 @@ from typing import Any
 
 from warmstart.errors import CorruptError, FormatError, LimitError, parsing
 from warmstart.formats import choosing, refusals, safetensors, table
-from warmstart.formats.contracts import File, Folder
+from warmstart.formats.contracts import File, Folder, Zip
 from warmstart.model.index import Index
 from warmstart.model.source import Source
 from warmstart.stores import locate, stream, underway
@@ -103,6 +103,13 @@ class Opened:
             raise refusals.not_a_checkpoint(file)
         with parsing(source.name, f"the {format.name} file"):
             return format.read(file)
+
+    def read_zip(self, zipped: Zip) -> Index:
+        format = next(format for format in table.ZIPS if format.sniff(zipped))
+        return format.read(zipped)
+
+    def knows_layout(self, folder: Folder) -> bool:
+        return any(format.sniff(folder) for format in table.FOLDERS if format.read is not choosing.read_model_file)
 
     def read_place(self, place: ReadablePath) -> Index:
         if self._depth >= _MOST_FOLDERS:

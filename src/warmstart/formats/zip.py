@@ -7,13 +7,12 @@ import struct
 import threading
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from zlib_ng import zlib_ng
 
 from warmstart.errors import CorruptError, LimitError, UnsupportedError, printable
-from warmstart.formats.contracts import Opener
 from warmstart.model.bases import DataFile, Deferred, Extent
 from warmstart.model.index import Index
 from warmstart.model.limits import KIB, MAX_HEADER_BYTES, MIB
@@ -23,6 +22,8 @@ from warmstart.stores.views import SourceFile, Window, buffered
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _BEST_DEFLATE_RATIO = 1032
 _CHECKED_AT_ONCE_BYTES = 16 * MIB
+
+Unpack = Callable[[str, Iterable[bytes], Source], Source]  # an opener's `unpack`
 
 
 class Archive:
@@ -87,11 +88,11 @@ class Archive:
     def in_memory(self, name: str) -> Source:
         return BytesSource(self.source.name, self.read(name)).packed_in(self.source)
 
-    def open(self, name: str, opener: Opener) -> Source:
+    def open(self, name: str, unpack: Unpack) -> Source:
         """Give a member as a file of its own, whose CRC is checked by the time that its data has been read."""
         label, info = f"{self.source.name}/{printable(name)}", self.infos[name]
         if info.compress_type or info.flag_bits & 1:
-            return opener.unpack(label, self._unpacked(info), self.source)
+            return unpack(label, self._unpacked(info), self.source)
         member = _Stored(self.member(name).extent(), label)
         if member.size_bytes <= _CHECKED_AT_ONCE_BYTES:
             member.check_unchanged()
