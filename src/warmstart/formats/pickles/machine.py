@@ -7,56 +7,26 @@ import struct
 import warnings
 from _compat_pickle import IMPORT_MAPPING
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any
 
 from warmstart.errors import FormatError, UnsupportedError
+from warmstart.formats.pickles.graph import (
+    DICT,
+    FROZENSET,
+    JOBLIB_ARRAYS,
+    SET,
+    Call,
+    Global,
+    OldString,
+    Persistent,
+    Pickle,
+)
+from warmstart.formats.pickles.others import joblib_layout
 from warmstart.model.allowance import Allowance
 from warmstart.model.limits import MAX_DEPTH
 from warmstart.model.source import Source
 
-
-@dataclass(frozen=True, slots=True)
-class Global:
-    name: str
-
-
-@dataclass(slots=True, eq=False)
-class Call:
-    callee: Any
-    args: tuple[Any, ...]
-    state: Any = None
-    pairs: list[Any] = field(default_factory=list)  # keys and values in turn
-    elements: list[Any] = field(default_factory=list)
-
-
-@dataclass(slots=True, eq=False)
-class Persistent:
-    key: Any
-
-
-class OldString(bytes):
-    """A Python 2 str, which may be text or bytes."""
-
-    def text(self) -> str:
-        try:
-            return self.decode()
-        except UnicodeDecodeError:
-            return self.decode("latin-1")
-
-
-DICT, SET, FROZENSET = Global("builtins.dict"), Global("builtins.set"), Global("builtins.frozenset")
 _DILL_BUILTIN = "dill._dill._load_type"  # a call of which is how dill names a built-in type
-JOBLIB_ARRAYS = tuple(Global(f"{home}joblib.numpy_pickle.NumpyArrayWrapper") for home in ("", "sklearn.externals."))
-
-
-@dataclass(frozen=True, slots=True)
-class Pickle:
-    graph: Any
-    stop_bytes: int
-    opcodes: int
-    names: frozenset[str]
-    allowance: Allowance
 
 
 class _NeedsMore(Exception):
@@ -237,8 +207,6 @@ class _Machine:
 
     def _take_array(self, wrapper: Call) -> None:
         """joblib writes an array's bytes between the opcodes, right after its description."""
-        from warmstart.formats.pickles.others import joblib_layout
-
         layout = joblib_layout(wrapper, self._allowance)
         if layout.is_pickled:
             outer = self._stack, self._outer

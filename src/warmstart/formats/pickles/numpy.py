@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from warmstart.errors import FormatError
-from warmstart.formats.pickles.machine import Call, Global, OldString
+from warmstart.formats.pickles.graph import Call, Global, OldString
 from warmstart.formats.pickles.rebuild import Rebuilder, Rule
 from warmstart.formats.pickles.standard import raw_bytes
 from warmstart.model import dtype as dtypes

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from warmstart.formats.pickles import numpy
-from warmstart.formats.pickles.machine import JOBLIB_ARRAYS, Call, OldString, Pickle
+from warmstart.formats.pickles.graph import JOBLIB_ARRAYS, Call, OldString, Pickle
 from warmstart.formats.pickles.rebuild import Rebuilder, Rule
 from warmstart.model.allowance import Allowance
 from warmstart.model.tensor import Tensor, Traits, checked_shape

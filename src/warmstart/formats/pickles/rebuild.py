@@ -8,7 +8,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from warmstart.errors import FormatError, LimitError
-from warmstart.formats.pickles.machine import Call, Global, OldString, Persistent, Pickle
+from warmstart.formats.pickles.graph import Call, Global, OldString, Persistent, Pickle
 from warmstart.model.allowance import check_keys
 from warmstart.model.dtype import BY_NAME, QUANTIZED_DTYPES
 from warmstart.model.limits import MAX_DEPTH

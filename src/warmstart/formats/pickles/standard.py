@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 from warmstart.errors import FormatError
-from warmstart.formats.pickles.machine import Call, Global
+from warmstart.formats.pickles.graph import Call, Global
 from warmstart.formats.pickles.rebuild import Rebuilder, Rule
 from warmstart.model import values
 from warmstart.model.tree import FACTORIES, Opaque, has_tensors

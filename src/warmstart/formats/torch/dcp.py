@@ -14,7 +14,8 @@ from warmstart.errors import CorruptError, FormatError, LimitError, UnsupportedE
 from warmstart.formats import pieces, safetensors, unpacking
 from warmstart.formats.contracts import File, Folder
 from warmstart.formats.native.folder_index import check_inside
-from warmstart.formats.pickles.machine import Call, read_pickle
+from warmstart.formats.pickles.graph import Call
+from warmstart.formats.pickles.machine import read_pickle
 from warmstart.formats.pickles.rebuild import Rebuilder
 from warmstart.formats.torch import dcp_pieces, legacy, tensors
 from warmstart.formats.torch.sameness import are_same

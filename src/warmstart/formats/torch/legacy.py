@@ -7,7 +7,8 @@ from typing import Any
 
 from warmstart.errors import CorruptError, FormatError, UnsupportedError, printable, warn
 from warmstart.formats.contracts import File
-from warmstart.formats.pickles.machine import Pickle, read_pickle
+from warmstart.formats.pickles.graph import Pickle
+from warmstart.formats.pickles.machine import read_pickle
 from warmstart.formats.pickles.rebuild import Rebuilder, Rule
 from warmstart.formats.torch import tensors
 from warmstart.model.bases import DataFile, Extent

@@ -9,7 +9,8 @@ from typing import Any
 from msgspec.structs import replace
 
 from warmstart.errors import FormatError
-from warmstart.formats.pickles.machine import Global, read_pickle
+from warmstart.formats.pickles.graph import Global
+from warmstart.formats.pickles.machine import read_pickle
 from warmstart.formats.pickles.rebuild import Rebuilder
 from warmstart.formats.torch import records, tensors
 from warmstart.model.bases import DataFile, Extent

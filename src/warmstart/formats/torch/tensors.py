@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from warmstart.errors import FormatError, UnsupportedError, printable
 from warmstart.formats.pickles import numpy, others, standard
-from warmstart.formats.pickles.machine import Call, Global
+from warmstart.formats.pickles.graph import Call, Global
 from warmstart.formats.pickles.rebuild import Rebuilder, Rule
 from warmstart.model.dtype import BY_NAME, QUANTIZED_DTYPES, DType
 from warmstart.model.storage import borrow
