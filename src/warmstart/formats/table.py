@@ -61,7 +61,7 @@ FILES: tuple[Format[File], ...] = (
     Format("zip", _starts(rb"PK(\x03\x04|\x05\x06)"), _in("archive", "read_zip"), None, (".zip",)),
     Format("npy", _starts(_NPY), _in("numpy"), None, (".npy", ".eqx")),
     Format("tar", _starts(rb".{257}ustar"), _in("archive", "read_tar"), None, (".tar", ".tgz", ".nemo")),
-    Format("pickle", _starts(_PICKLE), _in("torch.legacy"), None, (".pkl", ".pickle", ".joblib")),
+    Format("pickle", _starts(_PICKLE), _in("torch.reading"), None, (".pkl", ".pickle", ".joblib")),
     Format("GGUF", _starts(rb"GGUF"), _in("gguf"), None, (".gguf",)),
     Format("HDF5", _starts(rb"\x89HDF\r\n\x1a\n"), _in("hdf5"), None, (".h5", ".hdf5")),
     Format("TensorFlow", _is_bundle, _in("tensorflow.bundle")),

@@ -14,7 +14,7 @@ from warmstart.formats.contracts import Zip
 from warmstart.formats.pickles import others
 from warmstart.formats.pickles.machine import read_pickle
 from warmstart.formats.pickles.rebuild import Rebuilder, Rule
-from warmstart.formats.torch import libtorch, tensors
+from warmstart.formats.torch import libtorch, storages, tensors
 from warmstart.formats.zip import Archive
 from warmstart.model.bases import extent_of
 from warmstart.model.dtype import BY_NAME, to_numpy
@@ -69,10 +69,10 @@ def _read(archive: Archive, root: str, rules: dict[str, Rule]) -> Index:
 
     def unpickle(record: str) -> Any:
         def persistent(rebuilder: Rebuilder, key: Any) -> Any:
-            dtype = tensors.element_of(key[1])
+            dtype = storages.element_of(key[1])
             storage_key, device, count = (rebuilder.value(part) for part in key[2:5])
             member = archive.member(f"{folder}{record}/{storage_key}")
-            return tensors.storage(member, dtype, count, device, order == b"big")
+            return storages.storage(member, dtype, count, device, order == b"big")
 
         data = archive.in_memory(f"{folder}{record}.pkl")
         pickle = read_pickle(data, 0, data.size_bytes)
@@ -109,9 +109,9 @@ def _json_module(archive: Archive, folder: str) -> dict[str, Any]:
         if entry["dataType"] not in _JSON_TYPES:
             raise UnsupportedError(f"it has a tensor of the unknown type {printable(entry['dataType'])}.")
         dtype, member = BY_NAME[_JSON_TYPES[entry["dataType"]]], archive.member(folder + entry["data"]["key"])
-        flat = tensors.storage(member, dtype, member.nbytes // dtype.itemsize, entry.get("device", "cpu"))
+        flat = storages.storage(member, dtype, member.nbytes // dtype.itemsize, entry.get("device", "cpu"))
         shape, strides = ([int(size) for size in entry.get(key, ())] for key in ("dims", "strides"))
-        return tensors.view(flat, int(entry.get("offset", 0)), shape, strides)
+        return storages.view(flat, int(entry.get("offset", 0)), shape, strides)
 
     def module(entry: dict[str, Any], depth: int) -> dict[str, Any]:
         if depth > 100:

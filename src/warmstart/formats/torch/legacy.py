@@ -6,11 +6,11 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from warmstart.errors import CorruptError, FormatError, UnsupportedError, printable, warn
-from warmstart.formats.contracts import File
+from warmstart.formats.pickles import standard
 from warmstart.formats.pickles.graph import Pickle
 from warmstart.formats.pickles.machine import read_pickle
 from warmstart.formats.pickles.rebuild import Rebuilder, Rule
-from warmstart.formats.torch import tensors
+from warmstart.formats.torch.storages import element_of, storage
 from warmstart.model.bases import DataFile, Extent
 from warmstart.model.dtype import DType
 from warmstart.model.index import Index
@@ -26,11 +26,7 @@ def no_storages(rebuilder: Rebuilder, key: Any) -> Any:
 
 
 def plain(source: Source, pickle: Pickle) -> Any:
-    return Rebuilder(source.name, pickle, {"builtins.dict": tensors.RULES["builtins.dict"]}, no_storages).tree()
-
-
-def read_index(file: File) -> Index:
-    return read_stream(file.source, tensors.RULES)
+    return Rebuilder(source.name, pickle, {"builtins.dict": standard.RULES["builtins.dict"]}, no_storages).tree()
 
 
 def read_stream(source: Source, rules: Mapping[str, Rule]) -> Index:
@@ -47,11 +43,11 @@ def read_stream(source: Source, rules: Mapping[str, Rule]) -> Index:
     def persistent(rebuilder: Rebuilder, key: Any) -> Any:
         if rebuilder.value(key[0]) == "module":
             return rebuilder.value(key[1])
-        dtype = tensors.element_of(key[1])
+        dtype = element_of(key[1])
         name, device, count, *window = (rebuilder.value(part) for part in key[2:])
         extent, _ = storages.setdefault(name, (Extent(file, 0, count * dtype.itemsize), dtype))
         start, count = window[0][1:] if window and window[0] is not None else (0, count)
-        return tensors.storage(extent, dtype, count, device, start=start)
+        return storage(extent, dtype, count, device, start=start)
 
     tree = Rebuilder(source.name, main, rules, persistent).tree()
     order = read_pickle(source, main.stop_bytes)

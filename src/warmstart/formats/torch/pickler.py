@@ -9,7 +9,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from warmstart.errors import UnsupportedError, printable
-from warmstart.formats.torch.tensors import STORAGE_TYPES
+from warmstart.formats.torch.storages import STORAGE_TYPES
 from warmstart.model import overlap
 from warmstart.model.tensor import Tensor, covering, distinct, is_dense, restrided, row_major, strides_of
 

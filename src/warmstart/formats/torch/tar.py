@@ -12,7 +12,7 @@ from warmstart.errors import FormatError
 from warmstart.formats.pickles.graph import Global
 from warmstart.formats.pickles.machine import read_pickle
 from warmstart.formats.pickles.rebuild import Rebuilder
-from warmstart.formats.torch import records, tensors
+from warmstart.formats.torch import records, storages, tensors
 from warmstart.model.bases import DataFile, Extent
 from warmstart.model.index import Index
 from warmstart.model.source import Source
@@ -51,22 +51,22 @@ def read_index(source: Source, found: Mapping[str, tarfile.TarInfo]) -> Index:
     cursor = _Cursor(members["storages"])
     for _ in range(cursor.pickled()):
         key, device, storage_type = cursor.pickled()
-        dtype, count = tensors.element_of(storage_type), records.decode_count(cursor.read(8))
+        dtype, count = storages.element_of(storage_type), records.decode_count(cursor.read(8))
         extent = Extent(file, found["storages"].offset_data + cursor.at, count * dtype.itemsize)
         cursor.at += extent.nbytes  # the next read notices if that passes the member's end
-        objects[_key(key)] = tensors.storage(extent, dtype, count, device if type(device) is str else device.text())
+        objects[_key(key)] = storages.storage(extent, dtype, count, device if type(device) is str else device.text())
     for key, root, start, count in cursor.pickled():
-        objects[_key(key)] = tensors.view(objects[_key(root)], start, (count,), (1,))
+        objects[_key(key)] = storages.view(objects[_key(root)], start, (count,), (1,))
 
     cursor = _Cursor(members["tensors"])
     for _ in range(cursor.pickled()):
         key, storage_key, tensor_type = cursor.pickled()
         shape, strides, offset = records.decode_tensor(cursor.read)
         if storage_key is None:  # a tensor with no dimensions was an empty one, and had no storage
-            dtype = tensors.element_of(Global(tensor_type.name.replace("Tensor", "Storage")))
-            objects[_key(key)] = tensors.storage(Extent(file, 0, 0), dtype, 0, "cpu")
+            dtype = storages.element_of(Global(tensor_type.name.replace("Tensor", "Storage")))
+            objects[_key(key)] = storages.storage(Extent(file, 0, 0), dtype, 0, "cpu")
         else:
-            objects[_key(key)] = tensors.view(objects[_key(storage_key)], offset, shape, strides)
+            objects[_key(key)] = storages.view(objects[_key(storage_key)], offset, shape, strides)
 
     def persistent(rebuilder: Rebuilder, key: Any) -> Any:
         return rebuilder.value(key[0]) if type(key) is tuple else replace(objects[_key(key)])

@@ -7,69 +7,17 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from warmstart.errors import FormatError, UnsupportedError, printable
+from warmstart.errors import UnsupportedError
 from warmstart.formats.pickles import numpy, others, standard
-from warmstart.formats.pickles.graph import Call, Global
+from warmstart.formats.pickles.graph import Call
 from warmstart.formats.pickles.rebuild import Rebuilder, Rule
-from warmstart.model.dtype import BY_NAME, QUANTIZED_DTYPES, DType
-from warmstart.model.storage import borrow
-from warmstart.model.tensor import CONJUGATED, NEGATED, SWAPPED, Tensor, Traits, checked_shape, checked_view
+from warmstart.formats.torch import legacy
+from warmstart.formats.torch.storages import element_name, view
+from warmstart.model.dtype import BY_NAME
+from warmstart.model.source import BytesSource
+from warmstart.model.tensor import CONJUGATED, NEGATED, Tensor, Traits, checked_shape
 from warmstart.model.tree import Opaque
 from warmstart.model.values import QUANTIZED, SPARSE
-
-STORAGE_TYPES = {
-    "Double": "float64",
-    "Float": "float32",
-    "Half": "float16",
-    "BFloat16": "bfloat16",
-    "Long": "int64",
-    "Int": "int32",
-    "Short": "int16",
-    "Char": "int8",
-    "Byte": "uint8",
-    "Bool": "bool",
-    "ComplexDouble": "complex128",
-    "ComplexFloat": "complex64",
-    "QInt8": "qint8",
-    "QUInt8": "quint8",
-    "QInt32": "qint32",
-    "QUInt4x2": "quint4x2",
-    "QUInt2x4": "quint2x4",
-    "Untyped": "uint8",
-    "_Untyped": "uint8",
-}
-
-
-def element_name(storage_type: Any) -> str:
-    name = storage_type.name if type(storage_type) is Global else ""
-    short = name.rpartition(".")[2].removesuffix("Storage")
-    if not name.startswith("torch.") or short not in STORAGE_TYPES:
-        raise UnsupportedError(f"it has a storage of the unknown type {printable(name)!r}. Upgrade warmstart.")
-    return STORAGE_TYPES[short]
-
-
-def element_of(storage_type: Any) -> DType:
-    name = element_name(storage_type)
-    return BY_NAME[QUANTIZED_DTYPES.get(name, name)]
-
-
-def storage(base: Any, dtype: DType, count: int, device: Any, swapped: bool = False, start: int = 0) -> Tensor:
-    """Stand for a storage as a flat tensor, which is also what it is when a file holds one bare."""
-    flat = checked_view(base, dtype, (count,), None, start)
-    flat.traits, flat.encoding = Traits("torch", str(device)), SWAPPED * swapped
-    return flat
-
-
-def view(flat: Any, offset: Any, shape: Any, strides: Any, dtype: DType | None = None) -> Tensor:
-    if type(flat) is not Tensor or flat.strides:
-        raise FormatError("its pickle builds a tensor on something that is not a storage.")
-    if any(stride < 0 for stride in strides):
-        raise FormatError("its pickle has a tensor with a negative stride.")
-    tensor = checked_view(borrow(None, None, flat.nbytes), dtype or flat.dtype, shape, strides, offset)
-    tensor.base, tensor.traits = flat.base, flat.traits
-    tensor.offset += flat.offset
-    tensor.encoding = flat.encoding if tensor.dtype.word_bytes > 1 else 0
-    return tensor
 
 
 def _sizes(value: Any) -> Any:
@@ -171,9 +119,6 @@ def _from_other_device(rebuilder: Rebuilder, call: Call) -> Any:
 
 def _bare_storage(rebuilder: Rebuilder, call: Call) -> Any:
     """Outside torch.save, a storage pickles itself as the bytes of a whole legacy file."""
-    from warmstart.formats.torch import legacy
-    from warmstart.model.source import BytesSource
-
     if (key := ("storage", id(call.args[0]))) not in rebuilder.shared:
         inner = BytesSource(rebuilder.name, standard.raw_bytes(call.args[0]))
         inner.allowance = rebuilder.allowance
