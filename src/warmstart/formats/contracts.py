@@ -128,7 +128,7 @@ class Zip:
 
 
 @dataclass(frozen=True, slots=True)
-class Written:
+class Converted:
     """What a target format makes of a tree."""
 
     members: Any  # of a zip, for `write_zip`; None for plain safetensors
@@ -143,5 +143,5 @@ class Format(Generic[Given]):
     name: str  # as messages call it
     sniff: Callable[[Given], object]
     read: Callable[[Given], Index]
-    write: Callable[[Any, dict[str, Tensor]], Written] | None = None
+    write: Callable[[Any, dict[str, Tensor]], Converted] | None = None
     suffixes: tuple[str, ...] = ()  # by which `convert` knows a target. Reading never goes by them

@@ -27,13 +27,13 @@ _KEPT_BYTES = 64 * MIB
 Decode = Callable[[tuple[slice, ...]], NDArray[Any]]
 
 
-class Decoder:
+class DecodedBlocks:
     """One checkpoint's blocks. A block is kept until all of it has been read, or other arrays need the room."""
 
     def __init__(self, origin: Source) -> None:
         self.origin = origin  # whose name, limits and changes are the blocks'
         self.contents: list[Content] = []
-        self._kept: dict[_Block, None] = {}
+        self._kept: dict[_DecodedBlock, None] = {}
         self._lock = threading.Lock()
 
     def tensor(self, name: str, dtype: DType, shape: Shape, chunk: Shape, decode: Decode) -> Tensor:
@@ -47,10 +47,10 @@ class Decoder:
         return pieces.lazily_joined(dtype, shape, boxes, parts.__getitem__)
 
     def block(self, name: str, dtype: DType, box: Box, decode: Decode) -> Tensor:
-        block = _Block(self, name, dtype, box, decode)
+        block = _DecodedBlock(self, name, dtype, box, decode)
         return dense(Extent(DataFile(block), 0, block.size_bytes), dtype, box[1])
 
-    def make_room_for(self, block: _Block) -> None:
+    def make_room_for(self, block: _DecodedBlock) -> None:
         with self._lock:
             self._kept = {each: None for each in self._kept if each.data is not None}
             kept_bytes = sum(each.size_bytes for each in self._kept)
@@ -69,12 +69,12 @@ def _block_shape(shape: Shape, chunk: Shape, itemsize: int) -> Shape:
     return tuple(block)
 
 
-class _Block(Source):
+class _DecodedBlock(Source):
     sequential = True  # so that each thread decodes a block of its own
 
-    def __init__(self, decoder: Decoder, name: str, dtype: DType, box: Box, decode: Decode) -> None:
-        self.name, self.size_bytes = decoder.origin.name, math.prod(box[1]) * dtype.itemsize
-        self.array_name, self._decoder, self._dtype, self._box, self._decode = name, decoder, dtype, box, decode
+    def __init__(self, blocks: DecodedBlocks, name: str, dtype: DType, box: Box, decode: Decode) -> None:
+        self.name, self.size_bytes = blocks.origin.name, math.prod(box[1]) * dtype.itemsize
+        self.array_name, self._blocks, self._dtype, self._box, self._decode = name, blocks, dtype, box, decode
         self.data: Bytes | None = None
         self._unread_bytes = 0
         self._lock = threading.Lock()
@@ -87,7 +87,7 @@ class _Block(Source):
             if (data := self.data) is None:
                 data = self.data = self._decoded()
                 self._unread_bytes = self.size_bytes
-                self._decoder.make_room_for(self)
+                self._blocks.make_room_for(self)
             self._unread_bytes -= len(buffer)
             if self._unread_bytes <= 0:
                 self.data = None
@@ -99,4 +99,4 @@ class _Block(Source):
             return np.ascontiguousarray(values, to_numpy(self._dtype)).reshape(self._box[1]).reshape(-1).view(np.uint8)
 
     def check_unchanged(self) -> None:
-        self._decoder.origin.check_unchanged()
+        self._blocks.origin.check_unchanged()

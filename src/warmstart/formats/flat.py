@@ -5,22 +5,22 @@ from __future__ import annotations
 from typing import Any
 
 from warmstart.errors import UnsupportedError, listing
-from warmstart.formats.contracts import Written
+from warmstart.formats.contracts import Converted
 from warmstart.model.dtype import DType, to_numpy
 from warmstart.model.fields import plain_leaves
 from warmstart.model.tensor import Tensor
 
 
-def plain(tree: Any, tensors: dict[str, Tensor]) -> Written:
+def plain(tree: Any, tensors: dict[str, Tensor]) -> Converted:
     _refuse("safetensors", [tensor for tensor in tensors.values() if tensor.dtype.code is None])
-    return Written(None, _losses(tree))
+    return Converted(None, _losses(tree))
 
 
-def npz(tree: Any, tensors: dict[str, Tensor]) -> Written:
+def npz(tree: Any, tensors: dict[str, Tensor]) -> Converted:
     from warmstart.formats.numpy import header_for
 
     _refuse("npz", [tensor for name, tensor in tensors.items() if "\0" in name or not _is_numpys(tensor.dtype)])
-    return Written([(f"{name}.npy", header_for(tensor), tensor) for name, tensor in tensors.items()], _losses(tree))
+    return Converted([(f"{name}.npy", header_for(tensor), tensor) for name, tensor in tensors.items()], _losses(tree))
 
 
 def _is_numpys(dtype: DType) -> bool:

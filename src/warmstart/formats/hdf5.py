@@ -12,7 +12,7 @@ import numpy as np
 from warmstart.errors import CorruptError, UnsupportedError, printable, require
 from warmstart.formats import pieces
 from warmstart.formats.contracts import File, Opener, Zip
-from warmstart.formats.decoded import Decoder
+from warmstart.formats.decoded import DecodedBlocks
 from warmstart.formats.native.folder_index import check_inside
 from warmstart.model import dtype as dtypes
 from warmstart.model.bases import DataFile, Extent
@@ -73,15 +73,15 @@ def _as_damage(name: str) -> Iterator[None]:
 
 def _read(source: Source, opener: Opener) -> Index:
     with _as_damage(source.name):
-        return _Reader(source, opener).index()
+        return _Datasets(source, opener).index()
 
 
-class _Reader:
+class _Datasets:
     def __init__(self, source: Source, opener: Opener) -> None:
         self._h5py, self._source = require("h5py", "keras"), source
         self._root = self._h5py.File(SourceFile(source), "r")
         opener.on_close(self._root.close)
-        self._data, self._decoder = DataFile(source), Decoder(source)
+        self._data, self._blocks = DataFile(source), DecodedBlocks(source)
         self._tree: dict[str, Any] = {}
         self._metadata: dict[str, str] = {}
 
@@ -89,7 +89,7 @@ class _Reader:
         self._visit(self._root, "", ())
         index = Index.of(self._source.name, "hdf5", self._tree)
         index.metadata = self._metadata
-        index.contents = [lambda: Extent(self._data, 0, self._source.size_bytes), *self._decoder.contents]
+        index.contents = [lambda: Extent(self._data, 0, self._source.size_bytes), *self._blocks.contents]
         return index
 
     def _visit(self, node: Any, path: str, above: tuple[Any, ...]) -> None:
@@ -141,7 +141,7 @@ class _Reader:
                 return dataset[box]
 
         self._source.allowance.unpack(dataset.nbytes)
-        return self._decoder.tensor(name, dtype, shape, dataset.chunks or (1,) * len(shape), decode)
+        return self._blocks.tensor(name, dtype, shape, dataset.chunks or (1,) * len(shape), decode)
 
 
 def _as_bfloat16(tensor: Tensor) -> Tensor:

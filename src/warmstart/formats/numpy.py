@@ -44,7 +44,7 @@ class _Header:
 
 
 @dataclass(frozen=True, slots=True)
-class _Record:
+class _NpyRecord:
     value: Any
     nbytes: int
     header: _Header
@@ -72,26 +72,26 @@ def _read_header(source: Source) -> _Header:
     return _Header(dtype, shape, bool(header["fortran_order"]), 8 + width + length, header["descr"] == "<V2")
 
 
-def _read_array(extent: Extent, whole: Callable[[], Source], classes: set[str]) -> _Record:
+def _read_array(extent: Extent, whole: Callable[[], Source], classes: set[str]) -> _NpyRecord:
     """Read the record that an extent starts with. `whole` gives its checked bytes, for an array of objects."""
     source = Window(extent.file.source, extent.offset_bytes, extent.nbytes)
     header = _read_header(source)
     if header.dtype.hasobject:
         pickle = read_pickle(whole(), header.nbytes, 1 << 16)
         classes.update(pickle.names)
-        return _Record(
+        return _NpyRecord(
             Rebuilder(source.name, pickle, tensors.RULES, legacy.no_storages).tree(), pickle.stop_bytes, header
         )
     if (needed := header.nbytes + math.prod(header.shape) * header.dtype.itemsize) > extent.nbytes:
         raise source.cut_short(needed)
-    return _Record(array_view(extent, header.dtype, header.shape, header.is_fortran, header.nbytes), needed, header)
+    return _NpyRecord(array_view(extent, header.dtype, header.shape, header.is_fortran, header.nbytes), needed, header)
 
 
 def read_index(file: File) -> Index:
     """Read one array, or a list of all that follow one another, as in equinox's files."""
     source, data, classes = file.source, DataFile(file.source), set[str]()
     at = first_bytes = file.head.index(_MAGIC)
-    records: list[_Record] = []
+    records: list[_NpyRecord] = []
     while not records or (not _ends_early(file) and _MAGIC.startswith(_peek(source, at) or b"-")):
         source.allowance.spend(objects=_OBJECTS_PER_RECORD)
         extent = Extent(data, at, source.size_bytes - at)
@@ -116,7 +116,7 @@ def _peek(source: Source, at: int) -> bytes:
     return bytes(source.read(at, min(len(_MAGIC), source.size_bytes - at)))
 
 
-def _as_leaf(record: _Record) -> Any:
+def _as_leaf(record: _NpyRecord) -> Any:
     if record.header.is_bfloat16 and type(record.value) is Tensor:
         record.value.dtype = BY_NAME["bfloat16"]
     return record.value

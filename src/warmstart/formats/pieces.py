@@ -25,7 +25,7 @@ NUMPY = Traits("numpy")
 
 
 @dataclass(frozen=True, slots=True)
-class Piece:
+class PlacedTensor:
     starts: Shape
     values: Tensor
 
@@ -35,7 +35,7 @@ def lazily_joined(dtype: DType, shape: Shape, boxes: Sequence[Box], piece: Calla
     return dense(Sharded(math.prod(shape) * dtype.itemsize, boxes, piece), dtype, shape)
 
 
-def joined(name: str, shape: Shape, pieces: Sequence[Piece]) -> Tensor:
+def joined(name: str, shape: Shape, pieces: Sequence[PlacedTensor]) -> Tensor:
     """Join boxes of a tensor, having checked that they cover it."""
     first = pieces[0].values
     if any(piece.values.dtype != first.dtype for piece in pieces):

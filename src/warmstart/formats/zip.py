@@ -71,7 +71,7 @@ class Archive:
             )
         crc = info.CRC if self.checksummed else None
         if info.compress_type:
-            return Extent(DataFile(_Inflated(source, info, start).packed_in(source)), 0, info.file_size, crc)
+            return Extent(DataFile(_InflatedMember(source, info, start).packed_in(source)), 0, info.file_size, crc)
         return Extent(self._file, start, info.file_size, crc)
 
     def read(self, name: str) -> bytearray:
@@ -93,7 +93,7 @@ class Archive:
         label, info = f"{self.source.name}/{printable(name)}", self.infos[name]
         if info.compress_type or info.flag_bits & 1:
             return unpack(label, self._unpacked(info), self.source)
-        member = _Stored(self.member(name).extent(), label)
+        member = _StoredMember(self.member(name).extent(), label)
         if member.size_bytes <= _CHECKED_AT_ONCE_BYTES:
             member.check_unchanged()
         return member.packed_in(self.source)
@@ -116,7 +116,7 @@ class Archive:
         return index
 
 
-class _Stored(Window):
+class _StoredMember(Window):
     """A member that is not compressed, and that another format reads."""
 
     def __init__(self, extent: Extent, name: str) -> None:
@@ -134,7 +134,7 @@ class _Stored(Window):
         super().check_unchanged()
 
 
-class _Inflated(Source):
+class _InflatedMember(Source):
     """A deflated member. Going backwards restarts from the nearest of a few remembered points."""
 
     sequential = True

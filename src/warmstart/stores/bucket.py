@@ -8,7 +8,7 @@ from typing import Any, final
 
 from warmstart.model.limits import KIB, MIB
 from warmstart.model.source import Sink, Source
-from warmstart.stores.bucket_client import Client, client_for
+from warmstart.stores.bucket_client import BucketClient, client_for
 from warmstart.stores.bucket_settings import Bucket
 from warmstart.stores.lease import Lease
 from warmstart.stores.locks import Lock
@@ -39,7 +39,7 @@ class BucketPath(StorePath):
         self.path = f"{bucket.url}/{self.key}".rstrip("/")
 
     @property
-    def client(self) -> Client:
+    def client(self) -> BucketClient:
         return client_for(self._bucket)
 
     def child(self, name: str) -> BucketPath:

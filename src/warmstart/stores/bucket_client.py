@@ -36,7 +36,7 @@ class Transient(OSError):
     was_answered = False
 
 
-class Client:
+class BucketClient:
     def __init__(self, bucket: Bucket) -> None:
         self.bucket = bucket
         self._store = self._connect(STALL_S, {"max_retries": 0})
@@ -97,7 +97,7 @@ class Client:
         self._gave_up_at = time.monotonic()
 
 
-def client_for(bucket: Bucket) -> Client:
+def client_for(bucket: Bucket) -> BucketClient:
     global _owner_pid
     _refuse_after_fork()
     _owner_pid = os.getpid()
@@ -105,9 +105,9 @@ def client_for(bucket: Bucket) -> Client:
 
 
 @functools.lru_cache(maxsize=16)
-def _client(bucket: Bucket, settings: object) -> Client:
+def _client(bucket: Bucket, settings: object) -> BucketClient:
     with translating(bucket.url):
-        return Client(bucket)
+        return BucketClient(bucket)
 
 
 def _refuse_after_fork() -> None:

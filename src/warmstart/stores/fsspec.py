@@ -102,10 +102,10 @@ class FsspecPath(ReadablePath):
     def open(self) -> Source:
         version = self.version()
         with self._system.asked(self.path) as files:
-            return _File(self, self._system, files.open(self._key, "rb"), files.size(self._key), version)
+            return _FsspecFile(self, self._system, files.open(self._key, "rb"), files.size(self._key), version)
 
 
-class _File(Source):
+class _FsspecFile(Source):
     request_bytes = 256 * KIB
     sequential = True
 

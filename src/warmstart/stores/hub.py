@@ -15,7 +15,7 @@ from warmstart.stores.local import LocalPath
 from warmstart.stores.paths import ReadablePath
 from warmstart.stores.table import StorageOptions
 from warmstart.stores.web import WebFile
-from warmstart.stores.web_client import Client
+from warmstart.stores.web_client import WebClient
 
 _URL = re.compile(
     r"hf://(?:(?P<kind>model|dataset|space)s/)?(?P<repo>[\w.-]+(?:/[\w.-]+)?)"
@@ -58,7 +58,7 @@ def _listing(hub: Any, repository: _Repository) -> Listing:
     token, endpoint, cache = map(repository.options.get, _OPTIONS)
     about = _about(hub.HfApi(endpoint=endpoint, token=token), repository)
     where = {"repo_type": repository.kind, "revision": about.sha}
-    client = Client(hub.utils.build_hf_headers(token=token, library_name="warmstart"))
+    client = WebClient(hub.utils.build_hf_headers(token=token, library_name="warmstart"))
 
     def open_file(name: str) -> Source:
         cached = hub.try_to_load_from_cache(repository.name, name, cache_dir=cache, **where)

@@ -26,7 +26,7 @@ EXPIRY_S = 30.0
 _POLL_S = 0.25
 
 
-class _Record(msgspec.Struct):
+class _LeaseRecord(msgspec.Struct):
     holder: str = ""  # empty once it is released
     machine: str = ""
     pid: int = 0
@@ -35,8 +35,8 @@ class _Record(msgspec.Struct):
 
 
 @dataclass(frozen=True, slots=True)
-class _Found:
-    record: _Record
+class _Sighting:
+    record: _LeaseRecord
     version: Condition
     age_s: float
 
@@ -60,7 +60,7 @@ class Lease(Lock):
         if self.is_enforced:
             start_thread(lambda: self._keep_alive(released))
 
-    def _once_free(self, wait: bool) -> _Found | None:
+    def _once_free(self, wait: bool) -> _Sighting | None:
         """Watch the lease until it is released or has expired. A renewal shows that its holder lives."""
         watched, deadline = None, 0.0
         while (found := self._read()) and found.record.holder not in ("", self._token) and not _is_dead(found.record):
@@ -76,8 +76,8 @@ class Lease(Lock):
             time.sleep(_POLL_S)
         return found
 
-    def _claim(self, found: _Found | None) -> bool:
-        record = found.record if found else _Record()
+    def _claim(self, found: _Sighting | None) -> bool:
+        record = found.record if found else _LeaseRecord()
         self.may_have_rival = record.was_taken_over or record.holder not in ("", self._token)
         self._version = found.version if found else "create"
         try:
@@ -88,7 +88,7 @@ class Lease(Lock):
             self.is_enforced = False
             return True
 
-    def _read(self, *, brief: bool = False) -> _Found | None:
+    def _read(self, *, brief: bool = False) -> _Sighting | None:
         def get(store: Any) -> tuple[dict[str, Any], bytes]:
             answer = store.get(self._key)
             return answer.meta, bytes(answer.bytes())
@@ -98,14 +98,14 @@ class Lease(Lock):
         except FileNotFoundError:
             return None
         try:
-            record = msgspec.json.decode(data, type=_Record)
+            record = msgspec.json.decode(data, type=_LeaseRecord)
         except msgspec.DecodeError:  # a local run's empty lock file, which was copied here with it
-            record = _Record()
-        return _Found(record, version_of(about), time.time() - about["last_modified"].timestamp())
+            record = _LeaseRecord()
+        return _Sighting(record, version_of(about), time.time() - about["last_modified"].timestamp())
 
     def _write(self, holder: str, *, brief: bool = False) -> bool:
         """False: the object is no longer the version that we know."""
-        record = _Record(holder, _this_machine(), os.getpid(), self.may_have_rival, secrets.token_hex(8))
+        record = _LeaseRecord(holder, _this_machine(), os.getpid(), self.may_have_rival, secrets.token_hex(8))
         data, version = msgspec.json.encode(record), self._version
         try:
             result = self._client.request(
@@ -169,7 +169,7 @@ def _this_machine() -> str:
         return ""
 
 
-def _is_dead(record: _Record) -> bool:
+def _is_dead(record: _LeaseRecord) -> bool:
     if not record.machine or record.machine != _this_machine() or record.pid <= 0:
         return False
     try:

@@ -13,7 +13,7 @@ from warmstart.errors import Error, printable
 from warmstart.model.limits import MIB, round_up
 from warmstart.model.source import Sink
 from warmstart.model.threads import Latch, start_thread
-from warmstart.stores.bucket_client import Client, Transient, translating
+from warmstart.stores.bucket_client import BucketClient, Transient, translating
 
 _SMALLEST_PART_BYTES, _MOST_PARTS = 8 * MIB, 9_900  # S3 wants parts of 5 MiB or more, and 10,000 at most
 _UPLOAD_BYTES = 32 * MIB  # in flight at once
@@ -38,7 +38,9 @@ class Upload(Sink):
 
     ordered = True
 
-    def __init__(self, client: Client, url: str, key: str, size_bytes: int, condition: Condition = "overwrite") -> None:
+    def __init__(
+        self, client: BucketClient, url: str, key: str, size_bytes: int, condition: Condition = "overwrite"
+    ) -> None:
         self.name, self._client, self._url, self._key = printable(url), client, url, key
         self._condition = condition
         self._mark = {_MARK: secrets.token_hex(8)}  # tells afterwards whether the object is this upload's

@@ -14,7 +14,7 @@ from warmstart.model.source import Source
 from warmstart.stores.paths import Listed, ReadablePath
 from warmstart.stores.scratch import Scratch
 from warmstart.stores.table import StorageOptions
-from warmstart.stores.web_client import Client, Passing, shown
+from warmstart.stores.web_client import Passing, WebClient, shown
 
 _FIRST_BYTES = 16 * KIB
 _CONTENT_RANGE = re.compile(r"bytes (\d+)-(\d+)/(\d+)")
@@ -23,14 +23,16 @@ _CONTENT_RANGE = re.compile(r"bytes (\d+)-(\d+)/(\d+)")
 def path_at(url: str, options: StorageOptions) -> WebPath:
     if unknown := options.keys() - {"headers", "timeout"}:
         raise ValueError(f"a web address takes the storage options headers and timeout, not {listing(unknown)}")
-    return WebPath(url, Client(dict(options.get("headers") or {}), float(options.get("timeout") or Client().timeout_s)))
+    return WebPath(
+        url, WebClient(dict(options.get("headers") or {}), float(options.get("timeout") or WebClient().timeout_s))
+    )
 
 
 @final
 class WebPath(ReadablePath):
     can_list = False
 
-    def __init__(self, url: str, client: Client) -> None:
+    def __init__(self, url: str, client: WebClient) -> None:
         self._url, self._client, self.path = url, client, shown(url)
         self._parts = urllib.parse.urlsplit(url)
 
@@ -72,7 +74,7 @@ class WebPath(ReadablePath):
 
 
 @dataclass(frozen=True, slots=True)
-class _Version:
+class _ServedVersion:
     size_bytes: int
     tag: str | None
 
@@ -85,16 +87,16 @@ def _tag_of(response: Any) -> str | None:
 class WebFile(Source):
     request_bytes = 256 * KIB
 
-    def __init__(self, url: str, client: Client, path: str) -> None:
+    def __init__(self, url: str, client: WebClient, path: str) -> None:
         self.name, self._url, self._client, self._path = printable(path), url, client, path
         self._download: Scratch | None = None
         self._first = memoryview(b"")
         self._version = client.get(url, {"Range": f"bytes=0-{_FIRST_BYTES - 1}"}, path, self._begin)
         self.size_bytes = self._version.size_bytes
 
-    def _begin(self, response: Any) -> _Version:
+    def _begin(self, response: Any) -> _ServedVersion:
         if response.status_code == 416:  # an empty file has no first byte
-            return _Version(0, None)
+            return _ServedVersion(0, None)
         found = _CONTENT_RANGE.fullmatch(response.headers.get("Content-Range", ""))
         if response.status_code == 200:
             return self._download_all(response)
@@ -102,12 +104,12 @@ class WebFile(Source):
             return self._client.get(self._url, {}, self._path, self._download_all)
         self._first = memoryview(bytearray(int(found[2]) + 1))
         self._receive(response, self._first)
-        return _Version(int(found[3]), _tag_of(response))
+        return _ServedVersion(int(found[3]), _tag_of(response))
 
-    def _download_all(self, response: Any) -> _Version:
+    def _download_all(self, response: Any) -> _ServedVersion:
         self.close()
         self._download = Scratch()
-        return _Version(self._download.add(self.name, response.iter_content(MIB)).size_bytes, None)
+        return _ServedVersion(self._download.add(self.name, response.iter_content(MIB)).size_bytes, None)
 
     def _receive(self, response: Any, buffer: memoryview) -> None:
         for chunk in response.iter_content(MIB):
@@ -132,7 +134,7 @@ class WebFile(Source):
         def take(response: Any) -> int:
             found = _CONTENT_RANGE.fullmatch(response.headers.get("Content-Range", ""))
             size_bytes = int(found[3]) if found else self.size_bytes
-            if response.status_code in (412, 416) or _Version(size_bytes, _tag_of(response)) != self._version:
+            if response.status_code in (412, 416) or _ServedVersion(size_bytes, _tag_of(response)) != self._version:
                 raise OSError(errno.ESTALE, "The file changed while it was being read; open it again", self._path)
             if found is None or int(found[1]) != start or not start <= int(found[2]) < start + len(buffer):
                 raise Passing(errno.EIO, "The server sent other bytes than it was asked for", self._path)

@@ -47,7 +47,7 @@ def _session(pid: int) -> Any:
 
 
 @dataclass(frozen=True, slots=True)
-class Client:
+class WebClient:
     headers: Mapping[str, str] = field(default_factory=dict, repr=False)
     timeout_s: float = 45.0  # without progress
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from warmstart.errors import CorruptError, printable, warn
 from warmstart.formats import pieces
-from warmstart.formats.deepspeed.partitions import Group, Partitions
+from warmstart.formats.deepspeed.partitions import FlatGroup, Partitions
 from warmstart.formats.torch.archive import read_scalar
 from warmstart.model.dtype import to_numpy
 from warmstart.model.tensor import Tensor, Traits
@@ -21,7 +21,7 @@ class _NotByElement(Exception):
 
 
 @dataclass(frozen=True, slots=True)
-class _Saved:
+class _RankOptimizer:
     """One rank's optimizer. Its parameters are the flat partitions, by number."""
 
     states: dict[int, dict[str, Any]]
@@ -36,14 +36,14 @@ def branch(partitions: Partitions, name: str) -> dict[str, Any]:
         return {}
 
 
-def _saved(rank: dict[str, Any]) -> _Saved:
+def _saved(rank: dict[str, Any]) -> _RankOptimizer:
     inner: Any = rank.get("base_optimizer_state", rank.get("optimizer_state_dict"))
     if type(inner) is list:  # an elastic checkpoint, which has no hyperparameters
         step = {"step": rank["base_optimizer_state_step"]} if "base_optimizer_state_step" in rank else {}
-        return _Saved(dict(enumerate(inner)), [{**step, "params": [at]} for at in range(len(inner))])
+        return _RankOptimizer(dict(enumerate(inner)), [{**step, "params": [at]} for at in range(len(inner))])
     if type(inner) not in MAPPINGS or not inner.keys() >= {"state", "param_groups"}:
         raise _NotByElement("the state of its kind of optimizer")
-    return _Saved(inner["state"], inner["param_groups"])
+    return _RankOptimizer(inner["state"], inner["param_groups"])
 
 
 def _optimizer(partitions: Partitions) -> dict[str, Any]:
@@ -68,7 +68,7 @@ def _optimizer(partitions: Partitions) -> dict[str, Any]:
     return {"state": state, "param_groups": groups}
 
 
-def _divided(partitions: Partitions, group: Group, key: str, by_rank: list[Any]) -> dict[str, Any]:
+def _divided(partitions: Partitions, group: FlatGroup, key: str, by_rank: list[Any]) -> dict[str, Any]:
     first = by_rank[0]
     is_tensor = type(first) is Tensor
     if key != "step" and partitions.fit(group, by_rank) and first.dtype.is_floating:

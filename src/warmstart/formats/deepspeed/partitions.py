@@ -40,7 +40,7 @@ def _checked(flat: Any) -> Tensor:
 
 
 @dataclass(frozen=True, slots=True)
-class Parameter:
+class FlatParameter:
     name: str
     shape: Shape
     start: int  # in all the partitions end to end, or in stage 3 in each one
@@ -48,10 +48,10 @@ class Parameter:
 
 
 @dataclass(frozen=True, slots=True)
-class Group:
+class FlatGroup:
     """Parameters that share one flat tensor on each rank."""
 
-    parameters: list[Parameter]
+    parameters: list[FlatParameter]
     masters: list[Tensor]  # by rank
     count: int  # of elements, padding between the parameters included
 
@@ -75,19 +75,19 @@ class Partitions:
         paddings = ranks[0].get("param_alignment_paddings") or [[0] * len(group) for group in shapes]
         self.groups = [self._group(*each) for each in zip(shapes, paddings, flats, strict=True)]
 
-    def _group(self, shapes: dict[str, Any], paddings: list[int], masters: Sequence[Tensor]) -> Group:
+    def _group(self, shapes: dict[str, Any], paddings: list[int], masters: Sequence[Tensor]) -> FlatGroup:
         parameters, start = [], 0
         for (name, saved), padding in zip(shapes.items(), paddings, strict=True):
             shape = shape_of(saved)
             count = -(-math.prod(shape) // len(self.ranks)) if self.stage == 3 else math.prod(shape)
-            parameters.append(Parameter(name, shape, start, count))
+            parameters.append(FlatParameter(name, shape, start, count))
             start += count + abs(padding)
-        group = Group(parameters, list(masters), start)
+        group = FlatGroup(parameters, list(masters), start)
         if not self.fit(group, masters):
             raise CorruptError("its partitions do not add up to its parameters, so its files are from different saves.")
         return group
 
-    def fit(self, group: Group, flats: Sequence[Any]) -> bool:
+    def fit(self, group: FlatGroup, flats: Sequence[Any]) -> bool:
         """Tell whether these, one from each rank, hold a value for each element of a group."""
         if not all(type(flat) is Tensor and len(flat.shape) == 1 and is_contiguous(flat) for flat in flats):
             return False
@@ -96,7 +96,7 @@ class Partitions:
         total = sum(flat.shape[0] for flat in flats)
         return group.count <= total <= round_up(group.count, 2 * len(flats))
 
-    def split(self, group: Group, flats: Sequence[Tensor]) -> dict[str, Tensor]:
+    def split(self, group: FlatGroup, flats: Sequence[Tensor]) -> dict[str, Tensor]:
         """Give each parameter's values, from flat tensors that fit."""
         if self.stage == 3:
             return {

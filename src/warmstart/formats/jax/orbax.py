@@ -22,7 +22,7 @@ _FRAMEWORKS = {"jax.Array": "jax", "np.ndarray": "numpy"}
 _PLACEHOLDERS = ("PLACEHOLDER://", "AGGREGATED://")
 
 
-class _Key(msgspec.Struct):
+class _PathKey(msgspec.Struct):
     key: str | int
     key_type: int
 
@@ -33,7 +33,7 @@ class _About(msgspec.Struct):
 
 
 class _Leaf(msgspec.Struct):
-    key_metadata: list[_Key]
+    key_metadata: list[_PathKey]
     value_metadata: _About
 
 

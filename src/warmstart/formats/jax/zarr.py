@@ -19,7 +19,7 @@ from typing import Any
 from warmstart.errors import CorruptError, printable, require
 from warmstart.formats import pieces
 from warmstart.formats.contracts import Folder
-from warmstart.formats.decoded import Decoder
+from warmstart.formats.decoded import DecodedBlocks
 from warmstart.formats.native.folder_index import check_inside
 from warmstart.formats.pieces import Box
 from warmstart.formats.zstd_stream import ZstdStream
@@ -42,17 +42,17 @@ class Arrays:
     def __init__(self, folder: Folder, *, has_every_chunk: bool) -> None:
         """Unless `has_every_chunk`, a chunk of zeros may have been left out, so a lost one cannot be told."""
         self._folder, self._has_every_chunk = folder, has_every_chunk
-        self._decoder = Decoder(BytesSource(folder.name, b""))
+        self._blocks = DecodedBlocks(BytesSource(folder.name, b""))
 
     @property
     def contents(self) -> list[Content]:
-        return self._decoder.contents
+        return self._blocks.contents
 
     @functools.cached_property
     def _store(self) -> Any:
         """Open it at the first array, so that a tree with none needs no tensorstore."""
         library, files = require("tensorstore", "orbax"), dict(_files_under(self._folder.place))
-        self._decoder.origin.allowance = Allowance(sum(files.values()))
+        self._blocks.origin.allowance = Allowance(sum(files.values()))
         spec: dict[str, Any] = {"driver": "file", "path": _on_local_disk(self._folder, list(files)) + "/"}
         spec = {"driver": "ocdbt", "base": spec} if "manifest.ocdbt" in files else spec
         if "manifest.ocdbt" not in files and any(name.startswith("ocdbt.") for name in files):
@@ -80,7 +80,7 @@ class Arrays:
 
     def scalar(self, name: str) -> Any:
         array = self._open(name)
-        self._decoder.origin.allowance.unpack(8 * math.prod(array.chunk_layout.read_chunk.shape or ()))
+        self._blocks.origin.allowance.unpack(8 * math.prod(array.chunk_layout.read_chunk.shape or ()))
         with _as_damage(self._folder.name, repr(printable(name))):
             return array[(0,) * array.ndim].read().result().item()
 
@@ -88,8 +88,8 @@ class Arrays:
         array = self._open(name)
         dtype = dtypes.from_numpy(array.dtype.numpy_dtype)
         shape, chunk = checked_shape(array.shape, dtype.itemsize), tuple(array.chunk_layout.read_chunk.shape or ())
-        self._decoder.origin.allowance.spend(objects=16)
-        self._decoder.origin.allowance.unpack(math.prod(map(round_up, shape, chunk)) * dtype.itemsize)
+        self._blocks.origin.allowance.spend(objects=16)
+        self._blocks.origin.allowance.unpack(math.prod(map(round_up, shape, chunk)) * dtype.itemsize)
 
         def decode(part: tuple[slice, ...]) -> Any:
             with _as_damage(self._folder.name, repr(printable(name))):
@@ -101,17 +101,17 @@ class Arrays:
             def piece_at(part: Box) -> Tensor:
                 key = posixpath.join(name, layout.key_at(part[0]))
                 if key not in self._keys:
-                    return self._decoder.block(name, dtype, part, decode)
+                    return self._blocks.block(name, dtype, part, decode)
                 return box(self._streamed(key, dtype, layout), (0,) * len(shape), part[1])
 
-            boxes = pieces.grid(shape, chunk, self._decoder.origin.allowance)
-            tensor = self._decoder.joined(dtype, shape, boxes, piece_at)
+            boxes = pieces.grid(shape, chunk, self._blocks.origin.allowance)
+            tensor = self._blocks.joined(dtype, shape, boxes, piece_at)
         else:
-            tensor = self._decoder.tensor(name, dtype, shape, chunk, decode)
+            tensor = self._blocks.tensor(name, dtype, shape, chunk, decode)
         tensor.traits = traits
         return tensor
 
-    def _streamed(self, key: str, dtype: DType, layout: _Layout) -> Tensor:
+    def _streamed(self, key: str, dtype: DType, layout: _ChunkLayout) -> Tensor:
         nbytes = math.prod(layout.chunk) * dtype.itemsize
         name = f"{self._folder.name}/{printable(key)}"
         stream = ZstdStream(name, nbytes, lambda: _Value(name, self._store, key), has_trailer=layout.is_shard)
@@ -119,7 +119,7 @@ class Arrays:
 
 
 @dataclass(frozen=True, slots=True)
-class _Layout:
+class _ChunkLayout:
     chunk: Shape
     prefix: str
     separator: str
@@ -129,13 +129,13 @@ class _Layout:
         return self.prefix + self.separator.join(str(start // size) for start, size in zip(starts, self.chunk))
 
 
-def _streamable(array: Any, dtype: DType, chunk: Shape) -> _Layout | None:
+def _streamable(array: Any, dtype: DType, chunk: Shape) -> _ChunkLayout | None:
     """Give the layout of an array each of whose stored values starts with one zstd frame of one whole chunk."""
     about = array.spec().to_json()["metadata"]
     if about["zarr_format"] == 2:
         is_plain = about["order"] == "C" and not about.get("filters") and not str(about["dtype"]).startswith(">")
         is_zstd = (about["compressor"] or {}).get("id") == "zstd"
-        return _Layout(chunk, "", about.get("dimension_separator", ".")) if is_plain and is_zstd else None
+        return _ChunkLayout(chunk, "", about.get("dimension_separator", ".")) if is_plain and is_zstd else None
     codecs, encoding = about["codecs"], about["chunk_key_encoding"]
     if is_shard := [codec["name"] for codec in codecs] == ["sharding_indexed"]:
         shard = codecs[0]["configuration"]
@@ -143,7 +143,9 @@ def _streamable(array: Any, dtype: DType, chunk: Shape) -> _Layout | None:
         codecs = shard["codecs"] if is_one_chunk and shard.get("index_location", "end") == "end" else []
     if [codec["name"] for codec in codecs] != ["bytes", "zstd"] or encoding != {"name": "default"}:
         return None
-    return _Layout(chunk, "c/", "/", is_shard) if codecs[0].get("configuration", {}).get("endian") != "big" else None
+    return (
+        _ChunkLayout(chunk, "c/", "/", is_shard) if codecs[0].get("configuration", {}).get("endian") != "big" else None
+    )
 
 
 class _Value:

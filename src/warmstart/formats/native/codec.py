@@ -83,7 +83,7 @@ def encode(tree: Any, notes: Mapping[str, Note], usual: Traits) -> msgspec.Raw:
     return msgspec.Raw(msgspec.json.encode(value(tree)))
 
 
-class Decoder:
+class TreeDecoder:
     """Rebuilds a tree, and collects its tensors by name. `find` is not asked for a plain one of the `entries`."""
 
     def __init__(

@@ -201,7 +201,7 @@ def read_index(source: Source, header: bytearray) -> Index:
                 raise missing_entry(name)
             return entries[name]
 
-        decoder = codec.Decoder(find, opened.manifest.traits, entries)
+        decoder = codec.TreeDecoder(find, opened.manifest.traits, entries)
         with parsing(source.name, "the tree"):
             tree, tensors = decoder.decode(opened.manifest.tree), decoder.tensors
     else:

@@ -54,7 +54,7 @@ def plain_values(tree: msgspec.Raw) -> Any:
     def refuse(name: str, note: codec.Note) -> Tensor:
         raise missing_entry(name)
 
-    return codec.Decoder(refuse, NO_TRAITS).decode(tree)
+    return codec.TreeDecoder(refuse, NO_TRAITS).decode(tree)
 
 
 def metrics_of(manifest: FolderManifest) -> dict[str, Any]:
@@ -88,7 +88,7 @@ class Folder:
             if owner in manifest.own_trees:
                 own = self._shard(self._files_of[owner][0]).manifest
                 tree, traits = own.tree, own.traits
-            decoder = codec.Decoder(functools.partial(self._find, owner), traits)
+            decoder = codec.TreeDecoder(functools.partial(self._find, owner), traits)
             index = Index(self._name, "warmstart", decoder.decode(tree), decoder.tensors, metadata=manifest.metadata)
             shards = manifest.shards.values()
             details = index.details = Details(len(shards), sum(shard.nbytes for shard in shards))

@@ -14,7 +14,7 @@ class Global:
 
 
 @dataclass(slots=True, eq=False)
-class Call:
+class PickledCall:
     callee: Any
     args: tuple[Any, ...]
     state: Any = None

@@ -15,11 +15,11 @@ from warmstart.formats.pickles.graph import (
     FROZENSET,
     JOBLIB_ARRAYS,
     SET,
-    Call,
     Global,
     OldString,
     Persistent,
     Pickle,
+    PickledCall,
 )
 from warmstart.formats.pickles.others import joblib_layout
 from warmstart.model.allowance import Allowance
@@ -181,18 +181,18 @@ class _Machine:
                 raise TypeError("arguments are not a tuple")
             if type(callee) is Global and callee.name == _DILL_BUILTIN and type(args[0]) is str:
                 return Global(f"builtins.{args[0]}")
-            return Call(callee, (*args, *keywords))
+            return PickledCall(callee, (*args, *keywords))
         if code == "Q":
             return Persistent(self._stack.pop())
         if code in "]l":
             return self._marked() if code == "l" else []
         if code in "}d":
-            return Call(DICT, (), pairs=self._marked() if code == "d" else [])
+            return PickledCall(DICT, (), pairs=self._marked() if code == "d" else [])
         if code in "\x8f\x91":
-            return Call(SET, ()) if code == "\x8f" else Call(FROZENSET, (), elements=self._marked())
+            return PickledCall(SET, ()) if code == "\x8f" else PickledCall(FROZENSET, (), elements=self._marked())
         if code in "ci":
             callee = self._global(self._line().decode(), self._line().decode())
-            return callee if code == "c" else Call(callee, tuple(self._marked()))
+            return callee if code == "c" else PickledCall(callee, tuple(self._marked()))
         if code == "\x93":
             module, name = self._popped(2)
             if type(module) is not str or type(name) is not str:
@@ -200,12 +200,12 @@ class _Machine:
             return self._global(module, name)
         if code == "o":
             callee, *args = self._marked()
-            return Call(callee, tuple(args))
+            return PickledCall(callee, tuple(args))
         if code in "\x82\x83\x84":
             return self._global("copyreg", f"extension_{self._number(1 << ord(code) - 0x82)}")
         return None
 
-    def _take_array(self, wrapper: Call) -> None:
+    def _take_array(self, wrapper: PickledCall) -> None:
         """joblib writes an array's bytes between the opcodes, right after its description."""
         layout = joblib_layout(wrapper, self._allowance)
         if layout.is_pickled:

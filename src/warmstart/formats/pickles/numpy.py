@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from warmstart.errors import FormatError
-from warmstart.formats.pickles.graph import Call, Global, OldString
+from warmstart.formats.pickles.graph import Global, OldString, PickledCall
 from warmstart.formats.pickles.rebuild import Rebuilder, Rule
 from warmstart.formats.pickles.standard import raw_bytes
 from warmstart.model import dtype as dtypes
@@ -70,14 +70,14 @@ def array_view(extent: Any, dtype: np.dtype[Any], shape: Any, fortran: bool, off
     return tensor
 
 
-def reconstruct(rebuilder: Rebuilder, call: Call) -> Any:
+def reconstruct(rebuilder: Rebuilder, call: PickledCall) -> Any:
     if type(call.state) is not tuple or len(call.state) not in (4, 5):
         return None
     shape, kind, fortran, data = call.state[-4:]
     return array_of(rebuilder, shape, kind, bool(fortran), data)
 
 
-def _from_buffer(rebuilder: Rebuilder, call: Call) -> Any:
+def _from_buffer(rebuilder: Rebuilder, call: PickledCall) -> Any:
     data, kind, shape, order, *axes = call.args
     tensor = array_of(rebuilder, shape, kind, order == "F", data)
     if axes and axes[0] is not None:  # stored in memory order, with the permutation that undoes it
@@ -88,7 +88,7 @@ def _from_buffer(rebuilder: Rebuilder, call: Call) -> Any:
     return tensor
 
 
-def _scalar(rebuilder: Rebuilder, call: Call) -> Any:
+def _scalar(rebuilder: Rebuilder, call: PickledCall) -> Any:
     dtype = numpy_dtype(rebuilder, call.args[0])
     if dtype.hasobject:
         return None
@@ -105,8 +105,8 @@ def _listed(tensor: Tensor) -> Any:
 
 
 def _generator(name: str) -> Rule:
-    def rule(rebuilder: Rebuilder, call: Call) -> Any:
-        inner = rebuilder.value(call.args[0]) if call.args and type(call.args[0]) is Call else None
+    def rule(rebuilder: Rebuilder, call: PickledCall) -> Any:
+        inner = rebuilder.value(call.args[0]) if call.args and type(call.args[0]) is PickledCall else None
         state = map_tensors(rebuilder.value(call.state), _listed)
         if state is None and type(inner) is Opaque:
             return Opaque(name, inner.args)

@@ -8,14 +8,14 @@ from typing import Any
 from msgspec.structs import replace
 
 from warmstart.errors import FormatError, LimitError
-from warmstart.formats.pickles.graph import Call, Global, OldString, Persistent, Pickle
+from warmstart.formats.pickles.graph import Global, OldString, Persistent, Pickle, PickledCall
 from warmstart.model.allowance import check_keys
 from warmstart.model.dtype import BY_NAME, QUANTIZED_DTYPES
 from warmstart.model.limits import MAX_DEPTH
 from warmstart.model.tensor import Tensor
 from warmstart.model.tree import CYCLE, PLAIN, Opaque, has_tensors, map_tensors
 
-Rule = Callable[["Rebuilder", Call], Any]
+Rule = Callable[["Rebuilder", PickledCall], Any]
 
 _FEW_KEYS = 100
 _DILL_CLASSES = tuple(Global(f"dill._dill.{name}") for name in ("_create_type", "_create_namedtuple"))
@@ -89,12 +89,12 @@ class Rebuilder:
         if depth > MAX_DEPTH:
             raise LimitError(f"its pickle is more than {MAX_DEPTH} levels deep.")
 
-    def callee(self, call: Call) -> str:
+    def callee(self, call: PickledCall) -> str:
         """Name what a call would run. Old torch files wrap a module's class in a persistent id."""
         callee = call.callee
         if type(callee) is Persistent and type(callee.key) is tuple:
             callee = next((part for part in callee.key if type(part) is Global), None)
-        if type(callee) is Call and callee.callee in _DILL_CLASSES:
+        if type(callee) is PickledCall and callee.callee in _DILL_CLASSES:
             return _dill_class(callee)
         return callee.name if type(callee) is Global else "callable"
 
@@ -117,7 +117,7 @@ class Rebuilder:
             check_keys(keys)
         return keys
 
-    def opaque(self, call: Call, name: str | None = None, args: tuple[Any, ...] | None = None) -> Any:
+    def opaque(self, call: PickledCall, name: str | None = None, args: tuple[Any, ...] | None = None) -> Any:
         name = name or self.callee(call)
         self.spend(len(name) // 64)
         args = (call.callee, *call.args) if name == "callable" else call.args if args is None else args
@@ -130,7 +130,7 @@ class Rebuilder:
         return Opaque(name, tuple([self.value(arg) for arg in args]), state, items)
 
 
-def _dill_class(maker: Call) -> str:
+def _dill_class(maker: PickledCall) -> str:
     """Name a class that dill has stored whole, with its code, where pickle would only name it."""
     name = next((arg for arg in maker.args if type(arg) is str), "class")
     return f"__main__.{name}"

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 from warmstart.errors import FormatError
-from warmstart.formats.pickles.graph import Call, Global
+from warmstart.formats.pickles.graph import Global, PickledCall
 from warmstart.formats.pickles.rebuild import Rebuilder, Rule
 from warmstart.model import values
 from warmstart.model.tree import FACTORIES, Opaque, has_tensors
@@ -20,7 +20,7 @@ from warmstart.model.tree import FACTORIES, Opaque, has_tensors
 
 def raw_bytes(raw: Any) -> bytes:
     """Take bytes from any of the forms that Python 2 and the five protocols give them."""
-    if type(raw) is Call and type(raw.callee) is Global:
+    if type(raw) is PickledCall and type(raw.callee) is Global:
         if raw.callee.name in ("_codecs.encode", "builtins.bytearray", "builtins.bytes"):
             return raw_bytes(raw.args[0]) if raw.args else b""
     elif isinstance(raw, (bytes, bytearray)):
@@ -30,16 +30,16 @@ def raw_bytes(raw: Any) -> bytes:
     raise FormatError("its pickle has something else where bytes should be.")
 
 
-def _mapping(rebuilder: Rebuilder, call: Call) -> dict[Any, Any]:
+def _mapping(rebuilder: Rebuilder, call: PickledCall) -> dict[Any, Any]:
     pairs = call.pairs
-    if call.args and type(call.args[0]) is Call:
+    if call.args and type(call.args[0]) is PickledCall:
         pairs = call.args[0].pairs + pairs
     elif call.args and type(call.args[0]) is list:  # Python 2's OrderedDict
         pairs = [part for pair in call.args[0] for part in (pair[0], pair[1])] + pairs
     return rebuilder.items(pairs)
 
 
-def _ordered_dict(rebuilder: Rebuilder, call: Call) -> Any:
+def _ordered_dict(rebuilder: Rebuilder, call: PickledCall) -> Any:
     made: Any = OrderedDict(_mapping(rebuilder, call))
     state = rebuilder.value(call.state)
     if type(state) is dict and state.get("_metadata") is not None and not has_tensors([state["_metadata"]]):
@@ -47,7 +47,7 @@ def _ordered_dict(rebuilder: Rebuilder, call: Call) -> Any:
     return made
 
 
-def _default_dict(rebuilder: Rebuilder, call: Call) -> Any:
+def _default_dict(rebuilder: Rebuilder, call: PickledCall) -> Any:
     name = call.args[0].name if call.args and type(call.args[0]) is Global else ""
     module, _, short = name.partition(".")
     factory = (
@@ -58,38 +58,38 @@ def _default_dict(rebuilder: Rebuilder, call: Call) -> Any:
     return defaultdict(factory, rebuilder.items(call.pairs))
 
 
-def _elements(call: Call) -> list[Any]:
+def _elements(call: PickledCall) -> list[Any]:
     return [*(call.args[0] if call.args and type(call.args[0]) in (list, tuple) else ()), *call.elements]
 
 
 def _set(kind: Any) -> Rule:
-    def rule(rebuilder: Rebuilder, call: Call) -> Any:
+    def rule(rebuilder: Rebuilder, call: PickledCall) -> Any:
         members = [rebuilder.value(raw) for raw in _elements(call)]
         return members if has_tensors(members) else kind(rebuilder.keys(_elements(call)))
 
     return rule
 
 
-def _deque(rebuilder: Rebuilder, call: Call) -> Any:
+def _deque(rebuilder: Rebuilder, call: PickledCall) -> Any:
     return deque([rebuilder.value(raw) for raw in _elements(call)], call.args[1] if len(call.args) > 1 else None)
 
 
-def _reconstructor(rebuilder: Rebuilder, call: Call) -> Any:
+def _reconstructor(rebuilder: Rebuilder, call: PickledCall) -> Any:
     """Protocols 0 and 1 make an object through this helper, from its class and its built-in base's value."""
-    name, base = rebuilder.callee(Call(call.args[0], ())), call.args[2]
+    name, base = rebuilder.callee(PickledCall(call.args[0], ())), call.args[2]
     if name in RULES and base is None:
-        return RULES[name](rebuilder, Call(call.args[0], (), call.state, call.pairs, call.elements))
-    if type(base) is Call and base.pairs:
-        return rebuilder.opaque(Call(call.callee, (), call.state, base.pairs), name)
+        return RULES[name](rebuilder, PickledCall(call.args[0], (), call.state, call.pairs, call.elements))
+    if type(base) is PickledCall and base.pairs:
+        return rebuilder.opaque(PickledCall(call.callee, (), call.state, base.pairs), name)
     if type(base) is list:
-        return rebuilder.opaque(Call(call.callee, (), call.state, elements=base), name)
+        return rebuilder.opaque(PickledCall(call.callee, (), call.state, elements=base), name)
     return rebuilder.opaque(call, name, base if type(base) is tuple else () if base is None else (base,))
 
 
 def _standard(build: Callable[..., Any]) -> Rule:
     """Build the real value from plain arguments, and store it as any other of its type is stored."""
 
-    def rule(rebuilder: Rebuilder, call: Call) -> Any:
+    def rule(rebuilder: Rebuilder, call: PickledCall) -> Any:
         return values.encode(build(*[rebuilder.value(arg) for arg in call.args]))
 
     return rule
@@ -100,7 +100,7 @@ def _named(name: str) -> Rule:
 
 
 def _moment(kind: Any) -> Rule:
-    def rule(rebuilder: Rebuilder, call: Call) -> Any:
+    def rule(rebuilder: Rebuilder, call: PickledCall) -> Any:
         node = values.encode(kind(raw_bytes(call.args[0])))
         assert node is not None
         if len(call.args) > 1:
@@ -117,10 +117,10 @@ def _path(name: str, kind: type) -> Rule:
     return lambda rebuilder, call: Opaque(f"pathlib.{name}", (str(kind(*map(rebuilder.value, call.args))),))
 
 
-def _indirect(rebuilder: Rebuilder, call: Call) -> Any:
+def _indirect(rebuilder: Rebuilder, call: PickledCall) -> Any:
     """A ZoneInfo is pickled as a call of getattr(ZoneInfo, '_unpickle')."""
     maker = call.callee
-    if type(maker) is Call and maker.args == (Global("zoneinfo.ZoneInfo"), "_unpickle"):
+    if type(maker) is PickledCall and maker.args == (Global("zoneinfo.ZoneInfo"), "_unpickle"):
         return Opaque("zoneinfo.ZoneInfo", (rebuilder.value(call.args[0]),))
     return None
 
@@ -147,7 +147,7 @@ RULES: dict[str, Rule] = {
     ),
     "copyreg._reconstructor": _reconstructor,
     "copyreg.__newobj__": lambda rebuilder, call: rebuilder.opaque(
-        call, rebuilder.callee(Call(call.args[0], ())), call.args[1:]
+        call, rebuilder.callee(PickledCall(call.args[0], ())), call.args[1:]
     ),
     "collections.OrderedDict": _ordered_dict,
     "collections.Counter": lambda rebuilder, call: Counter(_mapping(rebuilder, call)),

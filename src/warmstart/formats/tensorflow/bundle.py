@@ -127,7 +127,7 @@ class _Bundle:
             entry = self._table.get(wire.slice_key(key, extents))
             if entry is None:
                 raise CorruptError(f"a slice of {printable(name)!r} is missing. Use another copy.")
-            parts.append(pieces.Piece(tuple(start for start, _ in extents), self._tensor(name, Message(entry))))
+            parts.append(pieces.PlacedTensor(tuple(start for start, _ in extents), self._tensor(name, Message(entry))))
         return pieces.joined(name, shape, parts)
 
     def _strings(self, name: str, entry: Message) -> Any:

@@ -14,7 +14,7 @@ from warmstart.errors import CorruptError, FormatError, LimitError, UnsupportedE
 from warmstart.formats import pieces, safetensors, unpacking
 from warmstart.formats.contracts import File, Folder
 from warmstart.formats.native.folder_index import check_inside
-from warmstart.formats.pickles.graph import Call
+from warmstart.formats.pickles.graph import PickledCall
 from warmstart.formats.pickles.machine import read_pickle
 from warmstart.formats.pickles.rebuild import Rebuilder
 from warmstart.formats.torch import dcp_pieces, legacy, tensors
@@ -36,7 +36,7 @@ _RANK_DATA = re.compile(r"__(\d+)_\d+\.distcp")
 _BEST_ZSTD_RATIO = 1 << 15
 
 
-def _storage_key(rebuilder: Rebuilder, call: Call) -> Any:
+def _storage_key(rebuilder: Rebuilder, call: PickledCall) -> Any:
     state = rebuilder.value(call.state)
     return state["fqn"], state.get("offset") and state["offset"].args[0]
 
@@ -71,7 +71,7 @@ def _with_lists(node: Any) -> Any:
 
 
 @dataclass(frozen=True, slots=True)
-class _Place:
+class _ItemPlace:
     """Where one value, or one piece of a tensor, was written."""
 
     file: str
@@ -80,20 +80,20 @@ class _Place:
     is_compressed: bool
 
 
-def _place_of(info: Opaque, folder: str) -> _Place:
+def _place_of(info: Opaque, folder: str) -> _ItemPlace:
     check_inside(info.state["relative_path"], folder)
     extensions = info.state.get("transform_descriptors") or []
     if extensions not in ([], ["stream.zstd/1"]):
         raise UnsupportedError(f"it was written with the extension {listing(extensions)}. Save it again without.")
-    return _Place(info.state["relative_path"], info.state["offset"], info.state["length"], bool(extensions))
+    return _ItemPlace(info.state["relative_path"], info.state["offset"], info.state["length"], bool(extensions))
 
 
-class _Items:
+class _FolderItems:
     """What one folder holds. Without collectives each rank wrote its own metadata, so an item may be there twice."""
 
     def __init__(self, folder: Folder, metadata: list[dict[str, Any]]) -> None:
         self._folder, self._open = folder, functools.cache(folder.open)
-        self._places: dict[Any, list[_Place]] = {}
+        self._places: dict[Any, list[_ItemPlace]] = {}
         for each in metadata:
             for key, info in each["storage_data"].items():
                 self._places.setdefault(key, []).append(_place_of(info, folder.name))
@@ -101,7 +101,7 @@ class _Items:
         self.contents: list[Content] = []
         self.ranks_differ = False
 
-    def _is_safetensors(self, place: _Place) -> bool:
+    def _is_safetensors(self, place: _ItemPlace) -> bool:
         """In that layout a file has one such part, after the values, and each tensor's offset is its start."""
         source = self._open(place.file)
         head = source.read(place.offset_bytes, min(16, source.size_bytes - place.offset_bytes))
@@ -111,7 +111,7 @@ class _Items:
         source = self._open(file)
         return self._folder.opener.read_file(Window(source, offset_bytes, source.size_bytes - offset_bytes))
 
-    def _read(self, place: _Place) -> Index:
+    def _read(self, place: _ItemPlace) -> Index:
         source, opener = self._open(place.file), self._folder.opener
         with parsing(self._folder.name, "the metadata"):
             item: Source = Window(source, place.offset_bytes, place.nbytes)
@@ -129,7 +129,7 @@ class _Items:
         self.contents += [content for item in items for content in item.contents]
         return self._one_of([item.tree for item in items])
 
-    def _piece(self, name: str, place: _Place, dtype: DType, box: pieces.Box) -> Tensor:
+    def _piece(self, name: str, place: _ItemPlace, dtype: DType, box: pieces.Box) -> Tensor:
         if self.has_safetensors:
             part = self._safetensors_at(place.file, place.offset_bytes)
             with parsing(self._folder.name, "a piece's header"):
@@ -172,7 +172,7 @@ class _Items:
         tensor.traits = Traits("torch")
         return tensor
 
-    def _check_room(self, name: str, place: _Place, nbytes: int) -> None:
+    def _check_room(self, name: str, place: _ItemPlace, nbytes: int) -> None:
         """Check sizes against the files before anything is allocated. An expanded tensor is saved whole."""
         room_bytes = Window(self._open(place.file), place.offset_bytes, place.nbytes).size_bytes
         if nbytes > room_bytes * (_BEST_ZSTD_RATIO if place.is_compressed else 1):
@@ -207,7 +207,7 @@ def _read(folder: Folder, sources: list[Source]) -> Index:
     with parsing(folder.name, "the metadata"):
         pickles = [read_pickle(source, 0, source.size_bytes) for source in sources]
         metadata = [Rebuilder(folder.name, each, _RULES, legacy.no_storages).tree().state for each in pickles]
-        items, described = _Items(folder, metadata), dict[str, list[Opaque]]()
+        items, described = _FolderItems(folder, metadata), dict[str, list[Opaque]]()
         for each in metadata:
             for name, about in each["state_dict_metadata"].items():
                 described.setdefault(name, []).append(about)

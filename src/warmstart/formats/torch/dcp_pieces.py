@@ -16,23 +16,23 @@ _FILE = re.compile(r"shard-(\d+)-model-\d+-of-\d+\.safetensors")
 _PLACES = "DCP_SHARDING_INFO"
 
 
-class _Place(msgspec.Struct):
+class _ShardingInfo(msgspec.Struct):
     saved_offsets: Shape
 
 
 def starts_in(part: Index) -> dict[str, Shape]:
-    places = msgspec.json.decode(part.metadata[_PLACES], type=dict[str, _Place])
+    places = msgspec.json.decode(part.metadata[_PLACES], type=dict[str, _ShardingInfo])
     return {name: checked_shape(place.saved_offsets, 1) for name, place in places.items()}
 
 
 def read_index(folder: Folder) -> Index:
     found = [each for each in map(_FILE.fullmatch, folder.files) if each]
     parts = sharded.read_all(folder, [each[0] for each in found])
-    by_name: dict[str, list[pieces.Piece]] = {}
+    by_name: dict[str, list[pieces.PlacedTensor]] = {}
     for part in parts.values():
         starts = starts_in(part)
         for name, tensor in part.tensors.items():
-            by_name.setdefault(name, []).append(pieces.Piece(starts[name], tensor))
+            by_name.setdefault(name, []).append(pieces.PlacedTensor(starts[name], tensor))
     shards = sorted({int(each[1]) for each in found})
     if shards != list(range(1, len(shards) + 1)):
         raise CorruptError(f"it has only the shards {listing(shards)}. Copy the whole folder again.")
@@ -43,7 +43,7 @@ def read_index(folder: Folder) -> Index:
     return index
 
 
-def _hull(own: list[pieces.Piece]) -> Shape:
+def _hull(own: list[pieces.PlacedTensor]) -> Shape:
     """No file has a tensor's whole shape."""
     stops = [[start + size for start, size in zip(each.starts, each.values.shape, strict=True)] for each in own]
     return checked_shape(list(map(max, zip(*stops, strict=True))), 16)

@@ -86,7 +86,7 @@ class _Joiner:
                 )
             if math.prod(sizes) and not are_same(found.setdefault(starts, shard.local), shard.local):
                 raise UnsupportedError(f"the ranks that should hold copies of {printable(name)!r} hold other values.")
-        parts = [pieces.Piece(*item) for item in found.items()] or [pieces.Piece((), shards[0].local)]
+        parts = [pieces.PlacedTensor(*item) for item in found.items()] or [pieces.PlacedTensor((), shards[0].local)]
         key = tuple((each.values.base, each.values.offset, each.values.strides, each.values.dtype) for each in parts)
         tensor = pieces.joined(name, shards[0].shape, parts)
         tensor.base = self._joined.setdefault((key, tensor.shape), tensor).base  # so that tied weights stay tied
@@ -100,14 +100,14 @@ class _Split:
 
 
 @dataclass(frozen=True, slots=True)
-class _Shard:
+class _DTensor:
     local: Tensor
     shape: Shape
     splits: tuple[_Split | None, ...]  # for each dimension of the mesh; None is a copy
     coordinate: Shape | None
 
 
-def _shard(name: str, node: Opaque) -> _Shard:
+def _shard(name: str, node: Opaque) -> _DTensor:
     state = {**(node.state[0] or {}), **node.state[1]} if type(node.state) is tuple else node.state
     spec, local, size = state["_spec"].state, state["_local_tensor"], node.args[1]
     if type(local) is not Tensor:
@@ -115,7 +115,7 @@ def _shard(name: str, node: Opaque) -> _Shard:
     shape = checked_shape(size.args[0] if type(size) is Opaque else size, local.dtype.itemsize)
     coordinate = spec["mesh"].state["_coordinate_on_dim"]
     splits = tuple(_split(name, placement, len(shape)) for placement in spec["placements"])
-    return _Shard(local, shape, splits, None if coordinate is None else checked_shape(coordinate, 1))
+    return _DTensor(local, shape, splits, None if coordinate is None else checked_shape(coordinate, 1))
 
 
 def _split(name: str, placement: Opaque, dimensions: int) -> _Split | None:
@@ -131,7 +131,7 @@ def _split(name: str, placement: Opaque, dimensions: int) -> _Split | None:
     return _Split(range(dimensions)[dimension], int(factor))
 
 
-def _box(name: str, shard: _Shard, mesh: Shape) -> pieces.Box:
+def _box(name: str, shard: _DTensor, mesh: Shape) -> pieces.Box:
     """Cut as torch.chunk does. Under tensor parallelism, FSDP's dimension comes first in the mesh but cuts last."""
     assert shard.coordinate is not None
     cuts = [(axis, split) for axis, split in enumerate(shard.splits) if split is not None]

@@ -23,7 +23,7 @@ from warmstart.stores.views import Window
 _MEMBERS = ("storages", "tensors", "pickle")
 
 
-class _Cursor:
+class _MemberReader:
     def __init__(self, member: Source) -> None:
         self._member, self.at = member, 0
 
@@ -48,20 +48,20 @@ def read_index(source: Source, found: Mapping[str, tarfile.TarInfo]) -> Index:
     file = DataFile(source)
     objects: dict[int, Tensor] = {}
 
-    cursor = _Cursor(members["storages"])
-    for _ in range(cursor.pickled()):
-        key, device, storage_type = cursor.pickled()
-        dtype, count = storages.element_of(storage_type), records.decode_count(cursor.read(8))
-        extent = Extent(file, found["storages"].offset_data + cursor.at, count * dtype.itemsize)
-        cursor.at += extent.nbytes  # the next read notices if that passes the member's end
+    reader = _MemberReader(members["storages"])
+    for _ in range(reader.pickled()):
+        key, device, storage_type = reader.pickled()
+        dtype, count = storages.element_of(storage_type), records.decode_count(reader.read(8))
+        extent = Extent(file, found["storages"].offset_data + reader.at, count * dtype.itemsize)
+        reader.at += extent.nbytes  # the next read notices if that passes the member's end
         objects[_key(key)] = storages.storage(extent, dtype, count, device if type(device) is str else device.text())
-    for key, root, start, count in cursor.pickled():
+    for key, root, start, count in reader.pickled():
         objects[_key(key)] = storages.view(objects[_key(root)], start, (count,), (1,))
 
-    cursor = _Cursor(members["tensors"])
-    for _ in range(cursor.pickled()):
-        key, storage_key, tensor_type = cursor.pickled()
-        shape, strides, offset = records.decode_tensor(cursor.read)
+    reader = _MemberReader(members["tensors"])
+    for _ in range(reader.pickled()):
+        key, storage_key, tensor_type = reader.pickled()
+        shape, strides, offset = records.decode_tensor(reader.read)
         if storage_key is None:  # a tensor with no dimensions was an empty one, and had no storage
             dtype = storages.element_of(Global(tensor_type.name.replace("Tensor", "Storage")))
             objects[_key(key)] = storages.storage(Extent(file, 0, 0), dtype, 0, "cpu")

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from warmstart.errors import UnsupportedError
 from warmstart.formats.pickles import numpy, others, standard
-from warmstart.formats.pickles.graph import Call
+from warmstart.formats.pickles.graph import PickledCall
 from warmstart.formats.pickles.rebuild import Rebuilder, Rule
 from warmstart.formats.torch import legacy
 from warmstart.formats.torch.storages import element_name, view
@@ -24,7 +24,7 @@ def _sizes(value: Any) -> Any:
     return value.args[0] if type(value) is Opaque and value.type_name == "torch.Size" else value
 
 
-def _arguments(rebuilder: Rebuilder, call: Call) -> list[Any]:
+def _arguments(rebuilder: Rebuilder, call: PickledCall) -> list[Any]:
     return [_sizes(rebuilder.value(arg)) for arg in call.args]
 
 
@@ -35,7 +35,7 @@ def _trainable(tensor: Any, requires_grad: Any, parameter: bool = False) -> Any:
 
 
 def _tensor(typed: bool) -> Rule:
-    def rule(rebuilder: Rebuilder, call: Call) -> Any:
+    def rule(rebuilder: Rebuilder, call: PickledCall) -> Any:
         flat, offset, shape, strides, *rest = _arguments(rebuilder, call)
         dtype = None
         if typed:
@@ -56,7 +56,7 @@ def _tensor(typed: bool) -> Rule:
     return rule
 
 
-def _parameter(rebuilder: Rebuilder, call: Call) -> Any:
+def _parameter(rebuilder: Rebuilder, call: PickledCall) -> Any:
     data, requires_grad, *_ = _arguments(rebuilder, call)
     return _trainable(data, requires_grad, parameter=True)
 
@@ -64,7 +64,7 @@ def _parameter(rebuilder: Rebuilder, call: Call) -> Any:
 def _variable(parameter: bool) -> Rule:
     """Before 0.4, a Variable or Parameter was an object with its tensor in its arguments or its state."""
 
-    def rule(rebuilder: Rebuilder, call: Call) -> Any:
+    def rule(rebuilder: Rebuilder, call: PickledCall) -> Any:
         state, args = rebuilder.value(call.state), _arguments(rebuilder, call)
         if type(state) is dict:
             state = (state.get("data", state.get("_data")), state.get("requires_grad", parameter), None)
@@ -76,17 +76,17 @@ def _variable(parameter: bool) -> Rule:
     return rule
 
 
-def _subclass(rebuilder: Rebuilder, call: Call) -> Any:
+def _subclass(rebuilder: Rebuilder, call: PickledCall) -> Any:
     """A tensor with attributes, or of a subclass, wraps the call that rebuilds the plain one."""
-    inner = Call(call.args[0], call.args[2])
+    inner = PickledCall(call.args[0], call.args[2])
     name = rebuilder.callee(inner)
     if name in RULES and not name.startswith("torch._tensor."):
         return RULES[name](rebuilder, inner)
-    wrapper = rebuilder.callee(Call(call.args[1], ()))
-    return rebuilder.opaque(Call(call.callee, (), call.args[3]), wrapper, call.args[2][1:])
+    wrapper = rebuilder.callee(PickledCall(call.args[1], ()))
+    return rebuilder.opaque(PickledCall(call.callee, (), call.args[3]), wrapper, call.args[2][1:])
 
 
-def _sparse(rebuilder: Rebuilder, call: Call) -> Any:
+def _sparse(rebuilder: Rebuilder, call: PickledCall) -> Any:
     layout, parts = _arguments(rebuilder, call)
     state = {"layout": layout.args[0]}
     if layout.args[0] == "sparse_coo":
@@ -98,7 +98,7 @@ def _sparse(rebuilder: Rebuilder, call: Call) -> Any:
     return Opaque(SPARSE, state={**state, "shape": checked_shape(_sizes(shape), 0), "requires_grad": False})
 
 
-def _quantized(rebuilder: Rebuilder, call: Call) -> Any:
+def _quantized(rebuilder: Rebuilder, call: PickledCall) -> Any:
     flat, offset, shape, strides, (_, *numbers), *_ = _arguments(rebuilder, call)
     name = element_name(call.args[0].key[1])
     if name in ("quint4x2", "quint2x4"):
@@ -110,14 +110,14 @@ def _quantized(rebuilder: Rebuilder, call: Call) -> Any:
     return Opaque(QUANTIZED, state={"dtype": name, "shape": tuple(shape), "int_repr": raw, **dict(zip(keys, numbers))})
 
 
-def _from_other_device(rebuilder: Rebuilder, call: Call) -> Any:
+def _from_other_device(rebuilder: Rebuilder, call: PickledCall) -> Any:
     data, dtype, device, requires_grad = _arguments(rebuilder, call)
     if data.dtype.name != dtype.args[0]:  # NumPy stood in with a wider type
         return None
     return _trainable(replace(data, traits=Traits("torch", str(device))), requires_grad)
 
 
-def _bare_storage(rebuilder: Rebuilder, call: Call) -> Any:
+def _bare_storage(rebuilder: Rebuilder, call: PickledCall) -> Any:
     """Outside torch.save, a storage pickles itself as the bytes of a whole legacy file."""
     if (key := ("storage", id(call.args[0]))) not in rebuilder.shared:
         inner = BytesSource(rebuilder.name, standard.raw_bytes(call.args[0]))
@@ -127,12 +127,12 @@ def _bare_storage(rebuilder: Rebuilder, call: Call) -> Any:
     return replace(flat) if type(flat) is Tensor else None
 
 
-def _first_argument(rebuilder: Rebuilder, call: Call) -> Any:
+def _first_argument(rebuilder: Rebuilder, call: PickledCall) -> Any:
     return rebuilder.value(call.args[0])
 
 
 def _constant(type_name: str) -> Rule:
-    def rule(rebuilder: Rebuilder, call: Call) -> Any:
+    def rule(rebuilder: Rebuilder, call: PickledCall) -> Any:
         return Opaque(type_name, (":".join(map(str, _arguments(rebuilder, call))).removeprefix("torch."),))
 
     return rule

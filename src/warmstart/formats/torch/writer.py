@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from warmstart.formats.contracts import Written
+from warmstart.formats.contracts import Converted
 from warmstart.formats.torch import pickler
 from warmstart.formats.torch.pickler import call, group, name, plain
 from warmstart.formats.zip_writer import Member
@@ -21,14 +21,14 @@ _HOOKS = call("collections", "OrderedDict")
 
 def members(tree: Any) -> tuple[list[Member], list[str]]:
     """Return the zip's members, and a line for each thing that they hold in another form than it had."""
-    writer = _Writer(tree)
+    writer = _TreePickler(tree)
     found: list[Member] = [("archive/data.pkl", pickler.whole(writer.value(tree, None)), None)]
     found.append(("archive/byteorder", b"little", None))
     found += [(f"archive/data/{at}", b"", data) for at, data in enumerate(writer.storages.data)]
     return [*found, ("archive/version", b"3\n", None)], writer.changes
 
 
-class _Writer:
+class _TreePickler:
     def __init__(self, tree: Any) -> None:
         self.storages = pickler.Storages(tensors_in(tree))
         self.changes: list[str] = []
@@ -128,5 +128,5 @@ class _Writer:
         return call("torch._utils", "_rebuild_qtensor", *arguments, group(scheme), plain(False), _HOOKS)
 
 
-def written(tree: Any, tensors: dict[str, Tensor]) -> Written:
-    return Written(*members(tree))
+def written(tree: Any, tensors: dict[str, Tensor]) -> Converted:
+    return Converted(*members(tree))
