@@ -5,7 +5,7 @@ from __future__ import annotations
 import errno
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, TypeVar
 
 from warmstart.errors import CorruptError, LimitError, printable
 from warmstart.model.index import Index
@@ -127,11 +127,19 @@ class Zip:
         return self.archive.open(name, self.opener.unpack)
 
 
+class ZipMember(NamedTuple):
+    """A member that is to be written."""
+
+    name: str
+    opening: bytes
+    tensor: Tensor | None = None  # whose values follow the opening
+
+
 @dataclass(frozen=True, slots=True)
 class Converted:
     """What a target format makes of a tree."""
 
-    members: Any  # of a zip, for `write_zip`; None for plain safetensors
+    members: list[ZipMember] | None  # for `write_zip`; None for plain safetensors
     losses: list[str]  # a line for each thing that it cannot hold
 
 

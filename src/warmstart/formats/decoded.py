@@ -48,7 +48,7 @@ class DecodedBlocks:
 
     def block(self, name: str, dtype: DType, box: Box, decode: Decode) -> Tensor:
         block = _DecodedBlock(self, name, dtype, box, decode)
-        return dense(Extent(DataFile(block), 0, block.size_bytes), dtype, box[1])
+        return dense(Extent(DataFile(block), 0, block.size_bytes), dtype, box.sizes)
 
     def make_room_for(self, block: _DecodedBlock) -> None:
         with self._lock:
@@ -73,7 +73,7 @@ class _DecodedBlock(Source):
     sequential = True  # so that each thread decodes a block of its own
 
     def __init__(self, blocks: DecodedBlocks, name: str, dtype: DType, box: Box, decode: Decode) -> None:
-        self.name, self.size_bytes = blocks.origin.name, math.prod(box[1]) * dtype.itemsize
+        self.name, self.size_bytes = blocks.origin.name, math.prod(box.sizes) * dtype.itemsize
         self.array_name, self._blocks, self._dtype, self._box, self._decode = name, blocks, dtype, box, decode
         self.data: Bytes | None = None
         self._unread_bytes = 0
@@ -95,8 +95,12 @@ class _DecodedBlock(Source):
 
     def _decoded(self) -> Bytes:
         with parsing(self.name, f"the data of {printable(self.array_name)!r}", CorruptError):
-            values = self._decode(tuple(slice(start, start + size) for start, size in zip(*self._box)))
-            return np.ascontiguousarray(values, to_numpy(self._dtype)).reshape(self._box[1]).reshape(-1).view(np.uint8)
+            values = self._decode(
+                tuple(slice(start, start + size) for start, size in zip(self._box.starts, self._box.sizes))
+            )
+            return (
+                np.ascontiguousarray(values, to_numpy(self._dtype)).reshape(self._box.sizes).reshape(-1).view(np.uint8)
+            )
 
     def check_unchanged(self) -> None:
         self._blocks.origin.check_unchanged()

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from warmstart.errors import UnsupportedError, listing
-from warmstart.formats.contracts import Converted
+from warmstart.formats.contracts import Converted, ZipMember
 from warmstart.model.dtype import DType, to_numpy
 from warmstart.model.fields import plain_leaves
 from warmstart.model.tensor import Tensor
@@ -20,7 +20,8 @@ def npz(tree: Any, tensors: dict[str, Tensor]) -> Converted:
     from warmstart.formats.numpy import header_for
 
     _refuse("npz", [tensor for name, tensor in tensors.items() if "\0" in name or not _is_numpys(tensor.dtype)])
-    return Converted([(f"{name}.npy", header_for(tensor), tensor) for name, tensor in tensors.items()], _losses(tree))
+    members = [ZipMember(f"{name}.npy", header_for(tensor), tensor) for name, tensor in tensors.items()]
+    return Converted(members, _losses(tree))
 
 
 def _is_numpys(dtype: DType) -> bool:

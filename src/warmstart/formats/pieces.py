@@ -6,7 +6,7 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
@@ -20,8 +20,12 @@ from warmstart.model.dtype import DType
 from warmstart.model.source import BytesSource
 from warmstart.model.tensor import Shape, Tensor, Traits, boxes_of_range, dense, is_contiguous, run_of
 
-Box = tuple[Shape, Shape]  # starts and sizes
 NUMPY = Traits("numpy")
+
+
+class Box(NamedTuple):
+    starts: Shape
+    sizes: Shape
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,7 +45,7 @@ def joined(name: str, shape: Shape, pieces: Sequence[PlacedTensor]) -> Tensor:
     if any(piece.values.dtype != first.dtype for piece in pieces):
         raise FormatError(f"the pieces of {printable(name)!r} differ in dtype, so they are from different saves.")
     pieces = [piece for piece in pieces if piece.values.nbytes]
-    boxes = [(piece.starts, piece.values.shape) for piece in pieces]
+    boxes = [Box(piece.starts, piece.values.shape) for piece in pieces]
     check_tiling(name, shape, boxes)
     return _whole(first, shape, boxes, [piece.values for piece in pieces])
 
@@ -54,7 +58,7 @@ def from_runs(name: str, shape: Shape, runs: Sequence[Tensor]) -> Tensor:
             raise FormatError(f"the pieces of {printable(name)!r} are not runs of one dtype.")
         count, used = math.prod(run.shape), 0
         for starts, sizes in boxes_of_range(shape, start, start + count) if count and 0 not in shape else ():
-            boxes.append((starts, sizes))
+            boxes.append(Box(starts, sizes))
             parts.append(replace(run_of(run, used, math.prod(sizes)), shape=sizes))
             used += math.prod(sizes)
         start += count
@@ -77,7 +81,11 @@ def grid(shape: Shape, cell: Shape, allowance: Allowance) -> list[Box]:
         return []
     allowance.spend(objects=8 * math.prod(-(-size // step) for size, step in zip(shape, cell, strict=True)))
     corners = itertools.product(*(range(0, size, step) for size, step in zip(shape, cell)))
-    return [(starts, tuple(min(step, size - at) for at, step, size in zip(starts, cell, shape))) for starts in corners]
+    boxes = []
+    for starts in corners:
+        sizes = tuple(min(step, size - at) for at, step, size in zip(starts, cell, shape))
+        boxes.append(Box(starts, sizes))
+    return boxes
 
 
 def of_array(name: str, array: NDArray[Any]) -> Tensor:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Mapping
+from typing import NamedTuple
 
 import msgspec
 
@@ -147,22 +148,30 @@ def stored_as(tensor: Tensor) -> tuple[DType, Shape]:
     return part, (*shape, parts) if len(shape) < MAX_DIMENSIONS else (math.prod(shape) * parts,)
 
 
+class Arrangement(NamedTuple):
+    """Entries in the order in which a file holds them."""
+
+    members: dict[str, Entry]
+    tensors: list[Tensor]
+    offsets: list[int]  # where each starts in the data, and where the last one ends
+
+
 @without_collections
-def arrange(entries: Mapping[str, Tensor]) -> tuple[dict[str, Entry], list[Tensor], list[int]]:
+def arrange(entries: Mapping[str, Tensor]) -> Arrangement:
     """Order entries by the power of two that divides their size, so that each starts on a multiple of its own.
 
     That aligns each to its item size, and ordinary weights to a cache line, which copies and mapped tensors
-    run faster on. Returns them with every boundary's offset.
+    run faster on.
     """
     if len(entries) > MAX_TENSORS:
         raise LimitError(f"there are {len(entries)} entries; the limit is {MAX_TENSORS}.")
-    by_alignment: dict[int, list[tuple[str, Tensor]]] = {CACHE_LINE_BYTES >> at: [] for at in range(7)}
-    for item in entries.items():
-        by_alignment[math.gcd(item[1].nbytes, CACHE_LINE_BYTES)].append(item)
+    by_alignment: dict[int, dict[str, Tensor]] = {CACHE_LINE_BYTES >> at: {} for at in range(7)}
+    for name, tensor in entries.items():
+        by_alignment[math.gcd(tensor.nbytes, CACHE_LINE_BYTES)][name] = tensor
     members, tensors, offsets = {}, [], [0]
     reach = 0
-    for items in by_alignment.values():
-        for name, tensor in items:
+    for aligned in by_alignment.values():
+        for name, tensor in aligned.items():
             dtype, shape = tensor.dtype, tensor.shape
             if dtype.code is None or dtype.packed_bits:
                 dtype, shape = stored_as(tensor)
@@ -170,7 +179,7 @@ def arrange(entries: Mapping[str, Tensor]) -> tuple[dict[str, Entry], list[Tenso
             reach += tensor.nbytes
             tensors.append(tensor)
             offsets.append(reach)
-    return members, tensors, offsets
+    return Arrangement(members, tensors, offsets)
 
 
 def build_header(metadata: Mapping[str, str], members: Mapping[str, Entry]) -> bytearray:

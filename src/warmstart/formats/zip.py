@@ -8,7 +8,7 @@ import threading
 import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from zlib_ng import zlib_ng
 
@@ -20,6 +20,7 @@ from warmstart.model.source import BytesSource, Source
 from warmstart.stores.views import SourceFile, Window, buffered
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
+_EARLIER_POINTS = 3  # that a deflated member remembers, beside the newest
 _BEST_DEFLATE_RATIO = 1032
 _CHECKED_AT_ONCE_BYTES = 16 * MIB
 
@@ -134,6 +135,12 @@ class _StoredMember(Window):
         super().check_unchanged()
 
 
+class _RestartPoint(NamedTuple):
+    unpacked_bytes: int  # how much of the member had been given out
+    packed_offset_bytes: int  # where the next input lies in the zip
+    inflater: Any
+
+
 class _InflatedMember(Source):
     """A deflated member. Going backwards restarts from the nearest of a few remembered points."""
 
@@ -143,12 +150,12 @@ class _InflatedMember(Source):
         self.name, self.size_bytes = f"{outer.name} (member {printable(info.filename)})", info.file_size
         self._outer, self._start, self._stop = outer, start_bytes, start_bytes + info.compress_size
         self._lock = threading.Lock()
-        self._points: list[tuple[int, int, Any]] = []  # bytes given out, bytes taken in, and the decompressor
+        self._points: list[_RestartPoint] = []
 
     def read_into(self, offset_bytes: int, buffer: memoryview) -> None:
         with self._lock:
-            nearest = bisect.bisect_right(self._points, offset_bytes, key=lambda point: point[0])
-            at, taken, inflater = self._points[nearest - 1] if nearest else (0, self._start, None)
+            nearest = bisect.bisect_right(self._points, offset_bytes, key=lambda point: point.unpacked_bytes)
+            at, taken, inflater = self._points[nearest - 1] if nearest else _RestartPoint(0, self._start, None)
             inflater = inflater.copy() if inflater else zlib_ng.decompressobj(-15)
             stop = offset_bytes + len(buffer)
             while at < stop:
@@ -164,6 +171,7 @@ class _InflatedMember(Source):
                     buffer[at - offset_bytes : at - offset_bytes + len(data)] = data
                 at += len(data)
             if MIB <= at < self.size_bytes:
-                self._points = sorted([*self._points[-3:], (at, taken, inflater)], key=lambda point: point[0])
+                points = [*self._points[-_EARLIER_POINTS:], _RestartPoint(at, taken, inflater)]
+                self._points = sorted(points, key=lambda point: point.unpacked_bytes)
             elif at == self.size_bytes:
                 self._points = []

@@ -6,11 +6,11 @@ import struct
 import zipfile
 from collections.abc import Callable, Iterable
 
+from warmstart.formats.contracts import ZipMember
 from warmstart.model.source import Sink
 from warmstart.model.tensor import Tensor
 
 Chunks = Callable[[Tensor], Iterable[memoryview]]  # gives a tensor's values, row-major and little-endian
-Member = tuple[str, bytes, Tensor | None]  # a name, its first bytes, and a tensor whose values follow
 
 _ALIGNMENT = 64
 _PENDING_BYTES = 1 << 20
@@ -41,7 +41,7 @@ class _Appender:
         self._written += len(pending)
 
 
-def write_zip(sink: Sink, members: Iterable[Member], chunks: Chunks) -> None:
+def write_zip(sink: Sink, members: Iterable[ZipMember], chunks: Chunks) -> None:
     out = _Appender(sink)
     archive = zipfile.ZipFile(out, "w")  # type: ignore[call-overload]
     try:

@@ -10,7 +10,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from warmstart.errors import CorruptError, printable
 from warmstart.model.allocation import address_of
@@ -27,6 +27,16 @@ _SAMPLE_BYTES = 128 * KIB
 _open_descriptors: set[int] = set()
 
 
+class FileVersion(NamedTuple):
+    inode: int
+    size_bytes: int
+    modified_ns: int
+
+    @classmethod
+    def of(cls, status: os.stat_result) -> FileVersion:
+        return cls(status.st_ino, status.st_size, status.st_mtime_ns)
+
+
 class LocalSource(Source):
     _descriptor = _direct = -1
 
@@ -40,7 +50,7 @@ class LocalSource(Source):
         self._descriptor = os.open(path, os.O_RDONLY | descriptors.BINARY) if descriptor is None else descriptor
         _open_descriptors.add(self._descriptor)
         status = os.fstat(self._descriptor)
-        self.size_bytes, self.version = status.st_size, _version(status)
+        self.size_bytes, self.version = status.st_size, FileVersion.of(status)
         self._residency: _Residency | None = None
         self._lock = threading.Lock()
         self._probed = not tuned() or self.size_bytes < _DIRECT_FROM_BYTES
@@ -108,7 +118,9 @@ class LocalSource(Source):
         return None if self._residency is None else (self._descriptor, offset_bytes)
 
     def check_unchanged(self) -> None:
-        if _version(os.fstat(self._descriptor))[1:] != self.version[1:]:  # some mounts renumber their files
+        now = os.fstat(self._descriptor)
+        # The inode is not compared, because some mounts renumber their files.
+        if now.st_size != self.version.size_bytes or now.st_mtime_ns != self.version.modified_ns:
             raise CorruptError(
                 f"{self.name} was modified after it was opened, so what was read may mix old and new values. "
                 "Open it again when nothing is writing to it."
@@ -131,10 +143,6 @@ class LocalSource(Source):
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         if not is_finalizing():  # the modules that close needs may be gone by then
             self.close()
-
-
-def _version(status: os.stat_result) -> tuple[int, int, int]:
-    return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 class _Residency:

@@ -7,7 +7,7 @@ import errno
 import queue
 import secrets
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from warmstart.errors import Error, printable
 from warmstart.model.limits import MIB, round_up
@@ -33,6 +33,11 @@ def version_of(about: dict[str, Any]) -> Condition:
     return {key: about[key] for key in ("e_tag", "version") if about.get(key)}
 
 
+class _Handover(NamedTuple):
+    block: bytes
+    taken: Latch  # the uploading thread sets it, which lets the next block be queued
+
+
 class Upload(Sink):
     """A small object goes in one request. A large one is fed, a block at a time, to obstore's multipart upload."""
 
@@ -46,7 +51,7 @@ class Upload(Sink):
         self._mark = {_MARK: secrets.token_hex(8)}  # tells afterwards whether the object is this upload's
         self._part_bytes = part_bytes(size_bytes)
         self._small = bytearray()
-        self._blocks: queue.SimpleQueue[tuple[bytes, Latch] | Exception | None] = queue.SimpleQueue()
+        self._blocks: queue.SimpleQueue[_Handover | Exception | None] = queue.SimpleQueue()
         self._taken = Latch()
         self._ended: Latch | None = None
         self._failure: BaseException | None = None
@@ -68,7 +73,7 @@ class Upload(Sink):
         if not start_thread(self._upload):
             self._ended = None
             raise Error(f"{self.name} was not written, because Python is exiting. Save before that.")
-        self._blocks.put((bytes(self._small), self._taken))
+        self._blocks.put(_Handover(bytes(self._small), self._taken))
         self._small.clear()
 
     def _hand_over(self, block: bytes) -> None:
@@ -79,16 +84,15 @@ class Upload(Sink):
         if self._failure is not None:
             raise self._failure
         self._taken = Latch()
-        self._blocks.put((block, self._taken))
+        self._blocks.put(_Handover(block, self._taken))
 
     def _each_block(self) -> Iterator[bytes]:
         while (item := self._blocks.get()) is not None:
             if isinstance(item, Exception):
                 raise item  # obstore then aborts the upload
-            block, taken = item
-            taken.set()
-            if block:
-                yield block
+            item.taken.set()
+            if item.block:
+                yield item.block
 
     def _upload(self) -> None:
         assert self._ended is not None

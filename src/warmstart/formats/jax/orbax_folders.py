@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from typing import NamedTuple
 
 from warmstart.errors import CorruptError, FormatError, listing, warn
 from warmstart.formats.contracts import Folder
@@ -13,6 +14,11 @@ _COMMITTED = "commit_success.txt"  # older versions wrote this only in a bucket
 _UNFINISHED = ".orbax-checkpoint-tmp"
 _STEP_NAME = re.compile(r"(?:\w+_)?(\d+)")
 _MOST_ITEMS = 16  # that are looked into, in a folder that has no mark of its own
+
+
+class _StepFolder(NamedTuple):
+    number: int
+    name: str
 
 
 def _is_tree(folder: Folder) -> bool:
@@ -36,32 +42,33 @@ def _is_item(folder: Folder) -> bool:
     return _is_tree(folder) and not any(mark in folder.files for mark in _STEP_MARKS)
 
 
-def _steps(folder: Folder) -> list[tuple[int, str]]:
+def _steps(folder: Folder) -> list[_StepFolder]:
     """List the folders that are named as steps, newest first."""
     found = (_STEP_NAME.fullmatch(name) for name in folder.folders)
-    return sorted(((int(each[1]), each[0]) for each in found if each), reverse=True)
+    return sorted((_StepFolder(int(each[1]), each[0]) for each in found if each), reverse=True)
 
 
 def looks_like(folder: Folder) -> bool:
     if _is_step(folder) or any(_UNFINISHED in name for name in folder.folders):
         return True
-    return any(_is_step(folder.below(name)) for _, name in _steps(folder)[:2])
+    return any(_is_step(folder.below(step.name)) for step in _steps(folder)[:2])
 
 
 def read_index(folder: Folder) -> Index:
     if _is_step(folder):
         return _read_step(folder)
     steps = _steps(folder)
-    if len({name.rstrip("0123456789") for _, name in steps}) > 1:
-        raise FormatError(f"it holds steps of several names: {listing(name for _, name in steps)}. Name one of them.")
-    marked = (step for step in steps if folder.place.child(step[1]).child(_COMMITTED).is_file())
+    if len({step.name.rstrip("0123456789") for step in steps}) > 1:
+        names = listing(step.name for step in steps)
+        raise FormatError(f"it holds steps of several names: {names}. Name one of them.")
+    marked = (step for step in steps if folder.place.child(step.name).child(_COMMITTED).is_file())
     newest = next(marked, None) or next(iter(steps), None)
     if newest is None:
         raise FormatError(f"it is Orbax's folder, with no finished step yet. It holds: {listing(folder.entries)}.")
     if newest != steps[0]:
-        warn(f"{folder.name}: this reads step {newest[0]}, because step {steps[0][0]} lacks its {_COMMITTED}.")
-    index = _read_step(folder.below(newest[1]))
-    index.details.step = newest[0]
+        warn(f"{folder.name}: this reads step {newest.number}, because step {steps[0].number} lacks its {_COMMITTED}.")
+    index = _read_step(folder.below(newest.name))
+    index.details.step = newest.number
     return index
 
 

@@ -99,10 +99,10 @@ class Arrays:
         if is_large and (layout := _streamable(array, dtype, chunk)):
 
             def piece_at(part: Box) -> Tensor:
-                key = posixpath.join(name, layout.key_at(part[0]))
+                key = posixpath.join(name, layout.key_at(part.starts))
                 if key not in self._keys:
                     return self._blocks.block(name, dtype, part, decode)
-                return box(self._streamed(key, dtype, layout), (0,) * len(shape), part[1])
+                return box(self._streamed(key, dtype, layout), (0,) * len(shape), part.sizes)
 
             boxes = pieces.grid(shape, chunk, self._blocks.origin.allowance)
             tensor = self._blocks.joined(dtype, shape, boxes, piece_at)

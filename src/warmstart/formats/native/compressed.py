@@ -129,13 +129,13 @@ class Decompressed(Source):
                 raise FormatError("its frames do not add up to the file.")
         self.size_bytes = header_bytes + data_bytes
         self.frames = range(header_bytes, self.size_bytes, FRAME_BYTES)
-        self._edge_digests = block_digest(first_page), block_digest(tail, footer[-8:])
+        self._first_page_digest = block_digest(first_page)
+        self._tail_digest = block_digest(tail, footer[-8:])
 
-    def stored_spans(self) -> list[tuple[int, int, int]]:
-        """Give the offset, size and checksum of each part of the compressed file, from first to last."""
+    def stored_parts(self) -> tuple[list[int], list[int]]:
+        """Give the offsets that cut all of the compressed file into parts, and the checksum of each part."""
         edges = [0, *self._starts, self._inner.size_bytes]
-        digests = [self._edge_digests[0], *self._digests, self._edge_digests[1]]
-        return [(start, stop - start, digest) for (start, stop), digest in zip(itertools.pairwise(edges), digests)]
+        return edges, [self._first_page_digest, *self._digests, self._tail_digest]
 
     def read_into(self, offset_bytes: int, buffer: memoryview) -> None:
         head = self._header[offset_bytes : offset_bytes + len(buffer)]

@@ -15,6 +15,7 @@ from warmstart.formats import safetensors
 from warmstart.formats.native import codec, compressed
 from warmstart.formats.native.file import OpenFile, is_compressed, missing_entry, open_file
 from warmstart.formats.native.folder_index import FolderIndex, FolderManifest, Piece
+from warmstart.formats.pieces import Box
 from warmstart.model import dtype as dtypes
 from warmstart.model import workers
 from warmstart.model.bases import Base, Extent, Sharded, check_tiling
@@ -76,7 +77,7 @@ class Folder:
             self._files_of.setdefault(shard.rank, []).append(file)
         self._sharded_bases: dict[object, Sharded] = {}
         self._own_bases: set[Base] = set()
-        self._boxes: dict[tuple[int, Shape], list[tuple[Shape, Shape]]] = {}
+        self._boxes: dict[tuple[int, Shape], list[Box]] = {}
 
     def read_index(self, rank: int | None) -> Index:
         """Give the tree as a saved rank had it, or with None as one process should see it."""
@@ -140,15 +141,15 @@ class Folder:
         if note.keys() & {"offset", "strides", "placement"}:
             raise FormatError(f"the sharded tensor {printable(name)!r} is given a view.")
         if (key := (note["tiling"], shape)) not in self._boxes:
-            self._boxes[key] = [(piece.starts, piece.sizes) for piece in pieces]
+            self._boxes[key] = [Box(piece.starts, piece.sizes) for piece in pieces]
             check_tiling(name, shape, self._boxes[key])
 
         def piece(number: int) -> Tensor:
-            rank, _, sizes, slot = msgspec.structs.astuple(pieces[number])
-            entry = self._of_rank(rank, piece_name(name, slot))
-            if entry is None or entry.nbytes != math.prod(sizes) * dtype.itemsize:
-                raise CorruptError(f"{self._name}: rank {rank} has no piece of {printable(name)!r} that fits.")
-            return dense(entry.base, dtype, sizes)
+            listed = pieces[number]
+            entry = self._of_rank(listed.rank, piece_name(name, listed.slot))
+            if entry is None or entry.nbytes != math.prod(listed.sizes) * dtype.itemsize:
+                raise CorruptError(f"{self._name}: rank {listed.rank} has no piece of {printable(name)!r} that fits.")
+            return dense(entry.base, dtype, listed.sizes)
 
         owners = self._manifest.owners.get(note["tiling"])
         ranks = None if owners is None else tuple(owners)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import NamedTuple
 
 from warmstart.errors import CorruptError, Error
@@ -29,7 +30,8 @@ def spans_of(source: Source, checksum: str) -> list[Span]:
     if opened.checksum != checksum:
         raise CorruptError(f"{source.name} belongs to another save than its folder's index.")
     if isinstance(plain, Decompressed):
-        return [Span(*span) for span in plain.stored_spans()]
+        edges, digests = plain.stored_parts()
+        return [Span(start, stop - start, digest) for (start, stop), digest in zip(itertools.pairwise(edges), digests)]
     sums = opened.data.file.sums
     assert sums is not None
     starts = range(sums.start_bytes, sums.stop_bytes, sums.block_bytes)

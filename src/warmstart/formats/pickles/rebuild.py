@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import msgspec
 from msgspec.structs import replace
 
 from warmstart.errors import FormatError, LimitError
@@ -21,6 +22,14 @@ _FEW_KEYS = 100
 _DILL_CLASSES = tuple(Global(f"dill._dill.{name}") for name in ("_create_type", "_create_namedtuple"))
 
 
+class _Built(msgspec.Struct, gc=False):
+    """A part that has been built once, and what each repeat of it will take."""
+
+    node: Any
+    cost: int
+    height: int
+
+
 class Rebuilder:
     """A part that the pickle shares is repeated in the tree, within a budget set by the pickle's own size."""
 
@@ -31,7 +40,7 @@ class Rebuilder:
         self.allowance = pickle.allowance
         self._budget = 100_000 + 8 * pickle.opcodes + pickle.stop_bytes // 8
         self._open: set[int] = set()
-        self._done: dict[int, tuple[Any, int, int]] = {}
+        self._done: dict[int, _Built] = {}
         self._deepest = 0
         self.shared: dict[Any, Any] = {}  # for rules that must give equal inputs one result
 
@@ -62,11 +71,11 @@ class Rebuilder:
             self.spend(1)
             return Opaque(CYCLE)
         if key in self._done:
-            made, cost, height = self._done[key]
-            self.spend(cost)
-            self.allowance.spend(steps=cost // 2)
-            self._reach(depth + height)
-            return map_tensors(made, replace)
+            built = self._done[key]
+            self.spend(built.cost)
+            self.allowance.spend(steps=built.cost // 2)
+            self._reach(depth + built.height)
+            return map_tensors(built.node, replace)
         before, outer, self._deepest = self._budget, self._deepest, depth
         self.spend(1)
         self._reach(depth + 1)
@@ -80,7 +89,7 @@ class Rebuilder:
             made = rule(self, raw) if rule is not None else None
             made = self.opaque(raw) if made is None else made
         self._open.discard(key)
-        self._done[key] = made, before - self._budget, self._deepest - depth
+        self._done[key] = _Built(made, before - self._budget, self._deepest - depth)
         self._deepest = max(outer, self._deepest)
         return made
 

@@ -12,7 +12,7 @@ from warmstart.errors import CorruptError, FormatError, UnsupportedError, printa
 from warmstart.formats import pieces
 from warmstart.formats.contracts import File
 from warmstart.formats.tensorflow import crc32c, wire
-from warmstart.formats.tensorflow.wire import Message
+from warmstart.formats.tensorflow.wire import WHOLE_AXIS, Message, SliceAxis
 from warmstart.model.bases import DataFile, Extent
 from warmstart.model.dtype import BY_NAME
 from warmstart.model.index import Content, Index
@@ -22,6 +22,11 @@ from warmstart.model.tree import Opaque
 # The numbers of the fields in the header and in an entry.
 _SHARD_COUNT, _ENDIANNESS = 1, 2
 _DTYPE, _SHAPE, _SHARD, _OFFSET, _SIZE, _CRC, _SLICES = range(1, 8)
+# And those in a shape, in one of its dimensions, in a slice, and in one of its axes.
+_DIMENSIONS = 2
+_DIMENSION_SIZE = 1
+_AXES = 1
+_START, _LENGTH = 1, 2
 
 _STRING = 7
 _DTYPES = {
@@ -65,7 +70,8 @@ def read_index(file: File) -> Index:
 
 
 def _shape_of(entry: Message) -> Shape:
-    return checked_shape([size.number(1) for shape in entry.messages(_SHAPE) for size in shape.messages(2)], 16)
+    dimensions = [each for shape in entry.messages(_SHAPE) for each in shape.messages(_DIMENSIONS)]
+    return checked_shape([each.number(_DIMENSION_SIZE) for each in dimensions], 16)
 
 
 class _Bundle:
@@ -123,11 +129,11 @@ class _Bundle:
         name, parts = key.decode(), []
         self._allowance.spend(objects=4 * len(slices))
         for each in slices:
-            extents = [(extent.number(1), extent.number(2, -1)) for extent in each.messages(1)]
-            entry = self._table.get(wire.slice_key(key, extents))
+            axes = [SliceAxis(axis.number(_START), axis.number(_LENGTH, WHOLE_AXIS)) for axis in each.messages(_AXES)]
+            entry = self._table.get(wire.slice_key(key, axes))
             if entry is None:
                 raise CorruptError(f"a slice of {printable(name)!r} is missing. Use another copy.")
-            parts.append(pieces.PlacedTensor(tuple(start for start, _ in extents), self._tensor(name, Message(entry))))
+            parts.append(pieces.PlacedTensor(tuple(axis.start for axis in axes), self._tensor(name, Message(entry))))
         return pieces.joined(name, shape, parts)
 
     def _strings(self, name: str, entry: Message) -> Any:

@@ -5,12 +5,13 @@ from __future__ import annotations
 import struct
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from warmstart.errors import CorruptError, require
 from warmstart.formats.tensorflow import crc32c
 from warmstart.model.source import Source
 
+WHOLE_AXIS = -1
 _FOOTER_BYTES = 48
 _MAGIC = struct.pack("<Q", 0xDB4775248B80FB57)
 _VARINT, _FIXED64, _COUNTED, _FIXED32 = 0, 1, 2, 5
@@ -87,16 +88,23 @@ def _block(source: Source, handle: bytes) -> Iterator[tuple[bytes, bytes]]:
         at += value_bytes
 
 
-def slice_key(name: bytes, extents: Sequence[tuple[int, int]]) -> bytes:
-    """Give the key under which a slice of a variable is stored. An extent is a start, and a length or -1 for all."""
+class SliceAxis(NamedTuple):
+    """What a slice of a variable takes along one axis."""
+
+    start: int
+    length: int  # or WHOLE_AXIS
+
+
+def slice_key(name: bytes, axes: Sequence[SliceAxis]) -> bytes:
+    """Give the key under which a slice of a variable is stored."""
     escaped = b"".join({0: b"\0\xff", 0xFF: b"\xff\0"}.get(byte, bytes([byte])) for byte in name)
-    rank = bytes([1, len(extents)]) if extents else b"\0"
-    return b"\0" + escaped + b"\0\x01" + rank + b"".join(_ordered(number) for extent in extents for number in extent)
+    rank = bytes([1, len(axes)]) if axes else b"\0"
+    return b"\0" + escaped + b"\0\x01" + rank + b"".join(_ordered(number) for axis in axes for number in axis)
 
 
 def _ordered(number: int) -> bytes:
     """Leading ones count the bytes, so that keys sort as their numbers do."""
-    if number == -1:
+    if number == WHOLE_AXIS:
         return b"\x7f"
     width = number.bit_length() // 7 + 1
     return (((1 << width) - 1) << 7 * width | number).to_bytes(width, "big")

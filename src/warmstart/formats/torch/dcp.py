@@ -26,7 +26,7 @@ from warmstart.model.fields import mended_optimizer
 from warmstart.model.index import Content, Index
 from warmstart.model.limits import MAX_DEPTH
 from warmstart.model.source import Source
-from warmstart.model.tensor import Tensor, Traits, checked_shape, dense
+from warmstart.model.tensor import Shape, Tensor, Traits, checked_shape, dense
 from warmstart.model.tree import Opaque
 from warmstart.stores.views import Window
 
@@ -93,7 +93,7 @@ class _FolderItems:
 
     def __init__(self, folder: Folder, metadata: list[dict[str, Any]]) -> None:
         self._folder, self._open = folder, functools.cache(folder.open)
-        self._places: dict[Any, list[_ItemPlace]] = {}
+        self._places: dict[tuple[str, Shape | None], list[_ItemPlace]] = {}  # by name, and a piece's starts
         for each in metadata:
             for key, info in each["storage_data"].items():
                 self._places.setdefault(key, []).append(_place_of(info, folder.name))
@@ -133,10 +133,10 @@ class _FolderItems:
         if self.has_safetensors:
             part = self._safetensors_at(place.file, place.offset_bytes)
             with parsing(self._folder.name, "a piece's header"):
-                found = part.tensors.get(name) if dcp_pieces.starts_in(part).get(name) == box[0] else None
+                found = part.tensors.get(name) if dcp_pieces.starts_in(part).get(name) == box.starts else None
         else:
             found = self._read(place).tree
-        if type(found) is not Tensor or (found.dtype, found.shape) != (dtype, box[1]):
+        if type(found) is not Tensor or (found.dtype, found.shape) != (dtype, box.sizes):
             raise CorruptError(f"{self._folder.name}: a piece of {printable(name)!r} is not what the metadata says.")
         return found
 
@@ -151,20 +151,18 @@ class _FolderItems:
         by_rank = by_rank if len(kinds) == 1 else by_rank[:1]
         dtype = _dtype_of(by_rank[0])
         shape = checked_shape(by_rank[0]["size"].args[0], dtype.itemsize)
-        chunks = (chunk.state for about in by_rank for chunk in about["chunks"])
-        every = [
-            (checked_shape(each["offsets"].args[0], 1), checked_shape(each["sizes"].args[0], 1)) for each in chunks
-        ]
-        boxes = [box for box in dict.fromkeys(every) if 0 not in box[1]]
+        every = [_box_of(chunk) for about in by_rank for chunk in about["chunks"]]
+        boxes = [box for box in dict.fromkeys(every) if 0 not in box.sizes]
         check_tiling(name, shape, boxes)
         for box in boxes:
-            places = self._places[name, box[0]]
-            self._check_room(name, places[0], math.prod(box[1]) * dtype.itemsize)
+            places = self._places[name, box.starts]
+            self._check_room(name, places[0], math.prod(box.sizes) * dtype.itemsize)
             if len(places) > 1 and len(kinds) == 1 and every.count(box) == len(places) and not self.ranks_differ:
                 self._one_of([self._piece(name, place, dtype, box) for place in places])
 
         def piece(number: int) -> Tensor:
-            return self._piece(name, self._places[name, boxes[number][0]][0], dtype, boxes[number])
+            box = boxes[number]
+            return self._piece(name, self._places[name, box.starts][0], dtype, box)
 
         sharded = Sharded(math.prod(shape) * dtype.itemsize, boxes, piece)
         self.contents += [lambda at=at: extent_of(sharded.values(at).base) for at in range(len(boxes))]
@@ -177,6 +175,12 @@ class _FolderItems:
         room_bytes = Window(self._open(place.file), place.offset_bytes, place.nbytes).size_bytes
         if nbytes > room_bytes * (_BEST_ZSTD_RATIO if place.is_compressed else 1):
             raise FormatError(f"{printable(name)!r} is larger than its place in the files.")
+
+
+def _box_of(chunk: Opaque) -> pieces.Box:
+    starts = checked_shape(chunk.state["offsets"].args[0], 1)
+    sizes = checked_shape(chunk.state["sizes"].args[0], 1)
+    return pieces.Box(starts, sizes)
 
 
 def _dtype_of(about: dict[str, Any]) -> DType:

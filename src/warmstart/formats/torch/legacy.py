@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import msgspec
+
 from warmstart.errors import CorruptError, FormatError, UnsupportedError, printable, warn
 from warmstart.formats.pickles import standard
 from warmstart.formats.pickles.graph import Pickle
@@ -18,7 +20,13 @@ from warmstart.model.source import Source
 from warmstart.model.tree import name_tensors
 
 _MAGIC, _VERSION = 0x1950A86A20F9469CFC6C, 1001
+_COUNT_BYTES = 8  # each storage's record starts with the number of its elements
 _PROTOCOLS = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
+
+
+class _StorageRecord(msgspec.Struct, gc=False):
+    extent: Extent  # its offset is known only once the pickles have been read
+    dtype: DType
 
 
 def no_storages(rebuilder: Rebuilder, key: Any) -> Any:
@@ -38,16 +46,16 @@ def read_stream(source: Source, rules: Mapping[str, Rule]) -> Index:
         raise UnsupportedError(f"it has the unknown version {printable(plain(source, version))} of torch's format.")
     # The third pickle tells the writer's byte order, but the records are little-endian whatever it says.
     main = read_pickle(source, read_pickle(source, version.stop_bytes).stop_bytes, 1 << 16)
-    storages: dict[Any, tuple[Extent, DType]] = {}
+    storages: dict[Any, _StorageRecord] = {}
 
     def persistent(rebuilder: Rebuilder, key: Any) -> Any:
         if rebuilder.value(key[0]) == "module":
             return rebuilder.value(key[1])
         dtype = element_of(key[1])
         name, device, count, *window = (rebuilder.value(part) for part in key[2:])
-        extent, _ = storages.setdefault(name, (Extent(file, 0, count * dtype.itemsize), dtype))
+        record = storages.setdefault(name, _StorageRecord(Extent(file, 0, count * dtype.itemsize), dtype))
         start, count = window[0][1:] if window and window[0] is not None else (0, count)
-        return storage(extent, dtype, count, device, start=start)
+        return storage(record.extent, dtype, count, device, start=start)
 
     tree = Rebuilder(source.name, main, rules, persistent).tree()
     order = read_pickle(source, main.stop_bytes)
@@ -55,10 +63,12 @@ def read_stream(source: Source, rules: Mapping[str, Rule]) -> Index:
     for name in plain(source, order):
         if name not in storages:
             raise FormatError(f"it lists the storage {printable(name)!r} twice, or never uses it.")
-        extent, dtype = storages.pop(name)
-        if int.from_bytes(source.read(at, 8), "little") * dtype.itemsize != extent.nbytes:
+        record = storages.pop(name)
+        count = int.from_bytes(source.read(at, _COUNT_BYTES), "little")
+        if count * record.dtype.itemsize != record.extent.nbytes:
             raise CorruptError(f"the storage at byte {at} has another size than its pickle says. Fetch it again.")
-        extent.offset_bytes, at = at + 8, at + 8 + extent.nbytes
+        record.extent.offset_bytes = at + _COUNT_BYTES
+        at += _COUNT_BYTES + record.extent.nbytes
     if storages:
         raise FormatError("its pickle uses a storage that the file does not hold. Fetch it again.")
     return _index(file, "torch legacy", tree, main.names, at)

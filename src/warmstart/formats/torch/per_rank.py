@@ -134,17 +134,19 @@ def _split(name: str, placement: Opaque, dimensions: int) -> _Split | None:
 def _box(name: str, shard: _DTensor, mesh: Shape) -> pieces.Box:
     """Cut as torch.chunk does. Under tensor parallelism, FSDP's dimension comes first in the mesh but cuts last."""
     assert shard.coordinate is not None
-    cuts = [(axis, split) for axis, split in enumerate(shard.splits) if split is not None]
-    for axis, split in cuts:
-        later = math.prod(mesh[at] for at, other in cuts if at > axis and other.dimension == split.dimension)
+    cuts = {axis: split for axis, split in enumerate(shard.splits) if split is not None}
+    for axis, split in cuts.items():
+        later = math.prod(mesh[at] for at, other in cuts.items() if at > axis and other.dimension == split.dimension)
         if split.factor not in (1, later):
             raise UnsupportedError(f"the shards of {printable(name)!r} interleave, which warmstart does not join.")
-    in_order = [cut for cut in cuts if cut[1].factor == 1] + [cut for cut in reversed(cuts) if cut[1].factor > 1]
+    in_order = [axis for axis, split in cuts.items() if split.factor == 1]
+    in_order += [axis for axis, split in reversed(cuts.items()) if split.factor > 1]
     starts, sizes = [0] * len(shard.shape), list(shard.shape)
-    for axis, split in in_order:
-        size = sizes[split.dimension]
+    for axis in in_order:
+        dimension = cuts[axis].dimension
+        size = sizes[dimension]
         step = -(-size // mesh[axis])
         low = min(size, step * shard.coordinate[axis])
-        starts[split.dimension] += low
-        sizes[split.dimension] = min(step, size - low)
-    return tuple(starts), tuple(sizes)
+        starts[dimension] += low
+        sizes[dimension] = min(step, size - low)
+    return pieces.Box(tuple(starts), tuple(sizes))

@@ -6,12 +6,14 @@ import struct
 from collections.abc import Iterable
 from typing import Any
 
+import msgspec
 from msgspec.structs import replace
 
 from warmstart.errors import UnsupportedError, printable
+from warmstart.formats.contracts import ZipMember
 from warmstart.formats.torch.storages import STORAGE_TYPES
 from warmstart.model import overlap
-from warmstart.model.tensor import Tensor, covering, distinct, is_dense, restrided, row_major, strides_of
+from warmstart.model.tensor import Shape, Tensor, covering, distinct, is_dense, restrided, row_major, strides_of
 
 _STORAGE_OF = {name: kind for kind, name in reversed(STORAGE_TYPES.items())}
 _UNTYPED: tuple[str, ...] = (
@@ -69,12 +71,20 @@ def whole(body: bytes) -> bytes:
     return b"\x80\x02" + body + b"."
 
 
+class _StorageView(msgspec.Struct, gc=False):
+    """Where a tensor lies in the storages that are written."""
+
+    number: int
+    offset_bytes: int
+    strides: Shape  # in bytes
+
+
 class Storages:
     """Chooses the storages behind a tree's tensors, keeping their sharing and strides where torch can."""
 
     def __init__(self, tensors: Iterable[Tensor]) -> None:
-        self.data: list[Tensor] = []
-        self._views: dict[Tensor, tuple[int, int, tuple[int, ...]]] = {}
+        self._data: list[Tensor] = []
+        self._views: dict[Tensor, _StorageView] = {}
         for views in overlap.by_base(tensors):
             for view in views:
                 if view.dtype.name not in _STORAGE_OF and view.dtype.name not in _UNTYPED:
@@ -92,29 +102,36 @@ class Storages:
         twins = len({(view.dtype, view.shape, view.strides, view.offset) for view in views}) == 1
         if twins and first.strides is None:
             data, strides = _in_memory_order(first)
-            self._add(data, dict.fromkeys(views, (0, strides)))
+            self._views.update(dict.fromkeys(views, _StorageView(self._add(data), 0, strides)))
         elif (
             all(view.dtype == first.dtype for view in views)
             and all(step >= 0 and step % itemsize == 0 for step in steps)
             and stop - start <= sum(distinct(view).nbytes for view in views)
         ):
-            self._add(covering(first, start, stop), {view: (view.offset - start, strides_of(view)) for view in views})
+            number = self._add(covering(first, start, stop))
+            for view in views:
+                self._views[view] = _StorageView(number, view.offset - start, strides_of(view))
         else:
             for view in views:
-                self._add(view, {view: (0, row_major(view.shape, view.dtype.itemsize))})
+                self._views[view] = _StorageView(self._add(view), 0, row_major(view.shape, view.dtype.itemsize))
 
-    def _add(self, data: Tensor, views: dict[Tensor, tuple[int, tuple[int, ...]]]) -> None:
-        self._views.update({view: (len(self.data), *where) for view, where in views.items()})
-        self.data.append(data)
+    def _add(self, data: Tensor) -> int:
+        """Add a storage, and give its number."""
+        self._data.append(data)
+        return len(self._data) - 1
+
+    def members(self) -> list[ZipMember]:
+        return [ZipMember(f"archive/data/{number}", b"", data) for number, data in enumerate(self._data)]
 
     def storage(self, tensor: Tensor, kind: str | None = None) -> list[bytes]:
         """Give the arguments that every way of rebuilding a tensor starts with."""
-        number, offset, strides = self._views[tensor]
+        view = self._views[tensor]
         typed, itemsize = _STORAGE_OF.get(kind or tensor.dtype.name), tensor.dtype.itemsize
         cls = name("torch", f"{typed}Storage") if typed else name("torch.storage", "UntypedStorage")
-        count = self.data[number].nbytes // (itemsize if typed else 1)
-        key = group([plain("storage"), cls, plain(str(number)), plain("cpu"), plain(count)]) + b"Q"
-        return [key, plain(offset // itemsize), plain(tensor.shape), plain([step // itemsize for step in strides])]
+        count = self._data[view.number].nbytes // (itemsize if typed else 1)
+        key = group([plain("storage"), cls, plain(str(view.number)), plain("cpu"), plain(count)]) + b"Q"
+        strides = [step // itemsize for step in view.strides]
+        return [key, plain(view.offset_bytes // itemsize), plain(tensor.shape), plain(strides)]
 
     def tensor(self, tensor: Tensor, requires_grad: bool = False) -> bytes:
         arguments = [*self.storage(tensor), plain(requires_grad), call("collections", "OrderedDict")]
@@ -123,7 +140,7 @@ class Storages:
         return call("torch._utils", "_rebuild_tensor_v2", *arguments)
 
 
-def _in_memory_order(tensor: Tensor) -> tuple[Tensor, tuple[int, ...]]:
+def _in_memory_order(tensor: Tensor) -> tuple[Tensor, Shape]:
     """Give a row-major tensor's values in the order that it had in memory, and its strides there."""
     stored = strides_of(tensor)
     wanted = tensor.placement.strides if tensor.placement else stored

@@ -5,14 +5,21 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import msgspec
+
 from warmstart.errors import UnsupportedError, printable
+from warmstart.formats.contracts import ZipMember
 from warmstart.formats.torch import pickler
 from warmstart.formats.torch.pickler import plain
-from warmstart.formats.zip_writer import Member
 from warmstart.model.tensor import Tensor
 from warmstart.model.tree import join, tensors_in
 
 _TYPES = {type(None): "NoneType", bool: "bool", int: "int", float: "float", str: "str", Tensor: "Tensor"}
+
+
+class _Attribute(msgspec.Struct, gc=False):
+    type_name: str  # in TorchScript
+    pickled: bytes
 
 
 def _literal(text: str) -> str:
@@ -21,29 +28,29 @@ def _literal(text: str) -> str:
     return '"' + "".join(chr(byte) if byte in safe else f"\\{byte:03o}" for byte in text.encode()) + '"'
 
 
-def members(tree: dict[str, Any], is_parameter: Callable[[Tensor], bool]) -> list[Member]:
+def members(tree: dict[str, Any], is_parameter: Callable[[Tensor], bool]) -> list[ZipMember]:
     storages = pickler.Storages(tensors_in(tree))
     classes: list[str] = []
 
-    def attribute(node: Any, path: str | None) -> tuple[str, bytes]:
-        """Give a value's type in TorchScript, and its pickle."""
+    def attribute(node: Any, path: str | None) -> _Attribute:
         kind = type(node)
         if kind is dict:
             return module(node, path)
         if kind is Tensor:
-            return "Tensor", storages.tensor(node, is_parameter(node) and node.dtype.is_floating)
+            return _Attribute("Tensor", storages.tensor(node, is_parameter(node) and node.dtype.is_floating))
         if kind in _TYPES:
-            return _TYPES[kind], plain(node)
+            return _Attribute(_TYPES[kind], plain(node))
         if kind is tuple:
             parts = [attribute(item, path) for item in node]
-            return f"Tuple[{', '.join(name for name, _ in parts)}]", pickler.group(data for _, data in parts)
+            type_names = ", ".join(part.type_name for part in parts)
+            return _Attribute(f"Tuple[{type_names}]", pickler.group(part.pickled for part in parts))
         if kind is list and all(type(item) is Tensor for item in node):
             listed = pickler.elements(storages.tensor(item) for item in node)
-            return "List[Tensor]", pickler.call("torch.jit._pickle", "build_tensorlist", listed)
+            return _Attribute("List[Tensor]", pickler.call("torch.jit._pickle", "build_tensorlist", listed))
         what = getattr(node, "type_name", kind.__name__)
         raise UnsupportedError(f"a LibTorch archive cannot hold {printable(path)!r}, a {what}. Leave it out.")
 
-    def module(node: dict[str, Any], path: str | None) -> tuple[str, bytes]:
+    def module(node: dict[str, Any], path: str | None) -> _Attribute:
         parts = {key: attribute(item, join(path, key)) for key, item in node.items()}
         name = f"Module{len(classes)}"
         lines = [f"class {name}(Module):"]
@@ -51,13 +58,13 @@ def members(tree: dict[str, Any], is_parameter: Callable[[Tensor], bool]) -> lis
             keys = [key for key, item in node.items() if type(item) is Tensor and is_parameter(item) == wanted]
             lines.append(f"  __{slot}__ = [{''.join(_literal(key) + ', ' for key in keys)}]")
         lines.append("  __annotations__ = []")
-        lines += [f"  __annotations__[{_literal(key)}] = {kind}" for key, (kind, _) in parts.items()]
+        lines += [f"  __annotations__[{_literal(key)}] = {part.type_name}" for key, part in parts.items()]
         classes.append("\n".join(lines) + "\n")
-        state = b"}" + pickler.items((plain(key), data) for key, (_, data) in parts.items())
-        return f"__torch__.{name}", pickler.name("__torch__", name) + b")\x81" + state + b"b"
+        state = b"}" + pickler.items((plain(key), part.pickled) for key, part in parts.items())
+        instance = pickler.name("__torch__", name) + b")\x81"
+        return _Attribute(f"__torch__.{name}", instance + state + b"b")
 
-    _, body = module(tree, None)
-    found: list[Member] = [(f"archive/data/{at}", b"", data) for at, data in enumerate(storages.data)]
+    body = module(tree, None).pickled
     texts = {
         "data.pkl": pickler.whole(body),
         "code/__torch__.py": "".join(classes).encode(),
@@ -65,4 +72,4 @@ def members(tree: dict[str, Any], is_parameter: Callable[[Tensor], bool]) -> lis
         "version": b"3\n",
         "byteorder": b"little",
     }
-    return found + [(f"archive/{name}", data, None) for name, data in texts.items()]
+    return storages.members() + [ZipMember(f"archive/{name}", data) for name, data in texts.items()]

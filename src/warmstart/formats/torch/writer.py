@@ -7,10 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from warmstart.formats.contracts import Converted
+from warmstart.formats.contracts import Converted, ZipMember
 from warmstart.formats.torch import pickler
 from warmstart.formats.torch.pickler import call, group, name, plain
-from warmstart.formats.zip_writer import Member
 from warmstart.model import values
 from warmstart.model.fields import fields
 from warmstart.model.tensor import Tensor, row_major
@@ -19,13 +18,17 @@ from warmstart.model.tree import MAPPINGS, Opaque, OptimizerState, join, key_tex
 _HOOKS = call("collections", "OrderedDict")
 
 
-def members(tree: Any) -> tuple[list[Member], list[str]]:
-    """Return the zip's members, and a line for each thing that they hold in another form than it had."""
+def written(tree: Any, tensors: dict[str, Tensor]) -> Converted:
+    """Give the zip's members, and a line for each thing that they hold in another form than it had."""
     writer = _TreePickler(tree)
-    found: list[Member] = [("archive/data.pkl", pickler.whole(writer.value(tree, None)), None)]
-    found.append(("archive/byteorder", b"little", None))
-    found += [(f"archive/data/{at}", b"", data) for at, data in enumerate(writer.storages.data)]
-    return [*found, ("archive/version", b"3\n", None)], writer.changes
+    body = writer.value(tree, None)
+    members = [
+        ZipMember("archive/data.pkl", pickler.whole(body)),
+        ZipMember("archive/byteorder", b"little"),
+        *writer.storages.members(),
+        ZipMember("archive/version", b"3\n"),
+    ]
+    return Converted(members, writer.changes)
 
 
 class _TreePickler:
@@ -126,7 +129,3 @@ class _TreePickler:
             scheme = [name("torch", "per_channel_affine")]
             scheme += [self.value(state[part], path) for part in ("scales", "zero_points", "axis")]
         return call("torch._utils", "_rebuild_qtensor", *arguments, group(scheme), plain(False), _HOOKS)
-
-
-def written(tree: Any, tensors: dict[str, Tensor]) -> Converted:
-    return Converted(*members(tree))
