@@ -12,8 +12,7 @@ from warmstart.stores.bucket_client import BucketClient, client_for
 from warmstart.stores.bucket_settings import Bucket
 from warmstart.stores.lease import Lease
 from warmstart.stores.locks import Lock
-from warmstart.stores.paths import Listed, StorePath
-from warmstart.stores.table import StorageOptions
+from warmstart.stores.paths import Listed, StorageOptions, StorePath
 from warmstart.stores.upload import LATEST, Condition, Upload, version_of
 
 _FIRST_BYTES = 16 * KIB

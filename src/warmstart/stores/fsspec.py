@@ -15,8 +15,7 @@ from warmstart.errors import UnsupportedError, printable, require
 from warmstart.model.limits import KIB
 from warmstart.model.source import Source
 from warmstart.stores import descriptors
-from warmstart.stores.paths import Listed, ReadablePath
-from warmstart.stores.table import StorageOptions
+from warmstart.stores.paths import Listed, ReadablePath, StorageOptions
 
 # What file systems call the facts that change when a file is written.
 _VERSION_KEYS = ("size", "ETag", "etag", "generation", "mtime", "modify", "modified", "LastModified", "created")

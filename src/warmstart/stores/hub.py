@@ -12,8 +12,7 @@ from warmstart.errors import listing, printable, require, warn
 from warmstart.model.source import Source
 from warmstart.stores.listed import ListedPath, Listing
 from warmstart.stores.local import LocalPath
-from warmstart.stores.paths import ReadablePath
-from warmstart.stores.table import StorageOptions
+from warmstart.stores.paths import ReadablePath, StorageOptions
 from warmstart.stores.web import WebFile
 from warmstart.stores.web_client import WebClient
 

@@ -14,9 +14,8 @@ from warmstart.errors import UnsupportedError, printable
 from warmstart.model.source import Sink
 from warmstart.stores import table
 from warmstart.stores.local import LocalPath
-from warmstart.stores.paths import ReadablePath, StorePath
+from warmstart.stores.paths import ReadablePath, StorageOptions, StorePath
 from warmstart.stores.stream import StreamSink, check_binary
-from warmstart.stores.table import StorageOptions
 
 Location = str | bytes | os.PathLike[Any] | IO[bytes]
 

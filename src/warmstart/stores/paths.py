@@ -5,8 +5,9 @@ from __future__ import annotations
 import abc
 import contextlib
 import pathlib
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from warmstart.errors import printable
 from warmstart.model.limits import MIB
@@ -15,6 +16,8 @@ from warmstart.stores.locks import Lock
 
 if TYPE_CHECKING:
     from typing_extensions import Self
+
+StorageOptions = Mapping[str, Any]
 
 
 @dataclass(frozen=True, slots=True)

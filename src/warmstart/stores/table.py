@@ -4,13 +4,10 @@ from __future__ import annotations
 
 import importlib
 import importlib.util
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from warmstart.stores.paths import ReadablePath
-
-StorageOptions = Mapping[str, Any]
+from warmstart.stores.paths import StorageOptions as StorageOptions
 
 
 @dataclass(frozen=True, slots=True)

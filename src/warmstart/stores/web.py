@@ -11,9 +11,8 @@ from typing import Any, final
 from warmstart.errors import listing, printable
 from warmstart.model.limits import KIB, MIB
 from warmstart.model.source import Source
-from warmstart.stores.paths import Listed, ReadablePath
+from warmstart.stores.paths import Listed, ReadablePath, StorageOptions
 from warmstart.stores.scratch import Scratch
-from warmstart.stores.table import StorageOptions
 from warmstart.stores.web_client import Passing, WebClient, shown
 
 _FIRST_BYTES = 16 * KIB
