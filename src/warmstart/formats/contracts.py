@@ -5,13 +5,14 @@ from __future__ import annotations
 import errno
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, TypeVar
+from typing import TYPE_CHECKING, Generic, NamedTuple, Protocol, TypeVar
 
 from warmstart.errors import CorruptError, LimitError, printable
 from warmstart.model.index import Index
 from warmstart.model.limits import MAX_HEADER_BYTES
 from warmstart.model.source import Source
 from warmstart.model.tensor import Tensor
+from warmstart.model.tree import Node
 from warmstart.stores.paths import Listed, ReadablePath
 from warmstart.stores.reopening import open_one_of_many
 
@@ -151,5 +152,5 @@ class Format(Generic[Given]):
     name: str  # as messages call it
     sniff: Callable[[Given], object]
     read: Callable[[Given], Index]
-    write: Callable[[Any, dict[str, Tensor]], Converted] | None = None
+    write: Callable[[Node, dict[str, Tensor]], Converted] | None = None
     suffixes: tuple[str, ...] = ()  # by which `convert` knows a target. Reading never goes by them

@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from warmstart.errors import UnsupportedError, listing
 from warmstart.formats.contracts import Converted, ZipMember
 from warmstart.model.dtype import DType, to_numpy
 from warmstart.model.fields import plain_leaves
 from warmstart.model.tensor import Tensor
+from warmstart.model.tree import Node
 
 
-def plain(tree: Any, tensors: dict[str, Tensor]) -> Converted:
+def plain(tree: Node, tensors: dict[str, Tensor]) -> Converted:
     _refuse("safetensors", [tensor for tensor in tensors.values() if tensor.dtype.code is None])
     return Converted(None, _losses(tree))
 
 
-def npz(tree: Any, tensors: dict[str, Tensor]) -> Converted:
+def npz(tree: Node, tensors: dict[str, Tensor]) -> Converted:
     from warmstart.formats.numpy import header_for
 
     _refuse("npz", [tensor for name, tensor in tensors.items() if "\0" in name or not _is_numpys(tensor.dtype)])
@@ -28,7 +27,7 @@ def _is_numpys(dtype: DType) -> bool:
     return dtype.descr is not None or (to_numpy(dtype).name == dtype.name and to_numpy(dtype).isbuiltin == 1)
 
 
-def _losses(tree: Any) -> list[str]:
+def _losses(tree: Node) -> list[str]:
     return [f"{name} is left out" for name in plain_leaves(tree)]
 
 

@@ -9,16 +9,19 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from warmstart.errors import CorruptError, FormatError, LimitError, UnsupportedError, printable, require, warn
 from warmstart.formats.contracts import File
 from warmstart.formats.cursor import Cursor
+from warmstart.model.allocation import Bytes
 from warmstart.model.bases import DataFile, Extent
 from warmstart.model.dtype import BY_NAME
 from warmstart.model.index import Index, Quantized
 from warmstart.model.limits import MAX_DEPTH, MAX_DIMENSIONS, MAX_TENSORS, round_up
 from warmstart.model.source import Source
 from warmstart.model.tensor import SWAPPED, Shape, Tensor, checked_shape, dense
+from warmstart.model.tree import Node
 
 _STRING, _ARRAY = 8, 9
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
@@ -80,7 +83,7 @@ class _Header:
     def _name(self) -> str:
         return self._cursor.take(self._count(1)).decode()
 
-    def _value(self, kind: int, depth: int) -> Any:
+    def _value(self, kind: int, depth: int) -> Node:
         if kind == _STRING:
             return self._strings(1)[0]
         if kind != _ARRAY:
@@ -137,10 +140,11 @@ class _Dequantized(Source):
             out[: len(made)] = made
             out, skipped_bytes = out[len(made) :], 0
 
-    def _values(self, blocks: Any) -> Any:
+    def _values(self, blocks: Bytes) -> Bytes:
         try:
             with np.errstate(all="ignore"):
-                return self._library.dequantize(blocks.reshape(-1), self.kind).view(np.uint8)
+                values: NDArray[np.float32] = self._library.dequantize(blocks.reshape(-1), self.kind)
+                return values.view(np.uint8)
         except NotImplementedError:
             raise UnsupportedError(
                 f"{self.name}: the gguf library cannot dequantize {self.kind.name}, the type of "

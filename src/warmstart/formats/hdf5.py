@@ -19,6 +19,7 @@ from warmstart.model.bases import DataFile, Extent
 from warmstart.model.index import Index
 from warmstart.model.source import Source
 from warmstart.model.tensor import SWAPPED, Tensor, checked_shape, dense
+from warmstart.model.tree import Node
 from warmstart.stores.views import SourceFile
 
 _WEIGHTS = "model.weights.h5"
@@ -82,7 +83,7 @@ class _Datasets:
         self._root = self._h5py.File(SourceFile(source), "r")
         opener.on_close(self._root.close)
         self._data, self._blocks = DataFile(source), DecodedBlocks(source)
-        self._tree: dict[str, Any] = {}
+        self._tree: dict[str, Node] = {}
         self._metadata: dict[str, str] = {}
 
     def index(self) -> Index:
@@ -108,7 +109,7 @@ class _Datasets:
                 else:
                     self._visit(node[key], name, (*above, node))
 
-    def _value(self, dataset: Any, name: str) -> Any:
+    def _value(self, dataset: Any, name: str) -> Node:
         if dataset.is_virtual or dataset.external:
             raise _elsewhere(name)
         if dataset.shape is None:

@@ -26,7 +26,7 @@ from warmstart.model.index import Index
 from warmstart.model.limits import round_up
 from warmstart.model.source import Source
 from warmstart.model.tensor import Shape, Tensor, checked_shape
-from warmstart.model.tree import name_tensors
+from warmstart.model.tree import Node, name_tensors
 from warmstart.stores.views import Window
 
 _MAGIC = b"\x93NUMPY"
@@ -45,7 +45,7 @@ class _Header:
 
 @dataclass(frozen=True, slots=True)
 class _NpyRecord:
-    value: Any
+    value: Node
     nbytes: int
     header: _Header
 
@@ -116,7 +116,7 @@ def _peek(source: Source, at: int) -> bytes:
     return bytes(source.read(at, min(len(_MAGIC), source.size_bytes - at)))
 
 
-def _as_leaf(record: _NpyRecord) -> Any:
+def _as_leaf(record: _NpyRecord) -> Node:
     if record.header.is_bfloat16 and type(record.value) is Tensor:
         record.value.dtype = BY_NAME["bfloat16"]
     return record.value

@@ -15,7 +15,7 @@ from warmstart.model import dtype as dtypes
 from warmstart.model.bases import DataFile, Extent, extent_of
 from warmstart.model.index import Index
 from warmstart.model.tensor import Tensor, checked_shape, dense
-from warmstart.model.tree import unused_name
+from warmstart.model.tree import Node, unused_name
 
 _LARGEST_BYTES = 1 << 31  # protobuf's own limit
 
@@ -32,7 +32,7 @@ def read_index(file: File) -> Index:
         raise CorruptError("it starts as an ONNX model does, but is cut short or damaged. Fetch it again.") from None
     if not model.HasField("graph"):
         raise FormatError("it is a protobuf message, but no whole ONNX model: it has no graph.")
-    reader, tree = _Tensors(onnx, file), dict[str, Any]()
+    reader, tree = _Tensors(onnx, file), dict[str, Node]()
     for graph in _graphs(model.graph):
         for each in graph.initializer:
             tree[unused_name(each.name, tree)] = reader.value(each)
@@ -59,7 +59,7 @@ class _Tensors:
         self._onnx, self._file = onnx, file
         self._external: dict[str, DataFile] = {}
 
-    def value(self, proto: Any) -> Any:
+    def value(self, proto: Any) -> Node:
         self._file.source.allowance.spend(objects=16)
         if type(proto.name) is not str:
             raise FormatError("the name of one of its tensors is not UTF-8.")

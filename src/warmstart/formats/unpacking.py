@@ -5,7 +5,7 @@ from __future__ import annotations
 import bz2
 import lzma
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import IO, Any
 
 import zstandard
 from zlib_ng import gzip_ng, zlib_ng
@@ -41,8 +41,8 @@ def unpacked(source: Source) -> Iterator[bytes]:
         ) from None
 
 
-def _through(open_stream: Callable[[Any], Any]) -> Callable[[Any], Iterator[bytes]]:
-    def chunks(stream: Any) -> Iterator[bytes]:
+def _through(open_stream: Callable[[IO[bytes]], Any]) -> Callable[[IO[bytes]], Iterator[bytes]]:
+    def chunks(stream: IO[bytes]) -> Iterator[bytes]:
         with open_stream(stream) as plain:
             while chunk := plain.read(MIB):
                 yield chunk
@@ -50,7 +50,7 @@ def _through(open_stream: Callable[[Any], Any]) -> Callable[[Any], Iterator[byte
     return chunks
 
 
-def _zlib(stream: Any) -> Iterator[bytes]:
+def _zlib(stream: IO[bytes]) -> Iterator[bytes]:
     inflater = zlib_ng.decompressobj()
     while not inflater.eof:
         packed = inflater.unconsumed_tail or stream.read(MIB)
@@ -60,7 +60,7 @@ def _zlib(stream: Any) -> Iterator[bytes]:
         yield chunk
 
 
-def _zstd(stream: Any) -> Iterator[bytes]:
+def _zstd(stream: IO[bytes]) -> Iterator[bytes]:
     """The library's file object takes a stream that is cut short for a whole one, so frames are followed here."""
     decompressor = zstandard.ZstdDecompressor(max_window_size=_LARGEST_WINDOW_BYTES)
     frame, is_whole = decompressor.decompressobj(), True

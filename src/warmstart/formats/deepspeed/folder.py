@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from typing import Any
 
 from msgspec.structs import replace
 
@@ -16,6 +15,7 @@ from warmstart.formats.native.folder_index import check_inside
 from warmstart.model.dtype import BY_NAME
 from warmstart.model.index import Index
 from warmstart.model.tensor import Tensor, view_key
+from warmstart.model.tree import Node
 from warmstart.transforms.casting import cast_tensor
 
 _OPTIMIZER_FILE = re.compile(r"(?:bf16_)?zero_pp_rank_(\d+)_mp_rank_00_optim_states\.pt")
@@ -110,7 +110,7 @@ def _refuse_other_layouts(folder: Folder) -> None:
             raise _unhandled(kind)
 
 
-def _refuse_other_parallelism(saved: dict[str, Any]) -> None:
+def _refuse_other_parallelism(saved: dict[str, Node]) -> None:
     degrees = saved.get("checkpoint_parallel_dimensions") or {"tp_degree": saved.get("mp_world_size", 1)}
     if saved.get("ds_autoep_layers") or saved.get("autoep_layers") or saved.get("num_experts"):
         raise _unhandled("expert")
@@ -120,7 +120,7 @@ def _refuse_other_parallelism(saved: dict[str, Any]) -> None:
         raise _unhandled("tensor")
 
 
-def _model(partitions: Partitions, saved: list[dict[str, Any]], folder: str) -> dict[str, Any]:
+def _model(partitions: Partitions, saved: list[dict[str, Node]], folder: str) -> dict[str, Node]:
     """`module` has the names and their order. In it a weight is of lower precision, or in stage 3 an empty stand-in."""
     module = saved[0]["module"]
     ties = dict(saved[0].get("shared_params") or {})
@@ -147,7 +147,7 @@ def _model(partitions: Partitions, saved: list[dict[str, Any]], folder: str) -> 
     return model
 
 
-def _shared_modules(module: dict[str, Any], whole: dict[str, Tensor], ties: dict[str, str]) -> dict[str, str]:
+def _shared_modules(module: dict[str, Node], whole: dict[str, Tensor], ties: dict[str, str]) -> dict[str, str]:
     """Stage 3 does not list the second name of a shared module, but its stand-ins share their empty storage."""
     owners: dict[object, set[str]] = {}
     for name in whole.keys() & module.keys():
@@ -156,7 +156,7 @@ def _shared_modules(module: dict[str, Any], whole: dict[str, Tensor], ties: dict
     return {name: min(owners[value.base]) for name, value in others.items() if len(owners.get(value.base, ())) == 1}
 
 
-def _ties_in(module: dict[str, Any]) -> dict[str, str]:
+def _ties_in(module: dict[str, Node]) -> dict[str, str]:
     """Give each tensor the first name of the same view. Older versions did not list the ties."""
     firsts: dict[object, str] = {}
     tensors = {name: value for name, value in module.items() if type(value) is Tensor and value.nbytes}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -13,7 +12,7 @@ from warmstart.formats.deepspeed.partitions import FlatGroup, Partitions
 from warmstart.formats.torch.archive import read_scalar
 from warmstart.model.dtype import to_numpy
 from warmstart.model.tensor import Tensor, Traits
-from warmstart.model.tree import MAPPINGS, has_tensors
+from warmstart.model.tree import MAPPINGS, Node, has_tensors
 
 
 class _NotByElement(Exception):
@@ -24,11 +23,11 @@ class _NotByElement(Exception):
 class _RankOptimizer:
     """One rank's optimizer. Its parameters are the flat partitions, by number."""
 
-    states: dict[int, dict[str, Any]]
-    groups: list[dict[str, Any]]
+    states: dict[int, dict[str, Node]]
+    groups: list[dict[str, Node]]
 
 
-def branch(partitions: Partitions, name: str) -> dict[str, Any]:
+def branch(partitions: Partitions, name: str) -> dict[str, Node]:
     try:
         return {"optim": _optimizer(partitions)}
     except _NotByElement as error:
@@ -36,8 +35,8 @@ def branch(partitions: Partitions, name: str) -> dict[str, Any]:
         return {}
 
 
-def _saved(rank: dict[str, Any]) -> _RankOptimizer:
-    inner: Any = rank.get("base_optimizer_state", rank.get("optimizer_state_dict"))
+def _saved(rank: dict[str, Node]) -> _RankOptimizer:
+    inner: Node = rank.get("base_optimizer_state", rank.get("optimizer_state_dict"))
     if type(inner) is list:  # an elastic checkpoint, which has no hyperparameters
         step = {"step": rank["base_optimizer_state_step"]} if "base_optimizer_state_step" in rank else {}
         return _RankOptimizer(dict(enumerate(inner)), [{**step, "params": [at]} for at in range(len(inner))])
@@ -46,13 +45,13 @@ def _saved(rank: dict[str, Any]) -> _RankOptimizer:
     return _RankOptimizer(inner["state"], inner["param_groups"])
 
 
-def _optimizer(partitions: Partitions) -> dict[str, Any]:
+def _optimizer(partitions: Partitions) -> dict[str, Node]:
     ranks = list(map(_saved, partitions.ranks))
     numbers = [number for group in ranks[0].groups for number in group["params"]]
     if len(numbers) != len(partitions.groups):
         raise _NotByElement("the state of its kind of optimizer")
     flats = dict(zip(numbers, partitions.groups))
-    state: dict[str, dict[str, Any]] = {}
+    state: dict[str, dict[str, Node]] = {}
     groups = []
     for saved in ranks[0].groups:
         names = [each.name for number in saved["params"] for each in flats[number].parameters]
@@ -68,7 +67,7 @@ def _optimizer(partitions: Partitions) -> dict[str, Any]:
     return {"state": state, "param_groups": groups}
 
 
-def _divided(partitions: Partitions, group: FlatGroup, key: str, by_rank: list[Any]) -> dict[str, Any]:
+def _divided(partitions: Partitions, group: FlatGroup, key: str, by_rank: list[Node]) -> dict[str, Node]:
     first = by_rank[0]
     is_tensor = type(first) is Tensor
     if key != "step" and partitions.fit(group, by_rank) and first.dtype.is_floating:

@@ -11,16 +11,15 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from warmstart.errors import CorruptError, UnsupportedError
 from warmstart.formats import pieces
 from warmstart.model.limits import round_up
 from warmstart.model.tensor import Shape, Tensor, checked_shape, is_contiguous, run_of
-from warmstart.model.tree import Opaque
+from warmstart.model.tree import Node, Opaque
 
 
-def shape_of(saved: Any) -> Shape:
+def shape_of(saved: Node) -> Shape:
     return checked_shape(saved.args[0] if type(saved) is Opaque else saved, 4)
 
 
@@ -33,7 +32,7 @@ def spread_over(name: str, shape: Shape, parts: Sequence[Tensor]) -> Tensor:
     return pieces.from_runs(name, shape, runs)
 
 
-def _checked(flat: Any) -> Tensor:
+def _checked(flat: Node) -> Tensor:
     if type(flat) is not Tensor or not is_contiguous(flat):
         raise CorruptError("it has something other than a flat tensor where a partition should be.")
     return flat
@@ -57,7 +56,7 @@ class FlatGroup:
 
 
 class Partitions:
-    def __init__(self, ranks: list[dict[str, Any]], model_states: dict[str, Any]) -> None:
+    def __init__(self, ranks: list[dict[str, Node]], model_states: dict[str, Node]) -> None:
         self.ranks = ranks  # each one's optimizer_state_dict
         stage = ranks[0].get("zero_stage", 1)  # the bfloat16 optimizer partitions as stage 1 does
         self.stage: int = stage.args[0] if type(stage) is Opaque else stage
@@ -75,7 +74,7 @@ class Partitions:
         paddings = ranks[0].get("param_alignment_paddings") or [[0] * len(group) for group in shapes]
         self.groups = [self._group(*each) for each in zip(shapes, paddings, flats, strict=True)]
 
-    def _group(self, shapes: dict[str, Any], paddings: list[int], masters: Sequence[Tensor]) -> FlatGroup:
+    def _group(self, shapes: dict[str, Node], paddings: list[int], masters: Sequence[Tensor]) -> FlatGroup:
         parameters, start = [], 0
         for (name, saved), padding in zip(shapes.items(), paddings, strict=True):
             shape = shape_of(saved)
@@ -87,7 +86,7 @@ class Partitions:
             raise CorruptError("its partitions do not add up to its parameters, so its files are from different saves.")
         return group
 
-    def fit(self, group: FlatGroup, flats: Sequence[Any]) -> bool:
+    def fit(self, group: FlatGroup, flats: Sequence[Node]) -> bool:
         """Tell whether these, one from each rank, hold a value for each element of a group."""
         if not all(type(flat) is Tensor and len(flat.shape) == 1 and is_contiguous(flat) for flat in flats):
             return False

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import msgspec
 import numpy as np
 
@@ -19,7 +17,7 @@ from warmstart.model.index import Index
 from warmstart.model.limits import MAX_DEPTH
 from warmstart.model.source import Source
 from warmstart.model.tensor import Tensor, checked_shape, dense
-from warmstart.model.tree import PLAIN, Opaque
+from warmstart.model.tree import PLAIN, Node, Opaque
 
 # By a value's first byte: how many bytes follow it, or how many give its length.
 _FIXED_BYTES = {0xC0: 0, 0xC2: 0, 0xC3: 0, 0xCA: 4, 0xCB: 8, **{0xCC + at: 1 << at % 4 for at in range(8)}}
@@ -54,7 +52,7 @@ class _Parser:
     def _length(self, width: int) -> int:
         return int.from_bytes(self.cursor.take(width), "big")
 
-    def value(self, depth: int) -> Any:
+    def value(self, depth: int) -> Node:
         if depth > MAX_DEPTH:
             raise LimitError(f"its tree is more than {MAX_DEPTH} levels deep.")
         self._allowance.spend(steps=2)
@@ -73,7 +71,7 @@ class _Parser:
             return [self.value(depth + 1) for _ in range(self._length(_LIST[code]) if code in _LIST else code & 0x0F)]
         return self._extension(_FIXED_EXTENSION_BYTES.get(code) or self._length(_EXTENSION[code]), depth + 1)
 
-    def _map(self, count: int, depth: int) -> Any:
+    def _map(self, count: int, depth: int) -> Node:
         items = {}
         for _ in range(count):
             key = self.value(depth)
@@ -85,10 +83,10 @@ class _Parser:
         shape, chunks = ([items[part][str(at)] for at in range(len(items[part]))] for part in ("shape", "chunks"))
         return pieces.from_runs("an array", checked_shape(shape, 16), chunks)
 
-    def _extension(self, nbytes: int, depth: int) -> Any:
+    def _extension(self, nbytes: int, depth: int) -> Node:
         kind = self.cursor.take(1)[0]
         stop_bytes = self.cursor.at + nbytes
-        value: Any
+        value: Node
         if kind == _ARRAY:
             value = self._array(depth)
         elif kind == _SCALAR:

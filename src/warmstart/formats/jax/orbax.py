@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -13,11 +14,17 @@ from warmstart.formats.jax.zarr import Arrays
 from warmstart.model.index import Index
 from warmstart.model.limits import MAX_DEPTH
 from warmstart.model.tensor import Traits
-from warmstart.model.tree import Opaque
+from warmstart.model.tree import Node, Opaque
 from warmstart.model.values import PRNG_KEY
 
 _SEQUENCE = 1
-_EMPTY: dict[str, Any] = {"None": lambda: None, "Dict": dict, "List": list, "Tuple": tuple, "NamedTuple": tuple}
+_EMPTY: dict[str, Callable[[], Node]] = {
+    "None": lambda: None,
+    "Dict": dict,
+    "List": list,
+    "Tuple": tuple,
+    "NamedTuple": tuple,
+}
 _FRAMEWORKS = {"jax.Array": "jax", "np.ndarray": "numpy"}
 _PLACEHOLDERS = ("PLACEHOLDER://", "AGGREGATED://")
 
@@ -43,7 +50,7 @@ class _Metadata(msgspec.Struct):
     custom_metadata: Any = None
 
 
-class _Branch(dict[Any, Any]):
+class _Branch(dict[Node, Node]):
     is_sequence = False
 
 
@@ -68,7 +75,7 @@ def read_tree(folder: Folder) -> Index:
     return index
 
 
-def _without_placeholders(node: Any, arrays: Arrays) -> Any:
+def _without_placeholders(node: Node, arrays: Arrays) -> Node:
     if type(node) is dict:
         return {key: _without_placeholders(item, arrays) for key, item in node.items()}
     if type(node) in (list, tuple):
@@ -85,7 +92,7 @@ class _Leaves:
         self._strings = msgspec.json.decode(folder.small_file("_strings.json")) if has_strings else {}
         self._key_kinds = _key_kinds(folder.below("array_metadatas")) if "array_metadatas" in folder.folders else {}
 
-    def nested(self, leaves: list[_Leaf]) -> Any:
+    def nested(self, leaves: list[_Leaf]) -> Node:
         root = _Branch()
         for leaf in leaves:
             if len(leaf.key_metadata) > MAX_DEPTH:
@@ -100,7 +107,7 @@ class _Leaves:
                 node = node.setdefault(key, value if each is leaf.key_metadata[-1] else _Branch())
         return _plain(root)
 
-    def _value(self, path: list[str], about: _About) -> Any:
+    def _value(self, path: list[str], about: _About) -> Node:
         name = ".".join(path)
         if about.value_type in _EMPTY:
             return _EMPTY[about.value_type]()
@@ -128,7 +135,7 @@ class _Leaves:
             node = node[part]
         return node
 
-    def _aggregated(self, path: list[str]) -> Any:
+    def _aggregated(self, path: list[str]) -> Node:
         if self._aggregate is None:
             raise CorruptError(f"{printable('.'.join(path))!r} is in the file `checkpoint`, which is missing.")
         node = self._aggregate.tree
@@ -148,7 +155,7 @@ def _key_kinds(folder: Folder) -> dict[str, str]:
     return kinds
 
 
-def _plain(node: Any) -> Any:
+def _plain(node: Node) -> Node:
     if type(node) is not _Branch:
         return node
     if node.is_sequence and node.keys() == set(range(len(node))):

@@ -31,6 +31,7 @@ from warmstart.model.index import Content
 from warmstart.model.limits import MIB, round_up
 from warmstart.model.source import BytesSource
 from warmstart.model.tensor import Shape, Tensor, Traits, box, checked_shape, dense
+from warmstart.model.tree import Node
 from warmstart.stores.local import LocalPath
 from warmstart.stores.paths import ReadablePath
 
@@ -78,7 +79,7 @@ class Arrays:
                 .result()
             )
 
-    def scalar(self, name: str) -> Any:
+    def scalar(self, name: str) -> Node:
         array = self._open(name)
         self._blocks.origin.allowance.unpack(8 * math.prod(array.chunk_layout.read_chunk.shape or ()))
         with _as_damage(self._folder.name, repr(printable(name))):

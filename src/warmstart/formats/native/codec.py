@@ -18,7 +18,7 @@ from warmstart.model.collector import without_collections
 from warmstart.model.limits import MAX_DEPTH, MAX_SPAN_BYTES, MAX_TENSORS
 from warmstart.model.storage import borrow
 from warmstart.model.tensor import NO_TRAITS, Placement, Tensor, Traits, checked_view
-from warmstart.model.tree import FACTORIES, Opaque, OptimizerState, is_utf8
+from warmstart.model.tree import FACTORIES, Node, Opaque, OptimizerState, is_utf8
 
 Note = dict[str, Any]
 _EXACT_INT = 1 << 53  # what every JSON reader keeps exactly
@@ -31,19 +31,19 @@ def usual_traits(tensors: Mapping[str, Tensor]) -> Traits:
 
 
 @without_collections
-def encode(tree: Any, notes: Mapping[str, Note], usual: Traits) -> msgspec.Raw:
+def encode(tree: Node, notes: Mapping[str, Note], usual: Traits) -> msgspec.Raw:
     def tensor(node: Tensor) -> tuple[Any, ...]:
         note = notes.get(node.name)
         if node.traits is not usual and node.traits != usual:
             note = {**(note or {}), "traits": node.traits}
         return ("tensor", node.name, note) if note else ("tensor", node.name)
 
-    def pairs(node: Mapping[Any, Any]) -> Any:
+    def pairs(node: Mapping[Node, Node]) -> Any:
         if set(map(type, node)) <= {str} and is_utf8("".join(node)):
             return {key: tensor(item) if type(item) is Tensor else value(item) for key, item in node.items()}
         return ["dict", *[value(part) for pair in node.items() for part in pair]]
 
-    def value(node: Any) -> Any:
+    def value(node: Node) -> Any:
         kind = type(node)
         if kind is Tensor:
             return tensor(node)
@@ -93,7 +93,7 @@ class TreeDecoder:
         self.tensors: dict[str, Tensor] = {}
 
     @without_collections
-    def decode(self, text: msgspec.Raw) -> Any:
+    def decode(self, text: msgspec.Raw) -> Node:
         tree = self._value(msgspec.json.decode(text), 0)
         if len(self.tensors) > MAX_TENSORS:
             raise LimitError(f"it has {len(self.tensors)} tensors; the limit is {MAX_TENSORS}.")
@@ -112,7 +112,7 @@ class TreeDecoder:
         self.tensors[name] = tensor
         return tensor
 
-    def _plain(self, node: Any, depth: int) -> Any:
+    def _plain(self, node: Any, depth: int) -> Node:
         """Decode a key, a set's member or an attribute: a place where no tensor may be."""
         before = len(self.tensors)
         value = self._value(node, depth)
@@ -120,12 +120,12 @@ class TreeDecoder:
             raise FormatError("its tree has a tensor where only plain values may be.")
         return value
 
-    def _keys(self, nodes: list[Any], depth: int) -> list[Any]:
+    def _keys(self, nodes: list[Any], depth: int) -> list[Node]:
         keys = [self._plain(node, depth) for node in nodes]
         check_keys(keys)
         return keys
 
-    def _value(self, node: Any, depth: int) -> Any:
+    def _value(self, node: Any, depth: int) -> Node:
         kind = type(node)
         if kind is not list and kind is not dict:
             return node
@@ -162,7 +162,7 @@ class TreeDecoder:
             return Opaque(name, args, self._value(parts[2], depth), self._value(parts[3], depth))
         return self._mapping(tag, parts, depth)
 
-    def _mapping(self, tag: str, parts: list[Any], depth: int) -> Any:
+    def _mapping(self, tag: str, parts: list[Any], depth: int) -> Node:
         if tag not in ("OrderedDict", "defaultdict", "Counter", "optimizer"):
             raise FormatError(f"its tree has the unknown tag {printable(tag)!r}.")
         items = self._value(parts[0], depth)
@@ -172,7 +172,7 @@ class TreeDecoder:
             return Counter(items)
         if tag == "defaultdict":
             return defaultdict(None if parts[1] is None else FACTORIES[parts[1]], items)
-        made: Any = OptimizerState(items) if tag == "optimizer" else OrderedDict(items)
+        made: Node = OptimizerState(items) if tag == "optimizer" else OrderedDict(items)
         if tag == "optimizer":
             made.kind = str(parts[1])
         elif parts[1] is not None:
@@ -180,7 +180,7 @@ class TreeDecoder:
         return made
 
 
-_SCALARS: dict[str, Callable[..., Any]] = {
+_SCALARS: dict[str, Callable[..., Node]] = {
     "int": lambda text: int(text, 16),
     "float": lambda text: struct.unpack(">d", bytes.fromhex(text))[0],
     "str": lambda text: base64.b64decode(text).decode("utf-8", "surrogatepass"),

@@ -5,7 +5,6 @@ from __future__ import annotations
 import struct
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import msgspec
 import xxhash
@@ -187,7 +186,7 @@ def _failed_checksum(source: Source, header: bytearray) -> Error:
     )
 
 
-def missing_entry(name: Any) -> FormatError:
+def missing_entry(name: object) -> FormatError:
     return FormatError(f"its tree needs the entry {printable(name)!r}, which it does not have.")
 
 

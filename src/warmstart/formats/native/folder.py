@@ -6,7 +6,6 @@ import functools
 import math
 import threading
 from collections.abc import Callable
-from typing import Any
 
 import msgspec
 
@@ -22,6 +21,7 @@ from warmstart.model.bases import Base, Extent, Sharded, check_tiling
 from warmstart.model.index import Details, Index
 from warmstart.model.source import Source
 from warmstart.model.tensor import NO_TRAITS, Shape, Tensor, checked_shape, dense
+from warmstart.model.tree import Node
 
 OWN = "#own"  # ends the name of an entry that holds one rank's own values
 
@@ -49,7 +49,7 @@ def open_shard(source: Source, checksum: str) -> OpenFile:
     return opened
 
 
-def plain_values(tree: msgspec.Raw) -> Any:
+def plain_values(tree: msgspec.Raw) -> Node:
     """Decode a tree that has no tensors."""
 
     def refuse(name: str, note: codec.Note) -> Tensor:
@@ -58,7 +58,7 @@ def plain_values(tree: msgspec.Raw) -> Any:
     return codec.TreeDecoder(refuse, NO_TRAITS).decode(tree)
 
 
-def metrics_of(manifest: FolderManifest) -> dict[str, Any]:
+def metrics_of(manifest: FolderManifest) -> dict[str, Node]:
     return dict(plain_values(manifest.metrics)) if manifest.metrics else {}
 
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 from msgspec.structs import replace
 
+from warmstart.formats.native.codec import Note
 from warmstart.model import dtype as dtypes
 from warmstart.model import overlap
 from warmstart.model.collector import without_collections
@@ -30,7 +30,7 @@ from warmstart.model.tree import unused_name
 @dataclass(slots=True)
 class Layout:
     entries: dict[str, Tensor]  # each is written in row-major order
-    notes: dict[str, dict[str, Any]] = field(default_factory=dict)  # for tensors that are not just their entry
+    notes: dict[str, Note] = field(default_factory=dict)  # for tensors that are not just their entry
 
 
 @without_collections
@@ -92,7 +92,7 @@ def _hide(layout: Layout, names: Mapping[str, Tensor], owner: Tensor, data: Tens
 def _note(
     layout: Layout, view: Tensor, entry: str, offset: int, strides: Shape | None, placement: Placement | None
 ) -> None:
-    note: dict[str, Any] = {}
+    note: Note = {}
     if entry != view.name:
         del layout.entries[view.name]
         note["entry"] = entry

@@ -15,7 +15,7 @@ from warmstart.model import values
 from warmstart.model.bases import DataFile, Extent, extent_of
 from warmstart.model.source import BytesSource
 from warmstart.model.tensor import SWAPPED, Tensor, Traits, checked_shape, checked_view, row_major
-from warmstart.model.tree import MAPPINGS, Opaque, map_tensors
+from warmstart.model.tree import MAPPINGS, Node, Opaque, map_tensors
 
 _NUMPY = Traits("numpy")
 
@@ -51,7 +51,7 @@ def _new_dtype(rebuilder: Rebuilder, raw: Any) -> np.dtype[Any]:
     return dtypes.from_descr(order + code)
 
 
-def array_of(rebuilder: Rebuilder, shape: Any, kind: Any, fortran: bool, data: Any) -> Any:
+def array_of(rebuilder: Rebuilder, shape: Any, kind: Any, fortran: bool, data: Any) -> Node:
     dtype = numpy_dtype(rebuilder, kind)
     if dtype.hasobject:
         return Opaque(values.OBJECT_ARRAY, (checked_shape(shape, 8), rebuilder.value(data)))
@@ -62,7 +62,7 @@ def array_of(rebuilder: Rebuilder, shape: Any, kind: Any, fortran: bool, data: A
     return array_view(Extent(file, 0, file.source.size_bytes), dtype, shape, fortran)
 
 
-def array_view(extent: Any, dtype: np.dtype[Any], shape: Any, fortran: bool, offset_bytes: int = 0) -> Tensor:
+def array_view(extent: Extent, dtype: np.dtype[Any], shape: Any, fortran: bool, offset_bytes: int = 0) -> Tensor:
     shape = checked_shape(shape, dtype.itemsize)
     strides = row_major(shape[::-1], dtype.itemsize)[::-1] if fortran else None
     tensor = checked_view(extent, dtypes.from_numpy(dtype), shape, strides, offset_bytes, unit_bytes=1)
@@ -70,14 +70,14 @@ def array_view(extent: Any, dtype: np.dtype[Any], shape: Any, fortran: bool, off
     return tensor
 
 
-def reconstruct(rebuilder: Rebuilder, call: PickledCall) -> Any:
+def reconstruct(rebuilder: Rebuilder, call: PickledCall) -> Node:
     if type(call.state) is not tuple or len(call.state) not in (4, 5):
         return None
     shape, kind, fortran, data = call.state[-4:]
     return array_of(rebuilder, shape, kind, bool(fortran), data)
 
 
-def _from_buffer(rebuilder: Rebuilder, call: PickledCall) -> Any:
+def _from_buffer(rebuilder: Rebuilder, call: PickledCall) -> Node:
     data, kind, shape, order, *axes = call.args
     tensor = array_of(rebuilder, shape, kind, order == "F", data)
     if axes and axes[0] is not None:  # stored in memory order, with the permutation that undoes it
@@ -88,7 +88,7 @@ def _from_buffer(rebuilder: Rebuilder, call: PickledCall) -> Any:
     return tensor
 
 
-def _scalar(rebuilder: Rebuilder, call: PickledCall) -> Any:
+def _scalar(rebuilder: Rebuilder, call: PickledCall) -> Node:
     dtype = numpy_dtype(rebuilder, call.args[0])
     if dtype.hasobject:
         return None
@@ -96,7 +96,7 @@ def _scalar(rebuilder: Rebuilder, call: PickledCall) -> Any:
     return values.encode(np.frombuffer(data, dtype, 1)[0] if dtype.itemsize else dtype.type())
 
 
-def _listed(tensor: Tensor) -> Any:
+def _listed(tensor: Tensor) -> Node:
     source = extent_of(tensor.base).file.source
     if type(source) is not BytesSource or tensor.dtype.name not in ("uint32", "uint64") or len(tensor.shape) != 1:
         raise FormatError("its pickle has a random generator with an unexpected state.")
@@ -105,7 +105,7 @@ def _listed(tensor: Tensor) -> Any:
 
 
 def _generator(name: str) -> Rule:
-    def rule(rebuilder: Rebuilder, call: PickledCall) -> Any:
+    def rule(rebuilder: Rebuilder, call: PickledCall) -> Node:
         inner = rebuilder.value(call.args[0]) if call.args and type(call.args[0]) is PickledCall else None
         state = map_tensors(rebuilder.value(call.state), _listed)
         if state is None and type(inner) is Opaque:
@@ -116,7 +116,7 @@ def _generator(name: str) -> Rule:
         if name.endswith("RandomState"):
             return Opaque(name, (state,))
         fields = ("entropy", "n_children_spawned", "pool", "pool_size", "spawn_key")
-        parts: Any = seeds.state if type(seeds) is Opaque else None
+        parts: Node = seeds.state if type(seeds) is Opaque else None
         known = type(parts) is tuple and len(parts) == len(fields)
         return Opaque(name, (state, {k: v for k, v in zip(fields, parts) if k != "pool"} if known else None))
 

@@ -11,7 +11,7 @@ from warmstart.formats.pickles.graph import JOBLIB_ARRAYS, OldString, Pickle, Pi
 from warmstart.formats.pickles.rebuild import Rebuilder, Rule
 from warmstart.model.allowance import Allowance
 from warmstart.model.tensor import Tensor, Traits, checked_shape
-from warmstart.model.tree import Opaque
+from warmstart.model.tree import Node, Opaque
 
 _CONFIGS = ("omegaconf.dictconfig.DictConfig", "omegaconf.listconfig.ListConfig", "omegaconf.tupleconfig.TupleConfig")
 
@@ -23,12 +23,12 @@ def _attributes(call: PickledCall) -> dict[Any, Any]:
     return {key: item for key, item in zip(keys, pairs[1::2]) if type(key) is str}
 
 
-def _from_state(rebuilder: Rebuilder, call: PickledCall) -> Any:
+def _from_state(rebuilder: Rebuilder, call: PickledCall) -> Node:
     """JAX and dill pass NumPy's own three parts to a function of theirs."""
     return numpy.reconstruct(rebuilder, PickledCall(call.args[0], (), call.args[2]))
 
 
-def _jax_array(rebuilder: Rebuilder, call: PickledCall) -> Any:
+def _jax_array(rebuilder: Rebuilder, call: PickledCall) -> Node:
     tensor = _from_state(rebuilder, call)
     if type(tensor) is Tensor:
         tensor.traits = Traits("jax", weak_type=rebuilder.value(call.args[3]).get("weak_type") is True)
@@ -50,14 +50,14 @@ def joblib_layout(wrapper: PickledCall, allowance: Allowance) -> JoblibLayout:
     return JoblibLayout(nbytes, about.get("numpy_array_alignment_bytes") is not None, dtype.hasobject)
 
 
-def _joblib_array(rebuilder: Rebuilder, call: PickledCall) -> Any:
+def _joblib_array(rebuilder: Rebuilder, call: PickledCall) -> Node:
     about, (data,) = _attributes(call), call.elements
     if type(data) is not bytes:
         return rebuilder.value(data)
     return numpy.array_of(rebuilder, about["shape"], about["dtype"], rebuilder.value(about["order"]) == "F", data)
 
 
-def _config(rebuilder: Rebuilder, call: PickledCall) -> Any:
+def _config(rebuilder: Rebuilder, call: PickledCall) -> Node:
     """Give what a config holds, with its interpolations as they are written."""
     content: Any = _attributes(call).get("_content")
     if type(content) is PickledCall:
@@ -69,12 +69,12 @@ def _config(rebuilder: Rebuilder, call: PickledCall) -> Any:
     return tuple(items) if rebuilder.callee(call).endswith("TupleConfig") else items
 
 
-def _config_object(rebuilder: Rebuilder, call: PickledCall) -> Any:
+def _config_object(rebuilder: Rebuilder, call: PickledCall) -> Node:
     items = _config(rebuilder, call)
     return Opaque(rebuilder.callee(call), items=items) if type(items) in (dict, list) else items
 
 
-def _setting(rebuilder: Rebuilder, node: Any) -> Any:
+def _setting(rebuilder: Rebuilder, node: Any) -> Node:
     if type(node) is not PickledCall or not rebuilder.callee(node).startswith("omegaconf."):
         return rebuilder.value(node)
     about = _attributes(node)
@@ -85,7 +85,7 @@ def _setting(rebuilder: Rebuilder, node: Any) -> Any:
     return rebuilder.value(about.get("_content", about.get("_val", node)))
 
 
-def _value_node(rebuilder: Rebuilder, call: PickledCall) -> Any:
+def _value_node(rebuilder: Rebuilder, call: PickledCall) -> Node:
     return rebuilder.value(_attributes(call).get("_val"))
 
 

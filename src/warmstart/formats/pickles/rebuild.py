@@ -14,9 +14,9 @@ from warmstart.model.allowance import check_keys
 from warmstart.model.dtype import BY_NAME, QUANTIZED_DTYPES
 from warmstart.model.limits import MAX_DEPTH
 from warmstart.model.tensor import Tensor
-from warmstart.model.tree import CYCLE, PLAIN, Opaque, has_tensors, map_tensors
+from warmstart.model.tree import CYCLE, PLAIN, Node, Opaque, has_tensors, map_tensors
 
-Rule = Callable[["Rebuilder", PickledCall], Any]
+Rule = Callable[["Rebuilder", PickledCall], Node]
 
 _FEW_KEYS = 100
 _DILL_CLASSES = tuple(Global(f"dill._dill.{name}") for name in ("_create_type", "_create_namedtuple"))
@@ -25,7 +25,7 @@ _DILL_CLASSES = tuple(Global(f"dill._dill.{name}") for name in ("_create_type", 
 class _Built(msgspec.Struct, gc=False):
     """A part that has been built once, and what each repeat of it will take."""
 
-    node: Any
+    node: Node
     cost: int
     height: int
 
@@ -34,7 +34,7 @@ class Rebuilder:
     """A part that the pickle shares is repeated in the tree, within a budget set by the pickle's own size."""
 
     def __init__(
-        self, name: str, pickle: Pickle, rules: Mapping[str, Rule], persistent: Callable[[Rebuilder, Any], Any]
+        self, name: str, pickle: Pickle, rules: Mapping[str, Rule], persistent: Callable[[Rebuilder, Any], Node]
     ) -> None:
         self.name, self._pickle, self._rules, self._persistent = name, pickle, rules, persistent
         self.allowance = pickle.allowance
@@ -44,7 +44,7 @@ class Rebuilder:
         self._deepest = 0
         self.shared: dict[Any, Any] = {}  # for rules that must give equal inputs one result
 
-    def tree(self) -> Any:
+    def tree(self) -> Node:
         return self.value(self._pickle.graph)
 
     def spend(self, cost: int) -> None:
@@ -55,7 +55,7 @@ class Rebuilder:
                 "If you trust it, load it with its own library and save the state_dict."
             )
 
-    def value(self, raw: Any) -> Any:
+    def value(self, raw: Any) -> Node:
         kind = type(raw)
         if kind in PLAIN or kind is OldString:
             size = len(raw) if kind in (str, bytes, OldString) else raw.bit_length() // 8 if kind is int else 0
@@ -107,7 +107,7 @@ class Rebuilder:
             return _dill_class(callee)
         return callee.name if type(callee) is Global else "callable"
 
-    def key(self, raw: Any) -> Any:
+    def key(self, raw: Any) -> Node:
         made = self.value(raw)
         if type(made) is Tensor or has_tensors(made) or not _is_hashable(made):
             # An optimizer pickled whole keys its state by parameter. Its values are still worth having.
@@ -115,18 +115,18 @@ class Rebuilder:
             return f"<key {number}>"
         return made
 
-    def items(self, pairs: list[Any]) -> dict[Any, Any]:
+    def items(self, pairs: list[Any]) -> dict[Node, Node]:
         if len(pairs) % 2:
             raise FormatError("its pickle has a key without a value.")
         return {key: self.value(item) for key, item in zip(self.keys(pairs[::2]), pairs[1::2])}
 
-    def keys(self, raws: list[Any]) -> list[Any]:
+    def keys(self, raws: list[Any]) -> list[Node]:
         keys = [self.key(raw) for raw in raws]
         if len(keys) > _FEW_KEYS:
             check_keys(keys)
         return keys
 
-    def opaque(self, call: PickledCall, name: str | None = None, args: tuple[Any, ...] | None = None) -> Any:
+    def opaque(self, call: PickledCall, name: str | None = None, args: tuple[Any, ...] | None = None) -> Node:
         name = name or self.callee(call)
         self.spend(len(name) // 64)
         args = (call.callee, *call.args) if name == "callable" else call.args if args is None else args
@@ -145,7 +145,7 @@ def _dill_class(maker: PickledCall) -> str:
     return f"__main__.{name}"
 
 
-def _is_hashable(value: Any) -> bool:
+def _is_hashable(value: Node) -> bool:
     try:
         hash(value)
     except TypeError:

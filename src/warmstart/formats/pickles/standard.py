@@ -15,7 +15,7 @@ from warmstart.errors import FormatError
 from warmstart.formats.pickles.graph import Global, PickledCall
 from warmstart.formats.pickles.rebuild import Rebuilder, Rule
 from warmstart.model import values
-from warmstart.model.tree import FACTORIES, Opaque, has_tensors
+from warmstart.model.tree import FACTORIES, Node, Opaque, has_tensors
 
 
 def raw_bytes(raw: Any) -> bytes:
@@ -30,7 +30,7 @@ def raw_bytes(raw: Any) -> bytes:
     raise FormatError("its pickle has something else where bytes should be.")
 
 
-def _mapping(rebuilder: Rebuilder, call: PickledCall) -> dict[Any, Any]:
+def _mapping(rebuilder: Rebuilder, call: PickledCall) -> dict[Node, Node]:
     pairs = call.pairs
     if call.args and type(call.args[0]) is PickledCall:
         pairs = call.args[0].pairs + pairs
@@ -39,15 +39,15 @@ def _mapping(rebuilder: Rebuilder, call: PickledCall) -> dict[Any, Any]:
     return rebuilder.items(pairs)
 
 
-def _ordered_dict(rebuilder: Rebuilder, call: PickledCall) -> Any:
-    made: Any = OrderedDict(_mapping(rebuilder, call))
+def _ordered_dict(rebuilder: Rebuilder, call: PickledCall) -> Node:
+    made: Node = OrderedDict(_mapping(rebuilder, call))
     state = rebuilder.value(call.state)
     if type(state) is dict and state.get("_metadata") is not None and not has_tensors([state["_metadata"]]):
         made._metadata = state["_metadata"]
     return made
 
 
-def _default_dict(rebuilder: Rebuilder, call: PickledCall) -> Any:
+def _default_dict(rebuilder: Rebuilder, call: PickledCall) -> Node:
     name = call.args[0].name if call.args and type(call.args[0]) is Global else ""
     module, _, short = name.partition(".")
     factory = (
@@ -62,19 +62,19 @@ def _elements(call: PickledCall) -> list[Any]:
     return [*(call.args[0] if call.args and type(call.args[0]) in (list, tuple) else ()), *call.elements]
 
 
-def _set(kind: Any) -> Rule:
-    def rule(rebuilder: Rebuilder, call: PickledCall) -> Any:
+def _set(kind: type) -> Rule:
+    def rule(rebuilder: Rebuilder, call: PickledCall) -> Node:
         members = [rebuilder.value(raw) for raw in _elements(call)]
         return members if has_tensors(members) else kind(rebuilder.keys(_elements(call)))
 
     return rule
 
 
-def _deque(rebuilder: Rebuilder, call: PickledCall) -> Any:
+def _deque(rebuilder: Rebuilder, call: PickledCall) -> Node:
     return deque([rebuilder.value(raw) for raw in _elements(call)], call.args[1] if len(call.args) > 1 else None)
 
 
-def _reconstructor(rebuilder: Rebuilder, call: PickledCall) -> Any:
+def _reconstructor(rebuilder: Rebuilder, call: PickledCall) -> Node:
     """Protocols 0 and 1 make an object through this helper, from its class and its built-in base's value."""
     name, base = rebuilder.callee(PickledCall(call.args[0], ())), call.args[2]
     if name in RULES and base is None:
@@ -89,7 +89,7 @@ def _reconstructor(rebuilder: Rebuilder, call: PickledCall) -> Any:
 def _standard(build: Callable[..., Any]) -> Rule:
     """Build the real value from plain arguments, and store it as any other of its type is stored."""
 
-    def rule(rebuilder: Rebuilder, call: PickledCall) -> Any:
+    def rule(rebuilder: Rebuilder, call: PickledCall) -> Node:
         return values.encode(build(*[rebuilder.value(arg) for arg in call.args]))
 
     return rule
@@ -99,8 +99,8 @@ def _named(name: str) -> Rule:
     return lambda rebuilder, call: rebuilder.opaque(call, name)
 
 
-def _moment(kind: Any) -> Rule:
-    def rule(rebuilder: Rebuilder, call: PickledCall) -> Any:
+def _moment(kind: type) -> Rule:
+    def rule(rebuilder: Rebuilder, call: PickledCall) -> Node:
         node = values.encode(kind(raw_bytes(call.args[0])))
         assert node is not None
         if len(call.args) > 1:
@@ -117,7 +117,7 @@ def _path(name: str, kind: type) -> Rule:
     return lambda rebuilder, call: Opaque(f"pathlib.{name}", (str(kind(*map(rebuilder.value, call.args))),))
 
 
-def _indirect(rebuilder: Rebuilder, call: PickledCall) -> Any:
+def _indirect(rebuilder: Rebuilder, call: PickledCall) -> Node:
     """A ZoneInfo is pickled as a call of getattr(ZoneInfo, '_unpickle')."""
     maker = call.callee
     if type(maker) is PickledCall and maker.args == (Global("zoneinfo.ZoneInfo"), "_unpickle"):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import struct
-from typing import Any
 
 import numpy as np
 
@@ -17,7 +16,7 @@ from warmstart.model.bases import DataFile, Extent
 from warmstart.model.dtype import BY_NAME
 from warmstart.model.index import Content, Index
 from warmstart.model.tensor import SWAPPED, Shape, Tensor, checked_shape, dense
-from warmstart.model.tree import Opaque
+from warmstart.model.tree import Node, Opaque
 
 # The numbers of the fields in the header and in an entry.
 _SHARD_COUNT, _ENDIANNESS = 1, 2
@@ -87,7 +86,7 @@ class _Bundle:
         self._shards: dict[int, DataFile] = {}
         self.contents: list[Content] = []
 
-    def value(self, key: bytes) -> Any:
+    def value(self, key: bytes) -> Node:
         entry, name = Message(self._table[key]), key.decode(errors="replace")
         kind = entry.number(_DTYPE)
         if slices := entry.messages(_SLICES):
@@ -136,7 +135,7 @@ class _Bundle:
             parts.append(pieces.PlacedTensor(tuple(axis.start for axis in axes), self._tensor(name, Message(entry))))
         return pieces.joined(name, shape, parts)
 
-    def _strings(self, name: str, entry: Message) -> Any:
+    def _strings(self, name: str, entry: Message) -> Node:
         """First come their lengths, then a CRC of those, then their bytes. The CRCs take a length as 32 bits."""
         extent, shape = self._extent(entry), _shape_of(entry)
         data, lengths, at = self._bytes(extent), [], 0

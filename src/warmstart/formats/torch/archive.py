@@ -20,7 +20,7 @@ from warmstart.model.bases import extent_of
 from warmstart.model.dtype import BY_NAME, to_numpy
 from warmstart.model.index import Index
 from warmstart.model.tensor import Tensor
-from warmstart.model.tree import has_tensors, name_tensors
+from warmstart.model.tree import Node, has_tensors, name_tensors
 
 _JSON_TYPES = {
     "FLOAT": "float32",
@@ -67,8 +67,8 @@ def _read(archive: Archive, root: str, rules: dict[str, Rule]) -> Index:
         raise FormatError(f"it has the unknown byte order {printable(order)}.")
     classes: set[str] = set()
 
-    def unpickle(record: str) -> Any:
-        def persistent(rebuilder: Rebuilder, key: Any) -> Any:
+    def unpickle(record: str) -> Node:
+        def persistent(rebuilder: Rebuilder, key: Any) -> Node:
             dtype = storages.element_of(key[1])
             storage_key, device, count = (rebuilder.value(part) for part in key[2:5])
             member = archive.member(f"{folder}{record}/{storage_key}")
@@ -100,7 +100,7 @@ def read_scalar(tensor: Tensor) -> Any:
     return np.frombuffer(data, kind.newbyteorder(">") if tensor.encoding else kind, 1, tensor.offset).item()
 
 
-def _json_module(archive: Archive, folder: str) -> dict[str, Any]:
+def _json_module(archive: Archive, folder: str) -> dict[str, Node]:
     """Read TorchScript 1.0 to 1.2, which describes its modules in JSON."""
     model = msgspec.json.decode(archive.read(folder + "model.json"))
 
@@ -113,10 +113,10 @@ def _json_module(archive: Archive, folder: str) -> dict[str, Any]:
         shape, strides = ([int(size) for size in entry.get(key, ())] for key in ("dims", "strides"))
         return storages.view(flat, int(entry.get("offset", 0)), shape, strides)
 
-    def module(entry: dict[str, Any], depth: int) -> dict[str, Any]:
+    def module(entry: dict[str, Any], depth: int) -> dict[str, Node]:
         if depth > 100:
             raise RecursionError
-        found: dict[str, Any] = {str(each["name"]): tensor(each["tensorId"]) for each in entry.get("parameters", ())}
+        found: dict[str, Node] = {str(each["name"]): tensor(each["tensorId"]) for each in entry.get("parameters", ())}
         return found | {str(each["name"]): module(each, depth + 1) for each in entry.get("submodules", ())}
 
     return module(model["mainModule"], 0)

@@ -8,7 +8,6 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from warmstart.errors import CorruptError, FormatError, LimitError, UnsupportedError, listing, parsing, printable
 from warmstart.formats import pieces, safetensors, unpacking
@@ -27,7 +26,7 @@ from warmstart.model.index import Content, Index
 from warmstart.model.limits import MAX_DEPTH
 from warmstart.model.source import Source
 from warmstart.model.tensor import Shape, Tensor, Traits, checked_shape, dense
-from warmstart.model.tree import Opaque
+from warmstart.model.tree import Node, Opaque
 from warmstart.stores.views import Window
 
 _METADATA = ".metadata"
@@ -36,7 +35,7 @@ _RANK_DATA = re.compile(r"__(\d+)_\d+\.distcp")
 _BEST_ZSTD_RATIO = 1 << 15
 
 
-def _storage_key(rebuilder: Rebuilder, call: PickledCall) -> Any:
+def _storage_key(rebuilder: Rebuilder, call: PickledCall) -> Node:
     state = rebuilder.value(call.state)
     return state["fqn"], state.get("offset") and state["offset"].args[0]
 
@@ -44,9 +43,9 @@ def _storage_key(rebuilder: Rebuilder, call: PickledCall) -> Any:
 _RULES = {**tensors.RULES, "torch.distributed.checkpoint.metadata.MetadataIndex": _storage_key}
 
 
-def nest(flat: Mapping[str, Any], paths: Mapping[str, Sequence[Any]] | None) -> Any:
+def nest(flat: Mapping[str, Node], paths: Mapping[str, Sequence[Node]] | None) -> Node:
     """Undo the planner's flattening. In its paths, a number is a position in a list."""
-    root: dict[Any, Any] = {}
+    root: dict[Node, Node] = {}
     for name in dict.fromkeys([*(name for name in paths or () if name in flat), *flat]):  # the saver's order
         *parents, last = (paths or {}).get(name) or (name,)
         if len(parents) > MAX_DEPTH:
@@ -58,11 +57,11 @@ def nest(flat: Mapping[str, Any], paths: Mapping[str, Sequence[Any]] | None) -> 
     return mended_optimizer({key: _with_lists(item) for key, item in root.items()})
 
 
-class _Branch(dict[Any, Any]):
+class _Branch(dict[Node, Node]):
     pass
 
 
-def _with_lists(node: Any) -> Any:
+def _with_lists(node: Node) -> Node:
     if type(node) is not _Branch:
         return node
     if node.keys() == set(range(len(node))):
@@ -91,7 +90,7 @@ def _place_of(info: Opaque, folder: str) -> _ItemPlace:
 class _FolderItems:
     """What one folder holds. Without collectives each rank wrote its own metadata, so an item may be there twice."""
 
-    def __init__(self, folder: Folder, metadata: list[dict[str, Any]]) -> None:
+    def __init__(self, folder: Folder, metadata: list[dict[str, Node]]) -> None:
         self._folder, self._open = folder, functools.cache(folder.open)
         self._places: dict[tuple[str, Shape | None], list[_ItemPlace]] = {}  # by name, and a piece's starts
         for each in metadata:
@@ -119,12 +118,12 @@ class _FolderItems:
                 item = opener.unpack(item.name, unpacking.unpacked(item), item)
             return opener.read_file(item)
 
-    def _one_of(self, copies: list[Any]) -> Any:
+    def _one_of(self, copies: list[Node]) -> Node:
         """Copies are alike, unless they are each rank's own state."""
         self.ranks_differ = self.ranks_differ or not all(are_same(copies[0], copy) for copy in copies)
         return copies[0]
 
-    def value(self, name: str) -> Any:
+    def value(self, name: str) -> Node:
         items = list(map(self._read, self._places[name, None]))
         self.contents += [content for item in items for content in item.contents]
         return self._one_of([item.tree for item in items])
@@ -145,7 +144,7 @@ class _FolderItems:
         places = (each[0] for (_, starts), each in self._places.items() if starts is not None)
         return any(map(self._is_safetensors, itertools.islice(places, 1)))
 
-    def tensor(self, name: str, by_rank: list[dict[str, Any]]) -> Tensor:
+    def tensor(self, name: str, by_rank: list[dict[str, Node]]) -> Tensor:
         kinds = {(_dtype_of(about), about["size"].args[0]) for about in by_rank}
         self.ranks_differ |= len(kinds) > 1
         by_rank = by_rank if len(kinds) == 1 else by_rank[:1]
@@ -183,7 +182,7 @@ def _box_of(chunk: Opaque) -> pieces.Box:
     return pieces.Box(starts, sizes)
 
 
-def _dtype_of(about: dict[str, Any]) -> DType:
+def _dtype_of(about: dict[str, Node]) -> DType:
     properties = about["properties"].state
     return dtypes.from_json((properties["dtype"] if type(properties) is dict else properties[0]).args[0])
 

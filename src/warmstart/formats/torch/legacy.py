@@ -17,7 +17,7 @@ from warmstart.model.bases import DataFile, Extent
 from warmstart.model.dtype import DType
 from warmstart.model.index import Index
 from warmstart.model.source import Source
-from warmstart.model.tree import name_tensors
+from warmstart.model.tree import Node, name_tensors
 
 _MAGIC, _VERSION = 0x1950A86A20F9469CFC6C, 1001
 _COUNT_BYTES = 8  # each storage's record starts with the number of its elements
@@ -29,11 +29,11 @@ class _StorageRecord(msgspec.Struct, gc=False):
     dtype: DType
 
 
-def no_storages(rebuilder: Rebuilder, key: Any) -> Any:
+def no_storages(rebuilder: Rebuilder, key: Any) -> Node:
     raise FormatError("its pickle refers to data outside itself. Open the whole checkpoint, not one member of it.")
 
 
-def plain(source: Source, pickle: Pickle) -> Any:
+def plain(source: Source, pickle: Pickle) -> Node:
     return Rebuilder(source.name, pickle, {"builtins.dict": standard.RULES["builtins.dict"]}, no_storages).tree()
 
 
@@ -46,9 +46,9 @@ def read_stream(source: Source, rules: Mapping[str, Rule]) -> Index:
         raise UnsupportedError(f"it has the unknown version {printable(plain(source, version))} of torch's format.")
     # The third pickle tells the writer's byte order, but the records are little-endian whatever it says.
     main = read_pickle(source, read_pickle(source, version.stop_bytes).stop_bytes, 1 << 16)
-    storages: dict[Any, _StorageRecord] = {}
+    storages: dict[Node, _StorageRecord] = {}
 
-    def persistent(rebuilder: Rebuilder, key: Any) -> Any:
+    def persistent(rebuilder: Rebuilder, key: Any) -> Node:
         if rebuilder.value(key[0]) == "module":
             return rebuilder.value(key[1])
         dtype = element_of(key[1])
@@ -103,7 +103,7 @@ def note_end(source: Source, stop_bytes: int) -> None:
         )
 
 
-def _index(file: DataFile, kind: str, tree: Any, classes: Iterable[str], stop_bytes: int) -> Index:
+def _index(file: DataFile, kind: str, tree: Node, classes: Iterable[str], stop_bytes: int) -> Index:
     note_end(file.source, stop_bytes)
     contents = [lambda: Extent(file, 0, stop_bytes)]
     return Index(file.source.name, kind, tree, name_tensors(tree), contents=contents, classes=sorted(classes))

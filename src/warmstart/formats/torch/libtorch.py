@@ -7,7 +7,7 @@ from typing import Any
 
 from warmstart.errors import FormatError, UnsupportedError, listing, printable
 from warmstart.model.tensor import Tensor
-from warmstart.model.tree import OptimizerState
+from warmstart.model.tree import Node, OptimizerState
 
 _VERSION = "1.5.0"
 _ADAM = {"lr": float, "betas": tuple, "eps": float, "weight_decay": float, "amsgrad": bool}
@@ -41,12 +41,12 @@ _OLD_LISTS = {
 Scalar = Callable[[Tensor], Any]  # reads a tensor of one element
 
 
-def _listed(archive: dict[str, Any], key: str) -> list[Any]:
+def _listed(archive: dict[str, Node], key: str) -> list[Node]:
     count = sum(name.startswith(key + "/") and name != key + "/size" for name in archive)
     return [archive[f"{key}/{at}"] for at in range(count)]
 
 
-def as_state(tree: Any, scalar: Scalar) -> Any:
+def as_state(tree: Node, scalar: Scalar) -> Node:
     """Show an optimizer's archive as an ordinary optimizer state. Any other tree is returned as it is."""
     if type(tree) is not dict or not all(type(key) is str for key in tree):
         return tree
@@ -59,7 +59,7 @@ def as_state(tree: Any, scalar: Scalar) -> Any:
     return tree
 
 
-def _from_current(tree: dict[str, Any]) -> OptimizerState:
+def _from_current(tree: dict[str, Node]) -> OptimizerState:
     positions: dict[str, int] = {}
     groups = []
     for group in _listed(tree["param_groups"], "param_groups"):
@@ -74,9 +74,9 @@ def _from_current(tree: dict[str, Any]) -> OptimizerState:
     return OptimizerState(state=state, param_groups=groups)
 
 
-def _from_old(tree: dict[str, Any], scalar: Scalar) -> OptimizerState:
+def _from_old(tree: dict[str, Node], scalar: Scalar) -> OptimizerState:
     """Before 1.5 there were no groups or options, and only a list of buffers for each kind of state."""
-    state: dict[int, dict[str, Any]] = {}
+    state: dict[int, dict[str, Node]] = {}
     if "old_dirs/size" in tree:
         # The history is of no use without the products that were not saved, so C++ starts it anew too.
         state[0] = {key: tree[key] for key in ("d", "H_diag", "prev_flat_grad")}
@@ -91,7 +91,7 @@ def _from_old(tree: dict[str, Any], scalar: Scalar) -> OptimizerState:
     return OptimizerState(state=state, param_groups=[{"params": sorted(state)}])
 
 
-def check_options(kind: str, group: dict[str, Any]) -> None:
+def check_options(kind: str, group: dict[str, Node]) -> None:
     """Refuse a Python option that would make C++ take other steps."""
     if kind not in OPTIONS:
         raise UnsupportedError(f"LibTorch has no {printable(kind)} optimizer. It has {listing(OPTIONS)}.")
@@ -104,19 +104,19 @@ def check_options(kind: str, group: dict[str, Any]) -> None:
             )
 
 
-def as_archive(kind: str, node: dict[str, Any], scalar: Scalar, tensor: Callable[[Any], Tensor]) -> dict[str, Any]:
+def as_archive(kind: str, node: dict[str, Node], scalar: Scalar, tensor: Callable[[Node], Tensor]) -> dict[str, Node]:
     """Lay an optimizer's state out as C++ reads it. `tensor` makes a 0-d tensor of a number."""
 
-    def number(value: Any, to: Any) -> Any:
+    def number(value: Node, to: type) -> Node:
         if to is tuple:
             return tuple(number(part, float) for part in value)
         return None if value is None else to(scalar(value) if type(value) is Tensor else value)
 
-    keys: dict[Any, str] = {}
-    groups: dict[str, Any] = {"param_groups/size": tensor(len(node["param_groups"]))}
+    keys: dict[Node, str] = {}
+    groups: dict[str, Node] = {"param_groups/size": tensor(len(node["param_groups"]))}
     for at, group in enumerate(node["param_groups"]):
         check_options(kind, group)
-        made: dict[str, Any] = {"params/size": tensor(len(group["params"]))}
+        made: dict[str, Node] = {"params/size": tensor(len(group["params"]))}
         for position, key in enumerate(group["params"]):
             made[f"params/{position}"] = keys.setdefault(key, str(len(keys) + 1))
         made["options"] = {name: number(group[name], to) for name, to in OPTIONS[kind].items()}

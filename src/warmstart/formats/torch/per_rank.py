@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import re
 from dataclasses import dataclass
-from typing import Any
 
 from warmstart.errors import CorruptError, FormatError, UnsupportedError, listing, printable
 from warmstart.formats import pieces, sharded
@@ -13,7 +12,7 @@ from warmstart.formats.contracts import Folder
 from warmstart.formats.torch.sameness import are_same
 from warmstart.model.index import Index
 from warmstart.model.tensor import Shape, Tensor, checked_shape
-from warmstart.model.tree import MAPPINGS, SEQUENCES, Opaque, children, join, like
+from warmstart.model.tree import MAPPINGS, SEQUENCES, Node, Opaque, children, join, like
 
 _FILE = re.compile(r"(.+)_world_size_(\d+)_rank_(\d+)\.pt")
 
@@ -37,11 +36,11 @@ def read_index(folder: Folder) -> Index:
     return index
 
 
-def _is(node: Any, class_name: str) -> bool:
+def _is(node: Node, class_name: str) -> bool:
     return type(node) is Opaque and node.type_name.startswith("torch.") and node.type_name.endswith(f".{class_name}")
 
 
-def _has_shards(node: Any) -> bool:
+def _has_shards(node: Node) -> bool:
     is_shard = _is(node, "DTensor") or _is(node, "ShardedTensor")
     return is_shard or any(_has_shards(child) for _, child in children(node))
 
@@ -51,7 +50,7 @@ class _Joiner:
         self._rank, self.ranks_differ = rank, False
         self._joined: dict[object, Tensor] = {}
 
-    def join(self, name: str, nodes: list[Any]) -> Any:
+    def join(self, name: str, nodes: list[Node]) -> Node:
         own = nodes[self._rank]
         if not any(map(_has_shards, nodes)):
             self.ranks_differ = self.ranks_differ or not all(are_same(own, other) for other in nodes)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Iterable
-from typing import Any
 
 import msgspec
 from msgspec.structs import replace
@@ -14,6 +13,7 @@ from warmstart.formats.contracts import ZipMember
 from warmstart.formats.torch.storages import STORAGE_TYPES
 from warmstart.model import overlap
 from warmstart.model.tensor import Shape, Tensor, covering, distinct, is_dense, restrided, row_major, strides_of
+from warmstart.model.tree import Node
 
 _STORAGE_OF = {name: kind for kind, name in reversed(STORAGE_TYPES.items())}
 _UNTYPED: tuple[str, ...] = (
@@ -51,7 +51,7 @@ def elements(parts: Iterable[bytes]) -> bytes:
     return b"](" + b"".join(parts) + b"e"
 
 
-def plain(value: Any) -> bytes:
+def plain(value: Node) -> bytes:
     if value is None or type(value) is bool:
         return {None: b"N", True: b"\x88", False: b"\x89"}[value]
     if type(value) is int:

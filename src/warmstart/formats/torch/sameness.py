@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import zlib
-from typing import Any
 
 from warmstart.model.bases import extent_of
 from warmstart.model.limits import MIB
 from warmstart.model.tensor import Tensor, span
-from warmstart.model.tree import BRANCHES, Opaque, children
+from warmstart.model.tree import BRANCHES, Node, Opaque, children
 
 
-def are_same(first: Any, second: Any) -> bool:
+def are_same(first: Node, second: Node) -> bool:
     if first is second:
         return True
     if type(first) is not type(second):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 import msgspec
 
@@ -12,7 +11,7 @@ from warmstart.formats.contracts import ZipMember
 from warmstart.formats.torch import pickler
 from warmstart.formats.torch.pickler import plain
 from warmstart.model.tensor import Tensor
-from warmstart.model.tree import join, tensors_in
+from warmstart.model.tree import Node, join, tensors_in
 
 _TYPES = {type(None): "NoneType", bool: "bool", int: "int", float: "float", str: "str", Tensor: "Tensor"}
 
@@ -28,11 +27,11 @@ def _literal(text: str) -> str:
     return '"' + "".join(chr(byte) if byte in safe else f"\\{byte:03o}" for byte in text.encode()) + '"'
 
 
-def members(tree: dict[str, Any], is_parameter: Callable[[Tensor], bool]) -> list[ZipMember]:
+def members(tree: dict[str, Node], is_parameter: Callable[[Tensor], bool]) -> list[ZipMember]:
     storages = pickler.Storages(tensors_in(tree))
     classes: list[str] = []
 
-    def attribute(node: Any, path: str | None) -> _Attribute:
+    def attribute(node: Node, path: str | None) -> _Attribute:
         kind = type(node)
         if kind is dict:
             return module(node, path)
@@ -50,7 +49,7 @@ def members(tree: dict[str, Any], is_parameter: Callable[[Tensor], bool]) -> lis
         what = getattr(node, "type_name", kind.__name__)
         raise UnsupportedError(f"a LibTorch archive cannot hold {printable(path)!r}, a {what}. Leave it out.")
 
-    def module(node: dict[str, Any], path: str | None) -> _Attribute:
+    def module(node: dict[str, Node], path: str | None) -> _Attribute:
         parts = {key: attribute(item, join(path, key)) for key, item in node.items()}
         name = f"Module{len(classes)}"
         lines = [f"class {name}(Module):"]

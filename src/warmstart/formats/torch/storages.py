@@ -6,9 +6,11 @@ from typing import Any
 
 from warmstart.errors import FormatError, UnsupportedError, printable
 from warmstart.formats.pickles.graph import Global
+from warmstart.model.bases import Base
 from warmstart.model.dtype import BY_NAME, QUANTIZED_DTYPES, DType
 from warmstart.model.storage import borrow
 from warmstart.model.tensor import SWAPPED, Tensor, Traits, checked_view
+from warmstart.model.tree import Node
 
 STORAGE_TYPES = {
     "Double": "float64",
@@ -46,14 +48,14 @@ def element_of(storage_type: Any) -> DType:
     return BY_NAME[QUANTIZED_DTYPES.get(name, name)]
 
 
-def storage(base: Any, dtype: DType, count: int, device: Any, swapped: bool = False, start: int = 0) -> Tensor:
+def storage(base: Base, dtype: DType, count: int, device: object, swapped: bool = False, start: int = 0) -> Tensor:
     """Stand for a storage as a flat tensor, which is also what it is when a file holds one bare."""
     flat = checked_view(base, dtype, (count,), None, start)
     flat.traits, flat.encoding = Traits("torch", str(device)), SWAPPED * swapped
     return flat
 
 
-def view(flat: Any, offset: Any, shape: Any, strides: Any, dtype: DType | None = None) -> Tensor:
+def view(flat: Node, offset: Node, shape: Node, strides: Node, dtype: DType | None = None) -> Tensor:
     if type(flat) is not Tensor or flat.strides:
         raise FormatError("its pickle builds a tensor on something that is not a storage.")
     if any(stride < 0 for stride in strides):

@@ -17,7 +17,7 @@ from warmstart.model.bases import DataFile, Extent
 from warmstart.model.index import Index
 from warmstart.model.source import Source
 from warmstart.model.tensor import Tensor
-from warmstart.model.tree import name_tensors
+from warmstart.model.tree import Node, name_tensors
 from warmstart.stores.views import Window
 
 _MEMBERS = ("storages", "tensors", "pickle")
@@ -68,7 +68,7 @@ def read_index(source: Source, found: Mapping[str, tarfile.TarInfo]) -> Index:
         else:
             objects[_key(key)] = storages.view(objects[_key(storage_key)], offset, shape, strides)
 
-    def persistent(rebuilder: Rebuilder, key: Any) -> Any:
+    def persistent(rebuilder: Rebuilder, key: Any) -> Node:
         return rebuilder.value(key[0]) if type(key) is tuple else replace(objects[_key(key)])
 
     pickle = read_pickle(members["pickle"], 0, members["pickle"].size_bytes)

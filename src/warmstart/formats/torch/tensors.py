@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 from msgspec.structs import replace
 
@@ -16,26 +15,26 @@ from warmstart.formats.torch.storages import element_name, view
 from warmstart.model.dtype import BY_NAME
 from warmstart.model.source import BytesSource
 from warmstart.model.tensor import CONJUGATED, NEGATED, Tensor, Traits, checked_shape
-from warmstart.model.tree import Opaque
+from warmstart.model.tree import Node, Opaque
 from warmstart.model.values import QUANTIZED, SPARSE
 
 
-def _sizes(value: Any) -> Any:
+def _sizes(value: Node) -> Node:
     return value.args[0] if type(value) is Opaque and value.type_name == "torch.Size" else value
 
 
-def _arguments(rebuilder: Rebuilder, call: PickledCall) -> list[Any]:
+def _arguments(rebuilder: Rebuilder, call: PickledCall) -> list[Node]:
     return [_sizes(rebuilder.value(arg)) for arg in call.args]
 
 
-def _trainable(tensor: Any, requires_grad: Any, parameter: bool = False) -> Any:
+def _trainable(tensor: Node, requires_grad: Node, parameter: bool = False) -> Node:
     if type(tensor) is not Tensor or not (requires_grad or parameter):
         return tensor
     return replace(tensor, traits=replace(tensor.traits, requires_grad=bool(requires_grad), parameter=parameter))
 
 
 def _tensor(typed: bool) -> Rule:
-    def rule(rebuilder: Rebuilder, call: PickledCall) -> Any:
+    def rule(rebuilder: Rebuilder, call: PickledCall) -> Node:
         flat, offset, shape, strides, *rest = _arguments(rebuilder, call)
         dtype = None
         if typed:
@@ -56,7 +55,7 @@ def _tensor(typed: bool) -> Rule:
     return rule
 
 
-def _parameter(rebuilder: Rebuilder, call: PickledCall) -> Any:
+def _parameter(rebuilder: Rebuilder, call: PickledCall) -> Node:
     data, requires_grad, *_ = _arguments(rebuilder, call)
     return _trainable(data, requires_grad, parameter=True)
 
@@ -64,7 +63,7 @@ def _parameter(rebuilder: Rebuilder, call: PickledCall) -> Any:
 def _variable(parameter: bool) -> Rule:
     """Before 0.4, a Variable or Parameter was an object with its tensor in its arguments or its state."""
 
-    def rule(rebuilder: Rebuilder, call: PickledCall) -> Any:
+    def rule(rebuilder: Rebuilder, call: PickledCall) -> Node:
         state, args = rebuilder.value(call.state), _arguments(rebuilder, call)
         if type(state) is dict:
             state = (state.get("data", state.get("_data")), state.get("requires_grad", parameter), None)
@@ -76,7 +75,7 @@ def _variable(parameter: bool) -> Rule:
     return rule
 
 
-def _subclass(rebuilder: Rebuilder, call: PickledCall) -> Any:
+def _subclass(rebuilder: Rebuilder, call: PickledCall) -> Node:
     """A tensor with attributes, or of a subclass, wraps the call that rebuilds the plain one."""
     inner = PickledCall(call.args[0], call.args[2])
     name = rebuilder.callee(inner)
@@ -86,7 +85,7 @@ def _subclass(rebuilder: Rebuilder, call: PickledCall) -> Any:
     return rebuilder.opaque(PickledCall(call.callee, (), call.args[3]), wrapper, call.args[2][1:])
 
 
-def _sparse(rebuilder: Rebuilder, call: PickledCall) -> Any:
+def _sparse(rebuilder: Rebuilder, call: PickledCall) -> Node:
     layout, parts = _arguments(rebuilder, call)
     state = {"layout": layout.args[0]}
     if layout.args[0] == "sparse_coo":
@@ -98,7 +97,7 @@ def _sparse(rebuilder: Rebuilder, call: PickledCall) -> Any:
     return Opaque(SPARSE, state={**state, "shape": checked_shape(_sizes(shape), 0), "requires_grad": False})
 
 
-def _quantized(rebuilder: Rebuilder, call: PickledCall) -> Any:
+def _quantized(rebuilder: Rebuilder, call: PickledCall) -> Node:
     flat, offset, shape, strides, (_, *numbers), *_ = _arguments(rebuilder, call)
     name = element_name(call.args[0].key[1])
     if name in ("quint4x2", "quint2x4"):
@@ -110,14 +109,14 @@ def _quantized(rebuilder: Rebuilder, call: PickledCall) -> Any:
     return Opaque(QUANTIZED, state={"dtype": name, "shape": tuple(shape), "int_repr": raw, **dict(zip(keys, numbers))})
 
 
-def _from_other_device(rebuilder: Rebuilder, call: PickledCall) -> Any:
+def _from_other_device(rebuilder: Rebuilder, call: PickledCall) -> Node:
     data, dtype, device, requires_grad = _arguments(rebuilder, call)
     if data.dtype.name != dtype.args[0]:  # NumPy stood in with a wider type
         return None
     return _trainable(replace(data, traits=Traits("torch", str(device))), requires_grad)
 
 
-def _bare_storage(rebuilder: Rebuilder, call: PickledCall) -> Any:
+def _bare_storage(rebuilder: Rebuilder, call: PickledCall) -> Node:
     """Outside torch.save, a storage pickles itself as the bytes of a whole legacy file."""
     if (key := ("storage", id(call.args[0]))) not in rebuilder.shared:
         inner = BytesSource(rebuilder.name, standard.raw_bytes(call.args[0]))
@@ -127,12 +126,12 @@ def _bare_storage(rebuilder: Rebuilder, call: PickledCall) -> Any:
     return replace(flat) if type(flat) is Tensor else None
 
 
-def _first_argument(rebuilder: Rebuilder, call: PickledCall) -> Any:
+def _first_argument(rebuilder: Rebuilder, call: PickledCall) -> Node:
     return rebuilder.value(call.args[0])
 
 
 def _constant(type_name: str) -> Rule:
-    def rule(rebuilder: Rebuilder, call: PickledCall) -> Any:
+    def rule(rebuilder: Rebuilder, call: PickledCall) -> Node:
         return Opaque(type_name, (":".join(map(str, _arguments(rebuilder, call))).removeprefix("torch."),))
 
     return rule

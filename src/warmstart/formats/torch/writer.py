@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import Counter, OrderedDict
-from typing import Any
 
 import numpy as np
 
@@ -13,12 +12,12 @@ from warmstart.formats.torch.pickler import call, group, name, plain
 from warmstart.model import values
 from warmstart.model.fields import fields
 from warmstart.model.tensor import Tensor, row_major
-from warmstart.model.tree import MAPPINGS, Opaque, OptimizerState, join, key_text, tensors_in
+from warmstart.model.tree import MAPPINGS, Node, Opaque, OptimizerState, join, key_text, tensors_in
 
 _HOOKS = call("collections", "OrderedDict")
 
 
-def written(tree: Any, tensors: dict[str, Tensor]) -> Converted:
+def written(tree: Node, tensors: dict[str, Tensor]) -> Converted:
     """Give the zip's members, and a line for each thing that they hold in another form than it had."""
     writer = _TreePickler(tree)
     body = writer.value(tree, None)
@@ -32,17 +31,17 @@ def written(tree: Any, tensors: dict[str, Tensor]) -> Converted:
 
 
 class _TreePickler:
-    def __init__(self, tree: Any) -> None:
+    def __init__(self, tree: Node) -> None:
         self.storages = pickler.Storages(tensors_in(tree))
         self.changes: list[str] = []
 
     def _changed(self, path: str | None, before: str, after: str) -> None:
         self.changes.append(f"{path or 'the state'} ({before} becomes {after})")
 
-    def _pairs(self, node: Any, path: str | None) -> bytes:
+    def _pairs(self, node: Node, path: str | None) -> bytes:
         return pickler.items((self._key(key, path), self.value(item, join(path, key))) for key, item in node.items())
 
-    def _key(self, key: Any, path: str | None) -> bytes:
+    def _key(self, key: Node, path: str | None) -> bytes:
         if type(key) in (Opaque, frozenset) or (
             type(key) is tuple and any(type(part) not in (int, str) for part in key)
         ):
@@ -50,7 +49,7 @@ class _TreePickler:
             return plain(key_text(key))
         return self.value(key, path)
 
-    def value(self, node: Any, path: str | None) -> bytes:
+    def value(self, node: Node, path: str | None) -> bytes:
         kind = type(node)
         if kind is Tensor:
             if node.traits.framework in ("numpy", "jax", "bytes"):
@@ -119,7 +118,7 @@ class _TreePickler:
         self._changed(path, kind, "its value" if single else "a dict of its parts")
         return self.value(node.args[0] if single else own, path)
 
-    def _quantized(self, state: dict[str, Any], path: str | None) -> bytes:
+    def _quantized(self, state: dict[str, Node], path: str | None) -> bytes:
         arguments = self.storages.storage(state["int_repr"], state["dtype"])
         if state["int_repr"].shape != state["shape"]:  # several values to a byte
             arguments[2:] = plain(state["shape"]), plain(row_major(state["shape"], 1))
