@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import codecs
+import pickle  # for the names of its opcodes only
 import struct
 import warnings
 from _compat_pickle import IMPORT_MAPPING
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from warmstart.errors import FormatError, UnsupportedError
 from warmstart.formats.pickles.graph import (
@@ -71,37 +72,51 @@ def _quoted(line: bytes) -> OldString:
         return OldString(codecs.escape_decode(line[1:-1])[0])
 
 
+class _Operand(NamedTuple):
+    nbytes: int  # of the value itself, or in `_COUNTED` of its length
+    decode: Callable[[bytes], Any]
+
+
 # Opcodes that push one value, by the shape of their argument.
-_CONSTANTS: dict[int, Any] = {ord("N"): None, 0x88: True, 0x89: False, ord(")"): ()}
-_FIXED: dict[int, tuple[int, Callable[[bytes], Any]]] = {
-    ord("K"): (1, ord),
-    ord("M"): (2, lambda data: int.from_bytes(data, "little")),
-    ord("J"): (4, _signed),
-    ord("G"): (8, lambda data: struct.unpack(">d", data)[0]),
+_CONSTANTS: dict[bytes, Any] = {pickle.NONE: None, pickle.NEWTRUE: True, pickle.NEWFALSE: False, pickle.EMPTY_TUPLE: ()}
+_FIXED = {
+    pickle.BININT1: _Operand(1, ord),
+    pickle.BININT2: _Operand(2, lambda data: int.from_bytes(data, "little")),
+    pickle.BININT: _Operand(4, _signed),
+    pickle.BINFLOAT: _Operand(8, lambda data: struct.unpack(">d", data)[0]),
 }
-_COUNTED: dict[int, tuple[int, Callable[[bytes], Any]]] = {
-    0x8C: (1, _text),
-    ord("X"): (4, _text),
-    0x8D: (8, _text),
-    ord("C"): (1, bytes),
-    ord("B"): (4, bytes),
-    0x8E: (8, bytes),
-    0x96: (8, bytearray),
-    ord("U"): (1, OldString),
-    ord("T"): (4, OldString),
-    0x8A: (1, _signed),
-    0x8B: (4, _signed),
+_COUNTED = {
+    pickle.SHORT_BINUNICODE: _Operand(1, _text),
+    pickle.BINUNICODE: _Operand(4, _text),
+    pickle.BINUNICODE8: _Operand(8, _text),
+    pickle.SHORT_BINBYTES: _Operand(1, bytes),
+    pickle.BINBYTES: _Operand(4, bytes),
+    pickle.BINBYTES8: _Operand(8, bytes),
+    pickle.BYTEARRAY8: _Operand(8, bytearray),
+    pickle.SHORT_BINSTRING: _Operand(1, OldString),
+    pickle.BINSTRING: _Operand(4, OldString),
+    pickle.LONG1: _Operand(1, _signed),
+    pickle.LONG4: _Operand(4, _signed),
 }
-_LINES: dict[int, Callable[[bytes], Any]] = {
-    ord("I"): lambda line: line == b"01" if line in (b"00", b"01") else int(line),
-    ord("L"): lambda line: int(line.removesuffix(b"L")),
-    ord("F"): float,
-    ord("S"): _quoted,
-    ord("V"): lambda line: line.decode("raw-unicode-escape"),
-    ord("P"): lambda line: Persistent(line.decode()),
+_LINES: dict[bytes, Callable[[bytes], Any]] = {
+    pickle.INT: lambda line: line == b"01" if line in (b"00", b"01") else int(line),
+    pickle.LONG: lambda line: int(line.removesuffix(b"L")),
+    pickle.FLOAT: float,
+    pickle.STRING: _quoted,
+    pickle.UNICODE: lambda line: line.decode("raw-unicode-escape"),
+    pickle.PERSID: lambda line: Persistent(line.decode()),
 }
-_PUT = {ord("q"): 1, ord("r"): 4, ord("p"): 0, 0x94: -1}
-_GET = {ord("h"): 1, ord("j"): 4, ord("g"): 0}
+# Opcodes that a number follows, with its length in bytes.
+_AS_A_LINE = 0  # the number is a line of text
+_PUT = {pickle.BINPUT: 1, pickle.LONG_BINPUT: 4, pickle.PUT: _AS_A_LINE}
+_GET = {pickle.BINGET: 1, pickle.LONG_BINGET: 4, pickle.GET: _AS_A_LINE}
+_EXTENSIONS = {pickle.EXT1: 1, pickle.EXT2: 2, pickle.EXT4: 4}
+# Opcodes that take items off the stack, with how many.
+_SHORT_TUPLES = {pickle.TUPLE1: 1, pickle.TUPLE2: 2, pickle.TUPLE3: 3}
+_CALLS = {pickle.REDUCE: 2, pickle.NEWOBJ: 2, pickle.NEWOBJ_EX: 3}
+
+_NEWEST_PROTOCOL = 5
+_OPCODES_PER_CHECK = 4096  # of the allowance
 
 
 class _Machine:
@@ -119,7 +134,7 @@ class _Machine:
         return self._data[start : self.at]
 
     def _number(self, nbytes: int) -> int:
-        if nbytes:
+        if nbytes != _AS_A_LINE:
             return int.from_bytes(self._take(nbytes), "little")
         return int(self._line()) & 0xFFFFFFFF  # longer keys of the memo could be made to collide
 
@@ -145,64 +160,91 @@ class _Machine:
 
     def run(self) -> Any:
         memo: dict[int, Any] = {}
-        allowance = self._allowance
-        while (code := self._take(1)[0]) != 0x2E:
+        data = self._data
+        while True:
+            # This is `_take(1)`, written out because a call for each opcode is slow.
+            opcode = data[self.at : self.at + 1]
+            self.at += 1
+            if not opcode:
+                raise _NeedsMore(self.at)
+            if opcode == pickle.STOP:
+                return self._stack.pop()
             self.opcodes += 1
-            if not self.opcodes & 0xFFF and (self.opcodes > allowance.steps or self.objects > allowance.objects):
-                allowance.spend(objects=self.objects, steps=self.opcodes)
-            if code in _PUT:
-                memo[len(memo) if code == 0x94 else self._number(_PUT[code])] = self._stack[-1]
-            elif code in _GET:
-                self._stack.append(memo[self._number(_GET[code])])
-            elif code in _FIXED:
-                self._stack.append(_FIXED[code][1](self._take(_FIXED[code][0])))
-            elif code in _COUNTED:
-                self._stack.append(_COUNTED[code][1](self._take(self._number(_COUNTED[code][0]))))
-            elif code in _CONSTANTS:
-                self._stack.append(_CONSTANTS[code])
-            elif code in _LINES:
-                self._stack.append(_LINES[code](self._line()))
-            elif (made := self._build(chr(code))) is not None:
+            if not self.opcodes % _OPCODES_PER_CHECK:
+                self._check_allowance()
+            if opcode in _PUT:
+                memo[self._number(_PUT[opcode])] = self._stack[-1]
+            elif opcode in _GET:
+                self._stack.append(memo[self._number(_GET[opcode])])
+            elif opcode in _FIXED:
+                operand = _FIXED[opcode]
+                self._stack.append(operand.decode(self._take(operand.nbytes)))
+            elif opcode in _COUNTED:
+                operand = _COUNTED[opcode]
+                length = self._number(operand.nbytes)
+                self._stack.append(operand.decode(self._take(length)))
+            elif opcode == pickle.MEMOIZE:
+                memo[len(memo)] = self._stack[-1]
+            elif opcode == pickle.MARK:
+                self._outer.append(self._stack)
+                self._stack = []
+                self.objects += len(self._outer) > MAX_DEPTH  # marks that are closed again cost nothing
+            elif opcode in _CONSTANTS:
+                self._stack.append(_CONSTANTS[opcode])
+            elif opcode in _LINES:
+                self._stack.append(_LINES[opcode](self._line()))
+            elif (made := self._build(opcode)) is not None:
                 self._stack.append(made)
                 self.objects += 1
             else:
-                self._change(chr(code))
-        return self._stack.pop()
+                self._change(opcode)
 
-    def _build(self, code: str) -> Any:
-        """Run an opcode that leaves a new object on the stack."""
-        if code == "t":
-            return tuple(self._marked())
-        if code in "\x85\x86\x87":
-            return tuple(self._popped(ord(code) - 0x84))
-        if code in "R\x81\x92":
-            callee, args, *keywords = self._popped(3 if code == "\x92" else 2)
+    def _check_allowance(self) -> None:
+        """Spend early only to raise. A run may start again with more bytes, and must be paid for once."""
+        if self.opcodes > self._allowance.steps or self.objects > self._allowance.objects:
+            self._allowance.spend(objects=self.objects, steps=self.opcodes)
+
+    def _build(self, opcode: bytes) -> Any:
+        """Run an opcode that leaves a new object on the stack, and give the object. Give None for any other."""
+        if opcode in _SHORT_TUPLES:
+            return tuple(self._popped(_SHORT_TUPLES[opcode]))
+        if opcode in _CALLS:
+            callee, args, *keywords = self._popped(_CALLS[opcode])
             if type(args) is not tuple:
                 raise TypeError("arguments are not a tuple")
             if type(callee) is Global and callee.name == _DILL_BUILTIN and type(args[0]) is str:
                 return Global(f"builtins.{args[0]}")
             return PickledCall(callee, (*args, *keywords))
-        if code == "Q":
-            return Persistent(self._stack.pop())
-        if code in "]l":
-            return self._marked() if code == "l" else []
-        if code in "}d":
-            return PickledCall(DICT, (), pairs=self._marked() if code == "d" else [])
-        if code in "\x8f\x91":
-            return PickledCall(SET, ()) if code == "\x8f" else PickledCall(FROZENSET, (), elements=self._marked())
-        if code in "ci":
-            callee = self._global(self._line().decode(), self._line().decode())
-            return callee if code == "c" else PickledCall(callee, tuple(self._marked()))
-        if code == "\x93":
-            module, name = self._popped(2)
-            if type(module) is not str or type(name) is not str:
-                raise TypeError("a global's name is not text")
-            return self._global(module, name)
-        if code == "o":
-            callee, *args = self._marked()
-            return PickledCall(callee, tuple(args))
-        if code in "\x82\x83\x84":
-            return self._global("copyreg", f"extension_{self._number(1 << ord(code) - 0x82)}")
+        match opcode:
+            case pickle.TUPLE:
+                return tuple(self._marked())
+            case pickle.BINPERSID:
+                return Persistent(self._stack.pop())
+            case pickle.EMPTY_LIST:
+                return []
+            case pickle.EMPTY_DICT:
+                return PickledCall(DICT, ())
+            case pickle.EMPTY_SET:
+                return PickledCall(SET, ())
+            case pickle.LIST:
+                return self._marked()
+            case pickle.DICT:
+                return PickledCall(DICT, (), pairs=self._marked())
+            case pickle.FROZENSET:
+                return PickledCall(FROZENSET, (), elements=self._marked())
+            case pickle.GLOBAL | pickle.INST:
+                callee = self._global(self._line().decode(), self._line().decode())
+                return callee if opcode == pickle.GLOBAL else PickledCall(callee, tuple(self._marked()))
+            case pickle.STACK_GLOBAL:
+                module, name = self._popped(2)
+                if type(module) is not str or type(name) is not str:
+                    raise TypeError("a global's name is not text")
+                return self._global(module, name)
+            case pickle.OBJ:
+                callee, *args = self._marked()
+                return PickledCall(callee, tuple(args))
+        if opcode in _EXTENSIONS:
+            return self._global("copyreg", f"extension_{self._number(_EXTENSIONS[opcode])}")
         return None
 
     def _take_array(self, wrapper: PickledCall) -> None:
@@ -217,36 +259,36 @@ class _Machine:
             self._take(self._number(1) if layout.is_padded else 0)
             wrapper.elements = [self._take(layout.nbytes)]
 
-    def _change(self, code: str) -> None:
-        if code == "(":
-            self._outer.append(self._stack)
-            self._stack = []
-            self.objects += len(self._outer) > MAX_DEPTH  # marks that are closed again cost nothing
-        elif code in "su":
-            pairs = self._popped(2) if code == "s" else self._marked()
-            self._stack[-1].pairs += pairs
-        elif code in "ae\x90":
-            items = self._popped(1) if code == "a" else self._marked()
-            target = self._stack[-1]
-            (target if type(target) is list else target.elements).extend(items)
-        elif code == "b":
-            state = self._stack.pop()
-            self._stack[-1].state = state
-            if self._stack[-1].callee in JOBLIB_ARRAYS:
-                self._take_array(self._stack[-1])
-        elif code == "0" and self._stack:
-            self._stack.pop()
-        elif code in "01":
-            self._marked()
-        elif code == "2":
-            self._stack.append(self._stack[-1])
-        elif code == "\x80":
-            self._protocol = protocol = self._number(1)
-            if protocol > 5:
-                raise UnsupportedError(f"pickle protocol {protocol} is unknown to this release. Upgrade warmstart.")
-        elif code == "\x95":
-            self._take(8)
-        elif code == "\x97":
-            raise UnsupportedError("its pickle keeps buffers outside the file. Save it again without them.")
-        elif code != "\x98":
-            raise ValueError("unknown opcode")
+    def _change(self, opcode: bytes) -> None:
+        """Run an opcode that builds nothing."""
+        match opcode:
+            case pickle.SETITEM | pickle.SETITEMS:
+                pairs = self._popped(2) if opcode == pickle.SETITEM else self._marked()
+                self._stack[-1].pairs += pairs
+            case pickle.APPEND | pickle.APPENDS | pickle.ADDITEMS:
+                items = self._popped(1) if opcode == pickle.APPEND else self._marked()
+                target = self._stack[-1]
+                (target if type(target) is list else target.elements).extend(items)
+            case pickle.BUILD:
+                state = self._stack.pop()
+                self._stack[-1].state = state
+                if self._stack[-1].callee in JOBLIB_ARRAYS:
+                    self._take_array(self._stack[-1])
+            case pickle.POP if self._stack:
+                self._stack.pop()
+            case pickle.POP | pickle.POP_MARK:
+                self._marked()
+            case pickle.DUP:
+                self._stack.append(self._stack[-1])
+            case pickle.PROTO:
+                self._protocol = protocol = self._number(1)
+                if protocol > _NEWEST_PROTOCOL:
+                    raise UnsupportedError(f"pickle protocol {protocol} is unknown to this release. Upgrade warmstart.")
+            case pickle.FRAME:
+                self._take(8)  # its length, which only helps a reader to buffer
+            case pickle.NEXT_BUFFER:
+                raise UnsupportedError("its pickle keeps buffers outside the file. Save it again without them.")
+            case pickle.READONLY_BUFFER:
+                pass
+            case _:
+                raise ValueError("unknown opcode")

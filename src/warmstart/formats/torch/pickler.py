@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pickle  # for the names of its opcodes only
 import struct
 from collections.abc import Iterable
 
@@ -16,59 +17,53 @@ from warmstart.model.tensor import Shape, Tensor, covering, distinct, is_dense, 
 from warmstart.model.tree import Node
 
 _STORAGE_OF = {name: kind for kind, name in reversed(STORAGE_TYPES.items())}
-_UNTYPED: tuple[str, ...] = (
-    "uint16",
-    "uint32",
-    "uint64",
-    "complex32",
-    "float4_e2m1fn_x2",
-    "bits8",
-    "bits16",
-    "bits1x8",
-    "bits2x4",
+# These dtypes came after torch stopped adding a class of storage for each.
+_UNTYPED = (
+    *("uint16", "uint32", "uint64", "complex32", "float4_e2m1fn_x2"),
+    *("bits8", "bits16", "bits1x8", "bits2x4", "bits4x2"),
+    *("float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz", "float8_e8m0fnu"),
 )
-_UNTYPED += ("bits4x2", "float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz", "float8_e8m0fnu")
 
 
 def name(module: str, attribute: str) -> bytes:
-    return f"c{module}\n{attribute}\n".encode()
+    return pickle.GLOBAL + f"{module}\n{attribute}\n".encode()
 
 
 def group(parts: Iterable[bytes]) -> bytes:
-    return b"(" + b"".join(parts) + b"t"
+    return pickle.MARK + b"".join(parts) + pickle.TUPLE
 
 
 def call(module: str, attribute: str, *arguments: bytes) -> bytes:
-    return name(module, attribute) + group(arguments) + b"R"
+    return name(module, attribute) + group(arguments) + pickle.REDUCE
 
 
 def items(pairs: Iterable[tuple[bytes, bytes]]) -> bytes:
     """Set items on the mapping that is on the stack."""
-    return b"(" + b"".join(key + value for key, value in pairs) + b"u"
+    return pickle.MARK + b"".join(key + value for key, value in pairs) + pickle.SETITEMS
 
 
 def elements(parts: Iterable[bytes]) -> bytes:
-    return b"](" + b"".join(parts) + b"e"
+    return pickle.EMPTY_LIST + pickle.MARK + b"".join(parts) + pickle.APPENDS
 
 
 def plain(value: Node) -> bytes:
     if value is None or type(value) is bool:
-        return {None: b"N", True: b"\x88", False: b"\x89"}[value]
+        return {None: pickle.NONE, True: pickle.NEWTRUE, False: pickle.NEWFALSE}[value]
     if type(value) is int:
         if -(1 << 31) <= value < 1 << 31:
-            return b"J" + struct.pack("<i", value)
+            return pickle.BININT + struct.pack("<i", value)
         length = max(8, value.bit_length() // 8 + 1)  # C++ reads only 8-byte longs
-        return b"\x8a" + bytes([length]) + value.to_bytes(length, "little", signed=True)
+        return pickle.LONG1 + bytes([length]) + value.to_bytes(length, "little", signed=True)
     if type(value) is float:
-        return b"G" + struct.pack(">d", value)
+        return pickle.BINFLOAT + struct.pack(">d", value)
     if type(value) is str:
         text = value.encode("utf-8", "surrogatepass")
-        return b"X" + struct.pack("<I", len(text)) + text
+        return pickle.BINUNICODE + struct.pack("<I", len(text)) + text
     return group(map(plain, value))
 
 
 def whole(body: bytes) -> bytes:
-    return b"\x80\x02" + body + b"."
+    return pickle.PROTO + b"\x02" + body + pickle.STOP
 
 
 class _StorageView(msgspec.Struct, gc=False):
@@ -129,7 +124,7 @@ class Storages:
         typed, itemsize = _STORAGE_OF.get(kind or tensor.dtype.name), tensor.dtype.itemsize
         cls = name("torch", f"{typed}Storage") if typed else name("torch.storage", "UntypedStorage")
         count = self._data[view.number].nbytes // (itemsize if typed else 1)
-        key = group([plain("storage"), cls, plain(str(view.number)), plain("cpu"), plain(count)]) + b"Q"
+        key = group([plain("storage"), cls, plain(str(view.number)), plain("cpu"), plain(count)]) + pickle.BINPERSID
         strides = [step // itemsize for step in view.strides]
         return [key, plain(view.offset_bytes // itemsize), plain(tensor.shape), plain(strides)]
 

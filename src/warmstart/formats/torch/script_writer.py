@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from pickle import BUILD, EMPTY_DICT, EMPTY_TUPLE, NEWOBJ
 
 import msgspec
 
@@ -59,15 +60,15 @@ def members(tree: dict[str, Node], is_parameter: Callable[[Tensor], bool]) -> li
         lines.append("  __annotations__ = []")
         lines += [f"  __annotations__[{_literal(key)}] = {part.type_name}" for key, part in parts.items()]
         classes.append("\n".join(lines) + "\n")
-        state = b"}" + pickler.items((plain(key), part.pickled) for key, part in parts.items())
-        instance = pickler.name("__torch__", name) + b")\x81"
-        return _Attribute(f"__torch__.{name}", instance + state + b"b")
+        state = EMPTY_DICT + pickler.items((plain(key), part.pickled) for key, part in parts.items())
+        instance = pickler.name("__torch__", name) + EMPTY_TUPLE + NEWOBJ
+        return _Attribute(f"__torch__.{name}", instance + state + BUILD)
 
     body = module(tree, None).pickled
     texts = {
         "data.pkl": pickler.whole(body),
         "code/__torch__.py": "".join(classes).encode(),
-        "constants.pkl": pickler.whole(b")"),
+        "constants.pkl": pickler.whole(EMPTY_TUPLE),
         "version": b"3\n",
         "byteorder": b"little",
     }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, OrderedDict
+from pickle import BUILD, EMPTY_DICT
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from warmstart.model.fields import fields
 from warmstart.model.tensor import Tensor, row_major
 from warmstart.model.tree import MAPPINGS, Node, Opaque, OptimizerState, join, key_text, tensors_in
 
+_TOO_LONG_BITS = 8 * 255  # an integer's length is written in one byte
 _HOOKS = call("collections", "OrderedDict")
 
 
@@ -58,7 +60,7 @@ class _TreePickler:
                 data = self.storages.tensor(node)
                 return call("torch._utils", "_rebuild_parameter", data, plain(node.traits.requires_grad), _HOOKS)
             return self.storages.tensor(node, node.traits.requires_grad)
-        if kind is int and node.bit_length() >= 2040:
+        if kind is int and node.bit_length() >= _TOO_LONG_BITS:
             self._changed(path, "a very long integer", "hexadecimal text")
             return plain(hex(node))
         if node is None or kind in (bool, int, float, str):
@@ -69,14 +71,14 @@ class _TreePickler:
             return call("builtins", "complex", plain(node.real), plain(node.imag))
         if kind is OrderedDict:
             metadata = getattr(node, "_metadata", None)
-            build = b"" if metadata is None else self.value({"_metadata": metadata}, path) + b"b"
+            build = b"" if metadata is None else self.value({"_metadata": metadata}, path) + BUILD
             return _HOOKS + self._pairs(node, path) + build
         if kind is Counter:
-            return call("collections", "Counter", b"}" + self._pairs(node, path))
+            return call("collections", "Counter", EMPTY_DICT + self._pairs(node, path))
         if kind in MAPPINGS:
             if kind not in (dict, OptimizerState):
                 self._changed(path, kind.__name__, "dict")
-            return b"}" + self._pairs(node, path)
+            return EMPTY_DICT + self._pairs(node, path)
         if kind is Opaque:
             return self._object(node, path)
         if kind is set or kind is frozenset:
@@ -103,7 +105,9 @@ class _TreePickler:
             coo = state["layout"] == "sparse_coo"
             parts = ("indices", "values") if coo else ("compressed_indices", "plain_indices", "values")
             data = [self.storages.tensor(state[part]) for part in parts]
-            data += [call("torch", "Size", plain(state["shape"])), *[plain(state.get("coalesced"))] * coo]
+            data.append(call("torch", "Size", plain(state["shape"])))
+            if coo:
+                data.append(plain(state.get("coalesced")))
             layout = call("torch.serialization", "_get_layout", plain(f"torch.{state['layout']}"))
             return call("torch._utils", "_rebuild_sparse_tensor", layout, group(data))
         if kind == values.QUANTIZED:
