@@ -109,7 +109,8 @@ def _model_file(folder: ReadablePath, entries: Mapping[str, Listed]) -> str:
     files = without_companions(files)
     indexes = [name for name in files if re.fullmatch(INDEX_PATTERN, name)]
     indexes = [name for name in indexes if ".safetensors." in name] or indexes
-    for found in [indexes, *([name for name in files if name.endswith(suffixes)] for suffixes in _MODEL_SUFFIXES)]:
+    by_format = [[name for name in files if name.endswith(suffixes)] for suffixes in _MODEL_SUFFIXES]
+    for found in [indexes, *by_format]:
         check_none_is_a_shard(folder, found)
         if len(found) > 1:
             raise FormatError(f"{folder.name} holds several model files: {listing(found)}. Name one of them.")
@@ -119,11 +120,8 @@ def _model_file(folder: ReadablePath, entries: Mapping[str, Listed]) -> str:
         raise FileNotFoundError(errno.ENOENT, "The step is unfinished, or has been pruned", folder.path)
     if not folder.can_list:
         raise FormatError(f"{folder.name} cannot be listed, and has none of {listing(MODEL_FILES)}. Name the file.")
-    hint = (
-        " If one of its folders is the checkpoint, name that."
-        if any(each.is_folder for each in entries.values())
-        else ""
-    )
+    has_folders = any(entry.is_folder for entry in entries.values())
+    hint = " If one of its folders is the checkpoint, name that." if has_folders else ""
     raise FormatError(
         f"{folder.name} is a folder with no checkpoint in it. It holds: {listing(entries) or 'nothing'}.{hint}"
     )

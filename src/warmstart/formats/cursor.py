@@ -5,6 +5,8 @@ from __future__ import annotations
 from warmstart.model.limits import KIB, MIB
 from warmstart.model.source import Source
 
+_LEAST_AHEAD_BYTES, _MOST_AHEAD_BYTES = 4 * KIB, 4 * MIB
+
 
 class Cursor:
     def __init__(self, source: Source, at: int = 0) -> None:
@@ -16,8 +18,10 @@ class Cursor:
         if start < 0 or start + nbytes > len(self._window):
             # Read further ahead the longer the header goes on, and little after a skip over data.
             is_next = 0 <= start <= len(self._window)
-            ahead_bytes = min(max(2 * len(self._window) * is_next, 4 * KIB), 4 * MIB, self.source.size_bytes - self.at)
-            self._window, self._window_start = bytes(self.source.read(self.at, max(nbytes, ahead_bytes))), self.at
+            ahead_bytes = max(2 * len(self._window), _LEAST_AHEAD_BYTES) if is_next else _LEAST_AHEAD_BYTES
+            ahead_bytes = min(ahead_bytes, _MOST_AHEAD_BYTES, self.source.size_bytes - self.at)
+            self._window = bytes(self.source.read(self.at, max(nbytes, ahead_bytes)))
+            self._window_start = self.at
             start = 0
         self.at += nbytes
         return self._window[start : start + nbytes]

@@ -56,7 +56,8 @@ class DecodedBlocks:
             kept_bytes = sum(each.size_bytes for each in self._kept)
             for each in list(self._kept):
                 if kept_bytes > _KEPT_BYTES and each.array_name != block.array_name:
-                    kept_bytes, each.data = kept_bytes - each.size_bytes, None
+                    kept_bytes -= each.size_bytes
+                    each.data = None
             self._kept[block] = None
 
 
@@ -95,12 +96,11 @@ class _DecodedBlock(Source):
 
     def _decoded(self) -> Bytes:
         with parsing(self.name, f"the data of {printable(self.array_name)!r}", CorruptError):
-            values = self._decode(
-                tuple(slice(start, start + size) for start, size in zip(self._box.starts, self._box.sizes))
-            )
-            return (
-                np.ascontiguousarray(values, to_numpy(self._dtype)).reshape(self._box.sizes).reshape(-1).view(np.uint8)
-            )
+            slices = tuple(slice(start, start + size) for start, size in zip(self._box.starts, self._box.sizes))
+            values = self._decode(slices)
+            values = np.ascontiguousarray(values, to_numpy(self._dtype))
+            values = values.reshape(self._box.sizes)  # this raises if the library gave too few or too many
+            return values.reshape(-1).view(np.uint8)
 
     def check_unchanged(self) -> None:
         self._blocks.origin.check_unchanged()

@@ -26,6 +26,7 @@ from warmstart.model.tree import Node
 _STRING, _ARRAY = 8, 9
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _DTYPES = {0: "float32", 1: "float16", 24: "int8", 25: "int16", 26: "int32", 27: "int64", 28: "float64", 30: "bfloat16"}
+_LEAST_TENSOR_BYTES, _LEAST_VALUE_BYTES = 24, 13  # that one takes in the header
 _FLOAT32 = BY_NAME["float32"]
 _PART_NAME = re.compile(r"(.*)-\d{5}-of-\d{5}\.gguf")
 _CACHED_VALUES = 1 << 17  # dequantized at once, so that the library's temporary arrays stay in the processor's cache
@@ -48,7 +49,7 @@ class _Header:
             raise FormatError(f"{source.name} is not a GGUF file. Fetch it again.")
         if (number := struct.unpack(f"{self.order}I", version)[0]) not in (2, 3):
             raise UnsupportedError(f"it has version {number} of GGUF, and this release reads versions 2 and 3.")
-        tensor_count, value_count = self._count(24), self._count(13)
+        tensor_count, value_count = self._count(_LEAST_TENSOR_BYTES), self._count(_LEAST_VALUE_BYTES)
         if tensor_count > MAX_TENSORS:
             raise LimitError(f"it lists {tensor_count} tensors; the limit is {MAX_TENSORS}.")
         self._allowance.spend(objects=4 * (tensor_count + value_count))
@@ -195,12 +196,15 @@ def _read_part(source: Source) -> Index:
             raise UnsupportedError("it is big-endian and quantized. Convert it with gguf-convert-endian.")
         else:
             values = _Dequantized(file, start_bytes, entry)
-            stored, tensor = values.stored, dense(Extent(DataFile(values), 0, values.size_bytes), _FLOAT32, entry.shape)
+            stored = values.stored
+            tensor = dense(Extent(DataFile(values), 0, values.size_bytes), _FLOAT32, entry.shape)
             index.quantized[tensor] = Quantized(values.kind.name, stored.nbytes)
         if entry.name in index.tree or (stored.nbytes and start_bytes < reach):
             raise FormatError(f"{printable(entry.name)!r} is there twice, or overlaps another tensor.")
-        if stored.nbytes and (reach := start_bytes + stored.nbytes) > source.size_bytes:
-            raise source.cut_short(reach)
+        if stored.nbytes:
+            reach = start_bytes + stored.nbytes
+            if reach > source.size_bytes:
+                raise source.cut_short(reach)
         index.tree[entry.name] = index.tensors[entry.name] = tensor
     if (left_bytes := source.size_bytes - round_up(reach, header.alignment)) > 0:
         warn(f"{source.name}: {left_bytes} bytes after its last tensor are not read.")

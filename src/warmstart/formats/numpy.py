@@ -30,6 +30,8 @@ from warmstart.model.tree import Node, name_tensors
 from warmstart.stores.views import Window
 
 _MAGIC = b"\x93NUMPY"
+_OPENING_BYTES = len(_MAGIC) + 2  # with the major and minor version
+_DATA_ALIGNMENT = 64
 _MAX_HEADER_BYTES = 1 << 17
 _OBJECTS_PER_RECORD = 32
 
@@ -51,16 +53,18 @@ class _NpyRecord:
 
 
 def _read_header(source: Source) -> _Header:
-    opening = source.read(0, 8)
-    if opening[:6] != _MAGIC:
+    opening = source.read(0, _OPENING_BYTES)
+    if not opening.startswith(_MAGIC):
         raise FormatError("it has a member that is not a NumPy array.")
-    if opening[6] not in (1, 2, 3):
-        raise UnsupportedError(f"version {opening[6]} of NumPy's format is unknown to this release.")
-    width = 2 if opening[6] == 1 else 4
-    length = int.from_bytes(source.read(8, width), "little")
+    version = opening[len(_MAGIC)]
+    if version not in (1, 2, 3):
+        raise UnsupportedError(f"version {version} of NumPy's format is unknown to this release.")
+    width = 2 if version == 1 else 4
+    length = int.from_bytes(source.read(_OPENING_BYTES, width), "little")
     if length > _MAX_HEADER_BYTES:
         raise LimitError(f"an array's header has {length} bytes; the limit is {_MAX_HEADER_BYTES}.")
-    text = source.read(8 + width, length).decode("utf-8" if opening[6] == 3 else "latin-1")
+    text_start = _OPENING_BYTES + width
+    text = source.read(text_start, length).decode("utf-8" if version == 3 else "latin-1")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
@@ -69,7 +73,7 @@ def _read_header(source: Source) -> _Header:
             header = ast.literal_eval(re.sub(r"(?<=[0-9])L(?=[,)])", "", text))
         dtype = from_descr(header["descr"])
     shape = checked_shape(header["shape"], dtype.itemsize)
-    return _Header(dtype, shape, bool(header["fortran_order"]), 8 + width + length, header["descr"] == "<V2")
+    return _Header(dtype, shape, bool(header["fortran_order"]), text_start + length, header["descr"] == "<V2")
 
 
 def _read_array(extent: Extent, whole: Callable[[], Source], classes: set[str]) -> _NpyRecord:
@@ -79,9 +83,8 @@ def _read_array(extent: Extent, whole: Callable[[], Source], classes: set[str]) 
     if header.dtype.hasobject:
         pickle = read_pickle(whole(), header.nbytes, 1 << 16)
         classes.update(pickle.names)
-        return _NpyRecord(
-            Rebuilder(source.name, pickle, tensors.RULES, legacy.no_storages).tree(), pickle.stop_bytes, header
-        )
+        tree = Rebuilder(source.name, pickle, tensors.RULES, legacy.no_storages).tree()
+        return _NpyRecord(tree, pickle.stop_bytes, header)
     if (needed := header.nbytes + math.prod(header.shape) * header.dtype.itemsize) > extent.nbytes:
         raise source.cut_short(needed)
     return _NpyRecord(array_view(extent, header.dtype, header.shape, header.is_fortran, header.nbytes), needed, header)
@@ -92,7 +95,7 @@ def read_index(file: File) -> Index:
     source, data, classes = file.source, DataFile(file.source), set[str]()
     at = first_bytes = file.head.index(_MAGIC)
     records: list[_NpyRecord] = []
-    while not records or (not _ends_early(file) and _MAGIC.startswith(_peek(source, at) or b"-")):
+    while not records or (not _ends_early(file) and _starts_a_record(source, at)):
         source.allowance.spend(objects=_OBJECTS_PER_RECORD)
         extent = Extent(data, at, source.size_bytes - at)
         records.append(_read_array(extent, functools.partial(Window, source, at, extent.nbytes), classes))
@@ -112,8 +115,10 @@ def _ends_early(file: File) -> bool:
     return file.source.embedded and file.head.startswith(_MAGIC) and not file.name.endswith(".eqx")
 
 
-def _peek(source: Source, at: int) -> bytes:
-    return bytes(source.read(at, min(len(_MAGIC), source.size_bytes - at)))
+def _starts_a_record(source: Source, at: int) -> bool:
+    """A part of the magic counts too, so that a record that is cut short is reported."""
+    head = source.read(at, min(len(_MAGIC), source.size_bytes - at))
+    return bool(head) and _MAGIC.startswith(head)
 
 
 def _as_leaf(record: _NpyRecord) -> Node:
@@ -131,7 +136,7 @@ def read_archive(zipped: Zip) -> Index:
         record = _read_array(member.extent(), functools.partial(archive.in_memory, name), classes)
         if left_bytes := member.nbytes - record.nbytes:
             warn(f"{zipped.name}: {left_bytes} bytes after the array in {printable(name)} are not read.")
-        tree[name[:-4]] = record.value
+        tree[name.removesuffix(".npy")] = record.value
     return archive.described(Index(zipped.name, "npz", tree, name_tensors(tree), classes=sorted(classes)))
 
 
@@ -143,5 +148,6 @@ def header_for(tensor: Tensor) -> bytes:
     }
     text = repr(fields).encode()
     version, width = (1, 2) if text.isascii() and len(text) < 60_000 else (3, 4)
-    length = round_up(8 + width + len(text) + 1, 64) - 8 - width
+    text_start = _OPENING_BYTES + width
+    length = round_up(text_start + len(text) + 1, _DATA_ALIGNMENT) - text_start
     return _MAGIC + bytes([version, 0]) + length.to_bytes(width, "little") + text.ljust(length - 1) + b"\n"

@@ -79,4 +79,7 @@ def _joined(folder: Folder, listed: folder_index.FolderIndex) -> Index:
 
 def _as_spelt(name: str, tensors: Mapping[str, Tensor]) -> str:
     """The index of a Flax model joins with slashes what its shards nest."""
-    return name if name in tensors or name.replace("/", ".") not in tensors else name.replace("/", ".")
+    if name in tensors:
+        return name
+    dotted = name.replace("/", ".")
+    return dotted if dotted in tensors else name

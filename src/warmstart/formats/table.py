@@ -52,24 +52,26 @@ FILES: tuple[Format[File], ...] = (
     Format("DCP", _called(r"(__\d+)?\.metadata"), _in("torch.dcp", "read_beside")),
     Format("index", _called(choosing.INDEX_PATTERN), _in("sharded")),
     Format("Keras shards", _called(r".*\.weights\.json"), _in("hdf5", "read_shards")),
-    Format("SavedModel", _called(r"saved_model\.pb(txt)?"), _in("tensorflow.folders", "read_beside"), None, (".pb",)),
+    Format(
+        "SavedModel", _called(r"saved_model\.pb(txt)?"), _in("tensorflow.folders", "read_beside"), suffixes=(".pb",)
+    ),
     Format("TensorFlow data", _called(r".*\.data-\d{5}-of-\d{5}"), _in("tensorflow.folders", "read_from_data")),
     # The rest are known by their bytes.
     Format("warmstart", lambda file: file.head.startswith(native.COMPRESSED_MAGIC), _in("native.reading", "unpacked")),
     Format("delta file", lambda file: file.head.startswith(feed.MAGIC), _in("feed.reading", "one_file")),
     Format("safetensors", lambda file: safetensors.looks_like(file.head), _in("native.reading"), _in("flat", "plain")),
-    Format("zip", _starts(rb"PK(\x03\x04|\x05\x06)"), _in("archive", "read_zip"), None, (".zip",)),
-    Format("npy", _starts(_NPY), _in("numpy"), None, (".npy", ".eqx")),
-    Format("tar", _starts(rb".{257}ustar"), _in("archive", "read_tar"), None, (".tar", ".tgz", ".nemo")),
-    Format("pickle", _starts(_PICKLE), _in("torch.reading"), None, (".pkl", ".pickle", ".joblib")),
-    Format("GGUF", _starts(rb"GGUF"), _in("gguf"), None, (".gguf",)),
-    Format("HDF5", _starts(rb"\x89HDF\r\n\x1a\n"), _in("hdf5"), None, (".h5", ".hdf5")),
+    Format("zip", _starts(rb"PK(\x03\x04|\x05\x06)"), _in("archive", "read_zip"), suffixes=(".zip",)),
+    Format("npy", _starts(_NPY), _in("numpy"), suffixes=(".npy", ".eqx")),
+    Format("tar", _starts(rb".{257}ustar"), _in("archive", "read_tar"), suffixes=(".tar", ".tgz", ".nemo")),
+    Format("pickle", _starts(_PICKLE), _in("torch.reading"), suffixes=(".pkl", ".pickle", ".joblib")),
+    Format("GGUF", _starts(rb"GGUF"), _in("gguf"), suffixes=(".gguf",)),
+    Format("HDF5", _starts(rb"\x89HDF\r\n\x1a\n"), _in("hdf5"), suffixes=(".h5", ".hdf5")),
     Format("TensorFlow", _is_bundle, _in("tensorflow.bundle")),
     Format("TensorFlow state", _starts(rb"model_checkpoint_path:"), _in("tensorflow.folders", "read_beside")),
     Format("Arm kernel cache", lambda file: _in("arm_cache", "looks_like")(file.head), _in("arm_cache")),
-    Format("compressed", _starts(_COMPRESSED), _in("unpacking"), None, (".gz", ".zst", ".xz", ".bz2")),
-    Format("msgpack", _starts(_MSGPACK), _in("jax.msgpack"), None, (".msgpack",)),
-    Format("ONNX", _starts(_ONNX), _in("onnx"), None, (".onnx",)),
+    Format("compressed", _starts(_COMPRESSED), _in("unpacking"), suffixes=(".gz", ".zst", ".xz", ".bz2")),
+    Format("msgpack", _starts(_MSGPACK), _in("jax.msgpack"), suffixes=(".msgpack",)),
+    Format("ONNX", _starts(_ONNX), _in("onnx"), suffixes=(".onnx",)),
 )
 
 ZIPS: tuple[Format[Zip], ...] = (
@@ -87,7 +89,7 @@ ZIPS: tuple[Format[Zip], ...] = (
         _in("flat", "npz"),
         (".npz",),
     ),
-    Format("Keras", _packs(r"model\.weights\.h5"), _in("hdf5", "read_keras"), None, (".keras",)),
+    Format("Keras", _packs(r"model\.weights\.h5"), _in("hdf5", "read_keras"), suffixes=(".keras",)),
     Format("zip", lambda zipped: True, _in("archive", "read_zipped_files")),
 )
 

@@ -17,12 +17,14 @@ from warmstart.model.limits import KIB, MIB
 from warmstart.model.source import Source
 from warmstart.stores.views import buffered
 
+_ZLIB_MAGIC = b"\x78"
 _LARGEST_WINDOW_BYTES = 1 << 31  # of `zstd --long=31`
 _ZSTD_STEP_BYTES = 4 * KIB  # zstd takes no limit on its output, and this much gives at most 128 MiB
 
 
 def read_index(file: File) -> Index:
-    index = file.opener.read_file(file.opener.unpack(file.name, unpacked(file.source), file.source), file.place)
+    plain = file.opener.unpack(file.name, unpacked(file.source), file.source)
+    index = file.opener.read_file(plain, file.place)
     index.details.compressed = True
     return index
 
@@ -30,7 +32,8 @@ def read_index(file: File) -> Index:
 def unpacked(source: Source) -> Iterator[bytes]:
     """Yield all that a compressed file holds, in any number of streams, and check what checksums it has."""
     stream = buffered(source)
-    unpacker = _UNPACKERS.get(source.read(0, 2).hex(), _zlib if source.read(0, 1) == b"\x78" else _zstd)
+    magic = bytes(source.read(0, 2))
+    unpacker = _UNPACKERS.get(magic, _zlib if magic.startswith(_ZLIB_MAGIC) else _zstd)
     try:
         yield from unpacker(stream)
     except (EOFError, OSError, lzma.LZMAError, zstandard.ZstdError, zlib_ng.error) as error:  # type: ignore[misc]
@@ -75,8 +78,8 @@ def _zstd(stream: IO[bytes]) -> Iterator[bytes]:
 
 
 _UNPACKERS = {
-    "1f8b": _through(gzip_ng.open),
-    "425a": _through(bz2.open),
-    "fd37": _through(lzma.open),
-    "5d00": _through(lzma.open),
+    b"\x1f\x8b": _through(gzip_ng.open),
+    b"BZ": _through(bz2.open),
+    b"\xfd7": _through(lzma.open),  # xz
+    b"\x5d\0": _through(lzma.open),  # the older .lzma
 }

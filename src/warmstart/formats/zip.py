@@ -21,6 +21,8 @@ from warmstart.stores.views import SourceFile, Window, buffered
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _EARLIER_POINTS = 3  # that a deflated member remembers, beside the newest
+_ENCRYPTED = 1  # a bit of a member's flags
+_RAW_DEFLATE = -15  # zlib's name for a stream with no header
 _BEST_DEFLATE_RATIO = 1032
 _CHECKED_AT_ONCE_BYTES = 16 * MIB
 
@@ -52,7 +54,7 @@ class Archive:
             if name not in self.infos:
                 raise CorruptError(f"the zip has no member {printable(name)!r}. Fetch the file again.")
             info = self.infos[name]
-            if info.flag_bits & 1 or info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+            if info.flag_bits & _ENCRYPTED or info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
                 raise UnsupportedError(
                     f"the zip member {printable(name)!r} is encrypted, or compressed by another method than "
                     "deflate. Unzip it and zip it again."
@@ -92,7 +94,7 @@ class Archive:
     def open(self, name: str, unpack: Unpack) -> Source:
         """Give a member as a file of its own, whose CRC is checked by the time that its data has been read."""
         label, info = f"{self.source.name}/{printable(name)}", self.infos[name]
-        if info.compress_type or info.flag_bits & 1:
+        if info.compress_type or info.flag_bits & _ENCRYPTED:
             return unpack(label, self._unpacked(info), self.source)
         member = _StoredMember(self.member(name).extent(), label)
         if member.size_bytes <= _CHECKED_AT_ONCE_BYTES:
@@ -156,12 +158,14 @@ class _InflatedMember(Source):
         with self._lock:
             nearest = bisect.bisect_right(self._points, offset_bytes, key=lambda point: point.unpacked_bytes)
             at, taken, inflater = self._points[nearest - 1] if nearest else _RestartPoint(0, self._start, None)
-            inflater = inflater.copy() if inflater else zlib_ng.decompressobj(-15)
+            inflater = inflater.copy() if inflater else zlib_ng.decompressobj(_RAW_DEFLATE)
             stop = offset_bytes + len(buffer)
             while at < stop:
                 packed = self._outer.read(taken, min(256 * KIB, self._stop - taken))
+                # A step ends where the buffer starts, so it is either skipped whole or kept whole.
+                step_stop = offset_bytes if at < offset_bytes else stop
                 try:
-                    data = inflater.decompress(packed, min(MIB, (offset_bytes if at < offset_bytes else stop) - at))
+                    data = inflater.decompress(packed, min(MIB, step_stop - at))
                 except zlib_ng.error:  # type: ignore[misc]
                     data, packed = b"", bytearray()
                 if not data and (not packed or inflater.eof):

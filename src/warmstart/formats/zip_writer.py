@@ -13,6 +13,11 @@ from warmstart.model.tensor import Tensor
 Chunks = Callable[[Tensor], Iterable[memoryview]]  # gives a tensor's values, row-major and little-endian
 
 _ALIGNMENT = 64
+_LOCAL_HEADER_BYTES = 30
+_ZIP64_FIELD_BYTES = 20
+_FIELD_HEADER = struct.Struct("<2sH")  # an extra field's kind, and its length
+_PADDING_FIELD = b"FB"  # as torch pads
+_PERMISSIONS = 0o644 << 16
 _PENDING_BYTES = 1 << 20
 
 
@@ -48,13 +53,17 @@ def write_zip(sink: Sink, members: Iterable[ZipMember], chunks: Chunks) -> None:
         for name, opening, tensor in members:
             large = len(opening) + (tensor.nbytes if tensor else 0) >= zipfile.ZIP64_LIMIT // 2
             info = zipfile.ZipInfo(name)
-            padding = -(out.tell() + 30 + len(name.encode()) + 4 + 20 * large) % _ALIGNMENT
-            info.extra, info.external_attr = b"FB" + struct.pack("<H", padding) + bytes(padding), 0o644 << 16
+            header_bytes = _LOCAL_HEADER_BYTES + len(name.encode()) + _FIELD_HEADER.size
+            if large:
+                header_bytes += _ZIP64_FIELD_BYTES
+            padding = -(out.tell() + header_bytes) % _ALIGNMENT
+            info.extra = _FIELD_HEADER.pack(_PADDING_FIELD, padding) + bytes(padding)
+            info.external_attr = _PERMISSIONS
             with archive.open(info, "w", force_zip64=large) as member:
                 member.write(opening)
                 for chunk in chunks(tensor) if tensor else ():
                     member.write(chunk)
-            info.extra = b""
+            info.extra = b""  # the directory at the end needs no padding
     except BaseException:
         archive.fp = None  # or it would finish the archive when it is collected
         raise

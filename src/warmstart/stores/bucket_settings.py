@@ -91,9 +91,8 @@ def fingerprint() -> tuple[object, ...]:
 def options_for(bucket: Bucket, stall: timedelta) -> dict[str, Any]:
     """Give obstore's arguments. A request is given up once it has made no progress for `stall`."""
     prefix, given = _PREFIXES[bucket.url[:2]], dict(bucket.options)
-    options = (
-        _s3_options(has_keys="access_key_id" in given or bool(given.get("skip_signature"))) if prefix == "AWS_" else {}
-    )
+    has_keys = "access_key_id" in given or bool(given.get("skip_signature"))
+    options = _s3_options(has_keys=has_keys) if prefix == "AWS_" else {}
     client = {"timeout": _REQUEST_TIMEOUT, **options.pop("client_options", {})}
     if f"{prefix}TIMEOUT" not in os.environ:  # whoever sets that has said how long a request may take
         client["read_timeout"] = stall

@@ -57,7 +57,8 @@ class FileLock(Lock):
             return True
         # A copy made of hard links has the same file, so each folder then locks a byte of its own.
         is_shared = os.fstat(file.fileno()).st_nlink > 1
-        self.is_enforced = _lock(file.fileno(), os.stat(self._folder).st_ino % 2**62 if is_shared else None)
+        byte = os.stat(self._folder).st_ino % 2**62 if is_shared else None
+        self.is_enforced = _lock(file.fileno(), byte)
         return not self.is_enforced or self._is_still_the_file()
 
     def _is_still_the_file(self) -> bool:

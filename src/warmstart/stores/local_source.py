@@ -134,9 +134,10 @@ class LocalSource(Source):
 
     def close(self) -> None:
         self._residency = None
-        held, self._descriptor, self._direct = (self._descriptor, self._direct), -1, -1
-        _open_descriptors.discard(held[0])
-        for descriptor in held:
+        buffered, direct = self._descriptor, self._direct
+        self._descriptor = self._direct = -1  # first, so that a second call closes nothing
+        _open_descriptors.discard(buffered)
+        for descriptor in (buffered, direct):
             if descriptor >= 0:
                 os.close(descriptor)
 
@@ -163,4 +164,5 @@ class _Residency:
         pages = ctypes.create_string_buffer(round_up(lead + nbytes, mmap.PAGESIZE) // mmap.PAGESIZE)
         if self._mincore(self._address + offset_bytes - lead, lead + nbytes, pages):
             return True
-        return pages.raw.count(0) * 8 <= len(pages)
+        absent = pages.raw.count(0)
+        return absent <= len(pages) // 8

@@ -109,7 +109,10 @@ class Upload(Sink):
 
     def commit(self) -> None:
         try:
-            self._put() if self._ended is None else self._finish_parts(self._ended)
+            if self._ended is None:
+                self._put()
+            else:
+                self._finish_parts(self._ended)
         except OSError as error:
             if self._has_landed():  # only the reply was lost, and the repeated request found the work done
                 return

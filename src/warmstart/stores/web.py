@@ -6,14 +6,14 @@ import errno
 import re
 import urllib.parse
 from dataclasses import dataclass
-from typing import Any, final
+from typing import Any, NamedTuple, final
 
 from warmstart.errors import listing, printable
 from warmstart.model.limits import KIB, MIB
 from warmstart.model.source import Source
 from warmstart.stores.paths import Listed, ReadablePath, StorageOptions
 from warmstart.stores.scratch import Scratch
-from warmstart.stores.web_client import Passing, WebClient, shown
+from warmstart.stores.web_client import OK, PRECONDITION_FAILED, RANGE_NOT_SATISFIABLE, Passing, WebClient, shown
 
 _FIRST_BYTES = 16 * KIB
 _CONTENT_RANGE = re.compile(r"bytes (\d+)-(\d+)/(\d+)")
@@ -22,9 +22,9 @@ _CONTENT_RANGE = re.compile(r"bytes (\d+)-(\d+)/(\d+)")
 def path_at(url: str, options: StorageOptions) -> WebPath:
     if unknown := options.keys() - {"headers", "timeout"}:
         raise ValueError(f"a web address takes the storage options headers and timeout, not {listing(unknown)}")
-    return WebPath(
-        url, WebClient(dict(options.get("headers") or {}), float(options.get("timeout") or WebClient().timeout_s))
-    )
+    headers = dict(options.get("headers") or {})
+    timeout_s = float(options.get("timeout") or WebClient().timeout_s)
+    return WebPath(url, WebClient(headers, timeout_s))
 
 
 @final
@@ -78,6 +78,17 @@ class _ServedVersion:
     tag: str | None
 
 
+class _ContentRange(NamedTuple):
+    first: int
+    last: int  # which is included
+    total_bytes: int
+
+
+def _range_of(response: Any) -> _ContentRange | None:
+    found = _CONTENT_RANGE.fullmatch(response.headers.get("Content-Range", ""))
+    return _ContentRange(*map(int, found.groups())) if found else None
+
+
 def _tag_of(response: Any) -> str | None:
     tag: str | None = response.headers.get("ETag") or response.headers.get("Last-Modified")
     return tag
@@ -94,16 +105,16 @@ class WebFile(Source):
         self.size_bytes = self._version.size_bytes
 
     def _begin(self, response: Any) -> _ServedVersion:
-        if response.status_code == 416:  # an empty file has no first byte
+        if response.status_code == RANGE_NOT_SATISFIABLE:  # an empty file has no first byte
             return _ServedVersion(0, None)
-        found = _CONTENT_RANGE.fullmatch(response.headers.get("Content-Range", ""))
-        if response.status_code == 200:
+        found = _range_of(response)
+        if response.status_code == OK:
             return self._download_all(response)
-        if found is None or int(found[1]) or int(found[2]) >= _FIRST_BYTES or _is_encoded(response):
+        if found is None or found.first or found.last >= _FIRST_BYTES or _is_encoded(response):
             return self._client.get(self._url, {}, self._path, self._download_all)
-        self._first = memoryview(bytearray(int(found[2]) + 1))
+        self._first = memoryview(bytearray(found.last + 1))
         self._receive(response, self._first)
-        return _ServedVersion(int(found[3]), _tag_of(response))
+        return _ServedVersion(found.total_bytes, _tag_of(response))
 
     def _download_all(self, response: Any) -> _ServedVersion:
         self.close()
@@ -131,13 +142,14 @@ class WebFile(Source):
 
     def _read_range(self, start: int, buffer: memoryview) -> int:
         def take(response: Any) -> int:
-            found = _CONTENT_RANGE.fullmatch(response.headers.get("Content-Range", ""))
-            size_bytes = int(found[3]) if found else self.size_bytes
-            if response.status_code in (412, 416) or _ServedVersion(size_bytes, _tag_of(response)) != self._version:
+            found = _range_of(response)
+            size_bytes = found.total_bytes if found else self.size_bytes
+            version = _ServedVersion(size_bytes, _tag_of(response))
+            if response.status_code in (PRECONDITION_FAILED, RANGE_NOT_SATISFIABLE) or version != self._version:
                 raise OSError(errno.ESTALE, "The file changed while it was being read; open it again", self._path)
-            if found is None or int(found[1]) != start or not start <= int(found[2]) < start + len(buffer):
+            if found is None or found.first != start or not start <= found.last < start + len(buffer):
                 raise Passing(errno.EIO, "The server sent other bytes than it was asked for", self._path)
-            nbytes = int(found[2]) + 1 - start
+            nbytes = found.last + 1 - start
             self._receive(response, buffer[:nbytes])
             return nbytes
 

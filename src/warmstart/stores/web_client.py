@@ -17,6 +17,7 @@ from warmstart.model.workers import THREADS
 T = TypeVar("T")
 
 PAUSES_S = (0.1, 0.5, 2.0, 5.0)
+OK, PARTIAL_CONTENT, PRECONDITION_FAILED, RANGE_NOT_SATISFIABLE = 200, 206, 412, 416
 _MOST_REDIRECTS = 10
 _MAY_PASS = (408, 429, 500, 502, 503, 504)
 
@@ -106,5 +107,5 @@ def _check_status(status: int, name: str) -> None:
         raise PermissionError(errno.EACCES, f"Access was refused (HTTP {status}). Check the token or the link", name)
     if status in _MAY_PASS:
         raise Passing(errno.EIO, f"The server is in trouble (HTTP {status}). Try again later", name)
-    if status not in (200, 206, 412, 416):
+    if status not in (OK, PARTIAL_CONTENT, PRECONDITION_FAILED, RANGE_NOT_SATISFIABLE):
         raise OSError(errno.EIO, f"The server answered HTTP {status}", name)

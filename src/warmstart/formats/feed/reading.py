@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import errno
+
 from warmstart.errors import CorruptError, FormatError, listing
 from warmstart.formats import choosing
 from warmstart.formats.contracts import File, Folder
@@ -39,7 +41,9 @@ def version(folder: Folder) -> Index:
         return Chain(versions, route, folder.opener.keep).index(folder.opener.rank)
     except CorruptError:
         if not names.is_committed(folder.place.entries()):
-            raise FileNotFoundError(2, "Pruned or removed while it was being read", folder.place.path) from None
+            raise FileNotFoundError(
+                errno.ENOENT, "Pruned or removed while it was being read", folder.place.path
+            ) from None
         raise
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -110,7 +111,7 @@ class Versions:
         return None if form in self.unusable else self._read[form]
 
     def either(self, version: int) -> Stored | None:
-        return self.stored(Form(version, True)) or self.stored(Form(version, False))
+        return self.stored(Form(version, is_delta=True)) or self.stored(Form(version, is_delta=False))
 
     def is_committed(self, version: int) -> bool:
         return self.either(version) is not None or any(form.version == version for form in self.unusable)
@@ -120,14 +121,16 @@ class Versions:
         deltas: tuple[Stored, ...] = ()
         wanted: Base | None = None
         while True:
-            if (step := self._matching(Form(version, True), wanted)) is not None:
+            if (step := self._matching(Form(version, is_delta=True), wanted)) is not None:
                 yield Route(None, (step, *deltas))
-            if (full := self._matching(Form(version, False), wanted)) is not None:
+            if (full := self._matching(Form(version, is_delta=False), wanted)) is not None:
                 yield Route(full, deltas)
             if step is None:
                 break
             assert step.manifest.base is not None
-            deltas, wanted, version = (step, *deltas), step.manifest.base, step.manifest.base.version
+            deltas = (step, *deltas)
+            wanted = step.manifest.base
+            version = wanted.version
         if full is None and deltas and not any(form.version == version for form in self.unusable):
             self.unusable[deltas[0].form] = (
                 f"{deltas[0].folder.name} is a delta from {names.name_of(version)}, which is missing. It has been "
@@ -144,7 +147,9 @@ class Versions:
                 return route
         reasons = " ".join(why for form, why in self.unusable.items() if form.version <= version)
         if not reasons:
-            raise FileNotFoundError(2, "The version is unfinished, or has been pruned", self.folder(version).path)
+            raise FileNotFoundError(
+                errno.ENOENT, "The version is unfinished, or has been pruned", self.folder(version).path
+            )
         raise CorruptError(f"{self.folder(version).name} cannot be rebuilt: {reasons}")
 
 

@@ -28,6 +28,11 @@ _TEXT = {0xD9: 1, 0xDA: 2, 0xDB: 4}
 _LIST = {0xDC: 2, 0xDD: 4}
 _MAP = {0xDE: 2, 0xDF: 4}
 
+# A small value has itself or its length in its first byte. Each kind has a range of those, which ends as below.
+_SMALL_INT_STOP, _SMALL_MAP_STOP, _SMALL_LIST_STOP, _SMALL_TEXT_STOP = 0x80, 0x90, 0xA0, 0xC0
+_NEGATIVE_INT_START = 0xE0
+_LIST_OF_THREE = b"\x93"
+
 _ARRAY, _COMPLEX, _SCALAR, _TUPLE = 1, 2, 3, 4  # Flax's extensions, and the one that Orbax adds
 _CHUNKED = "__msgpack_chunked_array__"
 
@@ -58,18 +63,22 @@ class _Parser:
         self._allowance.spend(steps=2)
         first = self.cursor.take(1)
         code = first[0]
-        if code < 0x80 or code >= 0xE0 or code in _FIXED_BYTES:
+        if code < _SMALL_INT_STOP or code >= _NEGATIVE_INT_START or code in _FIXED_BYTES:
             return msgspec.msgpack.decode(first + self.cursor.take(_FIXED_BYTES.get(code, 0)))
-        if 0xA0 <= code < 0xC0 or code in _TEXT:
-            return self.cursor.take(self._length(_TEXT[code]) if code in _TEXT else code & 0x1F).decode()
+        if _SMALL_LIST_STOP <= code < _SMALL_TEXT_STOP or code in _TEXT:
+            nbytes = self._length(_TEXT[code]) if code in _TEXT else code & 0x1F
+            return self.cursor.take(nbytes).decode()
         if code in _BINARY:
             return self.cursor.take(self._length(_BINARY[code]))
         self._allowance.spend(objects=1)
-        if code < 0x90 or code in _MAP:
-            return self._map(self._length(_MAP[code]) if code in _MAP else code & 0x0F, depth + 1)
-        if code < 0xA0 or code in _LIST:
-            return [self.value(depth + 1) for _ in range(self._length(_LIST[code]) if code in _LIST else code & 0x0F)]
-        return self._extension(_FIXED_EXTENSION_BYTES.get(code) or self._length(_EXTENSION[code]), depth + 1)
+        if code < _SMALL_MAP_STOP or code in _MAP:
+            count = self._length(_MAP[code]) if code in _MAP else code & 0x0F
+            return self._map(count, depth + 1)
+        if code < _SMALL_LIST_STOP or code in _LIST:
+            count = self._length(_LIST[code]) if code in _LIST else code & 0x0F
+            return [self.value(depth + 1) for _ in range(count)]
+        nbytes = _FIXED_EXTENSION_BYTES.get(code) or self._length(_EXTENSION[code])
+        return self._extension(nbytes, depth + 1)
 
     def _map(self, count: int, depth: int) -> Node:
         items = {}
@@ -105,7 +114,7 @@ class _Parser:
 
     def _array(self, depth: int) -> Tensor:
         """An array is a list of its shape, its dtype's name and its bytes."""
-        if self.cursor.take(1) != b"\x93":
+        if self.cursor.take(1) != _LIST_OF_THREE:
             raise FormatError(f"it has something other than an array at byte {self.cursor.at - 1}.")
         shape, name = self.value(depth), self.value(depth)
         nbytes = self._length(_BINARY[self.cursor.take(1)[0]])

@@ -100,7 +100,7 @@ class _Leaves:
             value = self._value([str(each.key) for each in leaf.key_metadata], leaf.value_metadata)
             if not leaf.key_metadata:
                 return value
-            node = root
+            node: Node = root
             for each in leaf.key_metadata:
                 node.is_sequence = each.key_type == _SEQUENCE
                 key = int(each.key) if node.is_sequence else each.key

@@ -28,6 +28,7 @@ from warmstart.stores.write_order import WriteOrder
 FRAME_BYTES = LARGEST_BLOCK_BYTES
 _FRAME = struct.Struct("<IQ")  # stored length, checksum
 _FOOTER = struct.Struct("<QQQ")  # stored header length, header length, data length; a checksum follows
+_CHECKSUM_BYTES = 8
 
 
 class Compressor(Sink):
@@ -108,14 +109,16 @@ class Decompressed(Source):
             "Use another copy or an earlier checkpoint."
         )
         first_page = inner.read(0, PAGE_BYTES)
-        footer = inner.read(inner.size_bytes - _FOOTER.size - 8, _FOOTER.size + 8)
+        footer_bytes = _FOOTER.size + _CHECKSUM_BYTES
+        footer = inner.read(inner.size_bytes - footer_bytes, footer_bytes)
+        checksum = footer[_FOOTER.size :]
         stored_bytes, header_bytes, data_bytes = _FOOTER.unpack_from(footer)
         table_bytes = _FRAME.size * -(-data_bytes // FRAME_BYTES)
-        tail_start = inner.size_bytes - len(footer) - table_bytes - stored_bytes
+        tail_start = inner.size_bytes - footer_bytes - table_bytes - stored_bytes
         if tail_start < PAGE_BYTES or max(stored_bytes, header_bytes) > MAX_HEADER_BYTES + 8:
             raise damaged
-        tail = inner.read(tail_start, inner.size_bytes - tail_start - 8)
-        if xxhash.xxh3_64_digest(first_page + tail) != footer[-8:]:
+        tail = inner.read(tail_start, inner.size_bytes - tail_start - _CHECKSUM_BYTES)
+        if xxhash.xxh3_64_digest(first_page + tail) != checksum:
             raise damaged
         check_version(int.from_bytes(first_page[8:16], "little"), self.name)
         with parsing(self.name, "the table of frames"):
@@ -130,7 +133,7 @@ class Decompressed(Source):
         self.size_bytes = header_bytes + data_bytes
         self.frames = range(header_bytes, self.size_bytes, FRAME_BYTES)
         self._first_page_digest = block_digest(first_page)
-        self._tail_digest = block_digest(tail, footer[-8:])
+        self._tail_digest = block_digest(tail, checksum)
 
     def stored_parts(self) -> tuple[list[int], list[int]]:
         """Give the offsets that cut all of the compressed file into parts, and the checksum of each part."""

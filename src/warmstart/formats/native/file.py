@@ -22,10 +22,12 @@ VERSION = 1
 PREFIX = "warmstart."
 COMPRESSED_MAGIC = b"\x89WSZ\r\n\xff\xff"  # absurd as a safetensors header length, so other readers refuse at once
 _OPENING = b'{"__metadata__":{"warmstart.header_xxh3":"'
-_DIGEST = slice(8 + len(_OPENING), 8 + len(_OPENING) + 16)
+_DIGEST_CHARS = 16  # of a checksum in hexadecimal
+_DIGEST = slice(8 + len(_OPENING), 8 + len(_OPENING) + _DIGEST_CHARS)
 _BLOCKS_KEY = b'"warmstart.blocks_xxh3":"'
 _MARKS = (b'"warmstart.header_xxh3"', b'"warmstart.block_bytes"', b'"warmstart.blocks_xxh3"')
 SMALLEST_BLOCK_BYTES, LARGEST_BLOCK_BYTES = 64 * KIB, 512 * KIB
+_FEW_BLOCKS = 256  # a file's blocks grow until it has no more than this, which keeps its header short
 NO_TREE = msgspec.Raw()
 
 
@@ -55,7 +57,8 @@ class FilePlan:
         if not self.block_bytes:
             return ""
         start = self.header.index(_BLOCKS_KEY) + len(_BLOCKS_KEY)
-        self.header[start : start + 16 * len(digests)] = struct.pack(f">{len(digests)}Q", *digests).hex().encode()
+        text = struct.pack(f">{len(digests)}Q", *digests).hex().encode()
+        self.header[start : start + len(text)] = text
         checksum = _checksum(self.header)
         self.header[_DIGEST] = checksum.encode()
         return checksum
@@ -83,14 +86,14 @@ def plan_file(
         block_bytes = LARGEST_BLOCK_BYTES  # a frame, which is the least that can be read anyway
     elif not block_bytes:
         block_bytes = SMALLEST_BLOCK_BYTES
-        while block_bytes < LARGEST_BLOCK_BYTES and offsets[-1] > 256 * block_bytes:
+        while block_bytes < LARGEST_BLOCK_BYTES and offsets[-1] > _FEW_BLOCKS * block_bytes:
             block_bytes *= 2
     manifest = msgspec.structs.replace(manifest, own_format="format" in metadata)
     ours = {
-        "warmstart.header_xxh3": "0" * 16,
+        "warmstart.header_xxh3": "0" * _DIGEST_CHARS,
         "warmstart.version": str(VERSION),
         "warmstart.block_bytes": str(block_bytes),
-        "warmstart.blocks_xxh3": "0" * 16 * -(-offsets[-1] // block_bytes),
+        "warmstart.blocks_xxh3": "0" * _DIGEST_CHARS * -(-offsets[-1] // block_bytes),
         "warmstart.manifest": msgspec.json.encode(manifest).decode(),
     }
     header = safetensors.build_header({**ours, **safetensors.with_format(metadata, tensors)}, members)

@@ -23,6 +23,7 @@ SAVING_LOCK = ".saving.lock"  # there only while a save is
 # The weight map puts sharded tensors in this file, which never exists. Other readers then stop with its name,
 # where they would otherwise go on without those tensors. Only such an index has the later version.
 IN_PIECES, VERSION_WITH_PIECES = "saved-in-pieces--run-warmstart-convert-first.safetensors", 2
+_LONGEST_NAME_BYTES = 255
 SHARD_NAME = re.compile(r"(model-\d{5,}-of-\d{5,}|rank-\d{5,}-\d{5,})(-g\d+)?\.safetensors")
 
 
@@ -171,7 +172,8 @@ def decode(data: bytes, name: str) -> FolderIndex:
 
 
 def check_inside(file: str, index_name: str) -> None:
-    if re.search(r"[\\:\0]", file) or any(part in ("", "..") or len(part.encode()) > 255 for part in file.split("/")):
+    unfit_parts = (part in ("", "..") or len(part.encode()) > _LONGEST_NAME_BYTES for part in file.split("/"))
+    if re.search(r"[\\:\0]", file) or any(unfit_parts):
         raise FormatError(
             f"{index_name} names {printable(file)!r}, which is not a file inside its folder. "
             "An index may only name files beside or below it."

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import struct
 import threading
+from typing import Any
 
 import numpy as np
 import zstandard
@@ -16,14 +17,14 @@ _WORTHWHILE = 0.97
 _local = threading.local()
 
 
-def _compressor() -> zstandard.ZstdCompressor:
+def _compressor() -> Any:
     if not hasattr(_local, "compressor"):
         # Exponents are skewed but not repetitive. A tiny match table leaves the work to the entropy coder.
         options = zstandard.ZstdCompressionParameters(
             strategy=zstandard.STRATEGY_FAST, window_log=17, hash_log=6, chain_log=6, search_log=1, min_match=7
         )
         _local.compressor = zstandard.ZstdCompressor(compression_params=options)
-    return _local.compressor  # type: ignore[no-any-return]
+    return _local.compressor
 
 
 def most_stored_bytes(nbytes: int) -> int:

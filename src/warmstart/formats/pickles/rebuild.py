@@ -58,7 +58,11 @@ class Rebuilder:
     def value(self, raw: Any) -> Node:
         kind = type(raw)
         if kind in PLAIN or kind is OldString:
-            size = len(raw) if kind in (str, bytes, OldString) else raw.bit_length() // 8 if kind is int else 0
+            size = 0
+            if kind in (str, bytes, OldString):
+                size = len(raw)
+            elif kind is int:
+                size = raw.bit_length() // 8
             self.spend(1 + size // 64)
             return raw.text() if kind is OldString else raw
         if kind is bytearray:
@@ -76,7 +80,8 @@ class Rebuilder:
             self.allowance.spend(steps=built.cost // 2)
             self._reach(depth + built.height)
             return map_tensors(built.node, replace)
-        before, outer, self._deepest = self._budget, self._deepest, depth
+        before, outer = self._budget, self._deepest
+        self._deepest = depth
         self.spend(1)
         self._reach(depth + 1)
         self._open.add(key)
@@ -129,13 +134,20 @@ class Rebuilder:
     def opaque(self, call: PickledCall, name: str | None = None, args: tuple[Any, ...] | None = None) -> Node:
         name = name or self.callee(call)
         self.spend(len(name) // 64)
-        args = (call.callee, *call.args) if name == "callable" else call.args if args is None else args
+        if name == "callable":  # it has no name, so what is called is kept with its arguments
+            args = (call.callee, *call.args)
+        elif args is None:
+            args = call.args
         state = self.value(call.state)
         if type(state) is tuple and len(state) == 2 and state[0] is None and type(state[1]) is dict:
             state = state[1]  # a class with __slots__
         if name.startswith("__torch__.") and type(state) is dict:
             return state  # a TorchScript object is nothing but its attributes
-        items = self.items(call.pairs) if call.pairs else [self.value(item) for item in call.elements] or None
+        items: Node = None
+        if call.pairs:
+            items = self.items(call.pairs)
+        elif call.elements:
+            items = [self.value(item) for item in call.elements]
         return Opaque(name, tuple([self.value(arg) for arg in args]), state, items)
 
 

@@ -17,6 +17,8 @@ from warmstart.formats.pickles.rebuild import Rebuilder, Rule
 from warmstart.model import values
 from warmstart.model.tree import FACTORIES, Node, Opaque, has_tensors
 
+_PYTHON_2_TYPES = {"long": "int", "unicode": "str"}
+
 
 def raw_bytes(raw: Any) -> bytes:
     """Take bytes from any of the forms that Python 2 and the five protocols give them."""
@@ -50,11 +52,9 @@ def _ordered_dict(rebuilder: Rebuilder, call: PickledCall) -> Node:
 def _default_dict(rebuilder: Rebuilder, call: PickledCall) -> Node:
     name = call.args[0].name if call.args and type(call.args[0]) is Global else ""
     module, _, short = name.partition(".")
-    factory = (
-        FACTORIES.get({"long": "int", "unicode": "str"}.get(short, short))
-        if module in ("builtins", "collections")
-        else None
-    )
+    factory = None
+    if module in ("builtins", "collections"):
+        factory = FACTORIES.get(_PYTHON_2_TYPES.get(short, short))
     return defaultdict(factory, rebuilder.items(call.pairs))
 
 
@@ -83,7 +83,9 @@ def _reconstructor(rebuilder: Rebuilder, call: PickledCall) -> Node:
         return rebuilder.opaque(PickledCall(call.callee, (), call.state, base.pairs), name)
     if type(base) is list:
         return rebuilder.opaque(PickledCall(call.callee, (), call.state, elements=base), name)
-    return rebuilder.opaque(call, name, base if type(base) is tuple else () if base is None else (base,))
+    if base is None:
+        return rebuilder.opaque(call, name, ())
+    return rebuilder.opaque(call, name, base if type(base) is tuple else (base,))
 
 
 def _standard(build: Callable[..., Any]) -> Rule:

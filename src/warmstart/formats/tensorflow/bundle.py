@@ -78,10 +78,8 @@ class _Bundle:
         header = Message(table[b""])
         self._table, self._shard_count = table, header.number(_SHARD_COUNT)
         self._is_big_endian = bool(header.number(_ENDIANNESS))
-        self._folder, self._prefix = (
-            file.folder("its tensors are in other files"),
-            file.base_name.removesuffix(".index"),
-        )
+        self._folder = file.folder("its tensors are in other files")
+        self._prefix = file.base_name.removesuffix(".index")
         self._allowance = file.source.allowance
         self._shards: dict[int, DataFile] = {}
         self.contents: list[Content] = []
@@ -120,7 +118,8 @@ class _Bundle:
         tensor = dense(extent, BY_NAME[_DTYPES[kind]], _shape_of(entry))
         if tensor.nbytes != extent.nbytes:
             raise FormatError(f"{printable(name)!r} has {extent.nbytes} bytes, which is not {tensor.shape}.")
-        tensor.traits, tensor.encoding = pieces.NUMPY, SWAPPED * (self._is_big_endian and tensor.dtype.word_bytes > 1)
+        tensor.traits = pieces.NUMPY
+        tensor.encoding = SWAPPED * (self._is_big_endian and tensor.dtype.word_bytes > 1)
         self.contents.append(lambda: extent)
         return tensor
 
@@ -147,5 +146,6 @@ class _Bundle:
             raise CorruptError(f"{printable(name)!r} does not match its CRC. Use another copy.")
         strings, at = np.empty(len(lengths), object), at + 4
         for number, length in enumerate(lengths):
-            strings[number], at = data[at : at + length], at + length
+            strings[number] = data[at : at + length]
+            at += length
         return strings.reshape(shape).tolist()

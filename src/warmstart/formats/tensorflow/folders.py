@@ -21,7 +21,8 @@ def read_index(folder: Folder) -> Index:
         return _read_prefix(folder.below("variables"), "variables")
     if _STATE in folder.files and (found := _NEWEST.search(folder.small_file(_STATE))):
         # The path may be from the machine that saved it, so only its last part counts.
-        return _read_prefix(folder, re.split(r"[/\\]", codecs.escape_decode(found[1])[0].decode())[-1])
+        path = codecs.escape_decode(found[1])[0].decode()
+        return _read_prefix(folder, re.split(r"[/\\]", path)[-1])
     prefixes = [name.removesuffix(".index") for name in folder.files if name.endswith(".index")]
     if len(prefixes) > 1:
         raise FormatError(f"it holds several of TensorFlow's checkpoints: {listing(prefixes)}. Name one of them.")

@@ -15,6 +15,8 @@ WHOLE_AXIS = -1
 _FOOTER_BYTES = 48
 _MAGIC = struct.pack("<Q", 0xDB4775248B80FB57)
 _VARINT, _FIXED64, _COUNTED, _FIXED32 = 0, 1, 2, 5
+_FIXED_BYTES = {_FIXED32: 4, _FIXED64: 8}
+_BLOCK_TRAILER_BYTES = 5  # one tells its compression, and four are its CRC
 
 
 def varint(data: bytes, at: int) -> tuple[int, int]:
@@ -35,14 +37,19 @@ class Message:
         at = 0
         while at < len(data):
             tag, at = varint(data, at)
+            field, kind = tag >> 3, tag & 7
             value: int | bytes
-            if tag & 7 in (_VARINT, _COUNTED):
-                number, at = varint(data, at)
-                value, at = (data[at : at + number], at + number) if tag & 7 == _COUNTED else (number, at)
+            if kind == _VARINT:
+                value, at = varint(data, at)
+            elif kind == _COUNTED:
+                nbytes, at = varint(data, at)
+                value = data[at : at + nbytes]
+                at += nbytes
             else:
-                width = {_FIXED32: 4, _FIXED64: 8}[tag & 7]
-                value, at = int.from_bytes(data[at : at + width], "little"), at + width
-            self._fields[tag >> 3].append(value)
+                nbytes = _FIXED_BYTES[kind]
+                value = int.from_bytes(data[at : at + nbytes], "little")
+                at += nbytes
+            self._fields[field].append(value)
         if at > len(data):
             raise ValueError("a field runs past its message")
 
@@ -61,14 +68,16 @@ def read_table(source: Source) -> dict[bytes, bytes]:
     if not is_table(source):
         raise CorruptError("it starts as TensorFlow's index does, but is cut short or damaged. Fetch it again.")
     footer = bytes(source.read(source.size_bytes - _FOOTER_BYTES, _FOOTER_BYTES))
-    at = varint(footer, varint(footer, 0)[1])[1]  # past the block of filters, which a bundle does not use
+    # First come the offset and size of the block of filters, which a bundle does not use.
+    _, at = varint(footer, 0)
+    _, at = varint(footer, at)
     return {key: value for _, handle in _block(source, footer[at:]) for key, value in _block(source, handle)}
 
 
 def _block(source: Source, handle: bytes) -> Iterator[tuple[bytes, bytes]]:
     start_bytes, at = varint(handle, 0)
     nbytes, _ = varint(handle, at)
-    data = bytes(source.read(start_bytes, nbytes + 5))
+    data = bytes(source.read(start_bytes, nbytes + _BLOCK_TRAILER_BYTES))
     source.allowance.spend(steps=nbytes)
     if crc32c.unmasked(int.from_bytes(data[-4:], "little")) != crc32c.of(data[:-4]):
         raise CorruptError(f"the block at byte {start_bytes} does not match its CRC. Use another copy.")
@@ -82,7 +91,8 @@ def _block(source: Source, handle: bytes) -> Iterator[tuple[bytes, bytes]]:
         shared_bytes, at = varint(data, at)
         own_bytes, at = varint(data, at)
         value_bytes, at = varint(data, at)
-        key, at = key[:shared_bytes] + data[at : at + own_bytes], at + own_bytes
+        key = key[:shared_bytes] + data[at : at + own_bytes]
+        at += own_bytes
         source.allowance.spend(objects=4, steps=len(key) // 64)
         yield key, data[at : at + value_bytes]
         at += value_bytes

@@ -22,6 +22,8 @@ from warmstart.model.index import Index
 from warmstart.model.tensor import Tensor
 from warmstart.model.tree import Node, has_tensors, name_tensors
 
+_LARGEST_SCALAR_STORAGE_BYTES = 1024  # it is read whole, for its CRC
+_DEEPEST_MODULE = 100
 _JSON_TYPES = {
     "FLOAT": "float32",
     "DOUBLE": "float64",
@@ -91,7 +93,7 @@ def _read(archive: Archive, root: str, rules: dict[str, Rule]) -> Index:
 
 def read_scalar(tensor: Tensor) -> Any:
     """Read a number that LibTorch keeps as a tensor, where Python keeps it in the tree."""
-    if tensor.nbytes != tensor.dtype.itemsize or tensor.base.nbytes > 1024:
+    if tensor.nbytes != tensor.dtype.itemsize or tensor.base.nbytes > _LARGEST_SCALAR_STORAGE_BYTES:
         raise FormatError("it has a tensor where one number should be.")
     extent, kind = extent_of(tensor.base), to_numpy(tensor.dtype)
     data = extent.file.source.read(extent.offset_bytes, extent.nbytes)
@@ -114,7 +116,7 @@ def _json_module(archive: Archive, folder: str) -> dict[str, Node]:
         return storages.view(flat, int(entry.get("offset", 0)), shape, strides)
 
     def module(entry: dict[str, Any], depth: int) -> dict[str, Node]:
-        if depth > 100:
+        if depth > _DEEPEST_MODULE:
             raise RecursionError
         found: dict[str, Node] = {str(each["name"]): tensor(each["tensorId"]) for each in entry.get("parameters", ())}
         return found | {str(each["name"]): module(each, depth + 1) for each in entry.get("submodules", ())}

@@ -45,7 +45,8 @@ def read_stream(source: Source, rules: Mapping[str, Rule]) -> Index:
     if plain(source, version) != _VERSION:
         raise UnsupportedError(f"it has the unknown version {printable(plain(source, version))} of torch's format.")
     # The third pickle tells the writer's byte order, but the records are little-endian whatever it says.
-    main = read_pickle(source, read_pickle(source, version.stop_bytes).stop_bytes, 1 << 16)
+    system = read_pickle(source, version.stop_bytes)
+    main = read_pickle(source, system.stop_bytes, first_bytes=1 << 16)
     storages: dict[Node, _StorageRecord] = {}
 
     def persistent(rebuilder: Rebuilder, key: Any) -> Node:
@@ -54,7 +55,9 @@ def read_stream(source: Source, rules: Mapping[str, Rule]) -> Index:
         dtype = element_of(key[1])
         name, device, count, *window = (rebuilder.value(part) for part in key[2:])
         record = storages.setdefault(name, _StorageRecord(Extent(file, 0, count * dtype.itemsize), dtype))
-        start, count = window[0][1:] if window and window[0] is not None else (0, count)
+        start = 0
+        if window and window[0] is not None:  # in old files a storage may be a part of another
+            start, count = window[0][1:]
         return storage(record.extent, dtype, count, device, start=start)
 
     tree = Rebuilder(source.name, main, rules, persistent).tree()

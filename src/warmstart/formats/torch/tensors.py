@@ -36,6 +36,7 @@ def _trainable(tensor: Node, requires_grad: Node, parameter: bool = False) -> No
 def _tensor(typed: bool) -> Rule:
     def rule(rebuilder: Rebuilder, call: PickledCall) -> Node:
         flat, offset, shape, strides, *rest = _arguments(rebuilder, call)
+        # The rest are requires_grad, the hooks, the dtype if it is typed, and flags. Older files end sooner.
         dtype = None
         if typed:
             named = rest.pop(2)
