@@ -5,17 +5,18 @@ from __future__ import annotations
 import errno
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
+from typing import TYPE_CHECKING, Generic, NamedTuple, Protocol, TypeVar
 
 from warmstart.errors import CorruptError, LimitError, printable
 from warmstart.model.index import Index
 from warmstart.model.limits import MAX_HEADER_BYTES
 from warmstart.model.source import Source
 from warmstart.model.tensor import Tensor
+from warmstart.model.tree import Node
 from warmstart.stores.paths import Listed, ReadablePath
 from warmstart.stores.reopening import open_one_of_many
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # start-up is quicker without zipfile
     from warmstart.formats.zip import Archive
 
 
@@ -35,7 +36,12 @@ class Opener(Protocol):
 
     def read_file(self, source: Source, place: ReadablePath | None = None) -> Index: ...
 
+    def read_zip(self, zipped: Zip) -> Index: ...
+
     def read_place(self, place: ReadablePath) -> Index: ...
+
+    def knows_layout(self, folder: Folder) -> bool:
+        """Tell whether a format takes the folder as a whole, and not just as the place of one model file."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -117,12 +123,24 @@ class Zip:
     def name(self) -> str:
         return self.archive.source.name
 
+    def open(self, name: str) -> Source:
+        """Give a member as a file of its own."""
+        return self.archive.open(name, self.opener.unpack)
+
+
+class ZipMember(NamedTuple):
+    """A member that is to be written."""
+
+    name: str
+    opening: bytes
+    tensor: Tensor | None = None  # whose values follow the opening
+
 
 @dataclass(frozen=True, slots=True)
-class Written:
+class Converted:
     """What a target format makes of a tree."""
 
-    members: Any  # of a zip, for `write_zip`; None for plain safetensors
+    members: list[ZipMember] | None  # for `write_zip`; None for plain safetensors
     losses: list[str]  # a line for each thing that it cannot hold
 
 
@@ -134,5 +152,5 @@ class Format(Generic[Given]):
     name: str  # as messages call it
     sniff: Callable[[Given], object]
     read: Callable[[Given], Index]
-    write: Callable[[Any, dict[str, Tensor]], Written] | None = None
+    write: Callable[[Node, dict[str, Tensor]], Converted] | None = None
     suffixes: tuple[str, ...] = ()  # by which `convert` knows a target. Reading never goes by them

@@ -9,27 +9,31 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from warmstart.errors import CorruptError, FormatError, LimitError, UnsupportedError, printable, require, warn
 from warmstart.formats.contracts import File
 from warmstart.formats.cursor import Cursor
+from warmstart.model.allocation import Bytes
 from warmstart.model.bases import DataFile, Extent
 from warmstart.model.dtype import BY_NAME
 from warmstart.model.index import Index, Quantized
 from warmstart.model.limits import MAX_DEPTH, MAX_DIMENSIONS, MAX_TENSORS, round_up
 from warmstart.model.source import Source
 from warmstart.model.tensor import SWAPPED, Shape, Tensor, checked_shape, dense
+from warmstart.model.tree import Node
 
 _STRING, _ARRAY = 8, 9
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _DTYPES = {0: "float32", 1: "float16", 24: "int8", 25: "int16", 26: "int32", 27: "int64", 28: "float64", 30: "bfloat16"}
+_LEAST_TENSOR_BYTES, _LEAST_VALUE_BYTES = 24, 13  # that one takes in the header
 _FLOAT32 = BY_NAME["float32"]
 _PART_NAME = re.compile(r"(.*)-\d{5}-of-\d{5}\.gguf")
 _CACHED_VALUES = 1 << 17  # dequantized at once, so that the library's temporary arrays stay in the processor's cache
 
 
 @dataclass(frozen=True, slots=True)
-class _Entry:
+class _TensorInfo:
     name: str
     shape: Shape
     kind: int
@@ -45,7 +49,7 @@ class _Header:
             raise FormatError(f"{source.name} is not a GGUF file. Fetch it again.")
         if (number := struct.unpack(f"{self.order}I", version)[0]) not in (2, 3):
             raise UnsupportedError(f"it has version {number} of GGUF, and this release reads versions 2 and 3.")
-        tensor_count, value_count = self._count(24), self._count(13)
+        tensor_count, value_count = self._count(_LEAST_TENSOR_BYTES), self._count(_LEAST_VALUE_BYTES)
         if tensor_count > MAX_TENSORS:
             raise LimitError(f"it lists {tensor_count} tensors; the limit is {MAX_TENSORS}.")
         self._allowance.spend(objects=4 * (tensor_count + value_count))
@@ -80,7 +84,7 @@ class _Header:
     def _name(self) -> str:
         return self._cursor.take(self._count(1)).decode()
 
-    def _value(self, kind: int, depth: int) -> Any:
+    def _value(self, kind: int, depth: int) -> Node:
         if kind == _STRING:
             return self._strings(1)[0]
         if kind != _ARRAY:
@@ -94,18 +98,18 @@ class _Header:
             return np.frombuffer(self._cursor.take(count * dtype.itemsize), dtype).tolist()
         return self._strings(count) if kind == _STRING else [self._value(kind, depth + 1) for _ in range(count)]
 
-    def _entry(self) -> _Entry:
+    def _entry(self) -> _TensorInfo:
         name, dimensions = self._name(), self._number("I")
         if dimensions > MAX_DIMENSIONS:
             raise LimitError(f"{printable(name)!r} has {dimensions} dimensions; the limit is {MAX_DIMENSIONS}.")
         shape = checked_shape([self._number("Q") for _ in range(dimensions)][::-1], 8)
-        return _Entry(name, shape, self._number("I"), self._number("Q"))
+        return _TensorInfo(name, shape, self._number("I"), self._number("Q"))
 
 
 class _Dequantized(Source):
     """A quantized tensor's values, as float32."""
 
-    def __init__(self, file: DataFile, start_bytes: int, entry: _Entry) -> None:
+    def __init__(self, file: DataFile, start_bytes: int, entry: _TensorInfo) -> None:
         self._library, self._entry = require("gguf", "gguf"), entry
         if entry.kind not in self._library.GGML_QUANT_SIZES:
             raise UnsupportedError(
@@ -137,10 +141,11 @@ class _Dequantized(Source):
             out[: len(made)] = made
             out, skipped_bytes = out[len(made) :], 0
 
-    def _values(self, blocks: Any) -> Any:
+    def _values(self, blocks: Bytes) -> Bytes:
         try:
             with np.errstate(all="ignore"):
-                return self._library.dequantize(blocks.reshape(-1), self.kind).view(np.uint8)
+                values: NDArray[np.float32] = self._library.dequantize(blocks.reshape(-1), self.kind)
+                return values.view(np.uint8)
         except NotImplementedError:
             raise UnsupportedError(
                 f"{self.name}: the gguf library cannot dequantize {self.kind.name}, the type of "
@@ -191,12 +196,15 @@ def _read_part(source: Source) -> Index:
             raise UnsupportedError("it is big-endian and quantized. Convert it with gguf-convert-endian.")
         else:
             values = _Dequantized(file, start_bytes, entry)
-            stored, tensor = values.stored, dense(Extent(DataFile(values), 0, values.size_bytes), _FLOAT32, entry.shape)
+            stored = values.stored
+            tensor = dense(Extent(DataFile(values), 0, values.size_bytes), _FLOAT32, entry.shape)
             index.quantized[tensor] = Quantized(values.kind.name, stored.nbytes)
         if entry.name in index.tree or (stored.nbytes and start_bytes < reach):
             raise FormatError(f"{printable(entry.name)!r} is there twice, or overlaps another tensor.")
-        if stored.nbytes and (reach := start_bytes + stored.nbytes) > source.size_bytes:
-            raise source.cut_short(reach)
+        if stored.nbytes:
+            reach = start_bytes + stored.nbytes
+            if reach > source.size_bytes:
+                raise source.cut_short(reach)
         index.tree[entry.name] = index.tensors[entry.name] = tensor
     if (left_bytes := source.size_bytes - round_up(reach, header.alignment)) > 0:
         warn(f"{source.name}: {left_bytes} bytes after its last tensor are not read.")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import bz2
 import lzma
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import IO, Any
 
 import zstandard
 from zlib_ng import gzip_ng, zlib_ng
@@ -17,12 +17,14 @@ from warmstart.model.limits import KIB, MIB
 from warmstart.model.source import Source
 from warmstart.stores.views import buffered
 
+_ZLIB_MAGIC = b"\x78"
 _LARGEST_WINDOW_BYTES = 1 << 31  # of `zstd --long=31`
 _ZSTD_STEP_BYTES = 4 * KIB  # zstd takes no limit on its output, and this much gives at most 128 MiB
 
 
 def read_index(file: File) -> Index:
-    index = file.opener.read_file(file.opener.unpack(file.name, unpacked(file.source), file.source), file.place)
+    plain = file.opener.unpack(file.name, unpacked(file.source), file.source)
+    index = file.opener.read_file(plain, file.place)
     index.details.compressed = True
     return index
 
@@ -30,7 +32,8 @@ def read_index(file: File) -> Index:
 def unpacked(source: Source) -> Iterator[bytes]:
     """Yield all that a compressed file holds, in any number of streams, and check what checksums it has."""
     stream = buffered(source)
-    unpacker = _UNPACKERS.get(source.read(0, 2).hex(), _zlib if source.read(0, 1) == b"\x78" else _zstd)
+    magic = bytes(source.read(0, 2))
+    unpacker = _UNPACKERS.get(magic, _zlib if magic.startswith(_ZLIB_MAGIC) else _zstd)
     try:
         yield from unpacker(stream)
     except (EOFError, OSError, lzma.LZMAError, zstandard.ZstdError, zlib_ng.error) as error:  # type: ignore[misc]
@@ -41,8 +44,8 @@ def unpacked(source: Source) -> Iterator[bytes]:
         ) from None
 
 
-def _through(open_stream: Callable[[Any], Any]) -> Callable[[Any], Iterator[bytes]]:
-    def chunks(stream: Any) -> Iterator[bytes]:
+def _through(open_stream: Callable[[IO[bytes]], Any]) -> Callable[[IO[bytes]], Iterator[bytes]]:
+    def chunks(stream: IO[bytes]) -> Iterator[bytes]:
         with open_stream(stream) as plain:
             while chunk := plain.read(MIB):
                 yield chunk
@@ -50,7 +53,7 @@ def _through(open_stream: Callable[[Any], Any]) -> Callable[[Any], Iterator[byte
     return chunks
 
 
-def _zlib(stream: Any) -> Iterator[bytes]:
+def _zlib(stream: IO[bytes]) -> Iterator[bytes]:
     inflater = zlib_ng.decompressobj()
     while not inflater.eof:
         packed = inflater.unconsumed_tail or stream.read(MIB)
@@ -60,7 +63,7 @@ def _zlib(stream: Any) -> Iterator[bytes]:
         yield chunk
 
 
-def _zstd(stream: Any) -> Iterator[bytes]:
+def _zstd(stream: IO[bytes]) -> Iterator[bytes]:
     """The library's file object takes a stream that is cut short for a whole one, so frames are followed here."""
     decompressor = zstandard.ZstdDecompressor(max_window_size=_LARGEST_WINDOW_BYTES)
     frame, is_whole = decompressor.decompressobj(), True
@@ -75,8 +78,8 @@ def _zstd(stream: Any) -> Iterator[bytes]:
 
 
 _UNPACKERS = {
-    "1f8b": _through(gzip_ng.open),
-    "425a": _through(bz2.open),
-    "fd37": _through(lzma.open),
-    "5d00": _through(lzma.open),
+    b"\x1f\x8b": _through(gzip_ng.open),
+    b"BZ": _through(bz2.open),
+    b"\xfd7": _through(lzma.open),  # xz
+    b"\x5d\0": _through(lzma.open),  # the older .lzma
 }

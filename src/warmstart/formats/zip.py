@@ -7,13 +7,12 @@ import struct
 import threading
 import zipfile
 import zlib
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
 
 from zlib_ng import zlib_ng
 
 from warmstart.errors import CorruptError, LimitError, UnsupportedError, printable
-from warmstart.formats.contracts import Opener
 from warmstart.model.bases import DataFile, Deferred, Extent
 from warmstart.model.index import Index
 from warmstart.model.limits import KIB, MAX_HEADER_BYTES, MIB
@@ -21,8 +20,13 @@ from warmstart.model.source import BytesSource, Source
 from warmstart.stores.views import SourceFile, Window, buffered
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
+_EARLIER_POINTS = 3  # that a deflated member remembers, beside the newest
+_ENCRYPTED = 1  # a bit of a member's flags
+_RAW_DEFLATE = -15  # zlib's name for a stream with no header
 _BEST_DEFLATE_RATIO = 1032
 _CHECKED_AT_ONCE_BYTES = 16 * MIB
+
+Unpack = Callable[[str, Iterable[bytes], Source], Source]  # an opener's `unpack`
 
 
 class Archive:
@@ -50,7 +54,7 @@ class Archive:
             if name not in self.infos:
                 raise CorruptError(f"the zip has no member {printable(name)!r}. Fetch the file again.")
             info = self.infos[name]
-            if info.flag_bits & 1 or info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+            if info.flag_bits & _ENCRYPTED or info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
                 raise UnsupportedError(
                     f"the zip member {printable(name)!r} is encrypted, or compressed by another method than "
                     "deflate. Unzip it and zip it again."
@@ -70,7 +74,7 @@ class Archive:
             )
         crc = info.CRC if self.checksummed else None
         if info.compress_type:
-            return Extent(DataFile(_Inflated(source, info, start).packed_in(source)), 0, info.file_size, crc)
+            return Extent(DataFile(_InflatedMember(source, info, start).packed_in(source)), 0, info.file_size, crc)
         return Extent(self._file, start, info.file_size, crc)
 
     def read(self, name: str) -> bytearray:
@@ -87,12 +91,12 @@ class Archive:
     def in_memory(self, name: str) -> Source:
         return BytesSource(self.source.name, self.read(name)).packed_in(self.source)
 
-    def open(self, name: str, opener: Opener) -> Source:
+    def open(self, name: str, unpack: Unpack) -> Source:
         """Give a member as a file of its own, whose CRC is checked by the time that its data has been read."""
         label, info = f"{self.source.name}/{printable(name)}", self.infos[name]
-        if info.compress_type or info.flag_bits & 1:
-            return opener.unpack(label, self._unpacked(info), self.source)
-        member = _Stored(self.member(name).extent(), label)
+        if info.compress_type or info.flag_bits & _ENCRYPTED:
+            return unpack(label, self._unpacked(info), self.source)
+        member = _StoredMember(self.member(name).extent(), label)
         if member.size_bytes <= _CHECKED_AT_ONCE_BYTES:
             member.check_unchanged()
         return member.packed_in(self.source)
@@ -115,7 +119,7 @@ class Archive:
         return index
 
 
-class _Stored(Window):
+class _StoredMember(Window):
     """A member that is not compressed, and that another format reads."""
 
     def __init__(self, extent: Extent, name: str) -> None:
@@ -133,7 +137,13 @@ class _Stored(Window):
         super().check_unchanged()
 
 
-class _Inflated(Source):
+class _RestartPoint(NamedTuple):
+    unpacked_bytes: int  # how much of the member had been given out
+    packed_offset_bytes: int  # where the next input lies in the zip
+    inflater: Any
+
+
+class _InflatedMember(Source):
     """A deflated member. Going backwards restarts from the nearest of a few remembered points."""
 
     sequential = True
@@ -142,18 +152,20 @@ class _Inflated(Source):
         self.name, self.size_bytes = f"{outer.name} (member {printable(info.filename)})", info.file_size
         self._outer, self._start, self._stop = outer, start_bytes, start_bytes + info.compress_size
         self._lock = threading.Lock()
-        self._points: list[tuple[int, int, Any]] = []  # bytes given out, bytes taken in, and the decompressor
+        self._points: list[_RestartPoint] = []
 
     def read_into(self, offset_bytes: int, buffer: memoryview) -> None:
         with self._lock:
-            nearest = bisect.bisect_right(self._points, offset_bytes, key=lambda point: point[0])
-            at, taken, inflater = self._points[nearest - 1] if nearest else (0, self._start, None)
-            inflater = inflater.copy() if inflater else zlib_ng.decompressobj(-15)
+            nearest = bisect.bisect_right(self._points, offset_bytes, key=lambda point: point.unpacked_bytes)
+            at, taken, inflater = self._points[nearest - 1] if nearest else _RestartPoint(0, self._start, None)
+            inflater = inflater.copy() if inflater else zlib_ng.decompressobj(_RAW_DEFLATE)
             stop = offset_bytes + len(buffer)
             while at < stop:
                 packed = self._outer.read(taken, min(256 * KIB, self._stop - taken))
+                # A step ends where the buffer starts, so it is either skipped whole or kept whole.
+                step_stop = offset_bytes if at < offset_bytes else stop
                 try:
-                    data = inflater.decompress(packed, min(MIB, (offset_bytes if at < offset_bytes else stop) - at))
+                    data = inflater.decompress(packed, min(MIB, step_stop - at))
                 except zlib_ng.error:  # type: ignore[misc]
                     data, packed = b"", bytearray()
                 if not data and (not packed or inflater.eof):
@@ -163,6 +175,7 @@ class _Inflated(Source):
                     buffer[at - offset_bytes : at - offset_bytes + len(data)] = data
                 at += len(data)
             if MIB <= at < self.size_bytes:
-                self._points = sorted([*self._points[-3:], (at, taken, inflater)], key=lambda point: point[0])
+                points = [*self._points[-_EARLIER_POINTS:], _RestartPoint(at, taken, inflater)]
+                self._points = sorted(points, key=lambda point: point.unpacked_bytes)
             elif at == self.size_bytes:
                 self._points = []

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import msgspec
 import numpy as np
 
@@ -19,7 +17,7 @@ from warmstart.model.index import Index
 from warmstart.model.limits import MAX_DEPTH
 from warmstart.model.source import Source
 from warmstart.model.tensor import Tensor, checked_shape, dense
-from warmstart.model.tree import PLAIN, Opaque
+from warmstart.model.tree import PLAIN, Node, Opaque
 
 # By a value's first byte: how many bytes follow it, or how many give its length.
 _FIXED_BYTES = {0xC0: 0, 0xC2: 0, 0xC3: 0, 0xCA: 4, 0xCB: 8, **{0xCC + at: 1 << at % 4 for at in range(8)}}
@@ -29,6 +27,11 @@ _EXTENSION = {0xC7: 1, 0xC8: 2, 0xC9: 4}
 _TEXT = {0xD9: 1, 0xDA: 2, 0xDB: 4}
 _LIST = {0xDC: 2, 0xDD: 4}
 _MAP = {0xDE: 2, 0xDF: 4}
+
+# A small value has itself or its length in its first byte. Each kind has a range of those, which ends as below.
+_SMALL_INT_STOP, _SMALL_MAP_STOP, _SMALL_LIST_STOP, _SMALL_TEXT_STOP = 0x80, 0x90, 0xA0, 0xC0
+_NEGATIVE_INT_START = 0xE0
+_LIST_OF_THREE = b"\x93"
 
 _ARRAY, _COMPLEX, _SCALAR, _TUPLE = 1, 2, 3, 4  # Flax's extensions, and the one that Orbax adds
 _CHUNKED = "__msgpack_chunked_array__"
@@ -54,26 +57,30 @@ class _Parser:
     def _length(self, width: int) -> int:
         return int.from_bytes(self.cursor.take(width), "big")
 
-    def value(self, depth: int) -> Any:
+    def value(self, depth: int) -> Node:
         if depth > MAX_DEPTH:
             raise LimitError(f"its tree is more than {MAX_DEPTH} levels deep.")
         self._allowance.spend(steps=2)
         first = self.cursor.take(1)
         code = first[0]
-        if code < 0x80 or code >= 0xE0 or code in _FIXED_BYTES:
+        if code < _SMALL_INT_STOP or code >= _NEGATIVE_INT_START or code in _FIXED_BYTES:
             return msgspec.msgpack.decode(first + self.cursor.take(_FIXED_BYTES.get(code, 0)))
-        if 0xA0 <= code < 0xC0 or code in _TEXT:
-            return self.cursor.take(self._length(_TEXT[code]) if code in _TEXT else code & 0x1F).decode()
+        if _SMALL_LIST_STOP <= code < _SMALL_TEXT_STOP or code in _TEXT:
+            nbytes = self._length(_TEXT[code]) if code in _TEXT else code & 0x1F
+            return self.cursor.take(nbytes).decode()
         if code in _BINARY:
             return self.cursor.take(self._length(_BINARY[code]))
         self._allowance.spend(objects=1)
-        if code < 0x90 or code in _MAP:
-            return self._map(self._length(_MAP[code]) if code in _MAP else code & 0x0F, depth + 1)
-        if code < 0xA0 or code in _LIST:
-            return [self.value(depth + 1) for _ in range(self._length(_LIST[code]) if code in _LIST else code & 0x0F)]
-        return self._extension(_FIXED_EXTENSION_BYTES.get(code) or self._length(_EXTENSION[code]), depth + 1)
+        if code < _SMALL_MAP_STOP or code in _MAP:
+            count = self._length(_MAP[code]) if code in _MAP else code & 0x0F
+            return self._map(count, depth + 1)
+        if code < _SMALL_LIST_STOP or code in _LIST:
+            count = self._length(_LIST[code]) if code in _LIST else code & 0x0F
+            return [self.value(depth + 1) for _ in range(count)]
+        nbytes = _FIXED_EXTENSION_BYTES.get(code) or self._length(_EXTENSION[code])
+        return self._extension(nbytes, depth + 1)
 
-    def _map(self, count: int, depth: int) -> Any:
+    def _map(self, count: int, depth: int) -> Node:
         items = {}
         for _ in range(count):
             key = self.value(depth)
@@ -85,10 +92,10 @@ class _Parser:
         shape, chunks = ([items[part][str(at)] for at in range(len(items[part]))] for part in ("shape", "chunks"))
         return pieces.from_runs("an array", checked_shape(shape, 16), chunks)
 
-    def _extension(self, nbytes: int, depth: int) -> Any:
+    def _extension(self, nbytes: int, depth: int) -> Node:
         kind = self.cursor.take(1)[0]
         stop_bytes = self.cursor.at + nbytes
-        value: Any
+        value: Node
         if kind == _ARRAY:
             value = self._array(depth)
         elif kind == _SCALAR:
@@ -107,7 +114,7 @@ class _Parser:
 
     def _array(self, depth: int) -> Tensor:
         """An array is a list of its shape, its dtype's name and its bytes."""
-        if self.cursor.take(1) != b"\x93":
+        if self.cursor.take(1) != _LIST_OF_THREE:
             raise FormatError(f"it has something other than an array at byte {self.cursor.at - 1}.")
         shape, name = self.value(depth), self.value(depth)
         nbytes = self._length(_BINARY[self.cursor.take(1)[0]])

@@ -6,7 +6,6 @@ import functools
 import math
 import threading
 from collections.abc import Callable
-from typing import Any
 
 import msgspec
 
@@ -15,12 +14,14 @@ from warmstart.formats import safetensors
 from warmstart.formats.native import codec, compressed
 from warmstart.formats.native.file import OpenFile, is_compressed, missing_entry, open_file
 from warmstart.formats.native.folder_index import FolderIndex, FolderManifest, Piece
+from warmstart.formats.pieces import Box
 from warmstart.model import dtype as dtypes
 from warmstart.model import workers
 from warmstart.model.bases import Base, Extent, Sharded, check_tiling
 from warmstart.model.index import Details, Index
 from warmstart.model.source import Source
 from warmstart.model.tensor import NO_TRAITS, Shape, Tensor, checked_shape, dense
+from warmstart.model.tree import Node
 
 OWN = "#own"  # ends the name of an entry that holds one rank's own values
 
@@ -48,16 +49,16 @@ def open_shard(source: Source, checksum: str) -> OpenFile:
     return opened
 
 
-def plain_values(tree: msgspec.Raw) -> Any:
+def plain_values(tree: msgspec.Raw) -> Node:
     """Decode a tree that has no tensors."""
 
     def refuse(name: str, note: codec.Note) -> Tensor:
         raise missing_entry(name)
 
-    return codec.Decoder(refuse, NO_TRAITS).decode(tree)
+    return codec.TreeDecoder(refuse, NO_TRAITS).decode(tree)
 
 
-def metrics_of(manifest: FolderManifest) -> dict[str, Any]:
+def metrics_of(manifest: FolderManifest) -> dict[str, Node]:
     return dict(plain_values(manifest.metrics)) if manifest.metrics else {}
 
 
@@ -76,7 +77,7 @@ class Folder:
             self._files_of.setdefault(shard.rank, []).append(file)
         self._sharded_bases: dict[object, Sharded] = {}
         self._own_bases: set[Base] = set()
-        self._boxes: dict[tuple[int, Shape], list[tuple[Shape, Shape]]] = {}
+        self._boxes: dict[tuple[int, Shape], list[Box]] = {}
 
     def read_index(self, rank: int | None) -> Index:
         """Give the tree as a saved rank had it, or with None as one process should see it."""
@@ -88,7 +89,7 @@ class Folder:
             if owner in manifest.own_trees:
                 own = self._shard(self._files_of[owner][0]).manifest
                 tree, traits = own.tree, own.traits
-            decoder = codec.Decoder(functools.partial(self._find, owner), traits)
+            decoder = codec.TreeDecoder(functools.partial(self._find, owner), traits)
             index = Index(self._name, "warmstart", decoder.decode(tree), decoder.tensors, metadata=manifest.metadata)
             shards = manifest.shards.values()
             details = index.details = Details(len(shards), sum(shard.nbytes for shard in shards))
@@ -140,15 +141,15 @@ class Folder:
         if note.keys() & {"offset", "strides", "placement"}:
             raise FormatError(f"the sharded tensor {printable(name)!r} is given a view.")
         if (key := (note["tiling"], shape)) not in self._boxes:
-            self._boxes[key] = [(piece.starts, piece.sizes) for piece in pieces]
+            self._boxes[key] = [Box(piece.starts, piece.sizes) for piece in pieces]
             check_tiling(name, shape, self._boxes[key])
 
         def piece(number: int) -> Tensor:
-            rank, _, sizes, slot = msgspec.structs.astuple(pieces[number])
-            entry = self._of_rank(rank, piece_name(name, slot))
-            if entry is None or entry.nbytes != math.prod(sizes) * dtype.itemsize:
-                raise CorruptError(f"{self._name}: rank {rank} has no piece of {printable(name)!r} that fits.")
-            return dense(entry.base, dtype, sizes)
+            listed = pieces[number]
+            entry = self._of_rank(listed.rank, piece_name(name, listed.slot))
+            if entry is None or entry.nbytes != math.prod(listed.sizes) * dtype.itemsize:
+                raise CorruptError(f"{self._name}: rank {listed.rank} has no piece of {printable(name)!r} that fits.")
+            return dense(entry.base, dtype, listed.sizes)
 
         owners = self._manifest.owners.get(note["tiling"])
         ranks = None if owners is None else tuple(owners)

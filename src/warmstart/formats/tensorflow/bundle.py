@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import struct
-from typing import Any
 
 import numpy as np
 
@@ -12,16 +11,21 @@ from warmstart.errors import CorruptError, FormatError, UnsupportedError, printa
 from warmstart.formats import pieces
 from warmstart.formats.contracts import File
 from warmstart.formats.tensorflow import crc32c, wire
-from warmstart.formats.tensorflow.wire import Message
+from warmstart.formats.tensorflow.wire import WHOLE_AXIS, Message, SliceAxis
 from warmstart.model.bases import DataFile, Extent
 from warmstart.model.dtype import BY_NAME
 from warmstart.model.index import Content, Index
 from warmstart.model.tensor import SWAPPED, Shape, Tensor, checked_shape, dense
-from warmstart.model.tree import Opaque
+from warmstart.model.tree import Node, Opaque
 
 # The numbers of the fields in the header and in an entry.
 _SHARD_COUNT, _ENDIANNESS = 1, 2
 _DTYPE, _SHAPE, _SHARD, _OFFSET, _SIZE, _CRC, _SLICES = range(1, 8)
+# And those in a shape, in one of its dimensions, in a slice, and in one of its axes.
+_DIMENSIONS = 2
+_DIMENSION_SIZE = 1
+_AXES = 1
+_START, _LENGTH = 1, 2
 
 _STRING = 7
 _DTYPES = {
@@ -65,7 +69,8 @@ def read_index(file: File) -> Index:
 
 
 def _shape_of(entry: Message) -> Shape:
-    return checked_shape([size.number(1) for shape in entry.messages(_SHAPE) for size in shape.messages(2)], 16)
+    dimensions = [each for shape in entry.messages(_SHAPE) for each in shape.messages(_DIMENSIONS)]
+    return checked_shape([each.number(_DIMENSION_SIZE) for each in dimensions], 16)
 
 
 class _Bundle:
@@ -73,15 +78,13 @@ class _Bundle:
         header = Message(table[b""])
         self._table, self._shard_count = table, header.number(_SHARD_COUNT)
         self._is_big_endian = bool(header.number(_ENDIANNESS))
-        self._folder, self._prefix = (
-            file.folder("its tensors are in other files"),
-            file.base_name.removesuffix(".index"),
-        )
+        self._folder = file.folder("its tensors are in other files")
+        self._prefix = file.base_name.removesuffix(".index")
         self._allowance = file.source.allowance
         self._shards: dict[int, DataFile] = {}
         self.contents: list[Content] = []
 
-    def value(self, key: bytes) -> Any:
+    def value(self, key: bytes) -> Node:
         entry, name = Message(self._table[key]), key.decode(errors="replace")
         kind = entry.number(_DTYPE)
         if slices := entry.messages(_SLICES):
@@ -115,7 +118,8 @@ class _Bundle:
         tensor = dense(extent, BY_NAME[_DTYPES[kind]], _shape_of(entry))
         if tensor.nbytes != extent.nbytes:
             raise FormatError(f"{printable(name)!r} has {extent.nbytes} bytes, which is not {tensor.shape}.")
-        tensor.traits, tensor.encoding = pieces.NUMPY, SWAPPED * (self._is_big_endian and tensor.dtype.word_bytes > 1)
+        tensor.traits = pieces.NUMPY
+        tensor.encoding = SWAPPED * (self._is_big_endian and tensor.dtype.word_bytes > 1)
         self.contents.append(lambda: extent)
         return tensor
 
@@ -123,14 +127,14 @@ class _Bundle:
         name, parts = key.decode(), []
         self._allowance.spend(objects=4 * len(slices))
         for each in slices:
-            extents = [(extent.number(1), extent.number(2, -1)) for extent in each.messages(1)]
-            entry = self._table.get(wire.slice_key(key, extents))
+            axes = [SliceAxis(axis.number(_START), axis.number(_LENGTH, WHOLE_AXIS)) for axis in each.messages(_AXES)]
+            entry = self._table.get(wire.slice_key(key, axes))
             if entry is None:
                 raise CorruptError(f"a slice of {printable(name)!r} is missing. Use another copy.")
-            parts.append(pieces.Piece(tuple(start for start, _ in extents), self._tensor(name, Message(entry))))
+            parts.append(pieces.PlacedTensor(tuple(axis.start for axis in axes), self._tensor(name, Message(entry))))
         return pieces.joined(name, shape, parts)
 
-    def _strings(self, name: str, entry: Message) -> Any:
+    def _strings(self, name: str, entry: Message) -> Node:
         """First come their lengths, then a CRC of those, then their bytes. The CRCs take a length as 32 bits."""
         extent, shape = self._extent(entry), _shape_of(entry)
         data, lengths, at = self._bytes(extent), [], 0
@@ -142,5 +146,6 @@ class _Bundle:
             raise CorruptError(f"{printable(name)!r} does not match its CRC. Use another copy.")
         strings, at = np.empty(len(lengths), object), at + 4
         for number, length in enumerate(lengths):
-            strings[number], at = data[at : at + length], at + length
+            strings[number] = data[at : at + length]
+            at += length
         return strings.reshape(shape).tolist()

@@ -14,14 +14,16 @@ from warmstart.formats.contracts import Zip
 from warmstart.formats.pickles import others
 from warmstart.formats.pickles.machine import read_pickle
 from warmstart.formats.pickles.rebuild import Rebuilder, Rule
-from warmstart.formats.torch import libtorch, tensors
+from warmstart.formats.torch import libtorch, storages, tensors
 from warmstart.formats.zip import Archive
 from warmstart.model.bases import extent_of
 from warmstart.model.dtype import BY_NAME, to_numpy
 from warmstart.model.index import Index
 from warmstart.model.tensor import Tensor
-from warmstart.model.tree import has_tensors, name_tensors
+from warmstart.model.tree import Node, has_tensors, name_tensors
 
+_LARGEST_SCALAR_STORAGE_BYTES = 1024  # it is read whole, for its CRC
+_DEEPEST_MODULE = 100
 _JSON_TYPES = {
     "FLOAT": "float32",
     "DOUBLE": "float64",
@@ -67,12 +69,12 @@ def _read(archive: Archive, root: str, rules: dict[str, Rule]) -> Index:
         raise FormatError(f"it has the unknown byte order {printable(order)}.")
     classes: set[str] = set()
 
-    def unpickle(record: str) -> Any:
-        def persistent(rebuilder: Rebuilder, key: Any) -> Any:
-            dtype = tensors.element_of(key[1])
+    def unpickle(record: str) -> Node:
+        def persistent(rebuilder: Rebuilder, key: Any) -> Node:
+            dtype = storages.element_of(key[1])
             storage_key, device, count = (rebuilder.value(part) for part in key[2:5])
             member = archive.member(f"{folder}{record}/{storage_key}")
-            return tensors.storage(member, dtype, count, device, order == b"big")
+            return storages.storage(member, dtype, count, device, order == b"big")
 
         data = archive.in_memory(f"{folder}{record}.pkl")
         pickle = read_pickle(data, 0, data.size_bytes)
@@ -91,7 +93,7 @@ def _read(archive: Archive, root: str, rules: dict[str, Rule]) -> Index:
 
 def read_scalar(tensor: Tensor) -> Any:
     """Read a number that LibTorch keeps as a tensor, where Python keeps it in the tree."""
-    if tensor.nbytes != tensor.dtype.itemsize or tensor.base.nbytes > 1024:
+    if tensor.nbytes != tensor.dtype.itemsize or tensor.base.nbytes > _LARGEST_SCALAR_STORAGE_BYTES:
         raise FormatError("it has a tensor where one number should be.")
     extent, kind = extent_of(tensor.base), to_numpy(tensor.dtype)
     data = extent.file.source.read(extent.offset_bytes, extent.nbytes)
@@ -100,7 +102,7 @@ def read_scalar(tensor: Tensor) -> Any:
     return np.frombuffer(data, kind.newbyteorder(">") if tensor.encoding else kind, 1, tensor.offset).item()
 
 
-def _json_module(archive: Archive, folder: str) -> dict[str, Any]:
+def _json_module(archive: Archive, folder: str) -> dict[str, Node]:
     """Read TorchScript 1.0 to 1.2, which describes its modules in JSON."""
     model = msgspec.json.decode(archive.read(folder + "model.json"))
 
@@ -109,14 +111,14 @@ def _json_module(archive: Archive, folder: str) -> dict[str, Any]:
         if entry["dataType"] not in _JSON_TYPES:
             raise UnsupportedError(f"it has a tensor of the unknown type {printable(entry['dataType'])}.")
         dtype, member = BY_NAME[_JSON_TYPES[entry["dataType"]]], archive.member(folder + entry["data"]["key"])
-        flat = tensors.storage(member, dtype, member.nbytes // dtype.itemsize, entry.get("device", "cpu"))
+        flat = storages.storage(member, dtype, member.nbytes // dtype.itemsize, entry.get("device", "cpu"))
         shape, strides = ([int(size) for size in entry.get(key, ())] for key in ("dims", "strides"))
-        return tensors.view(flat, int(entry.get("offset", 0)), shape, strides)
+        return storages.view(flat, int(entry.get("offset", 0)), shape, strides)
 
-    def module(entry: dict[str, Any], depth: int) -> dict[str, Any]:
-        if depth > 100:
+    def module(entry: dict[str, Any], depth: int) -> dict[str, Node]:
+        if depth > _DEEPEST_MODULE:
             raise RecursionError
-        found: dict[str, Any] = {str(each["name"]): tensor(each["tensorId"]) for each in entry.get("parameters", ())}
+        found: dict[str, Node] = {str(each["name"]): tensor(each["tensorId"]) for each in entry.get("parameters", ())}
         return found | {str(each["name"]): module(each, depth + 1) for each in entry.get("submodules", ())}
 
     return module(model["mainModule"], 0)

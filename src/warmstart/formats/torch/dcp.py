@@ -8,13 +8,13 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from warmstart.errors import CorruptError, FormatError, LimitError, UnsupportedError, listing, parsing, printable
 from warmstart.formats import pieces, safetensors, unpacking
 from warmstart.formats.contracts import File, Folder
 from warmstart.formats.native.folder_index import check_inside
-from warmstart.formats.pickles.machine import Call, read_pickle
+from warmstart.formats.pickles.graph import PickledCall
+from warmstart.formats.pickles.machine import read_pickle
 from warmstart.formats.pickles.rebuild import Rebuilder
 from warmstart.formats.torch import dcp_pieces, legacy, tensors
 from warmstart.formats.torch.sameness import are_same
@@ -25,8 +25,8 @@ from warmstart.model.fields import mended_optimizer
 from warmstart.model.index import Content, Index
 from warmstart.model.limits import MAX_DEPTH
 from warmstart.model.source import Source
-from warmstart.model.tensor import Tensor, Traits, checked_shape, dense
-from warmstart.model.tree import Opaque
+from warmstart.model.tensor import Shape, Tensor, Traits, checked_shape, dense
+from warmstart.model.tree import Node, Opaque
 from warmstart.stores.views import Window
 
 _METADATA = ".metadata"
@@ -35,7 +35,7 @@ _RANK_DATA = re.compile(r"__(\d+)_\d+\.distcp")
 _BEST_ZSTD_RATIO = 1 << 15
 
 
-def _storage_key(rebuilder: Rebuilder, call: Call) -> Any:
+def _storage_key(rebuilder: Rebuilder, call: PickledCall) -> Node:
     state = rebuilder.value(call.state)
     return state["fqn"], state.get("offset") and state["offset"].args[0]
 
@@ -43,9 +43,9 @@ def _storage_key(rebuilder: Rebuilder, call: Call) -> Any:
 _RULES = {**tensors.RULES, "torch.distributed.checkpoint.metadata.MetadataIndex": _storage_key}
 
 
-def nest(flat: Mapping[str, Any], paths: Mapping[str, Sequence[Any]] | None) -> Any:
+def nest(flat: Mapping[str, Node], paths: Mapping[str, Sequence[Node]] | None) -> Node:
     """Undo the planner's flattening. In its paths, a number is a position in a list."""
-    root: dict[Any, Any] = {}
+    root: dict[Node, Node] = {}
     for name in dict.fromkeys([*(name for name in paths or () if name in flat), *flat]):  # the saver's order
         *parents, last = (paths or {}).get(name) or (name,)
         if len(parents) > MAX_DEPTH:
@@ -57,11 +57,11 @@ def nest(flat: Mapping[str, Any], paths: Mapping[str, Sequence[Any]] | None) -> 
     return mended_optimizer({key: _with_lists(item) for key, item in root.items()})
 
 
-class _Branch(dict[Any, Any]):
+class _Branch(dict[Node, Node]):
     pass
 
 
-def _with_lists(node: Any) -> Any:
+def _with_lists(node: Node) -> Node:
     if type(node) is not _Branch:
         return node
     if node.keys() == set(range(len(node))):
@@ -70,7 +70,7 @@ def _with_lists(node: Any) -> Any:
 
 
 @dataclass(frozen=True, slots=True)
-class _Place:
+class _ItemPlace:
     """Where one value, or one piece of a tensor, was written."""
 
     file: str
@@ -79,20 +79,20 @@ class _Place:
     is_compressed: bool
 
 
-def _place_of(info: Opaque, folder: str) -> _Place:
+def _place_of(info: Opaque, folder: str) -> _ItemPlace:
     check_inside(info.state["relative_path"], folder)
     extensions = info.state.get("transform_descriptors") or []
     if extensions not in ([], ["stream.zstd/1"]):
         raise UnsupportedError(f"it was written with the extension {listing(extensions)}. Save it again without.")
-    return _Place(info.state["relative_path"], info.state["offset"], info.state["length"], bool(extensions))
+    return _ItemPlace(info.state["relative_path"], info.state["offset"], info.state["length"], bool(extensions))
 
 
-class _Items:
+class _FolderItems:
     """What one folder holds. Without collectives each rank wrote its own metadata, so an item may be there twice."""
 
-    def __init__(self, folder: Folder, metadata: list[dict[str, Any]]) -> None:
+    def __init__(self, folder: Folder, metadata: list[dict[str, Node]]) -> None:
         self._folder, self._open = folder, functools.cache(folder.open)
-        self._places: dict[Any, list[_Place]] = {}
+        self._places: dict[tuple[str, Shape | None], list[_ItemPlace]] = {}  # by name, and a piece's starts
         for each in metadata:
             for key, info in each["storage_data"].items():
                 self._places.setdefault(key, []).append(_place_of(info, folder.name))
@@ -100,7 +100,7 @@ class _Items:
         self.contents: list[Content] = []
         self.ranks_differ = False
 
-    def _is_safetensors(self, place: _Place) -> bool:
+    def _is_safetensors(self, place: _ItemPlace) -> bool:
         """In that layout a file has one such part, after the values, and each tensor's offset is its start."""
         source = self._open(place.file)
         head = source.read(place.offset_bytes, min(16, source.size_bytes - place.offset_bytes))
@@ -110,7 +110,7 @@ class _Items:
         source = self._open(file)
         return self._folder.opener.read_file(Window(source, offset_bytes, source.size_bytes - offset_bytes))
 
-    def _read(self, place: _Place) -> Index:
+    def _read(self, place: _ItemPlace) -> Index:
         source, opener = self._open(place.file), self._folder.opener
         with parsing(self._folder.name, "the metadata"):
             item: Source = Window(source, place.offset_bytes, place.nbytes)
@@ -118,24 +118,24 @@ class _Items:
                 item = opener.unpack(item.name, unpacking.unpacked(item), item)
             return opener.read_file(item)
 
-    def _one_of(self, copies: list[Any]) -> Any:
+    def _one_of(self, copies: list[Node]) -> Node:
         """Copies are alike, unless they are each rank's own state."""
         self.ranks_differ = self.ranks_differ or not all(are_same(copies[0], copy) for copy in copies)
         return copies[0]
 
-    def value(self, name: str) -> Any:
+    def value(self, name: str) -> Node:
         items = list(map(self._read, self._places[name, None]))
         self.contents += [content for item in items for content in item.contents]
         return self._one_of([item.tree for item in items])
 
-    def _piece(self, name: str, place: _Place, dtype: DType, box: pieces.Box) -> Tensor:
+    def _piece(self, name: str, place: _ItemPlace, dtype: DType, box: pieces.Box) -> Tensor:
         if self.has_safetensors:
             part = self._safetensors_at(place.file, place.offset_bytes)
             with parsing(self._folder.name, "a piece's header"):
-                found = part.tensors.get(name) if dcp_pieces.starts_in(part).get(name) == box[0] else None
+                found = part.tensors.get(name) if dcp_pieces.starts_in(part).get(name) == box.starts else None
         else:
             found = self._read(place).tree
-        if type(found) is not Tensor or (found.dtype, found.shape) != (dtype, box[1]):
+        if type(found) is not Tensor or (found.dtype, found.shape) != (dtype, box.sizes):
             raise CorruptError(f"{self._folder.name}: a piece of {printable(name)!r} is not what the metadata says.")
         return found
 
@@ -144,26 +144,24 @@ class _Items:
         places = (each[0] for (_, starts), each in self._places.items() if starts is not None)
         return any(map(self._is_safetensors, itertools.islice(places, 1)))
 
-    def tensor(self, name: str, by_rank: list[dict[str, Any]]) -> Tensor:
+    def tensor(self, name: str, by_rank: list[dict[str, Node]]) -> Tensor:
         kinds = {(_dtype_of(about), about["size"].args[0]) for about in by_rank}
         self.ranks_differ |= len(kinds) > 1
         by_rank = by_rank if len(kinds) == 1 else by_rank[:1]
         dtype = _dtype_of(by_rank[0])
         shape = checked_shape(by_rank[0]["size"].args[0], dtype.itemsize)
-        chunks = (chunk.state for about in by_rank for chunk in about["chunks"])
-        every = [
-            (checked_shape(each["offsets"].args[0], 1), checked_shape(each["sizes"].args[0], 1)) for each in chunks
-        ]
-        boxes = [box for box in dict.fromkeys(every) if 0 not in box[1]]
+        every = [_box_of(chunk) for about in by_rank for chunk in about["chunks"]]
+        boxes = [box for box in dict.fromkeys(every) if 0 not in box.sizes]
         check_tiling(name, shape, boxes)
         for box in boxes:
-            places = self._places[name, box[0]]
-            self._check_room(name, places[0], math.prod(box[1]) * dtype.itemsize)
+            places = self._places[name, box.starts]
+            self._check_room(name, places[0], math.prod(box.sizes) * dtype.itemsize)
             if len(places) > 1 and len(kinds) == 1 and every.count(box) == len(places) and not self.ranks_differ:
                 self._one_of([self._piece(name, place, dtype, box) for place in places])
 
         def piece(number: int) -> Tensor:
-            return self._piece(name, self._places[name, boxes[number][0]][0], dtype, boxes[number])
+            box = boxes[number]
+            return self._piece(name, self._places[name, box.starts][0], dtype, box)
 
         sharded = Sharded(math.prod(shape) * dtype.itemsize, boxes, piece)
         self.contents += [lambda at=at: extent_of(sharded.values(at).base) for at in range(len(boxes))]
@@ -171,14 +169,20 @@ class _Items:
         tensor.traits = Traits("torch")
         return tensor
 
-    def _check_room(self, name: str, place: _Place, nbytes: int) -> None:
+    def _check_room(self, name: str, place: _ItemPlace, nbytes: int) -> None:
         """Check sizes against the files before anything is allocated. An expanded tensor is saved whole."""
         room_bytes = Window(self._open(place.file), place.offset_bytes, place.nbytes).size_bytes
         if nbytes > room_bytes * (_BEST_ZSTD_RATIO if place.is_compressed else 1):
             raise FormatError(f"{printable(name)!r} is larger than its place in the files.")
 
 
-def _dtype_of(about: dict[str, Any]) -> DType:
+def _box_of(chunk: Opaque) -> pieces.Box:
+    starts = checked_shape(chunk.state["offsets"].args[0], 1)
+    sizes = checked_shape(chunk.state["sizes"].args[0], 1)
+    return pieces.Box(starts, sizes)
+
+
+def _dtype_of(about: dict[str, Node]) -> DType:
     properties = about["properties"].state
     return dtypes.from_json((properties["dtype"] if type(properties) is dict else properties[0]).args[0])
 
@@ -206,7 +210,7 @@ def _read(folder: Folder, sources: list[Source]) -> Index:
     with parsing(folder.name, "the metadata"):
         pickles = [read_pickle(source, 0, source.size_bytes) for source in sources]
         metadata = [Rebuilder(folder.name, each, _RULES, legacy.no_storages).tree().state for each in pickles]
-        items, described = _Items(folder, metadata), dict[str, list[Opaque]]()
+        items, described = _FolderItems(folder, metadata), dict[str, list[Opaque]]()
         for each in metadata:
             for name, about in each["state_dict_metadata"].items():
                 described.setdefault(name, []).append(about)

@@ -5,31 +5,36 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import msgspec
+
 from warmstart.errors import CorruptError, FormatError, UnsupportedError, printable, warn
-from warmstart.formats.contracts import File
-from warmstart.formats.pickles.machine import Pickle, read_pickle
+from warmstart.formats.pickles import standard
+from warmstart.formats.pickles.graph import Pickle
+from warmstart.formats.pickles.machine import read_pickle
 from warmstart.formats.pickles.rebuild import Rebuilder, Rule
-from warmstart.formats.torch import tensors
+from warmstart.formats.torch.storages import element_of, storage
 from warmstart.model.bases import DataFile, Extent
 from warmstart.model.dtype import DType
 from warmstart.model.index import Index
 from warmstart.model.source import Source
-from warmstart.model.tree import name_tensors
+from warmstart.model.tree import Node, name_tensors
 
 _MAGIC, _VERSION = 0x1950A86A20F9469CFC6C, 1001
+_COUNT_BYTES = 8  # each storage's record starts with the number of its elements
 _PROTOCOLS = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
 
 
-def no_storages(rebuilder: Rebuilder, key: Any) -> Any:
+class _StorageRecord(msgspec.Struct, gc=False):
+    extent: Extent  # its offset is known only once the pickles have been read
+    dtype: DType
+
+
+def no_storages(rebuilder: Rebuilder, key: Any) -> Node:
     raise FormatError("its pickle refers to data outside itself. Open the whole checkpoint, not one member of it.")
 
 
-def plain(source: Source, pickle: Pickle) -> Any:
-    return Rebuilder(source.name, pickle, {"builtins.dict": tensors.RULES["builtins.dict"]}, no_storages).tree()
-
-
-def read_index(file: File) -> Index:
-    return read_stream(file.source, tensors.RULES)
+def plain(source: Source, pickle: Pickle) -> Node:
+    return Rebuilder(source.name, pickle, {"builtins.dict": standard.RULES["builtins.dict"]}, no_storages).tree()
 
 
 def read_stream(source: Source, rules: Mapping[str, Rule]) -> Index:
@@ -40,17 +45,20 @@ def read_stream(source: Source, rules: Mapping[str, Rule]) -> Index:
     if plain(source, version) != _VERSION:
         raise UnsupportedError(f"it has the unknown version {printable(plain(source, version))} of torch's format.")
     # The third pickle tells the writer's byte order, but the records are little-endian whatever it says.
-    main = read_pickle(source, read_pickle(source, version.stop_bytes).stop_bytes, 1 << 16)
-    storages: dict[Any, tuple[Extent, DType]] = {}
+    system = read_pickle(source, version.stop_bytes)
+    main = read_pickle(source, system.stop_bytes, first_bytes=1 << 16)
+    storages: dict[Node, _StorageRecord] = {}
 
-    def persistent(rebuilder: Rebuilder, key: Any) -> Any:
+    def persistent(rebuilder: Rebuilder, key: Any) -> Node:
         if rebuilder.value(key[0]) == "module":
             return rebuilder.value(key[1])
-        dtype = tensors.element_of(key[1])
+        dtype = element_of(key[1])
         name, device, count, *window = (rebuilder.value(part) for part in key[2:])
-        extent, _ = storages.setdefault(name, (Extent(file, 0, count * dtype.itemsize), dtype))
-        start, count = window[0][1:] if window and window[0] is not None else (0, count)
-        return tensors.storage(extent, dtype, count, device, start=start)
+        record = storages.setdefault(name, _StorageRecord(Extent(file, 0, count * dtype.itemsize), dtype))
+        start = 0
+        if window and window[0] is not None:  # in old files a storage may be a part of another
+            start, count = window[0][1:]
+        return storage(record.extent, dtype, count, device, start=start)
 
     tree = Rebuilder(source.name, main, rules, persistent).tree()
     order = read_pickle(source, main.stop_bytes)
@@ -58,10 +66,12 @@ def read_stream(source: Source, rules: Mapping[str, Rule]) -> Index:
     for name in plain(source, order):
         if name not in storages:
             raise FormatError(f"it lists the storage {printable(name)!r} twice, or never uses it.")
-        extent, dtype = storages.pop(name)
-        if int.from_bytes(source.read(at, 8), "little") * dtype.itemsize != extent.nbytes:
+        record = storages.pop(name)
+        count = int.from_bytes(source.read(at, _COUNT_BYTES), "little")
+        if count * record.dtype.itemsize != record.extent.nbytes:
             raise CorruptError(f"the storage at byte {at} has another size than its pickle says. Fetch it again.")
-        extent.offset_bytes, at = at + 8, at + 8 + extent.nbytes
+        record.extent.offset_bytes = at + _COUNT_BYTES
+        at += _COUNT_BYTES + record.extent.nbytes
     if storages:
         raise FormatError("its pickle uses a storage that the file does not hold. Fetch it again.")
     return _index(file, "torch legacy", tree, main.names, at)
@@ -96,7 +106,7 @@ def note_end(source: Source, stop_bytes: int) -> None:
         )
 
 
-def _index(file: DataFile, kind: str, tree: Any, classes: Iterable[str], stop_bytes: int) -> Index:
+def _index(file: DataFile, kind: str, tree: Node, classes: Iterable[str], stop_bytes: int) -> Index:
     note_end(file.source, stop_bytes)
     contents = [lambda: Extent(file, 0, stop_bytes)]
     return Index(file.source.name, kind, tree, name_tensors(tree), contents=contents, classes=sorted(classes))

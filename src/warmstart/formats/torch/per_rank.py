@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import re
 from dataclasses import dataclass
-from typing import Any
 
 from warmstart.errors import CorruptError, FormatError, UnsupportedError, listing, printable
 from warmstart.formats import pieces, sharded
@@ -13,7 +12,7 @@ from warmstart.formats.contracts import Folder
 from warmstart.formats.torch.sameness import are_same
 from warmstart.model.index import Index
 from warmstart.model.tensor import Shape, Tensor, checked_shape
-from warmstart.model.tree import MAPPINGS, SEQUENCES, Opaque, children, join, like
+from warmstart.model.tree import MAPPINGS, SEQUENCES, Node, Opaque, children, join, like
 
 _FILE = re.compile(r"(.+)_world_size_(\d+)_rank_(\d+)\.pt")
 
@@ -37,11 +36,11 @@ def read_index(folder: Folder) -> Index:
     return index
 
 
-def _is(node: Any, class_name: str) -> bool:
+def _is(node: Node, class_name: str) -> bool:
     return type(node) is Opaque and node.type_name.startswith("torch.") and node.type_name.endswith(f".{class_name}")
 
 
-def _has_shards(node: Any) -> bool:
+def _has_shards(node: Node) -> bool:
     is_shard = _is(node, "DTensor") or _is(node, "ShardedTensor")
     return is_shard or any(_has_shards(child) for _, child in children(node))
 
@@ -51,7 +50,7 @@ class _Joiner:
         self._rank, self.ranks_differ = rank, False
         self._joined: dict[object, Tensor] = {}
 
-    def join(self, name: str, nodes: list[Any]) -> Any:
+    def join(self, name: str, nodes: list[Node]) -> Node:
         own = nodes[self._rank]
         if not any(map(_has_shards, nodes)):
             self.ranks_differ = self.ranks_differ or not all(are_same(own, other) for other in nodes)
@@ -86,7 +85,7 @@ class _Joiner:
                 )
             if math.prod(sizes) and not are_same(found.setdefault(starts, shard.local), shard.local):
                 raise UnsupportedError(f"the ranks that should hold copies of {printable(name)!r} hold other values.")
-        parts = [pieces.Piece(*item) for item in found.items()] or [pieces.Piece((), shards[0].local)]
+        parts = [pieces.PlacedTensor(*item) for item in found.items()] or [pieces.PlacedTensor((), shards[0].local)]
         key = tuple((each.values.base, each.values.offset, each.values.strides, each.values.dtype) for each in parts)
         tensor = pieces.joined(name, shards[0].shape, parts)
         tensor.base = self._joined.setdefault((key, tensor.shape), tensor).base  # so that tied weights stay tied
@@ -100,14 +99,14 @@ class _Split:
 
 
 @dataclass(frozen=True, slots=True)
-class _Shard:
+class _DTensor:
     local: Tensor
     shape: Shape
     splits: tuple[_Split | None, ...]  # for each dimension of the mesh; None is a copy
     coordinate: Shape | None
 
 
-def _shard(name: str, node: Opaque) -> _Shard:
+def _shard(name: str, node: Opaque) -> _DTensor:
     state = {**(node.state[0] or {}), **node.state[1]} if type(node.state) is tuple else node.state
     spec, local, size = state["_spec"].state, state["_local_tensor"], node.args[1]
     if type(local) is not Tensor:
@@ -115,7 +114,7 @@ def _shard(name: str, node: Opaque) -> _Shard:
     shape = checked_shape(size.args[0] if type(size) is Opaque else size, local.dtype.itemsize)
     coordinate = spec["mesh"].state["_coordinate_on_dim"]
     splits = tuple(_split(name, placement, len(shape)) for placement in spec["placements"])
-    return _Shard(local, shape, splits, None if coordinate is None else checked_shape(coordinate, 1))
+    return _DTensor(local, shape, splits, None if coordinate is None else checked_shape(coordinate, 1))
 
 
 def _split(name: str, placement: Opaque, dimensions: int) -> _Split | None:
@@ -131,20 +130,22 @@ def _split(name: str, placement: Opaque, dimensions: int) -> _Split | None:
     return _Split(range(dimensions)[dimension], int(factor))
 
 
-def _box(name: str, shard: _Shard, mesh: Shape) -> pieces.Box:
+def _box(name: str, shard: _DTensor, mesh: Shape) -> pieces.Box:
     """Cut as torch.chunk does. Under tensor parallelism, FSDP's dimension comes first in the mesh but cuts last."""
     assert shard.coordinate is not None
-    cuts = [(axis, split) for axis, split in enumerate(shard.splits) if split is not None]
-    for axis, split in cuts:
-        later = math.prod(mesh[at] for at, other in cuts if at > axis and other.dimension == split.dimension)
+    cuts = {axis: split for axis, split in enumerate(shard.splits) if split is not None}
+    for axis, split in cuts.items():
+        later = math.prod(mesh[at] for at, other in cuts.items() if at > axis and other.dimension == split.dimension)
         if split.factor not in (1, later):
             raise UnsupportedError(f"the shards of {printable(name)!r} interleave, which warmstart does not join.")
-    in_order = [cut for cut in cuts if cut[1].factor == 1] + [cut for cut in reversed(cuts) if cut[1].factor > 1]
+    in_order = [axis for axis, split in cuts.items() if split.factor == 1]
+    in_order += [axis for axis, split in reversed(cuts.items()) if split.factor > 1]
     starts, sizes = [0] * len(shard.shape), list(shard.shape)
-    for axis, split in in_order:
-        size = sizes[split.dimension]
+    for axis in in_order:
+        dimension = cuts[axis].dimension
+        size = sizes[dimension]
         step = -(-size // mesh[axis])
         low = min(size, step * shard.coordinate[axis])
-        starts[split.dimension] += low
-        sizes[split.dimension] = min(step, size - low)
-    return tuple(starts), tuple(sizes)
+        starts[dimension] += low
+        sizes[dimension] = min(step, size - low)
+    return pieces.Box(tuple(starts), tuple(sizes))

@@ -3,92 +3,40 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 from msgspec.structs import replace
 
-from warmstart.errors import FormatError, UnsupportedError, printable
+from warmstart.errors import UnsupportedError
 from warmstart.formats.pickles import numpy, others, standard
-from warmstart.formats.pickles.machine import Call, Global
+from warmstart.formats.pickles.graph import PickledCall
 from warmstart.formats.pickles.rebuild import Rebuilder, Rule
-from warmstart.model.dtype import BY_NAME, QUANTIZED_DTYPES, DType
-from warmstart.model.storage import borrow
-from warmstart.model.tensor import CONJUGATED, NEGATED, SWAPPED, Tensor, Traits, checked_shape, checked_view
-from warmstart.model.tree import Opaque
+from warmstart.formats.torch import legacy
+from warmstart.formats.torch.storages import element_name, view
+from warmstart.model.dtype import BY_NAME
+from warmstart.model.source import BytesSource
+from warmstart.model.tensor import CONJUGATED, NEGATED, Tensor, Traits, checked_shape
+from warmstart.model.tree import Node, Opaque
 from warmstart.model.values import QUANTIZED, SPARSE
 
-STORAGE_TYPES = {
-    "Double": "float64",
-    "Float": "float32",
-    "Half": "float16",
-    "BFloat16": "bfloat16",
-    "Long": "int64",
-    "Int": "int32",
-    "Short": "int16",
-    "Char": "int8",
-    "Byte": "uint8",
-    "Bool": "bool",
-    "ComplexDouble": "complex128",
-    "ComplexFloat": "complex64",
-    "QInt8": "qint8",
-    "QUInt8": "quint8",
-    "QInt32": "qint32",
-    "QUInt4x2": "quint4x2",
-    "QUInt2x4": "quint2x4",
-    "Untyped": "uint8",
-    "_Untyped": "uint8",
-}
 
-
-def element_name(storage_type: Any) -> str:
-    name = storage_type.name if type(storage_type) is Global else ""
-    short = name.rpartition(".")[2].removesuffix("Storage")
-    if not name.startswith("torch.") or short not in STORAGE_TYPES:
-        raise UnsupportedError(f"it has a storage of the unknown type {printable(name)!r}. Upgrade warmstart.")
-    return STORAGE_TYPES[short]
-
-
-def element_of(storage_type: Any) -> DType:
-    name = element_name(storage_type)
-    return BY_NAME[QUANTIZED_DTYPES.get(name, name)]
-
-
-def storage(base: Any, dtype: DType, count: int, device: Any, swapped: bool = False, start: int = 0) -> Tensor:
-    """Stand for a storage as a flat tensor, which is also what it is when a file holds one bare."""
-    flat = checked_view(base, dtype, (count,), None, start)
-    flat.traits, flat.encoding = Traits("torch", str(device)), SWAPPED * swapped
-    return flat
-
-
-def view(flat: Any, offset: Any, shape: Any, strides: Any, dtype: DType | None = None) -> Tensor:
-    if type(flat) is not Tensor or flat.strides:
-        raise FormatError("its pickle builds a tensor on something that is not a storage.")
-    if any(stride < 0 for stride in strides):
-        raise FormatError("its pickle has a tensor with a negative stride.")
-    tensor = checked_view(borrow(None, None, flat.nbytes), dtype or flat.dtype, shape, strides, offset)
-    tensor.base, tensor.traits = flat.base, flat.traits
-    tensor.offset += flat.offset
-    tensor.encoding = flat.encoding if tensor.dtype.word_bytes > 1 else 0
-    return tensor
-
-
-def _sizes(value: Any) -> Any:
+def _sizes(value: Node) -> Node:
     return value.args[0] if type(value) is Opaque and value.type_name == "torch.Size" else value
 
 
-def _arguments(rebuilder: Rebuilder, call: Call) -> list[Any]:
+def _arguments(rebuilder: Rebuilder, call: PickledCall) -> list[Node]:
     return [_sizes(rebuilder.value(arg)) for arg in call.args]
 
 
-def _trainable(tensor: Any, requires_grad: Any, parameter: bool = False) -> Any:
+def _trainable(tensor: Node, requires_grad: Node, parameter: bool = False) -> Node:
     if type(tensor) is not Tensor or not (requires_grad or parameter):
         return tensor
     return replace(tensor, traits=replace(tensor.traits, requires_grad=bool(requires_grad), parameter=parameter))
 
 
 def _tensor(typed: bool) -> Rule:
-    def rule(rebuilder: Rebuilder, call: Call) -> Any:
+    def rule(rebuilder: Rebuilder, call: PickledCall) -> Node:
         flat, offset, shape, strides, *rest = _arguments(rebuilder, call)
+        # The rest are requires_grad, the hooks, the dtype if it is typed, and flags. Older files end sooner.
         dtype = None
         if typed:
             named = rest.pop(2)
@@ -108,7 +56,7 @@ def _tensor(typed: bool) -> Rule:
     return rule
 
 
-def _parameter(rebuilder: Rebuilder, call: Call) -> Any:
+def _parameter(rebuilder: Rebuilder, call: PickledCall) -> Node:
     data, requires_grad, *_ = _arguments(rebuilder, call)
     return _trainable(data, requires_grad, parameter=True)
 
@@ -116,7 +64,7 @@ def _parameter(rebuilder: Rebuilder, call: Call) -> Any:
 def _variable(parameter: bool) -> Rule:
     """Before 0.4, a Variable or Parameter was an object with its tensor in its arguments or its state."""
 
-    def rule(rebuilder: Rebuilder, call: Call) -> Any:
+    def rule(rebuilder: Rebuilder, call: PickledCall) -> Node:
         state, args = rebuilder.value(call.state), _arguments(rebuilder, call)
         if type(state) is dict:
             state = (state.get("data", state.get("_data")), state.get("requires_grad", parameter), None)
@@ -128,17 +76,17 @@ def _variable(parameter: bool) -> Rule:
     return rule
 
 
-def _subclass(rebuilder: Rebuilder, call: Call) -> Any:
+def _subclass(rebuilder: Rebuilder, call: PickledCall) -> Node:
     """A tensor with attributes, or of a subclass, wraps the call that rebuilds the plain one."""
-    inner = Call(call.args[0], call.args[2])
+    inner = PickledCall(call.args[0], call.args[2])
     name = rebuilder.callee(inner)
     if name in RULES and not name.startswith("torch._tensor."):
         return RULES[name](rebuilder, inner)
-    wrapper = rebuilder.callee(Call(call.args[1], ()))
-    return rebuilder.opaque(Call(call.callee, (), call.args[3]), wrapper, call.args[2][1:])
+    wrapper = rebuilder.callee(PickledCall(call.args[1], ()))
+    return rebuilder.opaque(PickledCall(call.callee, (), call.args[3]), wrapper, call.args[2][1:])
 
 
-def _sparse(rebuilder: Rebuilder, call: Call) -> Any:
+def _sparse(rebuilder: Rebuilder, call: PickledCall) -> Node:
     layout, parts = _arguments(rebuilder, call)
     state = {"layout": layout.args[0]}
     if layout.args[0] == "sparse_coo":
@@ -150,7 +98,7 @@ def _sparse(rebuilder: Rebuilder, call: Call) -> Any:
     return Opaque(SPARSE, state={**state, "shape": checked_shape(_sizes(shape), 0), "requires_grad": False})
 
 
-def _quantized(rebuilder: Rebuilder, call: Call) -> Any:
+def _quantized(rebuilder: Rebuilder, call: PickledCall) -> Node:
     flat, offset, shape, strides, (_, *numbers), *_ = _arguments(rebuilder, call)
     name = element_name(call.args[0].key[1])
     if name in ("quint4x2", "quint2x4"):
@@ -162,18 +110,15 @@ def _quantized(rebuilder: Rebuilder, call: Call) -> Any:
     return Opaque(QUANTIZED, state={"dtype": name, "shape": tuple(shape), "int_repr": raw, **dict(zip(keys, numbers))})
 
 
-def _from_other_device(rebuilder: Rebuilder, call: Call) -> Any:
+def _from_other_device(rebuilder: Rebuilder, call: PickledCall) -> Node:
     data, dtype, device, requires_grad = _arguments(rebuilder, call)
     if data.dtype.name != dtype.args[0]:  # NumPy stood in with a wider type
         return None
     return _trainable(replace(data, traits=Traits("torch", str(device))), requires_grad)
 
 
-def _bare_storage(rebuilder: Rebuilder, call: Call) -> Any:
+def _bare_storage(rebuilder: Rebuilder, call: PickledCall) -> Node:
     """Outside torch.save, a storage pickles itself as the bytes of a whole legacy file."""
-    from warmstart.formats.torch import legacy
-    from warmstart.model.source import BytesSource
-
     if (key := ("storage", id(call.args[0]))) not in rebuilder.shared:
         inner = BytesSource(rebuilder.name, standard.raw_bytes(call.args[0]))
         inner.allowance = rebuilder.allowance
@@ -182,12 +127,12 @@ def _bare_storage(rebuilder: Rebuilder, call: Call) -> Any:
     return replace(flat) if type(flat) is Tensor else None
 
 
-def _first_argument(rebuilder: Rebuilder, call: Call) -> Any:
+def _first_argument(rebuilder: Rebuilder, call: PickledCall) -> Node:
     return rebuilder.value(call.args[0])
 
 
 def _constant(type_name: str) -> Rule:
-    def rule(rebuilder: Rebuilder, call: Call) -> Any:
+    def rule(rebuilder: Rebuilder, call: PickledCall) -> Node:
         return Opaque(type_name, (":".join(map(str, _arguments(rebuilder, call))).removeprefix("torch."),))
 
     return rule

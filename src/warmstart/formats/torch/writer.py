@@ -3,43 +3,47 @@
 from __future__ import annotations
 
 from collections import Counter, OrderedDict
-from typing import Any
+from pickle import BUILD, EMPTY_DICT
 
 import numpy as np
 
-from warmstart.formats.contracts import Written
+from warmstart.formats.contracts import Converted, ZipMember
 from warmstart.formats.torch import pickler
 from warmstart.formats.torch.pickler import call, group, name, plain
-from warmstart.formats.zip_writer import Member
 from warmstart.model import values
 from warmstart.model.fields import fields
 from warmstart.model.tensor import Tensor, row_major
-from warmstart.model.tree import MAPPINGS, Opaque, OptimizerState, join, key_text, tensors_in
+from warmstart.model.tree import MAPPINGS, Node, Opaque, OptimizerState, join, key_text, tensors_in
 
+_TOO_LONG_BITS = 8 * 255  # an integer's length is written in one byte
 _HOOKS = call("collections", "OrderedDict")
 
 
-def members(tree: Any) -> tuple[list[Member], list[str]]:
-    """Return the zip's members, and a line for each thing that they hold in another form than it had."""
-    writer = _Writer(tree)
-    found: list[Member] = [("archive/data.pkl", pickler.whole(writer.value(tree, None)), None)]
-    found.append(("archive/byteorder", b"little", None))
-    found += [(f"archive/data/{at}", b"", data) for at, data in enumerate(writer.storages.data)]
-    return [*found, ("archive/version", b"3\n", None)], writer.changes
+def written(tree: Node, tensors: dict[str, Tensor]) -> Converted:
+    """Give the zip's members, and a line for each thing that they hold in another form than it had."""
+    writer = _TreePickler(tree)
+    body = writer.value(tree, None)
+    members = [
+        ZipMember("archive/data.pkl", pickler.whole(body)),
+        ZipMember("archive/byteorder", b"little"),
+        *writer.storages.members(),
+        ZipMember("archive/version", b"3\n"),
+    ]
+    return Converted(members, writer.changes)
 
 
-class _Writer:
-    def __init__(self, tree: Any) -> None:
+class _TreePickler:
+    def __init__(self, tree: Node) -> None:
         self.storages = pickler.Storages(tensors_in(tree))
         self.changes: list[str] = []
 
     def _changed(self, path: str | None, before: str, after: str) -> None:
         self.changes.append(f"{path or 'the state'} ({before} becomes {after})")
 
-    def _pairs(self, node: Any, path: str | None) -> bytes:
+    def _pairs(self, node: Node, path: str | None) -> bytes:
         return pickler.items((self._key(key, path), self.value(item, join(path, key))) for key, item in node.items())
 
-    def _key(self, key: Any, path: str | None) -> bytes:
+    def _key(self, key: Node, path: str | None) -> bytes:
         if type(key) in (Opaque, frozenset) or (
             type(key) is tuple and any(type(part) not in (int, str) for part in key)
         ):
@@ -47,7 +51,7 @@ class _Writer:
             return plain(key_text(key))
         return self.value(key, path)
 
-    def value(self, node: Any, path: str | None) -> bytes:
+    def value(self, node: Node, path: str | None) -> bytes:
         kind = type(node)
         if kind is Tensor:
             if node.traits.framework in ("numpy", "jax", "bytes"):
@@ -56,7 +60,7 @@ class _Writer:
                 data = self.storages.tensor(node)
                 return call("torch._utils", "_rebuild_parameter", data, plain(node.traits.requires_grad), _HOOKS)
             return self.storages.tensor(node, node.traits.requires_grad)
-        if kind is int and node.bit_length() >= 2040:
+        if kind is int and node.bit_length() >= _TOO_LONG_BITS:
             self._changed(path, "a very long integer", "hexadecimal text")
             return plain(hex(node))
         if node is None or kind in (bool, int, float, str):
@@ -67,14 +71,14 @@ class _Writer:
             return call("builtins", "complex", plain(node.real), plain(node.imag))
         if kind is OrderedDict:
             metadata = getattr(node, "_metadata", None)
-            build = b"" if metadata is None else self.value({"_metadata": metadata}, path) + b"b"
+            build = b"" if metadata is None else self.value({"_metadata": metadata}, path) + BUILD
             return _HOOKS + self._pairs(node, path) + build
         if kind is Counter:
-            return call("collections", "Counter", b"}" + self._pairs(node, path))
+            return call("collections", "Counter", EMPTY_DICT + self._pairs(node, path))
         if kind in MAPPINGS:
             if kind not in (dict, OptimizerState):
                 self._changed(path, kind.__name__, "dict")
-            return b"}" + self._pairs(node, path)
+            return EMPTY_DICT + self._pairs(node, path)
         if kind is Opaque:
             return self._object(node, path)
         if kind is set or kind is frozenset:
@@ -101,7 +105,9 @@ class _Writer:
             coo = state["layout"] == "sparse_coo"
             parts = ("indices", "values") if coo else ("compressed_indices", "plain_indices", "values")
             data = [self.storages.tensor(state[part]) for part in parts]
-            data += [call("torch", "Size", plain(state["shape"])), *[plain(state.get("coalesced"))] * coo]
+            data.append(call("torch", "Size", plain(state["shape"])))
+            if coo:
+                data.append(plain(state.get("coalesced")))
             layout = call("torch.serialization", "_get_layout", plain(f"torch.{state['layout']}"))
             return call("torch._utils", "_rebuild_sparse_tensor", layout, group(data))
         if kind == values.QUANTIZED:
@@ -116,7 +122,7 @@ class _Writer:
         self._changed(path, kind, "its value" if single else "a dict of its parts")
         return self.value(node.args[0] if single else own, path)
 
-    def _quantized(self, state: dict[str, Any], path: str | None) -> bytes:
+    def _quantized(self, state: dict[str, Node], path: str | None) -> bytes:
         arguments = self.storages.storage(state["int_repr"], state["dtype"])
         if state["int_repr"].shape != state["shape"]:  # several values to a byte
             arguments[2:] = plain(state["shape"]), plain(row_major(state["shape"], 1))
@@ -126,7 +132,3 @@ class _Writer:
             scheme = [name("torch", "per_channel_affine")]
             scheme += [self.value(state[part], path) for part in ("scales", "zero_points", "axis")]
         return call("torch._utils", "_rebuild_qtensor", *arguments, group(scheme), plain(False), _HOOKS)
-
-
-def written(tree: Any, tensors: dict[str, Tensor]) -> Written:
-    return Written(*members(tree))
