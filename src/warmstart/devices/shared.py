@@ -17,7 +17,7 @@ from warmstart.model.platform import tuned
 from warmstart.model.storage import Storage, borrow
 
 
-class Segment:
+class SharedSegment:
     def __init__(self, descriptor: int, nbytes: int) -> None:
         self.descriptor = descriptor
         self.mapping = mmap.mmap(descriptor, max(nbytes, 1))
@@ -27,7 +27,7 @@ class Segment:
 
 
 class _SharedAllocator(Allocator):
-    def allocate(self, nbytes: int) -> Segment:
+    def allocate(self, nbytes: int) -> SharedSegment:
         if tuned() and hasattr(os, "memfd_create"):  # some builds of Python lack it
             descriptor = os.memfd_create("warmstart")
         else:
@@ -38,9 +38,9 @@ class _SharedAllocator(Allocator):
         except BaseException:
             os.close(descriptor)
             raise
-        return Segment(descriptor, nbytes)
+        return SharedSegment(descriptor, nbytes)
 
-    def address(self, buffer: Segment) -> int:
+    def address(self, buffer: SharedSegment) -> int:
         return address_of(buffer.mapping)
 
 
@@ -72,7 +72,7 @@ def _reduce(storage: Storage) -> tuple[Any, ...]:
 
 
 def _receive(handle: Any, nbytes: int) -> Storage:
-    segment = Segment(handle.detach(), nbytes)
+    segment = SharedSegment(handle.detach(), nbytes)
     storage = borrow(segment, address_of(segment.mapping), nbytes, Device("shared"))
     storage.received = True
     return storage

@@ -40,7 +40,7 @@ _TORCH_DEVICES = ("cuda", "mps", "xpu")
 
 
 @dataclass(slots=True, eq=False)
-class _Block:
+class _Region:
     """One allocation. The views' offsets are relative to it, and their bases are set once it exists."""
 
     nbytes: int
@@ -54,7 +54,7 @@ class _Block:
 
     @property
     def page_offset(self) -> int:
-        """Where in a page the block must start for its pages to be those of its file."""
+        """Where in a page the region must start for its pages to be those of its file."""
         source, destination = self.reads[0]
         if type(source.base) is not Extent:
             return 0
@@ -107,7 +107,7 @@ class Allocation:
 
     @without_collections
     def add(self, tensors: Iterable[Tensor]) -> None:
-        blocks: list[_Block] = []
+        regions: list[_Region] = []
         placed: dict[object, list[Tensor]] = {}
         if self._device.kind == "cpu" and not self._mmap:
             tensors = self._add_small(tensors)
@@ -122,10 +122,10 @@ class Allocation:
                 elif not (self._mmap and self._add_mapped(view)):
                     stored.append(view)
             if stored:
-                blocks += map(self._as_stored, [stored] if self._whole else overlap.overlapping(stored))
+                regions += map(self._as_stored, [stored] if self._whole else overlap.overlapping(stored))
         for views in placed.values():
-            blocks += self._as_placed(views)
-        self._allocate(blocks)
+            regions += self._as_placed(views)
+        self._allocate(regions)
 
     def _adapter(self, tensor: Tensor) -> arrays.Adapter:
         key = (tensor.traits, tensor.dtype)
@@ -191,7 +191,7 @@ class Allocation:
     def _encoding(self, tensor: Tensor) -> int:
         return SWAPPED if tensor.traits.big_endian and self._adapter(tensor) is arrays.named("numpy") else 0
 
-    def _as_stored(self, views: list[Tensor]) -> _Block:
+    def _as_stored(self, views: list[Tensor]) -> _Region:
         """Read the bytes under the views as they lie, and view them the same way."""
         first = views[0]
         start, stop = overlap.hull(views)
@@ -209,18 +209,18 @@ class Allocation:
         dst.offset, dst.encoding = (start - widest.offset) % widest.dtype.word_bytes, SWAPPED * swap
         shift = dst.offset - start
         placed = [(view, replace(view, offset=view.offset + shift, encoding=dst.encoding)) for view in views]
-        return _Block(stop + shift, [(src, dst)], placed)
+        return _Region(stop + shift, [(src, dst)], placed)
 
-    def _separately(self, twins: list[Tensor], strides: tuple[int, ...] | None) -> _Block:
+    def _separately(self, twins: list[Tensor], strides: tuple[int, ...] | None) -> _Region:
         """Give identical views one compact copy of their values."""
         dst = replace(twins[0], offset=0, strides=strides, encoding=self._encoding(twins[0]), placement=None)
         views = [(twin, replace(dst, traits=twin.traits)) for twin in twins]
-        return _Block(dst.nbytes, [(twins[0], dst)], views)
+        return _Region(dst.nbytes, [(twins[0], dst)], views)
 
-    def _as_placed(self, group: list[Tensor]) -> list[_Block]:
+    def _as_placed(self, group: list[Tensor]) -> list[_Region]:
         if group[0].placement is None:
             return [self._separately(group, None)]
-        blocks, views = [], []
+        regions, views = [], []
         for tensor in group:
             assert tensor.placement is not None
             strides = normal_strides(tensor.shape, tensor.placement.strides, tensor.dtype.itemsize)
@@ -229,7 +229,7 @@ class Allocation:
             if self._adapter(tensor).can_view(view):
                 views.append((tensor, view))
             else:
-                blocks.append(self._separately([tensor], None))
+                regions.append(self._separately([tensor], None))
         if views:
             start, stop = overlap.hull([view for _, view in views])
             widest = max((view for _, view in views), key=lambda view: view.dtype.word_bytes)
@@ -242,26 +242,26 @@ class Allocation:
                     replace(view),
                 )
             gaps = stop - start > max(distinct(view).nbytes for _, view in views)
-            blocks.append(_Block(stop - start, list(reads.values()), views, gaps))
-        return blocks
+            regions.append(_Region(stop - start, list(reads.values()), views, gaps))
+        return regions
 
-    def _allocate(self, blocks: list[_Block]) -> None:
+    def _allocate(self, regions: list[_Region]) -> None:
         arena, at = None, 0
         if self._device.kind == "shared":  # one segment, so that a worker needs one descriptor
-            arena = Storage(sum(round_up(block.nbytes, CACHE_LINE_BYTES) for block in blocks), self._device)
-        on_host = [each for each in blocks if self._device.kind == "cpu" or each.is_bytes]
+            arena = Storage(sum(round_up(region.nbytes, CACHE_LINE_BYTES) for region in regions), self._device)
+        on_host = [each for each in regions if self._device.kind == "cpu" or each.is_bytes]
         wanted = [slab.Wanted(each.nbytes, each.page_offset, each.sparse) for each in on_host]
         host_storages = dict(zip(on_host, slab.host_storages(wanted)))
-        for block in blocks:
-            if block in host_storages:
-                storage, offset = host_storages[block], 0
+        for region in regions:
+            if region in host_storages:
+                storage, offset = host_storages[region], 0
             elif arena is None:
-                storage, offset = Storage(block.nbytes, self._device), 0
+                storage, offset = Storage(region.nbytes, self._device), 0
             else:
-                storage, offset, at = arena, at, at + round_up(block.nbytes, CACHE_LINE_BYTES)
-            for _, view in (*block.reads, *block.views):
+                storage, offset, at = arena, at, at + round_up(region.nbytes, CACHE_LINE_BYTES)
+            for _, view in (*region.reads, *region.views):
                 view.base, view.offset = storage, view.offset + offset
                 if span(view)[1] > storage.nbytes and view.nbytes:
                     raise UnsupportedError(f"{printable(view.name)!r} has a layout that cannot be rebuilt.")
-            self.jobs += block.reads
-            self._views.update(block.views)
+            self.jobs += region.reads
+            self._views.update(region.views)

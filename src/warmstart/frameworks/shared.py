@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from warmstart.model.storage import Lease, Storage
+from warmstart.model.storage import BufferLease, Storage
 from warmstart.model.tensor import Tensor
 
 
@@ -22,7 +22,7 @@ class SharedArray(np.ndarray[Any, np.dtype[Any]]):
         owner: Any = self
         while isinstance(owner, np.ndarray):
             owner = owner.base
-        if not isinstance(owner, Lease) or owner.storage.address is None or not self.size:
+        if not isinstance(owner, BufferLease) or owner.storage.address is None or not self.size:
             return np.asarray(self).__reduce_ex__(protocol)
         return _view, (owner.storage, self.shape, self.dtype, self.ctypes.data - owner.storage.address, self.strides)
 

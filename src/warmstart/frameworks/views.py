@@ -10,7 +10,7 @@ from warmstart.devices import registry
 from warmstart.errors import UnsupportedError
 from warmstart.frameworks.arrays import Adapter, Filling, Memo
 from warmstart.model.dtype import UINT8, DType
-from warmstart.model.storage import Lease, Storage
+from warmstart.model.storage import BufferLease, Storage
 from warmstart.model.tensor import Shape, Tensor, Traits
 
 
@@ -38,7 +38,7 @@ class _Views(Adapter):
     def wrap(self, view: Tensor, memo: Memo) -> Any:
         if view.traits.framework == "storage" and view.nbytes == view.base.nbytes:
             return view.base
-        return replace(view, lease=Lease(view.storage))
+        return replace(view, lease=BufferLease(view.storage))
 
 
 ADAPTER = _Views()

@@ -42,7 +42,7 @@ class Anchor(msgspec.Struct, gc=False):
     nbytes: int
 
 
-class Lease:
+class BufferLease:
     """Keeps a storage's buffer where it is for as long as this object lives."""
 
     __slots__ = ("__array_interface__", "__weakref__", "storage")
@@ -76,7 +76,7 @@ class Storage:
         "received",
     )
     _runtime: ClassVar[Runtime]
-    _leases: weakref.WeakSet[Lease] | None
+    _leases: weakref.WeakSet[BufferLease] | None
     _release: _Release | None
     _resizable: bool
     address: int | None  # None where the host cannot reach the bytes directly
@@ -179,7 +179,7 @@ class Storage:
         if shape is None:
             shape = (self.nbytes // element.itemsize - offset,)
         tensor = checked_view(self, element, shape, strides, offset, ValueError)
-        tensor.lease = Lease(self)
+        tensor.lease = BufferLease(self)
         return tensor
 
     def numpy(self) -> allocation.Bytes:
@@ -188,7 +188,7 @@ class Storage:
             raise UnsupportedError(f"{self!r} is not in host memory. Copy it to a cpu Storage first.")
         if not self.nbytes:
             return np.empty(0, np.uint8)
-        lease = Lease(self)
+        lease = BufferLease(self)
         data = (self.address, self.readonly)
         lease.__array_interface__ = {"version": 3, "shape": (self.nbytes,), "typestr": "|u1", "data": data}
         return np.asarray(lease)

@@ -61,7 +61,7 @@ def decode_key(node: Opaque) -> Any:
     return jax.random.wrap_key_data(data, impl=node.state["impl"]) if isinstance(data, jax.Array) else node
 
 
-class _Jax(Adapter):
+class _JaxAdapter(Adapter):
     def capture(self, value: Any, memo: Memo) -> Tensor | Opaque:
         if isinstance(value, jax.ShapeDtypeStruct):
             raise UnsupportedError("is only a shape and a dtype. Save the array itself")
@@ -158,4 +158,4 @@ class _Jax(Adapter):
             return _typed_as(jax.device_put(host if first else host.copy()), view.traits)
 
 
-ADAPTER = _Jax()
+ADAPTER = _JaxAdapter()

@@ -51,7 +51,7 @@ def _own_dicts(value: Any) -> Any:
     return {key: _own_dicts(item) for key, item in value.items()} if type(value) is dict else value
 
 
-class _Object(_Pytree):
+class _AttributeObject(_Pytree):
     """An object that keeps its children in attributes."""
 
     is_mutable = may_be_template = True
@@ -62,7 +62,7 @@ class _Object(_Pytree):
         vars(self.live).update(attributes)
 
 
-class _NnxObject(_Object):
+class _NnxObject(_AttributeObject):
     is_model, may_be_template = True, False
     spare_keys = ("_pytree__state",)
 
@@ -88,7 +88,7 @@ class _Variable(_Pytree):
         self.live.set_raw_value(made.get_raw_value())  # past the hooks, which have seen this value before
 
 
-class _Jax(Framework):
+class _JaxFramework(Framework):
     def split(self, value: Any) -> Parts | None:
         kind: Any = type(value)
         if value is None or tree_util.all_leaves([value]):
@@ -101,7 +101,11 @@ class _Jax(Framework):
             return _MutableMapping(value) if isinstance(value, MutableMapping) else _FrozenMapping(value)
         is_ordinary = kind.__setattr__ is object.__setattr__ and kind.__base__.__module__ != "functools"
         has_attributes = hasattr(value, "__dict__") and not isinstance(value, (tuple, list))
-        return _Object(value) if is_ordinary and has_attributes and not hasattr(kind, "__slots__") else _Pytree(value)
+        return (
+            _AttributeObject(value)
+            if is_ordinary and has_attributes and not hasattr(kind, "__slots__")
+            else _Pytree(value)
+        )
 
 
-FRAMEWORK = _Jax()
+FRAMEWORK = _JaxFramework()

@@ -131,7 +131,7 @@ def _with_traits(made: Any, traits: Traits) -> Any:
     return torch.nn.Parameter(made, trainable) if traits.parameter else made.requires_grad_(trainable)
 
 
-class _Torch(Adapter):
+class _TorchAdapter(Adapter):
     def capture(self, value: Any, memo: Memo) -> Tensor | Opaque:
         if type(value) not in ORDINARY:
             if is_distributed(value):
@@ -308,4 +308,4 @@ class _Torch(Adapter):
             return value.copy_(loaded)
 
 
-ADAPTER = _Torch()
+ADAPTER = _TorchAdapter()

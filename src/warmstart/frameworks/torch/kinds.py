@@ -58,7 +58,7 @@ def is_positional(node: Any) -> bool:
     return len(numbered) > 1 or any(is_positional(child) for _, child in children(node))
 
 
-def has_own_loader(value: Any, node: Any) -> bool:
+def is_custom_optimizer(value: Any, node: Any) -> bool:
     """Tell an optimizer, or a wrapper of one, that has methods of its own for a state in torch's layout."""
     return hasattr(value, "param_groups") and _has_only_parameters(node) and is_laid_out_as(value, value.state_dict())
 

@@ -20,7 +20,7 @@ from warmstart.frameworks.torch.module_extras import plan_extra
 from warmstart.frameworks.torch.module_loading import EXTRA_STATE, LoadModule
 from warmstart.frameworks.torch.module_sides import Sides
 from warmstart.frameworks.torch.module_trial import is_in_doubt, try_hooks
-from warmstart.frameworks.torch.rehearsal import Offer, Rehearsal
+from warmstart.frameworks.torch.rehearsal import OfferedTensor, Rehearsal
 from warmstart.frameworks.torch.tensors import FROM_TORCH, describe, identity, is_distributed, is_lazy, is_wrapper
 from warmstart.model.tensor import Tensor
 from warmstart.model.tree import has_tensors, is_pickled_module
@@ -31,7 +31,7 @@ _PARALLEL = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
 
 
 def plan_module(walk: Walk, module: Any, node: Any, name: str | None) -> None:
-    walk.plan.calls.append(_Module(walk, _holder_of_the_loader(module), node, name).plan())
+    walk.plan.calls.append(_ModulePlanner(walk, _holder_of_the_loader(module), node, name).plan())
 
 
 def _holder_of_the_loader(module: Any) -> Any:
@@ -42,7 +42,7 @@ def _holder_of_the_loader(module: Any) -> Any:
     return inner if hooks.has_own_loader(inner) and not hooks.has_own_loader(module) else module
 
 
-class _Module:
+class _ModulePlanner:
     def __init__(self, walk: Walk, module: Any, node: Any, name: str | None) -> None:
         self._walk, self._plan = walk, walk.plan
         self._sides = sides = Sides(walk, module, node, name)
@@ -179,7 +179,7 @@ class _Module:
             self._call.entries[key] = self._plan.add(LoadValue(None, node, "torch"))
         return True
 
-    def _fits(self, name: str, offer: Offer, real: Any) -> bool:
+    def _fits(self, name: str, offer: OfferedTensor, real: Any) -> bool:
         if offer.wanted_shape not in (None, offer.shape):
             self._plan.mismatch(name, f"file has {offer.shape}, state has {offer.wanted_shape}")
             return False

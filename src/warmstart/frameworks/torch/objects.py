@@ -41,7 +41,7 @@ class _Planner:
                 self._walk.plan.mismatch(name, f"file has {summary(node)}, which is not the state of this {kind}")
         elif self._walk.plan.ignores(name):
             return False
-        elif kinds.is_standard_optimizer(live) or kinds.has_own_loader(live, node):
+        elif kinds.is_standard_optimizer(live) or kinds.is_custom_optimizer(live, node):
             self._optimizers.append((live, node, name))
         elif schedulers.is_scheduler(live):
             self._schedulers.append((live, node, name))
@@ -61,7 +61,7 @@ class _Planner:
             optimizers.check_other_object(node, name)
 
 
-class _Torch(Framework):
+class _TorchFramework(Framework):
     def encode(self, value: Any) -> Opaque | None:
         return values.encode(value)
 
@@ -106,4 +106,4 @@ class _Torch(Framework):
         return _Planner(walk)
 
 
-FRAMEWORK = _Torch()
+FRAMEWORK = _TorchFramework()

@@ -19,7 +19,7 @@ _MOST_GROUPS_BY_SHAPE = 64
 
 
 @dataclass(slots=True, eq=False)
-class Parameter:
+class LiveParameter:
     live: Any
     position: int
     pairing: Pairing | None  # its place in the state, if it has one
@@ -48,8 +48,8 @@ class Parameter:
 
 
 @dataclass(slots=True, eq=False)
-class Group:
-    parameters: list[Parameter]
+class LiveGroup:
+    parameters: list[LiveParameter]
     saved: int | None = None  # the file's group that most of its parameters were in
     is_regrouped: bool = False  # that group was split, or has been joined by parameters of another
     misfit: str = ""  # why positions could not pair it with that group
@@ -57,7 +57,7 @@ class Group:
 
 @dataclass(slots=True)
 class Match:
-    groups: list[Group]
+    groups: list[LiveGroup]
     gone: dict[Key, Tensor | None] = field(default_factory=dict)  # keys that are left, with their weights if known
     is_in_doubt: bool = False  # positions decided, and the model's order has changed since
 
@@ -136,15 +136,15 @@ class _Matcher:
         self._count = 0
         self._result = Match([self._by_name(group) for group in optimizer.param_groups])
 
-    def _by_name(self, group: dict[str, Any]) -> Group:
-        parameters: dict[int, Parameter] = {}
+    def _by_name(self, group: dict[str, Any]) -> LiveGroup:
+        parameters: dict[int, LiveParameter] = {}
         for live, own_name in zip(group["params"], group.get("param_names") or [None] * len(group["params"])):
             self._count += 1
             if id(live) in parameters:  # torch lets a group list a tied weight twice
                 continue
             pairings = self._model.pairings.get(identity(live), [])
             in_file = [pairing for pairing in pairings if pairing.saved is not None]
-            parameter = Parameter(live, self._count - 1, next(iter(in_file or pairings), None))
+            parameter = LiveParameter(live, self._count - 1, next(iter(in_file or pairings), None))
             for pairing in in_file:
                 assert pairing.saved is not None
                 for key in spellings(pairing.saved):
@@ -155,7 +155,7 @@ class _Matcher:
             if parameter.key is not None:
                 del self._unclaimed[parameter.key]
             parameters[id(live)] = parameter
-        return Group(list(parameters.values()))
+        return LiveGroup(list(parameters.values()))
 
     def match(self) -> Match:
         groups = self._result.groups
@@ -180,7 +180,7 @@ class _Matcher:
                 group.saved = home.most_common(1)[0][0]
                 group.is_regrouped = len(home) > 1 or takers[group.saved] > 1
 
-    def _open_parameters(self, group: Group) -> list[Parameter]:
+    def _open_parameters(self, group: LiveGroup) -> list[LiveParameter]:
         """Positions decide only where names cannot: in a file with names, a stranger is another parameter."""
         unpaired = [each for each in group.parameters if each.key is None]
         return [each for each in unpaired if each.pairing is None] if self._has_names else unpaired
@@ -211,30 +211,30 @@ class _Matcher:
     def _shapes_of(self, key: Key) -> set[Shape]:
         return {tensor.shape for tensor in tensors_in(self._states.get(key))}
 
-    def _shapes_fit(self, group: Group, keys: list[Key]) -> bool:
+    def _shapes_fit(self, group: LiveGroup, keys: list[Key]) -> bool:
         if len(group.parameters) != len(keys):
             return False
         saved = map(self._shapes_of, keys)
         return all(not shapes or each.shape in shapes for each, shapes in zip(group.parameters, saved))
 
-    def _by_position(self, group: Group, saved_keys: list[Key]) -> None:
+    def _by_position(self, group: LiveGroup, saved_keys: list[Key]) -> None:
         parameters, keys = self._open_parameters(group), self._open_keys(saved_keys)
         old = [each for each in parameters if not each.is_new]
         if not old and (not keys or self._has_names):
             return
-        lineup: list[Parameter | Tensor] = list(old) if len(old) == len(keys) else self._with_removed(old, keys)
+        lineup: list[LiveParameter | Tensor] = list(old) if len(old) == len(keys) else self._with_removed(old, keys)
         if len(lineup) != len(keys):
             group.misfit = f"file has {len(saved_keys)} parameters, state has {len(group.parameters)}"
             return
         for each, key in zip(lineup, keys):
-            if isinstance(each, Parameter):
+            if isinstance(each, LiveParameter):
                 each.key = key
                 del self._unclaimed[key]
             else:
                 self._result.gone[key] = each
         self._placed += [each.pairing for each in old if each.pairing is not None]
 
-    def _with_removed(self, parameters: list[Parameter], keys: list[Key]) -> list[Parameter | Tensor]:
+    def _with_removed(self, parameters: list[LiveParameter], keys: list[Key]) -> list[LiveParameter | Tensor]:
         """Put the weights that only the file has back among a group's parameters, in the file's order."""
         order = self._model.file_order
         places = [None if each.weight is None else order.get(each.weight) for each in parameters]
@@ -243,6 +243,6 @@ class _Matcher:
             return list(parameters)
         shapes = set().union(*map(self._shapes_of, keys))
         removed = [each for each in set(self._model.strays.values()) if each.shape in shapes and each.dtype.is_floating]
-        lineup: dict[int, Parameter | Tensor] = {order[tensor]: tensor for tensor in removed}
+        lineup: dict[int, LiveParameter | Tensor] = {order[tensor]: tensor for tensor in removed}
         lineup.update(zip(known, parameters))
         return [lineup[place] for place in sorted(lineup)]

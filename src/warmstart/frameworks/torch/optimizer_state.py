@@ -12,7 +12,7 @@ from warmstart.frameworks.contracts import FOR_A_LOADER, IN_PLACE, Walk
 from warmstart.frameworks.torch import kinds, optimizer_kinds
 from warmstart.frameworks.torch.arrays import ADAPTER
 from warmstart.frameworks.torch.optimizer_loading import LoadOptimizer
-from warmstart.frameworks.torch.optimizer_matching import Group, Match, Parameter
+from warmstart.frameworks.torch.optimizer_matching import LiveGroup, LiveParameter, Match
 from warmstart.frameworks.torch.placing import Beside
 from warmstart.frameworks.torch.tensors import FROM_TORCH, identity
 from warmstart.model.dtype import DType
@@ -71,7 +71,7 @@ class StatePlanner:
         assert path is not None
         return path
 
-    def _live_state(self, parameter: Parameter) -> Any:
+    def _live_state(self, parameter: LiveParameter) -> Any:
         if self._own is None:
             return self._optimizer.state.get(parameter.live, {})
         return self._own["state"].get(self._own_keys[parameter.position], {})
@@ -81,7 +81,7 @@ class StatePlanner:
         assert self._own is not None
         return [key for group in self._own["param_groups"] for key in group["params"]]
 
-    def _is_excused(self, parameter: Parameter) -> bool:
+    def _is_excused(self, parameter: LiveParameter) -> bool:
         """Ignoring a parameter is also leave to do without its state."""
         pairing = parameter.pairing
         return pairing is not None and self._plan.ignores(pairing.name, pairing.saved)
@@ -93,7 +93,7 @@ class StatePlanner:
             name = self._path("state", weight_name or key)
             plan.note(Finding(name, Difference.UNEXPECTED, clause=clause, is_echo=weight is not None))
 
-    def _state(self, parameter: Parameter, counts_on_device: bool) -> Step | None:
+    def _state(self, parameter: LiveParameter, counts_on_device: bool) -> Step | None:
         """Plan one parameter's state, or return None if it keeps what it has."""
         plan, name, pairing = self._plan, self._path("state", parameter.label), parameter.pairing
         if plan.ignores(name) or (parameter.key is not None and plan.ignores(self._path("state", parameter.key))):
@@ -128,13 +128,13 @@ class StatePlanner:
                 steps[key] = self._walk.keep(live[key], self._scope)
         return Entries(steps)
 
-    def _is_as_saved(self, parameter: Parameter) -> bool:
+    def _is_as_saved(self, parameter: LiveParameter) -> bool:
         weight = parameter.weight
         if weight is None or weight.shape != parameter.shape:
             return False
         return self._plan.request.cast or weight.dtype == FROM_TORCH.get(parameter.live.dtype)
 
-    def _fits(self, parameter: Parameter, key: Any, item: Any, live: Any, name: str) -> bool:
+    def _fits(self, parameter: LiveParameter, key: Any, item: Any, live: Any, name: str) -> bool:
         shape = optimizer_kinds.expected_shape(self._optimizer, parameter.shape, key, live.get(key))
         for tensor in tensors_in(item) if type(item) in (Tensor, list) else ():
             if shape is not None and tensor.shape != shape:
@@ -150,7 +150,9 @@ class StatePlanner:
         """A live optimizer that we saved had a NumPy array here. In other files, one stands for a tensor."""
         return tensor.traits.framework in ("numpy", "bytes") and bool(getattr(self._node, "kind", ""))
 
-    def _entry(self, parameter: Parameter, key: Any, item: Any, live: Any, name: str, counts_on_device: bool) -> Step:
+    def _entry(
+        self, parameter: LiveParameter, key: Any, item: Any, live: Any, name: str, counts_on_device: bool
+    ) -> Step:
         if not self._walk.can_build(item, None):
             return self._walk.visit(live[key], item, name, FOR_A_LOADER)
         if self._plan.request.cast and not is_subclass(item):
@@ -164,7 +166,7 @@ class StatePlanner:
                 placed[tensor] = self._array(name, tensor, blank, live.get(key) if tensor is item else None)
         return self._plan.add(LoadValue(name, item, placed=placed))
 
-    def _cast(self, parameter: Parameter, key: Any, tensor: Tensor, live: Any) -> Tensor:
+    def _cast(self, parameter: LiveParameter, key: Any, tensor: Tensor, live: Any) -> Tensor:
         """A moment follows its parameter to a new dtype, unless the optimizer keeps it in one of its own."""
         if is_optimizer_counter(key, tensor) or key in getattr(self._optimizer, "non_castable_tensor_keys", ()):
             return tensor
@@ -198,7 +200,7 @@ class StatePlanner:
         is_alike = live.device == device and ADAPTER.describe(live) == (source.dtype, source.shape)
         return is_alike and identity(live) not in self._in_use
 
-    def _options(self, at: int, group: Group, count: int) -> Step:
+    def _options(self, at: int, group: LiveGroup, count: int) -> Step:
         """Plan a group's options. One that is new or regrouped keeps those that the code gave it."""
         plan, name, live = self._plan, self._path("param_groups", at), self._optimizer.param_groups[at]
         saved_count = len(self._node["param_groups"])

@@ -16,7 +16,7 @@ from warmstart.frameworks.torch.tensors import is_lazy, is_ordinary
 
 
 @dataclass(frozen=True, slots=True)
-class Offer:
+class OfferedTensor:
     """What the hooks have made for one parameter or buffer."""
 
     origin: str | None  # the file's key, if they passed its tensor on as it was
@@ -29,7 +29,7 @@ class Offer:
 class Rehearsal:
     """What a module's own code did with a file. Live tensors are known by their id."""
 
-    offers: dict[int, Offer] = field(default_factory=dict)
+    offers: dict[int, OfferedTensor] = field(default_factory=dict)
     forgiven: set[int] = field(default_factory=set)  # they were offered nothing, and the code does not mind
     refused: list[str] = field(default_factory=list)  # the keys that nothing took
     complaints: list[str] = field(default_factory=list)
@@ -115,7 +115,7 @@ class _Watcher:
         if live_id is not None and offered is not tensor:
             wanted = None if is_lazy(tensor) else tuple(tensor.shape)
             origin = self._origins.get(id(offered))
-            self._found.offers[live_id] = Offer(origin, offered.dtype, tuple(offered.shape), wanted)
+            self._found.offers[live_id] = OfferedTensor(origin, offered.dtype, tuple(offered.shape), wanted)
         elif live_id is not None:
             self._found.forgiven.add(live_id)
         if is_ordinary(tensor):
@@ -142,5 +142,5 @@ class _Watcher:
         # A loader that never calls torch's shows only in what it has written.
         for live_id, tensor, version in (each for tensors in self._unwatched.values() for each in tensors):
             if tensor._version != version:
-                found.offers[live_id] = Offer(None, tensor.dtype, tuple(tensor.shape), None)
+                found.offers[live_id] = OfferedTensor(None, tensor.dtype, tuple(tensor.shape), None)
         return found

@@ -21,7 +21,7 @@ class LocalBox:
 
 
 @dataclass(frozen=True, slots=True)
-class _Run:
+class _IndexRun:
     start: int
     size: int
     local_start: int
@@ -42,13 +42,13 @@ def local_boxes(value: Any) -> list[LocalBox]:
         sizes, starts = compute_local_shape_and_global_offset(value.shape, value.device_mesh, value.placements)
         if not math.prod(sizes):
             return []
-        axes = [[_Run(start, size, 0)] for start, size in zip(starts, sizes)]
+        axes = [[_IndexRun(start, size, 0)] for start, size in zip(starts, sizes)]
     if tuple(sum(run.size for run in runs) for runs in axes) != local_shape:
         raise UnsupportedError("is a DTensor whose local part is not what its placements say. Redistribute it")
     return [_box(runs) for runs in itertools.product(*axes)]
 
 
-def _box(runs: tuple[_Run, ...]) -> LocalBox:
+def _box(runs: tuple[_IndexRun, ...]) -> LocalBox:
     starts, sizes = tuple(run.start for run in runs), tuple(run.size for run in runs)
     return LocalBox(starts, sizes, tuple(run.local_start for run in runs))
 
@@ -64,7 +64,7 @@ def _held_indices(value: Any, axis: int) -> Any:
     return indices.reshape(-1)
 
 
-def _runs(indices: Any) -> list[_Run]:
+def _runs(indices: Any) -> list[_IndexRun]:
     breaks = ((indices.diff() != 1).nonzero().view(-1) + 1).tolist()
     edges = itertools.pairwise([0, *breaks, len(indices)]) if len(indices) else ()
-    return [_Run(int(indices[low]), high - low, low) for low, high in edges]
+    return [_IndexRun(int(indices[low]), high - low, low) for low, high in edges]

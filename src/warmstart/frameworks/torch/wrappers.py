@@ -25,7 +25,7 @@ _PARAMETER_MARK = "_is_param"  # the attribute by which a subclass counts as a P
 
 
 @dataclass(frozen=True, slots=True)
-class _Saved:
+class _SavedWrapper:
     """A wrapper in a file, whichever way it was stored."""
 
     dtype: Any
@@ -35,7 +35,7 @@ class _Saved:
     context: Any = None
 
     @classmethod
-    def of(cls, node: Opaque) -> _Saved:
+    def of(cls, node: Opaque) -> _SavedWrapper:
         state = node.state if type(node.state) is dict else {}
         if node.type_name == SUBCLASS:
             parts = node.items if type(node.items) is dict else {}
@@ -56,7 +56,7 @@ def difference(walk: Walk, live: Any, node: Any, pairs: list[tuple[Any, Tensor]]
     kind = type(live).__name__
     if not (can_flatten(live) and is_subclass(node) and short_name(class_name(node)) == kind):
         return f"file has {summary(node)}, state has a {kind}"
-    saved, (parts, context) = _Saved.of(node), flattened(live)
+    saved, (parts, context) = _SavedWrapper.of(node), flattened(live)
     if not walk.holds((live.dtype, tuple(live.shape)), (saved.dtype, saved.shape)):
         return f"file has another shape or dtype of {kind} than the state's {live.dtype} {tuple(live.shape)}"
     parts.update({key: getattr(live, key) for key in saved.parts if isinstance(getattr(live, key, None), torch.Tensor)})
