@@ -114,9 +114,9 @@ def routes() -> dict[tuple[str, str], CopyFunction]:
 def device_of(value: object) -> Device:
     """Accept a name, a Device, a torch.device, or an OpenCL context or queue."""
     if type(value).__module__.startswith("pyopencl"):
-        from warmstart.devices import opencl
+        from warmstart.devices import opencl_contexts
 
-        return opencl.device_for(value)
+        return opencl_contexts.device_for(value)
     device = CPU if value is None else Device(value)
     _kind(device.kind)
     return device

@@ -7,7 +7,7 @@ from typing import Any
 import pyopencl
 import pyopencl.array
 
-from warmstart.devices import opencl
+from warmstart.devices.opencl_contexts import array_queue
 from warmstart.errors import UnsupportedError
 from warmstart.frameworks.arrays import Adapter, Filling, Memo
 from warmstart.model import dtype as dtypes
@@ -45,14 +45,14 @@ class _OpenCl(Adapter):
         return [(src, self.capture(value, memo))], lambda: value
 
     def blank_like(self, value: Any) -> Any:
-        return pyopencl.array.empty(value.queue or opencl.array_queue(value.context), value.shape, value.dtype)
+        return pyopencl.array.empty(value.queue or array_queue(value.context), value.shape, value.dtype)
 
     def duplicate(self, value: Any) -> Any:
         return value.copy()
 
     def wrap(self, view: Tensor, memo: Memo) -> Any:
         buffer, dtype = view.storage.buffer, dtypes.to_numpy(view.dtype)
-        queue = opencl.array_queue(buffer.context)
+        queue = array_queue(buffer.context)
         return pyopencl.array.Array(queue, view.shape, dtype, data=buffer, offset=view.offset, strides=strides_of(view))
 
 
