@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from warmstart.errors import printable
 from warmstart.frameworks import arrays, python, table
-from warmstart.frameworks.contracts import Parts, Scope
+from warmstart.frameworks.contracts import Parts, Scope, Walk
 from warmstart.model import values
 from warmstart.model.fields import fields
 from warmstart.model.tree import BRANCHES, MAPPINGS, PLAIN, SEQUENCES, Opaque, has_tensors, join
@@ -18,15 +18,22 @@ from warmstart.plan.plan import Pairing
 from warmstart.plan.records import Entries, Items, Keep, LoadValue, Step
 from warmstart.state import classes, objects
 from warmstart.state.capture import capture_key
+from warmstart.state.classes import Classes
 from warmstart.state.steps import KeyedEntries, Refill, ValuesOf
-
-if TYPE_CHECKING:
-    from warmstart.state.walk import StateWalk
 
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,30}")
 
 
-def plan_parts(walk: StateWalk, parts: Parts, node: Any, name: str | None, scope: Scope) -> Step | None:
+class ContainerWalk(Walk, Protocol):
+    """What planning a container asks of the walk, beyond what a library may."""
+
+    classes: Classes
+
+    def has_arrays(self, value: Any) -> bool:
+        """Tell whether anything in a live value is filled in place."""
+
+
+def plan_parts(walk: ContainerWalk, parts: Parts, node: Any, name: str | None, scope: Scope) -> Step | None:
     """Return None if the container is left as it is."""
     live, node = parts.live, parts.as_its_own(node)
     has_arrays = walk.has_arrays(live)
@@ -58,11 +65,11 @@ def plan_parts(walk: StateWalk, parts: Parts, node: Any, name: str | None, scope
     return Refill(parts, contents, scope.in_place, metadata)
 
 
-def _is_pickled_object(walk: StateWalk, node: Any) -> bool:
+def _is_pickled_object(walk: ContainerWalk, node: Any) -> bool:
     return type(node) is Opaque and type(node.state) is dict and walk.classes.obstacle(node) is not None
 
 
-def _replaced(walk: StateWalk, node: Any, name: str | None) -> Step | None:
+def _replaced(walk: ContainerWalk, node: Any, name: str | None) -> Step | None:
     return None if walk.plan.ignores(name, node) else walk.load(node, name)
 
 
@@ -85,7 +92,7 @@ def _with_live_keys(saved: dict[Any, Any], live: dict[Any, Any]) -> dict[Any, An
 
 
 def exact_entries(
-    walk: StateWalk,
+    walk: ContainerWalk,
     live: dict[Any, Any],
     saved: dict[Any, Any],
     path: str | None,
@@ -116,7 +123,9 @@ def exact_entries(
     return Entries({own: steps[own] for own in live})
 
 
-def _open_entries(walk: StateWalk, live: dict[Any, Any], saved: dict[Any, Any], path: str | None, scope: Scope) -> Step:
+def _open_entries(
+    walk: ContainerWalk, live: dict[Any, Any], saved: dict[Any, Any], path: str | None, scope: Scope
+) -> Step:
     """Plan entries whose keys are data too: the file's take their place."""
     plan = walk.plan
     keys = {capture_key(key): key for key in live}
@@ -141,13 +150,13 @@ def _open_entries(walk: StateWalk, live: dict[Any, Any], saved: dict[Any, Any], 
     return KeyedEntries(pairs)
 
 
-def _new_entry(walk: StateWalk, node: Any, name: str, scope: Scope) -> Step | None:
+def _new_entry(walk: ContainerWalk, node: Any, name: str, scope: Scope) -> Step | None:
     if walk.plan.request.ignore.globs and type(node) is dict and not walk.plan.ignores(name):
         return _open_entries(walk, {}, node, name, scope)  # `ignore` may name a part of it
     return _replaced(walk, node, name)
 
 
-def _sequence(walk: StateWalk, parts: Parts, node: Any, name: str | None, scope: Scope) -> Step | None:
+def _sequence(walk: ContainerWalk, parts: Parts, node: Any, name: str | None, scope: Scope) -> Step | None:
     plan, has_arrays = walk.plan, walk.has_arrays(parts.live)
     if type(node) is Opaque and type(node.items) is list and not node.state:  # a ListConfig, or a subclass of list
         node = node.items
@@ -183,7 +192,7 @@ def _is_branch(value: Any) -> bool:
     return type(value) not in PLAIN and arrays.for_type(type(value)) is None
 
 
-def _note_missing(walk: StateWalk, value: Any, path: str) -> None:
+def _note_missing(walk: ContainerWalk, value: Any, path: str) -> None:
     for name, leaf in _live_leaves(walk, value, path):
         if arrays.for_type(type(leaf)) is not None:
             walk.plan.pairings.append(Pairing(name, leaf, None))
@@ -192,7 +201,7 @@ def _note_missing(walk: StateWalk, value: Any, path: str) -> None:
             walk.plan.missing(name)
 
 
-def _live_leaves(walk: StateWalk, value: Any, path: str) -> Iterator[tuple[str, Any]]:
+def _live_leaves(walk: ContainerWalk, value: Any, path: str) -> Iterator[tuple[str, Any]]:
     """Yield each value under a live one, named as a file would name it."""
     entries: dict[Any, Any] = {}
     if python.is_stateful(value):
