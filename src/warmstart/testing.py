@@ -20,6 +20,7 @@ import numpy as np
 import warmstart as ws
 from warmstart.devices import registry
 from warmstart.memory import staging
+from warmstart.model.tensor import Tensor
 
 __all__ = ["CHECKS", "check_device"]
 
@@ -57,7 +58,7 @@ def _holding(data: bytes, device: str) -> ws.Storage:
     return storage
 
 
-def _bytes_of(value: Any) -> bytes:
+def _bytes_of(value: ws.Storage | Tensor) -> bytes:
     data = bytearray(value.nbytes)
     ws.copy(value, data).result(_PATIENCE_S)
     return bytes(data)
@@ -170,7 +171,7 @@ def both_ends_stay_alive_and_in_place_until_done(device: str) -> None:
 @_check
 def a_failure_midway_reaches_done_once_and_spares_the_stream(device: str) -> None:
     tree = [_holding(_noise(_LARGE, at), device) for at in range(3)]
-    twins, seen = [ws.Storage(_LARGE, device) for _ in tree], list[Any]()
+    twins, seen = [ws.Storage(_LARGE, device) for _ in tree], list[BaseException | None]()
     with _failing_after(2):
         error = ws.copy(tree, twins, name="weights", done=seen.append).exception(_PATIENCE_S)
     _expect(seen == [error] and "injected" in str(error) and "weights" in str(error), "done gets the named error")

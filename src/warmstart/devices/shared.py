@@ -7,7 +7,8 @@ import multiprocessing.context
 import multiprocessing.reduction
 import os
 import tempfile
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Protocol
 
 from warmstart.devices import registry
 from warmstart.errors import UnsupportedError
@@ -22,7 +23,7 @@ class SharedSegment:
         self.descriptor = descriptor
         self.mapping = mmap.mmap(descriptor, max(nbytes, 1))
 
-    def __del__(self, close: Any = os.close) -> None:
+    def __del__(self, close: Callable[[int], None] = os.close) -> None:  # at exit, `os` may be gone before this runs
         close(self.descriptor)
 
 
@@ -42,6 +43,12 @@ class _SharedAllocator(Allocator):
 
     def address(self, buffer: SharedSegment) -> int:
         return address_of(buffer.mapping)
+
+
+class _Handle(Protocol):
+    """A descriptor on its way to another process."""
+
+    def detach(self) -> int: ...
 
 
 class _Reference:
@@ -71,7 +78,7 @@ def _reduce(storage: Storage) -> tuple[Any, ...]:
     return _receive, (handle, storage.nbytes)
 
 
-def _receive(handle: Any, nbytes: int) -> Storage:
+def _receive(handle: _Handle, nbytes: int) -> Storage:
     segment = SharedSegment(handle.detach(), nbytes)
     storage = borrow(segment, address_of(segment.mapping), nbytes, Device("shared"))
     storage.received = True

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from warmstart.model.tensor import Tensor
-from warmstart.model.tree import Opaque
+from warmstart.model.tree import Node, Opaque
 from warmstart.plan.plan import Plan
 from warmstart.plan.records import Stage, Step
 
@@ -36,19 +36,19 @@ class Walk(Protocol):
 
     plan: Plan
 
-    def visit(self, live: Any, node: Any, name: str | None, scope: Scope) -> Step:
+    def visit(self, live: Any, node: Node, name: str | None, scope: Scope) -> Step:
         """Plan any live value from the file's node for it."""
 
-    def load(self, node: Any, name: str | None, framework: str | None = None) -> Step | None:
+    def load(self, node: Node, name: str | None, framework: str | None = None) -> Step | None:
         """Plan a node in memory of its own, or note that it cannot be built and return None."""
 
-    def can_build(self, node: Any, name: str | None) -> bool:
+    def can_build(self, node: Node, name: str | None) -> bool:
         """Tell whether every object in a node can be rebuilt, and note the mismatch under a name if not."""
 
-    def can_stand_for(self, live: Any, node: Any) -> bool:
+    def can_stand_for(self, live: Any, node: Node) -> bool:
         """Tell whether a live value is the code that a node names, or an object that can be filled from it."""
 
-    def is_registered(self, node: Any) -> bool:
+    def is_registered(self, node: Node) -> bool:
         """Tell whether the user's own function decodes a node."""
 
     def keep(self, live: Any, scope: Scope) -> Step:
@@ -57,13 +57,13 @@ class Walk(Protocol):
     def learn(self, live: Any) -> None:
         """Remember the classes in a live value, so that the file's instances of them can be rebuilt."""
 
-    def state_for_loader(self, live: Any, own: Any, node: Any, name: str | None) -> Step | None:
+    def state_for_loader(self, live: Any, own: Any, node: Node, name: str | None) -> Step | None:
         """Plan the argument of an object's load_state_dict. `own` is its present state_dict."""
 
-    def holds(self, live: Any, node: Any) -> bool:
+    def holds(self, live: Any, node: Node) -> bool:
         """Tell whether a live value is what the file has."""
 
-    def build_now(self, node: Any, array: Callable[[Tensor], Any] | None = None) -> Any:
+    def build_now(self, node: Node, array: Callable[[Tensor], Any] | None = None) -> Any:
         """Build a node at once, with `array` standing in for its tensors or else with their real values."""
 
 
@@ -80,7 +80,7 @@ class Parts(abc.ABC):
     def __init__(self, live: Any, fields: dict[Any, Any]) -> None:
         self.live, self.fields = live, fields
 
-    def as_its_own(self, node: Any) -> Any:
+    def as_its_own(self, node: Node) -> Node:
         """Give a file's node in the form that this would be saved in, if its library also has a shorter one."""
         return node
 
@@ -107,7 +107,7 @@ class Carried(abc.ABC):
     @abc.abstractmethod
     def load_state_dict(self, state: dict[str, Any]) -> None: ...
 
-    def fits(self, saved: dict[Any, Any]) -> bool:
+    def fits(self, saved: dict[Any, Node]) -> bool:
         """Tell from its top-level keys whether a saved branch is this kind of state."""
         return True
 
@@ -116,16 +116,16 @@ class Carried(abc.ABC):
 class Captured:
     """A live state as a tree whose tensors view the live memory."""
 
-    tree: Any
+    tree: Node
     tensors: dict[str, Tensor]
     live: list[tuple[Any, Tensor]]  # each array, with its view
-    objects: list[tuple[Any, Any]]  # each object that has a state_dict, with its node
+    objects: list[tuple[Any, Node]]  # each object that has a state_dict, with its node
 
 
 class ObjectPlanner(Protocol):
     """Plans a library's stateful objects, for one restore."""
 
-    def take(self, live: Any, node: Any, name: str | None) -> bool:
+    def take(self, live: Any, node: Node, name: str | None) -> bool:
         """Plan an object now or later, or return False if it is not of a kind that this library knows."""
 
     def finish(self) -> None:
@@ -159,7 +159,7 @@ class Framework:
         """List the tensors of a stateful object, if the library's habit is to call them by name."""
         return {}
 
-    def stored_form(self, value: Any, node: Any) -> Any:
+    def stored_form(self, value: Any, node: Node) -> Node:
         """Give the node under which an object's captured state_dict is stored."""
         return node
 

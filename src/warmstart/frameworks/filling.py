@@ -9,6 +9,7 @@ from warmstart.frameworks.arrays import Adapter
 from warmstart.frameworks.contracts import Scope, Walk
 from warmstart.model.dtype import DType
 from warmstart.model.tensor import Shape, Tensor
+from warmstart.model.tree import Node
 from warmstart.plan.plan import Pairing, Plan
 from warmstart.plan.records import FillArray, LoadValue, NewArray, Results, Step
 
@@ -36,7 +37,7 @@ class Overwrite(Step):
         return self.adapter.overwrite(self.live, self.loaded.value(results))
 
 
-def plan_array(walk: Walk, adapter: Adapter, live: Any, node: Any, name: str, scope: Scope) -> Step:
+def plan_array(walk: Walk, adapter: Adapter, live: Any, node: Node, name: str, scope: Scope) -> Step:
     plan = walk.plan
     if type(node) is Tensor:
         plan.pairings.append(Pairing(name, live, node))
@@ -65,7 +66,7 @@ def own_array(plan: Plan, adapter: Adapter, live: Any, source: Tensor, name: str
     return plan.add(NewArray(name, source, Like(adapter, live)))
 
 
-def _is_the_loaders_to_judge(plan: Plan, node: Any, dtype: DType, shape: Shape) -> bool:
+def _is_the_loaders_to_judge(plan: Plan, node: Node, dtype: DType, shape: Shape) -> bool:
     """Tell whether an object's loader gets the file's value as it is, although the object's own is unlike it."""
     if type(node) is not Tensor:
         return True

@@ -18,7 +18,7 @@ from warmstart.model.dtype import DType
 from warmstart.model.overlap import can_hold
 from warmstart.model.storage import NOWHERE, Storage, borrow, host_storage
 from warmstart.model.tensor import SWAPPED, Shape, Tensor, Traits, dense, normal_strides, span
-from warmstart.model.tree import Opaque
+from warmstart.model.tree import Node, Opaque
 from warmstart.model.values import OBJECT_ARRAY
 from warmstart.plan.records import Step
 
@@ -104,7 +104,7 @@ class _NumPy(Adapter):
     def blank_like(self, value: Any) -> Any:
         return np.empty_like(value)
 
-    def plan_composite(self, walk: Walk, value: Any, node: Any, name: str, scope: Scope) -> Step | None:
+    def plan_composite(self, walk: Walk, value: Any, node: Node, name: str, scope: Scope) -> Step | None:
         walk.learn(list(value.flat))
         loaded = walk.load(node, name)
         return Overwrite(self, value, loaded) if loaded and scope.in_place else loaded

@@ -11,6 +11,7 @@ import numpy as np
 from warmstart.errors import warn
 from warmstart.frameworks.arrays import is_installed
 from warmstart.frameworks.contracts import Carried
+from warmstart.model.tree import Node
 from warmstart.model.values import checked_generator_state, without_arrays
 from warmstart.plan.records import Stage
 
@@ -44,7 +45,7 @@ class RandomState(Carried):
                     state[name] = list(map(state_bytes, states))
         return state
 
-    def fits(self, saved: dict[Any, Any]) -> bool:
+    def fits(self, saved: dict[Any, Node]) -> bool:
         return "python" in saved and "numpy" in saved
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from warmstart.model.storage import BufferLease, Storage
-from warmstart.model.tensor import Tensor
+from warmstart.model.tensor import Shape, Tensor
 
 
 class SharedArray(np.ndarray[Any, np.dtype[Any]]):
@@ -27,7 +27,7 @@ class SharedArray(np.ndarray[Any, np.dtype[Any]]):
         return _view, (owner.storage, self.shape, self.dtype, self.ctypes.data - owner.storage.address, self.strides)
 
 
-def _view(storage: Storage, shape: Any, dtype: Any, offset: int, strides: Any) -> SharedArray:
+def _view(storage: Storage, shape: Shape, dtype: np.dtype[Any], offset: int, strides: Shape) -> SharedArray:
     return SharedArray(shape, dtype, storage.numpy(), offset, strides)
 
 

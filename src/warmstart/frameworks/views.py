@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from msgspec.structs import replace
 
 from warmstart.devices import registry
@@ -15,29 +13,29 @@ from warmstart.model.tensor import Shape, Tensor, Traits
 
 
 class _Views(Adapter):
-    def capture(self, value: Any, memo: Memo) -> Tensor:
+    def capture(self, value: Storage | Tensor, memo: Memo) -> Tensor:
         whole = isinstance(value, Storage)
-        view: Tensor = value.view() if whole else value
+        view = value.view() if isinstance(value, Storage) else value
         registry.fence(view.storage)
         return replace(view, traits=Traits("storage" if whole else "view", str(view.storage.device)))
 
-    def describe(self, value: Any) -> tuple[DType, Shape]:
+    def describe(self, value: Storage | Tensor) -> tuple[DType, Shape]:
         return (UINT8, (value.nbytes,)) if isinstance(value, Storage) else (value.dtype, value.shape)
 
-    def fill(self, value: Any, src: Tensor, memo: Memo) -> Filling:
+    def fill(self, value: Storage | Tensor, src: Tensor, memo: Memo) -> Filling:
         dst = self.capture(value, memo)
         if dst.storage.readonly:
             raise UnsupportedError(f"{dst.base!r} wraps read-only memory, so it cannot be filled.")
         return [(src, dst)], lambda: value
 
-    def blank_like(self, value: Any) -> Any:
+    def blank_like(self, value: Storage | Tensor) -> Storage | Tensor:
         if isinstance(value, Storage):
             return Storage(value.nbytes, value.device)
         return Storage(value.nbytes, value.storage.device).view(value.dtype, value.shape)
 
-    def wrap(self, view: Tensor, memo: Memo) -> Any:
+    def wrap(self, view: Tensor, memo: Memo) -> Storage | Tensor:
         if view.traits.framework == "storage" and view.nbytes == view.base.nbytes:
-            return view.base
+            return view.storage
         return replace(view, lease=BufferLease(view.storage))
 
 

@@ -13,6 +13,7 @@ from typing import Any
 
 from warmstart.errors import FormatError, listing, printable, require, warn
 from warmstart.frameworks.contracts import Carried
+from warmstart.model.tree import Node
 from warmstart.stores.local import LocalPath
 
 _LOADERS = ("CppCodeCache", "CppPythonBindingsCodeCache", "CppWrapperCodeCache")
@@ -59,7 +60,7 @@ class CompiledKernels(Carried):
             "folder": _folder_in_keys(),
         }
 
-    def fits(self, saved: dict[Any, Any]) -> bool:
+    def fits(self, saved: dict[Any, Node]) -> bool:
         return "artifacts" in saved
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

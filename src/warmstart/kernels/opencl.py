@@ -19,7 +19,7 @@ from warmstart.frameworks.contracts import Carried
 from warmstart.kernels import sources
 from warmstart.kernels.store import KEY, BinaryStore
 from warmstart.model.limits import MIB
-from warmstart.model.tree import unused_name
+from warmstart.model.tree import Node, unused_name
 from warmstart.stores.locate import folder_of
 
 
@@ -183,7 +183,7 @@ class KernelCache(Carried):
                 }
             }
 
-    def fits(self, saved: dict[Any, Any]) -> bool:
+    def fits(self, saved: dict[Any, Node]) -> bool:
         return "opencl" in saved
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import enum
 from dataclasses import dataclass
-from typing import Any
 
 from warmstart.errors import printable
 from warmstart.model.fields import is_optimizer_state
 from warmstart.model.tensor import Tensor
-from warmstart.model.tree import Opaque
+from warmstart.model.tree import Node, Opaque
 from warmstart.model.values import class_name
 
 AN_OPTIMIZER = "an optimizer's state"
@@ -32,7 +31,7 @@ class Finding:
     is_echo: bool = False  # it follows from another finding, as a moment does from its parameter
 
 
-def summary(node: Any) -> str:
+def summary(node: Node) -> str:
     """Say in a few words what a file holds at one place."""
     if type(node) is Tensor:
         return f"{node.dtype} {node.shape}"

@@ -8,12 +8,12 @@ from typing import Any
 
 from warmstart.model.fields import fields, is_leaf
 from warmstart.model.patterns import WRAPPERS, parents
-from warmstart.model.tree import join, key_text
+from warmstart.model.tree import Node, join, key_text
 
 _Spelling = Callable[[str], str]
 
 
-def align(is_branch: Mapping[Any, bool], saved: dict[Any, Any]) -> tuple[dict[Any, Any], dict[Any, Any]]:
+def align(is_branch: Mapping[Any, bool], saved: dict[Any, Node]) -> tuple[dict[Any, Node], dict[Any, Node]]:
     """Return the saved node for each live key that has one, and the saved nodes that are left."""
     matched = {key: saved[key] for key in is_branch if key in saved}
     if len(matched) == len(saved):
@@ -21,8 +21,8 @@ def align(is_branch: Mapping[Any, bool], saved: dict[Any, Any]) -> tuple[dict[An
     by_text = {key_text(key): key for key in is_branch}
     wanted = {parent for text, key in by_text.items() if key not in matched for parent in parents(text)}
     queue = [(key, node) for key, node in reversed(saved.items()) if key not in matched]
-    left: dict[Any, Any] = {}
-    gathered: dict[Any, dict[str, Any]] = {}
+    left: dict[Any, Node] = {}
+    gathered: dict[Any, dict[str, Node]] = {}
     while queue:
         key, node = queue.pop()
         text = key_text(key)
@@ -45,7 +45,7 @@ def align(is_branch: Mapping[Any, bool], saved: dict[Any, Any]) -> tuple[dict[An
     return matched, left
 
 
-def flatten(node: Any, whole: Collection[str], prefix: str | None = None) -> dict[str, Any]:
+def flatten(node: Node, whole: Collection[str], prefix: str | None = None) -> dict[str, Node]:
     """Spell a branch out as dotted names, as far as its leaves or the names in whole."""
     flat = {}
     for key, child in fields(node).items():

@@ -13,7 +13,7 @@ from warmstart.model.dtype import DType
 from warmstart.model.fields import leaves
 from warmstart.model.patterns import Patterns
 from warmstart.model.tensor import ReadRequest, Shape, Tensor, view_key
-from warmstart.model.tree import tensors_in
+from warmstart.model.tree import Node, tensors_in
 from warmstart.plan.findings import WHOLE_STATE, Difference, Finding, summary
 from warmstart.plan.records import Assign, Call, FillArray, HandOver, Keep, LoadValue, NewArray, Step
 from warmstart.transforms.casting import can_cast, cast_tensor
@@ -36,7 +36,7 @@ class Request:
     """What is to be restored, and on what terms."""
 
     file_name: str
-    tree: Any  # under `at`, and renamed
+    tree: Node  # under `at`, and renamed
     contents: Contents
     at: str | None = None
     strict: bool = True
@@ -101,7 +101,7 @@ class Plan:
         """List the findings that neither a cast nor settling another one would settle."""
         return [finding for finding in self.findings if not finding.dtypes and not finding.is_echo]
 
-    def ignores(self, name: str | None, node: Any = None) -> bool:
+    def ignores(self, name: str | None, node: Node = None) -> bool:
         """Tell whether `ignore` covers a name of the state's, or the name that its tensor has in the file."""
         ignore, at = self._ignore, self.request.at
         if not ignore.globs:
@@ -120,7 +120,7 @@ class Plan:
     def mismatch(self, name: str | None, detail: str) -> None:
         self.note(Finding(name or WHOLE_STATE, Difference.MISMATCHED, detail))
 
-    def unexpected(self, path: str, node: Any) -> None:
+    def unexpected(self, path: str, node: Node) -> None:
         for name, leaf in leaves(node, path):
             assert name is not None
             if type(leaf) is Tensor:
@@ -133,7 +133,7 @@ class Plan:
             self.note(self.barred[name])
         return name in self.barred
 
-    def fit(self, name: str, node: Any, dtype: DType, shape: Shape, *, is_weight: bool = False) -> Tensor | None:
+    def fit(self, name: str, node: Node, dtype: DType, shape: Shape, *, is_weight: bool = False) -> Tensor | None:
         """Return the tensor to read into a live array of this dtype and shape, or note why there is none.
 
         What `is_weight` is never taken for a counter, whatever it is called.

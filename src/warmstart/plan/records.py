@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from warmstart.model.tensor import Tensor
+from warmstart.model.tree import Node
 
 
 class Results(Protocol):
@@ -48,7 +49,7 @@ class Assign(Step):
     """Take a plain value from the file."""
 
     name: str
-    saved: Any
+    saved: Node
 
     def value(self, results: Results) -> Any:
         return self.saved
@@ -94,7 +95,7 @@ class LoadValue(Step):
     """
 
     name: str | None
-    node: Any
+    node: Node
     framework: str | None = None
     placed: dict[Tensor, Step] = field(default_factory=dict)
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import operator
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from msgspec.structs import replace
 
@@ -16,7 +15,7 @@ from warmstart.model import overlap
 from warmstart.model.fields import fields
 from warmstart.model.storage import host_storage
 from warmstart.model.tensor import Tensor, span, strides_of, view_key
-from warmstart.model.tree import MAPPINGS, SEQUENCES, Opaque
+from warmstart.model.tree import MAPPINGS, SEQUENCES, Node, Opaque
 from warmstart.plan.findings import Difference, Finding
 from warmstart.plan.plan import Contents, Plan
 from warmstart.plan.records import FillArray, HandOver
@@ -24,7 +23,7 @@ from warmstart.plan.records import FillArray, HandOver
 _Span = tuple[int, int, int]  # where a write starts and stops, and its number. A plain tuple sorts fastest
 
 
-def same_values(first: Any, second: Any, contents: Contents) -> bool:
+def same_values(first: Node, second: Node, contents: Contents) -> bool:
     """Compare two nodes. Data is read only for tensors that are alike and are not tied."""
     kinds = {type(first), type(second)}
     if kinds == {Tensor}:

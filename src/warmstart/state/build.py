@@ -9,7 +9,7 @@ from typing import Any
 from warmstart.errors import parsing, printable
 from warmstart.model import values
 from warmstart.model.tensor import Tensor
-from warmstart.model.tree import MAPPINGS, SEQUENCES, Opaque, OptimizerState, like
+from warmstart.model.tree import MAPPINGS, SEQUENCES, Node, Opaque, OptimizerState, like
 from warmstart.state import classes
 
 
@@ -20,7 +20,7 @@ class Builder:
         self._name, self._array, self._known = name, array, known or classes.Classes()
         self._in_subclass = False
 
-    def build(self, node: Any) -> Any:
+    def build(self, node: Node) -> Any:
         kind = type(node)
         if kind is Tensor:
             return self._array(node)
@@ -42,7 +42,7 @@ class Builder:
             return self._object(node)
         return node
 
-    def _key(self, node: Any) -> Any:
+    def _key(self, node: Node) -> Any:
         key = self.build(node)
         try:
             hash(key)

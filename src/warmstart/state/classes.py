@@ -13,7 +13,7 @@ from warmstart.frameworks import python, table
 from warmstart.frameworks.contracts import Decoder, Parts
 from warmstart.frameworks.python import short_name, type_name
 from warmstart.model import values
-from warmstart.model.tree import BRANCHES, MAPPINGS, PLAIN, Opaque
+from warmstart.model.tree import BRANCHES, MAPPINGS, PLAIN, Node, Opaque
 
 T = TypeVar("T")
 
@@ -150,7 +150,7 @@ class Classes:
         kind = self._class_of(node, in_subclass)
         return None if kind is None else decoder_for(kind)
 
-    def obstacle(self, node: Any, in_subclass: bool = False) -> str | None:
+    def obstacle(self, node: Node, in_subclass: bool = False) -> str | None:
         """Say why some object in a node would stay an Opaque, if one would."""
         kind = type(node)
         if kind is Opaque:

@@ -11,7 +11,7 @@ from warmstart.frameworks import arrays, python, table
 from warmstart.frameworks.contracts import Parts, Scope, Walk
 from warmstart.model import values
 from warmstart.model.fields import fields
-from warmstart.model.tree import BRANCHES, MAPPINGS, PLAIN, SEQUENCES, Opaque, has_tensors, join
+from warmstart.model.tree import BRANCHES, MAPPINGS, PLAIN, SEQUENCES, Node, Opaque, has_tensors, join
 from warmstart.plan.findings import summary
 from warmstart.plan.matching import align
 from warmstart.plan.plan import Pairing
@@ -33,7 +33,7 @@ class ContainerWalk(Walk, Protocol):
         """Tell whether anything in a live value is filled in place."""
 
 
-def plan_parts(walk: ContainerWalk, parts: Parts, node: Any, name: str | None, scope: Scope) -> Step | None:
+def plan_parts(walk: ContainerWalk, parts: Parts, node: Node, name: str | None, scope: Scope) -> Step | None:
     """Return None if the container is left as it is."""
     live, node = parts.live, parts.as_its_own(node)
     has_arrays = walk.has_arrays(live)
@@ -65,15 +65,15 @@ def plan_parts(walk: ContainerWalk, parts: Parts, node: Any, name: str | None, s
     return Refill(parts, contents, scope.in_place, metadata)
 
 
-def _is_pickled_object(walk: ContainerWalk, node: Any) -> bool:
+def _is_pickled_object(walk: ContainerWalk, node: Node) -> bool:
     return type(node) is Opaque and type(node.state) is dict and walk.classes.obstacle(node) is not None
 
 
-def _replaced(walk: ContainerWalk, node: Any, name: str | None) -> Step | None:
+def _replaced(walk: ContainerWalk, node: Node, name: str | None) -> Step | None:
     return None if walk.plan.ignores(name, node) else walk.load(node, name)
 
 
-def _saved_fields(node: Any, parts: Parts) -> dict[Any, Any]:
+def _saved_fields(node: Node, parts: Parts) -> dict[Any, Node]:
     """A pickle has a named tuple's fields, and those of a dataclass with slots, by position."""
     if type(node) is Opaque and parts.has_fixed_keys and not node.items:
         by_position = node.state if type(node.state) is list else node.args
@@ -83,7 +83,7 @@ def _saved_fields(node: Any, parts: Parts) -> dict[Any, Any]:
     return fields(node)
 
 
-def _with_live_keys(saved: dict[Any, Any], live: dict[Any, Any]) -> dict[Any, Any]:
+def _with_live_keys(saved: dict[Any, Node], live: dict[Any, Any]) -> dict[Any, Node]:
     """Turn text back into the keys that the state has. Where those are all integers, so are the ones that it lacks."""
     own = {str(key): capture_key(key) for key in live}
     if live and set(map(type, live)) == {int}:
@@ -94,7 +94,7 @@ def _with_live_keys(saved: dict[Any, Any], live: dict[Any, Any]) -> dict[Any, An
 def exact_entries(
     walk: ContainerWalk,
     live: dict[Any, Any],
-    saved: dict[Any, Any],
+    saved: dict[Any, Node],
     path: str | None,
     scope: Scope,
     spare_keys: Collection[Any] = (),
@@ -124,7 +124,7 @@ def exact_entries(
 
 
 def _open_entries(
-    walk: ContainerWalk, live: dict[Any, Any], saved: dict[Any, Any], path: str | None, scope: Scope
+    walk: ContainerWalk, live: dict[Any, Any], saved: dict[Any, Node], path: str | None, scope: Scope
 ) -> Step:
     """Plan entries whose keys are data too: the file's take their place."""
     plan = walk.plan
@@ -150,13 +150,13 @@ def _open_entries(
     return KeyedEntries(pairs)
 
 
-def _new_entry(walk: ContainerWalk, node: Any, name: str, scope: Scope) -> Step | None:
+def _new_entry(walk: ContainerWalk, node: Node, name: str, scope: Scope) -> Step | None:
     if walk.plan.request.ignore.globs and type(node) is dict and not walk.plan.ignores(name):
         return _open_entries(walk, {}, node, name, scope)  # `ignore` may name a part of it
     return _replaced(walk, node, name)
 
 
-def _sequence(walk: ContainerWalk, parts: Parts, node: Any, name: str | None, scope: Scope) -> Step | None:
+def _sequence(walk: ContainerWalk, parts: Parts, node: Node, name: str | None, scope: Scope) -> Step | None:
     plan, has_arrays = walk.plan, walk.has_arrays(parts.live)
     if type(node) is Opaque and type(node.items) is list and not node.state:  # a ListConfig, or a subclass of list
         node = node.items

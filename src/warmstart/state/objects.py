@@ -5,12 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 from warmstart.frameworks import python
-from warmstart.model.tree import MAPPINGS, Opaque, has_tensors
+from warmstart.model.tree import MAPPINGS, Node, Opaque, has_tensors
 from warmstart.state.capture import capture_key
 from warmstart.state.classes import Classes
 
 
-def is_same_kind(own: dict[Any, Any], node: Any) -> bool:
+def is_same_kind(own: dict[Any, Any], node: Node) -> bool:
     """Tell whether a node could be a state_dict of the object whose present one is `own`."""
     saved = node.items if type(node) is Opaque else node
     if type(saved) not in MAPPINGS:
@@ -18,12 +18,12 @@ def is_same_kind(own: dict[Any, Any], node: Any) -> bool:
     return not saved or any(capture_key(key) in saved for key in own) or not has_tensors(saved)
 
 
-def is_pickled(node: Any, own: Any) -> bool:
+def is_pickled(node: Node, own: Any) -> bool:
     """Tell whether the file has an object's attributes where the live object has a state_dict."""
     return type(node) is Opaque and type(node.state) is dict and node.items is None and isinstance(own, dict)
 
 
-def as_state_dict(node: Opaque, own: dict[Any, Any], live: Any, known: Classes) -> dict[Any, Any] | None:
+def as_state_dict(node: Opaque, own: dict[Any, Any], live: Any, known: Classes) -> dict[Any, Node] | None:
     """Pick a state_dict out of a pickled object's attributes, or return None if they are something else.
 
     An attribute that the live object does not have yet is taken too, if its state_dict is its attributes.

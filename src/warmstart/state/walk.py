@@ -15,7 +15,7 @@ from warmstart.frameworks.generators import is_generator
 from warmstart.model.fields import fields
 from warmstart.model.limits import MAX_DEPTH
 from warmstart.model.tensor import Tensor
-from warmstart.model.tree import BRANCHES, CYCLE, MAPPINGS, PLAIN, SEQUENCES, Opaque, has_tensors, tensors_in
+from warmstart.model.tree import BRANCHES, CYCLE, MAPPINGS, PLAIN, SEQUENCES, Node, Opaque, has_tensors, tensors_in
 from warmstart.plan.findings import WHOLE_STATE, summary
 from warmstart.plan.plan import Plan
 from warmstart.plan.records import Assign, CallLoader, Entries, Keep, LoadValue, Step
@@ -41,7 +41,7 @@ class StateWalk:
             planner.finish()
         self._planners = []  # they refer to this walk, and the cycle would keep the plan and its tensors alive
 
-    def visit(self, live: Any, node: Any, name: str | None, scope: Scope) -> Step:
+    def visit(self, live: Any, node: Node, name: str | None, scope: Scope) -> Step:
         kind = type(live)
         if kind in PLAIN or kind in classes.ENCODERS:
             return self._value(live, node, name, scope)
@@ -68,7 +68,7 @@ class StateWalk:
             return RefillAgain(step, split) if is_refilled else step
         return step or self.keep(live, scope)
 
-    def _scope_inside(self, parts: Parts, node: Any, name: str | None, scope: Scope) -> Scope:
+    def _scope_inside(self, parts: Parts, node: Node, name: str | None, scope: Scope) -> Scope:
         if parts.is_model:
             return IN_A_MODEL
         may_be_template = parts.may_be_template and scope.in_place and not scope.in_a_model
@@ -76,7 +76,7 @@ class StateWalk:
             return ON_A_COPY  # it is the whole template, or one that serves under several names
         return scope
 
-    def _rival(self, live: Any, node: Any, name: str | None) -> str | None:
+    def _rival(self, live: Any, node: Node, name: str | None) -> str | None:
         """Give an earlier name of the same object, under which the file has other values."""
         if name is None or self.plan.ignores(name):
             return None
@@ -84,13 +84,13 @@ class StateWalk:
         agrees = first_node is node or aliases.same_values(first_node, node, self.plan.request.contents)
         return None if agrees else first_name
 
-    def _is_contested(self, live: Any, node: Any, name: str | None) -> bool:
+    def _is_contested(self, live: Any, node: Node, name: str | None) -> bool:
         if name is None or (rival := self._rival(live, node, name)) is None:
             return False
         self.plan.note(aliases.conflict(name, rival))
         return True
 
-    def _value(self, live: Any, node: Any, name: str | None, scope: Scope) -> Step:
+    def _value(self, live: Any, node: Node, name: str | None, scope: Scope) -> Step:
         """Plan a value that is taken whole."""
         if self.plan.ignores(name, node):
             return self.keep(live, scope)
@@ -131,7 +131,7 @@ class StateWalk:
         inner = Scope(in_place=False, pickled=True)
         return Refill(parts, containers.exact_entries(self, parts.fields, fields(node), name, inner), scope.in_place)
 
-    def _opaque(self, live: Opaque, node: Any, name: str | None, scope: Scope) -> Step:
+    def _opaque(self, live: Opaque, node: Node, name: str | None, scope: Scope) -> Step:
         """The state holds an Opaque itself, as a tree from `load` does, so another may take its place."""
         if not self.has_arrays(live):
             return (
@@ -144,7 +144,7 @@ class StateWalk:
         steps = {slot: self.visit(own, getattr(node, slot), name, scope) for slot, own in parts.fields.items() if own}
         return Refill(parts, Entries({slot: steps.get(slot, Keep(own)) for slot, own in parts.fields.items()}), True)
 
-    def _stateful(self, live: Any, node: Any, name: str | None) -> None:
+    def _stateful(self, live: Any, node: Node, name: str | None) -> None:
         plan = self.plan
         try:
             live = holder_of_state(live)
@@ -161,7 +161,7 @@ class StateWalk:
         elif (state := self.load(node, name)) is not None:
             plan.calls.append(CallLoader(name, live, state, live.stage))
 
-    def state_for_loader(self, live: Any, own: Any, node: Any, name: str | None) -> Step | None:
+    def state_for_loader(self, live: Any, own: Any, node: Node, name: str | None) -> Step | None:
         kind = type(live).__name__
         if objects.is_pickled(node, own) and self.classes.obstacle(node):
             if (saved := objects.as_state_dict(node, own, live, self.classes)) is None:
@@ -173,36 +173,36 @@ class StateWalk:
             return None
         return self.visit(own, node, name, FOR_A_LOADER)
 
-    def load(self, node: Any, name: str | None, framework: str | None = None) -> Step | None:
+    def load(self, node: Node, name: str | None, framework: str | None = None) -> Step | None:
         label = "value" if name is None else name
         if type(node) in PLAIN:
             return self.plan.add(Assign(label, node))
         return self.plan.add(LoadValue(label, node, framework)) if self.can_build(node, name or WHOLE_STATE) else None
 
-    def can_build(self, node: Any, name: str | None) -> bool:
+    def can_build(self, node: Node, name: str | None) -> bool:
         reason = self.classes.obstacle(node)
         if reason is not None and name is not None:
             self.lacked_a_class = True
             self.plan.mismatch(name, reason)
         return reason is None
 
-    def can_stand_for(self, live: Any, node: Any) -> bool:
+    def can_stand_for(self, live: Any, node: Node) -> bool:
         return type(node) is Opaque and (python.is_code(live) or objects.is_pickled_twin(live, node))
 
-    def is_registered(self, node: Any) -> bool:
+    def is_registered(self, node: Node) -> bool:
         return type(node) is Opaque and node.type_name in classes.DECODERS
 
     def keep(self, live: Any, scope: Scope) -> Step:
         return Keep(live) if scope.in_place else KeepCopy(live)
 
-    def holds(self, live: Any, node: Any) -> bool:
+    def holds(self, live: Any, node: Node) -> bool:
         try:
             own = capture(live, keeps_code=True).tree
         except UnsupportedError:
             return False
         return aliases.same_values(own, node, self.plan.request.contents)
 
-    def build_now(self, node: Any, array: Callable[[Tensor], Any] | None = None) -> Any:
+    def build_now(self, node: Node, array: Callable[[Tensor], Any] | None = None) -> Any:
         if array is None and has_tensors(node):
             allocation = Allocation("torch")
             allocation.add(dict.fromkeys(tensors_in(node)))
@@ -239,7 +239,7 @@ class StateWalk:
         return self._has_arrays[id(value)][1]
 
 
-def split(live: Any, node: Any = None) -> Parts | None:
+def split(live: Any, node: Node = None) -> Parts | None:
     if type(live) in SEQUENCES:
         return python.SequenceParts(live, getattr(node, "maxlen", None))
     return None if isinstance(live, enum.Enum) else classes.split(live)

@@ -16,7 +16,7 @@ from warmstart.model.bases import Sharded, part_of
 from warmstart.model.dtype import DType
 from warmstart.model.storage import host_storage
 from warmstart.model.tensor import Shape, Tensor, Traits, dense
-from warmstart.model.tree import Opaque
+from warmstart.model.tree import Node, Opaque
 from warmstart.model.values import PRNG_KEY
 
 
@@ -114,7 +114,7 @@ class _JaxAdapter(Adapter):
 
         return [(parts[box], host) for box, host in hosts.items()], assemble
 
-    def dense_part(self, value: Any, node: Any) -> Any:
+    def dense_part(self, value: Any, node: Node) -> Node:
         if type(node) is not Opaque or node.type_name != PRNG_KEY or type(node.state) is not dict:
             return node
         # Two kinds of key can have data of one shape, and draw other numbers from it.

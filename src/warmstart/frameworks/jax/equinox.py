@@ -14,7 +14,7 @@ from warmstart.frameworks.jax.pytrees import key_of
 from warmstart.model import values
 from warmstart.model.dtype import to_numpy
 from warmstart.model.tensor import Tensor
-from warmstart.model.tree import PLAIN
+from warmstart.model.tree import PLAIN, Node
 
 _NUMBERS = (bool, int, float, complex)
 
@@ -23,7 +23,7 @@ def _is_module(value: Any) -> bool:
     return is_a(type(value), "equinox", "Module")
 
 
-def named_as(state: Any, saved: Any, file_name: str, read_number: Callable[[Tensor], Any]) -> Any:
+def named_as(state: Any, saved: Node, file_name: str, read_number: Callable[[Tensor], Any]) -> Node:
     """Give the saved leaves the places that they have in the state, if that holds a model of equinox's."""
     if not any(map(_is_module, tree_util.tree_leaves(state, is_leaf=_is_module))):
         return saved
@@ -33,7 +33,7 @@ def named_as(state: Any, saved: Any, file_name: str, read_number: Callable[[Tens
         raise MismatchError(f"{file_name} has {len(records)} leaves, and this state has {wanted}. Nothing was changed.")
     in_order = iter(records)
 
-    def node_for(live: Any) -> Any:
+    def node_for(live: Any) -> Node:
         if isinstance(live, (*_NUMBERS, np.generic)):
             record = next(in_order)
             is_number = type(record) is Tensor and not record.shape
@@ -49,7 +49,7 @@ def named_as(state: Any, saved: Any, file_name: str, read_number: Callable[[Tens
     return node_for(state)
 
 
-def _like(live: Any, record: Tensor, number: Any) -> Any:
+def _like(live: Any, record: Tensor, number: Any) -> Node:
     """Every number is saved as an array, and the state tells whether it was NumPy's or Python's."""
     return values.encode(to_numpy(record.dtype).type(number)) if isinstance(live, np.generic) else number
 

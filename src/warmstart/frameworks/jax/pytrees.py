@@ -11,7 +11,7 @@ from jax import tree_util
 from warmstart.frameworks.arrays import is_a
 from warmstart.frameworks.contracts import Framework, Parts
 from warmstart.model.tensor import Tensor
-from warmstart.model.tree import Opaque
+from warmstart.model.tree import Node, Opaque
 from warmstart.model.values import PRNG_KEY
 
 
@@ -79,7 +79,7 @@ class _MutableMapping(_Pytree):
 class _Variable(_Pytree):
     is_mutable = may_be_template = True
 
-    def as_its_own(self, node: Any) -> Any:
+    def as_its_own(self, node: Node) -> Node:
         """`to_pure_dict` leaves a variable's value alone."""
         is_bare = type(node) is Tensor or (type(node) is Opaque and node.type_name == PRNG_KEY)
         return dict.fromkeys(self.fields, node) if is_bare and len(self.fields) == 1 else node

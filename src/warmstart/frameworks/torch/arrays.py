@@ -43,7 +43,7 @@ from warmstart.model.tensor import (
     span,
     strides_of,
 )
-from warmstart.model.tree import Opaque
+from warmstart.model.tree import Node, Opaque
 from warmstart.plan.records import Step
 
 _PLAIN = Traits("torch")
@@ -265,7 +265,7 @@ class _TorchAdapter(Adapter):
         is_own_form = type(value) not in ORDINARY and is_wrapper(value) and not is_distributed(value)
         return is_own_form and (subclasses.flattened(value) if subclasses.can_flatten(value) else True)
 
-    def plan_composite(self, walk: Walk, value: Any, node: Any, name: str, scope: Scope) -> Step | None:
+    def plan_composite(self, walk: Walk, value: Any, node: Node, name: str, scope: Scope) -> Step | None:
         return composites.plan_composite(walk, value, node, name, scope)
 
     def accepts(self, dtype: DType) -> bool:

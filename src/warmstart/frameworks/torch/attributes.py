@@ -8,13 +8,13 @@ from typing import Any
 import torch
 
 from warmstart.frameworks.contracts import Walk
-from warmstart.model.tree import has_tensors
+from warmstart.model.tree import Node, has_tensors
 
 _CONSTANT = re.compile(r"CONSTANTS\.c\d+")  # what tracing makes of a plain tensor attribute
 _ABSENT: Any = object()
 
 
-def is_plain_attribute(walk: Walk, module: Any, key: str, saved: dict[str, Any]) -> bool:
+def is_plain_attribute(walk: Walk, module: Any, key: str, saved: dict[str, Node]) -> bool:
     """Tell whether a tensor that only the file has is something that no state_dict would have held.
 
     In an ordinary state_dict it was a parameter or a buffer when it was saved, so it passes only if the live

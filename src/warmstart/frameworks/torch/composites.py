@@ -11,14 +11,14 @@ from warmstart.frameworks.filling import Overwrite
 from warmstart.frameworks.torch import subclasses, wrappers
 from warmstart.frameworks.torch.tensors import FROM_TORCH, is_distributed, is_lazy, is_wrapper
 from warmstart.model.tensor import Tensor
-from warmstart.model.tree import Opaque
+from warmstart.model.tree import Node, Opaque
 from warmstart.model.values import QUANTIZED, SPARSE, is_subclass
 from warmstart.plan.findings import summary
 from warmstart.plan.plan import Plan
 from warmstart.plan.records import FillArray, Step
 
 
-def plan_composite(walk: Walk, value: Any, node: Any, name: str, scope: Scope) -> Step | None:
+def plan_composite(walk: Walk, value: Any, node: Node, name: str, scope: Scope) -> Step | None:
     plan = walk.plan
     if is_lazy(value) and scope.in_place:
         source = plan.fit(name, node, FROM_TORCH[value.dtype], getattr(node, "shape", ()), is_weight=True)
@@ -36,7 +36,7 @@ def plan_composite(walk: Walk, value: Any, node: Any, name: str, scope: Scope) -
     return Overwrite(named("torch"), value, loaded) if loaded and scope.in_place else loaded
 
 
-def in_its_dtype(plan: Plan, value: Any, node: Any, name: str) -> Any:
+def in_its_dtype(plan: Plan, value: Any, node: Node, name: str) -> Node:
     """Return a node that fits a sparse or wrapping tensor with its values cast if need be, or note why not."""
     is_sparse = type(node) is Opaque and node.type_name == SPARSE
     saved = node.state.get("values") if is_sparse else node
@@ -46,7 +46,7 @@ def in_its_dtype(plan: Plan, value: Any, node: Any, name: str) -> Any:
     return Opaque(SPARSE, state={**node.state, "values": source}) if is_sparse and source else source
 
 
-def misfit(value: Any, node: Any) -> str | None:
+def misfit(value: Any, node: Node) -> str | None:
     """Say how a saved node is unlike a live tensor that is not dense and is not flattened, apart from its dtype."""
     if is_distributed(value):
         return "is a DTensor of a tensor subclass, which cannot be restored. Quantize it after the restore"

@@ -8,7 +8,7 @@ from warmstart.frameworks.arrays import is_a
 from warmstart.frameworks.contracts import Captured
 from warmstart.model.fields import is_optimizer_state
 from warmstart.model.tensor import Tensor
-from warmstart.model.tree import children, has_tensors
+from warmstart.model.tree import Node, children, has_tensors
 
 _METHODS = ("state_dict", "load_state_dict")
 # accelerate's wrappers pass both methods on to the object in this attribute.
@@ -52,13 +52,13 @@ def _has_only_parameters(state: Any) -> bool:
     return all(key in keys or (type(key) is str and not is_positional(item)) for key, item in state["state"].items())
 
 
-def is_positional(node: Any) -> bool:
+def is_positional(node: Node) -> bool:
     """Tell whether a saved state has tensors that it knows only by their numbers, as it may know parameters."""
     numbered = [child for key, child in children(node) if type(key) is not str and has_tensors(child)]
     return len(numbered) > 1 or any(is_positional(child) for _, child in children(node))
 
 
-def is_custom_optimizer(value: Any, node: Any) -> bool:
+def is_custom_optimizer(value: Any, node: Node) -> bool:
     """Tell an optimizer, or a wrapper of one, that has methods of its own for a state in torch's layout."""
     return hasattr(value, "param_groups") and _has_only_parameters(node) and is_laid_out_as(value, value.state_dict())
 
@@ -73,7 +73,7 @@ def optimizer_kind(optimizer: Any) -> str:
     return torch_class(optimizer) or type(optimizer).__name__
 
 
-def standard_optimizers(captured: Captured) -> list[tuple[Any, Any]]:
+def standard_optimizers(captured: Captured) -> list[tuple[Any, Node]]:
     return [(value, node) for value, node in captured.objects if is_standard_optimizer(value)]
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from warmstart.frameworks.contracts import Carried
 from warmstart.frameworks.rng import RandomState
+from warmstart.model.tree import Node
 from warmstart.plan.records import Stage
 
 _GENERATOR, _EPOCH = "warmstart.generator", "warmstart.epoch"
@@ -32,7 +33,7 @@ class StatefulLoader(Carried):
             state[_GENERATOR] = self._loader.generator.get_state()
         return state
 
-    def fits(self, saved: dict[Any, Any]) -> bool:
+    def fits(self, saved: dict[Any, Node]) -> bool:
         return ("_snapshot" if self._loader.num_workers else "_num_yielded") in saved
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

@@ -11,14 +11,15 @@ from warmstart.frameworks.torch.module_loading import EXTRA_STATE
 from warmstart.frameworks.torch.module_sides import Sides
 from warmstart.frameworks.torch.placing import Beside
 from warmstart.frameworks.torch.tensors import describe, is_distributed
+from warmstart.model.dtype import DType
 from warmstart.model.fields import leaves
-from warmstart.model.tensor import Tensor
-from warmstart.model.tree import SEQUENCES
+from warmstart.model.tensor import Shape, Tensor
+from warmstart.model.tree import SEQUENCES, Node
 from warmstart.plan.findings import summary
 from warmstart.plan.records import LoadValue, NewArray, Step
 
 
-def plan_extra(walk: Walk, sides: Sides, key: str, node: Any) -> Step | None:
+def plan_extra(walk: Walk, sides: Sides, key: str, node: Node) -> Step | None:
     """Return None if the entry is left as it is."""
     name, own = sides.path(key), sides.live[key]
     walk.learn(own)
@@ -42,7 +43,7 @@ def plan_extra(walk: Walk, sides: Sides, key: str, node: Any) -> Step | None:
     return step
 
 
-def _must_be_alike(sides: Sides, key: str, node: Any, described: Any) -> bool:
+def _must_be_alike(sides: Sides, key: str, node: Node, described: tuple[DType, Shape]) -> bool:
     """A loader may take a metric's state in any shape and dtype, but it would round a weight in silence."""
     dtype, shape = described
     if not sides.is_hooked(key):

@@ -10,14 +10,14 @@ import torch
 from warmstart.frameworks.contracts import Walk
 from warmstart.frameworks.torch import hooks
 from warmstart.frameworks.torch.tensors import identity
-from warmstart.model.tree import BRANCHES, MAPPINGS, join
+from warmstart.model.tree import BRANCHES, MAPPINGS, Node, join
 from warmstart.plan.matching import flatten, respelling
 
 
 class Sides:
     """Keys are spelled as the live module spells them."""
 
-    def __init__(self, walk: Walk, module: Any, node: Any, name: str | None) -> None:
+    def __init__(self, walk: Walk, module: Any, node: Node, name: str | None) -> None:
         self._plan, self.module, self.name = walk.plan, module, name
         keeps_vars = getattr(module.state_dict, "__func__", None) is torch.nn.Module.state_dict
         self.live: dict[str, Any] = module.state_dict(keep_vars=True) if keeps_vars else module.state_dict()
@@ -65,7 +65,7 @@ class Sides:
         return name == "num_batches_tracked" and self._versions.get(owner, {}).get("version") != 2
 
 
-def _versions(walk: Walk, node: Any) -> list[tuple[str, dict[str, Any]]]:
+def _versions(walk: Walk, node: Node) -> list[tuple[str, dict[str, Any]]]:
     """List what a saved state_dict says of each submodule. It may not tell torch to replace the parameters."""
     metadata = getattr(node, "_metadata", None) if type(node) in BRANCHES else None
     entries = walk.build_now(metadata).items() if type(metadata) in MAPPINGS else ()

@@ -23,14 +23,14 @@ from warmstart.frameworks.torch.module_trial import is_in_doubt, try_hooks
 from warmstart.frameworks.torch.rehearsal import OfferedTensor, Rehearsal
 from warmstart.frameworks.torch.tensors import FROM_TORCH, describe, identity, is_distributed, is_lazy, is_wrapper
 from warmstart.model.tensor import Tensor
-from warmstart.model.tree import has_tensors, is_pickled_module
+from warmstart.model.tree import Node, has_tensors, is_pickled_module
 from warmstart.plan.plan import Pairing
 from warmstart.plan.records import FillArray, HandOver, Keep, LoadValue, NewArray, Step
 
 _PARALLEL = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
 
 
-def plan_module(walk: Walk, module: Any, node: Any, name: str | None) -> None:
+def plan_module(walk: Walk, module: Any, node: Node, name: str | None) -> None:
     walk.plan.calls.append(_ModulePlanner(walk, _holder_of_the_loader(module), node, name).plan())
 
 
@@ -43,7 +43,7 @@ def _holder_of_the_loader(module: Any) -> Any:
 
 
 class _ModulePlanner:
-    def __init__(self, walk: Walk, module: Any, node: Any, name: str | None) -> None:
+    def __init__(self, walk: Walk, module: Any, node: Node, name: str | None) -> None:
         self._walk, self._plan = walk, walk.plan
         self._sides = sides = Sides(walk, module, node, name)
         self._call = LoadModule(name, module, walk.plan.request.file_name, sides.metadata, sides.code.exists)
@@ -116,7 +116,7 @@ class _ModulePlanner:
         if self._sides.is_hooked(key):
             self._call.withheld.append(self._sides.real[key])
 
-    def _tensor(self, key: str, real: Any, node: Any) -> Step | None:
+    def _tensor(self, key: str, real: Any, node: Node) -> Step | None:
         plan, name, is_hooked = self._plan, self._sides.path(key), self._sides.is_hooked(key)
         described = describe(real)
         if is_lazy(real):
@@ -137,7 +137,7 @@ class _ModulePlanner:
         self._plan.add(HandOver(self._sides.path(key), source, self._sides.real[key], self._call, is_cast))
         self._call.handed[key] = self._sides.real[key]
 
-    def _composite(self, key: str, real: Any, node: Any) -> Step | None:
+    def _composite(self, key: str, real: Any, node: Node) -> Step | None:
         """Plan a sparse, quantized or wrapping tensor. All but a wrapper's insides are left to torch's copy_."""
         walk, name = self._walk, self._sides.path(key)
         is_own_form = is_wrapper(real) and subclasses.can_flatten(real) and not walk.is_registered(node)

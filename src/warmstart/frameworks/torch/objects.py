@@ -17,7 +17,7 @@ from warmstart.frameworks.torch.modules import plan_module
 from warmstart.frameworks.torch.optimizer_names import key_by_name
 from warmstart.frameworks.torch.optimizers import OptimizerPlanner
 from warmstart.frameworks.torch.parallel import note_wrappers
-from warmstart.model.tree import BRANCHES, Opaque, OptimizerState, name_tensors
+from warmstart.model.tree import BRANCHES, Node, Opaque, OptimizerState, name_tensors
 from warmstart.plan.findings import summary
 
 
@@ -31,7 +31,7 @@ class _Planner:
         self._optimizers: deque[tuple[Any, Any, str | None]] = deque()
         self._schedulers: deque[tuple[Any, Any, str | None]] = deque()
 
-    def take(self, live: Any, node: Any, name: str | None) -> bool:
+    def take(self, live: Any, node: Node, name: str | None) -> bool:
         if isinstance(live, torch.nn.Module):
             if type(node) in BRANCHES:
                 plan_module(self._walk, live, node, name)
@@ -88,7 +88,7 @@ class _TorchFramework(Framework):
     def named_tensors(self, value: Any) -> dict[str, Any]:
         return dict(value.state_dict()) if isinstance(value, torch.nn.Module) else {}
 
-    def stored_form(self, value: Any, node: Any) -> Any:
+    def stored_form(self, value: Any, node: Node) -> Node:
         if isinstance(value, torch.nn.Module):
             note_wrappers(value, node)
         if not (kinds.is_standard_optimizer(value) or kinds.is_laid_out_as(value, node)):

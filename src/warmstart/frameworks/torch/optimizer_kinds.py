@@ -6,7 +6,7 @@ from typing import Any
 
 from warmstart.frameworks.torch import kinds
 from warmstart.model.tensor import Shape
-from warmstart.model.tree import MAPPINGS
+from warmstart.model.tree import MAPPINGS, Node
 
 # The options that every version of it has, and the keys that its per-parameter state may have.
 _KINDS = {
@@ -33,7 +33,7 @@ _BOOKKEEPING = {"params", "param_names", "initial_lr", "max_lr", "min_lr", "base
 _ANOTHER = "another optimizer"
 
 
-def other_kind(optimizer: Any, node: Any) -> str | None:
+def other_kind(optimizer: Any, node: Node) -> str | None:
     """Name the optimizer that saved a state, if it is of another kind. Libraries share names, so options count too."""
     kind, recorded = kinds.optimizer_kind(optimizer), str(getattr(node, "kind", ""))
     options = node["param_groups"][0] if node["param_groups"] else {}
@@ -62,14 +62,14 @@ def _defaults(optimizer: Any) -> set[Any]:
     return _settings(getattr(optimizer, "defaults", None) or ()) & _settings(optimizer.param_groups[0])
 
 
-def _has_other_options(optimizer: Any, options: Any) -> bool:
+def _has_other_options(optimizer: Any, options: Node) -> bool:
     """A new version may add options or drop them. Another optimizer differs both ways, or is plainly torch's."""
     absent = _defaults(optimizer) - options.keys()
     strange = _settings(options) - optimizer.param_groups[0].keys()
     return bool(absent and strange) or strange >= {"foreach", "differentiable"}
 
 
-def _other_than_torchs(kind: str, family: str, options: Any, node: Any) -> str | None:
+def _other_than_torchs(kind: str, family: str, options: Node, node: Node) -> str | None:
     """Tell from its options and the keys of its state which of torch's optimizers saved a file."""
     kept = {key for state in node["state"].values() if type(state) in MAPPINGS for key in state}
     if options.keys() == {"params"}:  # LibTorch before 1.5 saved no options

@@ -11,7 +11,7 @@ import torch
 
 from warmstart.frameworks.torch.tensors import identity
 from warmstart.model.tensor import Shape, Tensor
-from warmstart.model.tree import SEQUENCES, tensors_in
+from warmstart.model.tree import SEQUENCES, Node, tensors_in
 from warmstart.plan.plan import Pairing, Plan
 
 Key = int | str  # how a saved optimizer refers to a parameter
@@ -107,16 +107,16 @@ def spellings(tensor: Tensor) -> tuple[str, str]:
     return tensor.name.partition(".")[2], tensor.name  # torch.distributed.checkpoint leaves out the model's own key
 
 
-def distinct_keys(group: Any) -> list[Key]:
+def distinct_keys(group: Node) -> list[Key]:
     return list(dict.fromkeys(group["params"]))
 
 
-def match_parameters(optimizer: Any, node: Any, model: Model) -> Match:
+def match_parameters(optimizer: Any, node: Node, model: Model) -> Match:
     return _Matcher(optimizer, node, model).match()
 
 
 class _Matcher:
-    def __init__(self, optimizer: Any, node: Any, model: Model) -> None:
+    def __init__(self, optimizer: Any, node: Node, model: Model) -> None:
         self._model, self._states = model, node["state"]
         self._saved: list[list[Key]] = [distinct_keys(group) for group in node["param_groups"]]
         self._group_of = {key: at for at, keys in enumerate(self._saved) for key in keys}

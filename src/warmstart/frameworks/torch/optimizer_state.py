@@ -17,7 +17,7 @@ from warmstart.frameworks.torch.placing import Beside
 from warmstart.frameworks.torch.tensors import FROM_TORCH, identity
 from warmstart.model.dtype import DType
 from warmstart.model.tensor import Tensor, view_key
-from warmstart.model.tree import MAPPINGS, Opaque, join, map_tensors, tensors_in
+from warmstart.model.tree import MAPPINGS, Node, Opaque, join, map_tensors, tensors_in
 from warmstart.model.values import is_subclass
 from warmstart.plan.findings import Difference, Finding, summary
 from warmstart.plan.records import Entries, FillArray, Keep, LoadValue, NewArray, Step
@@ -29,7 +29,7 @@ _MEMBERSHIP = ("params", "param_names")
 
 
 class StatePlanner:
-    def __init__(self, walk: Walk, optimizer: Any, node: Any, name: str | None) -> None:
+    def __init__(self, walk: Walk, optimizer: Any, node: Node, name: str | None) -> None:
         self._walk, self._plan, self._optimizer, self._node, self._name = walk, walk.plan, optimizer, node, name
         self._is_standard = kinds.is_standard_optimizer(optimizer)
         # With a loader of its own, what it holds may be in another form than what its state_dict gives.
@@ -134,7 +134,7 @@ class StatePlanner:
             return False
         return self._plan.request.cast or weight.dtype == FROM_TORCH.get(parameter.live.dtype)
 
-    def _fits(self, parameter: LiveParameter, key: Any, item: Any, live: Any, name: str) -> bool:
+    def _fits(self, parameter: LiveParameter, key: Any, item: Node, live: Any, name: str) -> bool:
         shape = optimizer_kinds.expected_shape(self._optimizer, parameter.shape, key, live.get(key))
         for tensor in tensors_in(item) if type(item) in (Tensor, list) else ():
             if shape is not None and tensor.shape != shape:
@@ -151,7 +151,7 @@ class StatePlanner:
         return tensor.traits.framework in ("numpy", "bytes") and bool(getattr(self._node, "kind", ""))
 
     def _entry(
-        self, parameter: LiveParameter, key: Any, item: Any, live: Any, name: str, counts_on_device: bool
+        self, parameter: LiveParameter, key: Any, item: Node, live: Any, name: str, counts_on_device: bool
     ) -> Step:
         if not self._walk.can_build(item, None):
             return self._walk.visit(live[key], item, name, FOR_A_LOADER)
@@ -224,7 +224,7 @@ class StatePlanner:
         counters = {key: item for key, item in saved.items() if key not in live and self._walk.can_build(item, None)}
         return plan.add(LoadValue(None, counters))
 
-    def _entries(self, saved: dict[Any, Any], live: Any, path: str | None) -> Step:
+    def _entries(self, saved: dict[Any, Node], live: Any, path: str | None) -> Step:
         steps: dict[Any, Step] = {}
         for key, item in saved.items():
             name, own = join(path, key), live.get(key)

@@ -12,6 +12,7 @@ from warmstart.frameworks.torch.optimizer_matching import Match, Model, distinct
 from warmstart.frameworks.torch.optimizer_state import StatePlanner
 from warmstart.frameworks.torch.schedulers import Regrouping
 from warmstart.model.fields import is_optimizer_state, mended_optimizer
+from warmstart.model.tree import Node
 from warmstart.plan.findings import summary
 
 
@@ -26,7 +27,7 @@ class OptimizerPlanner:
     def _model(self) -> Model:
         return Model(self._walk.plan, self._module_names)
 
-    def check_other_object(self, node: Any, name: str | None) -> None:
+    def check_other_object(self, node: Node, name: str | None) -> None:
         """Warn of an object, such as an average of the weights, whose loader may pair them by position."""
         if kinds.is_positional(node) and self._model.has_changed:
             self._walk.plan.warnings.append(
@@ -34,7 +35,7 @@ class OptimizerPlanner:
                 "knows only by position. If it keeps one for each parameter, they are out of step: make it anew."
             )
 
-    def plan(self, optimizer: Any, node: Any, name: str | None) -> None:
+    def plan(self, optimizer: Any, node: Node, name: str | None) -> None:
         plan = self._walk.plan
         node = mended_optimizer(node)
         if not is_optimizer_state(node):
@@ -61,7 +62,7 @@ class OptimizerPlanner:
         plan.calls.append(StatePlanner(self._walk, optimizer, node, name).call(match))
 
 
-def _with_every_parameter(node: Any, optimizer: Any) -> Any:
+def _with_every_parameter(node: Node, optimizer: Any) -> Node:
     """LibTorch before 1.5 has no options, and lists only the parameters that have state."""
     groups = node["param_groups"]
     if not groups or groups[0].keys() != {"params"} or not optimizer.defaults:
@@ -72,7 +73,7 @@ def _with_every_parameter(node: Any, optimizer: Any) -> Any:
     return {**node, "param_groups": [{"params": list(range(count))}, *groups[1:]]}
 
 
-def _kept_by_position(optimizer: Any, node: Any) -> str | None:
+def _kept_by_position(optimizer: Any, node: Node) -> str | None:
     """Say what in a saved state knows its parameters only by their order."""
     if kinds.torch_class(optimizer) == "LBFGS":
         return "LBFGS keeps one flat history"
@@ -82,6 +83,6 @@ def _kept_by_position(optimizer: Any, node: Any) -> str | None:
     return None
 
 
-def _is_in_saved_order(match: Match, node: Any) -> bool:
+def _is_in_saved_order(match: Match, node: Node) -> bool:
     live = [[each.key for each in group.parameters] for group in match.groups]
     return live == [distinct_keys(group) for group in node["param_groups"]]

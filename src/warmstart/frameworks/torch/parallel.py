@@ -9,11 +9,12 @@ import torch
 
 from warmstart.frameworks.arrays import is_a
 from warmstart.model.patterns import IS_WRAPPED
+from warmstart.model.tree import Node
 
 _WRAPPERS = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
 
 
-def note_wrappers(module: Any, saved: Any) -> None:
+def note_wrappers(module: Any, saved: Node) -> None:
     """Say which is which in the metadata of a captured state_dict, so that `convert` need not guess."""
     for path, entry in (getattr(saved, "_metadata", None) or {}).items():
         if type(path) is str and type(entry) is dict and path.rpartition(".")[2] == "module":

@@ -8,7 +8,7 @@ from typing import Any
 from warmstart.frameworks.contracts import Walk
 from warmstart.frameworks.python import is_code
 from warmstart.frameworks.torch import kinds
-from warmstart.model.tree import MAPPINGS, SEQUENCES, Opaque, join
+from warmstart.model.tree import MAPPINGS, SEQUENCES, Node, Opaque, join
 from warmstart.plan.findings import summary
 from warmstart.plan.records import CallLoader, Results, Step
 
@@ -36,7 +36,7 @@ def is_scheduler(value: Any) -> bool:
     return not _PER_GROUP.isdisjoint(attributes) or any("Scheduler" in kind.__name__ for kind in type(value).__mro__)
 
 
-def plan_scheduler(walk: Walk, live: Any, node: Any, name: str | None, regroupings: dict[int, Regrouping]) -> None:
+def plan_scheduler(walk: Walk, live: Any, node: Node, name: str | None, regroupings: dict[int, Regrouping]) -> None:
     plan, own = walk.plan, live.state_dict()
     saved = node.state if type(node) is Opaque else node
     if (reason := _other_schedule(live, node)) is not None:
@@ -47,12 +47,14 @@ def plan_scheduler(walk: Walk, live: Any, node: Any, name: str | None, regroupin
         plan.mismatch(name, f"file has {len(saved[key])} groups, state has {len(own[key])}. Restore its optimizer too")
         return
     state = walk.state_for_loader(live, own, node, name)
-    if state is not None:
-        regroups = regrouping is not None and regrouping.changes_anything
-        plan.calls.append(CallLoader(name, live, Regrouped(state, own, regrouping) if regroups else state))
+    if state is None:
+        return
+    if regrouping is not None and regrouping.changes_anything:
+        state = Regrouped(state, own, regrouping)
+    plan.calls.append(CallLoader(name, live, state))
 
 
-def _other_schedule(live: Any, node: Any) -> str | None:
+def _other_schedule(live: Any, node: Node) -> str | None:
     """Say how a saved state is that of another scheduler of torch's, or of another sequence of them."""
     saved, kind = node.state if type(node) is Opaque else node, type(live).__name__
     if type(live).__module__ != "torch.optim.lr_scheduler":
@@ -66,7 +68,7 @@ def _other_schedule(live: Any, node: Any) -> str | None:
     return next(filter(None, map(_other_schedule, phases, saved_phases)), None)
 
 
-def _has_the_same_settings(own: dict[str, Any], saved: Any) -> bool:
+def _has_the_same_settings(own: dict[str, Any], saved: Node) -> bool:
     """Torch's schedulers take any dict into their attributes. Their settings have public names."""
     if type(saved) not in MAPPINGS:
         return False
@@ -75,7 +77,7 @@ def _has_the_same_settings(own: dict[str, Any], saved: Any) -> bool:
     return settings <= saved.keys() and saved_settings <= own.keys()
 
 
-def _list_of_another_length(own: Any, saved: Any) -> str | None:
+def _list_of_another_length(own: Any, saved: Node) -> str | None:
     if not isinstance(own, dict) or type(saved) not in MAPPINGS:
         return None
     lists = [key for key in own if key in _PER_GROUP and type(own[key]) is type(saved.get(key)) is list]
@@ -88,7 +90,7 @@ class Regrouped(Step):
 
     state: Step
     own: Any
-    regrouping: Any
+    regrouping: Regrouping
 
     def value(self, results: Results) -> Any:
         return self._regrouped(self.state.value(results), self.own)

@@ -16,7 +16,7 @@ from warmstart.frameworks.torch.placing import Beside
 from warmstart.frameworks.torch.subclasses import can_flatten, flattened
 from warmstart.frameworks.torch.tensors import describe
 from warmstart.model.tensor import Tensor
-from warmstart.model.tree import Opaque, tensors_in
+from warmstart.model.tree import Node, Opaque, tensors_in
 from warmstart.model.values import SUBCLASS, class_name, is_subclass
 from warmstart.plan.findings import summary
 from warmstart.plan.records import FillArray, Keep, LoadValue, NewArray, Step
@@ -28,11 +28,11 @@ _PARAMETER_MARK = "_is_param"  # the attribute by which a subclass counts as a P
 class _SavedWrapper:
     """A wrapper in a file, whichever way it was stored."""
 
-    dtype: Any
-    shape: Any
-    parts: dict[str, Any]
-    settings: dict[str, Any] | None  # a pickle's other attributes
-    context: Any = None
+    dtype: Node
+    shape: Node
+    parts: dict[str, Node]
+    settings: dict[str, Node] | None  # a pickle's other attributes
+    context: Node = None
 
     @classmethod
     def of(cls, node: Opaque) -> _SavedWrapper:
@@ -45,7 +45,7 @@ class _SavedWrapper:
         return cls(node.args[0], node.args[1], parts, settings)
 
 
-def difference(walk: Walk, live: Any, node: Any, pairs: list[tuple[Any, Tensor]]) -> str | None:
+def difference(walk: Walk, live: Any, node: Node, pairs: list[tuple[Any, Tensor]]) -> str | None:
     """Say how a saved wrapper is unlike a live one. If it is not, `pairs` gets each inner tensor with its source."""
 
     if (described := describe(live)) is not None:
@@ -71,7 +71,7 @@ def difference(walk: Walk, live: Any, node: Any, pairs: list[tuple[Any, Tensor]]
     return next(filter(None, (difference(walk, parts[key], saved.parts[key], pairs) for key in parts)), None)
 
 
-def plan_wrapper(walk: Walk, live: Any, node: Any, name: str, scope: Scope, owner: object = None) -> Step | None:
+def plan_wrapper(walk: Walk, live: Any, node: Node, name: str, scope: Scope, owner: object = None) -> Step | None:
     """Plan a live wrapper: its inner tensors are filled, or a new one is built on its device."""
 
     plan = walk.plan
