@@ -45,12 +45,12 @@ class _Region:
 
     nbytes: int
     reads: list[tuple[Tensor, Tensor]]
-    views: list[tuple[Tensor, Tensor]]
+    views: dict[Tensor, Tensor]  # for each tensor of the file, its view of this memory
     sparse: bool = False
 
     @property
     def is_bytes(self) -> bool:
-        return self.views[0][0].traits.framework == "bytes"
+        return next(iter(self.views)).traits.framework == "bytes"
 
     @property
     def page_offset(self) -> int:
@@ -59,6 +59,20 @@ class _Region:
         if type(source.base) is not Extent:
             return 0
         return (source.base.offset_bytes + source.offset - destination.offset) % PAGE_BYTES
+
+
+def _region_under(views: dict[Tensor, Tensor]) -> _Region:
+    """Make the smallest region that holds these views, and count their offsets from its start."""
+    start, stop = overlap.hull(list(views.values()))
+    widest = max(views.values(), key=lambda view: view.dtype.word_bytes)
+    start -= (start - widest.offset) % widest.dtype.word_bytes  # so that the widest elements are aligned
+    reads = {}
+    for tensor, view in views.items():
+        view.offset -= start
+        key = (tensor.base, tensor.offset, view.offset, view.shape, view.strides, view.dtype)
+        reads[key] = tensor, replace(view)  # tied tensors have one key, and so are read once
+    has_gaps = stop - start > max(distinct(view).nbytes for view in views.values())
+    return _Region(stop - start, list(reads.values()), views, sparse=has_gaps)
 
 
 class Allocation:
@@ -208,41 +222,32 @@ class Allocation:
         widest = max(views, key=lambda view: view.dtype.word_bytes)
         dst.offset, dst.encoding = (start - widest.offset) % widest.dtype.word_bytes, SWAPPED * swap
         shift = dst.offset - start
-        placed = [(view, replace(view, offset=view.offset + shift, encoding=dst.encoding)) for view in views]
+        placed = {view: replace(view, offset=view.offset + shift, encoding=dst.encoding) for view in views}
         return _Region(stop + shift, [(src, dst)], placed)
 
     def _separately(self, twins: list[Tensor], strides: tuple[int, ...] | None) -> _Region:
         """Give identical views one compact copy of their values."""
         dst = replace(twins[0], offset=0, strides=strides, encoding=self._encoding(twins[0]), placement=None)
-        views = [(twin, replace(dst, traits=twin.traits)) for twin in twins]
+        views = {twin: replace(dst, traits=twin.traits) for twin in twins}
         return _Region(dst.nbytes, [(twins[0], dst)], views)
 
     def _as_placed(self, group: list[Tensor]) -> list[_Region]:
+        """Lay tensors out as they lay in memory when they were saved, which is not how the file holds them."""
         if group[0].placement is None:
             return [self._separately(group, None)]
-        regions, views = [], []
+        regions: list[_Region] = []
+        views: dict[Tensor, Tensor] = {}
         for tensor in group:
             assert tensor.placement is not None
             strides = normal_strides(tensor.shape, tensor.placement.strides, tensor.dtype.itemsize)
             view = replace(tensor, offset=tensor.placement.offset, strides=strides, encoding=self._encoding(tensor))
             view.placement = None
             if self._adapter(tensor).can_view(view):
-                views.append((tensor, view))
+                views[tensor] = view
             else:
                 regions.append(self._separately([tensor], None))
         if views:
-            start, stop = overlap.hull([view for _, view in views])
-            widest = max((view for _, view in views), key=lambda view: view.dtype.word_bytes)
-            start -= (start - widest.offset) % widest.dtype.word_bytes
-            reads = {}
-            for tensor, view in views:
-                view.offset -= start
-                reads[tensor.base, tensor.offset, view.offset, view.shape, view.strides, view.dtype] = (
-                    tensor,
-                    replace(view),
-                )
-            gaps = stop - start > max(distinct(view).nbytes for _, view in views)
-            regions.append(_Region(stop - start, list(reads.values()), views, gaps))
+            regions.append(_region_under(views))
         return regions
 
     def _allocate(self, regions: list[_Region]) -> None:
@@ -259,7 +264,7 @@ class Allocation:
                 storage, offset = Storage(region.nbytes, self._device), 0
             else:
                 storage, offset, at = arena, at, at + round_up(region.nbytes, CACHE_LINE_BYTES)
-            for _, view in (*region.reads, *region.views):
+            for _, view in (*region.reads, *region.views.items()):
                 view.base, view.offset = storage, view.offset + offset
                 if span(view)[1] > storage.nbytes and view.nbytes:
                     raise UnsupportedError(f"{printable(view.name)!r} has a layout that cannot be rebuilt.")

@@ -42,6 +42,22 @@ class _Recipe:
         return program.build(list(self.options), cache_dir=False)
 
 
+@dataclass(frozen=True, slots=True)
+class _Built:
+    """A program's binary for one device, and the driver that made it."""
+
+    driver: str
+    binary: bytes
+
+
+@dataclass(frozen=True, slots=True)
+class _Unfinished:
+    """A program to whose binaries the driver may add at a kernel's first launch."""
+
+    recipe: _Recipe
+    keys: list[str]
+
+
 def _driver_of(device: Any) -> str:
     platform = device.platform
     parts = (platform.name, platform.version, device.vendor, device.name, device.version, device.driver_version)
@@ -69,10 +85,10 @@ class KernelCache(Carried):
         self._store = BinaryStore(os.path.realpath(directory), max_bytes)
         self._lock = threading.RLock()
         self._carried: dict[str, bytes] = {}  # from a checkpoint
-        self._used: dict[str, tuple[str, bytes]] = {}  # driver and binary
+        self._used: dict[str, _Built] = {}  # what the next checkpoint carries, by key
         self._names: dict[str, str] = {}  # the key of each program's first device
         self._imported: dict[str, bytes] = {}
-        self._unfinished: list[tuple[_Recipe, list[str]]] = []
+        self._unfinished: list[_Unfinished] = []
         self._saves = 0
 
     def build(
@@ -107,7 +123,8 @@ class KernelCache(Carried):
 
     def _note(self, recipe: _Recipe, keys: list[str], binaries: Sequence[bytes]) -> None:
         with self._lock:
-            self._used.update(zip(keys, zip(map(_driver_of, recipe.context.devices), binaries)))
+            for key, device, binary in zip(keys, recipe.context.devices, binaries):
+                self._used[key] = _Built(_driver_of(device), binary)
 
     def _compile(self, recipe: _Recipe, keys: list[str]) -> Any:
         self._count(hit=False)
@@ -117,13 +134,13 @@ class KernelCache(Carried):
             with self._lock:
                 if not self._unfinished:
                     atexit.register(self._flush_at_exit, os.getpid())
-                self._unfinished.append((recipe, keys))
+                self._unfinished.append(_Unfinished(recipe, keys))
         return program
 
     def _keep(self, recipe: _Recipe, keys: list[str], program: Any, *, only_if_grown: bool = False) -> None:
         by_device = dict(zip(program.devices, program.binaries))
         binaries = [bytes(by_device[device]) for device in recipe.context.devices]
-        if only_if_grown and sum(map(len, binaries)) <= sum(len(self._used[key][1]) for key in keys):
+        if only_if_grown and sum(map(len, binaries)) <= sum(len(self._used[key].binary) for key in keys):
             return
         if all(binaries) and recipe.keys() == keys:  # or a header changed during the build
             self._note(recipe, keys, binaries)
@@ -137,7 +154,8 @@ class KernelCache(Carried):
         built anew, which its own cache makes cheap.
         """
         with self._lock:
-            for recipe, keys in self._unfinished:
+            for unfinished in self._unfinished:
+                recipe, keys = unfinished.recipe, unfinished.keys
                 if keys[0] in self._used and recipe.keys() == keys:
                     self._keep(recipe, keys, recipe.compile(), only_if_grown=True)
 
@@ -154,7 +172,7 @@ class KernelCache(Carried):
         if size_bytes not in (4, 8):
             raise ValueError(f"size_bytes is 4 or 8, not {size_bytes!r}")
         self.flush()
-        binaries = {**self._imported, **{name: self._used[key][1] for name, key in self._names.items()}}
+        binaries = {**self._imported, **{name: self._used[key].binary for name, key in self._names.items()}}
         folder_of(path).write(arm_cache.encode(binaries, size_bytes))
 
     def import_programs(self, context: Any, path: str | os.PathLike[str]) -> dict[str, Any]:
@@ -177,11 +195,8 @@ class KernelCache(Carried):
             self._saves += 1
             if self._saves.bit_count() == 1:  # ever more rarely: kernels have their first launch early on
                 self.flush()
-            return {
-                "opencl": {
-                    key: {"driver": driver, "binary": binary} for key, (driver, binary) in sorted(self._used.items())
-                }
-            }
+            used = sorted(self._used.items())
+            return {"opencl": {key: {"driver": built.driver, "binary": built.binary} for key, built in used}}
 
     def fits(self, saved: dict[Any, Node]) -> bool:
         return "opencl" in saved
@@ -193,7 +208,7 @@ class KernelCache(Carried):
                 foreign.add(entry["driver"])
                 continue
             self._carried[key] = entry["binary"]
-            self._used.setdefault(key, (entry["driver"], entry["binary"]))
+            self._used.setdefault(key, _Built(entry["driver"], entry["binary"]))
             if len(self._store.get(key) or b"") < len(entry["binary"]):
                 self._store.put(key, entry["binary"])
         if foreign:

@@ -7,10 +7,16 @@ import os
 import re
 import shlex
 from collections.abc import Sequence
+from typing import NamedTuple
 
 _INCLUDE = re.compile(rb'(?:^[ \t]*#[ \t]*include\b|__has_include\s*\()\s*(?:["<]([^">\n]+)[">])?', re.MULTILINE)
 _COMMENT = re.compile(rb'("(?:\\.|[^"\\\n])*"|<[^<>\s]*>)|/\*.*?\*/|//[^\n]*', re.DOTALL)
 _FORCED_OPTIONS = ("PYOPENCL_BUILD_OPTIONS", "POCL_EXTRA_BUILD_FLAGS")
+
+
+class _SourceFile(NamedTuple):
+    text: bytes
+    folder: str  # where its own includes are looked for first
 
 
 def fingerprint(source: bytes, options: Sequence[str], default_folders: Sequence[str]) -> str | None:
@@ -28,7 +34,7 @@ def fingerprint(source: bytes, options: Sequence[str], default_folders: Sequence
         else:
             flags.append(word)
     hasher, seen = hashlib.sha256(repr(flags).encode()), set()
-    pending = [(source, os.curdir)]
+    pending = [_SourceFile(source, os.curdir)]
     while pending:
         text, home = pending.pop()
         hasher.update(b"%d\0%s" % (len(text), text))
@@ -42,6 +48,6 @@ def fingerprint(source: bytes, options: Sequence[str], default_folders: Sequence
                 if path not in seen and os.path.isfile(path):
                     seen.add(path)
                     with open(path, "rb") as header:
-                        pending.append((header.read(), os.path.dirname(path)))
+                        pending.append(_SourceFile(header.read(), os.path.dirname(path)))
                     hasher.update(include[1] + b"\0")
     return hasher.hexdigest()

@@ -7,6 +7,7 @@ import os
 import re
 import time
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import xxhash
 
@@ -16,6 +17,15 @@ from warmstart.stores.local import LocalPath
 
 KEY = re.compile(r"[0-9a-f]{64}")
 _LOCK_PATIENCE_S = 600
+_CHECKSUM_BYTES = 16  # each file starts with its checksum
+
+
+class _StoredBinary(NamedTuple):
+    """These sort from the least recently used to the most."""
+
+    used_at_ns: int
+    nbytes: int
+    key: str
 
 
 class BinaryStore:
@@ -50,7 +60,7 @@ class BinaryStore:
         path = os.path.join(self._folder, key)
         try:
             with open(path, "rb") as file:
-                checksum, binary = file.read(16), file.read()
+                checksum, binary = file.read(_CHECKSUM_BYTES), file.read()
         except OSError:
             return None
         if checksum != _checksum(key, binary):  # a driver may crash on a damaged binary
@@ -71,12 +81,12 @@ class BinaryStore:
         for name in filter(KEY.fullmatch, os.listdir(self._folder)):
             with contextlib.suppress(FileNotFoundError):
                 status = os.stat(os.path.join(self._folder, name))
-                entries.append((status.st_mtime_ns, status.st_size, name))
-        total = 0
-        for _, size, name in sorted(entries, reverse=True):
-            total += size
-            if total > self._max_bytes:
-                LocalPath(os.path.join(self._folder, name)).remove()
+                entries.append(_StoredBinary(status.st_mtime_ns, status.st_size, name))
+        total_bytes = 0
+        for entry in sorted(entries, reverse=True):
+            total_bytes += entry.nbytes
+            if total_bytes > self._max_bytes:
+                LocalPath(os.path.join(self._folder, entry.key)).remove()
 
     @contextlib.contextmanager
     def compiling(self, key: str) -> Iterator[None]:

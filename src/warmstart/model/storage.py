@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Protocol
@@ -95,7 +96,7 @@ class Storage:
             raise ValueError(f"a storage cannot have {nbytes} bytes")
         allocator = allocator or self._runtime.allocator(Device(device))
         self.buffer = allocator.allocate(nbytes)
-        self._release = _Release(allocator.free, self.buffer)
+        self._release = _Release(functools.partial(allocator.free, self.buffer))
         self.address = allocator.address(self.buffer)
         self.allocator, self.device, self.nbytes = allocator, allocator.device, nbytes
         self._leases, self._resizable, self.readonly, self.received = None, resizable, False, False
@@ -221,13 +222,13 @@ class Storage:
 class _Release:
     """Runs a deleter once: when asked to, or else when the storage that holds it goes."""
 
-    def __init__(self, deleter: Callable[..., object], *args: object) -> None:
-        self._pending = [(deleter, args)]
+    def __init__(self, deleter: Callable[[], object]) -> None:
+        self._pending = [deleter]  # a list, because only one caller can pop it
 
     def run(self) -> None:
         while self._pending:
-            deleter, args = self._pending.pop()
-            deleter(*args)
+            deleter = self._pending.pop()
+            deleter()
 
     __del__ = run
 

@@ -22,12 +22,20 @@ class Guess:
 
 
 @dataclass(frozen=True, slots=True)
+class Lookalikes:
+    """The names of two tensors without partners, which may be one tensor that was renamed."""
+
+    saved: str
+    live: str
+
+
+@dataclass(frozen=True, slots=True)
 class Advice:
     """Each part has been tried on the state, together with those before it."""
 
     guess: Guess | None = None
     cast: bool = False
-    lookalikes: tuple[str, str] | None = None  # a tensor of the file's and one of the state's that may be one
+    lookalikes: Lookalikes | None = None
     ignore: list[str] | None = None
 
 
@@ -42,7 +50,7 @@ def sentences(plan: Plan, advice: Advice) -> list[str]:
         opening = "With it, pass" if guess else "Pass"
         found.append(f"{opening} cast=True to convert to the state's dtypes: without it, a restore never rounds.")
     if advice.lookalikes is not None:
-        theirs, ours = map(printable, advice.lookalikes)
+        theirs, ours = printable(advice.lookalikes.saved), printable(advice.lookalikes.live)
         found.append(f"The file's {theirs} may be the state's {ours}. Map all names that have changed with `rename`.")
     if advice.ignore is not None:
         opening = (

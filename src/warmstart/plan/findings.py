@@ -22,11 +22,17 @@ class Difference(enum.Enum):
 
 
 @dataclass(frozen=True, slots=True)
+class DtypeNames:
+    saved: str
+    live: str
+
+
+@dataclass(frozen=True, slots=True)
 class Finding:
     name: str
     difference: Difference
     detail: str = ""
-    dtypes: tuple[str, str] | None = None  # the file's and the state's, if a cast is all that it needs
+    dtypes: DtypeNames | None = None  # set only if a cast is all that it needs
     clause: str = ""  # why an unexpected name has no place, where that is not plain
     is_echo: bool = False  # it follows from another finding, as a moment does from its parameter
 

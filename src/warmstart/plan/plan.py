@@ -14,7 +14,7 @@ from warmstart.model.fields import leaves
 from warmstart.model.patterns import Patterns
 from warmstart.model.tensor import ReadRequest, Shape, Tensor, view_key
 from warmstart.model.tree import Node, tensors_in
-from warmstart.plan.findings import WHOLE_STATE, Difference, Finding, summary
+from warmstart.plan.findings import WHOLE_STATE, Difference, DtypeNames, Finding, summary
 from warmstart.plan.records import Assign, Call, FillArray, HandOver, Keep, LoadValue, NewArray, Step
 from warmstart.transforms.casting import can_cast, cast_tensor
 from warmstart.transforms.counters import is_counter
@@ -159,7 +159,7 @@ class Plan:
         """Tell whether the caller asked for this change of dtype, and note the mismatch if not."""
         castable = can_cast(saved, live)
         if not (castable and self.request.cast):
-            dtypes = (saved.name, live.name) if castable else None
+            dtypes = DtypeNames(saved.name, live.name) if castable else None
             self.note(Finding(name, Difference.MISMATCHED, f"file has {saved}, state has {live}", dtypes))
         return castable and self.request.cast
 

@@ -98,8 +98,7 @@ def _line(group: list[Finding], others: set[str]) -> str:
     first, count = group[0], len(group)
     name = printable(first.name)
     if first.dtypes and count > 1:
-        saved, live = first.dtypes
-        return f"{count} tensors are {saved} in the file and {live} here, such as {name}."
+        return f"{count} tensors are {first.dtypes.saved} in the file and {first.dtypes.live} here, such as {name}."
     names = listing(globs_for([finding.name for finding in group], others))
     if first.clause:
         return f"The file has {names}, {first.clause}."

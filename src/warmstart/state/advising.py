@@ -15,7 +15,7 @@ from warmstart.model.fields import fields
 from warmstart.model.patterns import Patterns
 from warmstart.model.tensor import Shape
 from warmstart.model.tree import BRANCHES, join, key_text
-from warmstart.plan.advice import Advice, Guess, as_source
+from warmstart.plan.advice import Advice, Guess, Lookalikes, as_source
 from warmstart.plan.findings import WHOLE_STATE, Difference
 from warmstart.plan.globs import globs_for
 from warmstart.plan.plan import Plan, Request
@@ -148,8 +148,8 @@ def _loose_tensors(plan: Plan) -> tuple[list[_Loose], list[_Loose]]:
     for pairing in plan.pairings:
         adapter = arrays.for_type(type(pairing.live))
         if pairing.saved is None and pairing.name in unsettled and adapter is not None:
-            described = adapter.describe(pairing.live)
-            ours.append(_Loose(pairing.name, None if described is None else described[1]))
+            _, shape = adapter.describe(pairing.live) or (None, None)
+            ours.append(_Loose(pairing.name, shape))
     return theirs, ours
 
 
@@ -177,12 +177,12 @@ def _prefixes(theirs: str, ours: str) -> tuple[str, str]:
     return ".".join(old), ".".join(new)
 
 
-def _lookalikes(plan: Plan) -> tuple[str, str] | None:
+def _lookalikes(plan: Plan) -> Lookalikes | None:
     """Find a tensor that may only have been renamed, which `ignore` would leave untrained."""
     theirs, ours = _loose_tensors(plan)
     for part in ("owner", "last"):
         firsts = {(getattr(saved, part), saved.shape): saved.name for saved in reversed(theirs)}
         for live in ours:
             if (key := (getattr(live, part), live.shape)) in firsts:
-                return firsts[key], live.name
+                return Lookalikes(firsts[key], live.name)
     return None

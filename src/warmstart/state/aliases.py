@@ -6,6 +6,7 @@ import operator
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import msgspec
 from msgspec.structs import replace
 
 from warmstart.errors import printable
@@ -20,7 +21,13 @@ from warmstart.plan.findings import Difference, Finding
 from warmstart.plan.plan import Contents, Plan
 from warmstart.plan.records import FillArray, HandOver
 
-_Span = tuple[int, int, int]  # where a write starts and stops, and its number. A plain tuple sorts fastest
+
+class _Span(msgspec.Struct, gc=False):
+    """The addresses between which one write lies."""
+
+    start: int
+    stop: int
+    write_number: int
 
 
 def same_values(first: Node, second: Node, contents: Contents) -> bool:
@@ -92,21 +99,23 @@ def _spans_by_space(writes: list[FillArray | HandOver], memo: arrays.Memo) -> di
     for at, record in enumerate(writes):
         if type(record) is FillArray and (view := record.view) is not None:
             start = view.storage.address or 0
-            on_host.append((start, start + view.nbytes, at))
+            on_host.append(_Span(start, start + view.nbytes, at))
         elif (located := _locate(record, memo)) is not None:
-            spaces.setdefault(located.space, []).append((*span(located.view), at))
+            spaces.setdefault(located.space, []).append(_Span(*span(located.view), at))
     return spaces
 
 
 def _meeting(spans: list[_Span]) -> list[int]:
     """Give the numbers of the writes whose span meets another. Nearly always there are none."""
     suspects: set[int] = set()
-    reach, reacher = 0, 0
-    for start, stop, at in sorted(spans):
-        if start < reach and start < stop:
-            suspects.update((at, reacher))
-        if stop > reach and start < stop:
-            reach, reacher = stop, at
+    furthest = _Span(0, 0, 0)  # of the spans so far, the one that stops last
+    for each in sorted(spans, key=operator.attrgetter("start")):
+        if each.start >= each.stop:
+            continue
+        if each.start < furthest.stop:
+            suspects.update((each.write_number, furthest.write_number))
+        if each.stop > furthest.stop:
+            furthest = each
     return sorted(suspects)
 
 

@@ -19,7 +19,7 @@ from warmstart.plan.records import Entries, Items, Keep, LoadValue, Step
 from warmstart.state import classes, objects
 from warmstart.state.capture import capture_key
 from warmstart.state.classes import Classes
-from warmstart.state.steps import KeyedEntries, Refill, ValuesOf
+from warmstart.state.steps import KeyedEntries, KeyedEntry, Refill, ValuesOf
 
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,30}")
 
@@ -129,25 +129,26 @@ def _open_entries(
     """Plan entries whose keys are data too: the file's take their place."""
     plan = walk.plan
     keys = {capture_key(key): key for key in live}
-    pairs: list[tuple[Step, Step]] = []
+    entries: list[KeyedEntry] = []
     for key, node in saved.items():
         name = join(path, key)
         if key in keys:
-            pairs.append((Keep(keys[key]), walk.visit(live[keys[key]], node, name, scope)))
+            entries.append(KeyedEntry(Keep(keys[key]), walk.visit(live[keys[key]], node, name, scope)))
         elif walk.can_build(key, name) and (step := _new_entry(walk, node, name, scope)) is not None:
-            pairs.append((Keep(key) if type(key) in PLAIN else plan.add(LoadValue(None, key)), step))
+            new_key = Keep(key) if type(key) in PLAIN else plan.add(LoadValue(None, key))
+            entries.append(KeyedEntry(new_key, step))
     for key, own in keys.items():
         if key in saved:
             continue
         name, value = join(path, key), live[own]
         if python.is_code(value):
-            pairs.append((Keep(own), walk.keep(value, scope)))
+            entries.append(KeyedEntry(Keep(own), walk.keep(value, scope)))
         elif not plan.request.strict or plan.ignores(name):
-            pairs.append((Keep(own), walk.keep(value, scope)))
+            entries.append(KeyedEntry(Keep(own), walk.keep(value, scope)))
             plan.missing(name)
         elif scope.lenient and arrays.for_type(type(value)) is not None:
             plan.warnings.append(f"the file has no {printable(name)}, so its object's loader is not given one.")
-    return KeyedEntries(pairs)
+    return KeyedEntries(entries)
 
 
 def _new_entry(walk: ContainerWalk, node: Node, name: str, scope: Scope) -> Step | None:

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
+
 from warmstart.frameworks import arrays
 from warmstart.frameworks.contracts import Parts
 from warmstart.frameworks.generators import is_generator, set_generator
@@ -46,14 +48,19 @@ class RefillAgain(Step):
         return now.rebuilt(list(merged.values()) if before.is_sequence else merged, in_place=True)
 
 
+class KeyedEntry(msgspec.Struct):
+    key: Step
+    item: Step
+
+
 @dataclass(slots=True, eq=False)
 class KeyedEntries(Step):
     """A mapping's contents, where the file also gives the keys."""
 
-    pairs: list[tuple[Step, Step]]
+    entries: list[KeyedEntry]
 
     def value(self, results: Results) -> dict[Any, Any]:
-        return {key.value(results): item.value(results) for key, item in self.pairs}
+        return {entry.key.value(results): entry.item.value(results) for entry in self.entries}
 
 
 @dataclass(slots=True, eq=False)

@@ -6,6 +6,8 @@ import enum
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import msgspec
+
 from warmstart.errors import LimitError, UnsupportedError, printable
 from warmstart.frameworks import arrays, python, table
 from warmstart.frameworks.allocate import Allocation
@@ -25,15 +27,33 @@ from warmstart.state.capture import capture, holder_of_state
 from warmstart.state.steps import KeepCopy, Refill, RefillAgain, Update
 
 
+class _Searched(msgspec.Struct):
+    """A container that has been searched for arrays. It is held so that no other object takes its id."""
+
+    live: Any
+    has_arrays: bool
+
+
+class _Sighting(msgspec.Struct):
+    """The first name under which a mutable object was met. The object is held so that no other takes its id."""
+
+    live: Any
+    name: str
+    node: Node
+
+
 class StateWalk:
+    """One walk, which adds to `plan`. Its public methods are explained in `Walk`, the protocol that they fulfil."""
+
     def __init__(self, plan: Plan, known: classes.Classes) -> None:
         self.plan, self.classes = plan, known
         self.lacked_a_class = False
         self._planners = [planner for framework in table.imported() if (planner := framework.planner(self))]
-        self._has_arrays: dict[int, tuple[Any, bool]] = {}
-        self._open: set[int] = set()
+        # All of these know a live object by its id.
+        self._searched: dict[int, _Searched] = {}
+        self._open: set[int] = set()  # the containers that the search for arrays is inside of
         self._refilled: dict[int, Any] = {}
-        self._first_seen: dict[int, tuple[Any, str, Any]] = {}  # each mutable object, with its name and node
+        self._first_seen: dict[int, _Sighting] = {}
 
     def run(self, state: Any) -> None:
         self.plan.result = self.visit(state, self.plan.request.tree, None, IN_PLACE)
@@ -80,9 +100,9 @@ class StateWalk:
         """Give an earlier name of the same object, under which the file has other values."""
         if name is None or self.plan.ignores(name):
             return None
-        _, first_name, first_node = self._first_seen.setdefault(id(live), (live, name, node))
-        agrees = first_node is node or aliases.same_values(first_node, node, self.plan.request.contents)
-        return None if agrees else first_name
+        first = self._first_seen.setdefault(id(live), _Sighting(live, name, node))
+        agrees = first.node is node or aliases.same_values(first.node, node, self.plan.request.contents)
+        return None if agrees else first.name
 
     def _is_contested(self, live: Any, node: Node, name: str | None) -> bool:
         if name is None or (rival := self._rival(live, node, name)) is None:
@@ -225,7 +245,7 @@ class StateWalk:
             return True
         if python.is_stateful(value) or is_generator(value):
             return True
-        if id(value) not in self._has_arrays:
+        if id(value) not in self._searched:
             if id(value) in self._open:
                 raise UnsupportedError("the state contains itself. A state cannot have a cycle.")
             if len(self._open) > MAX_DEPTH:
@@ -234,9 +254,9 @@ class StateWalk:
             self.classes.learn(kind)
             parts = (part for part in _contents(value) if type(part) not in PLAIN)
             found = [self.has_arrays(part) for part in parts]  # all of them, for their classes
-            self._has_arrays[id(value)] = value, any(found)
+            self._searched[id(value)] = _Searched(value, any(found))
             self._open.discard(id(value))
-        return self._has_arrays[id(value)][1]
+        return self._searched[id(value)].has_arrays
 
 
 def split(live: Any, node: Node = None) -> Parts | None:

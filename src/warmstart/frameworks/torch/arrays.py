@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import msgspec
 import torch
 
 from warmstart.errors import UnsupportedError, printable
@@ -56,12 +57,27 @@ except AttributeError:
         return torch.empty_strided(shape, steps, dtype=kind, device="cpu")
 
 
+class _Geometry(msgspec.Struct, frozen=True, gc=False):
+    """A torch tensor's dtype, shape and strides in our terms. Many tensors share one, so they are cached."""
+
+    dtype: DType
+    shape: Shape
+    nbytes: int
+    strides: Shape | None
+    reach_bytes: int  # from the start of its first element to the end of its last
+
+    def view(self) -> Tensor:
+        """Make a view that has no memory yet."""
+        return Tensor(NOWHERE, self.dtype, self.shape, self.nbytes, _PLAIN, strides=self.strides)
+
+
 @functools.lru_cache(maxsize=4096)
-def _geometry(size: Any, steps: Shape, kind: Any) -> tuple[DType, Shape, int, Shape | None, int]:
+def _geometry(size: Any, steps: Shape, kind: Any) -> _Geometry:
     dtype, shape = FROM_TORCH[kind], tuple(size)
     strides = normal_strides(shape, tuple(step * dtype.itemsize for step in steps), dtype.itemsize)
     nbytes = math.prod(shape) * dtype.itemsize
-    return dtype, shape, nbytes, strides, span(Tensor(NOWHERE, dtype, shape, nbytes, strides=strides))[1]
+    _, reach_bytes = span(Tensor(NOWHERE, dtype, shape, nbytes, strides=strides))
+    return _Geometry(dtype, shape, nbytes, strides, reach_bytes)
 
 
 def _shortfall(needed_bytes: int, held_bytes: int) -> str:
@@ -72,8 +88,10 @@ def _shortfall(needed_bytes: int, held_bytes: int) -> str:
 
 
 def _view_of(value: Any, memo: Memo) -> Tensor:
-    dtype, shape, nbytes, strides, reach = _geometry(value.shape, value.stride(), value.dtype)
-    tensor = Tensor(NOWHERE, dtype, shape, nbytes, _PLAIN, "", 0, strides)
+    geometry = _geometry(value.shape, value.stride(), value.dtype)
+    dtype, reach = geometry.dtype, geometry.reach_bytes
+    # This runs for each tensor of a save, so it does without the call of `geometry.view` and without keywords.
+    tensor = Tensor(NOWHERE, dtype, geometry.shape, geometry.nbytes, _PLAIN, "", 0, geometry.strides)
     if value.is_meta:
         raise UnsupportedError("is on the meta device and has no values. Give it memory, or leave it out")
     # The storage is held, and not the tensor, which `.data = ...` would bind to other memory.
@@ -97,13 +115,20 @@ def _view_of(value: Any, memo: Memo) -> Tensor:
     return tensor
 
 
+class _Derived(msgspec.Struct):
+    """What a memo has for an object that it knows by address. The object is held so that no other takes that."""
+
+    origin: object
+    value: Any
+
+
 def give_memory(value: Any, memo: Memo) -> None:
     """Turn a meta tensor into a real one. It stays the same object, so ties and optimizers still hold it."""
     theirs = value.untyped_storage()
     if (key := ("meta", theirs._cdata)) not in memo:
-        memo[key] = theirs, _untyped(host_storage(theirs.nbytes()), memo)
+        memo[key] = _Derived(theirs, _untyped(host_storage(theirs.nbytes()), memo))
     real = torch.empty(0, dtype=value.dtype, device="cpu")
-    real.set_(memo[key][1], value.storage_offset(), value.shape, value.stride())
+    real.set_(memo[key].value, value.storage_offset(), value.shape, value.stride())
     # Not torch.utils.swap_tensors, which refuses weakly referenced tensors, as an RNN's weights are.
     torch._C._swap_tensor_impl(value, real.requires_grad_(value.requires_grad))
 
@@ -211,10 +236,9 @@ class _TorchAdapter(Adapter):
         local = value._local_tensor if is_distributed(value) else value
         if describe(local) is None:
             return None
-        dtype, shape, nbytes, strides, _ = _geometry(local.shape, local.stride(), local.dtype)
-        view = Tensor(NOWHERE, dtype, shape, nbytes, strides=strides)
+        view = _geometry(local.shape, local.stride(), local.dtype).view()
         if local.is_meta:
-            view.offset = local.storage_offset() * dtype.itemsize
+            view.offset = local.storage_offset() * view.dtype.itemsize
             return Located(local.untyped_storage()._cdata, view)
         view.offset = local.data_ptr()
         if not can_hold(view, src):  # it will get memory of its own
@@ -226,23 +250,23 @@ class _TorchAdapter(Adapter):
             return None
         mesh = value.device_mesh
         if (key := ("mesh", id(mesh))) not in memo:
-            memo[key] = mesh, tuple(sorted(mesh.mesh.flatten().tolist()))
-        ranks: tuple[int, ...] = memo[key][1]
+            memo[key] = _Derived(mesh, tuple(sorted(mesh.mesh.flatten().tolist())))
+        ranks: tuple[int, ...] = memo[key].value
         return ranks
 
     def defect(self, value: Any) -> str | None:
         local = value._local_tensor if is_distributed(value) else value
         if describe(local) is None or local.is_meta:
             return None
-        dtype, _, _, _, reach = _geometry(local.shape, local.stride(), local.dtype)
-        needed_bytes, held_bytes = local.storage_offset() * dtype.itemsize + reach, local.untyped_storage().nbytes()
-        return _shortfall(needed_bytes, held_bytes) if reach and needed_bytes > held_bytes else None
+        geometry = _geometry(local.shape, local.stride(), local.dtype)
+        needed_bytes = local.storage_offset() * geometry.dtype.itemsize + geometry.reach_bytes
+        held_bytes = local.untyped_storage().nbytes()
+        return _shortfall(needed_bytes, held_bytes) if geometry.reach_bytes and needed_bytes > held_bytes else None
 
     def needs_own_memory(self, value: Any, src: Tensor) -> bool:
         if is_distributed(value) or describe(value) is None or value.is_meta:
             return False
-        dtype, shape, nbytes, strides, _ = _geometry(value.shape, value.stride(), value.dtype)
-        return not can_hold(Tensor(NOWHERE, dtype, shape, nbytes, strides=strides), src)
+        return not can_hold(_geometry(value.shape, value.stride(), value.dtype).view(), src)
 
     def identity(self, value: Any) -> object:
         return identity(value)

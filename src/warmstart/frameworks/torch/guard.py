@@ -6,6 +6,8 @@ import os
 import weakref
 from typing import Any
 
+import msgspec
+
 from warmstart.errors import CorruptError, listing
 from warmstart.frameworks.contracts import Captured
 from warmstart.frameworks.torch import kinds
@@ -36,6 +38,14 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_release_all)  # the thread that would set them stays in the parent
 
 
+class _Watched(msgspec.Struct):
+    """A tensor that has yet to be copied, and torch's count of the writes to it when the save began."""
+
+    name: str
+    twin: Any
+    version: int
+
+
 class StepGuard:
     """`deferred` names the tensors that only a step changes. The step waits until `release` is called."""
 
@@ -43,7 +53,7 @@ class StepGuard:
         optimizers = kinds.standard_optimizers(captured)
         self._optimizers = [optimizer for optimizer, _ in optimizers]
         self._copied = Latch()
-        self._watched: list[tuple[str, Any, int]] = []
+        self._watched: list[_Watched] = []
         self.deferred: set[str] = set()
         if not optimizers:
             return
@@ -59,7 +69,7 @@ class StepGuard:
             if tensor.base not in elsewhere and not value.is_inference():
                 self.deferred.add(tensor.name)
                 twin = value.detach()  # shares the version counter, and holds the memory if value is rebound
-                self._watched.append((tensor.name, twin, twin._version))
+                self._watched.append(_Watched(tensor.name, twin, twin._version))
 
     def hold(self) -> None:
         for optimizer in self._optimizers:
@@ -74,7 +84,7 @@ class StepGuard:
     def check(self) -> None:
         """Call after the copy and before the release. Raises if something other than a step wrote meanwhile."""
         watched, self._watched = self._watched, []
-        if changed := [name for name, twin, version in watched if twin._version != version]:
+        if changed := [each.name for each in watched if each.twin._version != each.version]:
             raise CorruptError(
                 f"{listing(changed)} changed outside the optimizer's step while the snapshot was being taken, so "
                 "nothing was saved. Make such changes before saving, or save without overlap."

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
@@ -30,7 +31,7 @@ class Sides:
         respell = respelling(self.live.keys(), saved.keys())
         self.file_keys = {respell(key): key for key in saved}
         self.saved = {key: saved[file_key] for key, file_key in self.file_keys.items()}
-        self._versions = {respell(join(owner or None, "x"))[:-2]: entry for owner, entry in _versions(walk, node)}
+        self._versions = {_respell_owner(owner, respell): entry for owner, entry in _versions(walk, node).items()}
         self.metadata = {**getattr(self.live, "_metadata", {}), **self._versions}
 
         self.code = hooks.own_code(module, self.parts)
@@ -65,12 +66,17 @@ class Sides:
         return name == "num_batches_tracked" and self._versions.get(owner, {}).get("version") != 2
 
 
-def _versions(walk: Walk, node: Node) -> list[tuple[str, dict[str, Any]]]:
+def _respell_owner(owner: str, respell: Callable[[str], str]) -> str:
+    """Only the names of entries can be respelled, so give the submodule a made-up entry and take that off again."""
+    return respell(join(owner or None, "x"))[: -len(".x")]
+
+
+def _versions(walk: Walk, node: Node) -> dict[str, dict[str, Any]]:
     """List what a saved state_dict says of each submodule. It may not tell torch to replace the parameters."""
     metadata = getattr(node, "_metadata", None) if type(node) in BRANCHES else None
     entries = walk.build_now(metadata).items() if type(metadata) in MAPPINGS else ()
-    return [
-        (owner, {key: value for key, value in entry.items() if key != "assign_to_params_buffers"})
+    return {
+        owner: {key: value for key, value in entry.items() if key != "assign_to_params_buffers"}
         for owner, entry in entries
         if type(owner) is str and isinstance(entry, dict)
-    ]
+    }

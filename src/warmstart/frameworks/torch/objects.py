@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -21,15 +22,24 @@ from warmstart.model.tree import BRANCHES, Node, Opaque, OptimizerState, name_te
 from warmstart.plan.findings import summary
 
 
+@dataclass(frozen=True, slots=True)
+class _Postponed:
+    """An object that is planned or checked only once the whole state has been seen."""
+
+    live: Any
+    node: Node
+    name: str | None
+
+
 class _Planner:
     """Modules come first, then optimizers, which need their parameters' names, then schedulers, which need groups."""
 
     def __init__(self, walk: Walk) -> None:
         self._walk = walk
         self._module_names: list[str | None] = []
-        self._others: list[tuple[Any, str | None]] = []
-        self._optimizers: deque[tuple[Any, Any, str | None]] = deque()
-        self._schedulers: deque[tuple[Any, Any, str | None]] = deque()
+        self._others: list[_Postponed] = []
+        self._optimizers: deque[_Postponed] = deque()
+        self._schedulers: deque[_Postponed] = deque()
 
     def take(self, live: Any, node: Node, name: str | None) -> bool:
         if isinstance(live, torch.nn.Module):
@@ -42,11 +52,12 @@ class _Planner:
         elif self._walk.plan.ignores(name):
             return False
         elif kinds.is_standard_optimizer(live) or kinds.is_custom_optimizer(live, node):
-            self._optimizers.append((live, node, name))
+            self._optimizers.append(_Postponed(live, node, name))
         elif schedulers.is_scheduler(live):
-            self._schedulers.append((live, node, name))
+            self._schedulers.append(_Postponed(live, node, name))
         else:
-            self._others += [] if isinstance(live, Carried) else [(node, name)]
+            if not isinstance(live, Carried):
+                self._others.append(_Postponed(live, node, name))
             return False
         return True
 
@@ -54,11 +65,13 @@ class _Planner:
         optimizers = OptimizerPlanner(self._walk, self._module_names)
         while self._optimizers or self._schedulers:  # either may hold more of them in its state_dict
             if self._optimizers:
-                optimizers.plan(*self._optimizers.popleft())
+                each = self._optimizers.popleft()
+                optimizers.plan(each.live, each.node, each.name)
             else:
-                schedulers.plan_scheduler(self._walk, *self._schedulers.popleft(), optimizers.regroupings)
-        for node, name in self._others:
-            optimizers.check_other_object(node, name)
+                each = self._schedulers.popleft()
+                schedulers.plan_scheduler(self._walk, each.live, each.node, each.name, optimizers.regroupings)
+        for each in self._others:
+            optimizers.check_other_object(each.node, each.name)
 
 
 class _TorchFramework(Framework):

@@ -2,31 +2,46 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import Any
 
 from warmstart.frameworks.torch import kinds
 from warmstart.model.tensor import Shape
 from warmstart.model.tree import MAPPINGS, Node
 
-# The options that every version of it has, and the keys that its per-parameter state may have.
+
+@dataclass(frozen=True, slots=True)
+class _Signature:
+    """What one of torch's optimizers is known by."""
+
+    options: frozenset[str]  # every version of it has these
+    state_keys: frozenset[str]  # a parameter's state may have these
+
+    @classmethod
+    def of(cls, options: str, state_keys: str) -> _Signature:
+        return cls(frozenset(options.split()), frozenset(state_keys.split()))
+
+
+# Where several fit a file, the first is taken, so those with the fewest telling options come last.
 _KINDS = {
-    "ASGD": ("lambd alpha t0", "step eta mu ax"),
-    "Adadelta": ("rho eps", "step square_avg acc_delta"),
-    "Adafactor": ("beta2_decay d", "step row_var col_var variance"),
-    "Adagrad": ("lr_decay", "step sum"),
-    "LBFGS": ("max_iter history_size", "func_evals n_iter d t old_dirs old_stps ro al H_diag prev_flat_grad prev_loss"),
-    "Muon": ("ns_steps", "momentum_buffer"),
-    "NAdam": ("betas momentum_decay", "step mu_product exp_avg exp_avg_sq"),
-    "RMSprop": ("alpha centered", "step square_avg momentum_buffer grad_avg"),
-    "Rprop": ("etas step_sizes", "step prev step_size"),
-    "SGD": ("momentum dampening", "momentum_buffer"),
-    "Adam": ("betas amsgrad", "step exp_avg exp_avg_sq max_exp_avg_sq"),
-    "RAdam": ("betas weight_decay", "step exp_avg exp_avg_sq"),
-    "Adamax": ("betas weight_decay", "step exp_avg exp_inf"),
-    "SparseAdam": ("betas", "step exp_avg exp_avg_sq"),
+    "ASGD": _Signature.of("lambd alpha t0", "step eta mu ax"),
+    "Adadelta": _Signature.of("rho eps", "step square_avg acc_delta"),
+    "Adafactor": _Signature.of("beta2_decay d", "step row_var col_var variance"),
+    "Adagrad": _Signature.of("lr_decay", "step sum"),
+    "LBFGS": _Signature.of(
+        "max_iter history_size", "func_evals n_iter d t old_dirs old_stps ro al H_diag prev_flat_grad prev_loss"
+    ),
+    "Muon": _Signature.of("ns_steps", "momentum_buffer"),
+    "NAdam": _Signature.of("betas momentum_decay", "step mu_product exp_avg exp_avg_sq"),
+    "RMSprop": _Signature.of("alpha centered", "step square_avg momentum_buffer grad_avg"),
+    "Rprop": _Signature.of("etas step_sizes", "step prev step_size"),
+    "SGD": _Signature.of("momentum dampening", "momentum_buffer"),
+    "Adam": _Signature.of("betas amsgrad", "step exp_avg exp_avg_sq max_exp_avg_sq"),
+    "RAdam": _Signature.of("betas weight_decay", "step exp_avg exp_avg_sq"),
+    "Adamax": _Signature.of("betas weight_decay", "step exp_avg exp_inf"),
+    "SparseAdam": _Signature.of("betas", "step exp_avg exp_avg_sq"),
 }
 _SCALARS = ("step", "eta", "mu", "mu_product", "t", "H_diag", "ro", "al", "prev_loss")
-
 
 # What schedulers and torch itself add to a group.
 _BOOKKEEPING = {"params", "param_names", "initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum", "swa_lr"}
@@ -37,7 +52,7 @@ def other_kind(optimizer: Any, node: Node) -> str | None:
     """Name the optimizer that saved a state, if it is of another kind. Libraries share names, so options count too."""
     kind, recorded = kinds.optimizer_kind(optimizer), str(getattr(node, "kind", ""))
     options = node["param_groups"][0] if node["param_groups"] else {}
-    family = "Adam" if kind == "AdamW" else kind
+    family = _family(kind)
     is_torchs = kinds.torch_class(optimizer) is not None and family in _KINDS
     if recorded and recorded != kind:
         # A wrapper, or a variant that pages its state, has another name for the same state.
@@ -46,12 +61,17 @@ def other_kind(optimizer: Any, node: Node) -> str | None:
     if not options:
         return None
     if not is_torchs:
-        return (
-            (f"another library's {kind}" if recorded else _ANOTHER) if _has_other_options(optimizer, options) else None
-        )
+        if not _has_other_options(optimizer, options):
+            return None
+        return f"another library's {kind}" if recorded else _ANOTHER
     if recorded:
-        return None if options.keys() >= set(_KINDS[family][0].split()) else f"another library's {kind}"
+        return None if options.keys() >= _KINDS[family].options else f"another library's {kind}"
     return _other_than_torchs(kind, family, options, node)
+
+
+def _family(kind: str) -> str:
+    """AdamW has the same options and state as Adam."""
+    return "Adam" if kind == "AdamW" else kind
 
 
 def _settings(options: Any) -> set[Any]:
@@ -73,12 +93,12 @@ def _other_than_torchs(kind: str, family: str, options: Node, node: Node) -> str
     """Tell from its options and the keys of its state which of torch's optimizers saved a file."""
     kept = {key for state in node["state"].values() if type(state) in MAPPINGS for key in state}
     if options.keys() == {"params"}:  # LibTorch before 1.5 saved no options
-        return None if kept <= set(_KINDS[family][1].split()) else _ANOTHER
-    likely = [name for name, (needs, _) in _KINDS.items() if options.keys() >= set(needs.split())]
-    likely = [name for name in likely if kept <= set(_KINDS[name][1].split())] or likely
-    if likely[:1] == ["Adam"] == [family] and "decoupled_weight_decay" in options:
-        decoupled = bool(options["decoupled_weight_decay"])
-        return None if decoupled == (kind == "AdamW") else "AdamW" if decoupled else "Adam"
+        return None if kept <= _KINDS[family].state_keys else _ANOTHER
+    likely = [name for name, signature in _KINDS.items() if options.keys() >= signature.options]
+    likely = [name for name in likely if kept <= _KINDS[name].state_keys] or likely
+    if family == "Adam" and likely[:1] == ["Adam"] and "decoupled_weight_decay" in options:
+        saved_kind = "AdamW" if options["decoupled_weight_decay"] else "Adam"
+        return None if saved_kind == kind else saved_kind
     if likely[:1] == [family] or (family == "Adamax" and likely[:2] == ["RAdam", "Adamax"]):
         return None
     if family == "Adam" and likely[:1] == ["RAdam"] and "foreach" not in options:
@@ -89,7 +109,8 @@ def _other_than_torchs(kind: str, family: str, options: Node, node: Node) -> str
 def expected_shape(optimizer: Any, shape: Shape | None, name: Any, live: Any) -> Shape | None:
     """Give the shape that an entry of a parameter's state must have, where that is known."""
     kind = kinds.torch_class(optimizer) or ""
-    kept = _KINDS.get("Adam" if kind == "AdamW" else kind, ("", ""))[1].split()
+    signature = _KINDS.get(_family(kind))
+    kept = () if signature is None else signature.state_keys
     if shape is None or name not in kept or not type(optimizer).step.__module__.startswith("torch.optim"):
         own = getattr(live, "shape", None)
         return None if own is None else tuple(own)

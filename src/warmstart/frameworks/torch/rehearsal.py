@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -76,9 +77,19 @@ def _quietly() -> Iterator[None]:
 class _Verdicts:
     """The lists that one call of torch's loader passes to every hook."""
 
+    began_on: Any  # the module whose loader was called
     missing: list[str]
     unexpected: list[str]
     errors: list[str]
+
+
+@dataclass(frozen=True, slots=True)
+class _StandIn:
+    """The copy's tensor for a live one, and torch's count of the writes to it before the load."""
+
+    live_id: int
+    tensor: Any
+    version: int
 
 
 class _Watcher:
@@ -87,20 +98,21 @@ class _Watcher:
     def __init__(self, origins: dict[int, str]) -> None:
         self._origins = origins
         self._found = Rehearsal()
-        self._calls: list[tuple[Any, _Verdicts]] = []  # the module on which each began, innermost last
+        self._calls: list[_Verdicts] = []  # those that are under way, innermost last
         self._unoffered: dict[str, list[int]] = {}
         self._missing: set[str] = set()
-        self._unwatched: dict[int, list[tuple[int, Any, int]]] = {}
+        self._unwatched: dict[int, list[_StandIn]] = {}  # of the modules on which torch's loader has not run
 
     def watch(self, live: Any, twin: Any) -> None:
         ids = {name: id(tensor) for name, tensor in own_tensors(live).items()}
         ordinary = {name: tensor for name, tensor in own_tensors(twin).items() if is_ordinary(tensor)}
-        self._unwatched[id(twin)] = [(ids[name], tensor, tensor._version) for name, tensor in ordinary.items()]
+        self._unwatched[id(twin)] = [_StandIn(ids[name], tensor, tensor._version) for name, tensor in ordinary.items()]
 
         def before(state: dict[str, Any], prefix: str, _: object, __: object, *lists: list[str]) -> None:
             self._unwatched.pop(id(twin), None)
-            if not any(verdicts.missing is lists[0] for _, verdicts in self._calls):
-                self._calls.append((twin, _Verdicts(*lists)))
+            verdicts = _Verdicts(twin, *lists)
+            if not any(call.missing is verdicts.missing for call in self._calls):
+                self._calls.append(verdicts)
             for name, tensor in own_tensors(twin).items():
                 self._look_at(state, prefix + name, tensor, ids.get(name))
 
@@ -124,8 +136,8 @@ class _Watcher:
             del state[key]
 
     def _after(self, twin: Any, _: object) -> None:
-        if self._calls and self._calls[-1][0] is twin:
-            self._take(self._calls.pop()[1])
+        if self._calls and self._calls[-1].began_on is twin:
+            self._take(self._calls.pop())
 
     def _take(self, verdicts: _Verdicts) -> None:
         self._missing.update(verdicts.missing)
@@ -136,11 +148,14 @@ class _Watcher:
 
     def outcome(self) -> Rehearsal:
         found = self._found
-        for _, verdicts in self._calls:
+        for verdicts in self._calls:
             self._take(verdicts)
-        found.forgiven.update(each for key, ids in self._unoffered.items() if key not in self._missing for each in ids)
+        for key, live_ids in self._unoffered.items():
+            if key not in self._missing:
+                found.forgiven.update(live_ids)
         # A loader that never calls torch's shows only in what it has written.
-        for live_id, tensor, version in (each for tensors in self._unwatched.values() for each in tensors):
-            if tensor._version != version:
-                found.offers[live_id] = OfferedTensor(None, tensor.dtype, tuple(tensor.shape), None)
+        for stand_in in itertools.chain.from_iterable(self._unwatched.values()):
+            tensor = stand_in.tensor
+            if tensor._version != stand_in.version:
+                found.offers[stand_in.live_id] = OfferedTensor(None, tensor.dtype, tuple(tensor.shape), None)
         return found

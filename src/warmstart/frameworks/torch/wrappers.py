@@ -14,7 +14,7 @@ from warmstart.frameworks.filling import Overwrite
 from warmstart.frameworks.python import short_name
 from warmstart.frameworks.torch.placing import Beside
 from warmstart.frameworks.torch.subclasses import can_flatten, flattened
-from warmstart.frameworks.torch.tensors import describe
+from warmstart.frameworks.torch.tensors import FROM_TORCH, describe
 from warmstart.model.tensor import Tensor
 from warmstart.model.tree import Node, Opaque, tensors_in
 from warmstart.model.values import SUBCLASS, class_name, is_subclass
@@ -45,13 +45,21 @@ class _SavedWrapper:
         return cls(node.args[0], node.args[1], parts, settings)
 
 
-def difference(walk: Walk, live: Any, node: Node, pairs: list[tuple[Any, Tensor]]) -> str | None:
-    """Say how a saved wrapper is unlike a live one. If it is not, `pairs` gets each inner tensor with its source."""
+@dataclass(frozen=True, slots=True)
+class InnerPair:
+    """A plain tensor inside a live wrapper, and the file's tensor for it."""
 
+    live: Any
+    source: Tensor
+
+
+def difference(walk: Walk, live: Any, node: Node, pairs: list[InnerPair]) -> str | None:
+    """Say how a saved wrapper is unlike a live one. If it is not, `pairs` gets each inner tensor with its source."""
     if (described := describe(live)) is not None:
+        dtype, shape = described
         if type(node) is not Tensor or (node.dtype, node.shape) != described:
-            return f"file has {summary(node)} inside it, state has {described[0]} {described[1]}"
-        pairs.append((live, node))
+            return f"file has {summary(node)} inside it, state has {dtype} {shape}"
+        pairs.append(InnerPair(live, node))
         return None
     kind = type(live).__name__
     if not (can_flatten(live) and is_subclass(node) and short_name(class_name(node)) == kind):
@@ -73,23 +81,22 @@ def difference(walk: Walk, live: Any, node: Node, pairs: list[tuple[Any, Tensor]
 
 def plan_wrapper(walk: Walk, live: Any, node: Node, name: str, scope: Scope, owner: object = None) -> Step | None:
     """Plan a live wrapper: its inner tensors are filled, or a new one is built on its device."""
-
     plan = walk.plan
     walk.learn(live)
-    pairs: list[tuple[Any, Tensor]] = []
+    pairs: list[InnerPair] = []
     if type(node) is Tensor and (inner := _only_wraps(live)) is not None and scope.in_place:
-        source = plan.fit(name, node, *inner[1], is_weight=True)
-        pairs += [(inner[0], source)] if source else []
+        source = plan.fit(name, node, FROM_TORCH[inner.dtype], tuple(inner.shape), is_weight=True)
         if source is None:
             return None
+        pairs.append(InnerPair(inner, source))
     elif (why := difference(walk, live, node, pairs)) is not None and not (scope.lenient and not plan.request.strict):
         plan.mismatch(name, why)
         return None
     if plan.is_barred(name):
         return None
     if scope.in_place and not live.is_meta:
-        for inner_tensor, source in pairs:
-            plan.add(FillArray(name, source, inner_tensor, owner))
+        for pair in pairs:
+            plan.add(FillArray(name, pair.source, pair.live, owner))
         return Keep(live)
     if not walk.can_build(node, name):
         return None
@@ -100,11 +107,9 @@ def plan_wrapper(walk: Walk, live: Any, node: Node, name: str, scope: Scope, own
     return Overwrite(named("torch"), live, loaded) if scope.in_place else loaded
 
 
-def _only_wraps(live: Any) -> tuple[Any, Any] | None:
+def _only_wraps(live: Any) -> Any | None:
     """Find the plain weight that a wrapper holds as it is, as torchao's do for training in float8."""
-
     parts = list(flattened(live)[0].values()) if can_flatten(live) and not live.is_meta else []
     if len(parts) != 1 or (parts[0].dtype, parts[0].shape) != (live.dtype, live.shape):
         return None
-    described = describe(parts[0])
-    return described and (parts[0], described)
+    return None if describe(parts[0]) is None else parts[0]
