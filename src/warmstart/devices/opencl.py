@@ -13,6 +13,8 @@ from warmstart.memory.addresses import host_memory
 from warmstart.model.device import Allocator
 from warmstart.model.storage import Storage
 
+_MOST_CONTEXTS_WITH_QUEUES = 8  # an idle queue keeps its context alive
+
 _lock = threading.RLock()
 _idle_queues: dict[Any, list[Any]] = {}
 
@@ -27,8 +29,8 @@ def _queue(context: Any) -> Iterator[Any]:
     """Lend a queue, so that the engine's threads overlap their copies."""
     with _lock:
         idle = _idle_queues.pop(context, [])
-        _idle_queues[context] = idle
-        for stale in list(_idle_queues)[:-8]:  # a queue keeps its context alive
+        _idle_queues[context] = idle  # it is now the last, and so the most recently used
+        for stale in list(_idle_queues)[:-_MOST_CONTEXTS_WITH_QUEUES]:
             del _idle_queues[stale]
         queue = idle.pop() if idle else cl.CommandQueue(context, context.devices[0])
     try:

@@ -15,7 +15,7 @@ from warmstart.frameworks import arrays
 from warmstart.memory import slab
 from warmstart.model import overlap
 from warmstart.model.allocation import OWN_MAPPING_BYTES
-from warmstart.model.bases import Computed, DataFile, Extent, Sharded, extent_of
+from warmstart.model.bases import Base, Computed, DataFile, Extent, Sharded, extent_of
 from warmstart.model.collector import without_collections
 from warmstart.model.device import CPU, Device
 from warmstart.model.dtype import DType
@@ -85,11 +85,9 @@ class Allocation:
             raise ValueError(f"framework is one of {', '.join(FRAMEWORKS)}, not {framework!r}")
         if mmap and device.kind != "cpu":
             raise ValueError(f"mmap=True gives host memory; it cannot be combined with device={str(device)!r}")
-        if (
-            framework
-            and device.kind not in ("cpu", "shared")
-            and (framework, device.kind in _TORCH_DEVICES) != ("torch", True)
-        ):
+        is_on_host = device.kind in ("cpu", "shared")
+        is_driven_by_torch = framework == "torch" and device.kind in _TORCH_DEVICES
+        if framework and not (is_on_host or is_driven_by_torch):
             raise UnsupportedError(f"{framework} arrays cannot be loaded onto {device}. Leave out framework.")
         self._framework, self._device, self._mmap, self._whole = framework, device, mmap, whole_storages
         self._adapters: dict[tuple[Traits, DType], arrays.Adapter] = {}
@@ -163,19 +161,16 @@ class Allocation:
         """Allocate the small row-major tensors that share nothing, and return the others. This loop is hot."""
         tensors = list(tensors)
         bases = [tensor.base for tensor in tensors]
-        shared = (
-            set() if len(set(bases)) == len(bases) else {base for base, count in Counter(bases).items() if count > 1}
-        )
+        shared: set[Base] = set()
+        if len(set(bases)) != len(bases):
+            shared = {base for base, count in Counter(bases).items() if count > 1}
         rest, made, jobs = [], self._made, self.jobs
         makers = functools.lru_cache(256)(self._maker)
         for tensor in tensors:
             nbytes, base, dtype, shape = tensor.nbytes, tensor.base, tensor.dtype, tensor.shape
             is_plain = nbytes < OWN_MAPPING_BYTES and not (tensor.strides or tensor.placement) and base not in shared
-            if (
-                is_plain
-                and (nbytes == base.nbytes or not self._whole)
-                and (make := makers(shape, dtype, tensor.traits))
-            ):
+            needs_bytes_around = self._whole and nbytes != base.nbytes
+            if is_plain and not needs_bytes_around and (make := makers(shape, dtype, tensor.traits)):
                 made[tensor], memory = make()
                 jobs.append((tensor, Tensor(memory, dtype, shape, nbytes)))
             else:
@@ -216,11 +211,14 @@ class Allocation:
             start, stop = 0, first.base.nbytes
         elif self._whole:
             start %= first.dtype.itemsize
-        swap = encodings == {SWAPPED} and len({(view.dtype, view.offset % view.dtype.itemsize) for view in views}) == 1
-        dst = covering(replace(first, encoding=first.encoding or SWAPPED * swap), start, stop)
+        # Bytes can be swapped as they are read only if all the views agree on where each element starts.
+        swaps = encodings == {SWAPPED} and len({(view.dtype, view.offset % view.dtype.itemsize) for view in views}) == 1
+        encoding = SWAPPED if swaps else 0
+        dst = covering(replace(first, encoding=first.encoding or encoding), start, stop)
         src = replace(dst, encoding=first.encoding)
         widest = max(views, key=lambda view: view.dtype.word_bytes)
-        dst.offset, dst.encoding = (start - widest.offset) % widest.dtype.word_bytes, SWAPPED * swap
+        dst.offset = (start - widest.offset) % widest.dtype.word_bytes  # so that the widest elements are aligned
+        dst.encoding = encoding
         shift = dst.offset - start
         placed = {view: replace(view, offset=view.offset + shift, encoding=dst.encoding) for view in views}
         return _Region(stop + shift, [(src, dst)], placed)
@@ -251,7 +249,7 @@ class Allocation:
         return regions
 
     def _allocate(self, regions: list[_Region]) -> None:
-        arena, at = None, 0
+        arena, used_bytes = None, 0
         if self._device.kind == "shared":  # one segment, so that a worker needs one descriptor
             arena = Storage(sum(round_up(region.nbytes, CACHE_LINE_BYTES) for region in regions), self._device)
         on_host = [each for each in regions if self._device.kind == "cpu" or each.is_bytes]
@@ -263,7 +261,8 @@ class Allocation:
             elif arena is None:
                 storage, offset = Storage(region.nbytes, self._device), 0
             else:
-                storage, offset, at = arena, at, at + round_up(region.nbytes, CACHE_LINE_BYTES)
+                storage, offset = arena, used_bytes
+                used_bytes += round_up(region.nbytes, CACHE_LINE_BYTES)
             for _, view in (*region.reads, *region.views.items()):
                 view.base, view.offset = storage, view.offset + offset
                 if span(view)[1] > storage.nbytes and view.nbytes:

@@ -70,8 +70,7 @@ def _is_the_loaders_to_judge(plan: Plan, node: Node, dtype: DType, shape: Shape)
     """Tell whether an object's loader gets the file's value as it is, although the object's own is unlike it."""
     if type(node) is not Tensor:
         return True
-    if node.shape == shape and (
-        node.dtype == dtype or (node.dtype.is_floating and dtype.is_floating and 0 not in shape)
-    ):
+    is_castable = node.dtype.is_floating and dtype.is_floating and 0 not in shape
+    if node.shape == shape and (node.dtype == dtype or is_castable):
         return False
     return 0 in shape or not plan.request.strict

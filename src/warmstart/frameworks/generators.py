@@ -20,6 +20,7 @@ def is_generator(value: Any) -> bool:
 
 
 def set_generator(live: Any, saved: Any) -> bool:
+    """Give a live generator a saved one's state, or return False if their algorithms or devices differ."""
     if isinstance(live, random.Random):
         live.setstate(saved.getstate())
     elif isinstance(live, np.random.RandomState):

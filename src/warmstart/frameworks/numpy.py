@@ -15,6 +15,7 @@ from warmstart.frameworks.filling import Overwrite
 from warmstart.model import dtype as dtypes
 from warmstart.model.allocation import address_of
 from warmstart.model.dtype import DType
+from warmstart.model.limits import CACHE_LINE_BYTES
 from warmstart.model.overlap import can_hold
 from warmstart.model.storage import NOWHERE, Storage, borrow, host_storage
 from warmstart.model.tensor import SWAPPED, Shape, Tensor, Traits, dense, normal_strides, span
@@ -76,9 +77,9 @@ class _NumPy(Adapter):
         shape, dtype, nbytes = like.shape, dtypes.to_numpy(like.dtype), like.nbytes
 
         def make() -> tuple[Any, Storage]:
-            padded = np.empty(nbytes + 64, np.uint8)
+            padded = np.empty(nbytes + CACHE_LINE_BYTES, np.uint8)
             address = address_of(padded)
-            lead = -address % 64
+            lead = -address % CACHE_LINE_BYTES
             return np.ndarray(shape, dtype, padded, lead), borrow(padded, address + lead, nbytes)
 
         return make

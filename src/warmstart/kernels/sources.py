@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import hashlib
 import os
 import re
@@ -27,8 +28,10 @@ def fingerprint(source: bytes, options: Sequence[str], default_folders: Sequence
     words = iter(shlex.split(" ".join([*options, *(os.environ.get(name, "") for name in _FORCED_OPTIONS)])))
     folders, flags = [], []
     for word in words:
-        if word.startswith("-I") or word == "-isystem":
-            folders.append(word[2:] if word.startswith("-I") and word != "-I" else next(words, ""))
+        if word in ("-I", "-isystem"):
+            folders.append(next(words, ""))
+        elif word.startswith("-I"):
+            folders.append(word.removeprefix("-I"))
         elif word == "-include":
             source = b'#include "%s"\n%s' % (os.fsencode(next(words, "")), source)
         else:
@@ -38,16 +41,22 @@ def fingerprint(source: bytes, options: Sequence[str], default_folders: Sequence
     while pending:
         text, home = pending.pop()
         hasher.update(b"%d\0%s" % (len(text), text))
-        bare = _COMMENT.sub(lambda match: match[1] or b" ", text.replace(b"\r", b"").replace(b"\\\n", b""))
-        for include in _INCLUDE.finditer(bare.removeprefix(b"\xef\xbb\xbf")):
-            if include[1] is None:
+        for include in _INCLUDE.finditer(_without_comments(text)):
+            if (name := include[1]) is None:
                 return None
             # Drivers search in different orders, so every candidate counts.
             for folder in (home, *folders, os.curdir, *default_folders):
-                path = os.path.realpath(os.path.join(folder, os.fsdecode(include[1])))
+                path = os.path.realpath(os.path.join(folder, os.fsdecode(name)))
                 if path not in seen and os.path.isfile(path):
                     seen.add(path)
                     with open(path, "rb") as header:
                         pending.append(_SourceFile(header.read(), os.path.dirname(path)))
-                    hasher.update(include[1] + b"\0")
+                    hasher.update(name + b"\0")
     return hasher.hexdigest()
+
+
+def _without_comments(text: bytes) -> bytes:
+    """Join continued lines and blank out comments, as the preprocessor does before it looks for directives."""
+    joined = text.replace(b"\r", b"").replace(b"\\\n", b"")
+    bare = _COMMENT.sub(lambda match: match[1] or b" ", joined)  # the group is a quoted text, which stays
+    return bare.removeprefix(codecs.BOM_UTF8)

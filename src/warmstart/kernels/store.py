@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import re
+import stat
 import time
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -17,6 +18,7 @@ from warmstart.stores.local import LocalPath
 
 KEY = re.compile(r"[0-9a-f]{64}")
 _LOCK_PATIENCE_S = 600
+_OTHERS_MAY_WRITE = stat.S_IWGRP | stat.S_IWOTH
 _CHECKSUM_BYTES = 16  # each file starts with its checksum
 
 
@@ -39,7 +41,7 @@ class BinaryStore:
                 os.makedirs(folder, 0o700, exist_ok=True)
             status = os.lstat(self._folder)
             # Whoever can write here can run code in this process.
-            if hasattr(os, "geteuid") and (status.st_uid != os.geteuid() or status.st_mode & 0o022):
+            if hasattr(os, "geteuid") and (status.st_uid != os.geteuid() or status.st_mode & _OTHERS_MAY_WRITE):
                 raise PermissionError("it belongs to another user, or others may write to it")
             self._trusted = True
 
@@ -71,7 +73,8 @@ class BinaryStore:
     def put(self, key: str, binary: bytes) -> None:
         if self._trusted:
             with self._tolerating():
-                LocalPath(path := os.path.join(self._folder, key)).write(_checksum(key, binary) + binary)
+                path = os.path.join(self._folder, key)
+                LocalPath(path).write(_checksum(key, binary) + binary)
                 _note_use(path)
                 self._evict()
 

@@ -27,9 +27,12 @@ def globs_for(names: Iterable[str], others: Collection[str]) -> list[str]:
     found: list[str] = []
     tried = 0
     for family, patterns in families.items():
-        tried += len(patterns) > 1
-        folds = len(patterns) > 1 and tried <= _MOST_TRIED and not any(map(Patterns(family).cover, others))
-        found += [family] if folds else patterns
+        if len(patterns) > 1:
+            tried += 1
+            if tried <= _MOST_TRIED and not any(map(Patterns(family).cover, others)):
+                found.append(family)
+                continue
+        found += patterns
     return found
 
 

@@ -11,6 +11,8 @@ from warmstart.model.patterns import WRAPPERS, parents
 from warmstart.model.tree import Node, join, key_text
 
 _Spelling = Callable[[str], str]
+_TAKEN_WHOLE = ("_extra_state", "_packed_params")  # entries of a module that may be containers themselves
+_MOST_LEADING_WRAPPERS = 2
 
 
 def align(is_branch: Mapping[Any, bool], saved: dict[Any, Node]) -> tuple[dict[Any, Node], dict[Any, Node]]:
@@ -31,7 +33,8 @@ def align(is_branch: Mapping[Any, bool], saved: dict[Any, Node]) -> tuple[dict[A
         elif text in wanted and not is_leaf(node):
             queue += [(join(text, name), child) for name, child in reversed(fields(node).items())]
         elif owners := [name for name in parents(text) if name in by_text and is_branch[by_text[name]]]:
-            gathered.setdefault(by_text[owners[-1]], {})[text[len(owners[-1]) + 1 :]] = node
+            innermost = owners[-1]
+            gathered.setdefault(by_text[innermost], {})[text.removeprefix(innermost + ".")] = node
         else:
             left[key] = node
     for key, parts in gathered.items():
@@ -50,18 +53,16 @@ def flatten(node: Node, whole: Collection[str], prefix: str | None = None) -> di
     flat = {}
     for key, child in fields(node).items():
         name = join(prefix, key)
-        if (
-            is_leaf(child)
-            or name in whole
-            or (
-                name.endswith(("_extra_state", "_packed_params"))
-                and not any(other.startswith(name + ".") for other in whole)
-            )
-        ):
+        if is_leaf(child) or name in whole or _is_one_entry(name, whole):
             flat[name] = child
         else:
             flat.update(flatten(child, whole, name))
     return flat
+
+
+def _is_one_entry(name: str, live_names: Collection[str]) -> bool:
+    """Tell a container that a module takes whole, unless the live module spells out the names inside it."""
+    return name.endswith(_TAKEN_WHOLE) and not any(other.startswith(name + ".") for other in live_names)
 
 
 def _without(leading: int | None) -> _Spelling:
@@ -85,19 +86,20 @@ def _as_it_is(name: str) -> str:
 
 def _best_spellings(live: Collection[str], saved: Collection[str]) -> tuple[_Spelling, _Spelling]:
     """Choose how to spell each side's names. Wrappers are dropped only as far as that fits more of them."""
-    best = (_as_it_is, _as_it_is)
+    best: tuple[_Spelling, _Spelling] = (_as_it_is, _as_it_is)
     common = sum(name in saved for name in live)
+    # The name of every wrapper has "mod" in it, which is quick to look for.
     if common == min(len(live), len(saved)) or not any("mod" in name for name in (*live, *saved)):
         return best
     best_score = _score(live, saved)
-    depths: list[tuple[int | None, int | None]] = [*sorted(itertools.product(range(3), range(3)), key=sum)]
-    for ours, theirs in [*depths, (None, None)]:
-        spellings = _without(ours), _without(theirs)
-        live_as, saved_as = set(map(spellings[0], live)), set(map(spellings[1], saved))
-        if (len(live_as), len(saved_as)) == (len(live), len(saved)) and (
-            score := _score(live_as, saved_as)
-        ) > best_score:
-            best, best_score = spellings, score  # type: ignore[assignment]
+    fewest_first = sorted(itertools.product(range(_MOST_LEADING_WRAPPERS + 1), repeat=2), key=sum)
+    for live_depth, saved_depth in [*fewest_first, (None, None)]:
+        ours, theirs = _without(live_depth), _without(saved_depth)
+        live_as, saved_as = set(map(ours, live)), set(map(theirs, saved))
+        if len(live_as) != len(live) or len(saved_as) != len(saved):  # two names have become one
+            continue
+        if (score := _score(live_as, saved_as)) > best_score:
+            best, best_score = (ours, theirs), score
     return best
 
 
@@ -121,7 +123,8 @@ def respelling(live: Collection[str], saved: Collection[str]) -> _Spelling:
         return _as_it_is
     names = dict(zip(map(ours, live), live))
     prefixes = sorted({"", *(parent + "." for name in live for parent in parents(name))}, key=len)
-    owners = {ours(prefix + "x")[:-1]: prefix for prefix in prefixes}  # of a wrapper and what it wraps, the latter
+    # A prefix is respelled with a made-up last part. Where a wrapper and what it wraps come out alike, the longer wins.
+    owners = {ours(prefix + "x")[:-1]: prefix for prefix in prefixes}
 
     def respell(name: str) -> str:
         short = theirs(name)

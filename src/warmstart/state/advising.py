@@ -29,6 +29,7 @@ _MOST_PREFIXES = 4
 _MOST_VOTERS = 24
 _MOST_GLOBS = 16
 _MOST_ROUNDS = 3  # to leave out an optimizer may unsettle its scheduler
+_GAINS_PER_MISFIT = 4  # a renamed branch convinces only if it gains more names than this for each that it cannot fit
 _USUAL_BRANCHES = ("model", "state_dict", "model_state_dict", "module")
 
 
@@ -70,7 +71,8 @@ class Adviser:
         equals = [trial for trial in others if trial.usable_count == best.usable_count]
         rivals = [trial.old for trial in equals if best.new == trial.new or best.old == trial.old]
         if not best.new and not count:
-            argument = f"at={as_source(best.plan.request.at or '')}" if as_at else f"rename={as_source({best.old: ''})}"
+            at, rename = as_source(best.plan.request.at or ""), as_source({best.old: ""})
+            argument = f"at={at}" if as_at else f"rename={rename}"
             return Guess(argument, best.plan, rivals=rivals)
         if rivals:
             return None
@@ -121,7 +123,7 @@ def _is_convincing(trial: _Trial, count_before: int) -> bool:
     is_in_branch = Patterns(glob.escape(trial.new) or "*").cover
     lasting = trial.plan.lasting_findings()
     misfits = [each for each in lasting if each.difference is not Difference.UNEXPECTED and is_in_branch(each.name)]
-    return gained > 4 * len(misfits)
+    return gained > _GAINS_PER_MISFIT * len(misfits)
 
 
 @dataclass(frozen=True, slots=True)

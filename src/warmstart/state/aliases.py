@@ -50,7 +50,9 @@ def same_values(first: Node, second: Node, contents: Contents) -> bool:
         return first.keys() == second.keys() and all(same_values(first[key], second[key], contents) for key in first)
     if kinds <= SEQUENCES:
         return len(first) == len(second) and all(same_values(a, b, contents) for a, b in zip(first, second))
-    return len(kinds) == 1 and (first == second or (first != first and second != second))  # NaN is itself here
+    if len(kinds) > 1:
+        return False
+    return bool(first == second or (first != first and second != second))  # two NaNs count as the same value
 
 
 def conflict(name: str, other: str, what: str = "one object") -> Finding:
@@ -128,18 +130,21 @@ def _sharing(claims: list[_Claim]) -> Iterator[list[_Claim]]:
 
 
 def _check(group: list[_Claim], contents: Contents) -> Iterator[Finding]:
+    """Compare first the claims to the very same elements, and then those that only overlap."""
     twins: dict[object, list[_Claim]] = {}
     for claim in group:
-        twins.setdefault(view_key(claim.place)[1:], []).append(claim)
+        _base, *layout = view_key(claim.place)  # a place's offset is an address, so its base tells nothing
+        twins.setdefault(tuple(layout), []).append(claim)
     distinct = []
     for claims in twins.values():
         # Among one module's tied weights the last one in wins, as in torch.
-        winners = list({id(claim if claim.owner is None else claim.owner): claim for claim in claims}.values())
-        distinct.append(winners[0])
-        for claim in winners[1:]:
-            if not same_values(winners[0].source, claim.source, contents):
-                losers = [each for each in claims if each is claim or (each.owner is claim.owner is not None)]
-                yield from (conflict(each.name, winners[0].name, "one array") for each in losers)
+        last_of_each_owner = {id(claim if claim.owner is None else claim.owner): claim for claim in claims}
+        winner, *rivals = last_of_each_owner.values()
+        distinct.append(winner)
+        for rival in rivals:
+            if not same_values(winner.source, rival.source, contents):
+                losers = [rival] if rival.owner is None else [each for each in claims if each.owner is rival.owner]
+                yield from (conflict(each.name, winner.name, "one array") for each in losers)
     distinct = [claim for claim in distinct if claim.place.shape == claim.source.shape]  # not a shard of its source
     if len(distinct) > 1 and not _laid_out_alike(distinct) and not _agree(distinct, contents):
         first, *rest = distinct

@@ -162,12 +162,13 @@ def _sequence(walk: ContainerWalk, parts: Parts, node: Node, name: str | None, s
     if type(node) is Opaque and type(node.items) is list and not node.state:  # a ListConfig, or a subclass of list
         node = node.items
     has_text_keys = plan.request.has_text_keys
-    if has_text_keys and type(node) is dict and node.keys() == set(map(str, range(len(node)))) and not has_arrays:
+    if has_text_keys and not has_arrays and _is_numbered(node):
         node = [node[str(at)] for at in range(len(node))]
     if type(node) not in SEQUENCES:
         if not has_arrays:
             return _replaced(walk, node, name)
-        return Refill(parts, ValuesOf(exact_entries(walk, parts.fields, fields(node), name, scope)), scope.in_place)
+        by_name = exact_entries(walk, parts.fields, fields(node), name, scope)
+        return Refill(parts, ValuesOf(by_name), scope.in_place)
     saved, own = list(node), list(parts.fields.values())
     if not has_arrays and not has_text_keys and walk.can_build(saved, None):
         loaded = _replaced(walk, saved, name)
@@ -187,6 +188,11 @@ def _sequence(walk: ContainerWalk, parts: Parts, node: Node, name: str | None, s
         more = (_replaced(walk, saved[at], join(name, at)) for at in range(len(steps), len(saved)))
         steps += filter(None, more)
     return Refill(parts, Items(steps), scope.in_place)
+
+
+def _is_numbered(node: Node) -> bool:
+    """Tell a dict whose keys are "0", "1" and so on, which is how a format with only text keys stores a list."""
+    return type(node) is dict and node.keys() == set(map(str, range(len(node))))
 
 
 def _is_branch(value: Any) -> bool:

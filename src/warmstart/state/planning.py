@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import Any
 
 from warmstart.errors import listing
@@ -65,8 +66,10 @@ def _defective(plan: Plan) -> dict[str, Finding]:
     fills = [record for record in plan.records if type(record) is FillArray]
     sound = {id(record.destination) for record in fills if record.view is not None}
     paired = (pairing for pairing in plan.pairings if pairing.saved is not None)
-    doubtful = [(pairing.name, pairing.live) for pairing in paired if id(pairing.live) not in sound]
-    doubtful += [(record.name, record.destination) for record in fills if record.view is None]
+    doubtful = itertools.chain(
+        ((pairing.name, pairing.live) for pairing in paired if id(pairing.live) not in sound),
+        ((record.name, record.destination) for record in fills if record.view is None),
+    )
     found = {}
     for name, array in doubtful:
         if (adapter := arrays.for_type(type(array))) is not None and (defect := adapter.defect(array)) is not None:
@@ -76,7 +79,9 @@ def _defective(plan: Plan) -> dict[str, Finding]:
 
 def _on_other_submeshes(plan: Plan) -> dict[str, Finding]:
     """Find the tensors of which the file has several, where this rank's may not be the one that its mesh wants."""
-    found, memo, members = {}, arrays.Memo(), plan.request.members
+    found: dict[str, Finding] = {}
+    memo: arrays.Memo = {}
+    members = plan.request.members
     for record in plan.records:
         if type(record) is not FillArray and type(record) is not NewArray:
             continue

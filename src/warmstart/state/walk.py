@@ -125,7 +125,8 @@ class StateWalk:
             if objects.is_pickled_twin(live, node):
                 return self._attributes(live, node, name, scope)
         if type(node) in MAPPINGS and hasattr(live, "__dict__") and has_tensors(node) and not python.is_code(live):
-            kind = type(live).__name__  # which would stay as it is, while a dict took its place
+            # A dict would take the object's place, and whoever else holds the object would see nothing restored.
+            kind = type(live).__name__
             self.plan.mismatch(name, f"state has a {kind}, which cannot be filled. Pass its arrays in a dict instead")
             return self.keep(live, scope)
         updates = is_generator(live) or (scope.in_place and isinstance(live, (set, bytearray)))
@@ -154,15 +155,17 @@ class StateWalk:
     def _opaque(self, live: Opaque, node: Node, name: str | None, scope: Scope) -> Step:
         """The state holds an Opaque itself, as a tree from `load` does, so another may take its place."""
         if not self.has_arrays(live):
-            return (
-                self.keep(live, scope) if self.plan.ignores(name) else self.plan.add(LoadValue(name or "value", node))
-            )
+            if self.plan.ignores(name):
+                return self.keep(live, scope)
+            return self.plan.add(LoadValue(name or "value", node))
         if type(node) is not Opaque or node.type_name != live.type_name:
             self.plan.mismatch(name, f"file has {summary(node)}, state has {summary(live)}")
             return self.keep(live, scope)
         parts = python.AttributeParts(live, {slot: getattr(live, slot) for slot in ("args", "state", "items")})
-        steps = {slot: self.visit(own, getattr(node, slot), name, scope) for slot, own in parts.fields.items() if own}
-        return Refill(parts, Entries({slot: steps.get(slot, Keep(own)) for slot, own in parts.fields.items()}), True)
+        steps: dict[str, Step] = {}
+        for slot, own in parts.fields.items():
+            steps[slot] = self.visit(own, getattr(node, slot), name, scope) if own else Keep(own)
+        return Refill(parts, Entries(steps), in_place=True)
 
     def _stateful(self, live: Any, node: Node, name: str | None) -> None:
         plan = self.plan
@@ -197,7 +200,9 @@ class StateWalk:
         label = "value" if name is None else name
         if type(node) in PLAIN:
             return self.plan.add(Assign(label, node))
-        return self.plan.add(LoadValue(label, node, framework)) if self.can_build(node, name or WHOLE_STATE) else None
+        if not self.can_build(node, name or WHOLE_STATE):
+            return None
+        return self.plan.add(LoadValue(label, node, framework))
 
     def can_build(self, node: Node, name: str | None) -> bool:
         reason = self.classes.obstacle(node)
@@ -253,7 +258,7 @@ class StateWalk:
             self._open.add(id(value))
             self.classes.learn(kind)
             parts = (part for part in _contents(value) if type(part) not in PLAIN)
-            found = [self.has_arrays(part) for part in parts]  # all of them, for their classes
+            found = [self.has_arrays(part) for part in parts]  # `any` alone would stop before it met every class
             self._searched[id(value)] = _Searched(value, any(found))
             self._open.discard(id(value))
         return self._searched[id(value)].has_arrays

@@ -75,12 +75,12 @@ class _JaxAdapter(Adapter):
         if not is_all_here and not _is_dealt_evenly(value.sharding, value.shape):
             here = [shard for shard in here if shard.replica_id == 0]
         shards = {_box(shard.index, value.shape): shard.data for shard in here}
-        shards = {box: shards[box] for box in sorted(shards) if is_all_here or 0 not in box[1]}
-        pieces = [view_of(np.asarray(data), traits) for data in shards.values()]
+        boxes = [(starts, sizes) for starts, sizes in sorted(shards) if is_all_here or 0 not in sizes]
+        pieces = [view_of(np.asarray(shards[box]), traits) for box in boxes]
         if is_all_here and len(pieces) == 1:
             return pieces[0]
         ranks = None if is_all_here else tuple(sorted({device.process_index for device in value.sharding.device_set}))
-        sharded = Sharded(value.nbytes, list(shards), pieces.__getitem__, ranks=ranks)
+        sharded = Sharded(value.nbytes, boxes, pieces.__getitem__, ranks=ranks)
         whole = dense(sharded, *self.describe(value))
         whole.traits = traits
         return whole
@@ -108,9 +108,8 @@ class _JaxAdapter(Adapter):
             if sharding is None:
                 return _typed_as(shards[0], src.traits)
             typed = {} if shards else {"dtype": value.dtype}  # this process has no device of the array's mesh
-            return _typed_as(
-                jax.make_array_from_single_device_arrays(value.shape, sharding, shards, **typed), src.traits
-            )
+            whole = jax.make_array_from_single_device_arrays(value.shape, sharding, shards, **typed)
+            return _typed_as(whole, src.traits)
 
         return [(parts[box], host) for box, host in hosts.items()], assemble
 

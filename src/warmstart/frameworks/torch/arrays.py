@@ -34,6 +34,7 @@ from warmstart.model.storage import NOWHERE, Anchor, MemoryMoved, Storage, borro
 from warmstart.model.tensor import (
     CONJUGATED,
     NEGATED,
+    ReadRequest,
     Shape,
     Tensor,
     Traits,
@@ -172,13 +173,13 @@ class _TorchAdapter(Adapter):
             raise UnsupportedError(f"is a DTensor of {type(value._local_tensor).__name__}. Save it in a plain dtype")
         local = _view_of(value._local_tensor, memo)
         whole = dense(NOWHERE, local.dtype, tuple(value.shape))
-        if (
-            key := ("distributed", identity(value), value.shape, value.placements, self.mesh_of(value, memo))
-        ) not in memo:
+        ranks = self.mesh_of(value, memo)
+        key = ("distributed", identity(value), value.shape, value.placements, ranks)
+        if key not in memo:
             held = local_boxes(value)
             pieces = [box(local, each.local_starts, each.sizes) for each in held]
             boxes = [(each.starts, each.sizes) for each in held]
-            memo[key] = Sharded(whole.nbytes, boxes, pieces.__getitem__, ranks=self.mesh_of(value, memo))
+            memo[key] = Sharded(whole.nbytes, boxes, pieces.__getitem__, ranks=ranks)
         whole.base = memo[key]
         whole.traits = Traits("torch", value.device.type, value.requires_grad, isinstance(value, torch.nn.Parameter))
         return whole
@@ -209,9 +210,12 @@ class _TorchAdapter(Adapter):
         if not is_part:
             return [(src, dst)], filled
         held = local_boxes(value)
-        return [
-            (part_of(src, each.starts, each.sizes), box(dst, each.local_starts, each.sizes)) for each in held
-        ], filled
+        reads: list[ReadRequest] = []
+        for each in held:
+            source = part_of(src, each.starts, each.sizes)
+            destination = box(dst, each.local_starts, each.sizes)
+            reads.append((source, destination))
+        return reads, filled
 
     def plain_view(self, value: Any, like: Tensor) -> Tensor | None:
         if type(value) not in ORDINARY or not (value.is_cpu and value.is_contiguous()):

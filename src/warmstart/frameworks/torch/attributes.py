@@ -27,7 +27,8 @@ def is_plain_attribute(walk: Walk, module: Any, key: str, saved: dict[str, Node]
     owner, path = module, key.split(".")
     prefix = ""
     while len(path) > 1 and path[0] in owner._modules and owner._modules[path[0]] is not None:
-        owner, prefix = owner._modules[path[0]], f"{prefix}{path.pop(0)}."
+        child = path.pop(0)
+        owner, prefix = owner._modules[child], f"{prefix}{child}."
     is_unsaved_buffer = path[0] in owner._non_persistent_buffers_set
     value = owner._buffers[path[0]] if is_unsaved_buffer else _attribute(owner, path[0])
     is_whole_module = walk.plan.request.is_whole_module or type(saved.get(prefix + "training")) is bool

@@ -58,6 +58,6 @@ def misfit(value: Any, node: Node) -> str | None:
     saved = node.state if type(node) is Opaque and node.type_name == kind and type(node.state) is dict else {}
     if saved.get(form) != own:
         return f"file has {printable(saved.get(form) or summary(node))}, state has a {own} tensor"
-    return (
-        None if saved.get("shape") == value.shape else f"file has {saved.get('shape')}, state has {tuple(value.shape)}"
-    )
+    if saved.get("shape") != value.shape:
+        return f"file has {saved.get('shape')}, state has {tuple(value.shape)}"
+    return None

@@ -76,7 +76,8 @@ class StepGuard:
             if optimizer not in _waiting:
                 handle = optimizer.register_step_pre_hook(_before_step)
                 optimizer._optimizer_step_pre_hooks.move_to_end(handle.id, last=False)
-            _waiting[optimizer] = [*(each for each in _waiting.get(optimizer, ()) if not each.is_set), self._copied]
+            earlier = [copied for copied in _waiting.get(optimizer, ()) if not copied.is_set]
+            _waiting[optimizer] = [*earlier, self._copied]
 
     def release(self) -> None:
         self._copied.set()

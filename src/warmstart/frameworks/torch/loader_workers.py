@@ -32,8 +32,9 @@ _shielded: weakref.WeakKeyDictionary[Any, Signals] = weakref.WeakKeyDictionary()
 def outlast(signals: Signals) -> None:
     """Have the workers that are running, and those that start from now on, survive these signals."""
     global _signals
-    is_more, _signals = signals - _signals, signals
-    if is_more and hasattr(signal, "pthread_sigmask"):
+    added = signals - _signals
+    _signals = signals
+    if added and hasattr(signal, "pthread_sigmask"):
         _watch_starts()
         _reach_running_workers(signals)
         if _LOADER_BASE in sys.modules and signals - {signal.SIGINT, signal.SIGTERM}:

@@ -31,16 +31,14 @@ def plan_extra(walk: Walk, sides: Sides, key: str, node: Node) -> Step | None:
         return None
     if described is not None and _must_be_alike(sides, key, node, described):
         source = walk.plan.fit(name, node, *described, is_weight=True)
-        step = None if source is None else _beside(walk, name, source, own)
-    elif described is not None and type(node) is Tensor:
-        step = _beside(walk, name, node, own)
-    elif walk.can_build(node, None) and not any(walk.plan.ignores(*leaf) for leaf in leaves(node, name)):
-        step = walk.load(node, name, "torch" if is_tensor else None)
-    else:
-        faults = len(walk.plan.findings)
-        step = walk.visit(own, node, name, FOR_A_LOADER)
-        step = step if len(walk.plan.findings) == faults else None
-    return step
+        return None if source is None else _beside(walk, name, source, own)
+    if described is not None and type(node) is Tensor:
+        return _beside(walk, name, node, own)
+    if walk.can_build(node, None) and not any(walk.plan.ignores(*leaf) for leaf in leaves(node, name)):
+        return walk.load(node, name, "torch" if is_tensor else None)
+    findings_before = len(walk.plan.findings)
+    step = walk.visit(own, node, name, FOR_A_LOADER)
+    return step if len(walk.plan.findings) == findings_before else None
 
 
 def _must_be_alike(sides: Sides, key: str, node: Node, described: tuple[DType, Shape]) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,10 +13,12 @@ from warmstart.errors import listing, printable, warn
 from warmstart.frameworks.torch import hooks, subclasses, values
 from warmstart.frameworks.torch.arrays import give_memory
 from warmstart.frameworks.torch.tensors import is_dense, is_distributed, is_lazy, is_ordinary, is_wrapper
+from warmstart.model.tensor import Shape
 from warmstart.model.tree import PLAIN, join
 from warmstart.plan.records import Call, Results, Step
 
 EXTRA_STATE = "_extra_state"
+_MARK_ELEMENTS = 64
 
 
 @dataclass(eq=False)
@@ -101,7 +103,8 @@ class _Mark:
 
 
 def _start_of(tensor: Any) -> Any:
-    return torch.atleast_1d(tensor.detach())[(*[slice(1)] * (tensor.ndim - 1), slice(64))]
+    first_row = [slice(1)] * (tensor.ndim - 1)
+    return torch.atleast_1d(tensor.detach())[(*first_row, slice(_MARK_ELEMENTS))]
 
 
 def _is_itself_and_special(step: Step, value: Any) -> bool:
@@ -110,12 +113,18 @@ def _is_itself_and_special(step: Step, value: Any) -> bool:
     return is_live and isinstance(value, torch.Tensor) and not is_distributed(value) and not is_ordinary(value)
 
 
+class _ArrayPrint(NamedTuple):
+    dtype: object  # torch's or NumPy's
+    shape: Shape
+    digest: bytes
+
+
 @dataclass(frozen=True, slots=True)
 class Fingerprint:
     """What a value holds, bit for bit, without a copy of it."""
 
-    tensors: list[object]
-    plain: list[object]
+    tensors: list[_ArrayPrint | None]  # None stands for a tensor that has no values yet
+    plain: list[str]
 
     @classmethod
     def of(cls, value: Any) -> Fingerprint:
@@ -127,7 +136,7 @@ class Fingerprint:
         if isinstance(value, torch.Tensor):
             self._add_tensor(value)
         elif isinstance(value, np.ndarray):
-            self.tensors.append((value.dtype, value.shape, xxhash.xxh3_128_digest(value.tobytes())))
+            self.tensors.append(_ArrayPrint(value.dtype, value.shape, xxhash.xxh3_128_digest(value.tobytes())))
         elif isinstance(value, dict):
             for key in sorted(value, key=repr):
                 self._add([key, value[key]])
@@ -143,12 +152,12 @@ class Fingerprint:
         elif is_distributed(value):
             self._add(value._local_tensor)
         elif is_wrapper(value):
-            self._add(subclasses.flattened(value)[0] if subclasses.can_flatten(value) else None)
+            parts, _ = subclasses.flattened(value) if subclasses.can_flatten(value) else (None, None)
+            self._add(parts)
         elif not is_dense(value):
             self._add(values.encode_tensor(value).state)
         else:
             flat = torch.empty(value.numel(), dtype=value.dtype, device="cpu")
             flat.view(value.shape).copy_(value.detach())
-            self.tensors.append(
-                (value.dtype, tuple(value.shape), xxhash.xxh3_128_digest(flat.view(torch.uint8).numpy()))
-            )
+            digest = xxhash.xxh3_128_digest(flat.view(torch.uint8).numpy())
+            self.tensors.append(_ArrayPrint(value.dtype, tuple(value.shape), digest))

@@ -23,8 +23,10 @@ def is_in_doubt(sides: Sides, strangers: list[str]) -> bool:
     differing = [key for key in strangers if has_tensors(sides.saved[key])]
     for key, real in sides.real.items():
         node = sides.saved.get(key)
-        if node is None or (type(node) is Tensor and not is_lazy(real) and node.shape != real.shape):
-            differing += [] if node is None and sides.is_old_batch_norm(key) else [key]
+        is_absent = node is None and not sides.is_old_batch_norm(key)
+        has_other_shape = type(node) is Tensor and not is_lazy(real) and node.shape != real.shape
+        if is_absent or has_other_shape:
+            differing.append(key)
     return any(sides.is_hooked(key) and not sides.ignores(key) for key in differing)
 
 

@@ -8,8 +8,6 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
-
 from warmstart.errors import printable
 from warmstart.frameworks.contracts import FOR_A_LOADER, IN_PLACE, Walk
 from warmstart.frameworks.filling import Like
@@ -20,6 +18,7 @@ from warmstart.frameworks.torch.module_extras import plan_extra
 from warmstart.frameworks.torch.module_loading import EXTRA_STATE, LoadModule
 from warmstart.frameworks.torch.module_sides import Sides
 from warmstart.frameworks.torch.module_trial import is_in_doubt, try_hooks
+from warmstart.frameworks.torch.parallel import PARALLEL_WRAPPERS
 from warmstart.frameworks.torch.rehearsal import OfferedTensor, Rehearsal
 from warmstart.frameworks.torch.tensors import FROM_TORCH, describe, identity, is_distributed, is_lazy, is_wrapper
 from warmstart.model.tensor import Tensor
@@ -27,7 +26,7 @@ from warmstart.model.tree import Node, has_tensors, is_pickled_module
 from warmstart.plan.plan import Pairing
 from warmstart.plan.records import FillArray, HandOver, Keep, LoadValue, NewArray, Step
 
-_PARALLEL = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
+_MOST_COMPLAINT_CHARACTERS = 2000
 
 
 def plan_module(walk: Walk, module: Any, node: Node, name: str | None) -> None:
@@ -37,8 +36,8 @@ def plan_module(walk: Walk, module: Any, node: Node, name: str | None) -> None:
 def _holder_of_the_loader(module: Any) -> Any:
     """Torch would call only the outermost load_state_dict, so a wrapper would hide the one that the model has."""
     inner = module
-    while isinstance(inner, _PARALLEL) or type(inner).__name__ == "OptimizedModule":
-        inner = inner.module if isinstance(inner, _PARALLEL) else inner._orig_mod
+    while isinstance(inner, PARALLEL_WRAPPERS) or type(inner).__name__ == "OptimizedModule":
+        inner = inner.module if isinstance(inner, PARALLEL_WRAPPERS) else inner._orig_mod
     return inner if hooks.has_own_loader(inner) and not hooks.has_own_loader(module) else module
 
 
@@ -63,20 +62,27 @@ class _ModulePlanner:
         for key in sides.live:
             if rehearsal is not None and key in sides.real and sides.is_hooked(key):
                 is_settled = self._as_rehearsed(key, rehearsal)
-            elif is_settled := key in sides.saved:
+                if not is_settled:
+                    absent.append(key)
+            elif key in sides.saved:
                 self._entry(key)
-            if not is_settled:
+            else:
                 absent.append(key)
         taken = self._strangers(strangers, rehearsal)
         self._absent(absent, taken)
-        self._call.is_upgrade = bool(taken)
-        is_complete = not any(type(step) is Keep for step in self._call.entries.values())
-        self._call.strict = sides.is_strict and is_complete and self._call.entries.keys() == sides.live.keys()
-        self._call.needs_loader &= bool(self._restored or taken)
-        self._call.needs_loader |= bool(self._call.handed or self._call.extras)
-        spared = set(map(id, self._restored))
-        self._call.withheld = [tensor for tensor in self._call.withheld if id(tensor) not in spared]
+        self._settle_call(is_upgrade=bool(taken))
         return self._call
+
+    def _settle_call(self, *, is_upgrade: bool) -> None:
+        """Decide whether and how the module's loader runs, now that every entry has been planned."""
+        call, sides = self._call, self._sides
+        call.is_upgrade = is_upgrade
+        is_complete = not any(type(step) is Keep for step in call.entries.values())
+        call.strict = sides.is_strict and is_complete and call.entries.keys() == sides.live.keys()
+        has_work_for_hooks = call.needs_loader and bool(self._restored or is_upgrade)
+        call.needs_loader = has_work_for_hooks or bool(call.handed or call.extras)
+        restored = set(map(id, self._restored))  # a tied tensor may be left under one name and restored under another
+        call.withheld = [tensor for tensor in call.withheld if id(tensor) not in restored]
 
     def _entry(self, key: str) -> None:
         """Plan an entry that both sides have under one name."""
@@ -173,7 +179,8 @@ class _ModulePlanner:
         if self._sides.ignores(key) or not self._fits(name, offer, real):
             self._leave(key)
             return True
-        self._hand_over(key, origin if origin and origin.shape == _shape_of(real) else None, offer.dtype != real.dtype)
+        source = origin if origin and origin.shape == _shape_of(real) else None
+        self._hand_over(key, source, is_cast=offer.dtype != real.dtype)
         self._restored.append(real)
         if node is not None:
             self._call.entries[key] = self._plan.add(LoadValue(None, node, "torch"))
@@ -201,20 +208,25 @@ class _ModulePlanner:
             )
             if is_offered and not (is_data and key in refused):
                 self._call.entries[key] = plan.add(LoadValue(None, node, "torch"))
-                taken += [key] if is_data else []
+                if is_data:
+                    taken.append(key)
             elif is_data and self._sides.ignores(key):
-                plan.strays.update({node: self._sides.path(key)} if type(node) is Tensor else {})
+                if type(node) is Tensor:
+                    plan.strays[node] = self._sides.path(key)
             elif is_data:
                 plan.unexpected(self._sides.path(self._sides.file_keys[key]), node)
         for key in refused - self._sides.saved.keys() - self._sides.live.keys():  # a hook's new name for something
             plan.unexpected(self._sides.path(key), None)
         for complaint in rehearsal.complaints if rehearsal else ():
-            plan.mismatch(self._sides.name, printable(complaint.strip(), 2000))
+            plan.mismatch(self._sides.name, printable(complaint.strip(), _MOST_COMPLAINT_CHARACTERS))
         return taken
 
     def _absent(self, keys: list[str], taken: list[str]) -> None:
-        in_file = [real for key, real in self._sides.real.items() if key in self._sides.saved] if keys else []
-        tied = {identity(each) for each in (*in_file, *self._restored) if each is not None} if keys else set()
+        """Plan the keys that only the module has. One that is tied to a tensor in the file is not missing."""
+        if not keys:
+            return
+        in_file = [real for key, real in self._sides.real.items() if key in self._sides.saved]
+        tied = {identity(each) for each in (*in_file, *self._restored) if each is not None}
         owners = {key.rpartition(".")[0] for key in taken}
         for key in keys:
             real = self._sides.real.get(key)

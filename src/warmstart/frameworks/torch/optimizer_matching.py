@@ -84,8 +84,9 @@ class Model:
     @cached_property
     def has_changed(self) -> bool:
         """Whether a list that has one item for each parameter would now be out of step."""
-        weights = [each[0] for each in self.pairings.values() if isinstance(each[0].live, torch.nn.Parameter)]
-        is_new = any(all(pairing.saved is None for pairing in self.pairings[identity(each.live)]) for each in weights)
+        named = [names for names in self.pairings.values() if isinstance(names[0].live, torch.nn.Parameter)]
+        weights = [names[0] for names in named]  # a tied parameter has several names, and counts once
+        is_new = any(all(pairing.saved is None for pairing in names) for names in named)
         owners = tuple(f"{name}." if name else "" for name in self._module_names)
         is_gone = any(name.startswith(owners) and tensor.shape for tensor, name in self._plan.strays.items())
         return is_new or is_gone or self.was_reordered(weights)

@@ -11,7 +11,7 @@ from warmstart.frameworks.arrays import is_a
 from warmstart.model.patterns import IS_WRAPPED
 from warmstart.model.tree import Node
 
-_WRAPPERS = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
+PARALLEL_WRAPPERS = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
 
 
 def note_wrappers(module: Any, saved: Node) -> None:
@@ -20,4 +20,5 @@ def note_wrappers(module: Any, saved: Node) -> None:
         if type(path) is str and type(entry) is dict and path.rpartition(".")[2] == "module":
             with contextlib.suppress(AttributeError):  # its state_dict has names of its own making
                 owner = module.get_submodule(path.rpartition(".")[0])
-                entry[IS_WRAPPED] = isinstance(owner, _WRAPPERS) or is_a(type(owner), "deepspeed", "DeepSpeedEngine")
+                is_deepspeeds = is_a(type(owner), "deepspeed", "DeepSpeedEngine")
+                entry[IS_WRAPPED] = isinstance(owner, PARALLEL_WRAPPERS) or is_deepspeeds

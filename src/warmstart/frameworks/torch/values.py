@@ -12,6 +12,7 @@ from warmstart.model.tree import Opaque
 from warmstart.model.values import QUANTIZED, SPARSE, from_args
 
 _COMPRESSED_ROWS = ("sparse_csr", "sparse_bsr")
+_MOST_ELEMENTS_PER_BYTE = 4  # quint2x4 packs the most
 
 
 def _short(value: object) -> str:
@@ -88,7 +89,7 @@ def _quantized(node: Opaque) -> Any:
     if not isinstance(raw, torch.Tensor):
         return node
     dtype = _constant(torch.dtype)(state["dtype"])
-    if torch.Size(shape).numel() > 4 * raw.untyped_storage().nbytes():
+    if torch.Size(shape).numel() > _MOST_ELEMENTS_PER_BYTE * raw.untyped_storage().nbytes():
         raise ValueError("a quantized tensor is larger than its data")
     if "scale" in state:
         made = torch._empty_affine_quantized(

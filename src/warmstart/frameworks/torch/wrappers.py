@@ -42,7 +42,7 @@ class _SavedWrapper:
             return cls(state.get("dtype"), state.get("shape"), parts, None, state.get("context"))
         parts = {key: item for key, item in state.items() if type(item) is Tensor or is_subclass(item)}
         settings = {key: item for key, item in state.items() if key not in parts and key != _PARAMETER_MARK}
-        return cls(node.args[0], node.args[1], parts, settings)
+        return cls(dtype=node.args[0], shape=node.args[1], parts=parts, settings=settings)
 
 
 @dataclass(frozen=True, slots=True)
@@ -109,7 +109,10 @@ def plan_wrapper(walk: Walk, live: Any, node: Node, name: str, scope: Scope, own
 
 def _only_wraps(live: Any) -> Any | None:
     """Find the plain weight that a wrapper holds as it is, as torchao's do for training in float8."""
-    parts = list(flattened(live)[0].values()) if can_flatten(live) and not live.is_meta else []
+    if not can_flatten(live) or live.is_meta:
+        return None
+    by_name, _ = flattened(live)
+    parts = list(by_name.values())
     if len(parts) != 1 or (parts[0].dtype, parts[0].shape) != (live.dtype, live.shape):
         return None
     return None if describe(parts[0]) is None else parts[0]
