@@ -25,12 +25,20 @@ from warmstart.model.tensor import Tensor
 __all__ = ["CHECKS", "check_device"]
 
 CHECKS: list[Callable[[str], None]] = []
+"""The checks, each named for its promise. One takes a device's name, and raises AssertionError if that breaks it."""
+
 _LARGE = 2 * staging.BLOCK_BYTES + 12345
 _PATIENCE_S = 120
 
 
 def check_device(device: ws.Device | str) -> None:
-    """Raise AssertionError, naming the broken promise, unless the device passes every check."""
+    """Make sure that a device keeps every promise in CHECKS.
+
+    `device` is a Device or its name, such as "mine:1", whose kind and copies have been registered. Some of the checks
+    make every copy function fail for a moment, so nothing else in the process should save, load or copy meanwhile.
+
+    Raises AssertionError, which names the first broken promise. An error of the device's own passes through as it is.
+    """
     for check in CHECKS:
         try:
             check(str(device))

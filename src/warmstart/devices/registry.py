@@ -18,7 +18,7 @@ from warmstart.model.storage import Storage
 
 # fn(src, src_offset, dst, dst_offset, nbytes). It returns None once the bytes have landed, or else a
 # future or an event whose result() or wait() returns when they have.
-CopyFunction = Callable[[Storage, int, Storage, int, int], Any]
+CopyFunction = Callable[[Storage, int, Storage, int, int], object]
 Transfer = tuple[Storage, int, Storage, int, int]  # its arguments
 
 
@@ -59,10 +59,16 @@ def register_device(
     fence: Callable[[Storage], None] | None = None,
     replace: bool = False,
 ) -> None:
-    """Add a kind of device. `allocator(device)` gives the Allocator of one device of that kind.
+    """Add a kind of device, on which storages can then be made and checkpoints loaded.
 
-    `staging` allocates page-aligned host memory that this kind copies faster, such as pinned memory.
-    `fence(storage)` runs in the caller's thread before its copies, to order them after queued kernels.
+    `kind` is its name, without an index. `allocator(device)` gives the Allocator of one device of that kind, so a
+    subclass of Allocator will do. `staging` allocates page-aligned host memory that this kind copies faster, such as
+    pinned memory. `fence(storage)` runs in the caller's thread before a storage's copies, to order them after queued
+    kernels. `replace=True` lets this take the place of a kind of the same name, even a built-in one.
+
+    Unless the host can address its memory, also call `register_copy` for the way to "cpu" and for the way back.
+
+    Raises ValueError if `kind` is empty or has an index, or if it is taken and `replace` is not set.
     """
     if Device(kind).index is not None:
         raise ValueError(f"{kind!r} names one device; register its kind, without the index")
@@ -76,8 +82,13 @@ def register_device(
 def register_copy(src_kind: str, dst_kind: str, fn: CopyFunction, *, replace: bool = False) -> None:
     """Set the one function that copies from one kind of device to another.
 
-    `fn(src, src_offset, dst, dst_offset, nbytes)` gets two Storages and may be called from several
-    threads. It returns None when the bytes have landed, or a future or event to wait on.
+    `src_kind` and `dst_kind` name the kinds, without an index. `fn` is called as
+    `fn(src, src_offset, dst, dst_offset, nbytes)`, with two Storages and offsets in bytes, and from several threads at
+    once. It returns None when the bytes have landed, or else a future or an event whose `result()` or `wait()`
+    returns when they have. `replace=True` lets it take the place of the function that the pair has.
+
+    Raises ValueError if the pair has a function and `replace` is not set, and UnsupportedError if a built-in kind's
+    library is not installed.
     """
     with _lock:
         _install(src_kind)
@@ -150,11 +161,12 @@ def fence(storage: Storage) -> None:
 def _route(src: Storage, dst: Storage) -> CopyFunction | None:
     if (pair := (src.device.kind, dst.device.kind)) in _routes:
         return _routes[pair]
-    _install(pair[0])
-    _install(pair[1])
+    src_kind, dst_kind = pair
+    _install(src_kind)
+    _install(dst_kind)
     # Memory that the host can address travels by the host's routes.
-    senders = [pair[0], *(["cpu"] if src.address is not None else [])]
-    receivers = [pair[1], *(["cpu"] if dst.address is not None else [])]
+    senders = [src_kind] if src.address is None else [src_kind, "cpu"]
+    receivers = [dst_kind] if dst.address is None else [dst_kind, "cpu"]
     return next((_routes[a, b] for a in senders for b in receivers if (a, b) in _routes), None)
 
 
@@ -193,7 +205,8 @@ def transfer_all(transfers: Iterable[Transfer]) -> None:
     """As transfer, for runs that do not depend on one another."""
     batches: dict[BulkRoute, list[Transfer]] = {}
     for each in transfers:
-        if each[4] and isinstance(route := _route(each[0], each[2]), BulkRoute):
+        src, _, dst, _, nbytes = each
+        if nbytes and isinstance(route := _route(src, dst), BulkRoute):
             batches.setdefault(route, []).append(each)
         else:
             transfer(*each)

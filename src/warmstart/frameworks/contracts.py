@@ -99,6 +99,7 @@ class Carried(abc.ABC):
 
     @property
     def kind_name(self) -> str:
+        """What an error calls this object."""
         return type(self).__name__
 
     @abc.abstractmethod
@@ -108,7 +109,7 @@ class Carried(abc.ABC):
     def load_state_dict(self, state: dict[str, Any]) -> None: ...
 
     def fits(self, saved: dict[Any, Node]) -> bool:
-        """Tell from its top-level keys whether a saved branch is this kind of state."""
+        """Tell whether `saved`, the top-level entries of a file's branch, is this kind of state."""
         return True
 
 

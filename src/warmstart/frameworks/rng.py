@@ -33,6 +33,7 @@ class RandomState(Carried):
     stage = Stage.RANDOM
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the generators' present states. Torch's are included only if it has been imported."""
         state = {"python": random.getstate(), "numpy": without_arrays(np.random.get_state(legacy=False))}
         if torch := sys.modules.get("torch"):
             from warmstart.frameworks.torch.values import state_bytes
@@ -46,9 +47,15 @@ class RandomState(Carried):
         return state
 
     def fits(self, saved: dict[Any, Node]) -> bool:
+        """Tell whether `saved`, the top-level entries of a file's branch, is the state of a RandomState."""
         return "python" in saved and "numpy" in saved
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Set the generators to a `state` from `state_dict`.
+
+        Torch's are skipped if it is not installed, and those of accelerators that this process lacks are skipped with
+        a warning. A state that a generator rejects raises that generator's error.
+        """
         random.setstate(state["python"])
         saved = checked_generator_state(state["numpy"])
         module: Any = np.random

@@ -1,4 +1,4 @@
-"""CompiledKernels."""
+"""Carries what `torch.compile` has built: torch's artifacts, its C++ libraries and its tests of the processor."""
 
 from __future__ import annotations
 
@@ -40,6 +40,10 @@ class CompiledKernels(Carried):
         self._restored: dict[str, Any] | None = None
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the kernels that this process has used, or those that were restored if it has used none yet.
+
+        If this torch keeps its kernels in an unknown way, this warns and returns a state without any.
+        """
         try:
             return self._collect()
         except _OF_ANOTHER_TORCH as error:
@@ -49,7 +53,8 @@ class CompiledKernels(Carried):
     def _collect(self) -> dict[str, Any]:
         artifacts = libraries = None
         if "torch._inductor.codecache" in sys.modules:
-            artifacts, libraries = (require("torch", "torch").compiler.save_cache_artifacts(), _used_libraries())
+            artifacts = require("torch", "torch").compiler.save_cache_artifacts()
+            libraries = _used_libraries()
         if not artifacts and not libraries:  # nothing has run yet, so what was restored travels on
             return self._restored or _nothing()
         return {
@@ -61,15 +66,22 @@ class CompiledKernels(Carried):
         }
 
     def fits(self, saved: dict[Any, Node]) -> bool:
+        """Tell whether `saved`, the top-level entries of a file's branch, is the state of a CompiledKernels."""
         return "artifacts" in saved
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Put the kernels of a `state` from `state_dict` into torch's cache. Call it before the first compiled call.
+
+        Kernels for another torch, Python, compiler, processor or GPU are skipped with a warning, as they are if the
+        cache cannot be written.
+
+        Raises FormatError if a kernel's key could lead out of the cache, and UnsupportedError if there are kernels and
+        torch is not installed.
+        """
         if not state["environment"]:
             return
-        here = _environment()
-        if changed := [
-            f"{key} was {state['environment'].get(key)}" for key in here if here[key] != state["environment"].get(key)
-        ]:
+        here, then = _environment(), state["environment"]
+        if changed := [f"{key} was {then.get(key)}" for key in here if here[key] != then.get(key)]:
             warn(f"skipped the torch.compile kernels, which will compile anew, because {listing(changed)}.")
             return
         if state["libraries"] and state.get("folder", "") != _folder_in_keys():
@@ -106,9 +118,8 @@ def _environment() -> dict[str, str]:
     except OSError:
         compiler = ""
     features: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
-    processor = sorted(name for name, value in features.items() if value is True) or [
-        torch.backends.cpu.get_cpu_capability()
-    ]
+    supported = sorted(name for name, value in features.items() if value is True)
+    processor = supported or [torch.backends.cpu.get_cpu_capability()]
     return {
         "torch": f"{torch.__version__} {torch.version.git_version}",
         "python": str(sys.implementation.cache_tag),
@@ -127,7 +138,8 @@ def _folder_in_keys() -> str:
 def _path(key: str, suffix: str) -> str:
     if not _KEY.fullmatch(key):
         raise FormatError(f"a carried kernel has the key {printable(key)!r}, which could lead out of the cache.")
-    return str(require("torch._inductor.codecache", "torch").get_path(key, suffix)[2])
+    _name, _folder, path = require("torch._inductor.codecache", "torch").get_path(key, suffix)
+    return str(path)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -180,10 +192,12 @@ def _probes() -> dict[str, list[str]]:
     """Name the tests of vector instructions that passed. Torch compiles each and runs it in a new process."""
     isa = require("torch._inductor.cpu_vec_isa", "torch")
     usable = isa.valid_vec_isa_list() if isa.valid_vec_isa_list.cache_info().currsize else []
-    return {
-        str(each): [code for code, flag in _PROBES.items() if hasattr(each, code) and (not flag or getattr(each, flag))]
-        for each in usable
-    }
+    return {str(each): [code for code in _PROBES if _has_passed(each, code)] for each in usable}
+
+
+def _has_passed(isa: Any, code: str) -> bool:
+    flag = _PROBES[code]
+    return hasattr(isa, code) and bool(not flag or getattr(isa, flag))
 
 
 def _install_probes(probes: dict[str, list[str]]) -> None:

@@ -1,4 +1,4 @@
-"""KernelCache."""
+"""Keeps the binaries of OpenCL programs, on disk and in checkpoints."""
 
 from __future__ import annotations
 
@@ -76,12 +76,17 @@ def _from_binaries(context: Any, binaries: Sequence[bytes], options: Sequence[st
 class KernelCache(Carried):
     """Builds OpenCL programs from stored binaries when it can, and never from a stale one.
 
+    `directory` holds the binaries, and is made if need be. If it cannot be used, or others may write to it, there is
+    one warning and programs compile each time. Past `max_bytes`, the least recently used binaries are deleted.
+    `.hits` counts the builds that found a binary, and `.misses` those that compiled.
+
     In a state it carries its programs in the checkpoint. They are code, and become live only through a
     `restore` into a state that holds a KernelCache.
     """
 
     def __init__(self, directory: str | os.PathLike[str], *, max_bytes: int = 1024 * MIB) -> None:
-        self.hits = self.misses = 0
+        self.hits: int = 0
+        self.misses: int = 0
         self._store = BinaryStore(os.path.realpath(directory), max_bytes)
         self._lock = threading.RLock()
         self._carried: dict[str, bytes] = {}  # from a checkpoint
@@ -94,7 +99,14 @@ class KernelCache(Carried):
     def build(
         self, context: Any, source: str | bytes, options: str | Sequence[str] = (), *, name: str | None = None
     ) -> Any:
-        """Return a built pyopencl.Program. `name` is for `export_programs`; the default is its kernels'."""
+        """Return a built pyopencl.Program, which is compiled only if no stored binary fits.
+
+        `context` is a pyopencl.Context, for all of whose devices the program is built. `source` is its OpenCL C text,
+        and `options` are the compiler's, as one string or several. `name` is what `export_programs` calls the program:
+        by default, the names of its kernels.
+
+        Raises pyopencl's own error if the source does not compile, and UnsupportedError if pyopencl is not installed.
+        """
         text = source.encode() if isinstance(source, str) else source
         recipe = _Recipe(context, text, (options,) if isinstance(options, str) else tuple(options))
         keys = recipe.keys()
@@ -111,7 +123,10 @@ class KernelCache(Carried):
 
     def _count(self, *, hit: bool) -> None:
         with self._lock:
-            self.hits, self.misses = self.hits + hit, self.misses + (not hit)
+            if hit:
+                self.hits += 1
+            else:
+                self.misses += 1
 
     def _load(self, recipe: _Recipe, keys: list[str]) -> Any:
         binaries = [self._store.get(key) or self._carried.get(key, b"") for key in keys]
@@ -167,7 +182,10 @@ class KernelCache(Carried):
     def export_programs(self, path: str | os.PathLike[str], *, size_bytes: int = struct.calcsize("N")) -> None:
         """Write the programs built or imported so far as an Arm Compute Library cache file.
 
-        `size_bytes` is the width of size_t where the file will be read: 8, or 4 for a 32-bit board.
+        `path` is the file, which is replaced if it exists. `size_bytes` is the width of size_t where the file will be
+        read: 8, or 4 for a 32-bit board. The default is this machine's.
+
+        Raises ValueError for any other width, and OSError if the file cannot be written.
         """
         if size_bytes not in (4, 8):
             raise ValueError(f"size_bytes is 4 or 8, not {size_bytes!r}")
@@ -176,7 +194,13 @@ class KernelCache(Carried):
         folder_of(path).write(arm_cache.encode(binaries, size_bytes))
 
     def import_programs(self, context: Any, path: str | os.PathLike[str]) -> dict[str, Any]:
-        """Return the built programs of an Arm Compute Library cache file, by name. A missing file has none."""
+        """Return the built programs of an Arm Compute Library cache file, by name.
+
+        `context` is the pyopencl.Context to build them for. `path` is the file, which may have either width of size_t.
+        A missing file has no programs, and those that the driver rejects are left out with a warning.
+
+        Raises CorruptError if a record is cut short, and LimitError if there are too many records.
+        """
         try:
             source = folder_of(path).open()
         except FileNotFoundError:
@@ -191,17 +215,24 @@ class KernelCache(Carried):
         return {name: program for name, program in built.items() if program is not None}
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the binaries that this cache has built, loaded or restored, each with the name of its driver."""
         with self._lock:
             self._saves += 1
-            if self._saves.bit_count() == 1:  # ever more rarely: kernels have their first launch early on
+            # Kernels have their first launch early on, so it is enough to flush at saves 1, 2, 4, 8 and so on.
+            if self._saves.bit_count() == 1:
                 self.flush()
             used = sorted(self._used.items())
             return {"opencl": {key: {"driver": built.driver, "binary": built.binary} for key, built in used}}
 
     def fits(self, saved: dict[Any, Node]) -> bool:
+        """Tell whether `saved`, the top-level entries of a file's branch, is the state of a KernelCache."""
         return "opencl" in saved
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take in the binaries of a `state` from `state_dict`, so that `build` need not compile them.
+
+        Those for a driver that this machine lacks are skipped with one warning.
+        """
         drivers, foreign = _local_drivers(), set()
         for key, entry in state["opencl"].items():
             if entry["driver"] not in drivers or not KEY.fullmatch(key):

@@ -59,7 +59,12 @@ class BufferLease:
 class Storage:
     """Bytes on a device, released exactly once when the last view of them is gone.
 
-    Storage(nbytes, device) allocates, and Storage.wrap adopts foreign memory without a copy.
+    `Storage(...)` allocates `nbytes` bytes, whose values are undefined, on `device`. `allocator` takes the place of the
+    device's own, and then its device is the storage's. With `resizable=False`, `resize` is refused. To adopt memory
+    that exists already, use `Storage.wrap`.
+
+    Raises ValueError if `nbytes` is negative or `device` is misspelled, and UnsupportedError if there is no such
+    device.
     """
 
     __slots__ = (
@@ -81,9 +86,9 @@ class Storage:
     _release: _Release | None
     _resizable: bool
     address: int | None  # None where the host cannot reach the bytes directly
-    allocator: Allocator | None
+    allocator: Allocator | None  # None for memory that was wrapped or received
     anchors: tuple[Anchor, ...]
-    buffer: Any
+    buffer: Any  # what the allocator gave, or what was wrapped: a device's copy functions find their handle here
     device: Device
     nbytes: int
     readonly: bool
@@ -99,7 +104,9 @@ class Storage:
         self._release = _Release(functools.partial(allocator.free, self.buffer))
         self.address = allocator.address(self.buffer)
         self.allocator, self.device, self.nbytes = allocator, allocator.device, nbytes
-        self._leases, self._resizable, self.readonly, self.received = None, resizable, False, False
+        self._leases = None
+        self._resizable = resizable
+        self.readonly = self.received = False
         self.anchors = ()
 
     @classmethod
@@ -111,7 +118,15 @@ class Storage:
         device: Device | str = CPU,
         deleter: Callable[[], object] | None = None,
     ) -> Storage:
-        """Adopt a contiguous buffer, a host address or a device's own handle. The deleter runs once."""
+        """Adopt memory that exists already, without a copy.
+
+        `device` says where the memory is. On the CPU, `buffer` is a contiguous buffer, such as a bytearray or a NumPy
+        array, or an address. Elsewhere it is any handle that the device's copy functions understand. `nbytes` is the
+        size to adopt, and may be left out only for a buffer on the CPU, which is then taken whole. `deleter` is called
+        exactly once, with no arguments, at `reset` or when the storage and its last view are gone.
+
+        Raises ValueError if the buffer is not contiguous, or if `nbytes` is missing, negative or past the buffer's end.
+        """
         device, address, readonly = Device(device), None, False
         if device.kind == "cpu" and isinstance(buffer, int):
             address = buffer
@@ -138,10 +153,15 @@ class Storage:
 
     @property
     def resizable(self) -> bool:
+        """Whether the size may change: the storage has an allocator, and was not made with `resizable=False`."""
         return self._resizable and self.allocator is not None
 
     def resize(self, nbytes: int) -> None:
-        """Change the size, keeping the bytes that still fit."""
+        """Change the size to `nbytes`, keeping the bytes that still fit. They move to a new buffer.
+
+        Raises UnsupportedError if the storage is not `resizable`, has a view or is being copied, and ValueError if
+        `nbytes` is negative.
+        """
         if not self.resizable:
             reason = "another process owns it" if self.received else "it has a fixed size or no allocator"
             raise UnsupportedError(f"cannot resize {self!r}: {reason}. Copy it into a new Storage.")
@@ -151,16 +171,22 @@ class Storage:
         self.swap(resized)
 
     def swap(self, other: Storage) -> None:
-        """Exchange buffers with another storage, each with its size, device and deleter."""
+        """Exchange buffers with the storage `other`. Each buffer takes its size, device and deleter along.
+
+        Raises UnsupportedError if either storage has a view or is being copied.
+        """
         self._refuse_if_viewed("swap")
         other._refuse_if_viewed("swap")
-        for field in Storage.__slots__[2:]:
+        for field in _FIELDS_OF_THE_BUFFER:
             mine = getattr(self, field)
             setattr(self, field, getattr(other, field))
             setattr(other, field, mine)
 
     def reset(self) -> None:
-        """Release the buffer now, leaving an empty storage."""
+        """Release the buffer now, leaving an empty storage.
+
+        Raises UnsupportedError if the storage has a view or is being copied.
+        """
         self._refuse_if_viewed("reset")
         release, self._release = self._release, None
         self.buffer, self.nbytes = None, 0
@@ -175,7 +201,15 @@ class Storage:
         strides: Sequence[int] | None = None,
         offset: int = 0,
     ) -> Tensor:
-        """Return a typed view. Strides and offset count elements, as in torch."""
+        """Return a tensor over these bytes, which can stand in a state and keeps the buffer in place while it lives.
+
+        `dtype` is a name such as "float32", or a dtype of NumPy's or torch's. `shape` is by default one axis that
+        reaches to the end of the storage, and `strides` are by default row-major. `offset` is where the first element
+        lies. Strides and offset count elements, as in torch.
+
+        Raises ValueError if the shape or the strides are invalid or reach outside the storage, and UnsupportedError
+        if `dtype` is unknown.
+        """
         element = dtype_named(dtype)
         if shape is None:
             shape = (self.nbytes // element.itemsize - offset,)
@@ -184,7 +218,10 @@ class Storage:
         return tensor
 
     def numpy(self) -> allocation.Bytes:
-        """Return the bytes as an array that shares them."""
+        """Return a flat uint8 array that shares the bytes. It counts as a view, and is read-only if the storage is.
+
+        Raises UnsupportedError if the host cannot address this memory.
+        """
         if self.address is None:
             raise UnsupportedError(f"{self!r} is not in host memory. Copy it to a cpu Storage first.")
         if not self.nbytes:
@@ -195,7 +232,10 @@ class Storage:
         return np.asarray(lease)
 
     def check_in_place(self) -> None:
-        """Raise MemoryMoved unless memory that is borrowed from a framework is still where it was."""
+        """Make sure that memory which is borrowed from a framework is still where it was.
+
+        Raises MemoryMoved, which is an Error, if the framework has freed, shrunk or moved it.
+        """
         for anchor in self.anchors:
             if anchor.owner.data_ptr() != anchor.address or anchor.owner.nbytes() < anchor.nbytes:
                 raise MemoryMoved
@@ -217,6 +257,9 @@ class Storage:
 
     def __repr__(self) -> str:
         return f"Storage({self.nbytes} bytes on {self.device})"
+
+
+_FIELDS_OF_THE_BUFFER = tuple(slot for slot in Storage.__slots__ if slot not in ("__weakref__", "_leases"))
 
 
 class _Release:

@@ -1,4 +1,4 @@
-"""Report."""
+"""The report of a restore, and the lines in which it explains what differs."""
 
 from __future__ import annotations
 
@@ -19,21 +19,25 @@ _MOST_LINES = 20
 class Report:
     """What a restore would do or has done, by dotted name. It prints as a few grouped lines.
 
+    `restored` lists the names that get their saved values, and `cast` those of them that change their dtype on the way.
+    `missing` lists what only the state has, `unexpected` what only the file has, and `mismatched` what both have and
+    cannot be restored. `match` returns a report, and MismatchError and PartialRestoreWarning have one as `.report`.
+
     Names are the state's own, and a name that only the file has is given after `at` and `rename`. Names that
     `ignore` covers are in no list.
     """
 
-    restored: list[str]  # gets its saved value
-    cast: list[str]  # those of `restored` that change their dtype on the way
-    missing: list[str]  # is only in the state
-    unexpected: list[str]  # is only in the file
-    mismatched: list[str]  # is in both, and cannot be restored
+    restored: list[str]
+    cast: list[str]
+    missing: list[str]
+    unexpected: list[str]
+    mismatched: list[str]
     _source: str = field(default="", compare=False)
     _explanation: str = field(default="", compare=False)
 
     @property
     def fits(self) -> bool:
-        """Whether a strict restore would go ahead."""
+        """Whether a strict restore would go ahead: nothing is missing, unexpected or mismatched."""
         return not (self.missing or self.unexpected or self.mismatched)
 
     def __str__(self) -> str:

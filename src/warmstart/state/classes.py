@@ -30,8 +30,12 @@ def register_type(
 ) -> None:
     """Let instances of a class stand in a state, and come back from `load` as that class.
 
-    `encode` turns one into any state and `decode` turns that back. Files hold only `name`. A dataclass,
-    named tuple, enum, config or tensor subclass needs neither function.
+    `cls` is the class. `name` is all that files hold of it: by default its module and qualified name, so give one if
+    the class may move. `encode` turns an instance into any state, and `decode` turns that state back into an instance.
+    A dataclass, named tuple, enum, config or tensor subclass needs neither function.
+
+    Raises ValueError if `name` is that of a built-in type or of another registered class, and TypeError if only one of
+    the two functions is given, or neither for a class that needs them.
     """
     label = name or type_name(cls)
     if label in values.DECODERS or label in values.TORCH_VALUES or label in values.WHOLE_VALUES:
