@@ -205,6 +205,15 @@ def test_registered_types_load_as_themselves(trip):
         ws.register_type(Config, "test.vocabulary")
 
 
+def test_register_type_as_a_decorator_leaves_the_class_in_place(trip):
+    @ws.register_type
+    @dataclasses.dataclass
+    class Decorated:
+        size: int
+
+    assert trip([Decorated(3)]) == [Decorated(3)]
+
+
 def cyclic():
     loop = []
     loop.append(loop)

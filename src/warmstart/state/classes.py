@@ -27,12 +27,13 @@ def register_type(
     name: str | None = None,
     encode: Callable[[T], Any] | None = None,
     decode: Callable[[Any], T] | None = None,
-) -> None:
+) -> type[T]:
     """Let instances of a class stand in a state, and come back from `load` as that class.
 
     `cls` is the class. `name` is all that files hold of it: by default its module and qualified name, so give one if
     the class may move. `encode` turns an instance into any state, and `decode` turns that state back into an instance.
-    A dataclass, named tuple, enum, config or tensor subclass needs neither function.
+    A dataclass, named tuple, enum, config or tensor subclass needs neither function. Returns `cls`, so that this can
+    be a class's decorator.
 
     Raises ValueError if `name` is that of a built-in type or of another registered class, and TypeError if only one of
     the two functions is given, or neither for a class that needs them.
@@ -53,6 +54,7 @@ def register_type(
         ENCODERS[cls] = lambda value: dataclasses.replace(encode_own(value) or Opaque(""), type_name=label)
         DECODERS[label] = decoder
     _registered[label] = cls
+    return cls
 
 
 def split(value: Any) -> Parts | None:
