@@ -20,16 +20,25 @@ import numpy as np
 import warmstart as ws
 from warmstart.devices import registry
 from warmstart.memory import staging
+from warmstart.model.tensor import Tensor
 
 __all__ = ["CHECKS", "check_device"]
 
 CHECKS: list[Callable[[str], None]] = []
+"""The checks, each named for its promise. One takes a device's name, and raises AssertionError if that breaks it."""
+
 _LARGE = 2 * staging.BLOCK_BYTES + 12345
 _PATIENCE_S = 120
 
 
 def check_device(device: ws.Device | str) -> None:
-    """Raise AssertionError, naming the broken promise, unless the device passes every check."""
+    """Make sure that a device keeps every promise in CHECKS.
+
+    `device` is a Device or its name, such as "mine:1", whose kind and copies have been registered. Some of the checks
+    make every copy function fail for a moment, so nothing else in the process should save, load or copy meanwhile.
+
+    Raises AssertionError, which names the first broken promise. An error of the device's own passes through as it is.
+    """
     for check in CHECKS:
         try:
             check(str(device))
@@ -57,7 +66,7 @@ def _holding(data: bytes, device: str) -> ws.Storage:
     return storage
 
 
-def _bytes_of(value: Any) -> bytes:
+def _bytes_of(value: ws.Storage | Tensor) -> bytes:
     data = bytearray(value.nbytes)
     ws.copy(value, data).result(_PATIENCE_S)
     return bytes(data)
@@ -170,7 +179,7 @@ def both_ends_stay_alive_and_in_place_until_done(device: str) -> None:
 @_check
 def a_failure_midway_reaches_done_once_and_spares_the_stream(device: str) -> None:
     tree = [_holding(_noise(_LARGE, at), device) for at in range(3)]
-    twins, seen = [ws.Storage(_LARGE, device) for _ in tree], list[Any]()
+    twins, seen = [ws.Storage(_LARGE, device) for _ in tree], list[BaseException | None]()
     with _failing_after(2):
         error = ws.copy(tree, twins, name="weights", done=seen.append).exception(_PATIENCE_S)
     _expect(seen == [error] and "injected" in str(error) and "weights" in str(error), "done gets the named error")

@@ -7,7 +7,8 @@ import multiprocessing.context
 import multiprocessing.reduction
 import os
 import tempfile
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Protocol
 
 from warmstart.devices import registry
 from warmstart.errors import UnsupportedError
@@ -17,17 +18,17 @@ from warmstart.model.platform import tuned
 from warmstart.model.storage import Storage, borrow
 
 
-class Segment:
+class SharedSegment:
     def __init__(self, descriptor: int, nbytes: int) -> None:
         self.descriptor = descriptor
         self.mapping = mmap.mmap(descriptor, max(nbytes, 1))
 
-    def __del__(self, close: Any = os.close) -> None:
+    def __del__(self, close: Callable[[int], None] = os.close) -> None:  # at exit, `os` may be gone before this runs
         close(self.descriptor)
 
 
 class _SharedAllocator(Allocator):
-    def allocate(self, nbytes: int) -> Segment:
+    def allocate(self, nbytes: int) -> SharedSegment:
         if tuned() and hasattr(os, "memfd_create"):  # some builds of Python lack it
             descriptor = os.memfd_create("warmstart")
         else:
@@ -38,10 +39,16 @@ class _SharedAllocator(Allocator):
         except BaseException:
             os.close(descriptor)
             raise
-        return Segment(descriptor, nbytes)
+        return SharedSegment(descriptor, nbytes)
 
-    def address(self, buffer: Segment) -> int:
+    def address(self, buffer: SharedSegment) -> int:
         return address_of(buffer.mapping)
+
+
+class _Handle(Protocol):
+    """A descriptor on its way to another process."""
+
+    def detach(self) -> int: ...
 
 
 class _Reference:
@@ -71,8 +78,8 @@ def _reduce(storage: Storage) -> tuple[Any, ...]:
     return _receive, (handle, storage.nbytes)
 
 
-def _receive(handle: Any, nbytes: int) -> Storage:
-    segment = Segment(handle.detach(), nbytes)
+def _receive(handle: _Handle, nbytes: int) -> Storage:
+    segment = SharedSegment(handle.detach(), nbytes)
     storage = borrow(segment, address_of(segment.mapping), nbytes, Device("shared"))
     storage.received = True
     return storage

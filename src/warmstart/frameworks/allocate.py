@@ -15,7 +15,7 @@ from warmstart.frameworks import arrays
 from warmstart.memory import slab
 from warmstart.model import overlap
 from warmstart.model.allocation import OWN_MAPPING_BYTES
-from warmstart.model.bases import Computed, DataFile, Extent, Sharded, extent_of
+from warmstart.model.bases import Base, Computed, DataFile, Extent, Sharded, extent_of
 from warmstart.model.collector import without_collections
 from warmstart.model.device import CPU, Device
 from warmstart.model.dtype import DType
@@ -41,25 +41,39 @@ _TORCH_DEVICES = ("cuda", "mps", "xpu")
 
 
 @dataclass(slots=True, eq=False)
-class _Block:
+class _Region:
     """One allocation. The views' offsets are relative to it, and their bases are set once it exists."""
 
     nbytes: int
     reads: list[tuple[Tensor, Tensor]]
-    views: list[tuple[Tensor, Tensor]]
+    views: dict[Tensor, Tensor]  # for each tensor of the file, its view of this memory
     sparse: bool = False
 
     @property
     def is_bytes(self) -> bool:
-        return self.views[0][0].traits.framework == "bytes"
+        return next(iter(self.views)).traits.framework == "bytes"
 
     @property
     def page_offset(self) -> int:
-        """Where in a page the block must start for its pages to be those of its file."""
+        """Where in a page the region must start for its pages to be those of its file."""
         source, destination = self.reads[0]
         if type(source.base) is not Extent:
             return 0
         return (source.base.offset_bytes + source.offset - destination.offset) % PAGE_BYTES
+
+
+def _region_under(views: dict[Tensor, Tensor]) -> _Region:
+    """Make the smallest region that holds these views, and count their offsets from its start."""
+    start, stop = overlap.hull(list(views.values()))
+    widest = max(views.values(), key=lambda view: view.dtype.word_bytes)
+    start -= (start - widest.offset) % widest.dtype.word_bytes  # so that the widest elements are aligned
+    reads = {}
+    for tensor, view in views.items():
+        view.offset -= start
+        key = (tensor.base, tensor.offset, view.offset, view.shape, view.strides, view.dtype)
+        reads[key] = tensor, replace(view)  # tied tensors have one key, and so are read once
+    has_gaps = stop - start > max(distinct(view).nbytes for view in views.values())
+    return _Region(stop - start, list(reads.values()), views, sparse=has_gaps)
 
 
 class Allocation:
@@ -72,11 +86,9 @@ class Allocation:
             raise ValueError(f"framework is one of {', '.join(FRAMEWORKS)}, not {framework!r}")
         if mmap and device.kind != "cpu":
             raise ValueError(f"mmap=True gives host memory; it cannot be combined with device={str(device)!r}")
-        if (
-            framework
-            and device.kind not in ("cpu", "shared")
-            and (framework, device.kind in _TORCH_DEVICES) != ("torch", True)
-        ):
+        is_on_host = device.kind in ("cpu", "shared")
+        is_driven_by_torch = framework == "torch" and device.kind in _TORCH_DEVICES
+        if framework and not (is_on_host or is_driven_by_torch):
             raise UnsupportedError(f"{framework} arrays cannot be loaded onto {device}. Leave out framework.")
         self._framework, self._device, self._mmap, self._whole = framework, device, mmap, whole_storages
         self._adapters: dict[tuple[Traits, DType], arrays.Adapter] = {}
@@ -108,7 +120,7 @@ class Allocation:
 
     @without_collections
     def add(self, tensors: Iterable[Tensor]) -> None:
-        blocks: list[_Block] = []
+        regions: list[_Region] = []
         placed: dict[object, list[Tensor]] = {}
         if self._device.kind == "cpu" and not self._mmap:
             tensors = self._add_small(tensors)
@@ -123,10 +135,10 @@ class Allocation:
                 elif not (self._mmap and self._add_mapped(view)):
                     stored.append(view)
             if stored:
-                blocks += map(self._as_stored, [stored] if self._whole else overlap.overlapping(stored))
+                regions += map(self._as_stored, [stored] if self._whole else overlap.overlapping(stored))
         for views in placed.values():
-            blocks += self._as_placed(views)
-        self._allocate(blocks)
+            regions += self._as_placed(views)
+        self._allocate(regions)
 
     def _adapter(self, tensor: Tensor) -> arrays.Adapter:
         key = (tensor.traits, tensor.dtype)
@@ -150,19 +162,16 @@ class Allocation:
         """Allocate the small row-major tensors that share nothing, and return the others. This loop is hot."""
         tensors = list(tensors)
         bases = [tensor.base for tensor in tensors]
-        shared = (
-            set() if len(set(bases)) == len(bases) else {base for base, count in Counter(bases).items() if count > 1}
-        )
+        shared: set[Base] = set()
+        if len(set(bases)) != len(bases):
+            shared = {base for base, count in Counter(bases).items() if count > 1}
         rest, made, jobs = [], self._made, self.jobs
         makers = functools.lru_cache(256)(self._maker)
         for tensor in tensors:
             nbytes, base, dtype, shape = tensor.nbytes, tensor.base, tensor.dtype, tensor.shape
             is_plain = nbytes < OWN_MAPPING_BYTES and not (tensor.strides or tensor.placement) and base not in shared
-            if (
-                is_plain
-                and (nbytes == base.nbytes or not self._whole)
-                and (make := makers(shape, dtype, tensor.traits))
-            ):
+            needs_bytes_around = self._whole and nbytes != base.nbytes
+            if is_plain and not needs_bytes_around and (make := makers(shape, dtype, tensor.traits)):
                 made[tensor], memory = make()
                 jobs.append((tensor, Tensor(memory, dtype, shape, nbytes)))
             else:
@@ -192,7 +201,7 @@ class Allocation:
     def _encoding(self, tensor: Tensor) -> int:
         return SWAPPED if tensor.traits.big_endian and self._adapter(tensor) is arrays.named("numpy") else 0
 
-    def _as_stored(self, views: list[Tensor]) -> _Block:
+    def _as_stored(self, views: list[Tensor]) -> _Region:
         """Read the bytes under the views as they lie, and view them the same way."""
         first = views[0]
         start, stop = overlap.hull(views)
@@ -203,66 +212,61 @@ class Allocation:
             start, stop = 0, first.base.nbytes
         elif self._whole:
             start %= first.dtype.itemsize
-        swap = encodings == {SWAPPED} and len({(view.dtype, view.offset % view.dtype.itemsize) for view in views}) == 1
-        dst = covering(replace(first, encoding=first.encoding or SWAPPED * swap), start, stop)
+        # Bytes can be swapped as they are read only if all the views agree on where each element starts.
+        swaps = encodings == {SWAPPED} and len({(view.dtype, view.offset % view.dtype.itemsize) for view in views}) == 1
+        encoding = SWAPPED if swaps else 0
+        dst = covering(replace(first, encoding=first.encoding or encoding), start, stop)
         src = replace(dst, encoding=first.encoding)
         widest = max(views, key=lambda view: view.dtype.word_bytes)
-        dst.offset, dst.encoding = (start - widest.offset) % widest.dtype.word_bytes, SWAPPED * swap
+        dst.offset = (start - widest.offset) % widest.dtype.word_bytes  # so that the widest elements are aligned
+        dst.encoding = encoding
         shift = dst.offset - start
-        placed = [(view, replace(view, offset=view.offset + shift, encoding=dst.encoding)) for view in views]
-        return _Block(stop + shift, [(src, dst)], placed)
+        placed = {view: replace(view, offset=view.offset + shift, encoding=dst.encoding) for view in views}
+        return _Region(stop + shift, [(src, dst)], placed)
 
-    def _separately(self, twins: list[Tensor], strides: tuple[int, ...] | None) -> _Block:
+    def _separately(self, twins: list[Tensor], strides: tuple[int, ...] | None) -> _Region:
         """Give identical views one compact copy of their values."""
         dst = replace(twins[0], offset=0, strides=strides, encoding=self._encoding(twins[0]), placement=None)
-        views = [(twin, replace(dst, traits=twin.traits)) for twin in twins]
-        return _Block(dst.nbytes, [(twins[0], dst)], views)
+        views = {twin: replace(dst, traits=twin.traits) for twin in twins}
+        return _Region(dst.nbytes, [(twins[0], dst)], views)
 
-    def _as_placed(self, group: list[Tensor]) -> list[_Block]:
+    def _as_placed(self, group: list[Tensor]) -> list[_Region]:
+        """Lay tensors out as they lay in memory when they were saved, which is not how the file holds them."""
         if group[0].placement is None:
             return [self._separately(group, None)]
-        blocks, views = [], []
+        regions: list[_Region] = []
+        views: dict[Tensor, Tensor] = {}
         for tensor in group:
             assert tensor.placement is not None
             strides = normal_strides(tensor.shape, tensor.placement.strides, tensor.dtype.itemsize)
             view = replace(tensor, offset=tensor.placement.offset, strides=strides, encoding=self._encoding(tensor))
             view.placement = None
             if self._adapter(tensor).can_view(view):
-                views.append((tensor, view))
+                views[tensor] = view
             else:
-                blocks.append(self._separately([tensor], None))
+                regions.append(self._separately([tensor], None))
         if views:
-            start, stop = overlap.hull([view for _, view in views])
-            widest = max((view for _, view in views), key=lambda view: view.dtype.word_bytes)
-            start -= (start - widest.offset) % widest.dtype.word_bytes
-            reads = {}
-            for tensor, view in views:
-                view.offset -= start
-                reads[tensor.base, tensor.offset, view.offset, view.shape, view.strides, view.dtype] = (
-                    tensor,
-                    replace(view),
-                )
-            gaps = stop - start > max(distinct(view).nbytes for _, view in views)
-            blocks.append(_Block(stop - start, list(reads.values()), views, gaps))
-        return blocks
+            regions.append(_region_under(views))
+        return regions
 
-    def _allocate(self, blocks: list[_Block]) -> None:
-        arena, at = None, 0
+    def _allocate(self, regions: list[_Region]) -> None:
+        arena, used_bytes = None, 0
         if self._device.kind == "shared":  # one segment, so that a worker needs one descriptor
-            arena = Storage(sum(round_up(block.nbytes, CACHE_LINE_BYTES) for block in blocks), self._device)
-        on_host = [each for each in blocks if self._device.kind == "cpu" or each.is_bytes]
+            arena = Storage(sum(round_up(region.nbytes, CACHE_LINE_BYTES) for region in regions), self._device)
+        on_host = [each for each in regions if self._device.kind == "cpu" or each.is_bytes]
         wanted = [slab.Wanted(each.nbytes, each.page_offset, each.sparse) for each in on_host]
         host_storages = dict(zip(on_host, slab.host_storages(wanted)))
-        for block in blocks:
-            if block in host_storages:
-                storage, offset = host_storages[block], 0
+        for region in regions:
+            if region in host_storages:
+                storage, offset = host_storages[region], 0
             elif arena is None:
-                storage, offset = Storage(block.nbytes, self._device), 0
+                storage, offset = Storage(region.nbytes, self._device), 0
             else:
-                storage, offset, at = arena, at, at + round_up(block.nbytes, CACHE_LINE_BYTES)
-            for _, view in (*block.reads, *block.views):
+                storage, offset = arena, used_bytes
+                used_bytes += round_up(region.nbytes, CACHE_LINE_BYTES)
+            for _, view in (*region.reads, *region.views.items()):
                 view.base, view.offset = storage, view.offset + offset
                 if span(view)[1] > storage.nbytes and view.nbytes:
                     raise UnsupportedError(f"{printable(view.name)!r} has a layout that cannot be rebuilt.")
-            self.jobs += block.reads
-            self._views.update(block.views)
+            self.jobs += region.reads
+            self._views.update(region.views)

@@ -15,10 +15,11 @@ from warmstart.frameworks.filling import Overwrite
 from warmstart.model import dtype as dtypes
 from warmstart.model.allocation import address_of
 from warmstart.model.dtype import DType
+from warmstart.model.limits import CACHE_LINE_BYTES
 from warmstart.model.overlap import can_hold
 from warmstart.model.storage import NOWHERE, Storage, borrow, host_storage
 from warmstart.model.tensor import SWAPPED, Shape, Tensor, Traits, dense, normal_strides, span
-from warmstart.model.tree import Opaque
+from warmstart.model.tree import Node, Opaque
 from warmstart.model.values import OBJECT_ARRAY
 from warmstart.plan.records import Step
 
@@ -76,9 +77,9 @@ class _NumPy(Adapter):
         shape, dtype, nbytes = like.shape, dtypes.to_numpy(like.dtype), like.nbytes
 
         def make() -> tuple[Any, Storage]:
-            padded = np.empty(nbytes + 64, np.uint8)
+            padded = np.empty(nbytes + CACHE_LINE_BYTES, np.uint8)
             address = address_of(padded)
-            lead = -address % 64
+            lead = -address % CACHE_LINE_BYTES
             return np.ndarray(shape, dtype, padded, lead), borrow(padded, address + lead, nbytes)
 
         return make
@@ -104,7 +105,7 @@ class _NumPy(Adapter):
     def blank_like(self, value: Any) -> Any:
         return np.empty_like(value)
 
-    def plan_composite(self, walk: Walk, value: Any, node: Any, name: str, scope: Scope) -> Step | None:
+    def plan_composite(self, walk: Walk, value: Any, node: Node, name: str, scope: Scope) -> Step | None:
         walk.learn(list(value.flat))
         loaded = walk.load(node, name)
         return Overwrite(self, value, loaded) if loaded and scope.in_place else loaded

@@ -5,8 +5,10 @@ from __future__ import annotations
 import contextlib
 import os
 import re
+import stat
 import time
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import xxhash
 
@@ -16,6 +18,16 @@ from warmstart.stores.local import LocalPath
 
 KEY = re.compile(r"[0-9a-f]{64}")
 _LOCK_PATIENCE_S = 600
+_OTHERS_MAY_WRITE = stat.S_IWGRP | stat.S_IWOTH
+_CHECKSUM_BYTES = 16  # each file starts with its checksum
+
+
+class _StoredBinary(NamedTuple):
+    """These sort from the least recently used to the most."""
+
+    used_at_ns: int
+    nbytes: int
+    key: str
 
 
 class BinaryStore:
@@ -29,7 +41,7 @@ class BinaryStore:
                 os.makedirs(folder, 0o700, exist_ok=True)
             status = os.lstat(self._folder)
             # Whoever can write here can run code in this process.
-            if hasattr(os, "geteuid") and (status.st_uid != os.geteuid() or status.st_mode & 0o022):
+            if hasattr(os, "geteuid") and (status.st_uid != os.geteuid() or status.st_mode & _OTHERS_MAY_WRITE):
                 raise PermissionError("it belongs to another user, or others may write to it")
             self._trusted = True
 
@@ -50,7 +62,7 @@ class BinaryStore:
         path = os.path.join(self._folder, key)
         try:
             with open(path, "rb") as file:
-                checksum, binary = file.read(16), file.read()
+                checksum, binary = file.read(_CHECKSUM_BYTES), file.read()
         except OSError:
             return None
         if checksum != _checksum(key, binary):  # a driver may crash on a damaged binary
@@ -61,7 +73,8 @@ class BinaryStore:
     def put(self, key: str, binary: bytes) -> None:
         if self._trusted:
             with self._tolerating():
-                LocalPath(path := os.path.join(self._folder, key)).write(_checksum(key, binary) + binary)
+                path = os.path.join(self._folder, key)
+                LocalPath(path).write(_checksum(key, binary) + binary)
                 _note_use(path)
                 self._evict()
 
@@ -71,12 +84,12 @@ class BinaryStore:
         for name in filter(KEY.fullmatch, os.listdir(self._folder)):
             with contextlib.suppress(FileNotFoundError):
                 status = os.stat(os.path.join(self._folder, name))
-                entries.append((status.st_mtime_ns, status.st_size, name))
-        total = 0
-        for _, size, name in sorted(entries, reverse=True):
-            total += size
-            if total > self._max_bytes:
-                LocalPath(os.path.join(self._folder, name)).remove()
+                entries.append(_StoredBinary(status.st_mtime_ns, status.st_size, name))
+        total_bytes = 0
+        for entry in sorted(entries, reverse=True):
+            total_bytes += entry.nbytes
+            if total_bytes > self._max_bytes:
+                LocalPath(os.path.join(self._folder, entry.key)).remove()
 
     @contextlib.contextmanager
     def compiling(self, key: str) -> Iterator[None]:

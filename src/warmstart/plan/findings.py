@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import enum
 from dataclasses import dataclass
-from typing import Any
 
 from warmstart.errors import printable
 from warmstart.model.fields import is_optimizer_state
 from warmstart.model.tensor import Tensor
-from warmstart.model.tree import Opaque
+from warmstart.model.tree import Node, Opaque
 from warmstart.model.values import class_name
 
 AN_OPTIMIZER = "an optimizer's state"
@@ -23,16 +22,22 @@ class Difference(enum.Enum):
 
 
 @dataclass(frozen=True, slots=True)
+class DtypeNames:
+    saved: str
+    live: str
+
+
+@dataclass(frozen=True, slots=True)
 class Finding:
     name: str
     difference: Difference
     detail: str = ""
-    dtypes: tuple[str, str] | None = None  # the file's and the state's, if a cast is all that it needs
+    dtypes: DtypeNames | None = None  # set only if a cast is all that it needs
     clause: str = ""  # why an unexpected name has no place, where that is not plain
     is_echo: bool = False  # it follows from another finding, as a moment does from its parameter
 
 
-def summary(node: Any) -> str:
+def summary(node: Node) -> str:
     """Say in a few words what a file holds at one place."""
     if type(node) is Tensor:
         return f"{node.dtype} {node.shape}"

@@ -15,7 +15,7 @@ from warmstart.model.fields import fields
 from warmstart.model.patterns import Patterns
 from warmstart.model.tensor import Shape
 from warmstart.model.tree import BRANCHES, join, key_text
-from warmstart.plan.advice import Advice, Guess, as_source
+from warmstart.plan.advice import Advice, Guess, Lookalikes, as_source
 from warmstart.plan.findings import WHOLE_STATE, Difference
 from warmstart.plan.globs import globs_for
 from warmstart.plan.plan import Plan, Request
@@ -29,6 +29,7 @@ _MOST_PREFIXES = 4
 _MOST_VOTERS = 24
 _MOST_GLOBS = 16
 _MOST_ROUNDS = 3  # to leave out an optimizer may unsettle its scheduler
+_GAINS_PER_MISFIT = 4  # a renamed branch convinces only if it gains more names than this for each that it cannot fit
 _USUAL_BRANCHES = ("model", "state_dict", "model_state_dict", "module")
 
 
@@ -70,7 +71,8 @@ class Adviser:
         equals = [trial for trial in others if trial.usable_count == best.usable_count]
         rivals = [trial.old for trial in equals if best.new == trial.new or best.old == trial.old]
         if not best.new and not count:
-            argument = f"at={as_source(best.plan.request.at or '')}" if as_at else f"rename={as_source({best.old: ''})}"
+            at, rename = as_source(best.plan.request.at or ""), as_source({best.old: ""})
+            argument = f"at={at}" if as_at else f"rename={rename}"
             return Guess(argument, best.plan, rivals=rivals)
         if rivals:
             return None
@@ -121,7 +123,7 @@ def _is_convincing(trial: _Trial, count_before: int) -> bool:
     is_in_branch = Patterns(glob.escape(trial.new) or "*").cover
     lasting = trial.plan.lasting_findings()
     misfits = [each for each in lasting if each.difference is not Difference.UNEXPECTED and is_in_branch(each.name)]
-    return gained > 4 * len(misfits)
+    return gained > _GAINS_PER_MISFIT * len(misfits)
 
 
 @dataclass(frozen=True, slots=True)
@@ -148,8 +150,8 @@ def _loose_tensors(plan: Plan) -> tuple[list[_Loose], list[_Loose]]:
     for pairing in plan.pairings:
         adapter = arrays.for_type(type(pairing.live))
         if pairing.saved is None and pairing.name in unsettled and adapter is not None:
-            described = adapter.describe(pairing.live)
-            ours.append(_Loose(pairing.name, None if described is None else described[1]))
+            _, shape = adapter.describe(pairing.live) or (None, None)
+            ours.append(_Loose(pairing.name, shape))
     return theirs, ours
 
 
@@ -177,12 +179,12 @@ def _prefixes(theirs: str, ours: str) -> tuple[str, str]:
     return ".".join(old), ".".join(new)
 
 
-def _lookalikes(plan: Plan) -> tuple[str, str] | None:
+def _lookalikes(plan: Plan) -> Lookalikes | None:
     """Find a tensor that may only have been renamed, which `ignore` would leave untrained."""
     theirs, ours = _loose_tensors(plan)
     for part in ("owner", "last"):
         firsts = {(getattr(saved, part), saved.shape): saved.name for saved in reversed(theirs)}
         for live in ours:
             if (key := (getattr(live, part), live.shape)) in firsts:
-                return firsts[key], live.name
+                return Lookalikes(firsts[key], live.name)
     return None

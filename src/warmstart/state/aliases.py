@@ -5,8 +5,8 @@ from __future__ import annotations
 import operator
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
+import msgspec
 from msgspec.structs import replace
 
 from warmstart.errors import printable
@@ -16,15 +16,21 @@ from warmstart.model import overlap
 from warmstart.model.fields import fields
 from warmstart.model.storage import host_storage
 from warmstart.model.tensor import Tensor, span, strides_of, view_key
-from warmstart.model.tree import MAPPINGS, SEQUENCES, Opaque
+from warmstart.model.tree import MAPPINGS, SEQUENCES, Node, Opaque
 from warmstart.plan.findings import Difference, Finding
 from warmstart.plan.plan import Contents, Plan
 from warmstart.plan.records import FillArray, HandOver
 
-_Span = tuple[int, int, int]  # where a write starts and stops, and its number. A plain tuple sorts fastest
+
+class _Span(msgspec.Struct, gc=False):
+    """The addresses between which one write lies."""
+
+    start: int
+    stop: int
+    write_number: int
 
 
-def same_values(first: Any, second: Any, contents: Contents) -> bool:
+def same_values(first: Node, second: Node, contents: Contents) -> bool:
     """Compare two nodes. Data is read only for tensors that are alike and are not tied."""
     kinds = {type(first), type(second)}
     if kinds == {Tensor}:
@@ -44,7 +50,9 @@ def same_values(first: Any, second: Any, contents: Contents) -> bool:
         return first.keys() == second.keys() and all(same_values(first[key], second[key], contents) for key in first)
     if kinds <= SEQUENCES:
         return len(first) == len(second) and all(same_values(a, b, contents) for a, b in zip(first, second))
-    return len(kinds) == 1 and (first == second or (first != first and second != second))  # NaN is itself here
+    if len(kinds) > 1:
+        return False
+    return bool(first == second or (first != first and second != second))  # two NaNs count as the same value
 
 
 def conflict(name: str, other: str, what: str = "one object") -> Finding:
@@ -93,21 +101,23 @@ def _spans_by_space(writes: list[FillArray | HandOver], memo: arrays.Memo) -> di
     for at, record in enumerate(writes):
         if type(record) is FillArray and (view := record.view) is not None:
             start = view.storage.address or 0
-            on_host.append((start, start + view.nbytes, at))
+            on_host.append(_Span(start, start + view.nbytes, at))
         elif (located := _locate(record, memo)) is not None:
-            spaces.setdefault(located.space, []).append((*span(located.view), at))
+            spaces.setdefault(located.space, []).append(_Span(*span(located.view), at))
     return spaces
 
 
 def _meeting(spans: list[_Span]) -> list[int]:
     """Give the numbers of the writes whose span meets another. Nearly always there are none."""
     suspects: set[int] = set()
-    reach, reacher = 0, 0
-    for start, stop, at in sorted(spans):
-        if start < reach and start < stop:
-            suspects.update((at, reacher))
-        if stop > reach and start < stop:
-            reach, reacher = stop, at
+    furthest = _Span(0, 0, 0)  # of the spans so far, the one that stops last
+    for each in sorted(spans, key=operator.attrgetter("start")):
+        if each.start >= each.stop:
+            continue
+        if each.start < furthest.stop:
+            suspects.update((each.write_number, furthest.write_number))
+        if each.stop > furthest.stop:
+            furthest = each
     return sorted(suspects)
 
 
@@ -120,18 +130,21 @@ def _sharing(claims: list[_Claim]) -> Iterator[list[_Claim]]:
 
 
 def _check(group: list[_Claim], contents: Contents) -> Iterator[Finding]:
+    """Compare first the claims to the very same elements, and then those that only overlap."""
     twins: dict[object, list[_Claim]] = {}
     for claim in group:
-        twins.setdefault(view_key(claim.place)[1:], []).append(claim)
+        _base, *layout = view_key(claim.place)  # a place's offset is an address, so its base tells nothing
+        twins.setdefault(tuple(layout), []).append(claim)
     distinct = []
     for claims in twins.values():
         # Among one module's tied weights the last one in wins, as in torch.
-        winners = list({id(claim if claim.owner is None else claim.owner): claim for claim in claims}.values())
-        distinct.append(winners[0])
-        for claim in winners[1:]:
-            if not same_values(winners[0].source, claim.source, contents):
-                losers = [each for each in claims if each is claim or (each.owner is claim.owner is not None)]
-                yield from (conflict(each.name, winners[0].name, "one array") for each in losers)
+        last_of_each_owner = {id(claim if claim.owner is None else claim.owner): claim for claim in claims}
+        winner, *rivals = last_of_each_owner.values()
+        distinct.append(winner)
+        for rival in rivals:
+            if not same_values(winner.source, rival.source, contents):
+                losers = [rival] if rival.owner is None else [each for each in claims if each.owner is rival.owner]
+                yield from (conflict(each.name, winner.name, "one array") for each in losers)
     distinct = [claim for claim in distinct if claim.place.shape == claim.source.shape]  # not a shard of its source
     if len(distinct) > 1 and not _laid_out_alike(distinct) and not _agree(distinct, contents):
         first, *rest = distinct

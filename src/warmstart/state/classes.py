@@ -13,7 +13,7 @@ from warmstart.frameworks import python, table
 from warmstart.frameworks.contracts import Decoder, Parts
 from warmstart.frameworks.python import short_name, type_name
 from warmstart.model import values
-from warmstart.model.tree import BRANCHES, MAPPINGS, PLAIN, Opaque
+from warmstart.model.tree import BRANCHES, MAPPINGS, PLAIN, Node, Opaque
 
 T = TypeVar("T")
 
@@ -27,11 +27,16 @@ def register_type(
     name: str | None = None,
     encode: Callable[[T], Any] | None = None,
     decode: Callable[[Any], T] | None = None,
-) -> None:
+) -> type[T]:
     """Let instances of a class stand in a state, and come back from `load` as that class.
 
-    `encode` turns one into any state and `decode` turns that back. Files hold only `name`. A dataclass,
-    named tuple, enum, config or tensor subclass needs neither function.
+    `cls` is the class. `name` is all that files hold of it: by default its module and qualified name, so give one if
+    the class may move. `encode` turns an instance into any state, and `decode` turns that state back into an instance.
+    A dataclass, named tuple, enum, config or tensor subclass needs neither function. Returns `cls`, so that this can
+    be a class's decorator.
+
+    Raises ValueError if `name` is that of a built-in type or of another registered class, and TypeError if only one of
+    the two functions is given, or neither for a class that needs them.
     """
     label = name or type_name(cls)
     if label in values.DECODERS or label in values.TORCH_VALUES or label in values.WHOLE_VALUES:
@@ -49,6 +54,7 @@ def register_type(
         ENCODERS[cls] = lambda value: dataclasses.replace(encode_own(value) or Opaque(""), type_name=label)
         DECODERS[label] = decoder
     _registered[label] = cls
+    return cls
 
 
 def split(value: Any) -> Parts | None:
@@ -150,7 +156,7 @@ class Classes:
         kind = self._class_of(node, in_subclass)
         return None if kind is None else decoder_for(kind)
 
-    def obstacle(self, node: Any, in_subclass: bool = False) -> str | None:
+    def obstacle(self, node: Node, in_subclass: bool = False) -> str | None:
         """Say why some object in a node would stay an Opaque, if one would."""
         kind = type(node)
         if kind is Opaque:

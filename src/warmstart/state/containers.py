@@ -4,29 +4,36 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from warmstart.errors import printable
 from warmstart.frameworks import arrays, python, table
-from warmstart.frameworks.contracts import Parts, Scope
+from warmstart.frameworks.contracts import Parts, Scope, Walk
 from warmstart.model import values
 from warmstart.model.fields import fields
-from warmstart.model.tree import BRANCHES, MAPPINGS, PLAIN, SEQUENCES, Opaque, has_tensors, join
+from warmstart.model.tree import BRANCHES, MAPPINGS, PLAIN, SEQUENCES, Node, Opaque, has_tensors, join
 from warmstart.plan.findings import summary
 from warmstart.plan.matching import align
 from warmstart.plan.plan import Pairing
 from warmstart.plan.records import Entries, Items, Keep, LoadValue, Step
 from warmstart.state import classes, objects
 from warmstart.state.capture import capture_key
-from warmstart.state.steps import KeyedEntries, Refill, ValuesOf
-
-if TYPE_CHECKING:
-    from warmstart.state.walk import StateWalk
+from warmstart.state.classes import Classes
+from warmstart.state.steps import KeyedEntries, KeyedEntry, Refill, ValuesOf
 
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,30}")
 
 
-def plan_parts(walk: StateWalk, parts: Parts, node: Any, name: str | None, scope: Scope) -> Step | None:
+class ContainerWalk(Walk, Protocol):
+    """What planning a container asks of the walk, beyond what a library may."""
+
+    classes: Classes
+
+    def has_arrays(self, value: Any) -> bool:
+        """Tell whether anything in a live value is filled in place."""
+
+
+def plan_parts(walk: ContainerWalk, parts: Parts, node: Node, name: str | None, scope: Scope) -> Step | None:
     """Return None if the container is left as it is."""
     live, node = parts.live, parts.as_its_own(node)
     has_arrays = walk.has_arrays(live)
@@ -58,15 +65,15 @@ def plan_parts(walk: StateWalk, parts: Parts, node: Any, name: str | None, scope
     return Refill(parts, contents, scope.in_place, metadata)
 
 
-def _is_pickled_object(walk: StateWalk, node: Any) -> bool:
+def _is_pickled_object(walk: ContainerWalk, node: Node) -> bool:
     return type(node) is Opaque and type(node.state) is dict and walk.classes.obstacle(node) is not None
 
 
-def _replaced(walk: StateWalk, node: Any, name: str | None) -> Step | None:
+def _replaced(walk: ContainerWalk, node: Node, name: str | None) -> Step | None:
     return None if walk.plan.ignores(name, node) else walk.load(node, name)
 
 
-def _saved_fields(node: Any, parts: Parts) -> dict[Any, Any]:
+def _saved_fields(node: Node, parts: Parts) -> dict[Any, Node]:
     """A pickle has a named tuple's fields, and those of a dataclass with slots, by position."""
     if type(node) is Opaque and parts.has_fixed_keys and not node.items:
         by_position = node.state if type(node.state) is list else node.args
@@ -76,7 +83,7 @@ def _saved_fields(node: Any, parts: Parts) -> dict[Any, Any]:
     return fields(node)
 
 
-def _with_live_keys(saved: dict[Any, Any], live: dict[Any, Any]) -> dict[Any, Any]:
+def _with_live_keys(saved: dict[Any, Node], live: dict[Any, Any]) -> dict[Any, Node]:
     """Turn text back into the keys that the state has. Where those are all integers, so are the ones that it lacks."""
     own = {str(key): capture_key(key) for key in live}
     if live and set(map(type, live)) == {int}:
@@ -85,9 +92,9 @@ def _with_live_keys(saved: dict[Any, Any], live: dict[Any, Any]) -> dict[Any, An
 
 
 def exact_entries(
-    walk: StateWalk,
+    walk: ContainerWalk,
     live: dict[Any, Any],
-    saved: dict[Any, Any],
+    saved: dict[Any, Node],
     path: str | None,
     scope: Scope,
     spare_keys: Collection[Any] = (),
@@ -116,48 +123,52 @@ def exact_entries(
     return Entries({own: steps[own] for own in live})
 
 
-def _open_entries(walk: StateWalk, live: dict[Any, Any], saved: dict[Any, Any], path: str | None, scope: Scope) -> Step:
+def _open_entries(
+    walk: ContainerWalk, live: dict[Any, Any], saved: dict[Any, Node], path: str | None, scope: Scope
+) -> Step:
     """Plan entries whose keys are data too: the file's take their place."""
     plan = walk.plan
     keys = {capture_key(key): key for key in live}
-    pairs: list[tuple[Step, Step]] = []
+    entries: list[KeyedEntry] = []
     for key, node in saved.items():
         name = join(path, key)
         if key in keys:
-            pairs.append((Keep(keys[key]), walk.visit(live[keys[key]], node, name, scope)))
+            entries.append(KeyedEntry(Keep(keys[key]), walk.visit(live[keys[key]], node, name, scope)))
         elif walk.can_build(key, name) and (step := _new_entry(walk, node, name, scope)) is not None:
-            pairs.append((Keep(key) if type(key) in PLAIN else plan.add(LoadValue(None, key)), step))
+            new_key = Keep(key) if type(key) in PLAIN else plan.add(LoadValue(None, key))
+            entries.append(KeyedEntry(new_key, step))
     for key, own in keys.items():
         if key in saved:
             continue
         name, value = join(path, key), live[own]
         if python.is_code(value):
-            pairs.append((Keep(own), walk.keep(value, scope)))
+            entries.append(KeyedEntry(Keep(own), walk.keep(value, scope)))
         elif not plan.request.strict or plan.ignores(name):
-            pairs.append((Keep(own), walk.keep(value, scope)))
+            entries.append(KeyedEntry(Keep(own), walk.keep(value, scope)))
             plan.missing(name)
         elif scope.lenient and arrays.for_type(type(value)) is not None:
             plan.warnings.append(f"the file has no {printable(name)}, so its object's loader is not given one.")
-    return KeyedEntries(pairs)
+    return KeyedEntries(entries)
 
 
-def _new_entry(walk: StateWalk, node: Any, name: str, scope: Scope) -> Step | None:
+def _new_entry(walk: ContainerWalk, node: Node, name: str, scope: Scope) -> Step | None:
     if walk.plan.request.ignore.globs and type(node) is dict and not walk.plan.ignores(name):
         return _open_entries(walk, {}, node, name, scope)  # `ignore` may name a part of it
     return _replaced(walk, node, name)
 
 
-def _sequence(walk: StateWalk, parts: Parts, node: Any, name: str | None, scope: Scope) -> Step | None:
+def _sequence(walk: ContainerWalk, parts: Parts, node: Node, name: str | None, scope: Scope) -> Step | None:
     plan, has_arrays = walk.plan, walk.has_arrays(parts.live)
     if type(node) is Opaque and type(node.items) is list and not node.state:  # a ListConfig, or a subclass of list
         node = node.items
     has_text_keys = plan.request.has_text_keys
-    if has_text_keys and type(node) is dict and node.keys() == set(map(str, range(len(node)))) and not has_arrays:
+    if has_text_keys and not has_arrays and _is_numbered(node):
         node = [node[str(at)] for at in range(len(node))]
     if type(node) not in SEQUENCES:
         if not has_arrays:
             return _replaced(walk, node, name)
-        return Refill(parts, ValuesOf(exact_entries(walk, parts.fields, fields(node), name, scope)), scope.in_place)
+        by_name = exact_entries(walk, parts.fields, fields(node), name, scope)
+        return Refill(parts, ValuesOf(by_name), scope.in_place)
     saved, own = list(node), list(parts.fields.values())
     if not has_arrays and not has_text_keys and walk.can_build(saved, None):
         loaded = _replaced(walk, saved, name)
@@ -179,11 +190,16 @@ def _sequence(walk: StateWalk, parts: Parts, node: Any, name: str | None, scope:
     return Refill(parts, Items(steps), scope.in_place)
 
 
+def _is_numbered(node: Node) -> bool:
+    """Tell a dict whose keys are "0", "1" and so on, which is how a format with only text keys stores a list."""
+    return type(node) is dict and node.keys() == set(map(str, range(len(node))))
+
+
 def _is_branch(value: Any) -> bool:
     return type(value) not in PLAIN and arrays.for_type(type(value)) is None
 
 
-def _note_missing(walk: StateWalk, value: Any, path: str) -> None:
+def _note_missing(walk: ContainerWalk, value: Any, path: str) -> None:
     for name, leaf in _live_leaves(walk, value, path):
         if arrays.for_type(type(leaf)) is not None:
             walk.plan.pairings.append(Pairing(name, leaf, None))
@@ -192,7 +208,7 @@ def _note_missing(walk: StateWalk, value: Any, path: str) -> None:
             walk.plan.missing(name)
 
 
-def _live_leaves(walk: StateWalk, value: Any, path: str) -> Iterator[tuple[str, Any]]:
+def _live_leaves(walk: ContainerWalk, value: Any, path: str) -> Iterator[tuple[str, Any]]:
     """Yield each value under a live one, named as a file would name it."""
     entries: dict[Any, Any] = {}
     if python.is_stateful(value):

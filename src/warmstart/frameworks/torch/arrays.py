@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import msgspec
 import torch
 
 from warmstart.errors import UnsupportedError, printable
@@ -33,6 +34,7 @@ from warmstart.model.storage import NOWHERE, Anchor, MemoryMoved, Storage, borro
 from warmstart.model.tensor import (
     CONJUGATED,
     NEGATED,
+    ReadRequest,
     Shape,
     Tensor,
     Traits,
@@ -43,7 +45,7 @@ from warmstart.model.tensor import (
     span,
     strides_of,
 )
-from warmstart.model.tree import Opaque
+from warmstart.model.tree import Node, Opaque
 from warmstart.plan.records import Step
 
 _PLAIN = Traits("torch")
@@ -56,12 +58,27 @@ except AttributeError:
         return torch.empty_strided(shape, steps, dtype=kind, device="cpu")
 
 
+class _Geometry(msgspec.Struct, frozen=True, gc=False):
+    """A torch tensor's dtype, shape and strides in our terms. Many tensors share one, so they are cached."""
+
+    dtype: DType
+    shape: Shape
+    nbytes: int
+    strides: Shape | None
+    reach_bytes: int  # from the start of its first element to the end of its last
+
+    def view(self) -> Tensor:
+        """Make a view that has no memory yet."""
+        return Tensor(NOWHERE, self.dtype, self.shape, self.nbytes, _PLAIN, strides=self.strides)
+
+
 @functools.lru_cache(maxsize=4096)
-def _geometry(size: Any, steps: Shape, kind: Any) -> tuple[DType, Shape, int, Shape | None, int]:
+def _geometry(size: Any, steps: Shape, kind: Any) -> _Geometry:
     dtype, shape = FROM_TORCH[kind], tuple(size)
     strides = normal_strides(shape, tuple(step * dtype.itemsize for step in steps), dtype.itemsize)
     nbytes = math.prod(shape) * dtype.itemsize
-    return dtype, shape, nbytes, strides, span(Tensor(NOWHERE, dtype, shape, nbytes, strides=strides))[1]
+    _, reach_bytes = span(Tensor(NOWHERE, dtype, shape, nbytes, strides=strides))
+    return _Geometry(dtype, shape, nbytes, strides, reach_bytes)
 
 
 def _shortfall(needed_bytes: int, held_bytes: int) -> str:
@@ -72,8 +89,10 @@ def _shortfall(needed_bytes: int, held_bytes: int) -> str:
 
 
 def _view_of(value: Any, memo: Memo) -> Tensor:
-    dtype, shape, nbytes, strides, reach = _geometry(value.shape, value.stride(), value.dtype)
-    tensor = Tensor(NOWHERE, dtype, shape, nbytes, _PLAIN, "", 0, strides)
+    geometry = _geometry(value.shape, value.stride(), value.dtype)
+    dtype, reach = geometry.dtype, geometry.reach_bytes
+    # This runs for each tensor of a save, so it does without the call of `geometry.view` and without keywords.
+    tensor = Tensor(NOWHERE, dtype, geometry.shape, geometry.nbytes, _PLAIN, "", 0, geometry.strides)
     if value.is_meta:
         raise UnsupportedError("is on the meta device and has no values. Give it memory, or leave it out")
     # The storage is held, and not the tensor, which `.data = ...` would bind to other memory.
@@ -97,13 +116,20 @@ def _view_of(value: Any, memo: Memo) -> Tensor:
     return tensor
 
 
+class _Derived(msgspec.Struct):
+    """What a memo has for an object that it knows by address. The object is held so that no other takes that."""
+
+    origin: object
+    value: Any
+
+
 def give_memory(value: Any, memo: Memo) -> None:
     """Turn a meta tensor into a real one. It stays the same object, so ties and optimizers still hold it."""
     theirs = value.untyped_storage()
     if (key := ("meta", theirs._cdata)) not in memo:
-        memo[key] = theirs, _untyped(host_storage(theirs.nbytes()), memo)
+        memo[key] = _Derived(theirs, _untyped(host_storage(theirs.nbytes()), memo))
     real = torch.empty(0, dtype=value.dtype, device="cpu")
-    real.set_(memo[key][1], value.storage_offset(), value.shape, value.stride())
+    real.set_(memo[key].value, value.storage_offset(), value.shape, value.stride())
     # Not torch.utils.swap_tensors, which refuses weakly referenced tensors, as an RNN's weights are.
     torch._C._swap_tensor_impl(value, real.requires_grad_(value.requires_grad))
 
@@ -131,7 +157,7 @@ def _with_traits(made: Any, traits: Traits) -> Any:
     return torch.nn.Parameter(made, trainable) if traits.parameter else made.requires_grad_(trainable)
 
 
-class _Torch(Adapter):
+class _TorchAdapter(Adapter):
     def capture(self, value: Any, memo: Memo) -> Tensor | Opaque:
         if type(value) not in ORDINARY:
             if is_distributed(value):
@@ -147,13 +173,13 @@ class _Torch(Adapter):
             raise UnsupportedError(f"is a DTensor of {type(value._local_tensor).__name__}. Save it in a plain dtype")
         local = _view_of(value._local_tensor, memo)
         whole = dense(NOWHERE, local.dtype, tuple(value.shape))
-        if (
-            key := ("distributed", identity(value), value.shape, value.placements, self.mesh_of(value, memo))
-        ) not in memo:
+        ranks = self.mesh_of(value, memo)
+        key = ("distributed", identity(value), value.shape, value.placements, ranks)
+        if key not in memo:
             held = local_boxes(value)
             pieces = [box(local, each.local_starts, each.sizes) for each in held]
             boxes = [(each.starts, each.sizes) for each in held]
-            memo[key] = Sharded(whole.nbytes, boxes, pieces.__getitem__, ranks=self.mesh_of(value, memo))
+            memo[key] = Sharded(whole.nbytes, boxes, pieces.__getitem__, ranks=ranks)
         whole.base = memo[key]
         whole.traits = Traits("torch", value.device.type, value.requires_grad, isinstance(value, torch.nn.Parameter))
         return whole
@@ -184,9 +210,12 @@ class _Torch(Adapter):
         if not is_part:
             return [(src, dst)], filled
         held = local_boxes(value)
-        return [
-            (part_of(src, each.starts, each.sizes), box(dst, each.local_starts, each.sizes)) for each in held
-        ], filled
+        reads: list[ReadRequest] = []
+        for each in held:
+            source = part_of(src, each.starts, each.sizes)
+            destination = box(dst, each.local_starts, each.sizes)
+            reads.append((source, destination))
+        return reads, filled
 
     def plain_view(self, value: Any, like: Tensor) -> Tensor | None:
         if type(value) not in ORDINARY or not (value.is_cpu and value.is_contiguous()):
@@ -211,10 +240,9 @@ class _Torch(Adapter):
         local = value._local_tensor if is_distributed(value) else value
         if describe(local) is None:
             return None
-        dtype, shape, nbytes, strides, _ = _geometry(local.shape, local.stride(), local.dtype)
-        view = Tensor(NOWHERE, dtype, shape, nbytes, strides=strides)
+        view = _geometry(local.shape, local.stride(), local.dtype).view()
         if local.is_meta:
-            view.offset = local.storage_offset() * dtype.itemsize
+            view.offset = local.storage_offset() * view.dtype.itemsize
             return Located(local.untyped_storage()._cdata, view)
         view.offset = local.data_ptr()
         if not can_hold(view, src):  # it will get memory of its own
@@ -226,23 +254,23 @@ class _Torch(Adapter):
             return None
         mesh = value.device_mesh
         if (key := ("mesh", id(mesh))) not in memo:
-            memo[key] = mesh, tuple(sorted(mesh.mesh.flatten().tolist()))
-        ranks: tuple[int, ...] = memo[key][1]
+            memo[key] = _Derived(mesh, tuple(sorted(mesh.mesh.flatten().tolist())))
+        ranks: tuple[int, ...] = memo[key].value
         return ranks
 
     def defect(self, value: Any) -> str | None:
         local = value._local_tensor if is_distributed(value) else value
         if describe(local) is None or local.is_meta:
             return None
-        dtype, _, _, _, reach = _geometry(local.shape, local.stride(), local.dtype)
-        needed_bytes, held_bytes = local.storage_offset() * dtype.itemsize + reach, local.untyped_storage().nbytes()
-        return _shortfall(needed_bytes, held_bytes) if reach and needed_bytes > held_bytes else None
+        geometry = _geometry(local.shape, local.stride(), local.dtype)
+        needed_bytes = local.storage_offset() * geometry.dtype.itemsize + geometry.reach_bytes
+        held_bytes = local.untyped_storage().nbytes()
+        return _shortfall(needed_bytes, held_bytes) if geometry.reach_bytes and needed_bytes > held_bytes else None
 
     def needs_own_memory(self, value: Any, src: Tensor) -> bool:
         if is_distributed(value) or describe(value) is None or value.is_meta:
             return False
-        dtype, shape, nbytes, strides, _ = _geometry(value.shape, value.stride(), value.dtype)
-        return not can_hold(Tensor(NOWHERE, dtype, shape, nbytes, strides=strides), src)
+        return not can_hold(_geometry(value.shape, value.stride(), value.dtype).view(), src)
 
     def identity(self, value: Any) -> object:
         return identity(value)
@@ -265,7 +293,7 @@ class _Torch(Adapter):
         is_own_form = type(value) not in ORDINARY and is_wrapper(value) and not is_distributed(value)
         return is_own_form and (subclasses.flattened(value) if subclasses.can_flatten(value) else True)
 
-    def plan_composite(self, walk: Walk, value: Any, node: Any, name: str, scope: Scope) -> Step | None:
+    def plan_composite(self, walk: Walk, value: Any, node: Node, name: str, scope: Scope) -> Step | None:
         return composites.plan_composite(walk, value, node, name, scope)
 
     def accepts(self, dtype: DType) -> bool:
@@ -308,4 +336,4 @@ class _Torch(Adapter):
             return value.copy_(loaded)
 
 
-ADAPTER = _Torch()
+ADAPTER = _TorchAdapter()

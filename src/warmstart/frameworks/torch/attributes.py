@@ -8,13 +8,13 @@ from typing import Any
 import torch
 
 from warmstart.frameworks.contracts import Walk
-from warmstart.model.tree import has_tensors
+from warmstart.model.tree import Node, has_tensors
 
 _CONSTANT = re.compile(r"CONSTANTS\.c\d+")  # what tracing makes of a plain tensor attribute
 _ABSENT: Any = object()
 
 
-def is_plain_attribute(walk: Walk, module: Any, key: str, saved: dict[str, Any]) -> bool:
+def is_plain_attribute(walk: Walk, module: Any, key: str, saved: dict[str, Node]) -> bool:
     """Tell whether a tensor that only the file has is something that no state_dict would have held.
 
     In an ordinary state_dict it was a parameter or a buffer when it was saved, so it passes only if the live
@@ -27,7 +27,8 @@ def is_plain_attribute(walk: Walk, module: Any, key: str, saved: dict[str, Any])
     owner, path = module, key.split(".")
     prefix = ""
     while len(path) > 1 and path[0] in owner._modules and owner._modules[path[0]] is not None:
-        owner, prefix = owner._modules[path[0]], f"{prefix}{path.pop(0)}."
+        child = path.pop(0)
+        owner, prefix = owner._modules[child], f"{prefix}{child}."
     is_unsaved_buffer = path[0] in owner._non_persistent_buffers_set
     value = owner._buffers[path[0]] if is_unsaved_buffer else _attribute(owner, path[0])
     is_whole_module = walk.plan.request.is_whole_module or type(saved.get(prefix + "training")) is bool

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -17,8 +18,17 @@ from warmstart.frameworks.torch.modules import plan_module
 from warmstart.frameworks.torch.optimizer_names import key_by_name
 from warmstart.frameworks.torch.optimizers import OptimizerPlanner
 from warmstart.frameworks.torch.parallel import note_wrappers
-from warmstart.model.tree import BRANCHES, Opaque, OptimizerState, name_tensors
+from warmstart.model.tree import BRANCHES, Node, Opaque, OptimizerState, name_tensors
 from warmstart.plan.findings import summary
+
+
+@dataclass(frozen=True, slots=True)
+class _Postponed:
+    """An object that is planned or checked only once the whole state has been seen."""
+
+    live: Any
+    node: Node
+    name: str | None
 
 
 class _Planner:
@@ -27,11 +37,11 @@ class _Planner:
     def __init__(self, walk: Walk) -> None:
         self._walk = walk
         self._module_names: list[str | None] = []
-        self._others: list[tuple[Any, str | None]] = []
-        self._optimizers: deque[tuple[Any, Any, str | None]] = deque()
-        self._schedulers: deque[tuple[Any, Any, str | None]] = deque()
+        self._others: list[_Postponed] = []
+        self._optimizers: deque[_Postponed] = deque()
+        self._schedulers: deque[_Postponed] = deque()
 
-    def take(self, live: Any, node: Any, name: str | None) -> bool:
+    def take(self, live: Any, node: Node, name: str | None) -> bool:
         if isinstance(live, torch.nn.Module):
             if type(node) in BRANCHES:
                 plan_module(self._walk, live, node, name)
@@ -41,12 +51,13 @@ class _Planner:
                 self._walk.plan.mismatch(name, f"file has {summary(node)}, which is not the state of this {kind}")
         elif self._walk.plan.ignores(name):
             return False
-        elif kinds.is_standard_optimizer(live) or kinds.has_own_loader(live, node):
-            self._optimizers.append((live, node, name))
+        elif kinds.is_standard_optimizer(live) or kinds.is_custom_optimizer(live, node):
+            self._optimizers.append(_Postponed(live, node, name))
         elif schedulers.is_scheduler(live):
-            self._schedulers.append((live, node, name))
+            self._schedulers.append(_Postponed(live, node, name))
         else:
-            self._others += [] if isinstance(live, Carried) else [(node, name)]
+            if not isinstance(live, Carried):
+                self._others.append(_Postponed(live, node, name))
             return False
         return True
 
@@ -54,14 +65,16 @@ class _Planner:
         optimizers = OptimizerPlanner(self._walk, self._module_names)
         while self._optimizers or self._schedulers:  # either may hold more of them in its state_dict
             if self._optimizers:
-                optimizers.plan(*self._optimizers.popleft())
+                each = self._optimizers.popleft()
+                optimizers.plan(each.live, each.node, each.name)
             else:
-                schedulers.plan_scheduler(self._walk, *self._schedulers.popleft(), optimizers.regroupings)
-        for node, name in self._others:
-            optimizers.check_other_object(node, name)
+                each = self._schedulers.popleft()
+                schedulers.plan_scheduler(self._walk, each.live, each.node, each.name, optimizers.regroupings)
+        for each in self._others:
+            optimizers.check_other_object(each.node, each.name)
 
 
-class _Torch(Framework):
+class _TorchFramework(Framework):
     def encode(self, value: Any) -> Opaque | None:
         return values.encode(value)
 
@@ -88,7 +101,7 @@ class _Torch(Framework):
     def named_tensors(self, value: Any) -> dict[str, Any]:
         return dict(value.state_dict()) if isinstance(value, torch.nn.Module) else {}
 
-    def stored_form(self, value: Any, node: Any) -> Any:
+    def stored_form(self, value: Any, node: Node) -> Node:
         if isinstance(value, torch.nn.Module):
             note_wrappers(value, node)
         if not (kinds.is_standard_optimizer(value) or kinds.is_laid_out_as(value, node)):
@@ -106,4 +119,4 @@ class _Torch(Framework):
         return _Planner(walk)
 
 
-FRAMEWORK = _Torch()
+FRAMEWORK = _TorchFramework()

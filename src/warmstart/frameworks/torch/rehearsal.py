@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -16,7 +17,7 @@ from warmstart.frameworks.torch.tensors import is_lazy, is_ordinary
 
 
 @dataclass(frozen=True, slots=True)
-class Offer:
+class OfferedTensor:
     """What the hooks have made for one parameter or buffer."""
 
     origin: str | None  # the file's key, if they passed its tensor on as it was
@@ -29,7 +30,7 @@ class Offer:
 class Rehearsal:
     """What a module's own code did with a file. Live tensors are known by their id."""
 
-    offers: dict[int, Offer] = field(default_factory=dict)
+    offers: dict[int, OfferedTensor] = field(default_factory=dict)
     forgiven: set[int] = field(default_factory=set)  # they were offered nothing, and the code does not mind
     refused: list[str] = field(default_factory=list)  # the keys that nothing took
     complaints: list[str] = field(default_factory=list)
@@ -76,9 +77,19 @@ def _quietly() -> Iterator[None]:
 class _Verdicts:
     """The lists that one call of torch's loader passes to every hook."""
 
+    began_on: Any  # the module whose loader was called
     missing: list[str]
     unexpected: list[str]
     errors: list[str]
+
+
+@dataclass(frozen=True, slots=True)
+class _StandIn:
+    """The copy's tensor for a live one, and torch's count of the writes to it before the load."""
+
+    live_id: int
+    tensor: Any
+    version: int
 
 
 class _Watcher:
@@ -87,20 +98,21 @@ class _Watcher:
     def __init__(self, origins: dict[int, str]) -> None:
         self._origins = origins
         self._found = Rehearsal()
-        self._calls: list[tuple[Any, _Verdicts]] = []  # the module on which each began, innermost last
+        self._calls: list[_Verdicts] = []  # those that are under way, innermost last
         self._unoffered: dict[str, list[int]] = {}
         self._missing: set[str] = set()
-        self._unwatched: dict[int, list[tuple[int, Any, int]]] = {}
+        self._unwatched: dict[int, list[_StandIn]] = {}  # of the modules on which torch's loader has not run
 
     def watch(self, live: Any, twin: Any) -> None:
         ids = {name: id(tensor) for name, tensor in own_tensors(live).items()}
         ordinary = {name: tensor for name, tensor in own_tensors(twin).items() if is_ordinary(tensor)}
-        self._unwatched[id(twin)] = [(ids[name], tensor, tensor._version) for name, tensor in ordinary.items()]
+        self._unwatched[id(twin)] = [_StandIn(ids[name], tensor, tensor._version) for name, tensor in ordinary.items()]
 
         def before(state: dict[str, Any], prefix: str, _: object, __: object, *lists: list[str]) -> None:
             self._unwatched.pop(id(twin), None)
-            if not any(verdicts.missing is lists[0] for _, verdicts in self._calls):
-                self._calls.append((twin, _Verdicts(*lists)))
+            verdicts = _Verdicts(twin, *lists)
+            if not any(call.missing is verdicts.missing for call in self._calls):
+                self._calls.append(verdicts)
             for name, tensor in own_tensors(twin).items():
                 self._look_at(state, prefix + name, tensor, ids.get(name))
 
@@ -115,7 +127,7 @@ class _Watcher:
         if live_id is not None and offered is not tensor:
             wanted = None if is_lazy(tensor) else tuple(tensor.shape)
             origin = self._origins.get(id(offered))
-            self._found.offers[live_id] = Offer(origin, offered.dtype, tuple(offered.shape), wanted)
+            self._found.offers[live_id] = OfferedTensor(origin, offered.dtype, tuple(offered.shape), wanted)
         elif live_id is not None:
             self._found.forgiven.add(live_id)
         if is_ordinary(tensor):
@@ -124,8 +136,8 @@ class _Watcher:
             del state[key]
 
     def _after(self, twin: Any, _: object) -> None:
-        if self._calls and self._calls[-1][0] is twin:
-            self._take(self._calls.pop()[1])
+        if self._calls and self._calls[-1].began_on is twin:
+            self._take(self._calls.pop())
 
     def _take(self, verdicts: _Verdicts) -> None:
         self._missing.update(verdicts.missing)
@@ -136,11 +148,14 @@ class _Watcher:
 
     def outcome(self) -> Rehearsal:
         found = self._found
-        for _, verdicts in self._calls:
+        for verdicts in self._calls:
             self._take(verdicts)
-        found.forgiven.update(each for key, ids in self._unoffered.items() if key not in self._missing for each in ids)
+        for key, live_ids in self._unoffered.items():
+            if key not in self._missing:
+                found.forgiven.update(live_ids)
         # A loader that never calls torch's shows only in what it has written.
-        for live_id, tensor, version in (each for tensors in self._unwatched.values() for each in tensors):
-            if tensor._version != version:
-                found.offers[live_id] = Offer(None, tensor.dtype, tuple(tensor.shape), None)
+        for stand_in in itertools.chain.from_iterable(self._unwatched.values()):
+            tensor = stand_in.tensor
+            if tensor._version != stand_in.version:
+                found.offers[stand_in.live_id] = OfferedTensor(None, tensor.dtype, tuple(tensor.shape), None)
         return found

@@ -14,9 +14,9 @@ from warmstart.frameworks.filling import Overwrite
 from warmstart.frameworks.python import short_name
 from warmstart.frameworks.torch.placing import Beside
 from warmstart.frameworks.torch.subclasses import can_flatten, flattened
-from warmstart.frameworks.torch.tensors import describe
+from warmstart.frameworks.torch.tensors import FROM_TORCH, describe
 from warmstart.model.tensor import Tensor
-from warmstart.model.tree import Opaque, tensors_in
+from warmstart.model.tree import Node, Opaque, tensors_in
 from warmstart.model.values import SUBCLASS, class_name, is_subclass
 from warmstart.plan.findings import summary
 from warmstart.plan.records import FillArray, Keep, LoadValue, NewArray, Step
@@ -25,38 +25,46 @@ _PARAMETER_MARK = "_is_param"  # the attribute by which a subclass counts as a P
 
 
 @dataclass(frozen=True, slots=True)
-class _Saved:
+class _SavedWrapper:
     """A wrapper in a file, whichever way it was stored."""
 
-    dtype: Any
-    shape: Any
-    parts: dict[str, Any]
-    settings: dict[str, Any] | None  # a pickle's other attributes
-    context: Any = None
+    dtype: Node
+    shape: Node
+    parts: dict[str, Node]
+    settings: dict[str, Node] | None  # a pickle's other attributes
+    context: Node = None
 
     @classmethod
-    def of(cls, node: Opaque) -> _Saved:
+    def of(cls, node: Opaque) -> _SavedWrapper:
         state = node.state if type(node.state) is dict else {}
         if node.type_name == SUBCLASS:
             parts = node.items if type(node.items) is dict else {}
             return cls(state.get("dtype"), state.get("shape"), parts, None, state.get("context"))
         parts = {key: item for key, item in state.items() if type(item) is Tensor or is_subclass(item)}
         settings = {key: item for key, item in state.items() if key not in parts and key != _PARAMETER_MARK}
-        return cls(node.args[0], node.args[1], parts, settings)
+        return cls(dtype=node.args[0], shape=node.args[1], parts=parts, settings=settings)
 
 
-def difference(walk: Walk, live: Any, node: Any, pairs: list[tuple[Any, Tensor]]) -> str | None:
+@dataclass(frozen=True, slots=True)
+class InnerPair:
+    """A plain tensor inside a live wrapper, and the file's tensor for it."""
+
+    live: Any
+    source: Tensor
+
+
+def difference(walk: Walk, live: Any, node: Node, pairs: list[InnerPair]) -> str | None:
     """Say how a saved wrapper is unlike a live one. If it is not, `pairs` gets each inner tensor with its source."""
-
     if (described := describe(live)) is not None:
+        dtype, shape = described
         if type(node) is not Tensor or (node.dtype, node.shape) != described:
-            return f"file has {summary(node)} inside it, state has {described[0]} {described[1]}"
-        pairs.append((live, node))
+            return f"file has {summary(node)} inside it, state has {dtype} {shape}"
+        pairs.append(InnerPair(live, node))
         return None
     kind = type(live).__name__
     if not (can_flatten(live) and is_subclass(node) and short_name(class_name(node)) == kind):
         return f"file has {summary(node)}, state has a {kind}"
-    saved, (parts, context) = _Saved.of(node), flattened(live)
+    saved, (parts, context) = _SavedWrapper.of(node), flattened(live)
     if not walk.holds((live.dtype, tuple(live.shape)), (saved.dtype, saved.shape)):
         return f"file has another shape or dtype of {kind} than the state's {live.dtype} {tuple(live.shape)}"
     parts.update({key: getattr(live, key) for key in saved.parts if isinstance(getattr(live, key, None), torch.Tensor)})
@@ -71,25 +79,24 @@ def difference(walk: Walk, live: Any, node: Any, pairs: list[tuple[Any, Tensor]]
     return next(filter(None, (difference(walk, parts[key], saved.parts[key], pairs) for key in parts)), None)
 
 
-def plan_wrapper(walk: Walk, live: Any, node: Any, name: str, scope: Scope, owner: object = None) -> Step | None:
+def plan_wrapper(walk: Walk, live: Any, node: Node, name: str, scope: Scope, owner: object = None) -> Step | None:
     """Plan a live wrapper: its inner tensors are filled, or a new one is built on its device."""
-
     plan = walk.plan
     walk.learn(live)
-    pairs: list[tuple[Any, Tensor]] = []
+    pairs: list[InnerPair] = []
     if type(node) is Tensor and (inner := _only_wraps(live)) is not None and scope.in_place:
-        source = plan.fit(name, node, *inner[1], is_weight=True)
-        pairs += [(inner[0], source)] if source else []
+        source = plan.fit(name, node, FROM_TORCH[inner.dtype], tuple(inner.shape), is_weight=True)
         if source is None:
             return None
+        pairs.append(InnerPair(inner, source))
     elif (why := difference(walk, live, node, pairs)) is not None and not (scope.lenient and not plan.request.strict):
         plan.mismatch(name, why)
         return None
     if plan.is_barred(name):
         return None
     if scope.in_place and not live.is_meta:
-        for inner_tensor, source in pairs:
-            plan.add(FillArray(name, source, inner_tensor, owner))
+        for pair in pairs:
+            plan.add(FillArray(name, pair.source, pair.live, owner))
         return Keep(live)
     if not walk.can_build(node, name):
         return None
@@ -100,11 +107,12 @@ def plan_wrapper(walk: Walk, live: Any, node: Any, name: str, scope: Scope, owne
     return Overwrite(named("torch"), live, loaded) if scope.in_place else loaded
 
 
-def _only_wraps(live: Any) -> tuple[Any, Any] | None:
+def _only_wraps(live: Any) -> Any | None:
     """Find the plain weight that a wrapper holds as it is, as torchao's do for training in float8."""
-
-    parts = list(flattened(live)[0].values()) if can_flatten(live) and not live.is_meta else []
+    if not can_flatten(live) or live.is_meta:
+        return None
+    by_name, _ = flattened(live)
+    parts = list(by_name.values())
     if len(parts) != 1 or (parts[0].dtype, parts[0].shape) != (live.dtype, live.shape):
         return None
-    described = describe(parts[0])
-    return described and (parts[0], described)
+    return None if describe(parts[0]) is None else parts[0]
