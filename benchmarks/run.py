@@ -26,6 +26,7 @@ BENCHMARKS = {
     "cluster": ["mirror", "mirror_memory", "due"],
     "feeds": ["deltas", "feed_latency"],
     "compressed": ["compression"],
+    "editing": ["editing"],
     "scale_out": ["ranks", "bucket", "planning"],
     "trainers": ["accelerate_job", "transformers_job", "lightning_job", "sharded_trainers"],
     "on_jax": ["jax_job", "jax_hosts"],

@@ -9,6 +9,7 @@ import pytest
 from support import need, python
 
 from warmstart.memory.scatter import Delivery, Scatter
+from warmstart.model.source import FilePlace
 from warmstart.model.storage import MemoryMoved, Storage
 
 need("warmstart.memory._core")
@@ -71,7 +72,7 @@ def test_the_zeros_past_a_files_end_are_not_taken_for_data(path):
     path.write_bytes(b"x" * 5000)
     scatter = Scatter([Delivery(0, 5001, Storage(5001), 0, None)], 0, 5001)
     with path.open("rb") as file:
-        assert scatter.from_page_cache(file.fileno(), 0) is None
+        assert scatter.from_page_cache(FilePlace(file.fileno(), 0)) is None
 
 
 def test_only_what_is_in_the_page_cache_is_mapped(path):
@@ -79,7 +80,7 @@ def test_only_what_is_in_the_page_cache_is_mapped(path):
         file.truncate(1 << 20)  # a hole, of which no page has been read
         out = np.ones(1 << 20, np.uint8)
         scatter = Scatter([Delivery(0, 1 << 20, Storage.wrap(out), 0, None)], 0, 1 << 20)
-        assert scatter.from_page_cache(file.fileno(), 0) is None and out.all()
+        assert scatter.from_page_cache(FilePlace(file.fileno(), 0)) is None and out.all()
 
 
 BUSY = """

@@ -15,6 +15,7 @@ from warmstart.memory.addresses import copy_runs
 from warmstart.memory.checksums import block_digests
 from warmstart.memory.scatter import Cast, Delivery, Scatter, can_hash
 from warmstart.model.dtype import from_numpy
+from warmstart.model.source import FilePlace
 from warmstart.model.storage import Storage
 from warmstart.transforms.averaging import mean_values
 
@@ -78,7 +79,7 @@ def check_scatter(rng, file=None):
         file.truncate(file.seek(offset := some_length(rng, 10_000)))
         file.write(data)
         file.flush()
-        digests = scatter.from_page_cache(file.fileno(), offset)
+        digests = scatter.from_page_cache(FilePlace(file.fileno(), offset))
     blocks = range(0, len(data), block_bytes) if block_bytes else ()
     assert list(digests) == [xxhash.xxh3_64_intdigest(data[at : at + block_bytes]) for at in blocks]
     for target in targets:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from warmstart.api.saves import SHARED_SAVER, Save, job_for
 from warmstart.distributed.coordinator import SOLO
@@ -15,15 +15,12 @@ from warmstart.engine.saving import Content, Request
 from warmstart.engine.writer import write_file
 from warmstart.errors import UnsupportedError, listing, parsing, printable, warn
 from warmstart.formats import table
-from warmstart.formats.contracts import Format
+from warmstart.formats.contracts import Format, ZipMember
 from warmstart.formats.native.file import plan_plain_file
 from warmstart.model.fields import TEXT_KEYS, WHOLE_MODULE, has_whole_module
 from warmstart.model.index import Index
 from warmstart.model.tensor import Tensor
 from warmstart.stores import locate, underway
-
-if TYPE_CHECKING:
-    from warmstart.formats.zip_writer import Member
 
 _FILE_FORMATS: tuple[Format[Any], ...] = (*table.FILES, *table.ZIPS)
 _WRITERS = {format.name: format.write for format in _FILE_FORMATS if format.write}
@@ -96,7 +93,7 @@ def _format_of(target: object, name: str | None) -> str:
     return "warmstart" if format is None else format.name
 
 
-def _write_members(members: Iterable[Member], target: object, reader: Reader, counter: ProgressCounter) -> None:
+def _write_members(members: list[ZipMember], target: object, reader: Reader, counter: ProgressCounter) -> None:
     from warmstart.formats.zip_writer import write_zip
 
     gatherer = Gatherer(reader)

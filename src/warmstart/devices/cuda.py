@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from warmstart.devices import registry
 from warmstart.devices.cuda_streams import beside_captures, side_stream
 from warmstart.devices.torch import Buffer, TorchAllocator, TorchRoute, torch
+from warmstart.memory.addresses import ByteCopy
 from warmstart.memory.staging import Pinning
 from warmstart.model import allocation
 from warmstart.model.storage import Storage
@@ -58,8 +59,9 @@ class _CudaAllocator(TorchAllocator):
 class _SideStreams(TorchRoute):
     non_blocking = True
 
-    def copy_all(self, transfers: Sequence[registry.Transfer]) -> None:
-        storages = {storage for src, _, dst, _, _ in transfers for storage in (src, dst) if storage.address is None}
+    def copy_all(self, transfers: Sequence[ByteCopy]) -> None:
+        ends = (storage for each in transfers for storage in (each.source, each.destination))
+        storages = {storage for storage in ends if storage.address is None}
         gpus = {storage.buffer.bytes.get_device() for storage in storages}
         # A new thread is on GPU 0. Left there, each rank would open a context on it, of about 500 MB.
         with beside_captures(), torch.cuda.device(min(gpus)), contextlib.ExitStack() as streams:

@@ -11,7 +11,7 @@ from typing import Any
 
 from warmstart.errors import UnsupportedError, listing
 from warmstart.memory import staging
-from warmstart.memory.addresses import copy_runs
+from warmstart.memory.addresses import ByteCopy, copy_runs
 from warmstart.model import workers
 from warmstart.model.device import CPU, Allocator, Device, HostAllocator
 from warmstart.model.storage import Storage
@@ -19,14 +19,13 @@ from warmstart.model.storage import Storage
 # fn(src, src_offset, dst, dst_offset, nbytes). It returns None once the bytes have landed, or else a
 # future or an event whose result() or wait() returns when they have.
 CopyFunction = Callable[[Storage, int, Storage, int, int], object]
-Transfer = tuple[Storage, int, Storage, int, int]  # its arguments
 
 
 class BulkRoute(abc.ABC):
     """A copy function whose cost for each call is worth sharing among many copies."""
 
     @abc.abstractmethod
-    def copy_all(self, transfers: Sequence[Transfer]) -> None:
+    def copy_all(self, transfers: Sequence[ByteCopy]) -> None:
         """Return when all the bytes have landed."""
 
     def __call__(self, src: Storage, src_offset: int, dst: Storage, dst_offset: int, nbytes: int) -> None:
@@ -42,7 +41,7 @@ class _Kind:
 
 
 def _copy_on_host(src: Storage, src_offset: int, dst: Storage, dst_offset: int, nbytes: int) -> None:
-    copy_runs([(src, src_offset, dst, dst_offset, nbytes)])
+    copy_runs([ByteCopy(src, src_offset, dst, dst_offset, nbytes)])
 
 
 _lock = threading.RLock()
@@ -201,12 +200,11 @@ def transfer(src: Storage, src_offset: int, dst: Storage, dst_offset: int, nbyte
         relay(src, src_offset, dst, dst_offset, nbytes)
 
 
-def transfer_all(transfers: Iterable[Transfer]) -> None:
+def transfer_all(transfers: Iterable[ByteCopy]) -> None:
     """As transfer, for runs that do not depend on one another."""
-    batches: dict[BulkRoute, list[Transfer]] = {}
+    batches: dict[BulkRoute, list[ByteCopy]] = {}
     for each in transfers:
-        src, _, dst, _, nbytes = each
-        if nbytes and isinstance(route := _route(src, dst), BulkRoute):
+        if each.nbytes and isinstance(route := _route(each.source, each.destination), BulkRoute):
             batches.setdefault(route, []).append(each)
         else:
             transfer(*each)

@@ -9,7 +9,7 @@ from typing import Any
 
 from warmstart.devices import registry
 from warmstart.errors import UnsupportedError, require
-from warmstart.memory.addresses import host_memory
+from warmstart.memory.addresses import ByteCopy, host_memory
 from warmstart.model.device import Allocator, Device
 from warmstart.model.limits import KIB, MIB
 from warmstart.model.storage import Storage, borrow
@@ -60,17 +60,17 @@ def _range(storage: Storage, offset: int, nbytes: int) -> Any:
     return whole if nbytes == storage.nbytes else whole[offset : offset + nbytes]
 
 
-def _sources(transfers: list[registry.Transfer]) -> list[Any]:
-    return [_range(src, offset, nbytes) for src, offset, _, _, nbytes in transfers]
+def _sources(transfers: list[ByteCopy]) -> list[Any]:
+    return [_range(each.source, each.source_offset, each.nbytes) for each in transfers]
 
 
-def _targets(transfers: list[registry.Transfer]) -> list[Any]:
-    return [_range(dst, offset, nbytes) for _, _, dst, offset, nbytes in transfers]
+def _targets(transfers: list[ByteCopy]) -> list[Any]:
+    return [_range(each.destination, each.destination_offset, each.nbytes) for each in transfers]
 
 
-def _bundles(transfers: Sequence[registry.Transfer]) -> Iterator[list[registry.Transfer]]:
+def _bundles(transfers: Sequence[ByteCopy]) -> Iterator[list[ByteCopy]]:
     """Group small transfers whose bytes follow one another on the host, and whose other ends are on one device."""
-    bundle: list[registry.Transfer] = []
+    bundle: list[ByteCopy] = []
     bundle_bytes, next_place = 0, None
     for transfer in transfers:
         src, src_offset, dst, dst_offset, nbytes = transfer
@@ -90,19 +90,19 @@ def _bundles(transfers: Sequence[registry.Transfer]) -> Iterator[list[registry.T
 class TorchRoute(registry.BulkRoute):
     non_blocking = False
 
-    def copy_all(self, transfers: Sequence[registry.Transfer]) -> None:
+    def copy_all(self, transfers: Sequence[ByteCopy]) -> None:
         with torch.inference_mode():  # which also allows writing to tensors that were made in it
-            single: list[registry.Transfer] = []
+            single: list[ByteCopy] = []
             for bundle in _bundles(transfers):
                 if len(bundle) < _FEWEST_BUNDLED or not self._copy_together(bundle):
                     single += bundle
             if single:
                 torch._foreach_copy_(_targets(single), _sources(single), non_blocking=self.non_blocking)
 
-    def _copy_together(self, bundle: list[registry.Transfer]) -> bool:
+    def _copy_together(self, bundle: list[ByteCopy]) -> bool:
         """Cross the bus once, and have the device gather or scatter. False: it has no memory to spare for that."""
         src, src_offset, dst, dst_offset, _ = bundle[0]
-        sizes = [nbytes for *_, nbytes in bundle]
+        sizes = [each.nbytes for each in bundle]
         try:
             if src.address is None:
                 _range(dst, dst_offset, sum(sizes)).copy_(torch.cat(_sources(bundle)), non_blocking=self.non_blocking)

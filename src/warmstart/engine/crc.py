@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from typing import NamedTuple
 
 from zlib_ng import zlib_ng
 
@@ -13,11 +14,17 @@ from warmstart.model.tensor import Tensor, dense
 _ZIPS = CrcKind(zlib_ng.crc32, zlib_ng.crc32_combine)
 
 
+class _Piece(NamedTuple):
+    start_bytes: int  # in its member
+    nbytes: int
+    crc: int
+
+
 class CrcLedger:
     """One operation's pieces. Another thread may add a member to `sound` at any time, and it is then skipped."""
 
     def __init__(self, sound: set[Extent]) -> None:
-        self._pieces: dict[Extent, list[tuple[int, int, int]]] = {}
+        self._pieces: dict[Extent, list[_Piece]] = {}
         self._sound = sound
         self._lock = threading.Lock()
 
@@ -25,7 +32,7 @@ class CrcLedger:
         if extent not in self._sound:
             crc = (extent.file.crc or _ZIPS).of(data)
             with self._lock:
-                self._pieces.setdefault(extent, []).append((offset_bytes - extent.offset_bytes, len(data), crc))
+                self._pieces.setdefault(extent, []).append(_Piece(offset_bytes - extent.offset_bytes, len(data), crc))
 
     def gaps(self) -> list[Tensor]:
         """Drop the pieces that overlap others, and return the ranges that are then missing."""
@@ -33,12 +40,12 @@ class CrcLedger:
         with self._lock:
             for extent, pieces in self._pieces.items():
                 chain, reach = [], 0
-                for piece in [*sorted(pieces), (extent.nbytes, 0, 0)]:
-                    if piece[0] > reach:
-                        missing.append(dense(extent, UINT8, (piece[0] - reach,), reach))
-                    if piece[0] >= reach:
+                for piece in [*sorted(pieces), _Piece(extent.nbytes, 0, 0)]:
+                    if piece.start_bytes > reach:
+                        missing.append(dense(extent, UINT8, (piece.start_bytes - reach,), reach))
+                    if piece.start_bytes >= reach:
                         chain.append(piece)
-                        reach = piece[0] + piece[1]
+                        reach = piece.start_bytes + piece.nbytes
                 pieces[:] = chain[:-1]
         return missing
 

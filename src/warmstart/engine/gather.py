@@ -14,7 +14,7 @@ from warmstart.engine.fill import fill
 from warmstart.engine.reader import Reader
 from warmstart.errors import printable
 from warmstart.memory import staging
-from warmstart.memory.addresses import Run, copy_runs, host_memory
+from warmstart.memory.addresses import ByteCopy, copy_runs, host_memory
 from warmstart.model.bases import Computed, Sharded, part_of
 from warmstart.model.limits import KIB
 from warmstart.model.storage import MemoryMoved, Storage, host_storage
@@ -67,13 +67,15 @@ class Gatherer:
             raise MemoryMoved(_name_of_moved(portions)) from None
 
     def _gather(self, portions: Sequence[Portion], out: Storage) -> None:
-        jobs, runs, transfers = list[ReadRequest](), list[Run](), list[Run]()
+        jobs: list[ReadRequest] = []
+        runs: list[ByteCopy] = []
+        transfers: list[ByteCopy] = []
         for tensor, start, stop, at in portions:
             base = tensor.base
             if type(base) is Storage and not tensor.encoding and (not tensor.strides or is_contiguous(tensor)):
                 is_small = stop - start < _SMALL_BYTES
                 is_direct = base.address is not None and (base.anchors or is_small or registry.is_plain_copy(base, out))
-                (runs if is_direct else transfers).append((base, tensor.offset + start, out, at, stop - start))
+                (runs if is_direct else transfers).append(ByteCopy(base, tensor.offset + start, out, at, stop - start))
             elif start < stop:
                 jobs += self._jobs(tensor, start, stop, out, at)
         copy_runs(runs, guarded=self._guarded, streaming=self._streaming)

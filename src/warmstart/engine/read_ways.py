@@ -11,7 +11,7 @@ from warmstart.devices import registry
 from warmstart.engine.crc import CrcLedger
 from warmstart.engine.read_plan import Move, Read, joined
 from warmstart.memory import core, staging
-from warmstart.memory.addresses import copy_runs, host_memory
+from warmstart.memory.addresses import ByteCopy, copy_runs, host_memory
 from warmstart.memory.checksums import block_digests
 from warmstart.memory.elements import copy_elements
 from warmstart.memory.scatter import Scatter, can_hash
@@ -56,7 +56,7 @@ class Ways:
         with staging.borrowed(self.pinned) as buffer:
             if held is not None:
                 at_bytes = held.at_bytes + read.start_bytes - held.start_bytes
-                copy_runs([(held.storage, at_bytes, buffer, 0, read.nbytes)])
+                copy_runs([ByteCopy(held.storage, at_bytes, buffer, 0, read.nbytes)])
                 self._hand_out(read, buffer, 0)
             elif is_warm and _has_own_places(read):
                 self._in_place(read, host_memory(buffer))
@@ -93,7 +93,7 @@ class Ways:
             return False
         if (place := read.file.source.mappable(read.start_bytes)) is None:
             return False
-        digests = self._scatter(read, read.moves, sums.block_bytes if sums else 0).from_page_cache(*place)
+        digests = self._scatter(read, read.moves, sums.block_bytes if sums else 0).from_page_cache(place)
         if digests is not None and sums:
             _compare(read, read.start_bytes, digests)
         return digests is not None
@@ -162,7 +162,7 @@ class Ways:
             if move.views is not None:
                 copy_elements(replace(move.views[0], base=data, offset=at_bytes), move.views[1])
             elif move.storage is not None and move.storage.address is None:
-                transfers.append((data, at_bytes, move.storage, move.at_bytes, move.nbytes))
+                transfers.append(ByteCopy(data, at_bytes, move.storage, move.at_bytes, move.nbytes))
             else:
                 on_host.append(move)
         registry.transfer_all(transfers)

@@ -31,11 +31,19 @@ class Linking:
     rank: int = 0
 
 
+@dataclass(frozen=True, slots=True)
+class EarlierShard:
+    place: StorePath
+    checksum: str
+    digests: dict[str, str]  # of its entries
+    is_linkable: bool
+
+
 @dataclass(slots=True, eq=False)
 class Group:
     entries: dict[str, Tensor]
     manifest: native.Manifest = field(default_factory=native.Manifest)
-    twin: tuple[StorePath, str] | None = None  # an earlier shard with the same content, and its checksum
+    twin: EarlierShard | None = None  # one with the same content
 
     @property
     def nbytes(self) -> int:
@@ -59,10 +67,11 @@ class ShardWriter:
             return [Group(part) for part in _pack(entries, shard_bytes)]
         digests, rest = digest_each(entries, self.gatherer), dict(entries)
         groups, before = [], dict[str, str]()
-        for place, checksum, old, linkable in self._earlier(self.linking):
-            before.update(old)
-            if linkable and old and all(name in rest and digests[name] == digest for name, digest in old.items()):
-                groups.append(Group({name: rest.pop(name) for name in old}, twin=(place, checksum)))
+        for old in self._earlier(self.linking):
+            before.update(old.digests)
+            is_unchanged = all(name in rest and digests[name] == digest for name, digest in old.digests.items())
+            if old.is_linkable and old.digests and is_unchanged:
+                groups.append(Group({name: rest.pop(name) for name in old.digests}, twin=old))
         for group in _worth_merging(groups, shard_bytes):
             groups.remove(group)
             rest.update(group.entries)
@@ -73,7 +82,7 @@ class ShardWriter:
             group.manifest.digests = {name: digests[name] for name in group.entries}
         return groups
 
-    def _earlier(self, linking: Linking) -> list[tuple[StorePath, str, dict[str, str], bool]]:
+    def _earlier(self, linking: Linking) -> list[EarlierShard]:
         found = []
         if linking.previous is not None:
             with contextlib.suppress(Error, OSError):  # whatever cannot be read is written anew
@@ -83,9 +92,8 @@ class ShardWriter:
                         place = linking.previous.child(name)
                         with contextlib.suppress(Error, OSError), contextlib.closing(place.open()) as source:
                             digests = open_shard(source, shard.checksum).manifest.digests
-                            found.append(
-                                (place, shard.checksum, digests, native.is_compressed(source) == self.compress)
-                            )
+                            is_linkable = native.is_compressed(source) == self.compress
+                            found.append(EarlierShard(place, shard.checksum, digests, is_linkable))
         return found
 
     def write(self, groups: list[Group], listed: Collection[str], suffix: str, rank: int | None = None) -> Written:
@@ -104,9 +112,9 @@ class ShardWriter:
 
     def write_shard(self, position: int, group: Group, place: StorePath, rank: int) -> Shard:
         twin = group.twin
-        if twin is not None and _is_sound(*twin) and twin[0].link_to(place):
+        if twin is not None and _is_sound(twin.place, twin.checksum) and twin.place.link_to(place):
             self.counter.advance(group.nbytes)
-            return Shard(twin[1], rank, linked=True)
+            return Shard(twin.checksum, rank, linked=True)
         plan = native.plan_file(group.entries, group.manifest, {}, compress=self.compress, block_bytes=self.block_bytes)
         nbytes = 0 if self.compress else len(plan.header) + plan.data_bytes  # for the commit to check
         return Shard(write_file(plan, place, self.gatherer, self.counter), rank, nbytes=nbytes)

@@ -12,14 +12,13 @@ from numpy.typing import NDArray
 
 from warmstart.errors import CorruptError, parsing, printable
 from warmstart.formats import pieces
-from warmstart.formats.pieces import Box
 from warmstart.model.allocation import Bytes
 from warmstart.model.bases import DataFile, Extent, extent_of
 from warmstart.model.dtype import DType, to_numpy
 from warmstart.model.index import Content
 from warmstart.model.limits import MIB
 from warmstart.model.source import Source
-from warmstart.model.tensor import Shape, Tensor, dense
+from warmstart.model.tensor import Box, Shape, Tensor, dense
 
 _LEAST_BLOCK_BYTES = 4 * MIB
 _KEPT_BYTES = 64 * MIB

@@ -6,7 +6,7 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from msgspec.structs import replace
@@ -18,14 +18,9 @@ from warmstart.model.allowance import Allowance
 from warmstart.model.bases import DataFile, Extent, Sharded, check_tiling
 from warmstart.model.dtype import DType
 from warmstart.model.source import BytesSource
-from warmstart.model.tensor import Shape, Tensor, Traits, boxes_of_range, dense, is_contiguous, run_of
+from warmstart.model.tensor import Box, Shape, Tensor, Traits, boxes_of_range, dense, is_contiguous, run_of
 
 NUMPY = Traits("numpy")
-
-
-class Box(NamedTuple):
-    starts: Shape
-    sizes: Shape
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,13 +9,11 @@ import functools
 import os
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from warmstart.memory import core
 from warmstart.model.platform import tuned
 from warmstart.model.storage import MemoryMoved, Storage
-
-Run = tuple[Storage, int, Storage, int, int]  # source and offset, destination and offset, length
 
 SMALL_COPY_BYTES = 32768  # quicker than handing the interpreter to another thread
 NO_FILE = -1  # the descriptor that tells the core to take addresses
@@ -24,6 +22,14 @@ NO_FILE = -1  # the descriptor that tells the core to take addresses
 # It starts at address 1, because a buffer cannot start at 0.
 _ALL_MEMORY = memoryview((ctypes.c_ubyte * (sys.maxsize - 1)).from_address(1)).cast("B")
 _Span = ctypes.c_size_t * 2  # an iovec: address and length
+
+
+class ByteCopy(NamedTuple):
+    source: Storage
+    source_offset: int
+    destination: Storage
+    destination_offset: int
+    nbytes: int
 
 
 def address_in(storage: Storage, offset_bytes: int, nbytes: int) -> int:
@@ -42,7 +48,7 @@ def host_memory(storage: Storage, offset_bytes: int = 0, nbytes: int | None = No
     return _ALL_MEMORY[start : start + nbytes]
 
 
-def copy_runs(runs: Sequence[Run], *, guarded: bool = False, streaming: bool = False) -> None:
+def copy_runs(runs: Sequence[ByteCopy], *, guarded: bool = False, streaming: bool = False) -> None:
     """Copy between host storages, or raise MemoryMoved if a framework has freed or moved one.
 
     A guarded copy survives another thread freeing a source in the middle of it, as the core's always does.
@@ -65,7 +71,7 @@ def copy_runs(runs: Sequence[Run], *, guarded: bool = False, streaming: bool = F
             destination.check_in_place()
 
 
-def _copy_in_python(runs: Sequence[Run], guarded: bool) -> None:
+def _copy_in_python(runs: Sequence[ByteCopy], guarded: bool) -> None:
     space = _ALL_MEMORY
     for source, source_offset, destination, destination_offset, nbytes in runs:
         if not nbytes:

@@ -12,9 +12,10 @@ import msgspec
 from numpy.typing import NDArray
 
 from warmstart.memory import core
-from warmstart.memory.addresses import NO_FILE, address_in, copy_runs
+from warmstart.memory.addresses import NO_FILE, ByteCopy, address_in, copy_runs
 from warmstart.model.allocation import Bytes, address_of
 from warmstart.model.dtype import DType, from_numpy
+from warmstart.model.source import FilePlace
 from warmstart.model.storage import MemoryMoved, Storage
 
 _MOST_PLANES = 8
@@ -67,7 +68,7 @@ class Scatter:
         if core.compiled is None:
             shift = offset_bytes - self.start_bytes
             runs = [
-                (data, each.offset_bytes + shift, each.storage, each.at_bytes, each.nbytes)
+                ByteCopy(data, each.offset_bytes + shift, each.storage, each.at_bytes, each.nbytes)
                 for each in self.deliveries
                 if each.storage is not None
             ]
@@ -78,11 +79,11 @@ class Scatter:
             raise MemoryMoved
         return digests
 
-    def from_page_cache(self, descriptor: int, offset_bytes: int) -> Sequence[int] | None:
+    def from_page_cache(self, place: FilePlace) -> Sequence[int] | None:
         """Map the file. None: not all of the stretch is cached, or in the file any longer. Read it the usual way."""
-        if core.compiled is None or descriptor < 0:
+        if core.compiled is None or place.descriptor < 0:
             return None
-        return self._run(functools.partial(core.compiled.scatter, descriptor, offset_bytes))
+        return self._run(functools.partial(core.compiled.scatter, place.descriptor, place.offset_bytes))
 
     def from_planes(self, blocks: Sequence[Sequence[Bytes]]) -> Sequence[int]:
         """Take each block as its planes of bytes, and join them on the way. This needs `block_bytes`."""

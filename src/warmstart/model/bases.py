@@ -15,7 +15,7 @@ from warmstart.errors import CorruptError, FormatError, printable
 from warmstart.model.dtype import DType
 from warmstart.model.source import Source
 from warmstart.model.storage import Storage
-from warmstart.model.tensor import Shape, Tensor, box, is_contiguous, restrided, strides_of
+from warmstart.model.tensor import Box, Shape, Tensor, box, is_contiguous, restrided, strides_of
 
 Kernel = Callable[..., None]  # takes a flat array for the result, and then one for each input
 
@@ -87,10 +87,10 @@ class Deferred:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Sharded:
-    """A tensor kept as boxes. `piece(i)` gives the values of `boxes[i]`, which is (starts, sizes)."""
+    """A tensor kept as boxes. `piece(i)` gives the values of `boxes[i]`."""
 
     nbytes: int
-    boxes: Sequence[tuple[Shape, Shape]]
+    boxes: Sequence[Box]
     piece: Callable[[int], Tensor]
     origin: Shape | None = None  # where a tensor over this starts, if it is only a box of the whole
     seen: dict[int, Tensor] = field(default_factory=dict)
@@ -175,7 +175,7 @@ def part_of(tensor: Tensor, starts: Sequence[int], sizes: Sequence[int]) -> Tens
     return msgspec.structs.replace(tensor, base=sharded, shape=tuple(sizes), nbytes=nbytes)
 
 
-def check_tiling(name: str, shape: Shape, boxes: Sequence[tuple[Shape, Shape]]) -> None:
+def check_tiling(name: str, shape: Shape, boxes: Sequence[Box]) -> None:
     """Make sure that the boxes cover the shape exactly once, so that no element is left unread."""
     # Signed corners cancel wherever boxes abut, and those of an exact tiling leave only the outer ones.
     corners: Counter[Shape] = Counter()

@@ -5,11 +5,17 @@ from __future__ import annotations
 import abc
 import functools
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from warmstart.errors import CorruptError
 from warmstart.model.allocation import Bytes
 from warmstart.model.allowance import Allowance
 from warmstart.model.storage import Storage
+
+
+class FilePlace(NamedTuple):
+    descriptor: int
+    offset_bytes: int
 
 
 class Source(abc.ABC):
@@ -67,7 +73,7 @@ class Source(abc.ABC):
         """Read past the page cache into whole, aligned pages, which may reach past the end. False: it was not done."""
         return False
 
-    def mappable(self, offset_bytes: int) -> tuple[int, int] | None:
+    def mappable(self, offset_bytes: int) -> FilePlace | None:
         """Give a descriptor and the offset there, if the kernel will tell which of the file's pages are cached."""
         return None
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -21,6 +21,14 @@ if TYPE_CHECKING:
     from warmstart.model.storage import Storage
 
 Shape = tuple[int, ...]
+
+
+class Box(NamedTuple):
+    """A rectangular part of a tensor."""
+
+    starts: Shape
+    sizes: Shape
+
 
 # How a tensor's bytes differ from its values in little-endian order.
 SWAPPED, CONJUGATED, NEGATED = 1, 2, 4
@@ -192,22 +200,22 @@ def box(tensor: Tensor, starts: Sequence[int], sizes: Sequence[int]) -> Tensor:
     return restrided(tensor, tuple(sizes), strides, tensor.offset + sum(map(operator.mul, starts, strides)))
 
 
-def boxes_of_range(shape: Shape, start: int, stop: int) -> Iterator[tuple[Shape, Shape]]:
-    """Yield the (starts, sizes) boxes that make up a range of elements in row-major order."""
+def boxes_of_range(shape: Shape, start: int, stop: int) -> Iterator[Box]:
+    """Yield the boxes that make up a range of elements in row-major order."""
     if not shape:
-        yield (), ()
+        yield Box((), ())
         return
     row = math.prod(shape[1:])
     while start < stop:
         index, within = divmod(start, row)
         rows = 0 if within else (stop - start) // row
         if rows:
-            yield (index, *[0] * (len(shape) - 1)), (rows, *shape[1:])
+            yield Box((index, *[0] * (len(shape) - 1)), (rows, *shape[1:]))
             start += rows * row
         else:
             count = min(row - within, stop - start)
             for starts, sizes in boxes_of_range(shape[1:], within, within + count):
-                yield (index, *starts), (1, *sizes)
+                yield Box((index, *starts), (1, *sizes))
             start += count
 
 

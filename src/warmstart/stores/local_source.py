@@ -16,7 +16,7 @@ from warmstart.errors import CorruptError, printable
 from warmstart.model.allocation import address_of
 from warmstart.model.limits import KIB, MIB, PAGE_BYTES, round_up
 from warmstart.model.platform import tuned
-from warmstart.model.source import Source
+from warmstart.model.source import FilePlace, Source
 from warmstart.model.storage import Storage
 from warmstart.stores import descriptors
 
@@ -114,8 +114,8 @@ class LocalSource(Source):
             self._stop_direct()
             return False
 
-    def mappable(self, offset_bytes: int) -> tuple[int, int] | None:
-        return None if self._residency is None else (self._descriptor, offset_bytes)
+    def mappable(self, offset_bytes: int) -> FilePlace | None:
+        return None if self._residency is None else FilePlace(self._descriptor, offset_bytes)
 
     def check_unchanged(self) -> None:
         now = os.fstat(self._descriptor)

@@ -7,7 +7,7 @@ import os
 from typing import Any
 
 from warmstart.model.limits import KIB
-from warmstart.model.source import Source
+from warmstart.model.source import FilePlace, Source
 
 
 class SourceFile(io.RawIOBase):
@@ -57,7 +57,7 @@ class Window(Source):
     def is_warm(self, offset_bytes: int, nbytes: int) -> bool:
         return self._outer.is_warm(self._start + offset_bytes, nbytes)
 
-    def mappable(self, offset_bytes: int) -> tuple[int, int] | None:
+    def mappable(self, offset_bytes: int) -> FilePlace | None:
         return self._outer.mappable(self._start + offset_bytes)
 
     def check_unchanged(self) -> None:

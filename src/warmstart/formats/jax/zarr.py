@@ -21,7 +21,6 @@ from warmstart.formats import pieces
 from warmstart.formats.contracts import Folder
 from warmstart.formats.decoded import DecodedBlocks
 from warmstart.formats.native.folder_index import check_inside
-from warmstart.formats.pieces import Box
 from warmstart.formats.zstd_stream import ZstdStream
 from warmstart.model import dtype as dtypes
 from warmstart.model.allowance import Allowance
@@ -30,7 +29,7 @@ from warmstart.model.dtype import DType
 from warmstart.model.index import Content
 from warmstart.model.limits import MIB, round_up
 from warmstart.model.source import BytesSource
-from warmstart.model.tensor import Shape, Tensor, Traits, box, checked_shape, dense
+from warmstart.model.tensor import Box, Shape, Tensor, Traits, box, checked_shape, dense
 from warmstart.model.tree import Node
 from warmstart.stores.local import LocalPath
 from warmstart.stores.paths import ReadablePath

@@ -14,13 +14,12 @@ from warmstart.formats import safetensors
 from warmstart.formats.native import codec, compressed
 from warmstart.formats.native.file import OpenFile, is_compressed, missing_entry, open_file
 from warmstart.formats.native.folder_index import FolderIndex, FolderManifest, Piece
-from warmstart.formats.pieces import Box
 from warmstart.model import dtype as dtypes
 from warmstart.model import workers
 from warmstart.model.bases import Base, Extent, Sharded, check_tiling
 from warmstart.model.index import Details, Index
 from warmstart.model.source import Source
-from warmstart.model.tensor import NO_TRAITS, Shape, Tensor, checked_shape, dense
+from warmstart.model.tensor import NO_TRAITS, Box, Shape, Tensor, checked_shape, dense
 from warmstart.model.tree import Node
 
 OWN = "#own"  # ends the name of an entry that holds one rank's own values

@@ -15,7 +15,7 @@ from warmstart.model import dtype as dtypes
 from warmstart.model.bases import Sharded, part_of
 from warmstart.model.dtype import DType
 from warmstart.model.storage import host_storage
-from warmstart.model.tensor import Shape, Tensor, Traits, dense
+from warmstart.model.tensor import Box, Shape, Tensor, Traits, dense
 from warmstart.model.tree import Node, Opaque
 from warmstart.model.values import PRNG_KEY
 
@@ -75,7 +75,7 @@ class _JaxAdapter(Adapter):
         if not is_all_here and not _is_dealt_evenly(value.sharding, value.shape):
             here = [shard for shard in here if shard.replica_id == 0]
         shards = {_box(shard.index, value.shape): shard.data for shard in here}
-        boxes = [(starts, sizes) for starts, sizes in sorted(shards) if is_all_here or 0 not in sizes]
+        boxes = [Box(starts, sizes) for starts, sizes in sorted(shards) if is_all_here or 0 not in sizes]
         pieces = [view_of(np.asarray(shards[box]), traits) for box in boxes]
         if is_all_here and len(pieces) == 1:
             return pieces[0]

@@ -32,6 +32,7 @@ from warmstart.model.dtype import DType
 from warmstart.model.overlap import can_hold
 from warmstart.model.storage import NOWHERE, Anchor, MemoryMoved, Storage, borrow, host_storage
 from warmstart.model.tensor import (
+    Box,
     CONJUGATED,
     NEGATED,
     ReadRequest,
@@ -178,7 +179,7 @@ class _TorchAdapter(Adapter):
         if key not in memo:
             held = local_boxes(value)
             pieces = [box(local, each.local_starts, each.sizes) for each in held]
-            boxes = [(each.starts, each.sizes) for each in held]
+            boxes = [Box(each.starts, each.sizes) for each in held]
             memo[key] = Sharded(whole.nbytes, boxes, pieces.__getitem__, ranks=ranks)
         whole.base = memo[key]
         whole.traits = Traits("torch", value.device.type, value.requires_grad, isinstance(value, torch.nn.Parameter))
