@@ -124,7 +124,7 @@ def bucket():
 
 def planning():
     """Run the real planner and index writer on the reports that ranks would send. No rank exists."""
-    from warmstart.distributed.planner import Part, Report, plan_team
+    from warmstart.distributed.planner import Inventory, RankPart, plan_team
     from warmstart.formats.native import folder_index
     from warmstart.model.tensor import NO_TRAITS
 
@@ -139,10 +139,10 @@ def planning():
                 rows = -(-shape[0] // count)
                 own = max(0, min(rows, shape[0] - rank * rows))
                 box = ((rank * rows, 0)[: len(shape)], (own, *shape[1:])) if own else None
-                parts[shape] = Part("float32", shape, box, 4 * own * (*shape, 1)[1])
+                parts[shape] = RankPart("float32", shape, box, 4 * own * (*shape, 1)[1])
             named = {f"model.{at}": parts[shape] for at, shape in enumerate(shapes)}
             pieces += sum(part.box is not None for part in named.values())
-            messages.append(Report(str(rank), NO_TRAITS, steps, named))
+            messages.append(Inventory(str(rank), NO_TRAITS, steps, named))
         start = time.perf_counter()
         plan = plan_team(messages)
         shards = {

@@ -20,7 +20,7 @@ from warmstart.model.index import Index
 from warmstart.model.tree import unused_name
 from warmstart.trainers import checking, folders, values
 from warmstart.trainers.names import DRAFT, OF_A_RANK, OPTIMIZER, PIECES
-from warmstart.trainers.team import Draft, Team, has_dtensors
+from warmstart.trainers.team import DraftFolder, Team, has_dtensors
 
 __all__ = ["Accelerator"]
 
@@ -111,7 +111,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc,name-defined]
             )
         return folder
 
-    def _let_accelerate_write(self, draft: Draft, safe_serialization: bool, options: dict[str, Any]) -> None:
+    def _let_accelerate_write(self, draft: DraftFolder, safe_serialization: bool, options: dict[str, Any]) -> None:
         project = self.project_configuration
         is_automatic, project.automatic_checkpoint_naming = project.automatic_checkpoint_naming, False
         try:
@@ -119,7 +119,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc,name-defined]
         finally:
             project.automatic_checkpoint_naming = is_automatic
 
-    def _write(self, team: Team, draft: Draft, *, is_sharded: bool) -> None:
+    def _write(self, team: Team, draft: DraftFolder, *, is_sharded: bool) -> None:
         weights = [] if is_sharded else [self.get_state_dict(model, unwrap=False) for model in self._models]
         self._run_save_hooks(weights, draft.folder)
         own_states = team.gather(self._own_state())
@@ -293,7 +293,7 @@ def _sampler_of_stream(loader: Any) -> Any:
     return sampler if isinstance(sampler, accelerate.data_loader.SeedableRandomSampler) else None
 
 
-def _commit(draft: Draft, limit: int | None) -> None:
+def _commit(draft: DraftFolder, limit: int | None) -> None:
     final = draft.final
     if not draft.is_in_place() or not all((draft.folder / name).exists() for name in draft.saves):
         raise Error(

@@ -10,7 +10,7 @@ import torch
 from support import assert_same, flip, python
 
 import warmstart as ws
-from warmstart.distributed.planner import Part, Report, plan_team
+from warmstart.distributed.planner import Inventory, RankPart, plan_team
 from warmstart.model.tensor import NO_TRAITS
 
 pytestmark = pytest.mark.filterwarnings("ignore:warmstart.*rank 0's")
@@ -137,7 +137,7 @@ def test_killing_a_rank_gives_the_others_an_error_and_never_loses_a_step(kills, 
 @pytest.mark.parametrize("boxes", [[(0, 2), (3, 1)], [(0, 3), (2, 2)], [(0, 2), (1, 2)], [(0, 2), (0, 2)]])
 def test_pieces_that_leave_a_gap_or_overlap_are_never_committed(boxes):
     reports = [
-        Report("", NO_TRAITS, {}, {"w": Part("uint8", (4,), ((start,), (size,)), size)}) for start, size in boxes
+        Inventory("", NO_TRAITS, {}, {"w": RankPart("uint8", (4,), ((start,), (size,)), size)}) for start, size in boxes
     ]
     with pytest.raises(ws.MismatchError, match="exactly once"):
         plan_team(reports)

@@ -16,7 +16,7 @@ def finished(result: Any) -> Any:
     return future
 
 
-class Located:
+class HasPath:
     def reset(self, checkpoint_id: Any = None) -> None:
         if checkpoint_id:
             self.path = checkpoint_id

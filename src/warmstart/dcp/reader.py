@@ -6,7 +6,7 @@ import io
 from typing import Any
 
 from warmstart.api.loading import read_tree, warn_of_other_ranks
-from warmstart.dcp.common import Located, checkpoint, finished, torch
+from warmstart.dcp.common import HasPath, checkpoint, finished, torch
 from warmstart.dcp.objects import LiveClasses, state_being_loaded
 from warmstart.engine import fill
 from warmstart.engine.reader import Reader
@@ -37,7 +37,7 @@ class _Described(dict[str, Any]):
         return checkpoint.BytesStorageMetadata()
 
 
-class StorageReader(Located, checkpoint.StorageReader):  # type: ignore[misc]
+class StorageReader(HasPath, checkpoint.StorageReader):  # type: ignore[misc]
     """Reads any checkpoint that warmstart reads, the stock writer's folders too, and runs none of its code."""
 
     def __init__(self, path: Any = None) -> None:

@@ -12,7 +12,7 @@ import msgspec
 
 from warmstart.api.loading import load
 from warmstart.dcp import objects
-from warmstart.dcp.common import Located, checkpoint, finished, torch
+from warmstart.dcp.common import HasPath, checkpoint, finished, torch
 from warmstart.engine.folder import FolderWrite, Written, unique_suffix
 from warmstart.engine.gather import Gatherer
 from warmstart.engine.progress import ProgressCounter
@@ -39,7 +39,7 @@ class _Chunk(NamedTuple):
 
 
 @dataclass
-class _Report:
+class _Contribution:
     """What one rank tells the coordinator."""
 
     written: Written | None = None
@@ -47,7 +47,7 @@ class _Report:
     chunks: list[_Chunk] = field(default_factory=list)
 
 
-class StorageWriter(Located, checkpoint.StorageWriter):  # type: ignore[misc]
+class StorageWriter(HasPath, checkpoint.StorageWriter):  # type: ignore[misc]
     """Writes a warmstart folder: atomic, checksummed and free of pickle. `path` may be a bucket's URL."""
 
     # torch tells a writer nothing when a save fails, so no lock is held between its calls. Nor is anything put in
@@ -67,7 +67,7 @@ class StorageWriter(Located, checkpoint.StorageWriter):  # type: ignore[misc]
         return plans
 
     def write_data(self, plan: Any, planner: Any) -> Any:
-        report, entries, shared, slots = _Report(), dict[str, Tensor](), set[str](), Counter[str]()
+        report, entries, shared, slots = _Contribution(), dict[str, Tensor](), set[str](), Counter[str]()
         for item in plan.items:
             name, about = item.index.fqn, item.tensor_data
             if about is not None and about.chunk.sizes != about.size:
@@ -91,7 +91,7 @@ class StorageWriter(Located, checkpoint.StorageWriter):  # type: ignore[misc]
         return finished([checkpoint.storage.WriteResult(first, report.written.nbytes, report)])
 
     def finish(self, metadata: Any, results: list[list[Any]]) -> None:
-        reports: list[_Report] = [result.storage_data for each in results for result in each]
+        reports: list[_Contribution] = [result.storage_data for each in results for result in each]
         written = [report.written for report in reports if report.written is not None]
         for rank, each in enumerate(written):
             for shard in each.shards.values():
@@ -115,7 +115,7 @@ class StorageWriter(Located, checkpoint.StorageWriter):  # type: ignore[misc]
             write.commit(manifest, written, in_pieces)
 
 
-def _pieces(reports: list[_Report]) -> dict[str, tuple[Any, list[Piece]]]:
+def _pieces(reports: list[_Contribution]) -> dict[str, tuple[Any, list[Piece]]]:
     """Give each sharded tensor's dtype and pieces."""
     found: dict[str, tuple[Any, list[Piece]]] = {}
     for rank, report in enumerate(reports):

@@ -38,12 +38,12 @@ class JaxNetwork(Network):
         self.members = tuple(range(jax.process_count()))
 
     def line(self, name: str) -> Line:
-        store = _Store(self._client, f"warmstart/{name}/", self.rank)
+        store = _KeyStore(self._client, f"warmstart/{name}/", self.rank)
         return Line(store, lambda prefix, timeout_s: _Mailbox(store, prefix), self.rank, len(self.members))
 
 
 @dataclass(frozen=True, slots=True)
-class _Store:
+class _KeyStore:
     """Torch's Store, on a service that can only set, get and list keys."""
 
     client: Any
@@ -89,7 +89,7 @@ class _Store:
 
 
 class _Mailbox(Link):
-    def __init__(self, store: _Store, prefix: str) -> None:
+    def __init__(self, store: _KeyStore, prefix: str) -> None:
         self._store, self._prefix = store, prefix
         self._counts: Counter[tuple[int, int]] = Counter()
 

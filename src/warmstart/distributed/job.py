@@ -10,7 +10,7 @@ import xxhash
 from msgspec.structs import replace
 
 from warmstart.distributed.coordinator import Coordinator
-from warmstart.distributed.planner import Assignment, OnSubmesh, Part, Report, plan_team
+from warmstart.distributed.planner import Assignment, Inventory, OnSubmesh, RankPart, plan_team
 from warmstart.engine.digests import digest_each
 from warmstart.engine.folder import Written, unique_suffix
 from warmstart.engine.gather import Gatherer
@@ -27,7 +27,7 @@ from warmstart.model.tensor import NO_TRAITS, Tensor
 from warmstart.model.tree import tensors_in
 
 
-class Outcome(msgspec.Struct, array_like=True):
+class Receipt(msgspec.Struct, array_like=True):
     written: Written
     tree: bytes | None  # if the index needs it
 
@@ -38,7 +38,7 @@ class RanksJob(FolderJob):
         self._rank, self._members = coordinator.rank, coordinator.members
         self.topic = f"save to {self.folder.identity().rpartition('/')[2]}"  # the path up to it may differ by host
 
-    def prepare(self, content: Content) -> Report:
+    def prepare(self, content: Content) -> Inventory:
         self._content = content
         tensors = {tensor.name: tensor for tensor in tensors_in(content.tree)}
         for tensor in tensors.values():  # cuda:0 here is cuda:1 there, which is no difference in state
@@ -52,16 +52,16 @@ class RanksJob(FolderJob):
                 continue
             held_bytes = sum(base.values(at).nbytes for at in range(len(base.boxes)))
             first = base.boxes[0] if base.boxes else None
-            parts[name] = Part(tensor.dtype.name, tensor.shape, first, held_bytes, tuple(base.boxes[1:]))
+            parts[name] = RankPart(tensor.dtype.name, tensor.shape, first, held_bytes, tuple(base.boxes[1:]))
             sharded[name] = base
         digests = digest_each(whole, Gatherer())
         tree_digest = xxhash.xxh3_128_hexdigest(codec.encode(content.tree, content.layout.notes, NO_TRAITS))
         sized = {name: (digest, whole[name].nbytes) for name, digest in digests.items()}
-        report = Report(tree_digest, codec.usual_traits(tensors), sized, parts, folder=self.folder.path)
+        report = Inventory(tree_digest, codec.usual_traits(tensors), sized, parts, folder=self.folder.path)
         self._add_submeshes(report, sharded)
         return report
 
-    def _add_submeshes(self, report: Report, sharded: dict[str, Sharded]) -> None:
+    def _add_submeshes(self, report: Inventory, sharded: dict[str, Sharded]) -> None:
         """A mesh that lacks some of the ranks says nothing of their tensors of the same name, so hash those."""
         numbers: dict[int, int | None] = {}  # by the identity of a mesh's ranks, which are too many to hash each time
         meshes: dict[str, int] = {}
@@ -83,13 +83,13 @@ class RanksJob(FolderJob):
         return {piece_name(name, slot): sharded.values(slot) for slot in range(len(sharded.boxes))}
 
     def plan(self, reports: Sequence[Any]) -> list[Assignment]:
-        ranks, suffix = msgspec.convert(reports, list[Report]), self._write.begin(self.request.lock)
+        ranks, suffix = msgspec.convert(reports, list[Inventory]), self._write.begin(self.request.lock)
         # If another path leads to another folder, the commit will tell. Until then nothing there may be overwritten.
         is_one_path = all(report.folder == self.folder.path for report in ranks)
         self._plan = plan_team(ranks, suffix if is_one_path else unique_suffix())
         return self._plan.assignments
 
-    def write(self, share: Any) -> Outcome:
+    def write(self, share: Any) -> Receipt:
         content, request, assignment = self._content, self.request, msgspec.convert(share, Assignment)
         entries = content.layout.entries
         self._note_tilings(assignment.tilings | assignment.own_tilings)
@@ -110,7 +110,7 @@ class RanksJob(FolderJob):
         groups = [Group(own, Manifest(tree, content.traits))] * assignment.own_tree
         groups += writer.group(mine, request.shard_bytes, frozen)
         is_wanted = not self._rank or assignment.adds_names
-        return Outcome(writer.write(groups, shared, assignment.suffix, self._rank), bytes(tree) if is_wanted else None)
+        return Receipt(writer.write(groups, shared, assignment.suffix, self._rank), bytes(tree) if is_wanted else None)
 
     def _note_tilings(self, tilings: dict[str, int]) -> None:
         notes = self._content.layout.notes
@@ -125,7 +125,7 @@ class RanksJob(FolderJob):
         self._write.commit(manifest, written, self._plan.in_pieces, unless=lambda: self.is_overtaken)
 
     def _draw_up(self, outcomes: Sequence[Any]) -> tuple[FolderManifest, list[Written]]:
-        ranks = msgspec.convert(outcomes, list[Outcome])
+        ranks = msgspec.convert(outcomes, list[Receipt])
         trees = [rank.tree for rank in ranks if rank.tree is not None]
         tree = trees[0]
         if len(trees) > 1:

@@ -17,7 +17,7 @@ class Broken(Exception):
         self.timed_out, self.absent = timed_out, absent or []
 
 
-class Store(Protocol):
+class KeyStore(Protocol):
     """The part of torch's Store that we use. A rank adds or appends to a key once. Failures are RuntimeError."""
 
     def set(self, key: str, value: str) -> None: ...
@@ -45,7 +45,7 @@ class Link(abc.ABC):
 class Line:
     """A part of the store, and the way to make links through it. It does not keep its group alive."""
 
-    store: Store
+    store: KeyStore
     connect: Callable[[str, float], Link]  # takes a prefix for its keys, and a timeout
     rank: int
     size: int
@@ -61,6 +61,6 @@ class Network(abc.ABC):
     @abc.abstractmethod
     def line(self, name: str) -> Line: ...
 
-    def store_for_a_thread(self, name: str) -> Store:
+    def store_for_a_thread(self, name: str) -> KeyStore:
         """Give a part of the store that answers even while the job waits on another."""
         return self.line(name).store

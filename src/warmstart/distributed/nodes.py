@@ -11,8 +11,8 @@ from typing import Any
 import msgspec
 
 from warmstart.distributed.coordinator import Coordinator
-from warmstart.distributed.job import Outcome, RanksJob
-from warmstart.distributed.planner import Assignment, Report, plan_team
+from warmstart.distributed.job import RanksJob, Receipt
+from warmstart.distributed.planner import Assignment, Inventory, plan_team
 from warmstart.engine.folder import Written, unique_suffix
 from warmstart.engine.saving import Request
 from warmstart.formats.native.folder_index import FolderManifest
@@ -89,10 +89,10 @@ class NodesJob(RanksJob):
         self._write.begin(self.request.lock)
 
     def plan(self, reports: Sequence[Any]) -> list[Assignment]:
-        self._plan = plan_team(msgspec.convert(reports, list[Report]), unique_suffix())  # to be free in every folder
+        self._plan = plan_team(msgspec.convert(reports, list[Inventory]), unique_suffix())  # to be free in every folder
         return self._plan.assignments
 
-    def write(self, share: Any) -> Outcome:
+    def write(self, share: Any) -> Receipt:
         outcome = super().write(share)
         present = self.folder.entries()
         for name, shard in outcome.written.shards.items():  # the other leaders cannot look

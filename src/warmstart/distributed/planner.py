@@ -21,7 +21,7 @@ from warmstart.model.tensor import NO_TRAITS, Shape, Traits
 Box = tuple[Shape, Shape]
 
 
-class Part(msgspec.Struct, array_like=True, omit_defaults=True, frozen=True, gc=False, cache_hash=True):
+class RankPart(msgspec.Struct, array_like=True, omit_defaults=True, frozen=True, gc=False, cache_hash=True):
     """One rank's part of a sharded tensor."""
 
     dtype: str
@@ -40,11 +40,11 @@ class OnSubmesh(msgspec.Struct, array_like=True, frozen=True, gc=False):
     digest: str  # of this rank's part
 
 
-class Report(msgspec.Struct, array_like=True):
+class Inventory(msgspec.Struct, array_like=True):
     tree_digest: str
     traits: Traits
     whole: dict[str, tuple[str, int]]  # each ordinary entry's digest and size
-    parts: dict[str, Part]
+    parts: dict[str, RankPart]
     submeshes: list[tuple[int, ...]] = []  # the meshes that lack some of the ranks
     on_submesh: dict[str, OnSubmesh] = {}
     folder: str = ""
@@ -71,7 +71,7 @@ class TeamPlan:
 
 
 @without_collections
-def plan_team(reports: Sequence[Report], suffix: str = "") -> TeamPlan:
+def plan_team(reports: Sequence[Inventory], suffix: str = "") -> TeamPlan:
     first, numbers = reports[0], dict[str, int]()
     plan = TeamPlan([Assignment(tilings=numbers, traits=first.traits, suffix=suffix) for _ in reports], [])
     loads = [0] * len(reports)
@@ -97,17 +97,17 @@ def plan_team(reports: Sequence[Report], suffix: str = "") -> TeamPlan:
 
 
 def _assign_parts(
-    reports: Sequence[Report], names: list[str], plan: TeamPlan, numbers: dict[str, int], loads: list[int]
+    reports: Sequence[Inventory], names: list[str], plan: TeamPlan, numbers: dict[str, int], loads: list[int]
 ) -> None:
     # Reports are read rank by rank into a table of numbers. Going across thousands of them for each
     # tensor would miss the processor's cache at every step.
-    known: defaultdict[Part | None, int] = defaultdict(itertools.count().__next__)
+    known: defaultdict[RankPart | None, int] = defaultdict(itertools.count().__next__)
     table = np.empty((len(reports), len(names)), np.int32)
     for row, report in zip(table, reports):
         row[:] = list(map(known.__getitem__, map(report.parts.get, names)))
     parts, writes = list(known), np.zeros(table.shape, bool)
     # Tensors of one shape and placement have equal columns, and are worked out once.
-    replicas: dict[bytes, tuple[dict[Part, list[int]], int]] = {}
+    replicas: dict[bytes, tuple[dict[RankPart, list[int]], int]] = {}
     tilings: dict[tuple[bytes, int], tuple[int, Any]] = {}
     for turn, name in enumerate(names):
         if (column := table[:, turn].tobytes()) not in replicas:
@@ -126,7 +126,7 @@ def _assign_parts(
         loads[rank] += int(sizes[table[rank]] @ writes[rank])
 
 
-def _pieces(holders: dict[Part, list[int]], turn: int) -> list[Piece]:
+def _pieces(holders: dict[RankPart, list[int]], turn: int) -> list[Piece]:
     return [
         Piece(ranks[turn % len(ranks)], starts, sizes, slot)
         for part, ranks in holders.items()
@@ -135,16 +135,16 @@ def _pieces(holders: dict[Part, list[int]], turn: int) -> list[Piece]:
 
 
 @dataclass(slots=True)
-class _Version:
+class _Variant:
     """The values that a name has on one sub-mesh, or on several that hold the same."""
 
-    holders: dict[Part, list[int]]
+    holders: dict[RankPart, list[int]]
     ranks: list[int]  # that have the name, be their part empty
     owners: set[int]
 
 
 def _assign_uneven(
-    reports: Sequence[Report], names: list[str], plan: TeamPlan, numbers: dict[str, int], loads: list[int]
+    reports: Sequence[Inventory], names: list[str], plan: TeamPlan, numbers: dict[str, int], loads: list[int]
 ) -> None:
     """Plan the names that may mean different tensors on different ranks, as in the stages of a pipeline."""
     known: defaultdict[tuple[int, ...], int] = defaultdict(itertools.count().__next__)
@@ -163,10 +163,10 @@ def _assign_uneven(
             reports[rank].parts[name].box for ranks in by_mesh.values() for rank in ranks
         ):
             continue  # a JAX array on one host's devices, which the other hosts know only by its shape
-        versions = _versions(reports, name, [(meshes[mesh], ranks) for mesh, ranks in by_mesh.items()])
-        is_contested = len(versions) > 1 or is_whole_somewhere
-        for version in versions:
-            pieces, owners = _pieces(version.holders, turn), sorted(version.owners) if is_contested else []
+        variants = _variants(reports, name, [(meshes[mesh], ranks) for mesh, ranks in by_mesh.items()])
+        is_contested = len(variants) > 1 or is_whole_somewhere
+        for variant in variants:
+            pieces, owners = _pieces(variant.holders, turn), sorted(variant.owners) if is_contested else []
             number = tilings.setdefault((*pieces, *owners), len(plan.tilings))
             if number == len(plan.tilings):
                 plan.tilings.append(pieces)
@@ -177,30 +177,32 @@ def _assign_uneven(
                 numbers[name] = number
                 continue
             plan.owners[number] = owners
-            for rank in version.ranks:
+            for rank in variant.ranks:
                 plan.assignments[rank].own_tilings[name] = number
 
 
-def _versions(reports: Sequence[Report], name: str, meshes: list[tuple[tuple[int, ...], list[int]]]) -> list[_Version]:
+def _variants(
+    reports: Sequence[Inventory], name: str, meshes: list[tuple[tuple[int, ...], list[int]]]
+) -> list[_Variant]:
     """Equal boxes are replicas within a mesh. Across meshes they are only if all their contents are equal."""
-    found: dict[object, _Version] = {}
+    found: dict[object, _Variant] = {}
     for mesh, ranks in meshes:
         holders = _holders(name, {rank: reports[rank].parts[name] for rank in ranks})
         placed = {part: reports[first].on_submesh.get(name) for part, (first, *_) in holders.items()}
         contents = frozenset((part, each and each.digest) for part, each in placed.items())
-        version = found.setdefault(contents, _Version({part: [] for part in holders}, [], set()))
+        variant = found.setdefault(contents, _Variant({part: [] for part in holders}, [], set()))
         for part, replicas in holders.items():
-            version.holders[part] += replicas
-        version.ranks += ranks
-        version.owners.update(mesh)
+            variant.holders[part] += replicas
+        variant.ranks += ranks
+        variant.owners.update(mesh)
     return list(found.values())
 
 
-def _holders(name: str, parts: Mapping[int, Part | None]) -> dict[Part, list[int]]:
+def _holders(name: str, parts: Mapping[int, RankPart | None]) -> dict[RankPart, list[int]]:
     """Give the ranks that hold each part, having checked that the parts make up the tensor."""
     if len(kinds := {(part.dtype, part.shape) for part in parts.values() if part}) > 1:
         raise MismatchError(f"the ranks disagree on the dtype or shape of {printable(name)!r}: {sorted(kinds)}.")
-    holders: dict[Part, list[int]] = {}
+    holders: dict[RankPart, list[int]] = {}
     for rank, part in parts.items():
         if part and part.box:
             holders.setdefault(part, []).append(rank)
@@ -211,7 +213,7 @@ def _holders(name: str, parts: Mapping[int, Part | None]) -> dict[Part, list[int
     return holders
 
 
-def _assign_whole(reports: Sequence[Report], assignments: list[Assignment], loads: list[int]) -> None:
+def _assign_whole(reports: Sequence[Inventory], assignments: list[Assignment], loads: list[int]) -> None:
     """An entry is replicated where its contents are equal, whatever the framework believes."""
     holders: dict[str, tuple[str, int, list[int]]] = {}
     for rank, report in enumerate(reports):

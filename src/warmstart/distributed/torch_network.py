@@ -16,7 +16,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from warmstart.distributed.network import DEFAULT_TIMEOUT_S, Broken, Line, Link, Network, Store
+from warmstart.distributed.network import DEFAULT_TIMEOUT_S, Broken, KeyStore, Line, Link, Network
 
 
 class TorchNetwork(Network):
@@ -40,9 +40,9 @@ class TorchNetwork(Network):
         store: Any = dist.PrefixStore(f"warmstart/{restart}/{name}", whole)
         return Line(store, functools.partial(_Gloo, store, self.rank, len(self.members)), self.rank, len(self.members))
 
-    def store_for_a_thread(self, name: str) -> Store:
+    def store_for_a_thread(self, name: str) -> KeyStore:
         store: Any = self.line(name).store
-        own: Store = store.clone() if hasattr(store, "clone") else store  # older torches have the one connection
+        own: KeyStore = store.clone() if hasattr(store, "clone") else store  # older torches have the one connection
         return own
 
 

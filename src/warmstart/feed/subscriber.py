@@ -17,7 +17,7 @@ from warmstart.api.restoring import PARTLY, Options
 from warmstart.errors import CorruptError, Error, FormatError, UnsupportedError, listing, printable, warn
 from warmstart.feed import patching
 from warmstart.feed.naming import tensors_by_name
-from warmstart.feed.replica import Replica
+from warmstart.feed.receiver import Receiver
 from warmstart.formats.feed import names
 from warmstart.formats.feed.versions import Form, Route, Versions
 from warmstart.formats.native.run_folder import STEP_NAME
@@ -72,7 +72,7 @@ class Subscriber:
             raise TypeError("a feed is a folder, or a URL of a store that can list one")
         self._root = root.absolute() if isinstance(root, LocalPath) else root
         self._options = Options(at, True, rename, cast, ignore)
-        self._replica = Replica(state, self._options)
+        self._receiver = Receiver(state, self._options)
         self._damage = _Damage((-1, None))
         self._turn = threading.RLock()
         self._is_updating = False
@@ -80,18 +80,18 @@ class Subscriber:
     @property
     def state(self) -> Any:
         """What the last update gave. If you assign another, it holds no version until the next update."""
-        return self._replica.state
+        return self._receiver.state
 
     @state.setter
     def state(self, state: Any) -> None:
         with self._turn:
-            if state is not self._replica.state:
-                self._replica = Replica(state, self._options)
+            if state is not self._receiver.state:
+                self._receiver = Receiver(state, self._options)
 
     @property
     def version(self) -> int | None:
         """The version that the state holds: None before the first update, and while it holds no whole one."""
-        held = self._replica.held
+        held = self._receiver.held
         return None if held is None else held.identity.version
 
     def update(self, version: int | None = None) -> int | None:
@@ -112,7 +112,7 @@ class Subscriber:
                 self._is_updating = True
                 return self._look_until_settled(version)
             except Exception as error:
-                if self._replica.is_mixed:
+                if self._receiver.is_mixed:
                     _add_to_message(error, _MIXED)
                 raise
             finally:
@@ -124,16 +124,16 @@ class Subscriber:
         The first call yields them all. If you stop early, the next call yields the last one again, and the rest.
         """
         self.update(version)
-        while self._replica.held is not None:
+        while self._receiver.held is not None:
             with self._turn:
-                replica, held, captured = self._replica, self._replica.held, capture(self.state)
-            nodes = [(name, node) for name, node in tensors_by_name(captured.tree) if name not in replica.sent]
+                receiver, held, captured = self._receiver, self._receiver.held, capture(self.state)
+            nodes = [(name, node) for name, node in tensors_by_name(captured.tree) if name not in receiver.sent]
             builder = Builder(
                 self._root.name, functools.partial(_copy_of, {id(view): array for array, view in captured.live})
             )
             for name, node in nodes:
                 with self._turn:
-                    if replica.held is not held:  # it has been updated since, so all of it is looked at again
+                    if receiver.held is not held:  # it has been updated since, so all of it is looked at again
                         break
                     tensor = builder.build(node)
                 if type(tensor) is Opaque:
@@ -142,10 +142,10 @@ class Subscriber:
                     )
                 yield name, tensor
                 with self._turn:
-                    replica.sent.update([name] if replica.held is held else [])
-            if self._replica.held is held:
+                    receiver.sent.update([name] if receiver.held is held else [])
+            if self._receiver.held is held:
                 return
-        if self._replica.is_mixed:
+        if self._receiver.is_mixed:
             raise Error(f"an update failed while its changes were being yielded. {_MIXED}")
 
     def _look_until_settled(self, version: int | None) -> int | None:
@@ -159,20 +159,20 @@ class Subscriber:
         return f"<Subscriber {self._root.name}, at version {self.version}>"
 
     def _update(self, wanted: int | None, *, may_look_again: bool) -> int | None:
-        versions, held = Versions(self._root), self._replica.held
+        versions, held = Versions(self._root), self._receiver.held
         numbers = versions.numbers() if wanted is None else [wanted]
         newest: int | None = None
         for version in filter(versions.is_committed, reversed(numbers)):
             if newest is None:
                 newest = version
-                if wanted is None and self._replica.holds(versions.either(version)):
+                if wanted is None and self._receiver.holds(versions.either(version)):
                     return None
                 self._recall_damage(versions, newest, wanted)
-            elif self._replica.held is not None and version <= self._replica.held.identity.version:
+            elif self._receiver.held is not None and version <= self._receiver.held.identity.version:
                 break
             if self._reach(version, versions):
                 self._warn_of_detours(versions, version, newest)
-                return None if self._replica.held is held else version
+                return None if self._receiver.held is held else version
             if may_look_again and wanted is None and versions.numbers() != numbers:
                 raise _Outdated
         if newest is None and may_look_again and wanted is None and numbers and versions.numbers() != numbers:
@@ -190,12 +190,12 @@ class Subscriber:
     def _give_up(self, versions: Versions, newest: int | None, wanted: int | None) -> None:
         if newest is None:
             _check_is_no_checkpoint(self._root)
-        if newest is None and (wanted is not None or self._replica.is_mixed):
+        if newest is None and (wanted is not None or self._receiver.is_mixed):
             raise FileNotFoundError(errno.ENOENT, "No such version", versions.folder(wanted or 0).path)
         if newest is None:
             return
         reasons = " ".join(versions.unusable.values())
-        if wanted is not None or self._replica.held is None:
+        if wanted is not None or self._receiver.held is None:
             raise CorruptError(f"{self._root.name}: version {newest} cannot be reached. {reasons}")
         warn(f"{self._root.name}: this stays at version {self.version}, because {newest} cannot be reached. {reasons}")
 
@@ -209,11 +209,11 @@ class Subscriber:
         while (route := self._cheapest(version, versions)) is not None:
             known_faults = len(versions.unusable)
             try:
-                self._replica.take(route, versions)
+                self._receiver.take(route, versions)
                 return True
             except patching.Drift as drift:
                 was = self.version
-                self._replica.give_up_its_version()
+                self._receiver.give_up_its_version()
                 warn(
                     f"{self._root.name}: the state has drifted from version {was}, in or beside "
                     f"{listing(drift.names)}, so this goes back to a full version."
@@ -227,7 +227,7 @@ class Subscriber:
         return False
 
     def _cheapest(self, version: int, versions: Versions) -> Route | None:
-        own = None if self._replica.held is None else self._replica.held.identity
+        own = None if self._receiver.held is None else self._receiver.held.identity
         reads = 1 if own is None else 2  # a state that is whole is given up only for a version that has been checked
         best: Route | None = None
         best_bytes = 0

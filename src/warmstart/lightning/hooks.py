@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from warmstart.lightning import sharded
-from warmstart.lightning.writer import Writer
+from warmstart.lightning.writer import PluginWriter
 from warmstart.stores import locate, underway
 
 Method = Callable[..., Any]
@@ -53,9 +53,9 @@ def _install_in_fabric(strategies: Any) -> None:
     _wrap(strategies.DeepSpeedStrategy, "load_checkpoint", sharded.check_and_load)
 
 
-def _writer_of(plugin: Any) -> Writer | None:
+def _writer_of(plugin: Any) -> PluginWriter | None:
     writer = getattr(plugin, "_writer", None)
-    return writer if isinstance(writer, Writer) else None
+    return writer if isinstance(writer, PluginWriter) else None
 
 
 def _wrap(kind: type, name: str, ours: Method, strategy_in: Method = lambda strategy, *_: strategy) -> None:
@@ -94,7 +94,7 @@ def _accept_our_plugin(kind: Any) -> None:
 
 
 def _save_and_wait(
-    writer: Writer, stock: Method, _: Any, checkpoint: Any, filepath: Any, *args: Any, **kw: Any
+    writer: PluginWriter, stock: Method, _: Any, checkpoint: Any, filepath: Any, *args: Any, **kw: Any
 ) -> None:
     """The Trainer's barrier comes next."""
     stock(checkpoint, filepath, *args, **kw)
@@ -102,12 +102,12 @@ def _save_and_wait(
         writer.team.saver.wait()
 
 
-def _save_for_fabric(writer: Writer, stock: Method, _: Any, *args: Any, **kwargs: Any) -> None:
+def _save_for_fabric(writer: PluginWriter, stock: Method, _: Any, *args: Any, **kwargs: Any) -> None:
     stock(*args, **kwargs)
     writer.team.saver.wait()
 
 
-def _save_periodically(writer: Writer, stock: Method, keeper: Any, trainer: Any, filepath: Any) -> None:
+def _save_periodically(writer: PluginWriter, stock: Method, keeper: Any, trainer: Any, filepath: Any) -> None:
     is_needed_now = _is_ending(trainer) or _may_use_the_file(keeper) or any(map(_may_upload, trainer.loggers))
     writer.periodic_path = None if is_needed_now else filepath
     try:
@@ -138,13 +138,13 @@ def _may_upload(logger: Any) -> bool:
     return any(getattr(logger, switch, False) for switch in ("_log_model", "_log_model_checkpoints"))
 
 
-def _exists_by_now(writer: Writer, stock: Method, _: Any, filepath: Any, trainer: Any) -> Any:
+def _exists_by_now(writer: PluginWriter, stock: Method, _: Any, filepath: Any, trainer: Any) -> Any:
     """ModelCheckpoint numbers a name that is taken, and one that is being written is."""
     underway.settle(locate.readable_of(filepath))
     return stock(filepath, trainer)
 
 
-def _end_together(writer: Writer, stock: Method, trainer: Any) -> None:
+def _end_together(writer: PluginWriter, stock: Method, trainer: Any) -> None:
     """After `fit`, any rank may read the checkpoints. After an exception, the other ranks may never come."""
     try:
         if not trainer.interrupted:

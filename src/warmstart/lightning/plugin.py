@@ -12,7 +12,7 @@ from warmstart.errors import require
 from warmstart.formats.opening import Opened
 from warmstart.frameworks.allocate import Allocation
 from warmstart.lightning import contents, hooks
-from warmstart.lightning.writer import Writer
+from warmstart.lightning.writer import PluginWriter
 
 __all__ = ["CheckpointIO"]
 
@@ -35,7 +35,7 @@ class CheckpointIO(*_bases()):  # type: ignore[misc]
 
     def __init__(self, *, background: bool = True, compress: bool = False) -> None:
         super().__init__()
-        self._writer = Writer(background, compress)
+        self._writer = PluginWriter(background, compress)
         hooks.install()
 
     def __setstate__(self, state: dict[str, Any]) -> None:

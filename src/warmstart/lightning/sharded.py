@@ -14,7 +14,7 @@ from warmstart.errors import MismatchError, listing, printable
 from warmstart.formats.opening import Opened
 from warmstart.frameworks.python import is_stateful
 from warmstart.lightning import contents, fsdp
-from warmstart.lightning.writer import Writer, has_pieces
+from warmstart.lightning.writer import PluginWriter, has_pieces
 from warmstart.trainers import checking
 
 Method = Callable[..., Any]
@@ -31,7 +31,7 @@ def _agreed(strategy: Any, path: Any) -> Path:
     return Path(strategy.broadcast(Path(path).absolute()))
 
 
-def _save(writer: Writer, strategy: Any, path: Any, state: Any, write_stock: Callable[[Path], None]) -> None:
+def _save(writer: PluginWriter, strategy: Any, path: Any, state: Any, write_stock: Callable[[Path], None]) -> None:
     """With no state, the strategy writes its own files."""
     team, final = writer.team, _agreed(strategy, path)
     state = None if state is None else fsdp.as_dtensors(contents.storable(state))
@@ -47,7 +47,12 @@ def _save(writer: Writer, strategy: Any, path: Any, state: Any, write_stock: Cal
 
 
 def save_for_trainer(
-    writer: Writer, stock: Method, strategy: Any, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None
+    writer: PluginWriter,
+    stock: Method,
+    strategy: Any,
+    checkpoint: dict[str, Any],
+    filepath: Any,
+    storage_options: Any = None,
 ) -> None:
     if _is_in_pieces(strategy) and storage_options is None:
         _save(writer, strategy, filepath, checkpoint, lambda folder: stock(checkpoint, folder))
@@ -56,12 +61,19 @@ def save_for_trainer(
 
 
 def let_trainer_save(
-    writer: Writer, stock: Method, strategy: Any, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None
+    writer: PluginWriter,
+    stock: Method,
+    strategy: Any,
+    checkpoint: dict[str, Any],
+    filepath: Any,
+    storage_options: Any = None,
 ) -> None:
     _save(writer, strategy, filepath, None, lambda folder: stock(checkpoint, str(folder), storage_options))
 
 
-def load_for_trainer(writer: Writer, stock: Method, strategy: Any, checkpoint_path: Any, *args: Any, **kw: Any) -> Any:
+def load_for_trainer(
+    writer: PluginWriter, stock: Method, strategy: Any, checkpoint_path: Any, *args: Any, **kw: Any
+) -> Any:
     path = _agreed(strategy, checkpoint_path)
     if not _check(writer, path):
         return stock(checkpoint_path, *args, **kw)
@@ -84,7 +96,7 @@ def _has_optimizers(path: Path) -> bool:
 
 
 def save_for_fabric(
-    writer: Writer,
+    writer: PluginWriter,
     stock: Method,
     strategy: Any,
     path: Any,
@@ -105,12 +117,12 @@ def save_for_fabric(
     writer.team.wait()
 
 
-def let_fabric_save(writer: Writer, stock: Method, strategy: Any, path: Any, *args: Any, **kwargs: Any) -> None:
+def let_fabric_save(writer: PluginWriter, stock: Method, strategy: Any, path: Any, *args: Any, **kwargs: Any) -> None:
     _save(writer, strategy, path, None, lambda folder: stock(str(folder), *args, **kwargs))
 
 
 def load_for_fabric(
-    writer: Writer, stock: Method, strategy: Any, path: Any, state: Any = None, strict: bool = True, **kwargs: Any
+    writer: PluginWriter, stock: Method, strategy: Any, path: Any, state: Any = None, strict: bool = True, **kwargs: Any
 ) -> Any:
     agreed = _agreed(strategy, path)
     is_ours = _check(writer, agreed)
@@ -167,14 +179,14 @@ def _filtered(state: dict[str, Any], filters: Filters) -> dict[str, Any]:
 # Both
 
 
-def check_and_load(writer: Writer, stock: Method, strategy: Any, *args: Any, **kwargs: Any) -> Any:
+def check_and_load(writer: PluginWriter, stock: Method, strategy: Any, *args: Any, **kwargs: Any) -> Any:
     path = args[0] if args else kwargs.get("path", kwargs.get("checkpoint_path"))
     if "://" not in str(path):
         _check(writer, _agreed(strategy, path))
     return stock(*args, **kwargs)
 
 
-def _check(writer: Writer, path: Path) -> bool:
+def _check(writer: PluginWriter, path: Path) -> bool:
     """Tell whether a checkpoint is in our format. One in a strategy's is verified, if it has our checksums."""
     team = writer.team
     team.wait()
@@ -191,7 +203,7 @@ def _is_our_file(path: Path) -> bool:
     return False
 
 
-def _restore_module(writer: Writer, path: Path, at: str | None, module: Any, *, strict: bool) -> None:
+def _restore_module(writer: PluginWriter, path: Path, at: str | None, module: Any, *, strict: bool) -> None:
     options = Options(at=at, strict=strict, cast=True)
     if fsdp.is_flat(module):
         fsdp.restore_module(module, lambda state: writer.team.restore_together(path, lambda index: (state, options)))
@@ -199,7 +211,9 @@ def _restore_module(writer: Writer, path: Path, at: str | None, module: Any, *, 
         writer.team.restore_together(path, lambda index: (module, options))
 
 
-def _restore_optimizer(writer: Writer, path: Path, keys: tuple[str | int, ...], model: Any, optimizer: Any) -> None:
+def _restore_optimizer(
+    writer: PluginWriter, path: Path, keys: tuple[str | int, ...], model: Any, optimizer: Any
+) -> None:
     options = Options(at=".".join(map(str, keys)), cast=True)
     if fsdp.is_flat(model):
         state = writer.team.restore_together(path, lambda index: (fsdp.template_of(index, keys, model), options))

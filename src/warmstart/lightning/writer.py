@@ -24,7 +24,7 @@ _DRAFT_SUFFIX = ".warmstart-unfinished"
 _OF_LIGHTNING = ("meta.pt", "latest")  # by which its sharded folders are known, and DeepSpeed's
 
 
-class Writer:
+class PluginWriter:
     def __init__(self, background: bool, compress: bool) -> None:
         self.background, self._compress = background, compress
         self.team = Team()
@@ -32,8 +32,8 @@ class Writer:
         self._saves: deque[list[Pending]] = deque()
         self._begun: set[Path] = set()  # folders of pieces, which may not be there yet
 
-    def __reduce__(self) -> tuple[type[Writer], tuple[bool, bool]]:
-        return Writer, (self.background, self._compress)
+    def __reduce__(self) -> tuple[type[PluginWriter], tuple[bool, bool]]:
+        return PluginWriter, (self.background, self._compress)
 
     def may_wait(self, path: Any) -> bool:
         return self.background and self.periodic_path is not None and Path(path) == Path(self.periodic_path)

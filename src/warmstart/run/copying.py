@@ -51,13 +51,13 @@ def copy(source: str, target: str, advance: Callable[[int], object] = lambda nby
         raise ValueError(f"{place.name} is {origin.name} itself, or lies in it. Copy to another place.")
     if is_folder and place.is_file():
         raise NotADirectoryError(errno.ENOTDIR, "Is a file, and the source is a folder", place.path)
-    job = _Copy(origin, Copied(place.path), advance)
+    job = _CopyCommand(origin, Copied(place.path), advance)
     job.checkpoint(origin, place, is_folder=is_folder)
     log.done("copy", f"to {place.name}", job.result.sent_bytes, time.monotonic() - started)
     return job.result
 
 
-class _Copy:
+class _CopyCommand:
     def __init__(self, root: ReadablePath, result: Copied, advance: Callable[[int], object]) -> None:
         self._root, self.result, self._advance = root, result, advance
         self._shards = ShardCopier(reads_back=True)

@@ -78,7 +78,7 @@ def check_what_is_here(steps: Steps, summary: Summary) -> None:
             check_shard(steps.folder(summary.step).child(name), shard.checksum)
 
 
-class Part(NamedTuple):
+class NodePart(NamedTuple):
     """One node's part of a step."""
 
     steps: Steps
@@ -88,8 +88,10 @@ class Part(NamedTuple):
         check_what_is_here(self.steps, self.summary)
 
 
-def part_of(location: str, step: int) -> Part | None:
+def part_of(location: str, step: int) -> NodePart | None:
     """None: the step is not a part."""
     steps = Steps.at(location)
     summary = steps.summary(step)
-    return Part(steps, summary) if summary is not None and summary.node_local and steps.lacks_shards(summary) else None
+    return (
+        NodePart(steps, summary) if summary is not None and summary.node_local and steps.lacks_shards(summary) else None
+    )

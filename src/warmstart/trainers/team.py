@@ -39,7 +39,7 @@ def has_dtensors(model: Any) -> bool:
 
 
 @dataclass(slots=True)
-class Draft:
+class DraftFolder:
     folder: Path
     final: Path
     is_leader: bool  # this rank is the lowest that sees the folder, and commits it
@@ -104,7 +104,7 @@ class Team:
 
     # Saving
 
-    def begin(self, draft: Path, final: Path, hidden: Path | None = None) -> Draft:
+    def begin(self, draft: Path, final: Path, hidden: Path | None = None) -> DraftFolder:
         """Wait for the save before, and make an empty draft. `hidden` is the folder that has only drafts in it."""
         self.saver.settle()
         coordinator, hidden = self._coordinator(), hidden or draft
@@ -112,7 +112,7 @@ class Team:
             leaders = find_leaders(LocalPath(str(hidden.parent)), coordinator)
             is_leader = leaders[coordinator.rank] == coordinator.rank
             coordinator.agree(lambda: folders.begin(hidden, draft) if is_leader else None)
-        begun = Draft(draft, final, is_leader, not any(leaders), draft.stat().st_ino if is_leader else 0)
+        begun = DraftFolder(draft, final, is_leader, not any(leaders), draft.stat().st_ino if is_leader else 0)
         self.saver.submit(functools.partial(begun.is_filled.wait, _HEAD_START_S), None)
         return begun
 
@@ -132,10 +132,10 @@ class Team:
             return not self.any(True)
         return not self.any(False)
 
-    def save_file(self, draft: Draft, name: str, state: Any) -> None:
+    def save_file(self, draft: DraftFolder, name: str, state: Any) -> None:
         draft.saves[name] = save_queued(self.saver, state, draft.folder / name)
 
-    def save_pieces(self, draft: Draft, state: Any) -> None:
+    def save_pieces(self, draft: DraftFolder, state: Any) -> None:
         draft.saves[PIECES] = self.save_together(draft.folder / PIECES, state)
 
     def save_together(self, folder: Path, state: Any, *, compress: bool = False) -> Pending:
@@ -143,7 +143,7 @@ class Team:
         request = Request(LocalPath(str(folder.absolute())), compress=compress, shard_bytes=SHARD_BYTES)
         return Save(job_for(request, coordinator), coordinator, self.saver).later(state, queued=True)
 
-    def commit_later(self, draft: Draft, commit: Callable[[], None]) -> list[Pending]:
+    def commit_later(self, draft: DraftFolder, commit: Callable[[], None]) -> list[Pending]:
         """Have the leader run `commit` behind the draft's saves. Every rank must have written its own files by now."""
         draft.is_filled.set()
         pending = list(draft.saves.values())

@@ -15,7 +15,7 @@ from warmstart.frameworks.rng import RandomState
 from warmstart.frameworks.torch.kinds import unwrapped
 from warmstart.trainers import checking, folders
 from warmstart.trainers.names import CHECKSUMS, DRAFT, OPTIMIZER, PIECES, TRAINER_STATE, TRAINING_STATE, WEIGHTS
-from warmstart.trainers.team import Draft, Team, has_dtensors
+from warmstart.trainers.team import DraftFolder, Team, has_dtensors
 from warmstart.transformers import weights
 
 transformers = require("transformers", "transformers")
@@ -28,7 +28,7 @@ _UPLOAD_SWITCHES = {"WandbCallback": "_log_model", "MLflowCallback": "_log_artif
 
 class Saving:
     background_saves = True
-    _draft: Draft | None = None
+    _draft: DraftFolder | None = None
     _writes_its_own = False  # under the strategy of the save in hand
     _is_in_pieces = False
     _after_callbacks: contextlib.ExitStack | None = None
@@ -83,7 +83,7 @@ class Saving:
         if self.args.push_to_hub:
             self._push_from_checkpoint(str(output_dir / name))
 
-    def _takes_the_pieces(self: Any, draft: Draft) -> bool:
+    def _takes_the_pieces(self: Any, draft: DraftFolder) -> bool:
         """Tell whether we save a sharded model. Of one with adapters, the Trainer's FSDP code saves only those."""
         state = {"model": self.model, **self._training_state()}
         if self.is_fsdp_enabled or self.args.save_only_model:
@@ -110,7 +110,7 @@ class Saving:
         is_wrapped = any("_save_checkpoint" in vars(kind) for kind in ahead_of_us)
         return is_wrapped or any(map(_may_read_the_folder, self.callback_handler.callbacks))
 
-    def _commit_of(self: Any, draft: Draft) -> Any:
+    def _commit_of(self: Any, draft: DraftFolder) -> Any:
         best, limit = self.state.best_model_checkpoint, self.args.save_total_limit
         arguments, is_saved_again = self.args.to_json_string(), draft.final in self._saved_folders
         self._saved_folders.add(draft.final)
@@ -224,7 +224,7 @@ def _may_read_the_folder(callback: Any) -> bool:
     return bool(getattr(switch, "is_enabled", switch))
 
 
-def _finish(draft: Draft, best: str | None, arguments: str) -> None:
+def _finish(draft: DraftFolder, best: str | None, arguments: str) -> None:
     folder = draft.folder
     if WEIGHTS in draft.made_later:
         convert(folder / PIECES, folder / WEIGHTS, at="model")
@@ -247,7 +247,7 @@ def _rotate(newest: Path, limit: int | None, best: str | None) -> None:
         folders.discard(folder)
 
 
-def _commit(draft: Draft, is_saved_again: bool) -> None:
+def _commit(draft: DraftFolder, is_saved_again: bool) -> None:
     final = draft.final
     has_another = final.exists() and not is_saved_again and set(os.listdir(draft.folder)) & set(os.listdir(final))
     if final.is_symlink() or has_another:

@@ -12,7 +12,7 @@ from warmstart.run.history import Ledger, Summary
 _MOST_PASSES = 2  # a wanted step waits while this many newer ones go first
 
 
-class Offer(msgspec.Struct, array_like=True):
+class StepOffer(msgspec.Struct, array_like=True):
     """A step as one local folder has it."""
 
     summary: Summary
@@ -25,7 +25,7 @@ class Choice(msgspec.Struct, array_like=True):
     trouble: str = ""  # why the newest step can never be copied
 
 
-def whole_steps(offers: Sequence[Offer], already_sent: Callable[[Summary], Collection[int]]) -> dict[int, Summary]:
+def whole_steps(offers: Sequence[StepOffer], already_sent: Callable[[Summary], Collection[int]]) -> dict[int, Summary]:
     """Give the steps of which every shard is somewhere. Of two saves under one number, the later stands."""
     held: dict[str, set[int]] = {}
     for offer in offers:

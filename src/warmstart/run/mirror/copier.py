@@ -48,10 +48,10 @@ class Copier:
 
     def copy(self, coordinator: Coordinator, summary: Summary, gives_up: GivesUp = lambda done: False) -> Outcome:
         """Call this within a meeting. Trouble with the mirror is raised."""
-        return _Copy(self, coordinator, summary, gives_up).carry_out(self._shards)
+        return _StepCopy(self, coordinator, summary, gives_up).carry_out(self._shards)
 
 
-class _Copy:
+class _StepCopy:
     def __init__(self, copier: Copier, coordinator: Coordinator, summary: Summary, gives_up: GivesUp) -> None:
         self._local, self._replica = copier.local, copier.replica
         self._coordinator, self._summary, self._gives_up = coordinator, summary, gives_up

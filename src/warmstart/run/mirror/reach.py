@@ -20,7 +20,7 @@ from warmstart.stores.reopening import open_one_of_many
 
 
 @dataclass(frozen=True, slots=True)
-class _Copy:
+class _StepInHome:
     folder: StorePath
     index: FolderIndex
     files: list[str]  # by position. The same shard may have another name in the other home
@@ -35,16 +35,16 @@ class Reach:
         self.has_missed = False
 
     @functools.cached_property
-    def _near(self) -> _Copy | None:
+    def _near(self) -> _StepInHome | None:
         return self._copy_in(self._local)
 
     @functools.cached_property
-    def _far(self) -> _Copy | None:
+    def _far(self) -> _StepInHome | None:
         return None if self._mirror is None else self._copy_in(self._mirror)
 
-    def _copy_in(self, steps: Steps) -> _Copy | None:
+    def _copy_in(self, steps: Steps) -> _StepInHome | None:
         index = steps.index_of(self._summary)
-        return None if index is None else _Copy(steps.folder(self._summary.step), index, index.files)
+        return None if index is None else _StepInHome(steps.folder(self._summary.step), index, index.files)
 
     def open(self, rank: int | None, held: contextlib.ExitStack) -> Index:
         copy = self._near or self._far

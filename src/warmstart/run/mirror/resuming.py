@@ -28,7 +28,7 @@ class _Listing(msgspec.Struct, array_like=True):
     newest: Summary | None = None
 
 
-class _Version(msgspec.Struct, array_like=True):
+class _Candidate(msgspec.Struct, array_like=True):
     """One of the saves that the homes have under a step's number."""
 
     summary: Summary
@@ -108,55 +108,55 @@ class MirroredResumption(Resumption):
     def _try(self, step: int, *, is_named: bool) -> Refusal | None:
         reply = self._coordinator.exchange(
             lambda: _found_in(self._steps, step) if self._writer.is_leader else None,
-            lambda reports: [self._versions(step, reports, is_named)] * len(reports),
+            lambda reports: [self._candidates(step, reports, is_named)] * len(reports),
         )
         refusals = []
-        for version in msgspec.convert(reply, list[_Version]):
-            if version.summary.fingerprint:
-                refusal = self._try_version(version)
+        for candidate in msgspec.convert(reply, list[_Candidate]):
+            if candidate.summary.fingerprint:
+                refusal = self._try_candidate(candidate)
             else:
-                refusal = self._try_folder(self._steps if version.is_local else self._mirror or self._steps, step)
+                refusal = self._try_folder(self._steps if candidate.is_local else self._mirror or self._steps, step)
             if refusal is None:
-                self._lineage.head = version.summary
+                self._lineage.head = candidate.summary
                 return None
-            if refusal.flaw is Flaw.DAMAGED and version.is_mirrored and not self._coordinator.rank:
-                self._damaged_in_mirror.append(version.summary)
+            if refusal.flaw is Flaw.DAMAGED and candidate.is_mirrored and not self._coordinator.rank:
+                self._damaged_in_mirror.append(candidate.summary)
             refusals.append(refusal)
         return refusals[0] if refusals else Refusal(Flaw.ABSENT)
 
-    def _versions(self, step: int, reports: list[Any], is_named: bool) -> list[_Version]:
+    def _candidates(self, step: int, reports: list[Any], is_named: bool) -> list[_Candidate]:
         """List the saves under this number, the latest first."""
         local = filter(None, msgspec.convert(reports, list[Summary | None]))
-        versions = {summary.fingerprint: _Version(summary, is_local=True) for summary in local}
+        candidates = {summary.fingerprint: _Candidate(summary, is_local=True) for summary in local}
         if self._mirror is not None and (summary := _found_in(self._mirror, step)) is not None:
-            versions.setdefault(summary.fingerprint, _Version(summary)).is_mirrored = True
-        live = [each for each in versions.values() if not each.summary.is_left_behind(self._lineage.forks)]
-        found = live or (list(versions.values()) if is_named else [])
+            candidates.setdefault(summary.fingerprint, _Candidate(summary)).is_mirrored = True
+        live = [each for each in candidates.values() if not each.summary.is_left_behind(self._lineage.forks)]
+        found = live or (list(candidates.values()) if is_named else [])
         return sorted(found, key=lambda each: (bool(each.summary.fingerprint), each.summary.time), reverse=True)
 
-    def _try_version(self, version: _Version) -> Refusal | None:
+    def _try_candidate(self, candidate: _Candidate) -> Refusal | None:
         damaged: dict[int, str] = {}
         has_copied = False
         while True:
-            reach = Reach(self._steps, self._mirror, version.summary, damaged)
+            reach = Reach(self._steps, self._mirror, candidate.summary, damaged)
             try:
                 self._read(reach)
             except CorruptError as error:
                 failure = error
             else:
                 for reason in damaged.values():
-                    warn(f"read a shard of {name_of(version.summary.step)} from the mirror instead: {reason}")
+                    warn(f"read a shard of {name_of(candidate.summary.step)} from the mirror instead: {reason}")
                 return None
             diagnosis = self._diagnose(reach)
             damaged.update(diagnosis.damaged)
             if diagnosis.has_news:
                 continue
-            is_spread = version.summary.node_local or len(set(self._leaders)) > 1
-            if has_copied or not is_spread or not (diagnosis.has_missed or version.is_mirrored):
+            is_spread = candidate.summary.node_local or len(set(self._leaders)) > 1
+            if has_copied or not is_spread or not (diagnosis.has_missed or candidate.is_mirrored):
                 return Refusal(Flaw.DAMAGED, failure)
-            if (refusal := self._finish_copy(version.summary, failure)) is not None:
-                return Refusal(Flaw.DAMAGED, failure) if version.is_mirrored else refusal
-            has_copied = version.is_mirrored = True
+            if (refusal := self._finish_copy(candidate.summary, failure)) is not None:
+                return Refusal(Flaw.DAMAGED, failure) if candidate.is_mirrored else refusal
+            has_copied = candidate.is_mirrored = True
 
     def _read(self, reach: Reach) -> None:
         coordinator = self._coordinator

@@ -15,7 +15,7 @@ from warmstart.formats.native import run_folder
 from warmstart.formats.native.run_folder import COMMITTED, NO_INDEX, name_of
 from warmstart.keep import Policy
 from warmstart.run.history import Kinship, Ledger, Summary, forks_of, head_of
-from warmstart.run.mirror.choosing import Choice, Chooser, Offer, whole_steps
+from warmstart.run.mirror.choosing import Choice, Chooser, StepOffer, whole_steps
 from warmstart.run.mirror.copier import Copier, End
 from warmstart.run.pruning import Pruner
 
@@ -31,7 +31,7 @@ class Rounds:
         self._saved: set[int] = set()
         self.head: Summary | None = None  # the step that this job has resumed from or saved last
         self._settled: dict[int, str] = {}  # the fingerprints of the local steps that need no copy
-        self._offers: dict[int, Offer] = {}
+        self._offers: dict[int, StepOffer] = {}
         self._in_flight: int | None = None
         self._is_untidy = False  # a step has been copied since the mirror was last pruned
         self.damaged: list[Summary] = []  # steps in the mirror that a resume has passed over
@@ -88,7 +88,7 @@ class Rounds:
         self._chooser.hopeless[summary.fingerprint] = message
         warn(message)
 
-    def _list_offers(self) -> list[Offer]:
+    def _list_offers(self) -> list[StepOffer]:
         while self._unread_commits:
             self.head = self._unread_commits.popleft()
             step = self.head.step
@@ -103,13 +103,13 @@ class Rounds:
         self._offers = {step: offer for step, offer in offers.items() if offer is not None}
         return list(self._offers.values())
 
-    def _offer(self, step: int) -> Offer | None:
+    def _offer(self, step: int) -> StepOffer | None:
         summary = self._local.summary(step)
         index = None if summary is None else self._local.index_of(summary)
-        return None if summary is None or index is None else Offer(summary, self._local.held(step, index))
+        return None if summary is None or index is None else StepOffer(summary, self._local.held(step, index))
 
     def _decide(self, reports: list[Any], is_last: bool) -> list[Choice]:
-        offers = [offer for each in msgspec.convert(reports, list[list[Offer]]) for offer in each]
+        offers = [offer for each in msgspec.convert(reports, list[list[StepOffer]]) for offer in each]
         choice = Choice()
         if offers or self._is_untidy or self.damaged:
             self._replica.survey()

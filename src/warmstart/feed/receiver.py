@@ -38,7 +38,7 @@ class Held:
     own_digests: dict[str, str]  # of what those do not cover
 
 
-class Replica:
+class Receiver:
     def __init__(self, state: Any, options: Options) -> None:
         """Without a state, it keeps a flat copy of the tensors."""
         self.state, self._options, self._has_own_copy = state, options, state is None
