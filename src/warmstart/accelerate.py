@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import functools
 import os
 import re
@@ -20,7 +21,7 @@ from warmstart.model.index import Index
 from warmstart.model.tree import unused_name
 from warmstart.trainers import checking, folders, values
 from warmstart.trainers.names import DRAFT, OF_A_RANK, OPTIMIZER, PIECES
-from warmstart.trainers.team import DraftFolder, Team, has_dtensors
+from warmstart.trainers.team import DraftFolder, Restorable, Team, has_dtensors
 
 __all__ = ["Accelerator"]
 
@@ -138,7 +139,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc,name-defined]
         state = {"step": self.step, "loaders": loaders, "sampler_epochs": epochs, "random": RandomState().state_dict()}
         return state | {"processes": self.num_processes, "progress": self._progress()}
 
-    def _progress(self) -> list[Any]:
+    def _progress(self) -> list[float]:
         """Give counters that are equal on all ranks, and that tell one save from the next."""
         firsts: list[Any] = [next(iter(getattr(optimizer, "state", {}).values()), {}) for optimizer in self._optimizers]
         steps: list[Any] = [first.get("step") for first in firsts if isinstance(first, dict)]
@@ -172,7 +173,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc,name-defined]
         parent = Path(self.project_dir, "checkpoints")
         self._team.lead(functools.partial(_clear_unfinished, parent))
         if (newest := self._team.newest_sound(parent)) is None:
-            raise FileNotFoundError(2, "No checkpoint yet", str(parent))
+            raise FileNotFoundError(errno.ENOENT, "No checkpoint yet", str(parent))
         project.iteration = max(project.iteration, int(newest.name.rpartition("_")[2]) + 1)
         return newest
 
@@ -201,9 +202,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc,name-defined]
             self._custom_objects[number].load_state_dict(saved)
         self._take_own_state(self._own_state_in(folder))
 
-    def _parts_in(
-        self, index: Index, models: dict[str, Any], loose: dict[int, Any], strict: bool
-    ) -> tuple[Any, Options]:
+    def _parts_in(self, index: Index, models: dict[str, Any], loose: dict[int, Any], strict: bool) -> Restorable:
         """As with the stock one, what was saved and has not been prepared is passed over, except registered objects.
 
         `loose` gets the saved states of the objects whose own have another form now, for their loaders to judge.
@@ -225,7 +224,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc,name-defined]
                 loose[number] = _state_for(each, index, number)
                 state["objects"][number] = None
                 ignored.append(f"objects.{number}")
-        return state, Options(strict=strict, cast=True, ignore=ignored)
+        return Restorable(state, Options(strict=strict, cast=True, ignore=ignored))
 
     def _own_state_in(self, folder: Path) -> dict[str, Any]:
         states: list[dict[str, Any]] = load(folder / OPTIMIZER, at="ranks")

@@ -44,6 +44,10 @@ def _positive(n: int) -> None:
         raise ValueError(f"n is a whole number from 1 up, not {n!r}")
 
 
+def _is_a_number(score: object) -> bool:
+    return isinstance(score, (int, float)) and not math.isnan(score)
+
+
 def last(n: int) -> Policy:
     """Keep the newest n steps."""
     _positive(n)
@@ -74,7 +78,7 @@ def best(metric: str, n: int = 1, mode: str = "min") -> Policy:
         if not scores:
             return set(steps)
         sign = 1 if mode == "min" else -1
-        ranked = [(sign * x, step) for step, x in scores.items() if isinstance(x, (int, float)) and not math.isnan(x)]
+        ranked = [(sign * score, step) for step, score in scores.items() if _is_a_number(score)]
         return {step for _, step in sorted(ranked)[:n]}
 
     return Policy(f"keep.best({metric!r}, {n}, {mode!r})", choose, choose)

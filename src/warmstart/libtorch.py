@@ -19,7 +19,7 @@ from warmstart.model.bases import DataFile, Extent
 from warmstart.model.dtype import BY_NAME, to_numpy
 from warmstart.model.source import BytesSource
 from warmstart.model.tensor import Tensor, dense
-from warmstart.model.tree import MAPPINGS, key_text, map_tensors, tensors_in
+from warmstart.model.tree import MAPPINGS, Node, key_text, map_tensors, tensors_in
 from warmstart.state.capture import capture
 from warmstart.stores import underway
 from warmstart.stores.locate import Location, place_of, sink_for
@@ -59,11 +59,11 @@ def save(obj: Any, target: Location, *, kind: str | None = None) -> None:
         write_zip(sink, members, gatherer.chunks)
 
 
-def _nested(state: dict[Any, Any]) -> dict[str, Any]:
+def _nested(state: dict[Any, Node]) -> dict[str, Node]:
     """C++ wants a sub-archive for every submodule, also for those with no tensors, which _metadata lists."""
-    root: dict[str, Any] = {}
+    root: dict[str, Node] = {}
 
-    def branch(parts: list[str]) -> dict[str, Any]:
+    def branch(parts: list[str]) -> dict[str, Node]:
         node = root
         for part in parts:
             node = node.setdefault(part, {})
@@ -100,5 +100,6 @@ def _as_counter(tensor: Tensor) -> Tensor:
     """C++'s Module::to(dtype) casts BatchNorm's counter along with the weights. Python's stays an integer."""
     if not (tensor.name.endswith("num_batches_tracked") and tensor.dtype.is_floating and not tensor.shape):
         return tensor
-    source = BytesSource(tensor.name, int(read_scalar(tensor)).to_bytes(8, "little", signed=True))
-    return dense(Extent(DataFile(source), 0, 8), BY_NAME["int64"], ())
+    int64 = BY_NAME["int64"]
+    data = int(read_scalar(tensor)).to_bytes(int64.itemsize, "little", signed=True)
+    return dense(Extent(DataFile(BytesSource(tensor.name, data)), 0, len(data)), int64, ())

@@ -30,6 +30,8 @@ from warmstart.stores.stream import name_of
 
 __all__ = ["TensorMetadata", "read_storage", "read_tensor_metadata", "write_storage", "write_tensor_metadata"]
 
+_COUNT = struct.Struct("<q")  # of a storage record's elements
+
 
 def write_storage(stream: Any, storage: Any, dtype: object = None) -> None:
     """Write the element count, then the elements, of a Storage or of an array on any device.
@@ -42,14 +44,14 @@ def write_storage(stream: Any, storage: Any, dtype: object = None) -> None:
     element = tensor.dtype if dtype is None else dtype_named(dtype)
     if tensor.nbytes % element.itemsize:
         raise ValueError(f"{tensor.nbytes} bytes are not a whole number of {element} elements")
-    descriptors.write_stream(stream, memoryview(struct.pack("<q", tensor.nbytes // element.itemsize)))
+    descriptors.write_stream(stream, memoryview(_COUNT.pack(tensor.nbytes // element.itemsize)))
     for chunk in Gatherer().chunks(tensor):
         descriptors.write_stream(stream, chunk)
 
 
 def read_storage(stream: Any, dtype: object = "uint8", *, device: Device | str = "cpu") -> Storage:
     """Return the next storage record's elements, all of them, or raise. `.view(dtype)` gives them a type."""
-    nbytes = records.decode_count(_read(stream, 8)) * dtype_named(dtype).itemsize
+    nbytes = records.decode_count(_read(stream, _COUNT.size)) * dtype_named(dtype).itemsize
     if (left := _bytes_left(stream)) is not None and nbytes > left:
         raise _cut_short(stream, left, nbytes)
     try:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import io
-from typing import Any
+from typing import Any, NamedTuple
 
 from warmstart.api.loading import read_tree, warn_of_other_ranks
 from warmstart.dcp.common import HasPath, checkpoint, finished, torch
@@ -18,14 +18,21 @@ from warmstart.frameworks.torch.guard import wait_for_snapshots
 from warmstart.frameworks.torch.tensors import TO_TORCH
 from warmstart.model.bases import Sharded, part_of
 from warmstart.model.tensor import ReadRequest, Tensor
-from warmstart.model.tree import MAPPINGS, map_tensors, tensors_in
+from warmstart.model.tree import MAPPINGS, Node, children, map_tensors, tensors_in
 from warmstart.state.classes import Classes
+
+
+class _Target(NamedTuple):
+    """A read item of torch's plan, and the live tensor that it fills."""
+
+    item: Any
+    tensor: Any
 
 
 class _Described(dict[str, Any]):
     """Lists the leaves, as the flattening planner names them. One that does not flatten may ask for a branch too."""
 
-    def __init__(self, nodes: dict[str, Any]) -> None:
+    def __init__(self, nodes: dict[str, Node]) -> None:
         self._nodes = nodes
 
     def __contains__(self, name: object) -> bool:
@@ -55,7 +62,7 @@ class StorageReader(HasPath, checkpoint.StorageReader):  # type: ignore[misc]
             return torch.empty(tensor.shape, dtype=TO_TORCH.get(tensor.dtype, torch.uint8), device="meta")
 
         flat, paths = checkpoint._nested_dict.flatten_state_dict(map_tensors(tree, stand_in))
-        self._nodes: dict[str, Any] = {}
+        self._nodes: dict[str, Node] = {}
         self._name_branches(tree, "")
         described = _Described(self._nodes)
         for name, value in flat.items():
@@ -69,8 +76,10 @@ class StorageReader(HasPath, checkpoint.StorageReader):  # type: ignore[misc]
                 described[name] = checkpoint.TensorStorageMetadata(properties, value.shape, [whole])
         return checkpoint.Metadata(described, planner_data=paths)
 
-    def _name_branches(self, node: Any, prefix: str) -> None:
-        for key, item in node.items() if type(node) in MAPPINGS else enumerate(node) if type(node) is list else ():
+    def _name_branches(self, node: Node, prefix: str) -> None:
+        if type(node) not in MAPPINGS and type(node) is not list:
+            return
+        for key, item in children(node):
             self._nodes[f"{prefix}{key}"] = item
             self._name_branches(item, f"{prefix}{key}.")
 
@@ -82,7 +91,9 @@ class StorageReader(HasPath, checkpoint.StorageReader):  # type: ignore[misc]
 
     def read_data(self, plan: Any, planner: Any) -> Any:
         wait_for_snapshots()
-        self._memo, jobs, targets = arrays.Memo(), list[ReadRequest](), []
+        self._memo = arrays.Memo()
+        jobs: list[ReadRequest] = []
+        targets: list[_Target] = []
         with self._opened as self._index:
             self._reader = Reader(self._index)
             for item in plan.items:
@@ -92,7 +103,7 @@ class StorageReader(HasPath, checkpoint.StorageReader):  # type: ignore[misc]
                     continue
                 target = planner.resolve_tensor(item).detach()
                 jobs += self._fill(target, part_of(node, item.storage_offsets, item.lengths))
-                targets.append((item, target))
+                targets.append(_Target(item, target))
             fill.read(jobs, self._reader)
         for item, target in targets:
             planner.commit_tensor(item, target)
@@ -112,12 +123,11 @@ class StorageReader(HasPath, checkpoint.StorageReader):  # type: ignore[misc]
             return adapter.fill(target, source, self._memo)[0]
         if hasattr(target, "device_mesh"):
             raise MismatchError(f"{self._index.name}: {printable(source.name)} is a NumPy array of {source.dtype}.")
-        target.copy_(
-            read_tree(self._index, self._reader, source, [source], Allocation("torch"))
-        )  # as the stock one casts
+        saved = read_tree(self._index, self._reader, source, [source], Allocation("torch"))
+        target.copy_(saved)  # which casts, as the stock reader does
         return []
 
-    def _load_value(self, item: Any, node: Any, planner: Any) -> list[ReadRequest]:
+    def _load_value(self, item: Any, node: Node, planner: Any) -> list[ReadRequest]:
         name = item.dest_index.fqn
         live = getattr(planner, "state_dict", {}).get(name)
         if type(node) is Tensor and isinstance(live, torch.Tensor):
@@ -134,6 +144,6 @@ class StorageReader(HasPath, checkpoint.StorageReader):  # type: ignore[misc]
         return []
 
 
-def _by_text(node: dict[Any, Any], text: str) -> Any:
+def _by_text(node: dict[Any, Node], text: str) -> Node:
     """The planner turns every key into text."""
     return next(item for key, item in node.items() if str(key) == text)

@@ -32,10 +32,15 @@ from warmstart.stores import locate, underway
 
 class _Chunk(NamedTuple):
     name: str
-    dtype: Any
+    dtype: object  # as JSON
     starts: Shape
     sizes: Shape
     slot: int
+
+
+class _InPieces(NamedTuple):
+    dtype: object  # as JSON
+    pieces: list[Piece]
 
 
 @dataclass
@@ -67,7 +72,10 @@ class StorageWriter(HasPath, checkpoint.StorageWriter):  # type: ignore[misc]
         return plans
 
     def write_data(self, plan: Any, planner: Any) -> Any:
-        report, entries, shared, slots = _Contribution(), dict[str, Tensor](), set[str](), Counter[str]()
+        report = _Contribution()
+        entries: dict[str, Tensor] = {}
+        shared: set[str] = set()  # the entries that are whole tensors
+        slots: Counter[str] = Counter()  # how many pieces of each tensor this rank has had so far
         for item in plan.items:
             name, about = item.index.fqn, item.tensor_data
             if about is not None and about.chunk.sizes != about.size:
@@ -96,9 +104,8 @@ class StorageWriter(HasPath, checkpoint.StorageWriter):  # type: ignore[misc]
         for rank, each in enumerate(written):
             for shard in each.shards.values():
                 shard.rank = rank  # within the group
-        if clashes := [
-            name for name, count in Counter(n for each in written for n in each.weight_map).items() if count > 1
-        ]:
+        counts = Counter(name for each in written for name in each.weight_map)
+        if clashes := [name for name, count in counts.items() if count > 1]:
             raise UnsupportedError(f"two entries of the state are both named {clashes[0]!r}. Rename one.")
         nodes = {name: msgspec.Raw(text) for report in reports for name, text in report.values.items()}
         tilings: dict[tuple[Piece, ...], int] = {}
@@ -115,12 +122,12 @@ class StorageWriter(HasPath, checkpoint.StorageWriter):  # type: ignore[misc]
             write.commit(manifest, written, in_pieces)
 
 
-def _pieces(reports: list[_Contribution]) -> dict[str, tuple[Any, list[Piece]]]:
+def _pieces(reports: list[_Contribution]) -> dict[str, _InPieces]:
     """Give each sharded tensor's dtype and pieces."""
-    found: dict[str, tuple[Any, list[Piece]]] = {}
+    found: dict[str, _InPieces] = {}
     for rank, report in enumerate(reports):
         for chunk in report.chunks:
-            _, pieces = found.setdefault(chunk.name, (chunk.dtype, []))
+            pieces = found.setdefault(chunk.name, _InPieces(chunk.dtype, [])).pieces
             if 0 not in chunk.sizes:
                 pieces.append(Piece(rank, chunk.starts, chunk.sizes, chunk.slot))
     return found

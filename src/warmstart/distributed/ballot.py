@@ -16,9 +16,9 @@ import time
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 from warmstart import exiting
+from warmstart.distributed.network import KeyStore
 from warmstart.errors import Error
 from warmstart.model.threads import Latch, start_thread
 
@@ -26,6 +26,7 @@ _SHORTEST_POLL_S = 0.05
 _POLLS_PER_S = 2000  # that one store is asked to bear, from all ranks together
 _PATIENCE_S = 5.0  # with a rank that does not vote. The count is then called off, and begun again
 _CALLED_OFF = "off"
+_LOOK_S = 0.1  # between a waiting rank's looks at whether its thread has ended
 
 
 class Wish(enum.Flag):
@@ -56,7 +57,7 @@ class _Decision:
 
 
 class StoreBallot(Ballot):
-    def __init__(self, wishes: Callable[[], Wish], store: Any, size: int) -> None:
+    def __init__(self, wishes: Callable[[], Wish], store: KeyStore, size: int) -> None:
         super().__init__(wishes)
         self._store, self._size = store, size
         self._poll_s = max(_SHORTEST_POLL_S, size / _POLLS_PER_S)
@@ -97,7 +98,7 @@ class StoreBallot(Ballot):
         return granted
 
     def _wait_for(self, counted: Latch) -> None:
-        while not self._ended.is_set and not counted.wait(0.1):
+        while not self._ended.is_set and not counted.wait(_LOOK_S):
             pass
 
     def _unheard_wishes(self) -> Wish:
@@ -118,7 +119,7 @@ class StoreBallot(Ballot):
         except Exception as error:
             self._failure = error
         finally:
-            self._store = None
+            del self._store  # so that its connection closes with the thread
             self._ended.set()
 
     def _take_part(self) -> None:
@@ -163,7 +164,8 @@ def _union(wishes: list[Wish]) -> Wish:
 def _count(text: str) -> str:
     votes = [vote.split(",") for vote in text.split()]
     furthest = max(int(step) for step, _ in votes)
-    return f"{furthest},{_union([Wish(int(wishes)) for _, wishes in votes]).value}"
+    wished = _union([Wish(int(wishes)) for _, wishes in votes])
+    return f"{furthest},{wished.value}"
 
 
 _open: weakref.WeakSet[StoreBallot] = weakref.WeakSet()

@@ -14,6 +14,7 @@ import msgspec
 from warmstart.distributed.network import Broken, Line, Link
 
 _GRACE_S = 0.2  # for a rank that has closed the connection to say why
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.001, 0.1
 
 
 class Closure(msgspec.Struct):
@@ -59,7 +60,7 @@ class Channel:
 
     def _wait_for_all(self, timeout_s: float) -> None:
         """Poll, because a store serves one call at a time and the job's other threads need it too."""
-        deadline, pause_s = time.monotonic() + timeout_s, 0.001
+        deadline, pause_s = time.monotonic() + timeout_s, _FIRST_PAUSE_S
         self._store.set(self._key(f"rank {self._rank}"), "")
         count = self._store.add(self._key("arrived"), 1)
         while count < self._size:
@@ -69,7 +70,7 @@ class Channel:
                 absent = [rank for rank in range(self._size) if not self._store.check([self._key(f"rank {rank}")])]
                 raise Broken(timed_out=True, absent=absent)
             time.sleep(pause_s)
-            pause_s = min(2 * pause_s, 0.1)
+            pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
             count = self._store.add(self._key("arrived"), 0)
 
     def give_up(self, closure: Closure) -> None:

@@ -10,7 +10,7 @@ import xxhash
 from msgspec.structs import replace
 
 from warmstart.distributed.coordinator import Coordinator
-from warmstart.distributed.planner import Assignment, Inventory, OnSubmesh, RankPart, plan_team
+from warmstart.distributed.planner import Assignment, Inventory, OnSubmesh, RankPart, WholeEntry, plan_team
 from warmstart.engine.digests import digest_each
 from warmstart.engine.folder import Written, unique_suffix
 from warmstart.engine.gather import Gatherer
@@ -26,8 +26,12 @@ from warmstart.model.bases import Sharded
 from warmstart.model.tensor import NO_TRAITS, Tensor
 from warmstart.model.tree import tensors_in
 
+_TAGS_OF_MAPPINGS = ("OrderedDict", "optimizer")  # each is encoded as a list that starts with its tag and its entries
+
 
 class Receipt(msgspec.Struct, array_like=True):
+    """What one rank tells rank 0 once its shards are durable."""
+
     written: Written
     tree: bytes | None  # if the index needs it
 
@@ -56,7 +60,7 @@ class RanksJob(FolderJob):
             sharded[name] = base
         digests = digest_each(whole, Gatherer())
         tree_digest = xxhash.xxh3_128_hexdigest(codec.encode(content.tree, content.layout.notes, NO_TRAITS))
-        sized = {name: (digest, whole[name].nbytes) for name, digest in digests.items()}
+        sized = {name: WholeEntry(digest, whole[name].nbytes) for name, digest in digests.items()}
         report = Inventory(tree_digest, codec.usual_traits(tensors), sized, parts, folder=self.folder.path)
         self._add_submeshes(report, sharded)
         return report
@@ -69,8 +73,11 @@ class RanksJob(FolderJob):
             if id(base.ranks) not in numbers:
                 in_mesh = set(base.ranks or ())
                 ranks = tuple(rank for rank, member in enumerate(self._members) if member in in_mesh)
-                numbers[id(base.ranks)] = None if len(ranks) == len(self._members) else len(report.submeshes)
-                report.submeshes += [ranks] * (len(ranks) < len(self._members))
+                if len(ranks) == len(self._members):
+                    numbers[id(base.ranks)] = None
+                else:
+                    numbers[id(base.ranks)] = len(report.submeshes)
+                    report.submeshes.append(ranks)
             if (number := numbers[id(base.ranks)]) is not None:
                 meshes[name] = number
         digests = digest_each({key: piece for name in meshes for key, piece in self._pieces(name).items()}, Gatherer())
@@ -107,10 +114,11 @@ class RanksJob(FolderJob):
             self.folder, Gatherer(), self.counter, request.compress, request.linking, block_bytes
         )
         frozen = {*content.frozen, *(entry for entry in mine if entry.rpartition("#piece")[0] in content.frozen)}
-        groups = [Group(own, Manifest(tree, content.traits))] * assignment.own_tree
+        groups = [Group(own, Manifest(tree, content.traits))] if assignment.own_tree else []
         groups += writer.group(mine, request.shard_bytes, frozen)
         is_wanted = not self._rank or assignment.adds_names
-        return Receipt(writer.write(groups, shared, assignment.suffix, self._rank), bytes(tree) if is_wanted else None)
+        written = writer.write(groups, shared, assignment.suffix, self._rank)
+        return Receipt(written, bytes(tree) if is_wanted else None)
 
     def _note_tilings(self, tilings: dict[str, int]) -> None:
         notes = self._content.layout.notes
@@ -147,5 +155,5 @@ def _merge(into: Any, other: Any) -> None:
                 _merge(into[key], value)
             else:
                 into[key] = value
-    elif type(into) is list and type(other) is list and into[0] == other[0] and into[0] in ("OrderedDict", "optimizer"):
+    elif type(into) is list and type(other) is list and into[0] == other[0] and into[0] in _TAGS_OF_MAPPINGS:
         _merge(into[1], other[1])

@@ -20,6 +20,7 @@ from warmstart.stores.local import LocalPath
 from warmstart.stores.paths import StorePath
 
 _PROBE = ".probe-"
+_TOKEN_BYTES = 8  # follow that in a probe's name, as two hex digits each
 
 
 def find_leaders(folder: StorePath, coordinator: Coordinator) -> list[int]:
@@ -32,7 +33,7 @@ def find_leaders(folder: StorePath, coordinator: Coordinator) -> list[int]:
         return [0]
     if not isinstance(folder, LocalPath):
         return list(coordinator.exchange(folder.identity, _lowest_of_equals))
-    probe = folder.child(_PROBE + coordinator.lead(lambda: secrets.token_hex(8)))
+    probe = folder.child(_PROBE + coordinator.lead(lambda: secrets.token_hex(_TOKEN_BYTES)))
     try:
         coordinator.agree(lambda: _make_first(probe, coordinator.rank))
         return list(coordinator.exchange(lambda: _maker_of(probe), _lowest_of_equals))
@@ -61,7 +62,8 @@ def _lowest_of_equals(marks: list[str]) -> list[list[int]]:
 def clear_probes(folder: StorePath) -> None:
     """Remove those of jobs that were killed as they started. The caller holds the folder's lock."""
     for name in folder.entries():
-        if name.startswith(_PROBE) and len(name) == len(_PROBE) + 16 and isinstance(folder, LocalPath):
+        is_probe = name.startswith(_PROBE) and len(name) == len(_PROBE) + 2 * _TOKEN_BYTES
+        if is_probe and isinstance(folder, LocalPath):
             with contextlib.suppress(OSError):
                 os.unlink(folder.child(name).path)
 

@@ -7,7 +7,7 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -18,7 +18,9 @@ from warmstart.model.bases import check_tiling
 from warmstart.model.collector import without_collections
 from warmstart.model.tensor import NO_TRAITS, Shape, Traits
 
-Box = tuple[Shape, Shape]
+Box = tuple[Shape, Shape]  # starts and sizes
+
+_TINY_BYTES = 4096
 
 
 class RankPart(msgspec.Struct, array_like=True, omit_defaults=True, frozen=True, gc=False, cache_hash=True):
@@ -40,10 +42,19 @@ class OnSubmesh(msgspec.Struct, array_like=True, frozen=True, gc=False):
     digest: str  # of this rank's part
 
 
+class WholeEntry(msgspec.Struct, array_like=True, frozen=True, gc=False):
+    """An entry that is not sharded, as one rank has it."""
+
+    digest: str
+    nbytes: int
+
+
 class Inventory(msgspec.Struct, array_like=True):
+    """What one rank reports that it has to save."""
+
     tree_digest: str
     traits: Traits
-    whole: dict[str, tuple[str, int]]  # each ordinary entry's digest and size
+    whole: dict[str, WholeEntry]
     parts: dict[str, RankPart]
     submeshes: list[tuple[int, ...]] = []  # the meshes that lack some of the ranks
     on_submesh: dict[str, OnSubmesh] = {}
@@ -72,9 +83,11 @@ class TeamPlan:
 
 @without_collections
 def plan_team(reports: Sequence[Inventory], suffix: str = "") -> TeamPlan:
-    first, numbers = reports[0], dict[str, int]()
+    """Give each rank its assignment, from what all of them have reported."""
+    first = reports[0]
+    numbers: dict[str, int] = {}  # the tiling of each name that means one tensor on all ranks
     plan = TeamPlan([Assignment(tilings=numbers, traits=first.traits, suffix=suffix) for _ in reports], [])
-    loads = [0] * len(reports)
+    loads = [0] * len(reports)  # the bytes that each rank has been given to write
     plan.in_pieces = list(dict.fromkeys(itertools.chain.from_iterable(report.parts for report in reports)))
     uneven = set[str]().union(*(report.on_submesh for report in reports))
     uneven.update(set(plan.in_pieces) & set[str]().union(*(report.whole for report in reports)))
@@ -96,6 +109,16 @@ def plan_team(reports: Sequence[Inventory], suffix: str = "") -> TeamPlan:
     return plan
 
 
+class _Replicas(NamedTuple):
+    holders: dict[RankPart, list[int]]
+    period: int  # the holders take turns to write, and come round again after this many tensors
+
+
+class _Tiling(NamedTuple):
+    number: int  # in the plan's list
+    writers: np.ndarray[Any, np.dtype[np.intp]]  # the rank of each piece
+
+
 def _assign_parts(
     reports: Sequence[Inventory], names: list[str], plan: TeamPlan, numbers: dict[str, int], loads: list[int]
 ) -> None:
@@ -107,16 +130,16 @@ def _assign_parts(
         row[:] = list(map(known.__getitem__, map(report.parts.get, names)))
     parts, writes = list(known), np.zeros(table.shape, bool)
     # Tensors of one shape and placement have equal columns, and are worked out once.
-    replicas: dict[bytes, tuple[dict[RankPart, list[int]], int]] = {}
-    tilings: dict[tuple[bytes, int], tuple[int, Any]] = {}
+    replicas: dict[bytes, _Replicas] = {}
+    tilings: dict[tuple[bytes, int], _Tiling] = {}
     for turn, name in enumerate(names):
         if (column := table[:, turn].tobytes()) not in replicas:
             holders = _holders(name, {rank: parts[number] for rank, number in enumerate(table[:, turn].tolist())})
-            replicas[column] = holders, math.lcm(*map(len, holders.values()))
+            replicas[column] = _Replicas(holders, math.lcm(*map(len, holders.values())))
         holders, period = replicas[column]
-        if (key := (column, turn % period)) not in tilings:  # replicas take turns
+        if (key := (column, turn % period)) not in tilings:
             pieces = _pieces(holders, turn)
-            tilings[key] = len(plan.tilings), np.array([piece.rank for piece in pieces], np.intp)
+            tilings[key] = _Tiling(len(plan.tilings), np.array([piece.rank for piece in pieces], np.intp))
             plan.tilings.append(pieces)
         numbers[name], writers = tilings[key]
         writes[writers, turn] = True
@@ -143,6 +166,11 @@ class _Variant:
     owners: set[int]
 
 
+class _Mesh(NamedTuple):
+    members: tuple[int, ...]
+    ranks: list[int]  # those of the members that have the name in hand
+
+
 def _assign_uneven(
     reports: Sequence[Inventory], names: list[str], plan: TeamPlan, numbers: dict[str, int], loads: list[int]
 ) -> None:
@@ -159,11 +187,10 @@ def _assign_uneven(
                 placed = report.on_submesh.get(name)
                 by_mesh[everyone if placed is None else mesh_numbers[rank][placed.mesh]].append(rank)
         is_whole_somewhere = any(name in report.whole for report in reports)
-        if is_whole_somewhere and not any(
-            reports[rank].parts[name].box for ranks in by_mesh.values() for rank in ranks
-        ):
+        boxes = (reports[rank].parts[name].box for ranks in by_mesh.values() for rank in ranks)
+        if is_whole_somewhere and not any(boxes):
             continue  # a JAX array on one host's devices, which the other hosts know only by its shape
-        variants = _variants(reports, name, [(meshes[mesh], ranks) for mesh, ranks in by_mesh.items()])
+        variants = _variants(reports, name, [_Mesh(meshes[mesh], ranks) for mesh, ranks in by_mesh.items()])
         is_contested = len(variants) > 1 or is_whole_somewhere
         for variant in variants:
             pieces, owners = _pieces(variant.holders, turn), sorted(variant.owners) if is_contested else []
@@ -181,12 +208,10 @@ def _assign_uneven(
                 plan.assignments[rank].own_tilings[name] = number
 
 
-def _variants(
-    reports: Sequence[Inventory], name: str, meshes: list[tuple[tuple[int, ...], list[int]]]
-) -> list[_Variant]:
+def _variants(reports: Sequence[Inventory], name: str, meshes: list[_Mesh]) -> list[_Variant]:
     """Equal boxes are replicas within a mesh. Across meshes they are only if all their contents are equal."""
     found: dict[object, _Variant] = {}
-    for mesh, ranks in meshes:
+    for members, ranks in meshes:
         holders = _holders(name, {rank: reports[rank].parts[name] for rank in ranks})
         placed = {part: reports[first].on_submesh.get(name) for part, (first, *_) in holders.items()}
         contents = frozenset((part, each and each.digest) for part, each in placed.items())
@@ -194,7 +219,7 @@ def _variants(
         for part, replicas in holders.items():
             variant.holders[part] += replicas
         variant.ranks += ranks
-        variant.owners.update(mesh)
+        variant.owners.update(members)
     return list(found.values())
 
 
@@ -206,26 +231,36 @@ def _holders(name: str, parts: Mapping[int, RankPart | None]) -> dict[RankPart, 
     for rank, part in parts.items():
         if part and part.box:
             holders.setdefault(part, []).append(rank)
+    _, shape = kinds.pop()
     try:
-        check_tiling(name, kinds.pop()[1], [box for part in holders for box in part.boxes])
+        check_tiling(name, shape, [box for part in holders for box in part.boxes])
     except FormatError as error:
         raise MismatchError(f"{error} Pass a group that has every rank of its mesh.") from None
     return holders
 
 
+class _Copies(msgspec.Struct, gc=False):
+    """An entry as the first rank with its name has it, and the ranks whose own is equal to that."""
+
+    entry: WholeEntry
+    ranks: list[int]
+
+
 def _assign_whole(reports: Sequence[Inventory], assignments: list[Assignment], loads: list[int]) -> None:
     """An entry is replicated where its contents are equal, whatever the framework believes."""
-    holders: dict[str, tuple[str, int, list[int]]] = {}
+    by_name: dict[str, _Copies] = {}
     for rank, report in enumerate(reports):
-        for name, (digest, nbytes) in report.whole.items():
-            if name not in holders:
-                holders[name] = digest, nbytes, [rank]
-            elif holders[name][0] == digest:
-                holders[name][2].append(rank)
+        for name, entry in report.whole.items():
+            copies = by_name.get(name)
+            if copies is None:
+                by_name[name] = _Copies(entry, [rank])
+            elif copies.entry.digest == entry.digest:
+                copies.ranks.append(rank)
             else:
                 assignments[rank].own.append(name)
-    for name, (_, nbytes, ranks) in sorted(holders.items(), key=lambda item: -item[1][1]):
+    for name in sorted(by_name, key=lambda name: -by_name[name].entry.nbytes):
+        nbytes, ranks = by_name[name].entry.nbytes, by_name[name].ranks
         # Tiny entries stay together, because a reader opens every shard that has a shared entry.
-        rank = min(ranks, key=loads.__getitem__) if nbytes > 4096 else ranks[0]
+        rank = min(ranks, key=loads.__getitem__) if nbytes > _TINY_BYTES else ranks[0]
         assignments[rank].shared.append(name)
         loads[rank] += nbytes

@@ -23,6 +23,7 @@ from warmstart.errors import Error, listing, printable
 _INTACT = "Earlier checkpoints are intact."
 _DEAD = f"it has died or stopped answering. Restart the job. {_INTACT}"
 _LEFT = "a rank was interrupted"
+_MOST_LISTED = 8  # failures or topics in one error
 
 
 class Failure(NamedTuple):
@@ -30,6 +31,23 @@ class Failure(NamedTuple):
     kind: str
     errno: int | None
     message: str
+
+
+class _Message(NamedTuple):
+    """What a rank sends to rank 0 in an exchange. Both fields arrive undecoded."""
+
+    report: Any
+    failure: Any  # a Failure, if the rank could not make its report
+
+
+class _Greeting(NamedTuple):
+    topic: str
+    is_in_doubt: bool  # this rank may be one save away from the others
+
+
+class _Attendance(NamedTuple):
+    topics: dict[str, str]  # the ranks that have come for each
+    is_in_doubt: bool  # any of them is
 
 
 class StarCoordinator(Coordinator):
@@ -86,8 +104,8 @@ class StarCoordinator(Coordinator):
     def _greet(self) -> None:
         lane, topic, is_blocking = self._current, self._topic, not is_in_background()
 
-        def greeting() -> tuple[str, bool]:
-            return topic, topic in lane.doubtful and not is_blocking
+        def greeting() -> _Greeting:
+            return _Greeting(topic, is_in_doubt=topic in lane.doubtful and not is_blocking)
 
         with self._known_to_all():
             lane.begin_meeting(topic)
@@ -96,14 +114,14 @@ class StarCoordinator(Coordinator):
                 lane.catch_up(topic, is_blocking=is_blocking)
             try:
                 self._channel.connect(self._timeout_s)
-                topics, is_in_doubt = self._exchange(greeting, _summary, self._timeout_s)
+                attendance = _Attendance(*self._exchange(greeting, _attendance, self._timeout_s))
             except Broken as broken:
                 # A rank may have left the meeting before this one just after we looked.
                 if is_retry or broken.timed_out or self._channel.reason_given() != _LEFT:
                     raise self._explained(broken, self._timeout_s) from None
             else:
                 with self._known_to_all():
-                    lane.compare(topic, topics, is_in_doubt=is_in_doubt, is_blocking=is_blocking)
+                    lane.compare(topic, attendance.topics, is_in_doubt=attendance.is_in_doubt, is_blocking=is_blocking)
                 return
 
     @contextlib.contextmanager
@@ -123,41 +141,41 @@ class StarCoordinator(Coordinator):
 
     def _exchange(self, report: Callable[[], Any], decide: Callable[[list[Any]], Sequence[Any]], wait_s: float) -> Any:
         cause: Exception | None = None
-        message: list[Any]
         try:
-            message = [msgspec.Raw(msgspec.msgpack.encode(report())), None]
+            message = _Message(msgspec.Raw(msgspec.msgpack.encode(report())), None)
         except Exception as error:
-            cause, message = error, [None, self._describe(error)]
+            cause, message = error, _Message(None, self._describe(error))
         deadline = time.monotonic() + wait_s
         if self.rank:
             deadline += 1  # so that rank 0, which knows who is missing, gives up first
             self._channel.send(0, message, deadline)
             reply, failures = self._channel.receive(0, deadline + wait_s)
         else:
-            messages = [_plain(message), *(self._hear(rank, deadline) for rank in range(1, self.size))]
-            failures = [failure for _, failure in messages if failure]
+            messages = [_Message(*_plain(message))]
+            messages += [self._hear(rank, deadline) for rank in range(1, self.size)]
+            failures = [each.failure for each in messages if each.failure]
             replies: Sequence[Any] = [None] * self.size
             if not failures:
                 try:
-                    replies = decide([value for value, _ in messages])
+                    replies = decide([each.report for each in messages])
                 except Exception as error:
                     cause, failures = error, [self._describe(error)]
             for rank in range(1, self.size):
                 with contextlib.suppress(Broken):  # it has died since, which the next exchange reports
-                    self._channel.send(rank, [replies[rank], failures[:8]], time.monotonic() + wait_s)
+                    self._channel.send(rank, [replies[rank], failures[:_MOST_LISTED]], time.monotonic() + wait_s)
             reply = _plain(replies[0])
         if failures:
             self._agreed = _rebuilt([Failure(*failure) for failure in failures])
             raise self._agreed from cause
         return reply
 
-    def _hear(self, rank: int, deadline: float) -> Any:
+    def _hear(self, rank: int, deadline: float) -> _Message:
         try:
-            return self._channel.receive(rank, deadline)
+            return _Message(*self._channel.receive(rank, deadline))
         except Broken as broken:
             if broken.timed_out or self._channel.reason_given() is not None:
                 raise
-            return None, Failure(rank, "Error", None, _DEAD)
+            return _Message(None, Failure(rank, "Error", None, _DEAD))
 
     def _explained(self, broken: Broken, waited_s: float) -> Exception:
         if broken.timed_out:
@@ -177,9 +195,8 @@ class StarCoordinator(Coordinator):
         text = str(error) if isinstance(error, (Error, OSError)) else f"{type(error).__name__}: {error}"
         public = (kind for kind in type(error).__mro__ if kind is OSError or kind.__module__ == errors.__name__)
         kind = next(public, Error)
-        return Failure(
-            self.rank, kind.__name__, getattr(error, "errno", None), text.encode("utf-8", "replace").decode()
-        )
+        encodable = text.encode("utf-8", "replace").decode()  # a path's surrogates could not be sent
+        return Failure(self.rank, kind.__name__, getattr(error, "errno", None), encodable)
 
 
 def _plain(message: object) -> Any:
@@ -187,19 +204,20 @@ def _plain(message: object) -> Any:
     return msgspec.msgpack.decode(msgspec.msgpack.encode(message))
 
 
-def _summary(greetings: list[tuple[str, bool]]) -> list[tuple[dict[str, str], bool]]:
+def _attendance(reports: list[Any]) -> list[_Attendance]:
     """Tell every rank who has come for what, and whether any doubts that it is level with the others."""
+    greetings = [_Greeting(*report) for report in reports]
     ranks: defaultdict[str, list[int]] = defaultdict(list)
-    for rank, (topic, _) in enumerate(greetings):
-        ranks[topic].append(rank)
-    topics = {topic: listing(each) for topic, each in itertools.islice(ranks.items(), 8)}
-    return [(topics, any(doubts for _, doubts in greetings))] * len(greetings)
+    for rank, greeting in enumerate(greetings):
+        ranks[greeting.topic].append(rank)
+    topics = {topic: listing(each) for topic, each in itertools.islice(ranks.items(), _MOST_LISTED)}
+    return [_Attendance(topics, any(each.is_in_doubt for each in greetings))] * len(greetings)
 
 
 def _rebuilt(failures: Sequence[Failure]) -> Exception:
     # Damage makes a run pass over a step, so it stands for the whole only if nothing else went wrong.
     first = next((each for each in failures if each.kind != "CorruptError"), failures[0])
-    text = "\n".join(f"rank {each.rank}: {each.message}" for each in failures[:8])
+    text = "\n".join(f"rank {each.rank}: {each.message}" for each in failures[:_MOST_LISTED])
     if first.kind == "OSError":
         return OSError(text) if first.errno is None else OSError(first.errno, text)
     made: Exception = getattr(errors, first.kind, Error)(text)

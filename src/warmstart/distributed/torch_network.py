@@ -18,6 +18,9 @@ import torch.distributed as dist
 
 from warmstart.distributed.network import DEFAULT_TIMEOUT_S, Broken, KeyStore, Line, Link, Network
 
+_LEAST_TIMEOUT_S = 30  # for making a connection
+_LEAST_WAIT_S = 0.05  # for a transfer whose deadline has passed
+
 
 class TorchNetwork(Network):
     group: Any
@@ -48,7 +51,7 @@ class TorchNetwork(Network):
 
 class _Gloo(Link):
     def __init__(self, store: Any, rank: int, size: int, prefix: str, timeout_s: float) -> None:
-        timeout = timedelta(seconds=max(timeout_s, 30))
+        timeout = timedelta(seconds=max(timeout_s, _LEAST_TIMEOUT_S))
         self._gloo = dist.ProcessGroupGloo(dist.PrefixStore(f"{prefix}gloo", store), rank, size, timeout)
 
     def send(self, rank: int, data: bytes, deadline: float) -> None:
@@ -66,7 +69,7 @@ class _Gloo(Link):
         self._gloo = None
 
     def _transfer(self, verb: str, tensor: Any, rank: int, deadline: float) -> None:
-        left_s = max(deadline - time.monotonic(), 0.05)
+        left_s = max(deadline - time.monotonic(), _LEAST_WAIT_S)
         try:
             getattr(self._gloo, verb)([tensor], rank, 0).wait(timedelta(seconds=left_s))
         except RuntimeError as error:

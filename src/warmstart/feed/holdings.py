@@ -7,7 +7,7 @@ import contextlib
 import math
 import operator
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -44,6 +44,20 @@ class Share(NamedTuple):
     @property
     def is_whole(self) -> bool:
         return self.stored.nbytes == self.extent.nbytes and is_contiguous(self.stored)
+
+
+class _PlacedPiece(NamedTuple):
+    starts: Shape
+    sizes: Shape
+    values: Tensor
+
+
+class _Occupied(NamedTuple):
+    """The bytes of some memory over which one piece of an array stretches."""
+
+    start: int
+    stop: int
+    holding: int  # its position in the list
 
 
 @dataclass(slots=True)
@@ -84,11 +98,12 @@ class HeldFile:
             first = stretches.pop().start if stretches and stretches[-1].stop == start else start
             stretches.append(range(first, start + share.stored.nbytes))
         size, end = self.sums.block_bytes, self.sums.stop_bytes - self.sums.start_bytes
-        cut = [
-            range(each.start + -each.start % size, end if each.stop == end else each.stop // size * size)
-            for each in stretches
-        ]
-        self.blocks = [each for each in cut if each]
+        self.blocks = []
+        for stretch in stretches:
+            start = stretch.start + -stretch.start % size  # rounded up to a block
+            stop = end if stretch.stop == end else stretch.stop // size * size  # the data's last block may be short
+            if start < stop:
+                self.blocks.append(range(start, stop))
 
     def vouches_for(self, share: Share) -> bool:
         start = share.extent.offset_bytes - self.sums.start_bytes
@@ -98,7 +113,8 @@ class HeldFile:
 
     def parts(self, start_bytes: int, stop_bytes: int) -> Iterator[Part]:
         """Say how a range of the data is gathered from the live arrays into a buffer."""
-        for at in range(bisect.bisect_right(self.starts, start_bytes) - 1, bisect.bisect_left(self.starts, stop_bytes)):
+        first = bisect.bisect_right(self.starts, start_bytes) - 1
+        for at in range(first, bisect.bisect_left(self.starts, stop_bytes)):
             live, origin = self.shares[at].live, self.starts[at]
             low, high = max(start_bytes, origin), min(stop_bytes, origin + live.nbytes)
             yield live, low - origin, high - origin, low - start_bytes
@@ -147,11 +163,16 @@ class Holdings:
         patched = {id(record) for holding in self.arrays for record in holding.records}
         found: dict[object, Tensor] = {}
         for record in self._plan.records:
-            if type(record) is LoadValue or (isinstance(record, (FillArray, NewArray)) and id(record) not in patched):
-                for tensor in tensors_in(record.node if type(record) is LoadValue else record.source):  # type: ignore[union-attr]
-                    while type(tensor.base) is Computed:
-                        tensor = tensor.base.inputs[0]
-                    found[view_key(tensor)] = tensor
+            if type(record) is LoadValue:
+                node = record.node
+            elif isinstance(record, (FillArray, NewArray)) and id(record) not in patched:
+                node = record.source
+            else:
+                continue
+            for tensor in tensors_in(node):
+                while type(tensor.base) is Computed:
+                    tensor = tensor.base.inputs[0]
+                found[view_key(tensor)] = tensor
         return list(found.values())
 
     def tied_but_unequal(self) -> Iterator[tuple[str, str]]:
@@ -171,10 +192,9 @@ def _pieces_of_all(arrays_by_name: dict[str, Any]) -> Iterator[tuple[str, Tensor
     for name, array in arrays_by_name.items():
         with contextlib.suppress(Error):  # it has no values yet
             for view in capture(array).tensors.values():
-                yield from (
-                    (f"{name} {view.name}{list(starts)}".replace(", ", ","), piece)
-                    for starts, _, piece in _pieces(view)
-                )
+                for piece in _pieces(view):
+                    label = f"{name} {view.name}{list(piece.starts)}"
+                    yield label.replace(", ", ","), piece.values
 
 
 def _live_of(record: ArrayRecord) -> Any:
@@ -194,7 +214,7 @@ def _holdings_in(plan: Plan) -> list[Holding]:
             continue
         if (view := _view_of(record, memo)) is None:
             continue
-        key = tuple(_place_of(piece) for _, _, piece in _pieces(view)) or id(record)  # a rank may hold none of it
+        key = tuple(_place_of(piece.values) for piece in _pieces(view)) or id(record)  # a rank may hold none of it
         if type(record.source.base) not in (Extent, Sharded):
             barred.add(key)
             found.setdefault(key, Holding([], view, []))
@@ -232,17 +252,18 @@ def _space_of(view: Tensor) -> tuple[object, int]:
     return (view.base, 0) if address is None else (arrays.HOST, address)
 
 
-def _place_of(view: Tensor) -> tuple[object, ...]:
+def _place_of(view: Tensor) -> Hashable:
+    """Give a key that is equal for views of the same elements in the same memory."""
     space, origin = _space_of(view)
     return space, origin + view.offset, view.shape, view.strides, view.dtype
 
 
-def _pieces(tensor: Tensor) -> Iterator[tuple[Shape, Shape, Tensor]]:
+def _pieces(tensor: Tensor) -> Iterator[_PlacedPiece]:
     if type(tensor.base) is not Sharded:
-        yield (0,) * len(tensor.shape), tensor.shape, tensor
+        yield _PlacedPiece((0,) * len(tensor.shape), tensor.shape, tensor)
         return
     for number, (starts, sizes) in enumerate(tensor.base.boxes):
-        yield starts, sizes, tensor.base.values(number)
+        yield _PlacedPiece(starts, sizes, tensor.base.values(number))
 
 
 def _shares(stored: Tensor, live: Tensor) -> Iterator[Share]:
@@ -268,20 +289,21 @@ def _shares(stored: Tensor, live: Tensor) -> Iterator[Share]:
 
 def _apart(holdings: list[Holding]) -> list[Holding]:
     """Leave out the arrays that share memory with another or with themselves, to which a delta would be added twice."""
-    spaces: defaultdict[object, list[tuple[range, int]]] = defaultdict(list)
+    spaces: defaultdict[object, list[_Occupied]] = defaultdict(list)
     shared: set[int] = set()
     for number, holding in enumerate(holdings):
-        for _, _, piece in _pieces(holding.view):
-            space, origin = _space_of(piece)
-            start, stop = span(piece)
-            spaces[space].append((range(origin + start, origin + stop), number))
-            if not overlap.can_hold(piece, dense(NOWHERE, piece.dtype, piece.shape)):
+        for piece in _pieces(holding.view):
+            view = piece.values
+            space, origin = _space_of(view)
+            start, stop = span(view)
+            spaces[space].append(_Occupied(origin + start, origin + stop, number))
+            if not overlap.can_hold(view, dense(NOWHERE, view.dtype, view.shape)):
                 shared.add(number)
-    for spans in spaces.values():
-        reach, reacher = 0, 0
-        for each, number in sorted(spans, key=lambda item: item[0].start):
-            if each and each.start < reach:
-                shared.update((number, reacher))
+    for occupied in spaces.values():
+        reach, reacher = 0, 0  # the furthest byte so far, and the holding that it belongs to
+        for each in sorted(occupied, key=operator.attrgetter("start")):
+            if each.start < each.stop and each.start < reach:
+                shared.update((each.holding, reacher))
             if each.stop > reach:
-                reach, reacher = each.stop, number
+                reach, reacher = each.stop, each.holding
     return [holding for number, holding in enumerate(holdings) if holding.records and number not in shared]

@@ -66,12 +66,11 @@ class Home:
             self._go_back_to(version)
         newest, now = self._newest, time.time()
         if newest is None or newest.step is None:
-            return Outlook(None, [], True, now)
+            return Outlook(base=None, base_ranks=[], is_full_due=True, time=now)
         since_full = next(at for at, each in enumerate(reversed(self._known.values()), 1) if each.has_full)
         is_due = self._full_every is not None and since_full >= self._full_every
-        return Outlook(
-            Base(newest.step, digest_of(newest)), [each.rank for each in newest.shards.values()], is_due, now
-        )
+        ranks = [shard.rank for shard in newest.shards.values()]
+        return Outlook(Base(newest.step, digest_of(newest)), ranks, is_due, now)
 
     def _survey(self) -> None:
         self._known, self._newest = {}, None

@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
 
 from warmstart.api.restoring import Options
 from warmstart.model import values
 from warmstart.model.index import Index
 from warmstart.model.tensor import Tensor
-from warmstart.model.tree import Opaque, children, join
+from warmstart.model.tree import Node, Opaque, children, join
 from warmstart.transforms import selection, unwrapping
 from warmstart.transforms.stage import Transform
 
 _ROOT = "the feed"
 
 
-def tensors_by_name(node: Any, path: str | None = None) -> Iterator[tuple[str, Any]]:
+def tensors_by_name(node: Node, path: str | None = None) -> Iterator[tuple[str, Node]]:
     """A quantized or sparse tensor is one, though it is stored as several."""
     is_composite = type(node) is Opaque and node.type_name in values.WHOLE_VALUES - {values.LONG_BYTES}
     if type(node) is Tensor or is_composite:
@@ -26,9 +25,10 @@ def tensors_by_name(node: Any, path: str | None = None) -> Iterator[tuple[str, A
             yield from tensors_by_name(child, join(path, key))
 
 
-def for_a_server(index: Index, options: Options) -> Any:
+def for_a_server(index: Index, options: Options) -> Node:
     """Drop the names of wrappers such as torch.compile's and DDP's, and then apply `ignore` and `rename`."""
     branch = selection.branch(index.tree, options.at, index.name) if options.at else index.tree
     verdicts = unwrapping.verdicts_in(branch, _ROOT)
     flat = unwrapping.unwrapped(dict(tensors_by_name(branch)), _ROOT, verdicts, index.name)
-    return Transform(exclude=options.ignore or None, rename=options.rename).apply(flat, {}, index.name)[0]
+    transform = Transform(exclude=options.ignore or None, rename=options.rename)
+    return transform.apply(flat, {}, index.name)[0]

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
@@ -32,6 +32,25 @@ class Drift(Exception):
         self.names = names
 
 
+class _Page(NamedTuple):
+    delta: DeltaFile
+    number: int
+
+
+class _Blocks(NamedTuple):
+    """One task's whole checksum blocks, as a range of a shard's data."""
+
+    held: HeldFile
+    within: range
+
+
+class _SharePart(NamedTuple):
+    """One task's part of a share, as a range of its shard's data."""
+
+    share: Share
+    within: range
+
+
 def _threads() -> int:
     return min(workers.cores(), workers.THREADS)
 
@@ -49,11 +68,11 @@ def _range_of(share: Share) -> tuple[int, int]:
     return origin + start, origin + stop
 
 
-def _pages(share: Share) -> Iterator[tuple[DeltaFile, int]]:
+def _pages(share: Share) -> Iterator[_Page]:
     patched = _patched(share)
     for delta in patched.chain.deltas(patched.position):
         for number in delta.pages_for(*_range_of(share)):
-            yield delta, number
+            yield _Page(delta, number)
 
 
 def has_changes(holding: Holding) -> bool:
@@ -63,18 +82,21 @@ def has_changes(holding: Holding) -> bool:
 def fetch_codes(holdings: Holdings) -> None:
     """Check and hold all that the arrays need of the deltas."""
     pages = dict.fromkeys(page for holding in holdings.arrays for share in holding.shares for page in _pages(share))
-    workers.run_tasks(lambda page: page[0].check_page(page[1]), list(pages))
+    workers.run_tasks(lambda page: page.delta.check_page(page.number), list(pages))
 
 
 def check(holdings: Holdings, sums: Mapping[str, Sequence[int]] | None = None) -> None:
     """Raise Drift unless the arrays match their version's checksums, or these others of `Holdings.sums`."""
-    tasks = [(held, cut) for held in holdings.files.values() for blocks in held.blocks for cut in _cuts(blocks)]
 
-    def work(task: tuple[HeldFile, range]) -> None:
-        held, blocks = task
-        _check_blocks(held, blocks, held.sums.digests if sums is None else sums.get(held.key, ()))
+    def work(task: _Blocks) -> None:
+        held = task.held
+        _check_blocks(held, task.within, held.sums.digests if sums is None else sums.get(held.key, ()))
 
-    workers.run_tasks(work, tasks, _threads())
+    workers.run_tasks(work, _tasks_in(holdings.files.values()), _threads())
+
+
+def _tasks_in(files: Iterable[HeldFile]) -> list[_Blocks]:
+    return [_Blocks(held, cut) for held in files for blocks in held.blocks for cut in _cuts(blocks)]
 
 
 def _cuts(stretch: range) -> Iterator[range]:
@@ -147,10 +169,9 @@ class Patching:
     def fill(self, jobs: list[ReadRequest], read: Callable[[list[ReadRequest]], None]) -> None:
         read([job for job in jobs if job[0] not in self._done_here])
         if self.checks_the_result:
-            cuts = [(held, cut) for held in self._files.values() for blocks in held.blocks for cut in _cuts(blocks)]
-            workers.run_tasks(lambda task: _add_and_check(*task), cuts, _threads())
+            workers.run_tasks(lambda task: _add_and_check(*task), _tasks_in(self._files.values()), _threads())
         else:
-            parts = [(share, cut) for share in self._in_place for cut in _cuts(range(*_range_of(share)))]
+            parts = [_SharePart(share, cut) for share in self._in_place for cut in _cuts(range(*_range_of(share)))]
             workers.run_tasks(lambda task: _add_to_part(*task), parts, _threads())
 
 
@@ -164,7 +185,8 @@ def _add_and_check(held: HeldFile, blocks: range) -> None:
 
 def _add_to_part(share: Share, part: range) -> None:
     patched, live = _patched(share), share.live
-    memory = host_memory(live.storage, live.offset + part.start - _range_of(share)[0], len(part))
+    share_start, _ = _range_of(share)
+    memory = host_memory(live.storage, live.offset + part.start - share_start, len(part))
     patched.chain.add_to(patched.position, [memory], part.start)
     live.storage.check_in_place()
 

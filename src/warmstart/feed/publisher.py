@@ -8,7 +8,7 @@ import operator
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -20,6 +20,7 @@ from warmstart.engine.pending import Pending
 from warmstart.engine.reader import Reader
 from warmstart.engine.saver import Saver
 from warmstart.engine.saving import Content, Request
+from warmstart.engine.shards import ShardWriter
 from warmstart.engine.snapshot import Buffers
 from warmstart.feed.home import Home, Outlook
 from warmstart.feed.writing import DeltaWrite, DeltaWriter, FullWriter, OwnShards
@@ -33,7 +34,7 @@ from warmstart.keep import Policy
 from warmstart.model.index import Index
 from warmstart.model.limits import MIB
 from warmstart.model.storage import Storage
-from warmstart.model.tree import name_tensors
+from warmstart.model.tree import Node, name_tensors
 from warmstart.stores import locate
 from warmstart.stores.paths import StorePath
 from warmstart.stores.table import StorageOptions
@@ -41,6 +42,11 @@ from warmstart.transforms import casting
 
 _SHARD_BYTES = 1024 * MIB
 _KEEP = policies.last(20)
+
+
+class _Published(NamedTuple):
+    identity: Base
+    shards: OwnShards
 
 
 class Publisher:
@@ -77,7 +83,7 @@ class Publisher:
         self._home = Home(self._root, keep, full_every)
         self._saver = Saver()
         self._saver.buffers = self._buffers = _TwoBuffers()
-        self._last: tuple[Base, OwnShards] | None = None  # as it lies in the kept buffer
+        self._last: _Published | None = None  # as it lies in the kept buffer
         self._is_open = False
 
     def publish(self, version: int, *, full: bool = False) -> Pending:
@@ -154,10 +160,10 @@ class Publisher:
             request = self._request(version, outlook, functools.partial(FullWriter, written=written))
             self._coordinator.carry_out(folder_job(request, self._coordinator), content)
         identity = msgspec.convert(self._lead(topic, lambda: self._home.end(version, delta, has_full=has_full)), Base)
-        self._last = (identity, written) if is_snapshot else None
+        self._last = _Published(identity, written) if is_snapshot else None
         self._buffers.keeps_the_next = is_snapshot
 
-    def _request(self, version: int, outlook: Outlook, shard_writer: Any) -> Request:
+    def _request(self, version: int, outlook: Outlook, shard_writer: Callable[..., ShardWriter]) -> Request:
         lock = None if self._coordinator.rank else self._home.lock.held
         about = FolderManifest(step=version, time=outlook.time)
         return Request(
@@ -182,14 +188,17 @@ class Publisher:
 
     def _shards_of(self, base: Base, opened: contextlib.ExitStack) -> OwnShards:
         """After a restart or a failure, the base is read from the feed, a block at a time."""
-        if self._last is not None and self._last[0] == base:
-            return self._last[1]
+        if self._last is not None and self._last.identity == base:
+            return self._last.shards
 
         versions = Versions(self._root)
         route = versions.route_from_full(base.version)
-        chain, shards = Chain(versions, route, keeper(opened)), route.end.manifest.shards.values()
-        own = [(at, shard.checksum) for at, shard in enumerate(shards) if shard.rank == self._coordinator.rank]
-        entries = [open_shard(chain.shard(at), checksum).entries for at, checksum in own]
+        chain = Chain(versions, route, keeper(opened))
+        entries = [
+            open_shard(chain.shard(position), shard.checksum).entries
+            for position, shard in enumerate(route.end.manifest.shards.values())
+            if shard.rank == self._coordinator.rank
+        ]
         return OwnShards(entries, Gatherer(Reader(Index(route.end.folder.name, "", None, {}))))
 
 
@@ -197,7 +206,7 @@ class Publisher:
 class _Publishing(Save):
     """A save whose state is cast before its snapshot, and that is written by the publisher."""
 
-    cast: Callable[[Any], Any] | None
+    cast: Callable[[Node], Node] | None
     write: Callable[[Content | Exception, bool], None]
 
     def _content_of(self, captured: Captured) -> Content:

@@ -11,7 +11,7 @@ import threading
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from warmstart.api.restoring import PARTLY, Options
 from warmstart.errors import CorruptError, Error, FormatError, UnsupportedError, listing, printable, warn
@@ -38,11 +38,16 @@ _REMEMBERED_S = 60
 _MIXED = "The state holds no whole version now. Do not serve it until an update has returned."
 
 
+class _Newest(NamedTuple):
+    version: int
+    time: float | None  # of its publishing, which tells it from a version that has replaced it
+
+
 @dataclass(slots=True)
 class _Damage:
     """The full versions that failed on the way to one newest version. They are not downloaded again at each poll."""
 
-    newest: tuple[int, float | None]  # its number, and when it was published
+    newest: _Newest
     forms: dict[Form, str] = field(default_factory=dict)
     until: float = field(default_factory=lambda: time.monotonic() + _REMEMBERED_S)
 
@@ -71,9 +76,9 @@ class Subscriber:
         if root is None or not root.can_list:
             raise TypeError("a feed is a folder, or a URL of a store that can list one")
         self._root = root.absolute() if isinstance(root, LocalPath) else root
-        self._options = Options(at, True, rename, cast, ignore)
+        self._options = Options(at=at, rename=rename, cast=cast, ignore=ignore)
         self._receiver = Receiver(state, self._options)
-        self._damage = _Damage((-1, None))
+        self._damage = _Damage(_Newest(-1, None))
         self._turn = threading.RLock()
         self._is_updating = False
 
@@ -128,9 +133,8 @@ class Subscriber:
             with self._turn:
                 receiver, held, captured = self._receiver, self._receiver.held, capture(self.state)
             nodes = [(name, node) for name, node in tensors_by_name(captured.tree) if name not in receiver.sent]
-            builder = Builder(
-                self._root.name, functools.partial(_copy_of, {id(view): array for array, view in captured.live})
-            )
+            arrays_by_view = {id(view): array for array, view in captured.live}
+            builder = Builder(self._root.name, functools.partial(_copy_of, arrays_by_view))
             for name, node in nodes:
                 with self._turn:
                     if receiver.held is not held:  # it has been updated since, so all of it is looked at again
@@ -142,7 +146,8 @@ class Subscriber:
                     )
                 yield name, tensor
                 with self._turn:
-                    receiver.sent.update([name] if receiver.held is held else [])
+                    if receiver.held is held:
+                        receiver.sent.add(name)
             if self._receiver.held is held:
                 return
         if self._receiver.is_mixed:
@@ -182,7 +187,7 @@ class Subscriber:
 
     def _recall_damage(self, versions: Versions, newest: int, wanted: int | None) -> None:
         stored = versions.either(newest)
-        seen = newest, None if stored is None else stored.manifest.time
+        seen = _Newest(newest, None if stored is None else stored.manifest.time)
         if wanted is not None or self._damage.newest != seen or time.monotonic() > self._damage.until:
             self._damage = _Damage(seen)
         versions.unusable.update(self._damage.forms)

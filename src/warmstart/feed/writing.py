@@ -7,7 +7,6 @@ import contextlib
 import itertools
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import msgspec
 
@@ -34,6 +33,7 @@ from warmstart.stores.paths import StorePath
 from warmstart.stores.write_order import WriteOrder
 
 _TASK_BYTES = 2 * MIB  # a staging buffer holds this much of both versions, and their codes
+_LENGTH_BYTES = 8  # come before the text of a safetensors header
 
 Entries = dict[str, Tensor]
 
@@ -60,7 +60,7 @@ class FullWriter(ShardWriter):
 
 @dataclass(slots=True, kw_only=True)
 class DeltaWriter(FullWriter):
-    """It declines if the names, dtypes or shapes are not those of the base."""
+    """Writes each shard as a delta, or declines if the names, dtypes or shapes are not those of the base."""
 
     base_digest: str
     open_base: Callable[[], OwnShards]
@@ -84,7 +84,8 @@ class DeltaWriter(FullWriter):
         return Shard(checksum, rank, nbytes=nbytes)
 
 
-def _layout(entries: Entries) -> list[Any]:
+def _layout(entries: Entries) -> list[tuple[str, safetensors.Entry]]:
+    """List a header's items, since dicts would be equal in any order."""
     return list(safetensors.arrange(entries)[0].items())
 
 
@@ -111,7 +112,7 @@ class _Encoding:
         self._append(names.MAGIC)
         workers.run_tasks(self._encode, range(0, plan.data_bytes, _TASK_BYTES), threads, cancel=self._turns.cancel)
         self._write_pages(len(self._unwritten))
-        checksum, header = plan.seal(self._digests), plan.header[8:].decode()
+        checksum, header = plan.seal(self._digests), plan.header[_LENGTH_BYTES:].decode()
         trailer = Trailer(delta.VERSION, base_digest, header, plan.data_bytes, self._code_bytes, self._pages)
         self._append(delta.ending(trailer))
         return checksum, self._written_bytes
@@ -181,7 +182,7 @@ class DeltaWrite(FolderWrite):
         return self._suffix
 
     def commit(
-        self, about: FolderManifest, ranks: Sequence[Written], in_pieces: Collection[str] = (), **_: Any
+        self, about: FolderManifest, ranks: Sequence[Written], in_pieces: Collection[str] = (), **_: object
     ) -> None:
         assert self._lock is not None
         shards = {name: shard for rank in ranks for name, shard in rank.shards.items()}

@@ -77,7 +77,7 @@ def template_of(index: Index, keys: tuple[str | int, ...], model: Any) -> Any:
         dtype, shape = getattr(torch, tensor.dtype.name), tensor.shape
         if not shape:
             return torch.empty((), dtype=dtype, device="cpu")
-        most = -(-shape[0] // size)
+        most = -(-shape[0] // size)  # rounded up, so the last ranks may have fewer rows or none
         rows = max(0, min(most, shape[0] - rank * most))
         return _by_rows(torch.empty(rows, *shape[1:], dtype=dtype, device=module.compute_device), shape, group)
 

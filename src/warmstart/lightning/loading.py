@@ -108,6 +108,6 @@ def _device_for(index: Index, location: Any) -> Any:
         return location
     first = next(tensors_in(index.tree.get("state_dict")), None)
     saved = "cpu" if first is None or callable(location) else str(first.traits.device)
-    device = torch.device((location if isinstance(location, dict) else {}).get(saved, saved))
+    device = torch.device(location.get(saved, saved) if isinstance(location, dict) else saved)
     present = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
     return device if present is not None and present.type == device.type else "cpu"

@@ -16,9 +16,12 @@ from warmstart.frameworks.python import is_stateful
 from warmstart.lightning import contents, fsdp
 from warmstart.lightning.writer import PluginWriter, has_pieces
 from warmstart.trainers import checking
+from warmstart.trainers.team import Restorable
 
 Method = Callable[..., Any]
 Filters = dict[str, Callable[[str, Any], bool]]
+
+_LENGTH_BYTES = 8  # come before the header of a safetensors file
 
 
 def _is_in_pieces(strategy: Any) -> bool:
@@ -199,16 +202,22 @@ def _check(writer: PluginWriter, path: Path) -> bool:
 
 def _is_our_file(path: Path) -> bool:
     with contextlib.suppress(FileNotFoundError, IsADirectoryError), open(path, "rb") as file:
-        return file.read(9)[8:] == b"{"  # as in any safetensors file, and in no zip or pickle
+        return (
+            file.read(_LENGTH_BYTES + 1)[_LENGTH_BYTES:] == b"{"
+        )  # as in any safetensors file, and in no zip or pickle
     return False
 
 
 def _restore_module(writer: PluginWriter, path: Path, at: str | None, module: Any, *, strict: bool) -> None:
     options = Options(at=at, strict=strict, cast=True)
+
+    def restore(state: Any) -> Any:
+        return writer.team.restore_together(path, lambda index: Restorable(state, options))
+
     if fsdp.is_flat(module):
-        fsdp.restore_module(module, lambda state: writer.team.restore_together(path, lambda index: (state, options)))
+        fsdp.restore_module(module, restore)
     else:
-        writer.team.restore_together(path, lambda index: (module, options))
+        restore(module)
 
 
 def _restore_optimizer(
@@ -216,10 +225,12 @@ def _restore_optimizer(
 ) -> None:
     options = Options(at=".".join(map(str, keys)), cast=True)
     if fsdp.is_flat(model):
-        state = writer.team.restore_together(path, lambda index: (fsdp.template_of(index, keys, model), options))
+        state = writer.team.restore_together(
+            path, lambda index: Restorable(fsdp.template_of(index, keys, model), options)
+        )
         fsdp.load_optimizer(model, optimizer, state)
     else:
-        writer.team.restore_together(path, lambda index: (optimizer, options))
+        writer.team.restore_together(path, lambda index: Restorable(optimizer, options))
 
 
 def _rest_of(path: Path, restored: Collection[str]) -> dict[str, Any]:

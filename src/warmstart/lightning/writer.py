@@ -22,6 +22,7 @@ from warmstart.trainers.team import Team
 
 _DRAFT_SUFFIX = ".warmstart-unfinished"
 _OF_LIGHTNING = ("meta.pt", "latest")  # by which its sharded folders are known, and DeepSpeed's
+_MOST_UNDER_WAY = 2  # ModelCheckpoint writes its top-k file and last.ckpt back to back
 
 
 class PluginWriter:
@@ -39,7 +40,7 @@ class PluginWriter:
         return self.background and self.periodic_path is not None and Path(path) == Path(self.periodic_path)
 
     def save_file(self, state: Any, path: Any) -> None:
-        target: Any = locate.folder_of(path)
+        target: Any = locate.folder_of(path)  # `save` takes a StorePath, which its public type leaves out
         if isinstance(target, LocalPath):
             target = LocalPath(target.path, through_link=False)  # last.ckpt may be Lightning's link to an older file
             target.parent().make_folder()
@@ -83,7 +84,7 @@ class PluginWriter:
         self._note(self.team.commit_later(draft, functools.partial(_seal_and_commit, draft.folder, final)))
 
     def _make_room(self) -> None:
-        while self._saves and (len(self._saves) == 2 or all(each.done() for each in self._saves[0])):
+        while self._saves and (len(self._saves) == _MOST_UNDER_WAY or all(each.done() for each in self._saves[0])):
             for pending in self._saves.popleft():
                 self.team.saver.settle(pending)
 

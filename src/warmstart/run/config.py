@@ -12,7 +12,7 @@ from warmstart.frameworks import python
 from warmstart.model import values
 from warmstart.model.limits import MAX_DEPTH
 from warmstart.model.tensor import Tensor
-from warmstart.model.tree import MAPPINGS, PLAIN, SEQUENCES, Opaque, join, key_text
+from warmstart.model.tree import MAPPINGS, PLAIN, SEQUENCES, Node, Opaque, join, key_text
 from warmstart.state import classes
 from warmstart.state.capture import capture
 
@@ -20,7 +20,7 @@ _MOST_LISTED = 20
 _ABSENT = "absent"
 
 
-def recorded(config: Any, within: tuple[int, ...] = ()) -> Any:
+def recorded(config: Any, within: tuple[int, ...] = ()) -> Node:
     """Give a config as dicts, lists, numbers and text. It is never restored, so nothing in it stops a save."""
     if type(config) in PLAIN:
         return config
@@ -43,7 +43,7 @@ def recorded(config: Any, within: tuple[int, ...] = ()) -> Any:
         return recorded(public, within) if public else python.type_name(type(config))
 
 
-def _described(node: Any) -> Any:
+def _described(node: Node) -> Node:
     kind = type(node)
     if kind is Tensor:
         return f"{node.dtype} {node.shape} with digest {digest_of(node, Gatherer())[:12]}"
@@ -63,7 +63,7 @@ def _described(node: Any) -> Any:
     return parts[0] if len(parts) == 1 else parts
 
 
-def differences(then: Any, now: Any) -> str:
+def differences(then: Node, now: Node) -> str:
     """List what differs between two recorded configs, a line each. Each line starts with a line break."""
     before, after = _flat(then, None), _flat(now, None)
     changes = [
@@ -76,7 +76,7 @@ def differences(then: Any, now: Any) -> str:
     return "".join(f"\n  {change}" for change in changes)
 
 
-def _flat(node: Any, path: str | None) -> dict[str, str]:
+def _flat(node: Node, path: str | None) -> dict[str, str]:
     """Spell each value out, so that NaN equals itself and True is not 1."""
     if type(node) is not dict or (path is not None and not node):
         return {path or "config": repr(node)}

@@ -41,13 +41,14 @@ class Copied:
 
 
 def copy(source: str, target: str, advance: Callable[[int], object] = lambda nbytes: None) -> Copied:
-    """`advance` hears of each run of bytes, on any thread."""
-    started, origin, place = time.monotonic(), locate.readable_of(source), locate.folder_of(target)
+    """Copy a checkpoint, and say what was sent. `advance` is told the size of each run of bytes, on any thread."""
+    started = time.monotonic()
+    origin, place = locate.readable_of(source), locate.folder_of(target)
     assert origin is not None
     is_folder = origin.is_folder()
     if not is_folder and (locate.ends_in_slash(target) or place.is_folder()):
         place = place.child(origin.base_name)
-    if f"{place.identity()}/".startswith(f"{origin.identity()}/"):
+    if _lies_in(place, origin):
         raise ValueError(f"{place.name} is {origin.name} itself, or lies in it. Copy to another place.")
     if is_folder and place.is_file():
         raise NotADirectoryError(errno.ENOTDIR, "Is a file, and the source is a folder", place.path)
@@ -110,7 +111,7 @@ class _CopyCommand:
         indexes = [name for name in names if foreign.is_index(name)]
 
         def withdraw() -> None:
-            """Or a copy that is cut short would load as a mix of two checkpoints."""
+            """Remove the old indexes, or a copy that is cut short would load as a mix of two checkpoints."""
             while indexes:
                 target.child(indexes.pop()).remove()
 
@@ -132,7 +133,7 @@ class _CopyCommand:
         """A link within what is copied, such as `best`, stays a link where it can. Any other is followed."""
         if not (isinstance(source, LocalPath) and isinstance(target, LocalPath) and source.is_link()):
             return False
-        if not all(f"{end.identity()}/".startswith(f"{self._root.identity()}/") for end in (source, source.parent())):
+        if not all(_lies_in(end, self._root) for end in (source, source.parent())):
             return False
         if target.is_link():
             target.remove()
@@ -182,7 +183,8 @@ class _CopyCommand:
             replica.claim()
             _warn_of_later_steps(source, replica)
             done, damage = self._steps(source, replica, depth + 1)
-            self.result.steps += [] if depth else done
+            if not depth:  # the steps of a run that lies deeper are not the target's own
+                self.result.steps += done
             names = _names_in(source)
             of_steps = [name for name in names if STEP_NAME.fullmatch(name.partition(".")[0])]
             folders = {name for name in of_steps if not source.child(name).is_file() and _is_a_step(source.child(name))}
@@ -231,6 +233,10 @@ class _CopyCommand:
             replica.steps.clear_unfinished([step])
             raise
         return self._others(source, target, late, depth)
+
+
+def _lies_in(path: ReadablePath, folder: ReadablePath) -> bool:
+    return f"{path.identity()}/".startswith(f"{folder.identity()}/")
 
 
 def _warn_of_later_steps(source: ReadablePath, replica: Replica) -> None:

@@ -19,6 +19,10 @@ from warmstart.stores.paths import ReadablePath, StorePath
 
 _INDEXES = ("latest", "checkpoint", "trainer_state.json", "_METADATA", "_CHECKPOINT_METADATA", "commit_success.txt")
 _CHECKED_FILE_BY_FILE = ("warmstart", "safetensors", "torch", "npz")
+_HEAD_BYTES = 128  # are enough to tell a file's kind
+_ZIP_MAGIC = b"PK\x03\x04"
+_LENGTH_BYTES = 8  # come before the header of a safetensors file
+_OUR_HEADER = b'{"__metadata__":{"warmstart.'
 
 
 def is_index(name: str) -> bool:
@@ -44,9 +48,9 @@ def check_file(path: ReadablePath, *, is_named: bool) -> None:
 
 def _is_surely_a_checkpoint(path: ReadablePath) -> bool:
     with contextlib.closing(path.open()) as source:
-        head = bytes(source.read(0, min(128, source.size_bytes)))
-    is_zipped = head.startswith(b"PK\x03\x04") and path.base_name.endswith(choosing.SUFFIXES)
-    is_ours = head.startswith(native.COMPRESSED_MAGIC) or head[8:].startswith(b'{"__metadata__":{"warmstart.')
+        head = bytes(source.read(0, min(_HEAD_BYTES, source.size_bytes)))
+    is_zipped = head.startswith(_ZIP_MAGIC) and path.base_name.endswith(choosing.SUFFIXES)
+    is_ours = head.startswith(native.COMPRESSED_MAGIC) or head[_LENGTH_BYTES:].startswith(_OUR_HEADER)
     return is_zipped or is_ours or path.base_name.endswith(".safetensors")
 
 

@@ -67,7 +67,8 @@ class Summary(msgspec.Struct, array_like=True):
         if not (self.is_own and other.is_own):
             return Kinship.FAMILY
         earlier, later = sorted((self, other), key=lambda summary: (summary.step, len(summary.legs), summary.time))
-        began = {leg.began for leg in (*later.legs, Leg(later.began, later.step)) if leg.last_step >= earlier.step}
+        legs = [*later.legs, Leg(later.began, later.step)]
+        began = {leg.began for leg in legs if leg.last_step >= earlier.step}
         if earlier.began in began or _ANY_LEG in began:
             return Kinship.FAMILY
         return Kinship.UNKNOWN if _UNKNOWN_LEG in began else Kinship.STRANGER
@@ -146,7 +147,7 @@ class Lineage:
             return
         legs = [Leg(_UNKNOWN_LEG, last_kept)] if head is None else [*head.legs, Leg(head.began, head.step)]
         legs = [Leg(leg.began, min(leg.last_step, last_kept)) for leg in legs if last_kept >= 0]
-        if len(legs) > _MOST_LEGS:
+        if len(legs) > _MOST_LEGS:  # the oldest become one, which any step up to their end belongs to
             legs[: -_MOST_LEGS + 1] = [Leg(_ANY_LEG, legs[-_MOST_LEGS].last_step)]
         about.began, about.legs = about.time, legs
 

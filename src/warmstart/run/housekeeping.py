@@ -42,7 +42,8 @@ def prune(location: str, policy: Policy, *, dry_run: bool) -> Pruned:
                 _check_kept(steps, summaries[step])
             for step in unwanted:
                 pruner.remove(step, ledger, lock)
-    return Pruned(unwanted, sorted(summaries.keys() - set(unwanted)), sum(summaries[step].nbytes for step in unwanted))
+    kept = sorted(summaries.keys() - set(unwanted))
+    return Pruned(unwanted, kept, sum(summaries[step].nbytes for step in unwanted))
 
 
 @contextlib.contextmanager
@@ -89,9 +90,9 @@ class NodePart(NamedTuple):
 
 
 def part_of(location: str, step: int) -> NodePart | None:
-    """None: the step is not a part."""
+    """Give this node's part of a step that was saved to several nodes, or None for any other step."""
     steps = Steps.at(location)
     summary = steps.summary(step)
-    return (
-        NodePart(steps, summary) if summary is not None and summary.node_local and steps.lacks_shards(summary) else None
-    )
+    if summary is None or not summary.node_local or not steps.lacks_shards(summary):
+        return None
+    return NodePart(steps, summary)

@@ -13,7 +13,7 @@ _TO_READ = "To read meanwhile, use Run.steps and Run.path with warmstart.restore
 
 
 class RunLock:
-    """It lasts no longer than this object."""
+    """The writer's lock on a folder, which is released when this object is collected, if not before."""
 
     def __init__(
         self, root: StorePath, advice: str = f"Stop that job or use another folder. {_TO_READ}", writer: str = "Run"
@@ -22,7 +22,7 @@ class RunLock:
         self._lock: Lock | None = None
 
     def take(self) -> bool:
-        """Raise if another writer has it. False: it was held already."""
+        """Take the lock, or raise if another writer has it. Return False if this object held it already."""
         if self._lock is not None and self._lock.is_held:
             return False
         if self._lock is None:

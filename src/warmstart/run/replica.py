@@ -48,7 +48,7 @@ class Replica:
             self.survey()
 
     def plan(self, step: int, index: FolderIndex) -> list[Transfer]:
-        """Change nothing."""
+        """Say how each of a step's shards would get here. This changes nothing."""
         return folder_copy.plan(index, self.steps.folder(step), self._twins(step), is_contended=self._is_contended())
 
     def _is_contended(self) -> bool:
@@ -70,13 +70,12 @@ class Replica:
         self.lock.held.check()
         status = self.steps.status(step)
         summary = self.steps.summary(step)
+        is_another_save = summary is not None and summary.fingerprint != fingerprint
         if status == NO_INDEX or (summary is not None and not summary.fingerprint):
             name = self.steps.set_aside(step, "damaged", self.lock.held)
             self.known.pop(step, None)
             warn(f"{name_of(step)} in {self.steps.root.name} has no sound index of ours, and is set aside as {name}.")
-        elif (
-            status == COMMITTED and not self.steps.is_all_ours(step) and summary and summary.fingerprint != fingerprint
-        ):
+        elif status == COMMITTED and not self.steps.is_all_ours(step) and is_another_save:
             self.set_aside(step, "superseded")
         self.steps.begin(step)
 

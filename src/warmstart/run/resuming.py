@@ -9,7 +9,7 @@ import functools
 import platform
 from collections import Counter
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from warmstart.api.restoring import opened_together
 from warmstart.distributed.coordinator import Coordinator
@@ -34,6 +34,13 @@ class Flaw(enum.Enum):
 class Refusal(NamedTuple):
     flaw: Flaw
     error: Exception | None = None
+
+
+class _MemoryNeed(NamedTuple):
+    """The memory in which one rank would hold its share of a checkpoint."""
+
+    machine: str
+    nbytes: int
 
 
 class Resumption:
@@ -67,7 +74,7 @@ class Resumption:
                 raise refusal.error or FileNotFoundError(errno.ENOENT, "No such step", self._steps.folder(step).path)
             refused[candidate] = refusal
         self._check_may_start_afresh(refused)
-        if any(flaw is Flaw.INCOMPLETE for flaw, _ in refused.values()):
+        if any(refusal.flaw is Flaw.INCOMPLETE for refusal in refused.values()):
             self._writer.position, self._writer.knows_folder = -1, False  # so that no step leads up to the next
             self._writer.lineage = self._lineage
         self._tell_of(refused)
@@ -111,7 +118,7 @@ class Resumption:
         return str(self._coordinator.lead(lambda: self._steps.set_aside(step, "damaged", self._writer.lock)))
 
     def _check_may_start_afresh(self, refused: dict[int, Refusal]) -> None:
-        if any(flaw in (Flaw.DAMAGED, Flaw.OUT_OF_REACH) for flaw, _ in refused.values()):
+        if any(refusal.flaw in (Flaw.DAMAGED, Flaw.OUT_OF_REACH) for refusal in refused.values()):
             raise self._no_sound_step(refused, "nothing was changed")
 
     def _no_sound_step(self, refused: dict[int, Refusal], consequence: str) -> CorruptError:
@@ -125,7 +132,11 @@ class Resumption:
 def check_together(index: Index, coordinator: Coordinator, buffers: Buffers, held: contextlib.ExitStack) -> None:
     """Raise CorruptError unless all of a checkpoint is sound. Each rank checks its share, and holds that."""
     share = coordinator.agree(lambda: contents_of(index, coordinator.rank, coordinator.size))
-    machine_bytes = coordinator.exchange(lambda: (platform.node(), holding.holding_bytes(share)), _sums_by_machine)
+
+    def need() -> _MemoryNeed:
+        return _MemoryNeed(platform.node(), holding.holding_bytes(share))
+
+    machine_bytes = coordinator.exchange(need, _sums_by_machine)
     coordinator.agree(lambda: held.enter_context(holding.checked(index, share, buffers, machine_bytes)))
 
 
@@ -137,8 +148,10 @@ def _check_has_index(steps: Steps, step: int) -> None:
         raise CorruptError(f"{folder.name} has shards but no index.")
 
 
-def _sums_by_machine(reports: list[tuple[str, int]]) -> list[int]:
+def _sums_by_machine(reports: list[Any]) -> list[int]:
+    """Tell each rank what all the ranks on its machine need together."""
+    needs = [_MemoryNeed(*report) for report in reports]
     sums: Counter[str] = Counter()
-    for machine, nbytes in reports:
-        sums[machine] += nbytes
-    return [sums[machine] for machine, _ in reports]
+    for need in needs:
+        sums[need.machine] += need.nbytes
+    return [sums[need.machine] for need in needs]

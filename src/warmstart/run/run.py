@@ -10,7 +10,7 @@ import time
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 from warmstart import keep as policies
 from warmstart import log
@@ -31,6 +31,7 @@ from warmstart.model.index import Index
 from warmstart.model.limits import MIB
 from warmstart.model.patterns import Globs
 from warmstart.model.tensor import NO_TRAITS
+from warmstart.model.tree import Node
 from warmstart.run import config as configs
 from warmstart.run import metrics as metric_values
 from warmstart.run import reading
@@ -48,6 +49,11 @@ from warmstart.stores.table import StorageOptions
 from warmstart.transforms.renaming import Rename
 
 _SHARD_BYTES = 1024 * MIB
+
+
+class _LastSave(NamedTuple):
+    step: int
+    metrics: dict[str, Any]
 
 
 class Run:
@@ -99,7 +105,7 @@ class Run:
         self._schedule = Schedule(every, self._coordinator)
         weakref.finalize(self, self._schedule.pause).atexit = False
         self._notes: dict[str, Any] = {}
-        self._last_saved: tuple[int, dict[str, Any]] | None = None  # a step and its metrics
+        self._last_saved: _LastSave | None = None
         self._rests_at: int | None = None  # the state is known to have done exactly this many steps
         self._is_in_a_step = False
         self._is_writing = False
@@ -207,8 +213,8 @@ class Run:
             self._is_in_a_step = False
             done += 1
             if self.due(done) or done == stop:
-                if self._last_saved is not None and self._last_saved[0] == done:  # the step has saved by itself
-                    self._notes = self._last_saved[1] | self._notes
+                if self._last_saved is not None and self._last_saved.step == done:  # the step has saved by itself
+                    self._notes = self._last_saved.metrics | self._notes
                 self.save(done)
         self._saver.wait()
         self._schedule.conclude()
@@ -233,7 +239,8 @@ class Run:
         if self._mirror is not None:
             self._mirror.open(self._leaders)
         self._schedule.restart_clock()
-        self._is_writing, self._writer.knows_folder, self._writer.lineage = True, False, None
+        self._writer.knows_folder, self._writer.lineage = False, None
+        self._is_writing = True
 
     def resume(
         self,
@@ -249,7 +256,8 @@ class Run:
         Damaged steps are passed over with a warning and set aside. Anything else raises, and moves nothing.
         `strict`, `cast`, `ignore` and `rename` are those of `restore`.
         """
-        started, options = time.monotonic(), Options(None, strict, rename, cast, ignore, takes_at=False)
+        started = time.monotonic()
+        options = Options(strict=strict, rename=rename, cast=cast, ignore=ignore, takes_at=False)
         restored: list[Index] = []
 
         def restore(index: Index) -> None:
@@ -280,7 +288,7 @@ class Run:
         log.done("resume", f"from {restored[-1].name}", restored[-1].details.stored_bytes or 0, duration_s, duration_s)
         return found
 
-    def _compare_config(self, step: int, then: Any) -> None:
+    def _compare_config(self, step: int, then: Node) -> None:
         if self._config is None or then is None or self._coordinator.rank:  # a step has rank 0's
             return
         if changes := configs.differences(then, configs.recorded(self._config)):
@@ -310,7 +318,7 @@ class Run:
             self._writer.describe(step, about)
         save = Save(self._job_for(step, about, call), self._coordinator, self._saver, started)
         pending = save.later(self.state, overlap=self._overlap)
-        self._notes, self._last_saved = {}, (step, metrics)
+        self._notes, self._last_saved = {}, _LastSave(step, metrics)
         if step != self._rests_at:
             self._rests_at = None
         self._schedule.restart_clock()
@@ -385,7 +393,9 @@ class Run:
         has_copied = self._mirror is not None and self._mirror.is_open and self._mirror.courier.is_started
         is_interrupted = kind is not None and issubclass(kind, KeyboardInterrupt)
         has_missed_a_save = kind is None and self._is_in_a_step and self._schedule.is_signalled
-        self._close(waits_for_mirror=not is_interrupted and (kind is None or has_copied or bool(self._last_saved)))
+        # A job that fails before it has saved or copied anything should not have its error held up by the mirror.
+        owes_a_copy = kind is None or has_copied or self._last_saved is not None
+        self._close(waits_for_mirror=owes_a_copy and not is_interrupted)
         if has_missed_a_save:
             warn(
                 f"{self!r} was preempted, but its loop was left in the middle of a step, by `break` or by `zip`, so "

@@ -8,7 +8,8 @@ import signal
 import threading
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from types import FrameType
+from typing import Any, NamedTuple
 
 from warmstart.frameworks.torch import loader_workers
 
@@ -22,7 +23,7 @@ class _Handler:
     listeners: list[Listener] = field(default_factory=list)
     has_come: bool = False
 
-    def __call__(self, number: int, frame: Any) -> None:
+    def __call__(self, number: int, frame: FrameType | None) -> None:
         if not self.listeners:  # the last Run was closed by a thread, which may not change handlers
             signal.signal(number, self.before)
             signal.raise_signal(number)
@@ -38,6 +39,11 @@ class _Handler:
             signal.signal(self.number, self.before)
 
 
+class _Joined(NamedTuple):
+    handler: _Handler
+    listener: Listener
+
+
 _handlers: list[_Handler] = []  # that have listeners
 
 
@@ -50,10 +56,10 @@ class Listening:
 
     def __init__(self, numbers: Iterable[int]) -> None:
         self._numbers = list(dict.fromkeys(numbers))
-        self._joined: list[tuple[_Handler, Listener]] = []
+        self._joined: list[_Joined] = []
 
     def start(self, listener: Listener) -> None:
-        if any(handler.listeners for handler, _ in self._joined) or not self._numbers:
+        if any(each.handler.listeners for each in self._joined) or not self._numbers:
             return
         self._joined.clear()
         try:
@@ -68,7 +74,7 @@ class Listening:
         handler = signal.getsignal(number)
         if not isinstance(handler, _Handler):
             handler = _Handler(number, signal.SIG_DFL if handler is None else handler)
-        self._joined.append((handler, listener))
+        self._joined.append(_Joined(handler, listener))
         handler.listeners.append(listener)
         if handler not in _handlers:
             _handlers.append(handler)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from warmstart.distributed.coordinator import Coordinator
 from warmstart.distributed.nodes import NodesJob
@@ -15,6 +15,13 @@ from warmstart.errors import Error
 from warmstart.formats.native.run_folder import COMMITTED, NO_INDEX
 from warmstart.run.history import Summary
 from warmstart.run.writer import Ancestry, Writer
+
+
+class _WithAncestry(NamedTuple):
+    """A message of the folder's save, with what a leader knows of the step. Both arrive undecoded."""
+
+    ancestry: Any
+    inner: Any
 
 
 class StepJob(SaveJob):
@@ -34,9 +41,9 @@ class StepJob(SaveJob):
     def prepare(self, content: Content) -> Any:
         return self._inner.prepare(content)
 
-    def plan(self, reports: Sequence[Any]) -> Sequence[Any]:
+    def plan(self, reports: Sequence[Any]) -> list[_WithAncestry]:
         self._begin()
-        return [(self._ancestry, share) for share in self._inner.plan(reports)]
+        return [_WithAncestry(self._ancestry, share) for share in self._inner.plan(reports)]
 
     def _begin(self) -> None:
         self._writer.knows_folder = False
@@ -52,12 +59,13 @@ class StepJob(SaveJob):
         self._steps.begin(self._step)
 
     def write(self, share: Any) -> Any:
-        (previous, displaced, _), inner_share = share
-        if self._ancestry is None:
-            self._writer.warn_of(displaced, self._step)
-        if self.request.linking is not None and previous is not None:
-            self.request.linking = Linking(self._steps.folder(previous), self.request.linking.rank)
-        return self._inner.write(inner_share)
+        message = _WithAncestry(*share)
+        ancestry = Ancestry(*message.ancestry)
+        if self._ancestry is None:  # a leader has warned already
+            self._writer.warn_of(ancestry.displaced, self._step)
+        if self.request.linking is not None and ancestry.previous is not None:
+            self.request.linking = Linking(self._steps.folder(ancestry.previous), self.request.linking.rank)
+        return self._inner.write(message.inner)
 
     def commit(self, outcomes: Sequence[Any]) -> None:
         self._commit_by(lambda: self._inner.commit(outcomes))
@@ -117,17 +125,17 @@ class NodesStepJob(StepJob):
         super().__init__(inner, writer, step, ancestry)
         self._coordinator = coordinator
 
-    def prepare(self, content: Content) -> Any:
+    def prepare(self, content: Content) -> _WithAncestry:
         report = self._inner.prepare(content)
         if self._writer.is_leader:
             self._begin()
             self._inner.claim()
-        return self._ancestry, report
+        return _WithAncestry(self._ancestry, report)
 
-    def plan(self, reports: Sequence[Any]) -> Sequence[Any]:
-        ancestries = [ancestry for ancestry, _ in reports]
-        shares = self._inner.plan([report for _, report in reports])
-        return [(ancestries[leader], share) for leader, share in zip(self._inner.leaders, shares)]
+    def plan(self, reports: Sequence[Any]) -> list[_WithAncestry]:
+        messages = [_WithAncestry(*report) for report in reports]
+        shares = self._inner.plan([message.inner for message in messages])
+        return [_WithAncestry(messages[leader].ancestry, share) for leader, share in zip(self._inner.leaders, shares)]
 
     def commit(self, outcomes: Sequence[Any]) -> None:
         self._inner.commit(outcomes)

@@ -9,11 +9,13 @@ import shutil
 import time
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import xxhash
 
 from warmstart.errors import CorruptError, parsing, printable
 from warmstart.formats.native.folder_index import check_inside
+from warmstart.model.limits import MIB
 from warmstart.model.tree import unused_name
 from warmstart.stores import descriptors
 from warmstart.stores.draft import ABANDONED_AFTER_S, flush_folder, make_folders
@@ -21,6 +23,16 @@ from warmstart.stores.local import LocalPath
 from warmstart.trainers.names import CHECKSUMS, COMMITTING, DISCARDED, MARK, TRAINER_STATE
 
 Checksums = dict[str, str | None]  # by relative path. What is ours has None, and checks itself
+
+_BLOCK_BYTES = 4 * MIB
+
+
+class _Stamp(NamedTuple):
+    """What tells that a file has been rewritten, without reading it."""
+
+    inode: int
+    size_bytes: int
+    modified_ns: int
 
 
 def begin(*drafts: Path) -> None:
@@ -32,7 +44,7 @@ def begin(*drafts: Path) -> None:
 def digest_of(path: Path) -> str:
     hasher = xxhash.xxh3_64()
     with open(path, "rb") as file:
-        while block := file.read(1 << 22):
+        while block := file.read(_BLOCK_BYTES):
             hasher.update(block)
     return hasher.hexdigest()
 
@@ -63,9 +75,9 @@ def seal(draft: Path, ours: Collection[str], *, marked: bool = False) -> None:
 def accepting_changes(folder: Path) -> Iterator[None]:
     """Let the job's own code rewrite or remove a checkpoint's files, and then checksum them again."""
 
-    def stamps() -> dict[str, tuple[int, int, int]]:
+    def stamps() -> dict[str, _Stamp]:
         statuses = {name: (folder / name).stat() for name in checksums if (folder / name).exists()}
-        return {name: (each.st_ino, each.st_size, each.st_mtime_ns) for name, each in statuses.items()}
+        return {name: _Stamp(each.st_ino, each.st_size, each.st_mtime_ns) for name, each in statuses.items()}
 
     checksums = checksums_of(folder)
     before = stamps()

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from warmstart.api.restoring import Options, opened_together, restore_from
 from warmstart.api.saves import Save, job_for
@@ -40,6 +40,8 @@ def has_dtensors(model: Any) -> bool:
 
 @dataclass(slots=True)
 class DraftFolder:
+    """A checkpoint that is being filled under a hidden name."""
+
     folder: Path
     final: Path
     is_leader: bool  # this rank is the lowest that sees the folder, and commits it
@@ -54,6 +56,20 @@ class DraftFolder:
         return self.folder.is_dir() and self.folder.stat().st_ino == self.inode
 
 
+class Restorable(NamedTuple):
+    """A live state, with the options by which it is restored."""
+
+    state: Any
+    options: Options
+
+
+class _Coordinators(NamedTuple):
+    """The pieces have a connection of their own, since they are saved while the training thread goes on."""
+
+    usual: Coordinator
+    for_pieces: Coordinator
+
+
 class Team:
     """Every rank calls every method, except `save_file`."""
 
@@ -65,23 +81,22 @@ class Team:
         self._checked_pieces: dict[Path, Index] = {}
         self._shared: dict[Path, bool] = {}
         self._group: Any = None
-        self._coordinators: tuple[Coordinator, Coordinator] = SOLO, SOLO
+        self._coordinators = _Coordinators(SOLO, SOLO)
 
     def __reduce__(self) -> tuple[type[Team], tuple[()]]:
         return Team, ()
 
     def _coordinator(self, *, for_pieces: bool = False) -> Coordinator:
-        """The pieces have a connection of their own, since they are saved while the training thread goes on."""
         dist = sys.modules["torch.distributed"]
         is_many = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
         group = dist.group.WORLD if is_many and not self._is_alone else None
         if group is not self._group:
-            coordinators = coordinator_for(group, own_lane=True), coordinator_for(group, own_lane=True)
+            coordinators = _Coordinators(coordinator_for(group, own_lane=True), coordinator_for(group, own_lane=True))
             for coordinator in coordinators:  # lanes are numbered as they are taken
                 with coordinator.meeting("first save or resume"):
                     pass
             self._group, self._coordinators = group, coordinators
-        return self._coordinators[for_pieces]
+        return self._coordinators.for_pieces if for_pieces else self._coordinators.usual
 
     @property
     def rank(self) -> int:
@@ -112,7 +127,8 @@ class Team:
             leaders = find_leaders(LocalPath(str(hidden.parent)), coordinator)
             is_leader = leaders[coordinator.rank] == coordinator.rank
             coordinator.agree(lambda: folders.begin(hidden, draft) if is_leader else None)
-        begun = DraftFolder(draft, final, is_leader, not any(leaders), draft.stat().st_ino if is_leader else 0)
+        inode = draft.stat().st_ino if is_leader else 0
+        begun = DraftFolder(draft, final, is_leader, is_shared=not any(leaders), inode=inode)
         self.saver.submit(functools.partial(begun.is_filled.wait, _HEAD_START_S), None)
         return begun
 
@@ -193,12 +209,10 @@ class Team:
             raise CorruptError(f"{printable(parent)} has no sound checkpoint: {' '.join(map(str, damaged.values()))}")
         return None
 
-    def restore_pieces(self, folder: Path, parts: Callable[[Index], tuple[Any, Options]]) -> None:
+    def restore_pieces(self, folder: Path, parts: Callable[[Index], Restorable]) -> None:
         self.restore_together(folder / PIECES, parts, self._checked_pieces.get(folder.resolve()))
 
-    def restore_together(
-        self, path: Path, parts: Callable[[Index], tuple[Any, Options]], index: Index | None = None
-    ) -> Any:
+    def restore_together(self, path: Path, parts: Callable[[Index], Restorable], index: Index | None = None) -> Any:
         """`parts` looks at the index, and gives the live state with the options for it."""
         with (coordinator := self._coordinator()).meeting("restore"), contextlib.ExitStack() as held:
             index = index or held.enter_context(opened_together(path, coordinator))

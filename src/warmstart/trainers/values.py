@@ -19,7 +19,7 @@ from warmstart.frameworks.allocate import Allocation
 from warmstart.frameworks.contracts import Decoder
 from warmstart.model import values
 from warmstart.model.index import Index
-from warmstart.model.tree import MAPPINGS, PLAIN, SEQUENCES, Opaque, join, tensors_in
+from warmstart.model.tree import MAPPINGS, PLAIN, SEQUENCES, Node, Opaque, join, tensors_in
 from warmstart.state import classes
 
 _CONFIGS = ("DictConfig", "ListConfig")
@@ -40,7 +40,7 @@ class _Imported(classes.Classes):
         return super().decoder(node, in_subclass)
 
 
-def read(index: Index, tree: Any, allocation: Allocation | None = None, modules: Sequence[str] = ()) -> Any:
+def read(index: Index, tree: Node, allocation: Allocation | None = None, modules: Sequence[str] = ()) -> Any:
     """A class that is not where the file says is looked for in `modules`, as after a script became a module."""
     return read_tree(index, Reader(index), tree, tensors_in(tree), allocation or Allocation(), known=_Imported(modules))
 

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import json
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -110,7 +111,7 @@ class Saving:
         is_wrapped = any("_save_checkpoint" in vars(kind) for kind in ahead_of_us)
         return is_wrapped or any(map(_may_read_the_folder, self.callback_handler.callbacks))
 
-    def _commit_of(self: Any, draft: DraftFolder) -> Any:
+    def _commit_of(self: Any, draft: DraftFolder) -> Callable[[], None]:
         best, limit = self.state.best_model_checkpoint, self.args.save_total_limit
         arguments, is_saved_again = self.args.to_json_string(), draft.final in self._saved_folders
         self._saved_folders.add(draft.final)

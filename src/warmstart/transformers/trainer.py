@@ -16,7 +16,7 @@ from warmstart.frameworks.rng import RandomState
 from warmstart.model.index import Index
 from warmstart.trainers import checking
 from warmstart.trainers.names import OPTIMIZER, PIECES, TRAINING_STATE, WEIGHTS
-from warmstart.trainers.team import has_dtensors
+from warmstart.trainers.team import Restorable, has_dtensors
 from warmstart.transformers import weights
 from warmstart.transformers.saving import Saving
 
@@ -119,9 +119,10 @@ class CheckpointMixin(Saving):
         live = self._training_state()
         return {key: part for key, part in live.items() if part is not None and index.tree.get(key) is not None}
 
-    def _parts_of_pieces(self: Any, index: Index) -> tuple[Any, Options]:
+    def _parts_of_pieces(self: Any, index: Index) -> Restorable:
         state = {"model": self.model, **self._parts_in(index)}
-        return state, Options(cast=True, ignore=[key for key in index.tree if key not in state])
+        ignored = [key for key in index.tree if key not in state]
+        return Restorable(state, Options(cast=True, ignore=ignored))
 
     def _load_rng_state(self: Any, checkpoint: str | None) -> None:
         if not checkpoint or not Path(checkpoint, TRAINING_STATE).exists():
@@ -136,7 +137,7 @@ class CheckpointMixin(Saving):
         try:
             team.check(folder)
             if (folder / PIECES).is_dir():
-                team.restore_pieces(folder, lambda index: (self.model, Options(at="model", cast=True)))
+                team.restore_pieces(folder, lambda index: Restorable(self.model, Options(at="model", cast=True)))
             elif not (self._is_stock("_load_best_model") and self._load_weights(folder)):
                 super()._load_best_model()  # type: ignore[misc]
         finally:

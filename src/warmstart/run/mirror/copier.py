@@ -84,7 +84,8 @@ class _StepCopy:
 
     def _name_provider(self, holdings: list[list[int] | None]) -> list[int | None]:
         self._holdings = holdings
-        return [next((rank for rank, held in enumerate(holdings) if held is not None), None)] * len(holdings)
+        provider = next((rank for rank, held in enumerate(holdings) if held is not None), None)
+        return [provider] * len(holdings)
 
     def _index_text(self) -> bytes:
         index = self._index_here
@@ -103,7 +104,8 @@ class _StepCopy:
         shares: list[list[Transfer]] = [[] for _ in texts]
         for turn, transfer in enumerate(self._transfers):
             able = holders.get(transfer.position, [0])
-            shares[transfer.shard.rank if transfer.shard.rank in able else able[turn % len(able)]].append(transfer)
+            sender = transfer.shard.rank if transfer.shard.rank in able else able[turn % len(able)]
+            shares[sender].append(transfer)
         return shares
 
     def _holders(self) -> dict[int, list[int]]:
@@ -115,7 +117,8 @@ class _StepCopy:
 
     def _send(self, transfers: list[Transfer], shards: ShardCopier) -> Outcome:
         names = list(self._index_here.shards) if self._index_here else []
-        total_bytes, counts = sum(transfer.shard.nbytes for transfer in transfers), list[int]()
+        total_bytes = sum(transfer.shard.nbytes for transfer in transfers)
+        counts: list[int] = []
         folder, target = self._local.folder(self._step), self._replica.steps.folder(self._step)
 
         def advance(nbytes: int) -> None:
@@ -128,7 +131,8 @@ class _StepCopy:
             for transfer in transfers:
                 advance(0)
                 source = folder.child(names[transfer.position]) if names else None
-                self._sent_bytes += transfer.shard.nbytes * shards.carry_out(transfer, source, target, advance)
+                if shards.carry_out(transfer, source, target, advance):
+                    self._sent_bytes += transfer.shard.nbytes
         except _GivenUp:
             return Outcome(End.DROPPED)
         except (CorruptError, FileNotFoundError) as error:

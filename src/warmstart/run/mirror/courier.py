@@ -23,6 +23,7 @@ from warmstart.run.mirror.rounds import Rounds
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.5, 15.0
 _PARTING_S = 2.0  # for the thread to let go of the mirror, when nobody wants to wait for it
 _MOST_STEPS_BEHIND = 1
+_POLL_S = 0.1  # between a waiter's looks at whether the thread has ended
 
 
 @dataclass(slots=True, eq=False)
@@ -90,7 +91,7 @@ class Courier:
         try:
             self._waiters.append(waiter)
             self._woken.set()
-            while not waiter.answered.wait(0.1 if self._has_thread else 0):
+            while not waiter.answered.wait(_POLL_S if self._has_thread else 0):
                 if not self._has_thread or self._ended.is_set:  # as when Python starts no more threads
                     self._take_turn()
         finally:
@@ -124,7 +125,7 @@ class Courier:
                 pause_s = self._take_turn()
                 if (self._is_leaving or self._is_retiring) and not self._has_work():
                     return
-                if pause_s != 0 and not any(not waiter.answered.is_set for waiter in list(self._waiters)):
+                if pause_s != 0 and all(waiter.answered.is_set for waiter in list(self._waiters)):
                     woken.wait(pause_s)
         finally:
             self._end()
@@ -139,7 +140,7 @@ class Courier:
             self._ended.set()
 
     def _take_turn(self) -> float | None:
-        """Give the pause before the next turn. None: until there is news."""
+        """Play a round if there is work. Give the pause before the next turn, or None to wait until there is news."""
         waiters = [waiter for waiter in list(self._waiters) if not waiter.answered.is_set]
         if not self._has_work():
             _answer(waiters, self._failure)
@@ -231,7 +232,10 @@ def _finish_all() -> None:
     is_interrupted = isinstance(getattr(sys, "last_value", None), KeyboardInterrupt)
     settle_all()  # a first save starts its courier
     for courier in list(_started):
-        courier.stop() if is_interrupted else courier._finish_at_exit()
+        if is_interrupted:
+            courier.stop()
+        else:
+            courier._finish_at_exit()
 
 
 exiting.first_hooks.insert(0, _finish_all)  # ahead of the hook that reports failures

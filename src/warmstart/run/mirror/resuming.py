@@ -28,6 +28,13 @@ class _Listing(msgspec.Struct, array_like=True):
     newest: Summary | None = None
 
 
+class _Survey(msgspec.Struct, array_like=True):
+    """What all the homes have between them."""
+
+    numbers: list[int]
+    is_mirror_away: bool
+
+
 class _Candidate(msgspec.Struct, array_like=True):
     """One of the saves that the homes have under a step's number."""
 
@@ -85,16 +92,16 @@ class MirroredResumption(Resumption):
                 return _Listing()
             return _Listing(self._steps.having(COMMITTED, NO_INDEX), self._steps.newest())
 
-        def join(reports: list[Any]) -> list[tuple[list[int], bool]]:
+        def join(reports: list[Any]) -> list[_Survey]:
             listings = [*msgspec.convert(reports, list[_Listing]), self._list_mirror(exact)]
             self._lineage.learn([listing.newest for listing in listings if listing.newest])
             numbers = sorted({step for listing in listings for step in listing.numbers})
-            return [(numbers, self._outage is not None)] * len(reports)
+            return [_Survey(numbers, self._outage is not None)] * len(reports)
 
-        numbers, is_away = self._coordinator.exchange(list_own, join)
-        if is_away:
+        survey = msgspec.convert(self._coordinator.exchange(list_own, join), _Survey)
+        if survey.is_mirror_away:
             self._mirror = None
-        return list(numbers)
+        return survey.numbers
 
     def _list_mirror(self, exact: bool) -> _Listing:
         assert self._mirror is not None

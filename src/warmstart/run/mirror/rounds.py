@@ -19,6 +19,8 @@ from warmstart.run.mirror.choosing import Choice, Chooser, StepOffer, whole_step
 from warmstart.run.mirror.copier import Copier, End
 from warmstart.run.pruning import Pruner
 
+_WORTH_FINISHING = 0.5  # the share of a copy after which it no longer gives way to a newer step
+
 
 class Rounds:
     """Other threads call only `note_commit`, `held_back` and `behind`."""
@@ -62,7 +64,7 @@ class Rounds:
 
         def gives_up(done: float) -> bool:
             """A job that is ending may have seconds left, which belong to its newest step."""
-            is_outdated = bool(self._unread_commits) and done < 0.5
+            is_outdated = bool(self._unread_commits) and done < _WORTH_FINISHING
             return is_left() or (is_outdated and is_waited_for())
 
         try:
