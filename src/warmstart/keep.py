@@ -7,9 +7,11 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any
+from typing import Any, Literal
 
-__all__ = ["Policy", "best", "every", "last", "within"]
+__all__ = ["Mode", "Policy", "best", "every", "last", "within"]
+
+Mode = Literal["min", "max"]  # whether the lowest value of a metric is the best, or the highest
 
 _Steps = Mapping[int, Mapping[str, Any]]  # each step's metrics
 _Times = Mapping[int, float]  # when each was saved, in seconds since the epoch
@@ -64,7 +66,7 @@ def every(n: int) -> Policy:
     return Policy(f"keep.every({n})", lambda steps, times: {step for step in steps if step % n == 0})
 
 
-def best(metric: str, n: int = 1, mode: str = "min") -> Policy:
+def best(metric: str, n: int = 1, mode: Mode = "min") -> Policy:
     """Keep the n steps with the lowest ("min") or highest ("max") metric. NaN is never the best.
 
     While no step has the metric at all, every step is kept, so that a misspelt name deletes nothing.

@@ -1,8 +1,22 @@
-"""The iterator that `Run.loop` returns."""
+"""The options that `Run.loop` takes, and the iterator that it returns."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import TypedDict
+
+from warmstart.model.patterns import Globs
+from warmstart.transforms.renaming import Rename
+
+
+class ResumeOptions(TypedDict, total=False):
+    """The arguments of `Run.resume`. They have no defaults here, because a loop acts on whether any was given."""
+
+    step: int | None
+    strict: bool
+    cast: bool
+    ignore: Globs
+    rename: Rename | None
 
 
 class Loop(Iterator[int]):

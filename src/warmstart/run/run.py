@@ -10,7 +10,7 @@ import time
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from datetime import timedelta
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple
 
 from warmstart import keep as policies
 from warmstart import log
@@ -26,7 +26,7 @@ from warmstart.errors import warn
 from warmstart.formats.native import codec
 from warmstart.formats.native.folder_index import FolderManifest
 from warmstart.formats.native.run_folder import COMMITTED, name_of
-from warmstart.keep import Policy
+from warmstart.keep import Mode, Policy
 from warmstart.model.index import Index
 from warmstart.model.limits import MIB
 from warmstart.model.patterns import Globs
@@ -35,7 +35,7 @@ from warmstart.model.tree import Node
 from warmstart.run import config as configs
 from warmstart.run import metrics as metric_values
 from warmstart.run import reading
-from warmstart.run.loop import Loop
+from warmstart.run.loop import Loop, ResumeOptions
 from warmstart.run.mirror.mirror import Mirror, checked_location
 from warmstart.run.mirror.resuming import MirroredResumption
 from warmstart.run.resuming import Resumption
@@ -48,6 +48,15 @@ from warmstart.stores import underway
 from warmstart.stores.table import StorageOptions
 from warmstart.transforms.renaming import Rename
 
+if TYPE_CHECKING:
+    from typing_extensions import TypeVar, Unpack
+
+    State = TypeVar("State", default=Any)  # so that a reader's Run(path), and a bare annotation, need no type
+else:
+    from typing import TypeVar  # which takes a default only from Python 3.13
+
+    State = TypeVar("State")
+
 _SHARD_BYTES = 1024 * MIB
 
 
@@ -56,7 +65,7 @@ class _LastSave(NamedTuple):
     metrics: dict[str, Any]
 
 
-class Run:
+class Run(Generic[State]):
     """A training run's checkpoints. Killed at any instant, it resumes from its last acknowledged step.
 
     Making one changes nothing, so readers can use one while another process writes. `with`, `loop`, `due`, `resume`
@@ -72,7 +81,7 @@ class Run:
     def __init__(
         self,
         directory: str | os.PathLike[str],
-        state: Any = None,
+        state: State | None = None,
         *,
         keep: Policy | None = None,
         every: Every = None,
@@ -92,7 +101,7 @@ class Run:
                 raise TypeError(f"{name} is a policy such as warmstart.keep.last(3), not {policy!r}")
         if mirror is None and mirror_keep is not None:
             raise ValueError("mirror_keep needs a mirror")
-        self.state = state
+        self.state: State = state  # type: ignore[assignment]  # None only for a reader, whose State is Any
         self._config = config
         self._steps = Steps.at(directory, storage_options)
         self._compress, self._overlap, self._link = compress, overlap, link
@@ -139,7 +148,7 @@ class Run:
         """Map each committed step of either home to its metrics, oldest first."""
         return {step: found.summary.metrics() for step, found in self._homes().find_all().items()}
 
-    def best(self, metric: str, mode: str = "min") -> int | None:
+    def best(self, metric: str, mode: Mode = "min") -> int | None:
         """Return the step with the lowest ("min") or highest ("max") metric, or None if no step has a number for it."""
         policy = policies.best(metric, 1, mode)
         scored = {step: metrics for step, metrics in self.metrics().items() if metric in metrics}
@@ -193,7 +202,7 @@ class Run:
         """Set metrics of the next save."""
         self._notes.update(metric_values.noted(metrics))
 
-    def loop(self, stop: int, **resume_options: Any) -> Iterator[int]:
+    def loop(self, stop: int, **resume_options: Unpack[ResumeOptions]) -> Iterator[int]:
         """Resume at once, and then yield the number of each step that is left, up to but without `stop`.
 
         After step n, the state is saved as step n + 1 if that is due or is the last. When preempted, it saves and
@@ -381,7 +390,7 @@ class Run:
         self._writer.release()
         self._listening.stop()
 
-    def __enter__(self) -> Run:
+    def __enter__(self) -> Run[State]:
         try:
             self._become_writer()
         except BaseException:
