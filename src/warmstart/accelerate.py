@@ -37,8 +37,9 @@ def _weights_file(number: int) -> str:
 class Accelerator(accelerate.Accelerator):  # type: ignore[misc,name-defined]
     """An Accelerator whose checkpoints are atomic, checksummed, free of pickle and written in the background.
 
-    The folder exists when `save_state` returns. Its checkpoint is there after `wait_for_everyone`, `end_training`,
-    the next `save_state` or `load_state`, or exit. Set `background_saves = False` to have it at once.
+    It takes the arguments of accelerate's own. The folder exists when `save_state` returns. Its checkpoint is there
+    after `wait_for_everyone`, `end_training`, the next `save_state` or `load_state`, or exit. Set `background_saves =
+    False` to have it at once.
     """
 
     background_saves = True
@@ -58,7 +59,14 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc,name-defined]
         return {**{name: list(each) for name, each in parts.items()}, "scaler": self.scaler}
 
     def save_state(self, output_dir: Any = None, safe_serialization: bool = True, **options: Any) -> Path:
-        """Save all that was prepared or registered, and return the folder. Hooks are given a hidden one to write to."""
+        """Save all that was prepared or registered, and return the folder. Hooks are given a hidden one to write to.
+
+        `output_dir` is the folder, unless checkpoints are named automatically. With `safe_serialization=False`, and
+        under a strategy with a format of its own, accelerate writes the files, and is given `options`.
+
+        Raises ValueError if an automatically named folder exists already. If an earlier save has failed unseen, that
+        failure is raised once this one is under way.
+        """
         project, is_sharded = self.project_configuration, any(map(has_dtensors, self._models))
         final = self._next_numbered() if project.automatic_checkpoint_naming else Path(output_dir)
         # Otherwise the stock one waits for no other rank, and many programs call it on the main process alone.
@@ -147,7 +155,15 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc,name-defined]
         return [float(step) for step in steps if isinstance(step, (int, float)) or getattr(step, "ndim", None) == 0]
 
     def load_state(self, input_dir: Any = None, load_kwargs: Any = None, **options: Any) -> None:
-        """Verify a folder, ours or a stock one, and restore it. With automatic naming, take the newest sound one."""
+        """Verify a checkpoint, ours or a stock one, and restore it.
+
+        `input_dir` is its folder. With automatic naming it may be left out, for the newest sound one. `load_kwargs` and
+        `options` go to accelerate for a stock folder. For ours, only `strict` among the `options` counts.
+
+        Raises ValueError if the folder does not exist or none is named, FileNotFoundError if automatic naming finds no
+        checkpoint, CorruptError if it is damaged, MismatchError if it does not fit, and UnsupportedError if this
+        strategy resumes only from its own files.
+        """
         self._wait_for_the_save()
         try:
             folder = self._checked_folder(input_dir)
@@ -267,6 +283,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc,name-defined]
         super().wait_for_everyone()
 
     def end_training(self) -> None:
+        """Wait for the checkpoint that is being written, give its memory back, and end as accelerate does."""
         self._wait_for_the_save()
         self._team.saver.close()
         super().end_training()

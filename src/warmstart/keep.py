@@ -20,12 +20,21 @@ _Choose = Callable[[_Steps, _Times], set[int]]
 
 @dataclass(frozen=True, slots=True, repr=False)
 class Policy:
+    """A rule for which steps of a run, or versions of a feed, stay when the others are pruned.
+
+    Make one with `last`, `every`, `best` or `within`. `a | b` keeps what either would.
+    """
+
     _text: str
     _choose: _Choose
     _winners: _Choose = lambda steps, times: set()  # those kept in the place of others
 
     def kept(self, steps: _Steps, times: _Times | None = None) -> set[int]:
-        """Return the steps to keep, given each step's metrics and, for `within`, the time at which it was saved."""
+        """Return the steps that this policy keeps, and change nothing.
+
+        `steps` maps each step's number to its metrics. `times` maps it to when it was saved, in seconds since the
+        epoch. Only `within` looks at those, and it keeps a step that has none.
+        """
         return self._choose(steps, times or {})
 
     def __or__(self, other: Policy) -> Policy:
@@ -51,7 +60,10 @@ def _is_a_number(score: object) -> bool:
 
 
 def last(n: int) -> Policy:
-    """Keep the newest n steps."""
+    """Keep the newest `n` steps.
+
+    Raises ValueError unless `n` is a whole number from 1 up.
+    """
     _positive(n)
 
     def choose(steps: _Steps, times: _Times) -> set[int]:
@@ -61,15 +73,22 @@ def last(n: int) -> Policy:
 
 
 def every(n: int) -> Policy:
-    """Keep the steps whose number is a multiple of n."""
+    """Keep the steps whose number is a multiple of `n`.
+
+    Raises ValueError unless `n` is a whole number from 1 up.
+    """
     _positive(n)
     return Policy(f"keep.every({n})", lambda steps, times: {step for step in steps if step % n == 0})
 
 
 def best(metric: str, n: int = 1, mode: Mode = "min") -> Policy:
-    """Keep the n steps with the lowest ("min") or highest ("max") metric. NaN is never the best.
+    """Keep the `n` steps that are best by a metric.
 
-    While no step has the metric at all, every step is kept, so that a misspelt name deletes nothing.
+    `metric` is its name, as given to `Run.save` or `Run.note`. `mode` is "min" if the lowest value is the best, and
+    "max" if the highest is. NaN is never the best, and of equal steps the earlier wins. While no step has the metric at
+    all, every step is kept, so that a misspelt name deletes nothing.
+
+    Raises ValueError unless `n` is a whole number from 1 up, and `mode` is one of those two.
     """
     _positive(n)
     if mode not in ("min", "max"):
@@ -87,7 +106,10 @@ def best(metric: str, n: int = 1, mode: Mode = "min") -> Policy:
 
 
 def within(age: timedelta) -> Policy:
-    """Keep the steps that were saved no longer ago than this, by the clock of the machine that prunes."""
+    """Keep the steps that were saved no longer ago than `age`, by the clock of the machine that prunes.
+
+    Raises TypeError if `age` is not a timedelta, and ValueError if it is not above zero.
+    """
     if not isinstance(age, timedelta):
         raise TypeError(f"age is a timedelta, not {age!r}")
     if age <= timedelta(0):

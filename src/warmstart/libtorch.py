@@ -30,8 +30,12 @@ __all__ = ["restore", "save"]
 def save(obj: Any, target: Location, *, kind: str | None = None) -> None:
     """Write an archive that `torch::load` reads into the same optimizer or module in C++, durably.
 
-    obj may also be a state_dict of either, of torch or NumPy arrays. An optimizer's then needs `kind`,
-    such as "AdamW".
+    `obj` is an optimizer or a module, or a state_dict of either, of torch or NumPy arrays. `target` is a path, a URL or
+    a binary file object. `kind` names the optimizer, such as "AdamW", and is needed only with an optimizer's
+    state_dict.
+
+    Raises UnsupportedError if `obj` is anything else, if `kind` is needed and missing, or if C++ lacks the optimizer or
+    one of its options.
     """
     tree, gatherer = capture(obj).tree, Gatherer()
     if type(tree) not in MAPPINGS:
@@ -80,7 +84,14 @@ def _nested(state: dict[Any, Node]) -> dict[str, Node]:
 
 
 def restore(obj: Any, source: Location, *, strict: bool = True) -> None:
-    """Fill an optimizer or a module from an archive that `torch::save` wrote. Parameters match by position."""
+    """Fill an optimizer or a module from an archive that `torch::save` wrote.
+
+    `obj` is filled in place, and an optimizer's parameters match by position. `source` is a path, a URL or a binary
+    file object. With `strict=False`, what fits is restored, and a warning lists the rest.
+
+    Raises MismatchError if the archive does not fit, and UnsupportedError if either side's optimizer has an option that
+    the other cannot express.
+    """
     with Opened(source) as index:
         if kinds.is_standard_optimizer(obj):
             kind = kinds.optimizer_kind(obj)

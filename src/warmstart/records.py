@@ -34,9 +34,12 @@ _COUNT = struct.Struct("<q")  # of a storage record's elements
 
 
 def write_storage(stream: Any, storage: Any, dtype: object = None) -> None:
-    """Write the element count, then the elements, of a Storage or of an array on any device.
+    """Write a storage record: the element count, and then the elements.
 
-    A Storage is untyped, so `dtype` says what its elements are; the default is bytes.
+    `stream` is a descriptor, a binary file object or a socket. `storage` is a Storage, or a dense array on any device.
+    `dtype` says what the elements are. By default they are an array's own, or for a Storage, which is untyped, bytes.
+
+    Raises UnsupportedError if `storage` is anything else, and ValueError if it is not a whole number of elements.
     """
     tensor = capture(storage).tree
     if type(tensor) is not Tensor:
@@ -50,7 +53,14 @@ def write_storage(stream: Any, storage: Any, dtype: object = None) -> None:
 
 
 def read_storage(stream: Any, dtype: object = "uint8", *, device: Device | str = "cpu") -> Storage:
-    """Return the next storage record's elements, all of them, or raise. `.view(dtype)` gives them a type."""
+    """Return all of the next storage record's elements, as a Storage. Its `.view(dtype)` gives them a type.
+
+    `stream` is a descriptor, a binary file object or a socket. `dtype` says what the elements are, which a record does
+    not. `device` is where the Storage is made.
+
+    Raises CorruptError if the stream ends within the record, FormatError if it is not at a record's start, and
+    LimitError if the record does not fit in memory.
+    """
     nbytes = records.decode_count(_read(stream, _COUNT.size)) * dtype_named(dtype).itemsize
     if (left := _bytes_left(stream)) is not None and nbytes > left:
         raise _cut_short(stream, left, nbytes)
@@ -71,9 +81,13 @@ def read_storage(stream: Any, dtype: object = "uint8", *, device: Device | str =
 
 
 def write_tensor_metadata(stream: Any, shape: Any, strides: Sequence[int] | None = None, offset: int = 0) -> None:
-    """Write a tensor record: dimensions, sizes, strides and storage offset, all counted in elements.
+    """Write a tensor record, which says how a tensor views its storage.
 
-    In place of the three, pass a torch tensor or a TensorMetadata.
+    `stream` is a descriptor, a binary file object or a socket. `shape`, `strides` and `offset` are counted in elements,
+    and the strides are by default those of a contiguous tensor. In place of all three, `shape` may be a torch tensor or
+    a TensorMetadata.
+
+    Raises ValueError if a number is negative, there are too many dimensions, or there is not one stride for each.
     """
     if isinstance(shape, TensorMetadata):
         shape, strides, offset = shape
@@ -86,7 +100,11 @@ def write_tensor_metadata(stream: Any, shape: Any, strides: Sequence[int] | None
 
 
 def read_tensor_metadata(stream: Any) -> TensorMetadata:
-    """Return the next tensor record."""
+    """Return the next tensor record's shape, strides and offset.
+
+    `stream` is a descriptor, a binary file object or a socket. Raises CorruptError if it ends within the record,
+    FormatError if it is not at a record's start, and LimitError if the record has too many dimensions.
+    """
     return records.decode_tensor(lambda nbytes: _read(stream, nbytes))
 
 

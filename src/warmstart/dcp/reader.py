@@ -45,12 +45,18 @@ class _Described(dict[str, Any]):
 
 
 class StorageReader(HasPath, checkpoint.StorageReader):  # type: ignore[misc]
-    """Reads any checkpoint that warmstart reads, the stock writer's folders too, and runs none of its code."""
+    """Reads any checkpoint that warmstart reads, the stock writer's folders too, and runs none of its code.
+
+    `path` is its file, folder or URL. Leave it out if `dcp.load` is given a `checkpoint_id`. A load fails with
+    CorruptError if the checkpoint is damaged, and MismatchError if a tensor does not fit. torch wraps either in its
+    CheckpointException.
+    """
 
     def __init__(self, path: Any = None) -> None:
         self.path = path
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> Any:
+        """Open the checkpoint, and describe each tensor as one chunk, however it is stored."""
         self._opened = Opened(self.path)
         warn_of_other_ranks(self._opened.index)
         tree = self._opened.index.tree
@@ -84,12 +90,14 @@ class StorageReader(HasPath, checkpoint.StorageReader):  # type: ignore[misc]
             self._name_branches(item, f"{prefix}{key}.")
 
     def set_up_storage_reader(self, metadata: Any, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
-        pass
+        """Do nothing, since `read_metadata` has opened the checkpoint."""
 
     def prepare_global_plan(self, plans: list[Any]) -> list[Any]:
+        """Return `plans` as they are."""
         return plans
 
     def read_data(self, plan: Any, planner: Any) -> Any:
+        """Fill the tensors of `plan` in place, and check what is read. The future is already done."""
         wait_for_snapshots()
         self._memo = arrays.Memo()
         jobs: list[ReadRequest] = []

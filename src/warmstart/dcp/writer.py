@@ -53,7 +53,12 @@ class _Contribution:
 
 
 class StorageWriter(HasPath, checkpoint.StorageWriter):  # type: ignore[misc]
-    """Writes a warmstart folder: atomic, checksummed and free of pickle. `path` may be a bucket's URL."""
+    """Writes a warmstart folder: atomic, checksummed and free of pickle.
+
+    `path` is the folder, or a bucket's URL. Leave it out if `dcp.save` is given a `checkpoint_id`. `compress` packs the
+    shards without loss. A save fails with UnsupportedError under `use_collectives=False`, or if two entries of the
+    state have one name.
+    """
 
     # torch tells a writer nothing when a save fails, so no lock is held between its calls. Nor is anything put in
     # the plans, which a caching planner hands out again. Each rank picks names that no other save can have.
@@ -62,16 +67,19 @@ class StorageWriter(HasPath, checkpoint.StorageWriter):  # type: ignore[misc]
         self.path, self._compress = path, compress
 
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
+        """Wait for this process's own saves to the path. Raises UnsupportedError for `use_collectives=False`."""
         if not kwargs.get("use_collectives", True):
             raise UnsupportedError("the index is the commit of all ranks, so it needs use_collectives=True.")
         underway.settle(locate.folder_of(self.path))
 
     def prepare_global_plan(self, plans: list[Any]) -> list[Any]:
+        """Clear what failed saves have left in the folder, and return `plans` as they are."""
         with contextlib.closing(FolderWrite(locate.folder_of(self.path))) as write:
-            write.begin()  # which clears what failed saves have left
+            write.begin()
         return plans
 
     def write_data(self, plan: Any, planner: Any) -> Any:
+        """Write this rank's shards durably, under names that no other save has. The future is already done."""
         report = _Contribution()
         entries: dict[str, Tensor] = {}
         shared: set[str] = set()  # the entries that are whole tensors
@@ -99,6 +107,7 @@ class StorageWriter(HasPath, checkpoint.StorageWriter):  # type: ignore[misc]
         return finished([checkpoint.storage.WriteResult(first, report.written.nbytes, report)])
 
     def finish(self, metadata: Any, results: list[list[Any]]) -> None:
+        """Commit the folder by writing our index, in place of a pickled `metadata`."""
         reports: list[_Contribution] = [result.storage_data for each in results for result in each]
         written = [report.written for report in reports if report.written is not None]
         for rank, each in enumerate(written):

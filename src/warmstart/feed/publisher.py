@@ -52,12 +52,19 @@ class _Published(NamedTuple):
 class Publisher:
     """Sends a state to a feed, version after version, and stores only what has changed since the last one.
 
-    `target` is a folder or a bucket's URL, which has one publisher at a time. `dtype` rounds the floating tensors.
-    Every `full_every` versions, and whenever names or shapes change, a version is also stored in full, for those who
-    join late. `keep` says which versions stay, along with all that they need; None keeps every one.
+    `target` is a folder or a bucket's URL, which has one publisher at a time, and `storage_options` are for the store
+    of a URL. `state` is what each version is taken from, as for `save`. `dtype` rounds its floating tensors. The host
+    holds two copies of what is published, until `close`.
 
-    With `group`, every rank makes the same calls and encodes its own pieces, and waits up to `timeout` for the others.
-    `storage_options` are for the store of a URL. The host holds two copies of what is published, until `close`.
+    Every `full_every` versions, and whenever names or shapes change, a version is also stored in full, for those who
+    join late. With None, no version is due by the count. `keep` says which versions stay, along with all that they
+    need; None keeps every one.
+
+    `group` is a torch process group, or "jax". Every rank of it makes the same calls and encodes its own pieces, and
+    waits up to `timeout`, in seconds or as a timedelta, for the others.
+
+    Raises TypeError if `keep` is not a policy, ValueError if `full_every` or `timeout` is out of range, and
+    UnsupportedError if `dtype` is not one that floating tensors can be cast to.
     """
 
     def __init__(
@@ -89,9 +96,12 @@ class Publisher:
     def publish(self, version: int, *, full: bool = False) -> Pending:
         """Copy the state as it is now, and publish it in the background. This first waits for the version before.
 
-        Versions are whole numbers that rise, such as training steps. After a lower one, as from a job that resumed,
-        the later ones are withdrawn, with a warning. `full` stores this version in full, whatever the schedule says.
-        If an earlier version has failed unseen, that failure is raised once this one is under way.
+        `version` is a whole number that rises from call to call, such as a training step. After a lower one, as from a
+        job that resumed, the later ones are withdrawn, with a warning. `full` stores this version in full, whatever the
+        schedule says. The `Pending` ends when subscribers can see the version.
+
+        Raises ValueError if `version` is negative or the target holds a run's steps, and Error if another Publisher has
+        the feed. If an earlier version has failed unseen, that failure is raised once this one is under way.
         """
         if (version := operator.index(version)) < 0:
             raise ValueError(f"a version is a whole number from 0 up, not {version}")
@@ -108,7 +118,10 @@ class Publisher:
         self._saver.wait()
 
     def close(self) -> None:
-        """Wait, give the memory back, and let another publisher have the feed. This one can still be used again."""
+        """Wait, give the memory back, and let another publisher have the feed. This one can still be used again.
+
+        A failure that nobody has seen is raised at the end.
+        """
         self._saver.settle()
         self._last, self._is_open = None, False
         self._buffers.kept = None

@@ -55,10 +55,16 @@ class _Damage:
 class Subscriber:
     """Keeps a state equal to a feed's newest version, bit for bit, and fetches only what has changed.
 
-    `source` is the feed's folder or URL, which need not exist yet. `state` is filled in place, as by `restore`, and
-    `at`, `rename`, `ignore` and `cast` mean what they do there. Arrays that cannot be written, such as JAX's, are
-    replaced in `subscriber.state`. Without a state it keeps one copy of the tensors on the host, for `changes`.
-    `storage_options` are for the store of a URL. Threads that update one subscriber take turns.
+    `source` is the feed's folder or URL, which need not exist yet, and `storage_options` are for the store of a URL.
+    `state` is filled in place, as by `restore`. Arrays that cannot be written, such as JAX's, are replaced in
+    `subscriber.state`. Without a state it keeps one copy of the tensors on the host, for `changes`. Threads that update
+    one subscriber take turns.
+
+    The rest are as in `restore`: `at` reads from a branch of each version, `rename` maps the names under it to the
+    state's, `ignore` is globs over names that need no partner, and `cast` converts floating tensors to the live ones'
+    dtypes.
+
+    Raises TypeError if `source` is a stream, or in a store that cannot list a folder.
     """
 
     def __init__(
@@ -100,14 +106,18 @@ class Subscriber:
         return None if held is None else held.identity.version
 
     def update(self, version: int | None = None) -> int | None:
-        """Bring the state to a version, by default the newest, and return its number. None means that nothing was new.
+        """Bring the state to a version, and return its number. None means that nothing was new.
+
+        `version` is by default the newest. Naming the one that the state holds checks the state against it.
 
         The deltas and the state are checked before anything changes. If a delta is damaged or missing, or the state has
         drifted, this goes by way of a full version, with a warning. If no route leads to the newest version, it warns
-        and takes the newest that one does. A version that is named must be reached, or this raises CorruptError or
-        FileNotFoundError. Naming the version that the state holds checks the state against it.
+        and takes the newest that one does.
 
-        If this raises, the state still holds `self.version`. If that has become None, the error says so.
+        Raises FileNotFoundError if a version that is named does not exist, and CorruptError if it cannot be reached, or
+        if none can and the state holds none. Raises MismatchError if the version does not fit the state, and
+        FormatError if the source is not a feed. After any error the state still holds `self.version`. If that has
+        become None, the error says so.
         """
         version = None if version is None else operator.index(version)
         with self._turn:
@@ -126,7 +136,10 @@ class Subscriber:
     def changes(self, version: int | None = None) -> Iterator[tuple[str, Any]]:
         """Update, and yield a copy of each tensor that has changed since it was last yielded, with its name.
 
-        The first call yields them all. If you stop early, the next call yields the last one again, and the rest.
+        `version` is as in `update`. The first call yields them all. If you stop early, the next call yields the last
+        one again, and the rest.
+
+        The iteration raises what `update` does, and UnsupportedError for a tensor whose class has not been imported.
         """
         self.update(version)
         while self._receiver.held is not None:

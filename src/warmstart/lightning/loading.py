@@ -24,10 +24,14 @@ _CLI_FUNCTION, _CLI_CLASS = "_instantiator", "_class_path"  # which LightningCLI
 def load_from_checkpoint(cls: type[T], path: Location, /, **overrides: Any) -> T:
     """Build a LightningModule or LightningDataModule from its saved hyperparameters, and give it its weights.
 
-    This stands in for `cls.load_from_checkpoint(path, **overrides)`, takes its `map_location` and `strict`, and runs
-    none of the file's code. OmegaConf configs come back as such, and so do dataclasses, enums and named tuples whose
-    modules have been imported. A hyperparameter that is code must be among the overrides, unless it is the argument's
-    default. If it is not, UnsupportedError names it.
+    This stands in for `cls.load_from_checkpoint(path, **overrides)`, and runs none of the file's code. `cls` is the
+    class to build, and `path` is a checkpoint, ours or a stock one. `overrides` replace hyperparameters, except
+    `map_location` and `strict`, which mean what they do in Lightning. OmegaConf configs come back as such, and so do
+    dataclasses, enums and named tuples whose modules have been imported.
+
+    A hyperparameter that is code must be among the overrides, unless it is the argument's default. If it is not,
+    UnsupportedError names it. Raises FormatError if Lightning's Trainer did not save the file, and TypeError for
+    another kind of class, or for `hparams_file`.
     """
     kind: Any = cls
     location, strict = overrides.pop("map_location", None), overrides.pop("strict", None)

@@ -29,8 +29,8 @@ class CheckpointIO(*_bases()):  # type: ignore[misc]
     """Saves atomically, with checksums and without pickle. Loads ours and existing .ckpt files, running no code.
 
     With `background`, ModelCheckpoint's periodic saves make training wait only for a copy in memory. Up to two copies
-    are held, because it writes its top-k file and last.ckpt back to back. Any other save that Lightning makes is
-    there when its call returns.
+    are held, because it writes its top-k file and last.ckpt back to back. Any other save that Lightning makes is there
+    when its call returns. `compress` packs the tensors without loss.
     """
 
     def __init__(self, *, background: bool = True, compress: bool = False) -> None:
@@ -43,18 +43,23 @@ class CheckpointIO(*_bases()):  # type: ignore[misc]
         hooks.install()  # in a rank that was spawned
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+        """Save `checkpoint` to `path` in our format. Any `storage_options` raise TypeError."""
         if storage_options is not None:
             raise TypeError("warmstart takes a bucket's settings from the environment, not from storage_options")
         self._writer.save_file(contents.storable(checkpoint), path)
 
     def load_checkpoint(self, path: Any, map_location: Any = None, weights_only: bool | None = None) -> dict[str, Any]:
+        """Wait for the saves under way, and read `path` without running its code, whatever `weights_only` says.
+
+        `map_location` is followed if it names a device, and not if it is a function or a mapping.
+        """
         self._writer.team.saver.wait()
         device = None if callable(map_location) or isinstance(map_location, Mapping) else map_location
         with Opened(path, rank=0, keeps_configs=True) as index:
             return contents.read(index, allocation=Allocation(device=registry.device_of(device)))
 
     def remove_checkpoint(self, path: Any) -> None:
-        """Remove an old checkpoint, but only once the ones that replace it are on stable storage."""
+        """Remove the checkpoint at `path`, but only once the ones that replace it are on stable storage."""
         self._writer.remove(path)
 
     def teardown(self) -> None:

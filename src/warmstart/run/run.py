@@ -68,14 +68,31 @@ class _LastSave(NamedTuple):
 class Run(Generic[State]):
     """A training run's checkpoints. Killed at any instant, it resumes from its last acknowledged step.
 
-    Making one changes nothing, so readers can use one while another process writes. `with`, `loop`, `due`, `resume`
-    and `save` take the writer's lock. With `group`, every rank makes the same calls, and waits up to `timeout` for
-    the others. Each Run has its own queue of saves, and its own failures.
+    Making one changes nothing, so readers can use one while another process writes. `with`, `loop`, `due`, `resume` and
+    `save` take the writer's lock, and raise Error if another Run has it. Each Run has its own queue of saves, and its
+    own failures.
 
-    `every` is a number of steps or a timedelta, after which a save is due. One is also due after any of `signals`.
-    `keep` says which steps stay. `mirror` is a second, slower home for the steps, to which they are copied behind
-    training, and `mirror_keep` says which stay there, by default as `keep` does. With a mirror, `directory` may be
-    local to each node. `config` is recorded in each step and never restored: `resume` warns of what differs from it.
+    `directory` is the folder or URL that holds the steps. `state` is what is saved and restored, and a reader needs
+    none. A resume fills it in place where it can, and puts the whole result in `run.state`. `config` is recorded in
+    each step and never restored: `resume` warns of what differs from it.
+
+    `every` is a number of steps or a timedelta, after which a save is due. One is also due after any of `signals`,
+    which are handled from now until `close`. `keep` is a policy from `warmstart.keep` for which steps stay. By default
+    all do, and the newest always does.
+
+    `mirror` is a second, slower home for the steps, to which they are copied behind training. `mirror_keep` says which
+    stay there, by default as `keep` does. With a mirror, `directory` may be local to each node. `storage_options` are
+    for the store of either URL.
+
+    `compress` packs the shards without loss. With `overlap`, what the state's optimizers own is copied after `save` has
+    returned, and their next step waits for that. With `link`, a step shares the shards that have not changed with the
+    step before, where the store has hard links.
+
+    `group` is a torch process group, or "jax". Every rank of it makes the same calls, and waits up to `timeout`, in
+    seconds or as a timedelta, for the others.
+
+    Raises TypeError or ValueError for an option of the wrong kind or out of range, and ValueError for a `mirror_keep`
+    without a mirror, or a mirror that is `directory` itself.
     """
 
     def __init__(
@@ -136,7 +153,10 @@ class Run(Generic[State]):
         return self._steps.survey()
 
     def path(self, step: int) -> str:
-        """Return a step's folder, which `load`, `restore` and `open` accept. It is the mirror's if only that has it."""
+        """Return a step's folder, which `load`, `restore` and `open` accept.
+
+        `step` is its number, and need not exist. The folder is the mirror's if only that has the step.
+        """
         found = None if self._mirror is None else self._homes().find(step)
         return (self._steps if found is None else found.home).folder(step).path
 
@@ -149,15 +169,20 @@ class Run(Generic[State]):
         return {step: found.summary.metrics() for step, found in self._homes().find_all().items()}
 
     def best(self, metric: str, mode: Mode = "min") -> int | None:
-        """Return the step with the lowest ("min") or highest ("max") metric, or None if no step has a number for it."""
+        """Return the best step of either home by a metric, or None if no step has a number for it.
+
+        `metric` is its name. `mode` is "min" if the lowest value is the best, and "max" if the highest is. Any other
+        raises ValueError.
+        """
         policy = policies.best(metric, 1, mode)
         scored = {step: metrics for step, metrics in self.metrics().items() if metric in metrics}
         return min(policy.kept(scored), default=None)
 
     def follow(self, timeout: float | timedelta | None = None) -> Iterator[int]:
-        """Yield the steps that are committed, and then each new one. End after `timeout` seconds without one.
+        """Yield the steps that are committed, and then each new one.
 
-        A step that is pruned before its turn comes is left out.
+        It ends once `timeout`, in seconds or as a timedelta, has passed without a new step, and by default never. A
+        step that is pruned before its turn comes is left out. Raises ValueError if `timeout` is negative.
         """
         seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
         if seconds is not None and not seconds >= 0:
@@ -190,7 +215,8 @@ class Run(Generic[State]):
     def due(self, step: int) -> bool:
         """Tell whether to save now that `step` steps are done: `every` has come round, or a signal has come.
 
-        With `group`, every rank asks after each step, and all get the same answer.
+        With `group`, every rank asks after each step, and all get the same answer. Raises Error if another Run writes
+        to the folder, or the ranks cannot reach one another.
         """
         self._rests_at = None
         if not self._schedule.is_open:
@@ -199,15 +225,21 @@ class Run(Generic[State]):
         return self._schedule.due(operator.index(step))
 
     def note(self, **metrics: Any) -> None:
-        """Set metrics of the next save."""
+        """Set metrics of the next save, with the values that they have now.
+
+        Each of `metrics` is a number, a string, or an array with one element. Anything else raises TypeError.
+        """
         self._notes.update(metric_values.noted(metrics))
 
     def loop(self, stop: int, **resume_options: Unpack[ResumeOptions]) -> Iterator[int]:
         """Resume at once, and then yield the number of each step that is left, up to but without `stop`.
 
         After step n, the state is saved as step n + 1 if that is due or is the last. When preempted, it saves and
-        stops. An exception or a `break` saves nothing more. The options are those of `resume`. Without any, it goes on
-        from the state as it is if this Run has just resumed, or has just come to the end of another loop.
+        stops. An exception or a `break` saves nothing more.
+
+        `resume_options` are the arguments of `resume`. Without any, it goes on from the state as it is if this Run has
+        just resumed, or has just come to the end of another loop. The call raises what `resume` does, and the iteration
+        what `save` does.
         """
         stop = operator.index(stop)
         # Not in the generator: `zip` would make a loader's iterator before the loader had been restored.
@@ -260,10 +292,16 @@ class Run(Generic[State]):
         ignore: Globs = (),
         rename: Rename | None = None,
     ) -> int:
-        """Restore the newest step that verifies, or the given one, and return its number: 0 for a new run.
+        """Restore the newest step that verifies, and return its number: 0 for a new run.
 
-        Damaged steps are passed over with a warning and set aside. Anything else raises, and moves nothing.
-        `strict`, `cast`, `ignore` and `rename` are those of `restore`.
+        Damaged steps are passed over with a warning and set aside. `step` names the one to restore instead, and then no
+        other is tried. The rest are as in `restore`: `strict=False` restores what fits, `cast` converts floating
+        tensors to the live ones' dtypes, `ignore` is globs over names that need no partner, and `rename` maps the saved
+        names to the state's.
+
+        Raises MismatchError if the step does not fit the state, FileNotFoundError if `step` does not exist, and
+        CorruptError if it is damaged or the run has only damaged steps. Raises OSError if there is no local step and
+        the mirror cannot be read. None of these moves a step.
         """
         started = time.monotonic()
         options = Options(strict=strict, rename=rename, cast=cast, ignore=ignore, takes_at=False)
@@ -304,10 +342,14 @@ class Run(Generic[State]):
             warn(f"the config differs from the one that {name_of(step)} was saved with, and is not restored:{changes}")
 
     def save(self, step: int, metrics: Mapping[str, Any] | None = None) -> Pending:
-        """Save the state as this step, in the background. Old steps are pruned only after it is committed.
+        """Save the state in the background. Old steps are pruned only after the new one is committed.
 
-        `metrics` are added to those of `note`. The `Pending` ends with the local commit, and not with the mirror's.
-        If an earlier save has failed unseen, that failure is raised once this save is under way.
+        `step` is its number. `metrics` are numbers or strings by name, and are added to those of `note`. The `Pending`
+        ends with the local commit, and not with the mirror's.
+
+        Raises ValueError if `step` is negative, TypeError if there is no state or a metric is of another kind, and
+        UnsupportedError if the state holds something that cannot be stored. If an earlier save has failed unseen, that
+        failure is raised once this save is under way.
         """
         started, call = time.monotonic(), next(self._writer.calls)
         step = operator.index(step)
@@ -358,7 +400,10 @@ class Run(Generic[State]):
         self._saver.submit(self._writer.prune_again, self._steps.root).result()  # what was held back for the copy
 
     def close(self) -> None:
-        """Wait for the last save and its copy, then give up the lock, the signals and the snapshot's memory."""
+        """Wait for the last save and its copy, then give up the lock, the signals and the snapshot's memory.
+
+        A failure of either that nobody has seen is raised, after all of those have been given up.
+        """
         self._close(waits_for_mirror=True)
 
     def _close(self, *, waits_for_mirror: bool) -> None:

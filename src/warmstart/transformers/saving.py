@@ -141,6 +141,7 @@ class Saving:
         return bool(self.args.should_save and self._draft.is_leader)
 
     def save_model(self: Any, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """Save as the Trainer does, but write a checkpoint's weights in the background, with checksums."""
         if not self._is_ours_to_write(output_dir):
             if self._draft is None:
                 self._team.saver.settle()  # a push that follows takes the checkpoints along

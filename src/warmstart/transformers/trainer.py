@@ -24,10 +24,11 @@ transformers = require("transformers", "transformers")
 
 
 class CheckpointMixin(Saving):
-    """Put this before any subclass of Trainer: `class Mine(CheckpointMixin, Seq2SeqTrainer)`.
+    """Makes a Trainer's checkpoints atomic, checksummed and free of pickle, and writes them in the background.
 
-    Checkpoints become atomic, checksummed and free of pickle, and are written in the background. A save is waited for
-    if a callback has an on_save, if it is pushed or is the last, or if `background_saves` is False.
+    Put it before any subclass of Trainer, whose arguments it takes: `class Mine(CheckpointMixin, Seq2SeqTrainer)`. The
+    other order raises TypeError. A save is waited for if a callback has an on_save, if it is pushed or is the last, or
+    if `background_saves` is False.
     """
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -46,7 +47,7 @@ class CheckpointMixin(Saving):
         del self._end_of_init
 
     def create_accelerator_and_postprocess(self: Any) -> None:
-        """The rest of the Trainer's `__init__` refuses to save the optimizer of a model that was sharded at load."""
+        """Also stop the rest of `__init__` from refusing to save the optimizer of a model that was sharded at load."""
         super().create_accelerator_and_postprocess()  # type: ignore[misc]
         is_sharded = getattr(self.model, "is_distributed_loading_by_transformers", False)
         if is_sharded and not self.args.save_only_model and hasattr(self, "_end_of_init"):
@@ -54,6 +55,12 @@ class CheckpointMixin(Saving):
             self._end_of_init.callback(setattr, self.args, "save_only_model", False)
 
     def train(self: Any, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        """Train as the Trainer does, and return once the last checkpoint is committed.
+
+        `resume_from_checkpoint` is a folder, which is verified first, or True for the newest sound one. `args` and
+        `kwargs` go to the Trainer. Raises CorruptError if the folder is damaged or none is sound, MismatchError if it
+        does not fit, and UnsupportedError if this strategy resumes only from its own files.
+        """
         team = self._team
         try:
             if resume_from_checkpoint is True:
