@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import functools
 import os
 import re
@@ -20,7 +21,7 @@ from warmstart.model.index import Index
 from warmstart.model.tree import unused_name
 from warmstart.trainers import checking, folders, values
 from warmstart.trainers.names import DRAFT, OF_A_RANK, OPTIMIZER, PIECES
-from warmstart.trainers.team import Draft, Team, has_dtensors
+from warmstart.trainers.team import DraftFolder, Restorable, Team, has_dtensors
 
 __all__ = ["Accelerator"]
 
@@ -36,8 +37,9 @@ def _weights_file(number: int) -> str:
 class Accelerator(accelerate.Accelerator):  # type: ignore[misc,name-defined]
     """An Accelerator whose checkpoints are atomic, checksummed, free of pickle and written in the background.
 
-    The folder exists when `save_state` returns. Its checkpoint is there after `wait_for_everyone`, `end_training`,
-    the next `save_state` or `load_state`, or exit. Set `background_saves = False` to have it at once.
+    It takes the arguments of accelerate's own. The folder exists when `save_state` returns. Its checkpoint is there
+    after `wait_for_everyone`, `end_training`, the next `save_state` or `load_state`, or exit. Set `background_saves =
+    False` to have it at once.
     """
 
     background_saves = True
@@ -57,7 +59,14 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc,name-defined]
         return {**{name: list(each) for name, each in parts.items()}, "scaler": self.scaler}
 
     def save_state(self, output_dir: Any = None, safe_serialization: bool = True, **options: Any) -> Path:
-        """Save all that was prepared or registered, and return the folder. Hooks are given a hidden one to write to."""
+        """Save all that was prepared or registered, and return the folder. Hooks are given a hidden one to write to.
+
+        `output_dir` is the folder, unless checkpoints are named automatically. With `safe_serialization=False`, and
+        under a strategy with a format of its own, accelerate writes the files, and is given `options`.
+
+        Raises ValueError if an automatically named folder exists already. If an earlier save has failed unseen, that
+        failure is raised once this one is under way.
+        """
         project, is_sharded = self.project_configuration, any(map(has_dtensors, self._models))
         final = self._next_numbered() if project.automatic_checkpoint_naming else Path(output_dir)
         # Otherwise the stock one waits for no other rank, and many programs call it on the main process alone.
@@ -111,7 +120,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc,name-defined]
             )
         return folder
 
-    def _let_accelerate_write(self, draft: Draft, safe_serialization: bool, options: dict[str, Any]) -> None:
+    def _let_accelerate_write(self, draft: DraftFolder, safe_serialization: bool, options: dict[str, Any]) -> None:
         project = self.project_configuration
         is_automatic, project.automatic_checkpoint_naming = project.automatic_checkpoint_naming, False
         try:
@@ -119,7 +128,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc,name-defined]
         finally:
             project.automatic_checkpoint_naming = is_automatic
 
-    def _write(self, team: Team, draft: Draft, *, is_sharded: bool) -> None:
+    def _write(self, team: Team, draft: DraftFolder, *, is_sharded: bool) -> None:
         weights = [] if is_sharded else [self.get_state_dict(model, unwrap=False) for model in self._models]
         self._run_save_hooks(weights, draft.folder)
         own_states = team.gather(self._own_state())
@@ -138,7 +147,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc,name-defined]
         state = {"step": self.step, "loaders": loaders, "sampler_epochs": epochs, "random": RandomState().state_dict()}
         return state | {"processes": self.num_processes, "progress": self._progress()}
 
-    def _progress(self) -> list[Any]:
+    def _progress(self) -> list[float]:
         """Give counters that are equal on all ranks, and that tell one save from the next."""
         firsts: list[Any] = [next(iter(getattr(optimizer, "state", {}).values()), {}) for optimizer in self._optimizers]
         steps: list[Any] = [first.get("step") for first in firsts if isinstance(first, dict)]
@@ -146,7 +155,15 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc,name-defined]
         return [float(step) for step in steps if isinstance(step, (int, float)) or getattr(step, "ndim", None) == 0]
 
     def load_state(self, input_dir: Any = None, load_kwargs: Any = None, **options: Any) -> None:
-        """Verify a folder, ours or a stock one, and restore it. With automatic naming, take the newest sound one."""
+        """Verify a checkpoint, ours or a stock one, and restore it.
+
+        `input_dir` is its folder. With automatic naming it may be left out, for the newest sound one. `load_kwargs` and
+        `options` go to accelerate for a stock folder. For ours, only `strict` among the `options` counts.
+
+        Raises ValueError if the folder does not exist or none is named, FileNotFoundError if automatic naming finds no
+        checkpoint, CorruptError if it is damaged, MismatchError if it does not fit, and UnsupportedError if this
+        strategy resumes only from its own files.
+        """
         self._wait_for_the_save()
         try:
             folder = self._checked_folder(input_dir)
@@ -172,7 +189,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc,name-defined]
         parent = Path(self.project_dir, "checkpoints")
         self._team.lead(functools.partial(_clear_unfinished, parent))
         if (newest := self._team.newest_sound(parent)) is None:
-            raise FileNotFoundError(2, "No checkpoint yet", str(parent))
+            raise FileNotFoundError(errno.ENOENT, "No checkpoint yet", str(parent))
         project.iteration = max(project.iteration, int(newest.name.rpartition("_")[2]) + 1)
         return newest
 
@@ -201,9 +218,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc,name-defined]
             self._custom_objects[number].load_state_dict(saved)
         self._take_own_state(self._own_state_in(folder))
 
-    def _parts_in(
-        self, index: Index, models: dict[str, Any], loose: dict[int, Any], strict: bool
-    ) -> tuple[Any, Options]:
+    def _parts_in(self, index: Index, models: dict[str, Any], loose: dict[int, Any], strict: bool) -> Restorable:
         """As with the stock one, what was saved and has not been prepared is passed over, except registered objects.
 
         `loose` gets the saved states of the objects whose own have another form now, for their loaders to judge.
@@ -225,7 +240,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc,name-defined]
                 loose[number] = _state_for(each, index, number)
                 state["objects"][number] = None
                 ignored.append(f"objects.{number}")
-        return state, Options(strict=strict, cast=True, ignore=ignored)
+        return Restorable(state, Options(strict=strict, cast=True, ignore=ignored))
 
     def _own_state_in(self, folder: Path) -> dict[str, Any]:
         states: list[dict[str, Any]] = load(folder / OPTIMIZER, at="ranks")
@@ -268,6 +283,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc,name-defined]
         super().wait_for_everyone()
 
     def end_training(self) -> None:
+        """Wait for the checkpoint that is being written, give its memory back, and end as accelerate does."""
         self._wait_for_the_save()
         self._team.saver.close()
         super().end_training()
@@ -293,7 +309,7 @@ def _sampler_of_stream(loader: Any) -> Any:
     return sampler if isinstance(sampler, accelerate.data_loader.SeedableRandomSampler) else None
 
 
-def _commit(draft: Draft, limit: int | None) -> None:
+def _commit(draft: DraftFolder, limit: int | None) -> None:
     final = draft.final
     if not draft.is_in_place() or not all((draft.folder / name).exists() for name in draft.saves):
         raise Error(

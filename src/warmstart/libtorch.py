@@ -19,7 +19,7 @@ from warmstart.model.bases import DataFile, Extent
 from warmstart.model.dtype import BY_NAME, to_numpy
 from warmstart.model.source import BytesSource
 from warmstart.model.tensor import Tensor, dense
-from warmstart.model.tree import MAPPINGS, key_text, map_tensors, tensors_in
+from warmstart.model.tree import MAPPINGS, Node, key_text, map_tensors, tensors_in
 from warmstart.state.capture import capture
 from warmstart.stores import underway
 from warmstart.stores.locate import Location, place_of, sink_for
@@ -30,8 +30,12 @@ __all__ = ["restore", "save"]
 def save(obj: Any, target: Location, *, kind: str | None = None) -> None:
     """Write an archive that `torch::load` reads into the same optimizer or module in C++, durably.
 
-    obj may also be a state_dict of either, of torch or NumPy arrays. An optimizer's then needs `kind`,
-    such as "AdamW".
+    `obj` is an optimizer or a module, or a state_dict of either, of torch or NumPy arrays. `target` is a path, a URL or
+    a binary file object. `kind` names the optimizer, such as "AdamW", and is needed only with an optimizer's
+    state_dict.
+
+    Raises UnsupportedError if `obj` is anything else, if `kind` is needed and missing, or if C++ lacks the optimizer or
+    one of its options.
     """
     tree, gatherer = capture(obj).tree, Gatherer()
     if type(tree) not in MAPPINGS:
@@ -59,11 +63,11 @@ def save(obj: Any, target: Location, *, kind: str | None = None) -> None:
         write_zip(sink, members, gatherer.chunks)
 
 
-def _nested(state: dict[Any, Any]) -> dict[str, Any]:
+def _nested(state: dict[Any, Node]) -> dict[str, Node]:
     """C++ wants a sub-archive for every submodule, also for those with no tensors, which _metadata lists."""
-    root: dict[str, Any] = {}
+    root: dict[str, Node] = {}
 
-    def branch(parts: list[str]) -> dict[str, Any]:
+    def branch(parts: list[str]) -> dict[str, Node]:
         node = root
         for part in parts:
             node = node.setdefault(part, {})
@@ -80,7 +84,14 @@ def _nested(state: dict[Any, Any]) -> dict[str, Any]:
 
 
 def restore(obj: Any, source: Location, *, strict: bool = True) -> None:
-    """Fill an optimizer or a module from an archive that `torch::save` wrote. Parameters match by position."""
+    """Fill an optimizer or a module from an archive that `torch::save` wrote.
+
+    `obj` is filled in place, and an optimizer's parameters match by position. `source` is a path, a URL or a binary
+    file object. With `strict=False`, what fits is restored, and a warning lists the rest.
+
+    Raises MismatchError if the archive does not fit, and UnsupportedError if either side's optimizer has an option that
+    the other cannot express.
+    """
     with Opened(source) as index:
         if kinds.is_standard_optimizer(obj):
             kind = kinds.optimizer_kind(obj)
@@ -100,5 +111,6 @@ def _as_counter(tensor: Tensor) -> Tensor:
     """C++'s Module::to(dtype) casts BatchNorm's counter along with the weights. Python's stays an integer."""
     if not (tensor.name.endswith("num_batches_tracked") and tensor.dtype.is_floating and not tensor.shape):
         return tensor
-    source = BytesSource(tensor.name, int(read_scalar(tensor)).to_bytes(8, "little", signed=True))
-    return dense(Extent(DataFile(source), 0, 8), BY_NAME["int64"], ())
+    int64 = BY_NAME["int64"]
+    data = int(read_scalar(tensor)).to_bytes(int64.itemsize, "little", signed=True)
+    return dense(Extent(DataFile(BytesSource(tensor.name, data)), 0, len(data)), int64, ())

@@ -12,7 +12,7 @@ import msgspec
 
 from warmstart.api.loading import load
 from warmstart.dcp import objects
-from warmstart.dcp.common import Located, checkpoint, finished, torch
+from warmstart.dcp.common import HasPath, checkpoint, finished, torch
 from warmstart.engine.folder import FolderWrite, Written, unique_suffix
 from warmstart.engine.gather import Gatherer
 from warmstart.engine.progress import ProgressCounter
@@ -32,14 +32,19 @@ from warmstart.stores import locate, underway
 
 class _Chunk(NamedTuple):
     name: str
-    dtype: Any
+    dtype: object  # as JSON
     starts: Shape
     sizes: Shape
     slot: int
 
 
+class _InPieces(NamedTuple):
+    dtype: object  # as JSON
+    pieces: list[Piece]
+
+
 @dataclass
-class _Report:
+class _Contribution:
     """What one rank tells the coordinator."""
 
     written: Written | None = None
@@ -47,8 +52,13 @@ class _Report:
     chunks: list[_Chunk] = field(default_factory=list)
 
 
-class StorageWriter(Located, checkpoint.StorageWriter):  # type: ignore[misc]
-    """Writes a warmstart folder: atomic, checksummed and free of pickle. `path` may be a bucket's URL."""
+class StorageWriter(HasPath, checkpoint.StorageWriter):  # type: ignore[misc]
+    """Writes a warmstart folder: atomic, checksummed and free of pickle.
+
+    `path` is the folder, or a bucket's URL. Leave it out if `dcp.save` is given a `checkpoint_id`. `compress` packs the
+    shards without loss. A save fails with UnsupportedError under `use_collectives=False`, or if two entries of the
+    state have one name.
+    """
 
     # torch tells a writer nothing when a save fails, so no lock is held between its calls. Nor is anything put in
     # the plans, which a caching planner hands out again. Each rank picks names that no other save can have.
@@ -57,17 +67,23 @@ class StorageWriter(Located, checkpoint.StorageWriter):  # type: ignore[misc]
         self.path, self._compress = path, compress
 
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
+        """Wait for this process's own saves to the path. Raises UnsupportedError for `use_collectives=False`."""
         if not kwargs.get("use_collectives", True):
             raise UnsupportedError("the index is the commit of all ranks, so it needs use_collectives=True.")
         underway.settle(locate.folder_of(self.path))
 
     def prepare_global_plan(self, plans: list[Any]) -> list[Any]:
+        """Clear what failed saves have left in the folder, and return `plans` as they are."""
         with contextlib.closing(FolderWrite(locate.folder_of(self.path))) as write:
-            write.begin()  # which clears what failed saves have left
+            write.begin()
         return plans
 
     def write_data(self, plan: Any, planner: Any) -> Any:
-        report, entries, shared, slots = _Report(), dict[str, Tensor](), set[str](), Counter[str]()
+        """Write this rank's shards durably, under names that no other save has. The future is already done."""
+        report = _Contribution()
+        entries: dict[str, Tensor] = {}
+        shared: set[str] = set()  # the entries that are whole tensors
+        slots: Counter[str] = Counter()  # how many pieces of each tensor this rank has had so far
         for item in plan.items:
             name, about = item.index.fqn, item.tensor_data
             if about is not None and about.chunk.sizes != about.size:
@@ -91,14 +107,14 @@ class StorageWriter(Located, checkpoint.StorageWriter):  # type: ignore[misc]
         return finished([checkpoint.storage.WriteResult(first, report.written.nbytes, report)])
 
     def finish(self, metadata: Any, results: list[list[Any]]) -> None:
-        reports: list[_Report] = [result.storage_data for each in results for result in each]
+        """Commit the folder by writing our index, in place of a pickled `metadata`."""
+        reports: list[_Contribution] = [result.storage_data for each in results for result in each]
         written = [report.written for report in reports if report.written is not None]
         for rank, each in enumerate(written):
             for shard in each.shards.values():
                 shard.rank = rank  # within the group
-        if clashes := [
-            name for name, count in Counter(n for each in written for n in each.weight_map).items() if count > 1
-        ]:
+        counts = Counter(name for each in written for name in each.weight_map)
+        if clashes := [name for name, count in counts.items() if count > 1]:
             raise UnsupportedError(f"two entries of the state are both named {clashes[0]!r}. Rename one.")
         nodes = {name: msgspec.Raw(text) for report in reports for name, text in report.values.items()}
         tilings: dict[tuple[Piece, ...], int] = {}
@@ -115,12 +131,12 @@ class StorageWriter(Located, checkpoint.StorageWriter):  # type: ignore[misc]
             write.commit(manifest, written, in_pieces)
 
 
-def _pieces(reports: list[_Report]) -> dict[str, tuple[Any, list[Piece]]]:
+def _pieces(reports: list[_Contribution]) -> dict[str, _InPieces]:
     """Give each sharded tensor's dtype and pieces."""
-    found: dict[str, tuple[Any, list[Piece]]] = {}
+    found: dict[str, _InPieces] = {}
     for rank, report in enumerate(reports):
         for chunk in report.chunks:
-            _, pieces = found.setdefault(chunk.name, (chunk.dtype, []))
+            pieces = found.setdefault(chunk.name, _InPieces(chunk.dtype, [])).pieces
             if 0 not in chunk.sizes:
                 pieces.append(Piece(rank, chunk.starts, chunk.sizes, chunk.slot))
     return found

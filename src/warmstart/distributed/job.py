@@ -10,7 +10,7 @@ import xxhash
 from msgspec.structs import replace
 
 from warmstart.distributed.coordinator import Coordinator
-from warmstart.distributed.planner import Assignment, OnSubmesh, Part, Report, plan_team
+from warmstart.distributed.planner import Assignment, Inventory, OnSubmesh, RankPart, WholeEntry, plan_team
 from warmstart.engine.digests import digest_each
 from warmstart.engine.folder import Written, unique_suffix
 from warmstart.engine.gather import Gatherer
@@ -26,8 +26,12 @@ from warmstart.model.bases import Sharded
 from warmstart.model.tensor import NO_TRAITS, Tensor
 from warmstart.model.tree import tensors_in
 
+_TAGS_OF_MAPPINGS = ("OrderedDict", "optimizer")  # each is encoded as a list that starts with its tag and its entries
 
-class Outcome(msgspec.Struct, array_like=True):
+
+class Receipt(msgspec.Struct, array_like=True):
+    """What one rank tells rank 0 once its shards are durable."""
+
     written: Written
     tree: bytes | None  # if the index needs it
 
@@ -38,7 +42,7 @@ class RanksJob(FolderJob):
         self._rank, self._members = coordinator.rank, coordinator.members
         self.topic = f"save to {self.folder.identity().rpartition('/')[2]}"  # the path up to it may differ by host
 
-    def prepare(self, content: Content) -> Report:
+    def prepare(self, content: Content) -> Inventory:
         self._content = content
         tensors = {tensor.name: tensor for tensor in tensors_in(content.tree)}
         for tensor in tensors.values():  # cuda:0 here is cuda:1 there, which is no difference in state
@@ -52,16 +56,16 @@ class RanksJob(FolderJob):
                 continue
             held_bytes = sum(base.values(at).nbytes for at in range(len(base.boxes)))
             first = base.boxes[0] if base.boxes else None
-            parts[name] = Part(tensor.dtype.name, tensor.shape, first, held_bytes, tuple(base.boxes[1:]))
+            parts[name] = RankPart(tensor.dtype.name, tensor.shape, first, held_bytes, tuple(base.boxes[1:]))
             sharded[name] = base
         digests = digest_each(whole, Gatherer())
         tree_digest = xxhash.xxh3_128_hexdigest(codec.encode(content.tree, content.layout.notes, NO_TRAITS))
-        sized = {name: (digest, whole[name].nbytes) for name, digest in digests.items()}
-        report = Report(tree_digest, codec.usual_traits(tensors), sized, parts, folder=self.folder.path)
+        sized = {name: WholeEntry(digest, whole[name].nbytes) for name, digest in digests.items()}
+        report = Inventory(tree_digest, codec.usual_traits(tensors), sized, parts, folder=self.folder.path)
         self._add_submeshes(report, sharded)
         return report
 
-    def _add_submeshes(self, report: Report, sharded: dict[str, Sharded]) -> None:
+    def _add_submeshes(self, report: Inventory, sharded: dict[str, Sharded]) -> None:
         """A mesh that lacks some of the ranks says nothing of their tensors of the same name, so hash those."""
         numbers: dict[int, int | None] = {}  # by the identity of a mesh's ranks, which are too many to hash each time
         meshes: dict[str, int] = {}
@@ -69,8 +73,11 @@ class RanksJob(FolderJob):
             if id(base.ranks) not in numbers:
                 in_mesh = set(base.ranks or ())
                 ranks = tuple(rank for rank, member in enumerate(self._members) if member in in_mesh)
-                numbers[id(base.ranks)] = None if len(ranks) == len(self._members) else len(report.submeshes)
-                report.submeshes += [ranks] * (len(ranks) < len(self._members))
+                if len(ranks) == len(self._members):
+                    numbers[id(base.ranks)] = None
+                else:
+                    numbers[id(base.ranks)] = len(report.submeshes)
+                    report.submeshes.append(ranks)
             if (number := numbers[id(base.ranks)]) is not None:
                 meshes[name] = number
         digests = digest_each({key: piece for name in meshes for key, piece in self._pieces(name).items()}, Gatherer())
@@ -83,13 +90,13 @@ class RanksJob(FolderJob):
         return {piece_name(name, slot): sharded.values(slot) for slot in range(len(sharded.boxes))}
 
     def plan(self, reports: Sequence[Any]) -> list[Assignment]:
-        ranks, suffix = msgspec.convert(reports, list[Report]), self._write.begin(self.request.lock)
+        ranks, suffix = msgspec.convert(reports, list[Inventory]), self._write.begin(self.request.lock)
         # If another path leads to another folder, the commit will tell. Until then nothing there may be overwritten.
         is_one_path = all(report.folder == self.folder.path for report in ranks)
         self._plan = plan_team(ranks, suffix if is_one_path else unique_suffix())
         return self._plan.assignments
 
-    def write(self, share: Any) -> Outcome:
+    def write(self, share: Any) -> Receipt:
         content, request, assignment = self._content, self.request, msgspec.convert(share, Assignment)
         entries = content.layout.entries
         self._note_tilings(assignment.tilings | assignment.own_tilings)
@@ -107,10 +114,11 @@ class RanksJob(FolderJob):
             self.folder, Gatherer(), self.counter, request.compress, request.linking, block_bytes
         )
         frozen = {*content.frozen, *(entry for entry in mine if entry.rpartition("#piece")[0] in content.frozen)}
-        groups = [Group(own, Manifest(tree, content.traits))] * assignment.own_tree
+        groups = [Group(own, Manifest(tree, content.traits))] if assignment.own_tree else []
         groups += writer.group(mine, request.shard_bytes, frozen)
         is_wanted = not self._rank or assignment.adds_names
-        return Outcome(writer.write(groups, shared, assignment.suffix, self._rank), bytes(tree) if is_wanted else None)
+        written = writer.write(groups, shared, assignment.suffix, self._rank)
+        return Receipt(written, bytes(tree) if is_wanted else None)
 
     def _note_tilings(self, tilings: dict[str, int]) -> None:
         notes = self._content.layout.notes
@@ -125,7 +133,7 @@ class RanksJob(FolderJob):
         self._write.commit(manifest, written, self._plan.in_pieces, unless=lambda: self.is_overtaken)
 
     def _draw_up(self, outcomes: Sequence[Any]) -> tuple[FolderManifest, list[Written]]:
-        ranks = msgspec.convert(outcomes, list[Outcome])
+        ranks = msgspec.convert(outcomes, list[Receipt])
         trees = [rank.tree for rank in ranks if rank.tree is not None]
         tree = trees[0]
         if len(trees) > 1:
@@ -147,5 +155,5 @@ def _merge(into: Any, other: Any) -> None:
                 _merge(into[key], value)
             else:
                 into[key] = value
-    elif type(into) is list and type(other) is list and into[0] == other[0] and into[0] in ("OrderedDict", "optimizer"):
+    elif type(into) is list and type(other) is list and into[0] == other[0] and into[0] in _TAGS_OF_MAPPINGS:
         _merge(into[1], other[1])

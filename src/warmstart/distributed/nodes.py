@@ -11,8 +11,8 @@ from typing import Any
 import msgspec
 
 from warmstart.distributed.coordinator import Coordinator
-from warmstart.distributed.job import Outcome, RanksJob
-from warmstart.distributed.planner import Assignment, Report, plan_team
+from warmstart.distributed.job import RanksJob, Receipt
+from warmstart.distributed.planner import Assignment, Inventory, plan_team
 from warmstart.engine.folder import Written, unique_suffix
 from warmstart.engine.saving import Request
 from warmstart.formats.native.folder_index import FolderManifest
@@ -20,6 +20,7 @@ from warmstart.stores.local import LocalPath
 from warmstart.stores.paths import StorePath
 
 _PROBE = ".probe-"
+_TOKEN_BYTES = 8  # follow that in a probe's name, as two hex digits each
 
 
 def find_leaders(folder: StorePath, coordinator: Coordinator) -> list[int]:
@@ -32,7 +33,7 @@ def find_leaders(folder: StorePath, coordinator: Coordinator) -> list[int]:
         return [0]
     if not isinstance(folder, LocalPath):
         return list(coordinator.exchange(folder.identity, _lowest_of_equals))
-    probe = folder.child(_PROBE + coordinator.lead(lambda: secrets.token_hex(8)))
+    probe = folder.child(_PROBE + coordinator.lead(lambda: secrets.token_hex(_TOKEN_BYTES)))
     try:
         coordinator.agree(lambda: _make_first(probe, coordinator.rank))
         return list(coordinator.exchange(lambda: _maker_of(probe), _lowest_of_equals))
@@ -61,7 +62,8 @@ def _lowest_of_equals(marks: list[str]) -> list[list[int]]:
 def clear_probes(folder: StorePath) -> None:
     """Remove those of jobs that were killed as they started. The caller holds the folder's lock."""
     for name in folder.entries():
-        if name.startswith(_PROBE) and len(name) == len(_PROBE) + 16 and isinstance(folder, LocalPath):
+        is_probe = name.startswith(_PROBE) and len(name) == len(_PROBE) + 2 * _TOKEN_BYTES
+        if is_probe and isinstance(folder, LocalPath):
             with contextlib.suppress(OSError):
                 os.unlink(folder.child(name).path)
 
@@ -89,10 +91,10 @@ class NodesJob(RanksJob):
         self._write.begin(self.request.lock)
 
     def plan(self, reports: Sequence[Any]) -> list[Assignment]:
-        self._plan = plan_team(msgspec.convert(reports, list[Report]), unique_suffix())  # to be free in every folder
+        self._plan = plan_team(msgspec.convert(reports, list[Inventory]), unique_suffix())  # to be free in every folder
         return self._plan.assignments
 
-    def write(self, share: Any) -> Outcome:
+    def write(self, share: Any) -> Receipt:
         outcome = super().write(share)
         present = self.folder.entries()
         for name, shard in outcome.written.shards.items():  # the other leaders cannot look

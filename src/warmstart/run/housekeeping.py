@@ -42,7 +42,8 @@ def prune(location: str, policy: Policy, *, dry_run: bool) -> Pruned:
                 _check_kept(steps, summaries[step])
             for step in unwanted:
                 pruner.remove(step, ledger, lock)
-    return Pruned(unwanted, sorted(summaries.keys() - set(unwanted)), sum(summaries[step].nbytes for step in unwanted))
+    kept = sorted(summaries.keys() - set(unwanted))
+    return Pruned(unwanted, kept, sum(summaries[step].nbytes for step in unwanted))
 
 
 @contextlib.contextmanager
@@ -78,7 +79,7 @@ def check_what_is_here(steps: Steps, summary: Summary) -> None:
             check_shard(steps.folder(summary.step).child(name), shard.checksum)
 
 
-class Part(NamedTuple):
+class NodePart(NamedTuple):
     """One node's part of a step."""
 
     steps: Steps
@@ -88,8 +89,10 @@ class Part(NamedTuple):
         check_what_is_here(self.steps, self.summary)
 
 
-def part_of(location: str, step: int) -> Part | None:
-    """None: the step is not a part."""
+def part_of(location: str, step: int) -> NodePart | None:
+    """Give this node's part of a step that was saved to several nodes, or None for any other step."""
     steps = Steps.at(location)
     summary = steps.summary(step)
-    return Part(steps, summary) if summary is not None and summary.node_local and steps.lacks_shards(summary) else None
+    if summary is None or not summary.node_local or not steps.lacks_shards(summary):
+        return None
+    return NodePart(steps, summary)

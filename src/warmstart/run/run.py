@@ -10,7 +10,7 @@ import time
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from datetime import timedelta
-from typing import Any
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple
 
 from warmstart import keep as policies
 from warmstart import log
@@ -26,15 +26,16 @@ from warmstart.errors import warn
 from warmstart.formats.native import codec
 from warmstart.formats.native.folder_index import FolderManifest
 from warmstart.formats.native.run_folder import COMMITTED, name_of
-from warmstart.keep import Policy
+from warmstart.keep import Mode, Policy
 from warmstart.model.index import Index
 from warmstart.model.limits import MIB
 from warmstart.model.patterns import Globs
 from warmstart.model.tensor import NO_TRAITS
+from warmstart.model.tree import Node
 from warmstart.run import config as configs
 from warmstart.run import metrics as metric_values
 from warmstart.run import reading
-from warmstart.run.loop import Loop
+from warmstart.run.loop import Loop, ResumeOptions
 from warmstart.run.mirror.mirror import Mirror, checked_location
 from warmstart.run.mirror.resuming import MirroredResumption
 from warmstart.run.resuming import Resumption
@@ -47,26 +48,57 @@ from warmstart.stores import underway
 from warmstart.stores.table import StorageOptions
 from warmstart.transforms.renaming import Rename
 
+if TYPE_CHECKING:
+    from typing_extensions import TypeVar, Unpack
+
+    State = TypeVar("State", default=Any)  # so that a reader's Run(path), and a bare annotation, need no type
+else:
+    from typing import TypeVar  # which takes a default only from Python 3.13
+
+    State = TypeVar("State")
+
 _SHARD_BYTES = 1024 * MIB
 
 
-class Run:
+class _LastSave(NamedTuple):
+    step: int
+    metrics: dict[str, Any]
+
+
+class Run(Generic[State]):
     """A training run's checkpoints. Killed at any instant, it resumes from its last acknowledged step.
 
-    Making one changes nothing, so readers can use one while another process writes. `with`, `loop`, `due`, `resume`
-    and `save` take the writer's lock. With `group`, every rank makes the same calls, and waits up to `timeout` for
-    the others. Each Run has its own queue of saves, and its own failures.
+    Making one changes nothing, so readers can use one while another process writes. `with`, `loop`, `due`, `resume` and
+    `save` take the writer's lock, and raise Error if another Run has it. Each Run has its own queue of saves, and its
+    own failures.
 
-    `every` is a number of steps or a timedelta, after which a save is due. One is also due after any of `signals`.
-    `keep` says which steps stay. `mirror` is a second, slower home for the steps, to which they are copied behind
-    training, and `mirror_keep` says which stay there, by default as `keep` does. With a mirror, `directory` may be
-    local to each node. `config` is recorded in each step and never restored: `resume` warns of what differs from it.
+    `directory` is the folder or URL that holds the steps. `state` is what is saved and restored, and a reader needs
+    none. A resume fills it in place where it can, and puts the whole result in `run.state`. `config` is recorded in
+    each step and never restored: `resume` warns of what differs from it.
+
+    `every` is a number of steps or a timedelta, after which a save is due. One is also due after any of `signals`,
+    which are handled from now until `close`. `keep` is a policy from `warmstart.keep` for which steps stay. By default
+    all do, and the newest always does.
+
+    `mirror` is a second, slower home for the steps, to which they are copied behind training. `mirror_keep` says which
+    stay there, by default as `keep` does. With a mirror, `directory` may be local to each node. `storage_options` are
+    for the store of either URL.
+
+    `compress` packs the shards without loss. With `overlap`, what the state's optimizers own is copied after `save` has
+    returned, and their next step waits for that. With `link`, a step shares the shards that have not changed with the
+    step before, where the store has hard links.
+
+    `group` is a torch process group, or "jax". Every rank of it makes the same calls, and waits up to `timeout`, in
+    seconds or as a timedelta, for the others.
+
+    Raises TypeError or ValueError for an option of the wrong kind or out of range, and ValueError for a `mirror_keep`
+    without a mirror, or a mirror that is `directory` itself.
     """
 
     def __init__(
         self,
         directory: str | os.PathLike[str],
-        state: Any = None,
+        state: State | None = None,
         *,
         keep: Policy | None = None,
         every: Every = None,
@@ -86,7 +118,7 @@ class Run:
                 raise TypeError(f"{name} is a policy such as warmstart.keep.last(3), not {policy!r}")
         if mirror is None and mirror_keep is not None:
             raise ValueError("mirror_keep needs a mirror")
-        self.state = state
+        self.state: State = state  # type: ignore[assignment]  # None only for a reader, whose State is Any
         self._config = config
         self._steps = Steps.at(directory, storage_options)
         self._compress, self._overlap, self._link = compress, overlap, link
@@ -99,7 +131,7 @@ class Run:
         self._schedule = Schedule(every, self._coordinator)
         weakref.finalize(self, self._schedule.pause).atexit = False
         self._notes: dict[str, Any] = {}
-        self._last_saved: tuple[int, dict[str, Any]] | None = None  # a step and its metrics
+        self._last_saved: _LastSave | None = None
         self._rests_at: int | None = None  # the state is known to have done exactly this many steps
         self._is_in_a_step = False
         self._is_writing = False
@@ -121,7 +153,10 @@ class Run:
         return self._steps.survey()
 
     def path(self, step: int) -> str:
-        """Return a step's folder, which `load`, `restore` and `open` accept. It is the mirror's if only that has it."""
+        """Return a step's folder, which `load`, `restore` and `open` accept.
+
+        `step` is its number, and need not exist. The folder is the mirror's if only that has the step.
+        """
         found = None if self._mirror is None else self._homes().find(step)
         return (self._steps if found is None else found.home).folder(step).path
 
@@ -133,16 +168,21 @@ class Run:
         """Map each committed step of either home to its metrics, oldest first."""
         return {step: found.summary.metrics() for step, found in self._homes().find_all().items()}
 
-    def best(self, metric: str, mode: str = "min") -> int | None:
-        """Return the step with the lowest ("min") or highest ("max") metric, or None if no step has a number for it."""
+    def best(self, metric: str, mode: Mode = "min") -> int | None:
+        """Return the best step of either home by a metric, or None if no step has a number for it.
+
+        `metric` is its name. `mode` is "min" if the lowest value is the best, and "max" if the highest is. Any other
+        raises ValueError.
+        """
         policy = policies.best(metric, 1, mode)
         scored = {step: metrics for step, metrics in self.metrics().items() if metric in metrics}
         return min(policy.kept(scored), default=None)
 
     def follow(self, timeout: float | timedelta | None = None) -> Iterator[int]:
-        """Yield the steps that are committed, and then each new one. End after `timeout` seconds without one.
+        """Yield the steps that are committed, and then each new one.
 
-        A step that is pruned before its turn comes is left out.
+        It ends once `timeout`, in seconds or as a timedelta, has passed without a new step, and by default never. A
+        step that is pruned before its turn comes is left out. Raises ValueError if `timeout` is negative.
         """
         seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
         if seconds is not None and not seconds >= 0:
@@ -175,7 +215,8 @@ class Run:
     def due(self, step: int) -> bool:
         """Tell whether to save now that `step` steps are done: `every` has come round, or a signal has come.
 
-        With `group`, every rank asks after each step, and all get the same answer.
+        With `group`, every rank asks after each step, and all get the same answer. Raises Error if another Run writes
+        to the folder, or the ranks cannot reach one another.
         """
         self._rests_at = None
         if not self._schedule.is_open:
@@ -184,15 +225,21 @@ class Run:
         return self._schedule.due(operator.index(step))
 
     def note(self, **metrics: Any) -> None:
-        """Set metrics of the next save."""
+        """Set metrics of the next save, with the values that they have now.
+
+        Each of `metrics` is a number, a string, or an array with one element. Anything else raises TypeError.
+        """
         self._notes.update(metric_values.noted(metrics))
 
-    def loop(self, stop: int, **resume_options: Any) -> Iterator[int]:
+    def loop(self, stop: int, **resume_options: Unpack[ResumeOptions]) -> Iterator[int]:
         """Resume at once, and then yield the number of each step that is left, up to but without `stop`.
 
         After step n, the state is saved as step n + 1 if that is due or is the last. When preempted, it saves and
-        stops. An exception or a `break` saves nothing more. The options are those of `resume`. Without any, it goes on
-        from the state as it is if this Run has just resumed, or has just come to the end of another loop.
+        stops. An exception or a `break` saves nothing more.
+
+        `resume_options` are the arguments of `resume`. Without any, it goes on from the state as it is if this Run has
+        just resumed, or has just come to the end of another loop. The call raises what `resume` does, and the iteration
+        what `save` does.
         """
         stop = operator.index(stop)
         # Not in the generator: `zip` would make a loader's iterator before the loader had been restored.
@@ -207,8 +254,8 @@ class Run:
             self._is_in_a_step = False
             done += 1
             if self.due(done) or done == stop:
-                if self._last_saved is not None and self._last_saved[0] == done:  # the step has saved by itself
-                    self._notes = self._last_saved[1] | self._notes
+                if self._last_saved is not None and self._last_saved.step == done:  # the step has saved by itself
+                    self._notes = self._last_saved.metrics | self._notes
                 self.save(done)
         self._saver.wait()
         self._schedule.conclude()
@@ -233,7 +280,8 @@ class Run:
         if self._mirror is not None:
             self._mirror.open(self._leaders)
         self._schedule.restart_clock()
-        self._is_writing, self._writer.knows_folder, self._writer.lineage = True, False, None
+        self._writer.knows_folder, self._writer.lineage = False, None
+        self._is_writing = True
 
     def resume(
         self,
@@ -244,12 +292,19 @@ class Run:
         ignore: Globs = (),
         rename: Rename | None = None,
     ) -> int:
-        """Restore the newest step that verifies, or the given one, and return its number: 0 for a new run.
+        """Restore the newest step that verifies, and return its number: 0 for a new run.
 
-        Damaged steps are passed over with a warning and set aside. Anything else raises, and moves nothing.
-        `strict`, `cast`, `ignore` and `rename` are those of `restore`.
+        Damaged steps are passed over with a warning and set aside. `step` names the one to restore instead, and then no
+        other is tried. The rest are as in `restore`: `strict=False` restores what fits, `cast` converts floating
+        tensors to the live ones' dtypes, `ignore` is globs over names that need no partner, and `rename` maps the saved
+        names to the state's.
+
+        Raises MismatchError if the step does not fit the state, FileNotFoundError if `step` does not exist, and
+        CorruptError if it is damaged or the run has only damaged steps. Raises OSError if there is no local step and
+        the mirror cannot be read. None of these moves a step.
         """
-        started, options = time.monotonic(), Options(None, strict, rename, cast, ignore, takes_at=False)
+        started = time.monotonic()
+        options = Options(strict=strict, rename=rename, cast=cast, ignore=ignore, takes_at=False)
         restored: list[Index] = []
 
         def restore(index: Index) -> None:
@@ -280,17 +335,21 @@ class Run:
         log.done("resume", f"from {restored[-1].name}", restored[-1].details.stored_bytes or 0, duration_s, duration_s)
         return found
 
-    def _compare_config(self, step: int, then: Any) -> None:
+    def _compare_config(self, step: int, then: Node) -> None:
         if self._config is None or then is None or self._coordinator.rank:  # a step has rank 0's
             return
         if changes := configs.differences(then, configs.recorded(self._config)):
             warn(f"the config differs from the one that {name_of(step)} was saved with, and is not restored:{changes}")
 
     def save(self, step: int, metrics: Mapping[str, Any] | None = None) -> Pending:
-        """Save the state as this step, in the background. Old steps are pruned only after it is committed.
+        """Save the state in the background. Old steps are pruned only after the new one is committed.
 
-        `metrics` are added to those of `note`. The `Pending` ends with the local commit, and not with the mirror's.
-        If an earlier save has failed unseen, that failure is raised once this save is under way.
+        `step` is its number. `metrics` are numbers or strings by name, and are added to those of `note`. The `Pending`
+        ends with the local commit, and not with the mirror's.
+
+        Raises ValueError if `step` is negative, TypeError if there is no state or a metric is of another kind, and
+        UnsupportedError if the state holds something that cannot be stored. If an earlier save has failed unseen, that
+        failure is raised once this save is under way.
         """
         started, call = time.monotonic(), next(self._writer.calls)
         step = operator.index(step)
@@ -310,7 +369,7 @@ class Run:
             self._writer.describe(step, about)
         save = Save(self._job_for(step, about, call), self._coordinator, self._saver, started)
         pending = save.later(self.state, overlap=self._overlap)
-        self._notes, self._last_saved = {}, (step, metrics)
+        self._notes, self._last_saved = {}, _LastSave(step, metrics)
         if step != self._rests_at:
             self._rests_at = None
         self._schedule.restart_clock()
@@ -341,7 +400,10 @@ class Run:
         self._saver.submit(self._writer.prune_again, self._steps.root).result()  # what was held back for the copy
 
     def close(self) -> None:
-        """Wait for the last save and its copy, then give up the lock, the signals and the snapshot's memory."""
+        """Wait for the last save and its copy, then give up the lock, the signals and the snapshot's memory.
+
+        A failure of either that nobody has seen is raised, after all of those have been given up.
+        """
         self._close(waits_for_mirror=True)
 
     def _close(self, *, waits_for_mirror: bool) -> None:
@@ -373,7 +435,7 @@ class Run:
         self._writer.release()
         self._listening.stop()
 
-    def __enter__(self) -> Run:
+    def __enter__(self) -> Run[State]:
         try:
             self._become_writer()
         except BaseException:
@@ -385,7 +447,9 @@ class Run:
         has_copied = self._mirror is not None and self._mirror.is_open and self._mirror.courier.is_started
         is_interrupted = kind is not None and issubclass(kind, KeyboardInterrupt)
         has_missed_a_save = kind is None and self._is_in_a_step and self._schedule.is_signalled
-        self._close(waits_for_mirror=not is_interrupted and (kind is None or has_copied or bool(self._last_saved)))
+        # A job that fails before it has saved or copied anything should not have its error held up by the mirror.
+        owes_a_copy = kind is None or has_copied or self._last_saved is not None
+        self._close(waits_for_mirror=owes_a_copy and not is_interrupted)
         if has_missed_a_save:
             warn(
                 f"{self!r} was preempted, but its loop was left in the middle of a step, by `break` or by `zip`, so "
