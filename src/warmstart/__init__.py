@@ -49,7 +49,7 @@ if TYPE_CHECKING:
     from warmstart.run.run import Run
     from warmstart.state.classes import register_type
     from warmstart.stores.locate import Location
-    from warmstart.stores.table import StorageOptions
+    from warmstart.stores.paths import StorageOptions
     from warmstart.transforms.renaming import Rename
 
 __version__ = "0.1.0"
@@ -74,7 +74,7 @@ _HOMES = {
     "Report": "plan.report",
     "Run": "run.run",
     "Storage": "model.storage",
-    "StorageOptions": "stores.table",
+    "StorageOptions": "stores.paths",
     "Subscriber": "feed.subscriber",
     "TensorInfo": "api.loading",
     "Timeout": "distributed.groups",

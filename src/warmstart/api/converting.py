@@ -19,7 +19,7 @@ from warmstart.model.index import Index
 from warmstart.model.patterns import Globs
 from warmstart.stores import locate
 from warmstart.stores.locate import Location, with_options
-from warmstart.stores.table import StorageOptions
+from warmstart.stores.paths import StorageOptions
 from warmstart.transforms import averaging, casting
 from warmstart.transforms.averaging import Ingredient
 from warmstart.transforms.renaming import Rename

@@ -28,7 +28,7 @@ from warmstart.model.tensor import Placement, Tensor, restrided, row_major, stri
 from warmstart.state.build import Builder
 from warmstart.state.classes import Classes
 from warmstart.stores.locate import Location, with_options
-from warmstart.stores.table import StorageOptions
+from warmstart.stores.paths import StorageOptions
 from warmstart.transforms.renaming import Rename
 from warmstart.transforms.stage import Transform
 

@@ -36,8 +36,7 @@ from warmstart.state.classes import Classes
 from warmstart.state.execution import Execution
 from warmstart.state.planning import plan_restore, take_plain_views
 from warmstart.stores.locate import Location, with_options
-from warmstart.stores.paths import StorePath
-from warmstart.stores.table import StorageOptions
+from warmstart.stores.paths import StorageOptions, StorePath
 from warmstart.transforms.renaming import Rename, Trail
 from warmstart.transforms.stage import Transform
 

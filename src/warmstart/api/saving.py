@@ -14,7 +14,7 @@ from warmstart.engine.saver import Saver
 from warmstart.engine.saving import Request
 from warmstart.stores import locate
 from warmstart.stores.locate import Location, with_options
-from warmstart.stores.table import StorageOptions
+from warmstart.stores.paths import StorageOptions
 
 
 def save(

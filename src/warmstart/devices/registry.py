@@ -29,7 +29,7 @@ class BulkRoute(abc.ABC):
         """Return when all the bytes have landed."""
 
     def __call__(self, src: Storage, src_offset: int, dst: Storage, dst_offset: int, nbytes: int) -> None:
-        self.copy_all([(src, src_offset, dst, dst_offset, nbytes)])
+        self.copy_all([ByteCopy(src, src_offset, dst, dst_offset, nbytes)])
 
 
 @dataclass(slots=True)

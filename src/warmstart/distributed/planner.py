@@ -16,9 +16,7 @@ from warmstart.errors import FormatError, MismatchError, printable
 from warmstart.formats.native.folder_index import Piece
 from warmstart.model.bases import check_tiling
 from warmstart.model.collector import without_collections
-from warmstart.model.tensor import NO_TRAITS, Shape, Traits
-
-Box = tuple[Shape, Shape]  # starts and sizes
+from warmstart.model.tensor import NO_TRAITS, Box, Shape, Traits
 
 _TINY_BYTES = 4096
 

@@ -36,8 +36,7 @@ from warmstart.model.limits import MIB
 from warmstart.model.storage import Storage
 from warmstart.model.tree import Node, name_tensors
 from warmstart.stores import locate
-from warmstart.stores.paths import StorePath
-from warmstart.stores.table import StorageOptions
+from warmstart.stores.paths import StorageOptions, StorePath
 from warmstart.transforms import casting
 
 _SHARD_BYTES = 1024 * MIB

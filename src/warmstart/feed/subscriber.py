@@ -29,8 +29,7 @@ from warmstart.state.build import Builder
 from warmstart.state.capture import capture
 from warmstart.stores import locate, underway
 from warmstart.stores.local import LocalPath
-from warmstart.stores.paths import ReadablePath
-from warmstart.stores.table import StorageOptions
+from warmstart.stores.paths import ReadablePath, StorageOptions
 from warmstart.transforms.renaming import Rename
 
 _MOST_LOOKS = 20  # at a feed whose publisher prunes the route each time

@@ -78,7 +78,7 @@ class DeltaWriter(FullWriter):
 
     def write_shard(self, position: int, group: Group, place: StorePath, rank: int) -> Shard:
         plan = native.plan_file(group.entries, group.manifest, {}, compress=False, block_bytes=self.block_bytes)
-        _, old, _ = safetensors.arrange(self._base.entries[position])
+        old = safetensors.arrange(self._base.entries[position]).tensors
         with place.create(plan.data_bytes, exact=False, ordered=True) as sink:
             checksum, nbytes = _Encoding(plan, old, self._base.gatherer, self.gatherer, sink).run(self.base_digest)
         return Shard(checksum, rank, nbytes=nbytes)
@@ -86,7 +86,7 @@ class DeltaWriter(FullWriter):
 
 def _layout(entries: Entries) -> list[tuple[str, safetensors.Entry]]:
     """List a header's items, since dicts would be equal in any order."""
-    return list(safetensors.arrange(entries)[0].items())
+    return list(safetensors.arrange(entries).members.items())
 
 
 class _Encoding:

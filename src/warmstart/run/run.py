@@ -45,7 +45,7 @@ from warmstart.run.step_job import NodesStepJob, StepJob
 from warmstart.run.steps import Steps
 from warmstart.run.writer import Writer
 from warmstart.stores import underway
-from warmstart.stores.table import StorageOptions
+from warmstart.stores.paths import StorageOptions
 from warmstart.transforms.renaming import Rename
 
 if TYPE_CHECKING:

@@ -15,8 +15,7 @@ from warmstart.model.tree import unused_name
 from warmstart.run.history import Summary
 from warmstart.stores import locate
 from warmstart.stores.locks import Lock
-from warmstart.stores.paths import StorePath
-from warmstart.stores.table import StorageOptions
+from warmstart.stores.paths import StorageOptions, StorePath
 
 
 class Steps:

@@ -6,8 +6,7 @@ import importlib
 import importlib.util
 from dataclasses import dataclass
 
-from warmstart.stores.paths import ReadablePath
-from warmstart.stores.paths import StorageOptions as StorageOptions
+from warmstart.stores.paths import ReadablePath, StorageOptions
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from warmstart.errors import CorruptError, FormatError, LimitError, UnsupportedError, listing, parsing, printable
-from warmstart.formats import pieces, safetensors, unpacking
+from warmstart.formats import safetensors, unpacking
 from warmstart.formats.contracts import File, Folder
 from warmstart.formats.native.folder_index import check_inside
 from warmstart.formats.pickles.graph import PickledCall
@@ -25,7 +25,7 @@ from warmstart.model.fields import mended_optimizer
 from warmstart.model.index import Content, Index
 from warmstart.model.limits import MAX_DEPTH
 from warmstart.model.source import Source
-from warmstart.model.tensor import Shape, Tensor, Traits, checked_shape, dense
+from warmstart.model.tensor import Box, Shape, Tensor, Traits, checked_shape, dense
 from warmstart.model.tree import Node, Opaque
 from warmstart.stores.views import Window
 
@@ -128,7 +128,7 @@ class _FolderItems:
         self.contents += [content for item in items for content in item.contents]
         return self._one_of([item.tree for item in items])
 
-    def _piece(self, name: str, place: _ItemPlace, dtype: DType, box: pieces.Box) -> Tensor:
+    def _piece(self, name: str, place: _ItemPlace, dtype: DType, box: Box) -> Tensor:
         if self.has_safetensors:
             part = self._safetensors_at(place.file, place.offset_bytes)
             with parsing(self._folder.name, "a piece's header"):
@@ -176,10 +176,10 @@ class _FolderItems:
             raise FormatError(f"{printable(name)!r} is larger than its place in the files.")
 
 
-def _box_of(chunk: Opaque) -> pieces.Box:
+def _box_of(chunk: Opaque) -> Box:
     starts = checked_shape(chunk.state["offsets"].args[0], 1)
     sizes = checked_shape(chunk.state["sizes"].args[0], 1)
-    return pieces.Box(starts, sizes)
+    return Box(starts, sizes)
 
 
 def _dtype_of(about: dict[str, Node]) -> DType:

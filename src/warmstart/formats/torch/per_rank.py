@@ -11,7 +11,7 @@ from warmstart.formats import pieces, sharded
 from warmstart.formats.contracts import Folder
 from warmstart.formats.torch.sameness import are_same
 from warmstart.model.index import Index
-from warmstart.model.tensor import Shape, Tensor, checked_shape
+from warmstart.model.tensor import Box, Shape, Tensor, checked_shape
 from warmstart.model.tree import MAPPINGS, SEQUENCES, Node, Opaque, children, join, like
 
 _FILE = re.compile(r"(.+)_world_size_(\d+)_rank_(\d+)\.pt")
@@ -130,7 +130,7 @@ def _split(name: str, placement: Opaque, dimensions: int) -> _Split | None:
     return _Split(range(dimensions)[dimension], int(factor))
 
 
-def _box(name: str, shard: _DTensor, mesh: Shape) -> pieces.Box:
+def _box(name: str, shard: _DTensor, mesh: Shape) -> Box:
     """Cut as torch.chunk does. Under tensor parallelism, FSDP's dimension comes first in the mesh but cuts last."""
     assert shard.coordinate is not None
     cuts = {axis: split for axis, split in enumerate(shard.splits) if split is not None}
@@ -148,4 +148,4 @@ def _box(name: str, shard: _DTensor, mesh: Shape) -> pieces.Box:
         low = min(size, step * shard.coordinate[axis])
         starts[dimension] += low
         sizes[dimension] = min(step, size - low)
-    return pieces.Box(tuple(starts), tuple(sizes))
+    return Box(tuple(starts), tuple(sizes))

@@ -32,9 +32,9 @@ from warmstart.model.dtype import DType
 from warmstart.model.overlap import can_hold
 from warmstart.model.storage import NOWHERE, Anchor, MemoryMoved, Storage, borrow, host_storage
 from warmstart.model.tensor import (
-    Box,
     CONJUGATED,
     NEGATED,
+    Box,
     ReadRequest,
     Shape,
     Tensor,
