@@ -13,9 +13,9 @@ __all__ = ["Mode", "Policy", "best", "every", "last", "within"]
 
 Mode = Literal["min", "max"]  # whether the lowest value of a metric is the best, or the highest
 
-_Steps = Mapping[int, Mapping[str, Any]]  # each step's metrics
+_MetricsByStep = Mapping[int, Mapping[str, Any]]  # each step's metrics
 _Times = Mapping[int, float]  # when each was saved, in seconds since the epoch
-_Choose = Callable[[_Steps, _Times], set[int]]
+_Choose = Callable[[_MetricsByStep, _Times], set[int]]
 
 
 @dataclass(frozen=True, slots=True, repr=False)
@@ -29,7 +29,7 @@ class Policy:
     _choose: _Choose
     _winners: _Choose = lambda steps, times: set()  # those kept in the place of others
 
-    def kept(self, steps: _Steps, times: _Times | None = None) -> set[int]:
+    def kept(self, steps: _MetricsByStep, times: _Times | None = None) -> set[int]:
         """Return the steps that this policy keeps, and change nothing.
 
         `steps` maps each step's number to its metrics. `times` maps it to when it was saved, in seconds since the
@@ -66,7 +66,7 @@ def last(n: int) -> Policy:
     """
     _positive(n)
 
-    def choose(steps: _Steps, times: _Times) -> set[int]:
+    def choose(steps: _MetricsByStep, times: _Times) -> set[int]:
         return set(sorted(steps)[-n:])
 
     return Policy(f"keep.last({n})", choose, choose)
@@ -94,7 +94,7 @@ def best(metric: str, n: int = 1, mode: Mode = "min") -> Policy:
     if mode not in ("min", "max"):
         raise ValueError(f"mode is 'min' or 'max', not {mode!r}")
 
-    def choose(steps: _Steps, times: _Times) -> set[int]:
+    def choose(steps: _MetricsByStep, times: _Times) -> set[int]:
         scores = {step: metrics[metric] for step, metrics in steps.items() if metric in metrics}
         if not scores:
             return set(steps)
@@ -115,7 +115,7 @@ def within(age: timedelta) -> Policy:
     if age <= timedelta(0):
         raise ValueError(f"age must be above zero, not {age!r}")
 
-    def choose(steps: _Steps, times: _Times) -> set[int]:
+    def choose(steps: _MetricsByStep, times: _Times) -> set[int]:
         oldest = time.time() - age.total_seconds()
         return {step for step in steps if times.get(step, math.inf) >= oldest}
 

@@ -11,7 +11,7 @@ from warmstart.distributed.coordinator import SOLO
 from warmstart.engine.gather import Gatherer
 from warmstart.engine.progress import Progress, ProgressCounter
 from warmstart.engine.reader import Reader
-from warmstart.engine.saving import Content, Request
+from warmstart.engine.saving import Content, SaveRequest
 from warmstart.engine.writer import write_file
 from warmstart.errors import UnsupportedError, listing, parsing, printable, warn
 from warmstart.formats import table
@@ -44,7 +44,7 @@ class Export:
         self._format = _format_of(target, format)
         if self._format != "warmstart" and (compress or shard_bytes is not None):
             raise UnsupportedError(f"compress and shard_bytes need the warmstart format, not {self._format}.")
-        self._request = Request(target, dict(metadata or {}), compress, shard_bytes, progress)
+        self._request = SaveRequest(target, dict(metadata or {}), compress, shard_bytes, progress)
         underway.settle(locate.place_of(target))
 
     def write(self, index: Index) -> None:

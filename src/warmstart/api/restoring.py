@@ -29,7 +29,7 @@ from warmstart.model.tensor import ReadRequest, Tensor
 from warmstart.model.tree import key_text
 from warmstart.plan.advice import Advice
 from warmstart.plan.findings import Difference
-from warmstart.plan.plan import Plan, Request
+from warmstart.plan.plan import Plan, RestoreRequest
 from warmstart.plan.report import Report, differences, explanation, report_of
 from warmstart.state.advising import Adviser
 from warmstart.state.classes import Classes
@@ -224,7 +224,7 @@ class Restoring:
     def _planned(self, state: Any, trail: Trail) -> Plan:
         index, options = self._index, self._options
         tree = Transform(options.at, rename=options.rename).for_restore(_tree_for(state, index), index.name, trail)
-        request = Request(
+        request = RestoreRequest(
             index.name,
             tree,
             _Contents(index),

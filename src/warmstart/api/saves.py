@@ -18,7 +18,7 @@ from warmstart.engine.jobs import FileJob, FolderJob, SaveJob
 from warmstart.engine.making import make_now
 from warmstart.engine.pending import Pending
 from warmstart.engine.saver import Saver, is_in_background, names_of
-from warmstart.engine.saving import Content, Request, check_whole
+from warmstart.engine.saving import Content, SaveRequest, check_whole
 from warmstart.engine.snapshot import Snapshot
 from warmstart.frameworks.contracts import Captured
 from warmstart.frameworks.torch.frozen import frozen_names
@@ -34,12 +34,12 @@ T = TypeVar("T")
 SHARED_SAVER = Saver()  # of `save` and `save_async`
 
 
-def job_for(request: Request, coordinator: Coordinator) -> SaveJob:
+def job_for(request: SaveRequest, coordinator: Coordinator) -> SaveJob:
     is_file = coordinator is SOLO and request.shard_bytes is None
     return FileJob(request) if is_file else folder_job(request, coordinator)
 
 
-def folder_job(request: Request, coordinator: Coordinator) -> FolderJob:
+def folder_job(request: SaveRequest, coordinator: Coordinator) -> FolderJob:
     return FolderJob(request) if coordinator is SOLO else RanksJob(request, coordinator)
 
 

@@ -11,7 +11,7 @@ from warmstart.distributed.groups import Timeout, coordinator_for
 from warmstart.engine.pending import Pending
 from warmstart.engine.progress import Progress
 from warmstart.engine.saver import Saver
-from warmstart.engine.saving import Request
+from warmstart.engine.saving import SaveRequest
 from warmstart.stores import locate
 from warmstart.stores.locate import Location, with_options
 from warmstart.stores.paths import StorageOptions
@@ -42,7 +42,7 @@ def save(
     If an earlier `save_async` has failed unseen, that failure is raised once this state has been saved.
     """
     target = with_options(target, storage_options)
-    request = Request(target, dict(metadata or {}), compress, shard_bytes, progress)
+    request = SaveRequest(target, dict(metadata or {}), compress, shard_bytes, progress)
     coordinator = coordinator_for(group, timeout)
     Save(job_for(request, coordinator), coordinator, SHARED_SAVER).now(state, streams=coordinator is SOLO)
     SHARED_SAVER.raise_unseen()
@@ -70,7 +70,7 @@ def save_async(
     If an earlier `save_async` has failed unseen, that failure is raised once this save is under way.
     """
     target = with_options(target, storage_options)
-    request = Request(target, dict(metadata or {}), compress, shard_bytes, progress)
+    request = SaveRequest(target, dict(metadata or {}), compress, shard_bytes, progress)
     request.target = locate.anchored(target)
     coordinator = coordinator_for(group, timeout)
     pending = Save(job_for(request, coordinator), coordinator, SHARED_SAVER).later(state, overlap=overlap)
@@ -80,5 +80,5 @@ def save_async(
 
 def save_queued(saver: Saver, state: Any, target: Location, *, compress: bool = False) -> Pending:
     """As save_async, for a trainer that writes one checkpoint as two saves and bounds their number itself."""
-    request = Request(locate.anchored(target), compress=compress)
+    request = SaveRequest(locate.anchored(target), compress=compress)
     return Save(job_for(request, SOLO), SOLO, saver).later(state, queued=True)

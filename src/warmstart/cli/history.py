@@ -28,14 +28,14 @@ _LOGARITHMIC_FROM = 100  # times between the least figure and the greatest
 
 def _run(args: argparse.Namespace) -> int:
     """Show how each layer's norm changes across a run's steps, and flag jumps and the first NaN or infinity."""
-    from warmstart.diagnosis.history import Options, history_of
+    from warmstart.diagnosis.history import Narrowing, history_of
 
     if args.plot:
         require("matplotlib", "plot")
     points, by_step = _points_of(args.paths)
     with output.progress("reading") as advance:
         chosen = points[-args.last :] if args.last else points
-        history = history_of(chosen, Options(args.at, args.select, args.exclude, args.depth), advance)
+        history = history_of(chosen, Narrowing(args.at, args.select, args.exclude, args.depth), advance)
     metrics = _series_of(by_step, history.steps)
     if args.json:
         output.emit({"ok": not history.damaged, **_report(history), "metrics": metrics, "warnings": args.warnings})

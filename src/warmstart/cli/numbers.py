@@ -73,7 +73,7 @@ def statistics(view: View, name: str) -> dict[str, Any] | None:
 
 
 @dataclass(slots=True)
-class Difference:
+class Gap:
     """A figure is NaN if only one side has a NaN somewhere, and infinite if the two differ in an infinity."""
 
     different: int = 0  # elements
@@ -87,11 +87,11 @@ def larger(first: float, second: float) -> float:
     return float(np.maximum(first, second))
 
 
-def difference(first: View, second: View, name: str, atol: float, rtol: float) -> Difference:
+def difference(first: View, second: View, name: str, atol: float, rtol: float) -> Gap:
     """Count the elements further apart than atol + rtol * |second|. NaN equals NaN."""
     pairs = zip(_blocks(first, name), _blocks(second, name))
     if not _is_number(first.tensors[name].dtype) or not _is_number(second.tensors[name].dtype):
-        return Difference(sum(_count_unequal(a, b) for a, b in pairs))
+        return Gap(sum(_count_unequal(a, b) for a, b in pairs))
     count, most, most_relative, distance = 0, 0.0, 0.0, 0.0
     with np.errstate(all="ignore"):
         for a, b in pairs:
@@ -107,7 +107,7 @@ def difference(first: View, second: View, name: str, atol: float, rtol: float) -
             sizes = np.abs(_wide(block))
             norm = _joined_norm(norm, sizes[np.isfinite(sizes)])
         rel_l2 = float(np.divide(distance, norm)) if distance else 0.0
-    return Difference(count, most, most_relative, rel_l2)
+    return Gap(count, most, most_relative, rel_l2)
 
 
 def _joined_norm(norm: float, sizes: NDArray[np.float64]) -> float:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from warmstart.diagnosis import scanning
-from warmstart.diagnosis.scanning import NotFinite, Window
+from warmstart.diagnosis.scanning import NotFinite, Slot
 from warmstart.engine.fill import threads_for
 from warmstart.engine.gather import Gatherer
 from warmstart.engine.progress import Progress, ProgressCounter
@@ -66,17 +66,17 @@ def _scan(floats: Mapping[str, Tensor], reader: Reader, progress: Progress | Non
     counter = ProgressCounter(progress, sum(tensor.nbytes for tensor in distinct.values()))
     counts: list[tuple[str, NotFinite]] = []
 
-    def work(task: list[Window]) -> None:
-        samples = [Sample(distinct[window.name].dtype, window.at_bytes, window.nbytes) for window in task]
+    def work(task: list[Slot]) -> None:
+        samples = [Sample(distinct[slot.name].dtype, slot.at_bytes, slot.nbytes) for slot in task]
         with staging.borrowed() as buffer:
             scanning.bring(task, distinct, gatherer, buffer)
-            for window, sample, is_finite in zip(task, samples, surely_finite(buffer, samples)):
+            for slot, sample, is_finite in zip(task, samples, surely_finite(buffer, samples)):
                 if is_finite:
                     continue
                 for values in scanning.wide_values(buffer, sample.dtype, sample.at_bytes, sample.nbytes):
                     if any(count := scanning.count_not_finite(values)):
-                        counts.append((window.name, count))
-        counter.advance(sum(window.nbytes for window in task))
+                        counts.append((slot.name, count))
+        counter.advance(sum(slot.nbytes for slot in task))
 
     counter.run(work, scanning.tasks_of(distinct), threads_for(list(distinct.values()), reader, workers.THREADS))
     reader.settle()

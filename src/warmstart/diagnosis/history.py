@@ -61,7 +61,7 @@ class History:
 
 
 @dataclass(slots=True)
-class _Survey:
+class _StepMeasures:
     """What is known of one step."""
 
     point: Point
@@ -69,14 +69,14 @@ class _Survey:
     layers: dict[str, Layer]
 
 
-class Options(NamedTuple):
+class Narrowing(NamedTuple):
     at: str | None = None
     select: list[str] | None = None
     exclude: list[str] | None = None
     depth: int | None = None
 
 
-def history_of(points: Sequence[Point], options: Options, progress: Progress | None) -> History:
+def history_of(points: Sequence[Point], options: Narrowing, progress: Progress | None) -> History:
     history = History()
     surveys = _Surveyor(points, options, progress, history.damaged).survey()
     history.steps = [survey.point.step for survey in surveys]
@@ -106,14 +106,14 @@ class _Surveyor:
     """Keeps a few steps open at a time. Each batch starts with the last sound step of the one before."""
 
     def __init__(
-        self, points: Sequence[Point], options: Options, progress: Progress | None, damaged: dict[int, str]
+        self, points: Sequence[Point], options: Narrowing, progress: Progress | None, damaged: dict[int, str]
     ) -> None:
         self._points, self._options, self._damaged = list(points), options, damaged
         self._counter = ProgressCounter(progress)
         self._has_warned_of_ranks = False
 
-    def survey(self) -> list[_Survey]:
-        done: list[_Survey] = []
+    def survey(self) -> list[_StepMeasures]:
+        done: list[_StepMeasures] = []
         while len(done) < len(self._points):
             first = max(len(done) - 1, 0)
             if (batch := self._measure(self._points[first : first + _MOST_OPEN])) is not None:
@@ -123,7 +123,7 @@ class _Surveyor:
         self._counter.finish()
         return done
 
-    def _measure(self, points: list[Point]) -> list[_Survey] | None:
+    def _measure(self, points: list[Point]) -> list[_StepMeasures] | None:
         """None: a step has been left out, so the batch is to be done again."""
         surveys, subjects = [], []
         with contextlib.ExitStack() as held:
@@ -138,7 +138,7 @@ class _Surveyor:
                     self._leave_out(point, None)
                     return None
                 subjects.append(subject)
-                surveys.append(_Survey(point, subject.measures, layers))
+                surveys.append(_StepMeasures(point, subject.measures, layers))
             step_bytes = sum(each.nbytes for subject in subjects for each in subject.tensors.values()) / len(points)
             count = len(self._points)
             self._counter.total_bytes = round(step_bytes * (count + max(count - 2, 0) // (_MOST_OPEN - 1)))
@@ -165,7 +165,7 @@ class _Surveyor:
             self._damaged[point.step] = str(damage)
 
 
-def _new_faults(surveys: list[_Survey], always_infinite: list[str]) -> Iterator[dict[str, NotFinite]]:
+def _new_faults(surveys: list[_StepMeasures], always_infinite: list[str]) -> Iterator[dict[str, NotFinite]]:
     """Yield each step's tensors that hold a NaN, or more infinities than they had at the first step."""
     at_first = {name: each.not_finite.inf for name, each in surveys[0].measures.items()} if surveys else {}
     always_infinite += [name for name, count in at_first.items() if count]
@@ -174,9 +174,9 @@ def _new_faults(surveys: list[_Survey], always_infinite: list[str]) -> Iterator[
         yield {name: count for name, count in counts.items() if count.nan or count.inf > at_first.get(name, 0)}
 
 
-def _trace_of(layer: str, names: list[str], surveys: list[_Survey], news: list[dict[str, NotFinite]]) -> Trace:
+def _trace_of(layer: str, names: list[str], surveys: list[_StepMeasures], news: list[dict[str, NotFinite]]) -> Trace:
     trace = Trace()
-    moves: list[_Move] = []
+    moves: list[_Change] = []
     for number, (survey, faults) in enumerate(zip(surveys, news)):
         step, measures = survey.point.step, {name: survey.measures[name] for name in names if name in survey.measures}
         if found := [faults[name] for name in names if name in faults]:
@@ -191,7 +191,7 @@ def _trace_of(layer: str, names: list[str], surveys: list[_Survey], news: list[d
             trace.changes.append(None)
             continue
         before = surveys[number - 1]
-        move = _Move(math.sqrt(sum(changes.values())), max(abs(step - before.point.step), 1))
+        move = _Change(math.sqrt(sum(changes.values())), max(abs(step - before.point.step), 1))
         norm_before = math.sqrt(sum(before.measures[name].squares for name in changes))
         trace.changes.append(move.distance / norm_before if norm_before else None if move.distance else 0.0)
         if (factor := _surprise(move, moves, norm_before)) >= JUMP_FACTOR:
@@ -200,12 +200,12 @@ def _trace_of(layer: str, names: list[str], surveys: list[_Survey], news: list[d
     return trace
 
 
-class _Move(NamedTuple):
+class _Change(NamedTuple):
     distance: float
     steps: int
 
 
-def _surprise(move: _Move, earlier: list[_Move], norm_before: float) -> float:
+def _surprise(move: _Change, earlier: list[_Change], norm_before: float) -> float:
     """Give a move as a multiple of the usual one. A layer that has never moved has only its own norm to go by."""
     recent = [each for each in earlier if each.distance][-_REMEMBERED:]
     usual = [each.distance * max(1, move.steps / each.steps) for each in recent]

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warmstart.diagnosis import scanning
-from warmstart.diagnosis.scanning import NotFinite, Window
+from warmstart.diagnosis.scanning import NotFinite, Slot
 from warmstart.engine.fill import threads_for
 from warmstart.engine.gather import Gatherer
 from warmstart.engine.progress import ProgressCounter
@@ -53,8 +53,8 @@ class Subject:
     damage: CorruptError | None = None  # if set, the measures mean nothing, and nor do the next subject's changes
 
 
-class _Task(NamedTuple):
-    windows: list[Window]
+class _Sweep(NamedTuple):
+    slots: list[Slot]
     tensors: list[dict[str, Tensor]]  # what each subject has of them
 
 
@@ -63,24 +63,24 @@ def measure(subjects: Sequence[Subject], counter: ProgressCounter) -> None:
     gatherers = [Gatherer(subject.reader) for subject in subjects]
     lock = threading.Lock()
 
-    def take(task: _Task, number: int, buffer: Storage) -> None:
+    def take(task: _Sweep, number: int, buffer: Storage) -> None:
         subject, tensors = subjects[number], task.tensors[number]
         earlier = task.tensors[number - 1] if number else {}
         here, there = (0, staging.BLOCK_BYTES) if number % 2 else (staging.BLOCK_BYTES, 0)  # the halves take turns
-        windows = [window for window in task.windows if window.name in tensors]
+        slots = [slot for slot in task.slots if slot.name in tensors]
         with _noting_damage(subject):
-            scanning.bring(windows, tensors, gatherers[number], buffer, here)
+            scanning.bring(slots, tensors, gatherers[number], buffer, here)
         samples = [
             Sample(tensors[name].dtype, at + here, nbytes, at + there if name in earlier else None)
-            for name, _, nbytes, at in windows
+            for name, _, nbytes, at in slots
         ]
         measures = list(_measures_of(buffer, samples))
         with lock:
-            for window, each in zip(windows, measures):
-                subject.measures.setdefault(window.name, Measure()).add(each)
-        counter.advance(sum(window.nbytes for window in windows))
+            for slot, each in zip(slots, measures):
+                subject.measures.setdefault(slot.name, Measure()).add(each)
+        counter.advance(sum(slot.nbytes for slot in slots))
 
-    def work(task: _Task) -> None:
+    def work(task: _Sweep) -> None:
         with staging.borrowed() as buffer:
             for number in range(len(subjects)):
                 take(task, number, buffer)
@@ -100,7 +100,7 @@ def _noting_damage(subject: Subject) -> Iterator[None]:
         subject.damage = error
 
 
-def _tasks_of(subjects: Sequence[Subject]) -> Iterator[_Task]:
+def _tasks_of(subjects: Sequence[Subject]) -> Iterator[_Sweep]:
     """A name that changes its shape or dtype is another tensor from there on, and is left for a further round."""
     left = [dict(subject.tensors) for subject in subjects]
     while models := {name: tensor for tensors in left for name, tensor in tensors.items()}:
@@ -108,7 +108,7 @@ def _tasks_of(subjects: Sequence[Subject]) -> Iterator[_Task]:
             {name: tensors.pop(name) for name, tensor in list(tensors.items()) if _are_alike(tensor, models[name])}
             for tensors in left
         ]
-        yield from (_Task(windows, taken) for windows in scanning.tasks_of(models))
+        yield from (_Sweep(slots, taken) for slots in scanning.tasks_of(models))
 
 
 def _are_alike(first: Tensor, second: Tensor) -> bool:

@@ -23,7 +23,7 @@ from warmstart.model.tensor import Tensor, is_contiguous, view_key
 _CACHED_ELEMENTS = 1 << 15  # worked on at once, so that NumPy's temporary arrays stay in the processor's cache
 
 
-class Window(NamedTuple):
+class Slot(NamedTuple):
     """A range of the values of the tensor with this name, and its place in a buffer."""
 
     name: str
@@ -53,9 +53,9 @@ def without_ties(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {name: each for name, each in tensors.items() if firsts.setdefault(view_key(each), name) == name}
 
 
-def tasks_of(tensors: Mapping[str, Tensor]) -> list[list[Window]]:
+def tasks_of(tensors: Mapping[str, Tensor]) -> list[list[Slot]]:
     """Cut tensors into tasks of at most a block. A task ends where a block of the file does, so none is read twice."""
-    tasks: list[list[Window]] = []
+    tasks: list[list[Slot]] = []
     used_bytes, last_block = BLOCK_BYTES, ("", 0)
     places = {name: _place_of(tensor) for name, tensor in tensors.items()}
     for name in sorted(tensors, key=places.__getitem__):
@@ -67,7 +67,7 @@ def tasks_of(tensors: Mapping[str, Tensor]) -> list[list[Window]]:
             if (file, number) != last_block or used_bytes + nbytes > BLOCK_BYTES:
                 tasks.append([])
                 used_bytes, last_block = 0, (file, number)
-            tasks[-1].append(Window(name, start_bytes, nbytes, used_bytes))
+            tasks[-1].append(Slot(name, start_bytes, nbytes, used_bytes))
             used_bytes += nbytes
             start_bytes += nbytes
     return tasks
@@ -83,9 +83,9 @@ def _place_of(tensor: Tensor) -> tuple[str, int]:
 
 
 def bring(
-    windows: Sequence[Window], tensors: Mapping[str, Tensor], gatherer: Gatherer, buffer: Storage, shift_bytes: int = 0
+    slots: Sequence[Slot], tensors: Mapping[str, Tensor], gatherer: Gatherer, buffer: Storage, shift_bytes: int = 0
 ) -> None:
-    portions = [Portion(tensors[name], start, start + nbytes, at + shift_bytes) for name, start, nbytes, at in windows]
+    portions = [Portion(tensors[name], start, start + nbytes, at + shift_bytes) for name, start, nbytes, at in slots]
     gatherer.gather(portions, buffer)
 
 

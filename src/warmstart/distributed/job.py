@@ -15,7 +15,7 @@ from warmstart.engine.digests import digest_each
 from warmstart.engine.folder import Written, unique_suffix
 from warmstart.engine.gather import Gatherer
 from warmstart.engine.jobs import FolderJob
-from warmstart.engine.saving import Content, Request
+from warmstart.engine.saving import Content, SaveRequest
 from warmstart.engine.shards import Group
 from warmstart.formats.native import codec
 from warmstart.formats.native.file import SMALLEST_BLOCK_BYTES, Manifest
@@ -37,7 +37,7 @@ class Receipt(msgspec.Struct, array_like=True):
 
 
 class RanksJob(FolderJob):
-    def __init__(self, request: Request, coordinator: Coordinator) -> None:
+    def __init__(self, request: SaveRequest, coordinator: Coordinator) -> None:
         super().__init__(request)
         self._rank, self._members = coordinator.rank, coordinator.members
         self.topic = f"save to {self.folder.identity().rpartition('/')[2]}"  # the path up to it may differ by host

@@ -14,7 +14,7 @@ from warmstart.distributed.coordinator import Coordinator
 from warmstart.distributed.job import RanksJob, Receipt
 from warmstart.distributed.planner import Assignment, Inventory, plan_team
 from warmstart.engine.folder import Written, unique_suffix
-from warmstart.engine.saving import Request
+from warmstart.engine.saving import SaveRequest
 from warmstart.formats.native.folder_index import FolderManifest
 from warmstart.stores.local import LocalPath
 from warmstart.stores.paths import StorePath
@@ -82,7 +82,7 @@ class NodesJob(RanksJob):
     Leaders `claim` as they prepare. Rank 0's `commit` only draws the index up, and each then calls `commit_here`.
     """
 
-    def __init__(self, request: Request, coordinator: Coordinator, leaders: list[int]) -> None:
+    def __init__(self, request: SaveRequest, coordinator: Coordinator, leaders: list[int]) -> None:
         super().__init__(request, coordinator)
         self.leaders = leaders
         self._drawn: _Drawn | None = None

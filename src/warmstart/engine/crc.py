@@ -14,7 +14,7 @@ from warmstart.model.tensor import Tensor, dense
 _ZIPS = CrcKind(zlib_ng.crc32, zlib_ng.crc32_combine)
 
 
-class _Piece(NamedTuple):
+class _CrcPart(NamedTuple):
     start_bytes: int  # in its member
     nbytes: int
     crc: int
@@ -24,7 +24,7 @@ class CrcLedger:
     """One operation's pieces. Another thread may add a member to `sound` at any time, and it is then skipped."""
 
     def __init__(self, sound: set[Extent]) -> None:
-        self._pieces: dict[Extent, list[_Piece]] = {}
+        self._pieces: dict[Extent, list[_CrcPart]] = {}
         self._sound = sound
         self._lock = threading.Lock()
 
@@ -32,7 +32,7 @@ class CrcLedger:
         if extent not in self._sound:
             crc = (extent.file.crc or _ZIPS).of(data)
             with self._lock:
-                self._pieces.setdefault(extent, []).append(_Piece(offset_bytes - extent.offset_bytes, len(data), crc))
+                self._pieces.setdefault(extent, []).append(_CrcPart(offset_bytes - extent.offset_bytes, len(data), crc))
 
     def gaps(self) -> list[Tensor]:
         """Drop the pieces that overlap others, and return the ranges that are then missing."""
@@ -40,7 +40,7 @@ class CrcLedger:
         with self._lock:
             for extent, pieces in self._pieces.items():
                 chain, reach = [], 0
-                for piece in [*sorted(pieces), _Piece(extent.nbytes, 0, 0)]:
+                for piece in [*sorted(pieces), _CrcPart(extent.nbytes, 0, 0)]:
                     if piece.start_bytes > reach:
                         missing.append(dense(extent, UINT8, (piece.start_bytes - reach,), reach))
                     if piece.start_bytes >= reach:

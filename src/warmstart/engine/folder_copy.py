@@ -18,7 +18,7 @@ from warmstart.model import workers
 from warmstart.stores.locks import Lock
 from warmstart.stores.paths import ReadablePath, StorePath
 
-Content = tuple[str, int]  # a shard's checksum, and the size that tells a compressed one from a plain one
+ContentKey = tuple[str, int]  # a shard's checksum, and the size that tells a compressed one from a plain one
 
 
 class Twin(msgspec.Struct, array_like=True, frozen=True):
@@ -38,11 +38,13 @@ class Transfer(msgspec.Struct, array_like=True):
     twin: Twin | None = None
 
 
-def content_of(shard: Shard) -> Content:
+def content_of(shard: Shard) -> ContentKey:
     return shard.checksum, shard.nbytes
 
 
-def plan(index: FolderIndex, target: StorePath, twins: Mapping[Content, Twin], *, is_contended: bool) -> list[Transfer]:
+def plan(
+    index: FolderIndex, target: StorePath, twins: Mapping[ContentKey, Twin], *, is_contended: bool
+) -> list[Transfer]:
     """Change nothing. If the target is contended, somebody's late write may still arrive under any usual name."""
     present = target.entries()
     found = _checksums_in(target, [name for name in present if SHARD_NAME.fullmatch(name)])

@@ -9,7 +9,7 @@ from typing import Any
 from warmstart.engine.folder import FolderWrite, Written
 from warmstart.engine.gather import Gatherer
 from warmstart.engine.progress import ProgressCounter
-from warmstart.engine.saving import Content, Request
+from warmstart.engine.saving import Content, SaveRequest
 from warmstart.engine.writer import FileWrite
 from warmstart.formats.native import file as native
 from warmstart.stores import locate
@@ -25,7 +25,7 @@ class SaveJob(abc.ABC):
     topic = "save"  # ranks whose topics differ are not making the same save
     is_overtaken = False  # a signal handler has since saved to the same place, and that save is to stand
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: SaveRequest) -> None:
         self.request = request
         self.target: StorePath | None = locate.place_of(request.target)
         self.counter = ProgressCounter(request.progress)
@@ -80,7 +80,7 @@ class FileJob(SaveJob):
 class FolderJob(SaveJob):
     """A folder, by one process."""
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: SaveRequest) -> None:
         super().__init__(request)
         self.folder = locate.folder_of(request.target)
         self._write = request.folder_write or FolderWrite(self.folder)

@@ -42,7 +42,7 @@ class Content:
 
 
 @dataclass(slots=True)
-class Request:
+class SaveRequest:
     """Where and how it is saved."""
 
     target: Any

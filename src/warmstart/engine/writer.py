@@ -20,7 +20,7 @@ from warmstart.model.source import Sink
 from warmstart.stores import locate
 from warmstart.stores.write_order import WriteOrder
 
-_Write = Callable[[int, memoryview], None]
+_WriteAt = Callable[[int, memoryview], None]
 
 
 class FileWrite:
@@ -121,7 +121,7 @@ class _Blocks:
         counter.protect(plan.tensors)
         self._pinned = registry.staging_for(tensor.base for tensor in plan.tensors)
 
-    def each(self, write: _Write | None, cancel: Callable[[], None] | None, *, aligned: bool = False) -> list[int]:
+    def each(self, write: _WriteAt | None, cancel: Callable[[], None] | None, *, aligned: bool = False) -> list[int]:
         """Pass each block to write, with its offset in the file, and return the checksums.
 
         Blocks are cut at round offsets of the data or, if aligned, of the file. Stripes, erase blocks and a

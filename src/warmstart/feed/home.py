@@ -11,7 +11,7 @@ from warmstart.errors import CorruptError, FormatError, warn
 from warmstart.formats.feed import names
 from warmstart.formats.feed.versions import Versions, digest_of
 from warmstart.formats.native import run_folder
-from warmstart.formats.native.folder_index import INDEX_NAME, Base, FolderManifest
+from warmstart.formats.native.folder_index import INDEX_NAME, BaseVersion, FolderManifest
 from warmstart.keep import Policy
 from warmstart.run.locking import RunLock
 from warmstart.run.steps import Steps
@@ -21,7 +21,7 @@ from warmstart.stores.paths import StorePath
 class Outlook(msgspec.Struct, array_like=True):
     """What every rank must know to write a version."""
 
-    base: Base | None  # what a delta would be added to
+    base: BaseVersion | None  # what a delta would be added to
     base_ranks: list[int]  # the rank that wrote each of its shards
     is_full_due: bool
     time: float
@@ -70,7 +70,7 @@ class Home:
         since_full = next(at for at, each in enumerate(reversed(self._known.values()), 1) if each.has_full)
         is_due = self._full_every is not None and since_full >= self._full_every
         ranks = [shard.rank for shard in newest.shards.values()]
-        return Outlook(Base(newest.step, digest_of(newest)), ranks, is_due, now)
+        return Outlook(BaseVersion(newest.step, digest_of(newest)), ranks, is_due, now)
 
     def _survey(self) -> None:
         self._known, self._newest = {}, None
@@ -111,7 +111,7 @@ class Home:
     def begin_full(self, version: int) -> None:
         self._folders.begin(version)
 
-    def end(self, version: int, delta: FolderManifest | None, *, has_full: bool) -> Base:
+    def end(self, version: int, delta: FolderManifest | None, *, has_full: bool) -> BaseVersion:
         """Note a version that is committed, prune, and say what the next delta is to be added to."""
         if has_full:
             self._folders.end(version)
@@ -122,7 +122,7 @@ class Home:
         for unneeded in self._unneeded():
             self._remove(unneeded)
         self._is_sure = True
-        return Base(version, digest_of(self._newest))
+        return BaseVersion(version, digest_of(self._newest))
 
     def _unneeded(self) -> list[int]:
         """Give them newest first. In that order, each version that is left can be rebuilt at any moment."""

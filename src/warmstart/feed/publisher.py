@@ -19,7 +19,7 @@ from warmstart.engine.gather import Gatherer
 from warmstart.engine.pending import Pending
 from warmstart.engine.reader import Reader
 from warmstart.engine.saver import Saver
-from warmstart.engine.saving import Content, Request
+from warmstart.engine.saving import Content, SaveRequest
 from warmstart.engine.shards import ShardWriter
 from warmstart.engine.snapshot import Buffers
 from warmstart.feed.home import Home, Outlook
@@ -28,7 +28,7 @@ from warmstart.formats.feed import names
 from warmstart.formats.feed.chain import Chain, keeper
 from warmstart.formats.feed.versions import Versions
 from warmstart.formats.native.folder import open_shard
-from warmstart.formats.native.folder_index import Base, FolderManifest
+from warmstart.formats.native.folder_index import BaseVersion, FolderManifest
 from warmstart.frameworks.contracts import Captured
 from warmstart.keep import Policy
 from warmstart.model.index import Index
@@ -44,7 +44,7 @@ _KEEP = policies.last(20)
 
 
 class _Published(NamedTuple):
-    identity: Base
+    identity: BaseVersion
     shards: OwnShards
 
 
@@ -105,7 +105,7 @@ class Publisher:
         if (version := operator.index(version)) < 0:
             raise ValueError(f"a version is a whole number from 0 up, not {version}")
         self._open()
-        job = folder_job(Request(self._folder(version)), self._coordinator)
+        job = folder_job(SaveRequest(self._folder(version)), self._coordinator)
         cast = functools.partial(casting.cast_pieces, dtype=self._dtype) if self._dtype else None
         write = functools.partial(self._write, version, full)
         pending = _Publishing(job, self._coordinator, self._saver, cast=cast, write=write).later(self.state)
@@ -171,14 +171,16 @@ class Publisher:
             self._lead(topic, lambda: self._home.begin_full(version))
             request = self._request(version, outlook, functools.partial(FullWriter, written=written))
             self._coordinator.carry_out(folder_job(request, self._coordinator), content)
-        identity = msgspec.convert(self._lead(topic, lambda: self._home.end(version, delta, has_full=has_full)), Base)
+        identity = msgspec.convert(
+            self._lead(topic, lambda: self._home.end(version, delta, has_full=has_full)), BaseVersion
+        )
         self._last = _Published(identity, written) if is_snapshot else None
         self._buffers.keeps_the_next = is_snapshot
 
-    def _request(self, version: int, outlook: Outlook, shard_writer: Callable[..., ShardWriter]) -> Request:
+    def _request(self, version: int, outlook: Outlook, shard_writer: Callable[..., ShardWriter]) -> SaveRequest:
         lock = None if self._coordinator.rank else self._home.lock.held
         about = FolderManifest(step=version, time=outlook.time)
-        return Request(
+        return SaveRequest(
             self._folder(version), shard_bytes=_SHARD_BYTES, about=about, lock=lock, shard_writer=shard_writer
         )
 
@@ -198,7 +200,7 @@ class Publisher:
             self._coordinator.carry_out(folder_job(request, self._coordinator), content)
         return commit.manifest
 
-    def _shards_of(self, base: Base, opened: contextlib.ExitStack) -> OwnShards:
+    def _shards_of(self, base: BaseVersion, opened: contextlib.ExitStack) -> OwnShards:
         """After a restart or a failure, the base is read from the feed, a block at a time."""
         if self._last is not None and self._last.identity == base:
             return self._last.shards

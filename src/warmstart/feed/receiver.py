@@ -19,7 +19,7 @@ from warmstart.feed.holdings import Holdings
 from warmstart.formats.feed.chain import Chain, keeper
 from warmstart.formats.feed.pages import HeldPages
 from warmstart.formats.feed.versions import Route, Stored, Versions
-from warmstart.formats.native.folder_index import Base
+from warmstart.formats.native.folder_index import BaseVersion
 from warmstart.frameworks.allocate import Allocation
 from warmstart.frameworks.torch.guard import wait_for_snapshots
 from warmstart.model.index import Index
@@ -32,7 +32,7 @@ _WORTH_A_WARNING = 0.1  # of the bytes
 class Held:
     """The version that the state was last given."""
 
-    identity: Base
+    identity: BaseVersion
     time: float | None
     sums: dict[str, Sequence[int]]  # the publisher's checksums
     own_digests: dict[str, str]  # of what those do not cover

@@ -35,14 +35,14 @@ from warmstart.stores.write_order import WriteOrder
 _TASK_BYTES = 2 * MIB  # a staging buffer holds this much of both versions, and their codes
 _LENGTH_BYTES = 8  # come before the text of a safetensors header
 
-Entries = dict[str, Tensor]
+TensorsByName = dict[str, Tensor]
 
 
 @dataclass(slots=True)
 class OwnShards:
     """The shards of one version that a rank is responsible for. They lie in its memory, or in the feed."""
 
-    entries: list[Entries] = field(default_factory=list)
+    entries: list[TensorsByName] = field(default_factory=list)
     gatherer: Gatherer = field(default_factory=Gatherer)
 
 
@@ -84,7 +84,7 @@ class DeltaWriter(FullWriter):
         return Shard(checksum, rank, nbytes=nbytes)
 
 
-def _layout(entries: Entries) -> list[tuple[str, safetensors.Entry]]:
+def _layout(entries: TensorsByName) -> list[tuple[str, safetensors.Entry]]:
     """List a header's items, since dicts would be equal in any order."""
     return list(safetensors.arrange(entries).members.items())
 

@@ -15,7 +15,7 @@ from warmstart.formats import pieces
 from warmstart.model.allocation import Bytes
 from warmstart.model.bases import DataFile, Extent, extent_of
 from warmstart.model.dtype import DType, to_numpy
-from warmstart.model.index import Content
+from warmstart.model.index import FindExtent
 from warmstart.model.limits import MIB
 from warmstart.model.source import Source
 from warmstart.model.tensor import Box, Shape, Tensor, dense
@@ -31,7 +31,7 @@ class DecodedBlocks:
 
     def __init__(self, origin: Source) -> None:
         self.origin = origin  # whose name, limits and changes are the blocks'
-        self.contents: list[Content] = []
+        self.contents: list[FindExtent] = []
         self._kept: dict[_DecodedBlock, None] = {}
         self._lock = threading.Lock()
 

@@ -33,7 +33,7 @@ _CACHED_VALUES = 1 << 17  # dequantized at once, so that the library's temporary
 
 
 @dataclass(frozen=True, slots=True)
-class _TensorInfo:
+class _TensorRecord:
     name: str
     shape: Shape
     kind: int
@@ -98,18 +98,18 @@ class _Header:
             return np.frombuffer(self._cursor.take(count * dtype.itemsize), dtype).tolist()
         return self._strings(count) if kind == _STRING else [self._value(kind, depth + 1) for _ in range(count)]
 
-    def _entry(self) -> _TensorInfo:
+    def _entry(self) -> _TensorRecord:
         name, dimensions = self._name(), self._number("I")
         if dimensions > MAX_DIMENSIONS:
             raise LimitError(f"{printable(name)!r} has {dimensions} dimensions; the limit is {MAX_DIMENSIONS}.")
         shape = checked_shape([self._number("Q") for _ in range(dimensions)][::-1], 8)
-        return _TensorInfo(name, shape, self._number("I"), self._number("Q"))
+        return _TensorRecord(name, shape, self._number("I"), self._number("Q"))
 
 
 class _Dequantized(Source):
     """A quantized tensor's values, as float32."""
 
-    def __init__(self, file: DataFile, start_bytes: int, entry: _TensorInfo) -> None:
+    def __init__(self, file: DataFile, start_bytes: int, entry: _TensorRecord) -> None:
         self._library, self._entry = require("gguf", "gguf"), entry
         if entry.kind not in self._library.GGML_QUANT_SIZES:
             raise UnsupportedError(

@@ -42,7 +42,7 @@ def read_index(file: File) -> Index:
         )
 
     if listed.manifest is not None:
-        return native_folder.Folder(folder.name, listed, open_shard, check_current).read_index(file.opener.rank)
+        return native_folder.FolderReader(folder.name, listed, open_shard, check_current).read_index(file.opener.rank)
     try:
         return _joined(folder, listed)
     except CorruptError:

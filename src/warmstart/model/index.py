@@ -12,7 +12,7 @@ from warmstart.model.bases import Base, Extent
 from warmstart.model.tensor import Tensor
 from warmstart.model.tree import name_tensors
 
-Content = Callable[[], Extent]
+FindExtent = Callable[[], Extent]
 
 
 class Details(msgspec.Struct):
@@ -52,7 +52,7 @@ class Index:
     _: KW_ONLY
     metadata: dict[str, str] = field(default_factory=dict)
     # Each gives bytes that `verify` reads. Between them they hold all the data of the checkpoint.
-    contents: list[Content] = field(default_factory=list)
+    contents: list[FindExtent] = field(default_factory=list)
     checksummed: bool = False
     classes: list[str] = field(default_factory=list)  # what a pickle names
     details: Details = field(default_factory=Details)

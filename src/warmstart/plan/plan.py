@@ -32,7 +32,7 @@ class Contents(Protocol):
 
 
 @dataclass(frozen=True, slots=True)
-class Request:
+class RestoreRequest:
     """What is to be restored, and on what terms."""
 
     file_name: str
@@ -62,7 +62,7 @@ class Pairing(msgspec.Struct, gc=False):
 class Plan:
     """`barred` holds what an earlier walk found out too late to leave it out itself."""
 
-    def __init__(self, request: Request, barred: dict[str, Finding]) -> None:
+    def __init__(self, request: RestoreRequest, barred: dict[str, Finding]) -> None:
         self.request, self.barred = request, barred
         self.records: list[Record] = []
         self.calls: list[Call] = []

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 
 from warmstart.engine import folder_copy
-from warmstart.engine.folder_copy import Content, Transfer, Twin, content_of
+from warmstart.engine.folder_copy import ContentKey, Transfer, Twin, content_of
 from warmstart.errors import Error, warn
 from warmstart.formats.native import folder_index, run_folder
 from warmstart.formats.native.folder_index import FolderIndex
@@ -54,7 +54,7 @@ class Replica:
     def _is_contended(self) -> bool:
         return self.lock.may_have_rival or self.steps.root.may_get_late_writes(was_saved_before=False)
 
-    def _twins(self, step: int) -> dict[Content, Twin]:
+    def _twins(self, step: int) -> dict[ContentKey, Twin]:
         """Find the shards of the steps on either side. One that has not changed since any step is also in those."""
         before = max((number for number in self.known if number < step), default=None)
         after = min((number for number in self.known if number > step), default=None)

@@ -20,7 +20,7 @@ from warmstart.distributed.groups import Timeout, coordinator_for
 from warmstart.distributed.nodes import NodesJob, find_leaders
 from warmstart.engine.pending import Pending
 from warmstart.engine.saver import Saver
-from warmstart.engine.saving import Request
+from warmstart.engine.saving import SaveRequest
 from warmstart.engine.shards import Linking
 from warmstart.errors import warn
 from warmstart.formats.native import codec
@@ -380,7 +380,7 @@ class Run(Generic[State]):
 
     def _job_for(self, step: int, about: FolderManifest, call: int) -> StepJob:
         coordinator, writer = self._coordinator, self._writer
-        request = Request(self._steps.folder(step), {}, self._compress, _SHARD_BYTES, about=about)
+        request = SaveRequest(self._steps.folder(step), {}, self._compress, _SHARD_BYTES, about=about)
         if self._link and self._steps.root.can_link:
             request.linking = Linking(None, coordinator.rank)
         ancestry = writer.ancestry(step, call) if writer.is_leader else None

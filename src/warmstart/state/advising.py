@@ -18,7 +18,7 @@ from warmstart.model.tree import BRANCHES, join, key_text
 from warmstart.plan.advice import Advice, Guess, Lookalikes, as_source
 from warmstart.plan.findings import WHOLE_STATE, Difference
 from warmstart.plan.globs import globs_for
-from warmstart.plan.plan import Plan, Request
+from warmstart.plan.plan import Plan, RestoreRequest
 from warmstart.state.classes import Classes
 from warmstart.state.planning import plan_restore
 from warmstart.transforms.renaming import Trail, renamed
@@ -53,7 +53,7 @@ class Adviser:
         cast = any(finding.dtypes for finding in plan.findings)
         return Advice(guess, cast, _lookalikes(plan), self._ignore(plan, cast))
 
-    def _plan(self, request: Request) -> Plan | None:
+    def _plan(self, request: RestoreRequest) -> Plan | None:
         try:
             return plan_restore(self._state, request, self._known)
         except Exception:  # a wrong guess may upset a hook, which is no news to the caller
@@ -79,7 +79,7 @@ class Adviser:
         condition = f"If {printable(best.old)} is now called {printable(best.new)}" if best.old and best.new else ""
         return Guess(f"rename={as_source({best.old: best.new})}", best.plan, condition)
 
-    def _try(self, request: Request, old: str, new: str, as_at: bool) -> _Trial | None:
+    def _try(self, request: RestoreRequest, old: str, new: str, as_at: bool) -> _Trial | None:
         trail, at = Trail(), request.at
         try:
             if as_at and not new:

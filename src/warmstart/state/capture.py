@@ -45,7 +45,7 @@ def capture(state: Any, *, keeps_code: bool = False, takes_lazy: bool = False) -
 
     With `takes_lazy`, the caller sees to it that promised tensors are made.
     """
-    walk = _Walk(keeps_code, takes_lazy)
+    walk = _CaptureWalk(keeps_code, takes_lazy)
     try:
         tree = walk.node(state, 0)
     except _Refused as refusal:
@@ -80,7 +80,7 @@ class _Refused(Exception):
         self.keys: list[Any] = []
 
 
-class _Walk:
+class _CaptureWalk:
     def __init__(self, keeps_code: bool, takes_lazy: bool) -> None:
         self._keeps_code, self._takes_lazy = keeps_code, takes_lazy
         self.live: list[tuple[Any, Tensor]] = []

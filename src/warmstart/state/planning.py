@@ -10,7 +10,7 @@ from warmstart.frameworks import arrays
 from warmstart.model.bases import Base, Computed, Sharded
 from warmstart.model.tensor import Tensor
 from warmstart.plan.findings import Difference, Finding
-from warmstart.plan.plan import Plan, Request
+from warmstart.plan.plan import Plan, RestoreRequest
 from warmstart.plan.records import FillArray, NewArray
 from warmstart.state import aliases
 from warmstart.state.classes import Classes
@@ -23,7 +23,7 @@ _ANOTHER_LAYOUT = (
 )
 
 
-def plan_restore(state: Any, request: Request, known: Classes) -> Plan:
+def plan_restore(state: Any, request: RestoreRequest, known: Classes) -> Plan:
     """Walk the state, and again if the end of the first walk showed something that its start needed to know."""
     barred: dict[str, Finding] = {}
     while True:

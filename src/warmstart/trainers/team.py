@@ -18,7 +18,7 @@ from warmstart.distributed.groups import coordinator_for
 from warmstart.distributed.nodes import find_leaders
 from warmstart.engine.pending import Pending
 from warmstart.engine.saver import Saver
-from warmstart.engine.saving import Request
+from warmstart.engine.saving import SaveRequest
 from warmstart.engine.shards import SHARD_BYTES
 from warmstart.errors import CorruptError, UnsupportedError, printable, warn
 from warmstart.model.index import Index
@@ -156,7 +156,7 @@ class Team:
 
     def save_together(self, folder: Path, state: Any, *, compress: bool = False) -> Pending:
         coordinator = self._coordinator(for_pieces=True)
-        request = Request(LocalPath(str(folder.absolute())), compress=compress, shard_bytes=SHARD_BYTES)
+        request = SaveRequest(LocalPath(str(folder.absolute())), compress=compress, shard_bytes=SHARD_BYTES)
         return Save(job_for(request, coordinator), coordinator, self.saver).later(state, queued=True)
 
     def commit_later(self, draft: DraftFolder, commit: Callable[[], None]) -> list[Pending]:

@@ -20,12 +20,12 @@ _WRAPPERS = (*WRAPPERS, "module")
 
 
 @dataclass(slots=True)
-class _Move:
+class _Relocation:
     """Where a node goes. `parts` is empty if it goes there as it is."""
 
     node: Any
     target: str | None  # None drops it
-    parts: dict[Any, _Move] = field(default_factory=dict)
+    parts: dict[Any, _Relocation] = field(default_factory=dict)
 
 
 @dataclass(slots=True)
@@ -68,10 +68,10 @@ class _Renamer:
         self._trail = trail
         self._taken: dict[str, bool] = {}  # each leaf's new name, and whether it had another before
 
-    def plan_branch(self, node: Any, path: str) -> _Move:
+    def plan_branch(self, node: Any, path: str) -> _Relocation:
         parts = {key: self._plan(child, _join(path, key_text(key))) for key, child in fields(node).items()}
         if parts and all(part.target is None for part in parts.values()):
-            return _Move(node, None)
+            return _Relocation(node, None)
         homes = Counter([_without_tail(part.target, key_text(key)) for key, part in parts.items()])
         votes = [home for home, _ in homes.most_common() if home is not None]
         if path == _ROOT or path in votes:
@@ -79,9 +79,9 @@ class _Renamer:
         else:
             target = votes[0] if votes else path if self._is_function else self.new_name(path) or _ROOT
         is_intact = homes.keys() <= {target} and not any(part.parts for part in parts.values())
-        return _Move(node, target, {} if is_intact else parts)
+        return _Relocation(node, target, {} if is_intact else parts)
 
-    def _plan(self, node: Any, path: str) -> _Move:
+    def _plan(self, node: Any, path: str) -> _Relocation:
         if has_fields(node) and not self._moves_whole(node):
             return self.plan_branch(node, path)
         is_tensor = has_tensors(node) and not is_optimizer_state(node)
@@ -92,7 +92,7 @@ class _Renamer:
             if target in self._taken and (self._taken[target] or target != path):
                 raise _clash(target)
             self._taken[target] = target != path
-        return _Move(node, target)
+        return _Relocation(node, target)
 
     def _noted(self, trail: Trail, node: Any, path: str, target: str | None, is_tensor: bool) -> str | None:
         if path in trail.pinned:
@@ -181,7 +181,7 @@ def _clash(name: str) -> MismatchError:
     )
 
 
-def _carry_out(move: _Move, leaving: list[tuple[str, Any]]) -> Any:
+def _carry_out(move: _Relocation, leaving: list[tuple[str, Any]]) -> Any:
     """Build a node anew. The parts that belong outside it are added to `leaving`, with their new names."""
     if not move.parts:
         return move.node

@@ -13,7 +13,7 @@ from warmstart.model.tree import MAPPINGS, SEQUENCES, Opaque, children, join, ke
 _GONE: Any = object()
 
 # Given a node and its name: True keeps all of it, False drops all of it, and None looks inside.
-_Verdict = Callable[[str, Any], bool | None]
+_Judge = Callable[[str, Any], bool | None]
 
 
 def branch(tree: Any, at: str, file_name: str) -> Any:
@@ -83,7 +83,7 @@ def _is_one_value(node: Any) -> bool:
     return is_leaf(node) or (type(node) is not Opaque and not node)
 
 
-def _filter(node: Any, path: str | None, verdict: _Verdict) -> Any:
+def _filter(node: Any, path: str | None, verdict: _Judge) -> Any:
     if (keep := verdict(path or "", node)) is not None:
         return node if keep else _GONE
     before = dict(children(node))

@@ -11,7 +11,7 @@ from warmstart.errors import CorruptError, FormatError
 from warmstart.formats.feed.delta import DeltaFile
 from warmstart.formats.feed.pages import HeldPages
 from warmstart.formats.feed.versions import Route, Stored, Versions
-from warmstart.formats.native.folder import Folder, open_shard
+from warmstart.formats.native.folder import FolderReader, open_shard
 from warmstart.model import workers
 from warmstart.model.bases import Extent
 from warmstart.model.index import Index
@@ -42,7 +42,7 @@ class Chain:
 
     def index(self, rank: int | None = None) -> Index:
         end = self.route.end
-        folder = Folder(end.folder.name, end.index, lambda file: self.shard(self._positions[file]), lambda: None)
+        folder = FolderReader(end.folder.name, end.index, lambda file: self.shard(self._positions[file]), lambda: None)
         return folder.read_index(rank)
 
     def shard(self, position: int) -> Source:

@@ -14,7 +14,7 @@ import xxhash
 from warmstart.errors import CorruptError, FormatError, parsing
 from warmstart.formats.feed import delta, names
 from warmstart.formats.native import folder_index, planes
-from warmstart.formats.native.folder_index import INDEX_NAME, Base, FolderIndex, FolderManifest
+from warmstart.formats.native.folder_index import INDEX_NAME, BaseVersion, FolderIndex, FolderManifest
 from warmstart.memory.checksums import block_digest
 from warmstart.model.limits import MAX_HEADER_BYTES
 from warmstart.model.source import Source
@@ -45,8 +45,8 @@ class Stored:
     manifest: FolderManifest
 
     @property
-    def identity(self) -> Base:
-        return Base(self.form.version, digest_of(self.manifest))
+    def identity(self) -> BaseVersion:
+        return BaseVersion(self.form.version, digest_of(self.manifest))
 
     @property
     def nbytes(self) -> int:
@@ -119,7 +119,7 @@ class Versions:
     def routes_to(self, version: int) -> Iterator[Route]:
         """Go back delta by delta. Yield the deltas so far, alone and with each full version that they can start at."""
         deltas: tuple[Stored, ...] = ()
-        wanted: Base | None = None
+        wanted: BaseVersion | None = None
         while True:
             if (step := self._matching(Form(version, is_delta=True), wanted)) is not None:
                 yield Route(None, (step, *deltas))
@@ -137,7 +137,7 @@ class Versions:
                 "pruned, replaced or left out of a copy."
             )
 
-    def _matching(self, form: Form, wanted: Base | None) -> Stored | None:
+    def _matching(self, form: Form, wanted: BaseVersion | None) -> Stored | None:
         found = self.stored(form)
         return found if found is not None and wanted in (None, found.identity) else None
 

@@ -26,7 +26,7 @@ from warmstart.model import dtype as dtypes
 from warmstart.model.allowance import Allowance
 from warmstart.model.bases import DataFile, Extent
 from warmstart.model.dtype import DType
-from warmstart.model.index import Content
+from warmstart.model.index import FindExtent
 from warmstart.model.limits import MIB, round_up
 from warmstart.model.source import BytesSource
 from warmstart.model.tensor import Box, Shape, Tensor, Traits, box, checked_shape, dense
@@ -45,7 +45,7 @@ class Arrays:
         self._blocks = DecodedBlocks(BytesSource(folder.name, b""))
 
     @property
-    def contents(self) -> list[Content]:
+    def contents(self) -> list[FindExtent]:
         return self._blocks.contents
 
     @functools.cached_property

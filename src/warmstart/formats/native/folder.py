@@ -61,7 +61,7 @@ def metrics_of(manifest: FolderManifest) -> dict[str, Node]:
     return dict(plain_values(manifest.metrics)) if manifest.metrics else {}
 
 
-class Folder:
+class FolderReader:
     def __init__(
         self, name: str, index: FolderIndex, open_source: Callable[[str], Source], check_current: Callable[[], None]
     ) -> None:

@@ -55,7 +55,7 @@ class Leg(msgspec.Struct, array_like=True, frozen=True):
     last_step: int
 
 
-class Base(msgspec.Struct, array_like=True, frozen=True):
+class BaseVersion(msgspec.Struct, array_like=True, frozen=True):
     """The version of a feed that a delta is added to."""
 
     version: int
@@ -79,7 +79,7 @@ class FolderManifest(msgspec.Struct, omit_defaults=True):
     forks: list[Fork] = []
     began: float = 0.0  # the time of the first step of this one's leg
     legs: list[Leg] = []  # the earlier ones that lead up to it
-    base: Base | None = None  # only in a delta's index
+    base: BaseVersion | None = None  # only in a delta's index
 
 
 class _Document(msgspec.Struct):

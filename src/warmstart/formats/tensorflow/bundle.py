@@ -14,7 +14,7 @@ from warmstart.formats.tensorflow import crc32c, wire
 from warmstart.formats.tensorflow.wire import WHOLE_AXIS, Message, SliceAxis
 from warmstart.model.bases import DataFile, Extent
 from warmstart.model.dtype import BY_NAME
-from warmstart.model.index import Content, Index
+from warmstart.model.index import FindExtent, Index
 from warmstart.model.tensor import SWAPPED, Shape, Tensor, checked_shape, dense
 from warmstart.model.tree import Node, Opaque
 
@@ -82,7 +82,7 @@ class _Bundle:
         self._prefix = file.base_name.removesuffix(".index")
         self._allowance = file.source.allowance
         self._shards: dict[int, DataFile] = {}
-        self.contents: list[Content] = []
+        self.contents: list[FindExtent] = []
 
     def value(self, key: bytes) -> Node:
         entry, name = Message(self._table[key]), key.decode(errors="replace")

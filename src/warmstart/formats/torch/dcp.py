@@ -22,7 +22,7 @@ from warmstart.model import dtype as dtypes
 from warmstart.model.bases import Sharded, check_tiling, extent_of
 from warmstart.model.dtype import DType
 from warmstart.model.fields import mended_optimizer
-from warmstart.model.index import Content, Index
+from warmstart.model.index import FindExtent, Index
 from warmstart.model.limits import MAX_DEPTH
 from warmstart.model.source import Source
 from warmstart.model.tensor import Box, Shape, Tensor, Traits, checked_shape, dense
@@ -97,7 +97,7 @@ class _FolderItems:
             for key, info in each["storage_data"].items():
                 self._places.setdefault(key, []).append(_place_of(info, folder.name))
         self._safetensors_at = functools.cache(self._read_safetensors)
-        self.contents: list[Content] = []
+        self.contents: list[FindExtent] = []
         self.ranks_differ = False
 
     def _is_safetensors(self, place: _ItemPlace) -> bool:

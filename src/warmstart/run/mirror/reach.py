@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from warmstart.engine.file_copy import check_shard
 from warmstart.errors import CorruptError
-from warmstart.formats.native.folder import Folder, open_shard
+from warmstart.formats.native.folder import FolderReader, open_shard
 from warmstart.formats.native.folder_index import FolderIndex
 from warmstart.formats.native.run_folder import name_of
 from warmstart.model.index import Index
@@ -57,7 +57,7 @@ class Reach:
             held.callback(source.close)
             return source
 
-        return Folder(copy.folder.name, copy.index, open_source, lambda: None).read_index(rank)
+        return FolderReader(copy.folder.name, copy.index, open_source, lambda: None).read_index(rank)
 
     def _open_near(self, position: int) -> Source | None:
         if self._near is None or position in self.damaged:
