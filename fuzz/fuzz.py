@@ -85,7 +85,7 @@ def mutate_json(rng, document):
             collect(node[key])
 
     collect(document)
-    for _ in range(rng.choice([1, 1, 2, 4])):
+    for _ in range(rng.choice([1, 1, 2, 4]) if slots else 0):
         (node, key), (other, other_key) = rng.choice(slots), rng.choice(slots)
         with contextlib.suppress(LookupError):
             if rng.random() < 0.15:

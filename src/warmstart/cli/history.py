@@ -136,7 +136,7 @@ def _show(history: History, metrics: dict[str, Figures]) -> None:
         width = _MOST_BARS if columns is None else min(_MOST_BARS, max(_LEAST_BARS, (columns - _OTHER_COLUMNS) // 2))
         output.say(f"{output.counted(len(steps), 'step')}, from {steps[0]} to {steps[-1]}")
         output.say()
-        rows = [["", "norm", "last", "change", "last", ""]]
+        rows = [["", "norm", "last", "change", "last", "from step"]]
         for name, trace in history.layers.items():
             norms = [sparkline(trace.norms, width), _last(trace.norms)]
             changes = [sparkline(trace.changes, width, from_zero=True), _last(trace.changes)]

@@ -114,6 +114,8 @@ def _show_tensors(found: dict[str, Any], *, flat: bool) -> None:
     folds = output.width_of(sys.stdout) is not None
     rows = [[name, *row] for name, row in cells.items()] if flat else outline.rows_of(cells, folds=folds)
     output.table([*heading, *rows], right)
+    if "subtotals" in found and any("{" in name for name, *_ in rows) and folds and not flat:
+        output.say("The figures of a row with braces, and of the rows under it, are for each of its layers.")
 
 
 def _show_values(values: dict[str, str], most: int) -> None:

@@ -12,8 +12,10 @@ _RUN_ON_INDENT = 8
 _WIDEST_PADDED = 70  # one long name must not push every other row aside
 _LEAST_NAME_WIDTH, _LEAST_REST_WIDTH = 16, 20
 _GLUE = "\N{NO-BREAK SPACE}"  # which `printable` has escaped wherever a name had one
-# The spaces inside a size, a shape and a time.
-_INNER_SPACE = re.compile(r"(?<=\d) (?=[kMGT]?B\b)|(?<=\d,) (?=\d)|(?<=\d) (?=\d\d:)")
+# The spaces inside a size, a shape and a time, and those after a figure's label.
+_INNER_SPACE = re.compile(
+    r"(?<=\d) (?=[kMGT]?B\b)|(?<=\d,) (?=\d)|(?<=\d) (?=\d\d:)|(?<=min|max|ean|abs|rel|nan|inf) (?=[-\d])"
+)
 _NUMBER = re.compile(r"-?\d(?:[\d,.]*\d)?(?:e[+-]?\d+)?")
 
 

@@ -65,7 +65,7 @@ def _draw_layers(figure: Figure, axes: Axes, history: History) -> None:
     heat = axes.imshow(moved, aspect="auto", interpolation="nearest", norm=scale, cmap="viridis")
     alarm = ListedColormap([_ALARM])
     axes.imshow(np.ma.masked_where(~is_bad, is_bad), aspect="auto", interpolation="nearest", cmap=alarm)
-    figure.colorbar(heat, ax=axes, label="change since the step before,\nas a share of the norm", pad=0.01)
+    figure.colorbar(heat, ax=axes, label="relative change", pad=0.01)
     jumps = [(steps.index(jump.step), row) for row, trace in enumerate(traces) for jump in trace.jumps]
     axes.plot([at for at, _ in jumps], [row for _, row in jumps], "o", color="white", mec="black", ms=5)
     every = -(-len(traces) // _MOST_LABELS)
@@ -73,4 +73,4 @@ def _draw_layers(figure: Figure, axes: Axes, history: History) -> None:
     axes.set_yticks(range(0, len(names), every), names[::every], parse_math=False, fontsize=8)
     axes.xaxis.set_major_locator(MaxNLocator(12, integer=True))
     axes.xaxis.set_major_formatter(FuncFormatter(lambda at, _: str(steps[int(at)]) if 0 <= at < len(steps) else ""))
-    axes.set_xlabel("step (a dot is a jump, red is NaN or infinity, white is no change)")
+    axes.set_xlabel("step (a dot is a jump, red is NaN or infinity, and white is no change)")
