@@ -1,5 +1,6 @@
 """A publisher and a subscriber that run until they are killed, and what must hold of a subscriber."""
 
+import contextlib
 import warnings
 
 import numpy as np
@@ -16,7 +17,8 @@ def publish_until_killed(feed, life, first):
     with ws.Publisher(feed, None, full_every=4, keep=ws.keep.last(3)) as publisher:
         for version in range(first, LIFE):
             publisher.state = weights(life * LIFE + version)
-            publisher.publish(version)
+            with contextlib.suppress(ws.CorruptError):  # a version was robbed while it was being written
+                publisher.publish(version)
 
 
 def on_file(path):
