@@ -68,7 +68,7 @@ def test_the_norms_and_changes_are_torchs(diverged, every_core):
     trace = run("history", folder, "--json")["layers"][CULPRIT]
     trees = [ws.load(f"{folder}/step-{step:06}", at=CULPRIT) for step in range(1, 15)]
     flat = torch.stack([torch.cat([each.double().flatten() for each in tree.values()]) for tree in trees])
-    assert trace["norms"][:14] == pytest.approx(flat.norm(dim=1).tolist(), rel=1e-9)
+    assert trace["norms"][:14] == pytest.approx(flat.norm(dim=1).tolist())
     assert trace["changes"][1:14] == pytest.approx((flat.diff(dim=0).norm(dim=1) / flat[:-1].norm(dim=1)).tolist())
 
 

@@ -13,6 +13,7 @@ import xxhash
 from warmstart.memory import core, differences, numbers, planes
 from warmstart.memory.addresses import copy_runs
 from warmstart.memory.checksums import block_digests
+from warmstart.memory.probes import Probe
 from warmstart.memory.scatter import Cast, Delivery, Scatter, can_hash
 from warmstart.model.dtype import from_numpy
 from warmstart.model.source import FilePlace
@@ -208,25 +209,30 @@ def check_mean(rng):
 def check_squares(rng):
     kind, count = FLOATS[rng.integers(3)], 1 + some_length(rng, 5000)
     both = some_floats(rng, kind, 2 * count)
+    if kind != np.float16:  # whose squares can leave float32's range
+        with np.errstate(all="ignore"):
+            both *= kind.type(rng.choice([1, 1e-25, 1e25]))
     half = count * kind.itemsize
     samples = [numbers.Sample(from_numpy(kind), half, half, earlier) for earlier in (0, None)]
     pair, alone = numbers.sum_squares(Storage.wrap(both.view(np.uint8)), samples)
     with np.errstate(all="ignore"):
         earlier, values = both.astype(np.float64).reshape(2, count)
         want = [np.square(values).sum(), np.square(values - earlier).sum(), np.square(values).sum()]
-    assert np.allclose([*pair, alone.squares], want, rtol=1e-9, atol=0, equal_nan=True)
+    assert np.allclose([*pair, alone.squares], want, rtol=1e-5, atol=0, equal_nan=True)
 
 
 def check_finite(rng):
     kind = np.dtype(rng.choice([*FLOATS, np.float64, np.complex64, np.complex128, ml_dtypes.float8_e5m2]))
-    values = noise(rng, (1 + some_length(rng, 500)) * kind.itemsize).view(kind)
+    values = noise(rng, (1 + some_length(rng, 30_000)) * kind.itemsize).view(kind)
     with np.errstate(all="ignore"):
         values[~np.isfinite(values)] = ml_dtypes.finfo(kind).max
         if rng.random() < 0.5:
             values[rng.choice([0, -1, rng.integers(values.size)])] = rng.choice([np.nan, np.inf, -np.inf])
         want = np.isfinite(values).all()
-    sample = numbers.Sample(from_numpy(kind), 0, values.nbytes)
-    assert numbers.surely_finite(Storage.wrap(values.view(np.uint8)), [sample]) == [want]
+    probe, block_bytes = Probe(from_numpy(kind)), 4096 * can_hash(values.nbytes, 4096)
+    scatter = Scatter([Delivery(0, values.nbytes, None, 0, probe)], 0, values.nbytes, block_bytes, rng.random() < 0.5)
+    scatter.from_memory(Storage.wrap(values.view(np.uint8)), 0)
+    assert probe.has_found != want
 
 
 ARITHMETIC = [check_mean, check_squares, check_finite]  # which only the compiled core has

@@ -1,9 +1,9 @@
-"""Finds the tensors that hold NaN or infinity, in the same pass that verifies their checkpoint."""
+"""Finds the tensors that hold NaN or infinity. The pass that verifies a checkpoint clears all the others."""
 
 from __future__ import annotations
 
-import bisect
-from collections.abc import Iterator, Mapping, Sequence
+import functools
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from warmstart.diagnosis import scanning
@@ -11,15 +11,15 @@ from warmstart.diagnosis.scanning import NotFinite, Slot
 from warmstart.engine.fill import threads_for
 from warmstart.engine.gather import Gatherer
 from warmstart.engine.progress import Progress, ProgressCounter
-from warmstart.engine.reader import Reader, contents_of
+from warmstart.engine.reader import Reader
 from warmstart.formats.opening import Opened
 from warmstart.memory import staging
-from warmstart.memory.numbers import Sample, surely_finite
+from warmstart.memory.probes import Probe
 from warmstart.model import workers
-from warmstart.model.bases import DataFile, Deferred, Extent, Sharded, extent_of
-from warmstart.model.dtype import UINT8
+from warmstart.model.bases import Deferred, Extent, Sharded, extent_of
+from warmstart.model.dtype import DType
 from warmstart.model.index import Index
-from warmstart.model.tensor import ReadRequest, Tensor, dense, is_contiguous, view_key
+from warmstart.model.tensor import Tensor, strides_of, view_key
 from warmstart.stores.locate import Location
 from warmstart.transforms.stage import Transform
 
@@ -38,14 +38,14 @@ def check(
     """Raise CorruptError if any byte is damaged. Only what the three options leave is looked through."""
     transform = Transform(at, select, exclude)
     with Opened(source) as index:
-        floats, reader = _floats_of(index, transform), _ThriftyReader(index)
-        found = _scan(floats, reader, progress)
-        reader.verify_the_rest()
+        floats, reader = _floats_of(index, transform), Reader(index)
+        suspects = _suspects(floats, reader, progress)
+        found = _count(suspects, reader, progress) if suspects else {}
     count = len(floats)
     for rank in range(1, index.details.ranks or 1) if index.details.per_rank_state else ():
         with Opened(source, rank=rank) as view:
             own = {name: each for name, each in _floats_of(view, transform).items() if _is_own(each, view)}
-            found.update({f"{name} of rank {rank}": each for name, each in _scan(own, Reader(view), None).items()})
+            found.update({f"{name} of rank {rank}": each for name, each in _count(own, Reader(view), None).items()})
             count += len(own)
     return Verdict(index.format, index.checksummed, count, found)
 
@@ -61,64 +61,55 @@ def _is_own(tensor: Tensor, view: Index) -> bool:
     return view.format != "warmstart" or tensor.base in view.own_bases or is_on_some_ranks
 
 
-def _scan(floats: Mapping[str, Tensor], reader: Reader, progress: Progress | None) -> dict[str, NotFinite]:
+def _suspects(floats: Mapping[str, Tensor], reader: Reader, progress: Progress | None) -> dict[str, Tensor]:
+    """Verify the checkpoint, and give the tensors that the core has not seen to be finite on the way."""
+    stored = {name: _extents_of(tensor) for name, tensor in floats.items()}
+    dtypes: dict[Extent, set[DType]] = {}
+    for name, extents in stored.items():
+        for extent in extents or ():
+            dtypes.setdefault(extent, set()).add(floats[name].dtype)
+    probes = {extent: Probe(*kinds) for extent, kinds in dtypes.items() if len(kinds) == 1}
+    reader.verify(ProgressCounter(progress), probes)
+    cleared = {extent for extent, probe in probes.items() if not probe.has_found}
+    return {name: floats[name] for name, extents in stored.items() if extents is None or not cleared >= set(extents)}
+
+
+def _extents_of(tensor: Tensor) -> list[Extent] | None:
+    """Give the runs of a file that hold a tensor's values, if a probe can take them as they lie."""
+    base = tensor.base
+    if type(base) is Sharded:
+        extents: list[Extent] = []
+        for piece in map(base.values, range(len(base.boxes))):
+            if piece.dtype != tensor.dtype or (more := _extents_of(piece)) is None:
+                return None
+            extents += more
+        return extents
+    if not isinstance(base, (Extent, Deferred)) or tensor.encoding or not Probe.takes(tensor.dtype):
+        return None
+    extent = extent_of(base)
+    origin_bytes = extent.file.sums.start_bytes if extent.file.sums else 0
+    steps = (extent.offset_bytes - origin_bytes, extent.nbytes, tensor.offset, *strides_of(tensor))
+    return None if any(step % tensor.dtype.itemsize for step in steps) else [extent]  # or a block would split a value
+
+
+def _count(floats: Mapping[str, Tensor], reader: Reader, progress: Progress | None) -> dict[str, NotFinite]:
     distinct, gatherer = scanning.without_ties(floats), Gatherer(reader)
     counter = ProgressCounter(progress, sum(tensor.nbytes for tensor in distinct.values()))
     counts: list[tuple[str, NotFinite]] = []
 
     def work(task: list[Slot]) -> None:
-        samples = [Sample(distinct[slot.name].dtype, slot.at_bytes, slot.nbytes) for slot in task]
         with staging.borrowed() as buffer:
             scanning.bring(task, distinct, gatherer, buffer)
-            for slot, sample, is_finite in zip(task, samples, surely_finite(buffer, samples)):
-                if is_finite:
-                    continue
-                for values in scanning.wide_values(buffer, sample.dtype, sample.at_bytes, sample.nbytes):
-                    if any(count := scanning.count_not_finite(values)):
-                        counts.append((slot.name, count))
+            for slot in task:
+                parts = scanning.wide_values(buffer, distinct[slot.name].dtype, slot.at_bytes, slot.nbytes)
+                if any(count := functools.reduce(NotFinite.plus, map(scanning.count_not_finite, parts))):
+                    counts.append((slot.name, count))
         counter.advance(sum(slot.nbytes for slot in task))
 
     counter.run(work, scanning.tasks_of(distinct), threads_for(list(distinct.values()), reader, workers.THREADS))
     reader.settle()
-    counter.finish()
     by_view: dict[object, NotFinite] = {}
     for name, count in counts:
         key = view_key(distinct[name])
         by_view[key] = count.plus(by_view.get(key, NotFinite()))
     return {name: by_view[view_key(tensor)] for name, tensor in floats.items() if view_key(tensor) in by_view}
-
-
-class _ThriftyReader(Reader):
-    """Remembers what it has read, and so has checked."""
-
-    def __init__(self, index: Index) -> None:
-        self._whole_members: set[Extent] = set()
-        super().__init__(index, sound=self._whole_members)
-        self._ranges: dict[DataFile, list[tuple[int, int]]] = {}
-
-    def fetch(self, jobs: Sequence[ReadRequest], counter: ProgressCounter | None = None, threads: int = 1) -> None:
-        super().fetch(jobs, counter, threads)
-        for source, _ in jobs:
-            if isinstance(source.base, (Extent, Deferred)) and is_contiguous(source):
-                extent = extent_of(source.base)
-                start = extent.offset_bytes + source.offset
-                self._ranges.setdefault(extent.file, []).append((start, start + source.nbytes))
-
-    def verify_the_rest(self) -> None:
-        for ranges in self._ranges.values():
-            ranges.sort()
-        unread = [gap for extent in contents_of(self._index) for gap in self._gaps_in(extent)]
-        self.fetch([(gap, None) for gap in unread], None, workers.THREADS)
-        self.settle()
-
-    def _gaps_in(self, extent: Extent) -> Iterator[Tensor]:
-        if extent in self._whole_members:
-            return
-        reach, end = extent.offset_bytes, extent.offset_bytes + extent.nbytes
-        ranges = self._ranges.get(extent.file, []) if extent.crc32 is None else []
-        at = max(bisect.bisect_left(ranges, (reach, 0)) - 1, 0)
-        while reach < end:
-            start, stop = ranges[at] if at < len(ranges) else (end, end)
-            if start > reach:
-                yield dense(extent, UINT8, (min(start, end) - reach,), reach - extent.offset_bytes)
-            reach, at = max(reach, stop), at + 1

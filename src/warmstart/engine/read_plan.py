@@ -29,7 +29,7 @@ class Move(Delivery, gc=False):
     views: tuple[Tensor, Tensor] | None = None
 
     def part(self, start: int, stop: int) -> Move:
-        at_bytes = self.at_bytes + (self.cast.result_bytes(start) if self.cast else start)
+        at_bytes = self.at_bytes + (self.cast.result_bytes(start) if type(self.cast) is Cast else start)
         return Move(self.offset_bytes + start, stop - start, self.storage, at_bytes, self.cast, self.extent)
 
 
@@ -146,7 +146,7 @@ def _batch(file: DataFile, moves: list[Move], checked: bool) -> list[Read]:
             reads.append(read)
             block_stop = start + BLOCK_BYTES - (start - origin) % BLOCK_BYTES
         read.moves.append(move)
-        read.delivered_bytes += move.cast.result_bytes(move.nbytes) if move.cast else move.nbytes
+        read.delivered_bytes += move.cast.result_bytes(move.nbytes) if type(move.cast) is Cast else move.nbytes
         if move.views or move.extent.crc32 is not None or (storage is not None and storage.address is None):
             read.is_plain = False
         if (stop := start + move.nbytes) > read.stop_bytes:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import bisect
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from warmstart.devices import registry
 from warmstart.engine.crc import CrcLedger
@@ -12,8 +13,9 @@ from warmstart.engine.read_plan import Read, plan_reads
 from warmstart.engine.read_ways import Ways
 from warmstart.errors import CorruptError, listing
 from warmstart.memory import staging
+from warmstart.memory.probes import Probe
 from warmstart.model import workers
-from warmstart.model.bases import Computed, DamagedRange, Deferred, Extent, Sharded
+from warmstart.model.bases import Computed, DamagedRange, DataFile, Deferred, Extent, Sharded
 from warmstart.model.dtype import UINT8
 from warmstart.model.index import Index
 from warmstart.model.source import Source
@@ -35,11 +37,17 @@ class Reader:
     def is_sequential(self) -> bool:
         return self._index.sequential
 
-    def verify(self, counter: ProgressCounter) -> None:
-        """Read all of the checkpoint's data, and keep none."""
+    def verify(self, counter: ProgressCounter, probes: Mapping[Extent, Probe] | None = None) -> None:
+        """Read all of the checkpoint's data, and keep none. Each of `probes` is shown the bytes of its extent."""
         extents = contents_of(self._index)
+        if probes:
+            extents = [*probes, *_outside(extents, probes)]
         counter.total_bytes = sum(extent.nbytes for extent in extents)
-        self.fetch([(dense(extent, UINT8, (extent.nbytes,)), None) for extent in extents], counter, workers.THREADS)
+        plan = plan_reads([(dense(extent, UINT8, (extent.nbytes,)), None) for extent in extents], self._verify)
+        if probes:
+            for move in (move for read in plan for move in read.moves):
+                move.cast = probes.get(move.extent)
+        self._carry_out(plan, counter, workers.THREADS)
         self.settle()
         counter.finish()
 
@@ -56,10 +64,11 @@ class Reader:
 
         A destination on a device must take its bytes as they are.
         """
-        counter = counter or ProgressCounter()
         if deferred := {src.base for src, _ in jobs if type(src.base) is Deferred and not src.base.found}:
             workers.run_tasks(Deferred.extent, list(deferred), threads)
-        plan = plan_reads(jobs, self._verify)
+        self._carry_out(plan_reads(jobs, self._verify), counter or ProgressCounter(), threads)
+
+    def _carry_out(self, plan: list[Read], counter: ProgressCounter, threads: int) -> None:
         self._unchecked.update(read.file.source for read in plan if not (self._verify and read.has_checksum))
         unusual = (move.storage for read in plan if not read.is_plain for move in read.moves)
         streaming = sum(read.delivered_bytes for read in plan) >= staging.STREAMING_FROM_BYTES
@@ -118,6 +127,24 @@ def contents_of(index: Index, rank: int = 0, ranks: int = 1) -> list[Extent]:
     extents: list[Extent] = []
     workers.run_tasks(lambda find: extents.append(find()), share)
     return extents
+
+
+def _outside(extents: list[Extent], taken: Collection[Extent]) -> Iterator[Extent]:
+    """Yield what the taken extents leave of the others. One with a CRC of its own is left whole, or not at all."""
+    ranges: dict[DataFile, list[tuple[int, int]]] = {}
+    for each in sorted(taken, key=lambda each: each.offset_bytes):
+        ranges.setdefault(each.file, []).append((each.offset_bytes, each.offset_bytes + each.nbytes))
+    for extent in extents:
+        if extent.crc32 is not None:
+            yield from () if extent in taken else [extent]
+            continue
+        reach, end, known = extent.offset_bytes, extent.offset_bytes + extent.nbytes, ranges.get(extent.file, [])
+        at = max(bisect.bisect_left(known, (reach, 0)) - 1, 0)
+        while reach < end:
+            start, stop = known[at] if at < len(known) else (end, end)
+            if start > reach:
+                yield Extent(extent.file, reach, min(start, end) - reach)
+            reach, at = max(reach, stop), at + 1
 
 
 def _touches(tensor: Tensor, damage: DamagedRange) -> bool:

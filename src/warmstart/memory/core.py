@@ -7,6 +7,7 @@ import os
 from typing import Protocol
 
 ELEMENTS = {"float32": 1, "float16": 2, "bfloat16": 3}  # as csrc/core.h numbers them
+PROBE = 4  # in place of the element that a move casts to
 
 
 class Core(Protocol):
@@ -41,9 +42,6 @@ class Core(Protocol):
 
     def sum_squares(self, samples: bytes, /) -> bytes:
         """Give two doubles for each sample, which is its address, that of earlier values or 0, an element, a count."""
-
-    def are_finite(self, runs: bytes, /) -> bytes:
-        """Give a byte for each run of floats, which is its address, its length, and the mask of its exponents."""
 
     def allow_avx2(self, allowed: bool, /) -> bool:
         """Choose the kernels, and tell whether they are AVX2's."""

@@ -16,16 +16,6 @@ from warmstart.model.dtype import DType, from_numpy
 from warmstart.model.storage import Storage
 
 _TERM, _SUMS = struct.Struct("QQd"), struct.Struct("dd")
-# The exponents' bits in a 64-bit word of each type that marks NaN and infinity as IEEE 754 does.
-_EXPONENTS = {
-    "float8_e5m2": 0x7C7C_7C7C_7C7C_7C7C,
-    "float16": 0x7C00_7C00_7C00_7C00,
-    "bfloat16": 0x7F80_7F80_7F80_7F80,
-    "float32": 0x7F80_0000_7F80_0000,
-    "complex64": 0x7F80_0000_7F80_0000,
-    "float64": 0x7FF0_0000_0000_0000,
-    "complex128": 0x7FF0_0000_0000_0000,
-}
 
 
 class Sample(NamedTuple):
@@ -66,15 +56,3 @@ def sum_squares(buffer: Storage, samples: Sequence[Sample]) -> list[Sums | None]
             table.extend([address, earlier, core.ELEMENTS[dtype.name], nbytes // dtype.itemsize])
     answers = _SUMS.iter_unpack(core.compiled.sum_squares(table.tobytes()))
     return [Sums(*next(answers)) if sample.dtype.name in core.ELEMENTS else None for sample in samples]
-
-
-def surely_finite(buffer: Storage, samples: Sequence[Sample]) -> list[bool]:
-    """Tell of each sample whether the core has found every value finite."""
-    if core.compiled is None:
-        return [False] * len(samples)
-    table = array.array("Q")
-    for dtype, at_bytes, nbytes, _ in samples:
-        if dtype.name in _EXPONENTS:
-            table.extend([address_in(buffer, at_bytes, nbytes), nbytes, _EXPONENTS[dtype.name]])
-    answers = iter(core.compiled.are_finite(table.tobytes()))
-    return [sample.dtype.name in _EXPONENTS and bool(next(answers)) for sample in samples]

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from warmstart.memory import core
 from warmstart.memory.addresses import NO_FILE, ByteCopy, address_in, copy_runs
+from warmstart.memory.probes import Probe
 from warmstart.model.allocation import Bytes, address_of
 from warmstart.model.dtype import DType, from_numpy
 from warmstart.model.source import FilePlace
@@ -37,13 +38,16 @@ class Cast:
 
 
 class Delivery(msgspec.Struct, gc=False):
-    """A run of a file's bytes, and where it goes. Without a storage it goes nowhere. A cast must be a compiled one."""
+    """A run of a file's bytes, and where it goes. A cast must be a compiled one.
+
+    Without a storage it goes nowhere, though it may be shown to a probe.
+    """
 
     offset_bytes: int
     nbytes: int
     storage: Storage | None
     at_bytes: int
-    cast: Cast | None
+    cast: Cast | Probe | None
 
 
 def can_hash(nbytes: int, block_bytes: int) -> bool:
@@ -103,9 +107,11 @@ class Scatter:
         table, anchored, origin = [], [], self.start_bytes
         for each in self.deliveries:
             storage, cast, nbytes = each.storage, each.cast, each.nbytes
+            if type(cast) is Probe:
+                table += [each.offset_bytes - origin, nbytes, cast.address, 0, core.PROBE]
             if storage is None:
                 continue
-            if cast is None:
+            if type(cast) is not Cast:
                 table += [each.offset_bytes - origin, nbytes, address_in(storage, each.at_bytes, nbytes), 0, 0]
             else:
                 write_at = address_in(storage, each.at_bytes, cast.result_bytes(nbytes))

@@ -42,7 +42,7 @@ uint64_t hash_end(Hash *hash, const uint8_t *last, size_t last_bytes, uint64_t t
 
 /* casts.c */
 
-typedef enum { RAW, FLOAT32, FLOAT16, BFLOAT16 } Element;
+typedef enum { RAW, FLOAT32, FLOAT16, BFLOAT16, PROBE } Element;
 
 static inline size_t element_bytes(Element element) { return element == RAW ? 1 : element == FLOAT32 ? 4 : 2; }
 
@@ -72,17 +72,18 @@ typedef struct {
 
 Sums sum_squares(const Sample *sample);
 
-/* Whole floats of any width. `exponents` marks their exponents' bits in a word of 64. */
+/* Looks at floats of any width. `exponents` marks their exponents' bits in a word of 64. */
 typedef struct {
-    const uint8_t *values;
-    uint64_t nbytes, exponents;
-} Floats;
+    uint64_t exponents, has_found;
+} Probe;
 
-bool are_finite(const Floats *floats);
+/* Set `has_found` if any of these whole floats is NaN or infinite. */
+void look_at(Probe *probe, const uint8_t *values, size_t nbytes);
 
 /* moves.c */
 
-/* `source` is an address, or an offset into the data that is being scattered. `nbytes` counts source bytes. */
+/* `source` is an address, or an offset into the data that is being scattered. `nbytes` counts source bytes.
+ * A move from RAW to PROBE copies nothing: its destination is a Probe. */
 typedef struct {
     uint64_t source, nbytes, destination, from, to;
 } Move;

@@ -14,8 +14,9 @@ static bool is_sound(const Batch *batch) {
         return false;
     }
     for (const Move *move = batch->moves; move < batch->moves + batch->count; move++) {
-        if (move->from > BFLOAT16 || move->to > BFLOAT16) return false;
-        if (move->from == RAW ? move->to != RAW : (move->to == RAW || move->to == move->from)) return false;
+        bool is_cast = move->from != RAW && move->to != RAW && move->to != move->from;
+        if (is_cast && (move->from > BFLOAT16 || move->to > BFLOAT16)) return false;
+        if (!is_cast && (move->from != RAW || (move->to != RAW && move->to != PROBE))) return false;
         if ((move->nbytes | (block ? move->source : 0)) & (element_bytes(move->from) - 1)) return false;
         if (move->source > batch->data_bytes || move->nbytes > batch->data_bytes - move->source) return false;
         if (block && move > batch->moves && move->source < move[-1].source) return false;
@@ -169,20 +170,6 @@ static PyObject *sum_samples(PyObject *module, PyObject *args) {
     return result;
 }
 
-static PyObject *check_floats(PyObject *module, PyObject *args) {
-    const char *table;
-    Py_ssize_t table_bytes;
-    if (!PyArg_ParseTuple(args, "y#", &table, &table_bytes)) return NULL;
-    size_t count = table_bytes / sizeof(Floats);
-    PyObject *result = PyBytes_FromStringAndSize(NULL, count);
-    if (!result) return NULL;
-    char *verdicts = PyBytes_AsString(result);
-    PyThreadState *thread = PyEval_SaveThread();
-    for (size_t at = 0; at < count; at++) verdicts[at] = are_finite((const Floats *)table + at);
-    PyEval_RestoreThread(thread);
-    return result;
-}
-
 static bool has_avx2(void) {
 #ifdef AVX2
     unsigned eax, ebx, ecx, edx;
@@ -206,7 +193,6 @@ static PyMethodDef METHODS[] = {
     {"add_differences", add, METH_VARARGS, NULL},
     {"weighted_sum", sum_terms, METH_VARARGS, NULL},
     {"sum_squares", sum_samples, METH_VARARGS, NULL},
-    {"are_finite", check_floats, METH_VARARGS, NULL},
     {"allow_avx2", allow_avx2, METH_O, NULL},
     {NULL, NULL, 0, NULL},
 };

@@ -51,6 +51,10 @@ static inline void put(uint8_t *out, const uint8_t *source, size_t nbytes, bool 
 
 /* Carry out `nbytes` of a move, of which `done_bytes` lie before `source`. */
 static void carry_out(const Move *move, size_t done_bytes, const uint8_t *source, size_t nbytes, bool streaming) {
+    if (move->to == PROBE) {
+        look_at((Probe *)move->destination, source, nbytes);
+        return;
+    }
     uint8_t *out = (uint8_t *)move->destination;
     if (move->from == RAW) {
         put(out + done_bytes, source, nbytes, streaming);
@@ -166,7 +170,7 @@ static void carry_out_whole(const Move *move, const uint8_t *source, bool stream
 /* Untouched memory costs a fault for each page. One call for them all costs half as much, and may fail without harm. */
 static void fault_in(const Move *move) {
 #ifdef MADV_POPULATE_WRITE
-    if (move->from != RAW || move->nbytes < LEAST_FAULTED_BYTES) return;
+    if (move->to != RAW || move->nbytes < LEAST_FAULTED_BYTES) return;
     uintptr_t start = (move->destination + SMALL_PAGE_BYTES - 1) / SMALL_PAGE_BYTES * SMALL_PAGE_BYTES;
     size_t nbytes = (move->destination + move->nbytes - start) / SMALL_PAGE_BYTES * SMALL_PAGE_BYTES;
     unsigned char is_resident = 1;

@@ -13,7 +13,7 @@
 typedef float __attribute__((aligned(1), may_alias)) Float;
 typedef uint64_t __attribute__((aligned(1), may_alias)) Word;
 
-enum { BATCH = MOST_CAST_AT_ONCE, LANES = 16 };
+enum { BATCH = MOST_CAST_AT_ONCE, LANES = 8 };
 
 /* View a batch of values as float32, which narrower ones become in `spare`. */
 INLINE const Float *widened(const uint8_t *values, Element element, size_t first, size_t count, float *spare) {
@@ -41,44 +41,88 @@ INLINE void add_terms(uint8_t *out, Element to, const Term *terms, size_t term_c
     }
 }
 
-/* Sums in doubles, since the squares of a run that diverges overflow float32 long before its values do. */
-INLINE Sums add_squares(const Sample *sample) {
-    double squares[LANES] = {0}, changes[LANES] = {0};
-    Sums sums = {0, 0};
-    for (size_t first = 0; first < sample->count; first += BATCH) {
-        size_t count = sample->count - first < BATCH ? sample->count - first : BATCH;
-        float spare[BATCH], other_spare[BATCH];
-        const Float *values = widened(sample->values, sample->element, first, count, spare);
-        const Float *earlier = values;
-        if (sample->earlier) earlier = widened(sample->earlier, sample->element, first, count, other_spare);
-        size_t at = 0;
-        for (; at + LANES <= count; at += LANES) {
-#pragma GCC unroll 1
-            for (size_t lane = 0; lane < LANES; lane++) {
-                double value = values[at + lane], change = value - earlier[at + lane];
-                squares[lane] += value * value;
-                changes[lane] += change * change;
-            }
+typedef float Lanes __attribute__((vector_size(32)));
+typedef uint32_t LaneBits __attribute__((vector_size(32), aligned(1), may_alias));
+
+typedef struct {
+    Lanes squares, changes;
+} LaneSums;
+
+INLINE void add_lanes(LaneSums *sums, const Lanes *values, const Lanes *earlier) {
+    Lanes change = *values - *earlier;
+    sums->squares += *values * *values;
+    sums->changes += change * change;
+}
+
+/* Sum a whole batch in float32. False: its squares may have overflowed, as a diverging run's do, or underflowed. */
+INLINE bool add_quickly(Sums *sums, const LaneBits *values, const LaneBits *earlier, Element element) {
+    LaneSums even = {{0}, {0}}, odd = {{0}, {0}};
+    for (size_t at = 0; at < BATCH / 2 / LANES; at++) {
+        Lanes now[2], then[2];
+        if (element == BFLOAT16) { /* each is the upper half of a float32, and the order of a sum's terms is free */
+            now[0] = (Lanes)(values[at] << 16), now[1] = (Lanes)(values[at] & 0xFFFF0000);
+            then[0] = (Lanes)(earlier[at] << 16), then[1] = (Lanes)(earlier[at] & 0xFFFF0000);
+        } else {
+            now[0] = (Lanes)values[2 * at], now[1] = (Lanes)values[2 * at + 1];
+            then[0] = (Lanes)earlier[2 * at], then[1] = (Lanes)earlier[2 * at + 1];
         }
-        for (; at < count; at++) {
-            double value = values[at], change = value - earlier[at];
-            sums.squares += value * value;
-            sums.squared_changes += change * change;
+        add_lanes(&even, now, then);
+        add_lanes(&odd, now + 1, then + 1);
+    }
+    Lanes all_squares = even.squares + odd.squares, all_changes = even.changes + odd.changes;
+    float squares = 0, changes = 0;
+    for (size_t lane = 0; lane < LANES; lane++) {
+        squares += all_squares[lane];
+        changes += all_changes[lane];
+    }
+    if (!(squares > 0x1p-70f && squares < 0x1p120f && changes < 0x1p120f)) return false;
+    sums->squares += squares;
+    sums->squared_changes += changes;
+    return true;
+}
+
+INLINE void add_widely(Sums *sums, const Float *values, const Float *earlier, size_t count) {
+    double squares[LANES] = {0}, changes[LANES] = {0};
+    for (size_t at = 0; at < count; at += LANES) {
+        size_t lanes = count - at < LANES ? count - at : LANES;
+#pragma GCC unroll 1
+        for (size_t lane = 0; lane < lanes; lane++) {
+            double value = values[at + lane], change = value - earlier[at + lane];
+            squares[lane] += value * value;
+            changes[lane] += change * change;
         }
     }
     for (size_t lane = 0; lane < LANES; lane++) {
-        sums.squares += squares[lane];
-        sums.squared_changes += changes[lane];
+        sums->squares += squares[lane];
+        sums->squared_changes += changes[lane];
+    }
+}
+
+INLINE Sums add_squares(const Sample *sample) {
+    const uint8_t *now = sample->values, *then = sample->earlier ? sample->earlier : now;
+    Sums sums = {0, 0};
+    for (size_t first = 0; first < sample->count; first += BATCH) {
+        size_t count = sample->count - first < BATCH ? sample->count - first : BATCH;
+        bool is_whole = count == BATCH;
+        if (is_whole && sample->element == BFLOAT16) {
+            if (add_quickly(&sums, (const void *)(now + 2 * first), (const void *)(then + 2 * first), BFLOAT16)) continue;
+        }
+        float spare[BATCH], other_spare[BATCH];
+        const Float *values = widened(now, sample->element, first, count, spare);
+        const Float *earlier = widened(then, sample->element, first, count, other_spare);
+        if (!is_whole || !add_quickly(&sums, (const void *)values, (const void *)earlier, FLOAT32)) {
+            add_widely(&sums, values, earlier, count);
+        }
     }
     return sums;
 }
 
 /* One more than an exponent carries into the sign's bit only if it is all ones, as an infinity's or a NaN's is. */
-INLINE bool check_exponents(const Floats *floats) {
-    uint64_t exponents = floats->exponents, ones = exponents & ~(exponents << 1), last = 0;
-    size_t count = floats->nbytes / sizeof(Word);
-    const Word *words = (const Word *)floats->values;
-    memcpy(&last, words + count, floats->nbytes % sizeof(Word));
+INLINE bool are_finite(uint64_t exponents, const uint8_t *values, size_t nbytes) {
+    uint64_t ones = exponents & ~(exponents << 1), last = 0;
+    size_t count = nbytes / sizeof(Word);
+    const Word *words = (const Word *)values;
+    if (nbytes % sizeof(Word)) memcpy(&last, words + count, nbytes % sizeof(Word));
     uint64_t raised = (last & exponents) + ones;
     for (size_t at = 0; at < count; at++) raised |= (words[at] & exponents) + ones;
     return !(raised & ~exponents);
@@ -91,7 +135,9 @@ AVX2 static void vector_add_terms(uint8_t *out, Element to, const Term *terms, s
 
 AVX2 static Sums vector_add_squares(const Sample *sample) { return add_squares(sample); }
 
-AVX2 static bool vector_check_exponents(const Floats *floats) { return check_exponents(floats); }
+AVX2 static bool vector_are_finite(uint64_t exponents, const uint8_t *values, size_t nbytes) {
+    return are_finite(exponents, values, nbytes);
+}
 #endif
 
 void weighted_sum(uint8_t *out, Element to, const Term *terms, size_t term_count, size_t count) {
@@ -100,4 +146,6 @@ void weighted_sum(uint8_t *out, Element to, const Term *terms, size_t term_count
 
 Sums sum_squares(const Sample *sample) { return BEST(add_squares, sample); }
 
-bool are_finite(const Floats *floats) { return BEST(check_exponents, floats); }
+void look_at(Probe *probe, const uint8_t *values, size_t nbytes) {
+    if (!BEST(are_finite, probe->exponents, values, nbytes)) __atomic_store_n(&probe->has_found, 1, __ATOMIC_RELAXED);
+}
