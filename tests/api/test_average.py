@@ -122,6 +122,44 @@ def test_quantized_and_sparse_weights_that_differ_are_named(mean):
         assert_same(mean([state(1), state(2)]), state(2))
 
 
+def nf4(seed):
+    """As QLoRA under FSDP stores it, with its packed bits in a floating dtype."""
+    torch.manual_seed(seed)
+    layer = need("bitsandbytes").nn.Linear4bit(64, 64, quant_type="nf4", quant_storage=torch.bfloat16)
+    return dict(layer.to("cpu").state_dict())
+
+
+def test_bits_that_are_stored_as_floats_are_not_averaged_cast_or_taken_for_nan(mean, tmp_path):
+    first, last = nf4(0), nf4(1)
+    with pytest.warns(UserWarning, match="differ in weight"):
+        got = mean([first, last])
+    cast = ws.load(tmp_path / "s1", dtype="float16")
+    assert torch.allclose(got.pop("bias"), (first["bias"] + last.pop("bias")) / 2) and cast.pop("bias").itemsize == 2
+    assert_same(got, last)
+    assert_same(cast, last)
+    assert last["weight"].isnan().any() and "ok" in run("verify", tmp_path / "s1", "--finite")
+
+
+def test_an_fp8_weight_stays_with_its_scale(mean):
+    def state(value):
+        return {
+            "a.weight": torch.full((2, 2), value).to(torch.float8_e4m3fn),
+            "a.weight_scale": torch.tensor(1 / value),
+        }
+
+    with pytest.warns(UserWarning, match="differ in a.weight, a.weight_scale"):
+        assert_same(
+            mean([{**state(value), "b": torch.ones(1)} for value in (1.0, 8.0)]), {**state(8.0), "b": torch.ones(1)}
+        )
+
+
+def test_a_weight_that_is_named_like_a_counter_is_averaged_in_a_module_and_named_elsewhere(mean):
+    modules = [torch.nn.ParameterDict({"inner_lr": torch.tensor(value), "w": torch.ones(2)}) for value in (1.0, 3.0)]
+    assert mean(modules)["inner_lr"] == 2
+    with pytest.warns(UserWarning, match="differ in inner_lr"):
+        assert mean([dict(module.state_dict()) for module in modules])["inner_lr"] == 3
+
+
 def test_a_damaged_source_is_named_and_the_target_stays(mean, tmp_path):
     mean([{"w": np.ones(999)}] * 3)
     flip(tmp_path / "s1", -9)
@@ -149,8 +187,9 @@ def test_the_command_takes_weights_and_the_options_of_convert(tmp_path):
 def test_a_forgotten_target_overwrites_no_step(tmp_path):
     train(tmp_path, 3)
     steps, before = sorted(tmp_path.glob("step-*")), contents(tmp_path)
-    assert "named like the sources" in run("average", *steps, code=2)
+    assert "meant as a source" in run("average", *steps, code=2)
     assert "two or more" in run("average", *steps[:2], code=2)
+    assert "the run itself" in run("average", tmp_path, "--last", 2, f"{tmp_path}/", code=2)
     assert "has 3 steps, and not 4" in run("average", tmp_path, "--last", 4, tmp_path / "mean", code=2)
     assert contents(tmp_path) == before
 

@@ -154,6 +154,33 @@ def test_other_tools_files_and_a_feed_have_a_history(tmp_path):
     assert run("verify", tmp_path / "feed", "--finite", "--json", code=1)["first_not_finite"] == 2
 
 
+def test_every_step_in_orbaxs_folder_is_looked_through(tmp_path):
+    orbax = need("orbax.checkpoint")
+    with orbax.CheckpointManager(tmp_path) as manager:
+        for step, value in ((9, 1.0), (10, np.nan), (11, 1.0)):
+            manager.save(step, args=orbax.args.StandardSave({"w": np.array([value])}))
+    assert run("verify", tmp_path, "--finite", "--json", code=1)["first_not_finite"] == 10
+    assert run("history", *sorted(tmp_path.glob("[0-9]*")), "--json")["steps"] == [9, 10, 11]
+
+
+def test_lightnings_files_go_by_their_steps_and_its_scores_are_no_weights(tmp_path):
+    for step in (1, 2, 10):
+        scores = {"ModelCheckpoint{}": {"best_k_models": {f"{at}.ckpt": torch.tensor(0.5) for at in range(step)}}}
+        state = {"global_step": step, "state_dict": {"w": torch.full([2], 9.0 + step)}, "callbacks": scores}
+        torch.save(state, tmp_path / f"epoch={step - 1}-step={step}.ckpt")
+    for paths in ([tmp_path], sorted(tmp_path.iterdir(), reverse=True)):
+        found = run("history", *paths, "--json")
+        assert (found["steps"], list(found["layers"])) == ([1, 2, 10], ["state_dict"])
+    run("average", tmp_path, "--last", 2, tmp_path / "mean")
+    assert ws.load(tmp_path / "mean")["state_dict"]["w"][0] == 15
+
+
+def test_a_moment_that_is_infinite_from_the_first_step_is_flagged(tmp_path):
+    optimizer = {"state": {0: {"exp_avg_sq": torch.full([2], math.inf)}}, "param_groups": [{"params": [0]}]}
+    found = run("history", save_steps(tmp_path, [{"w": torch.ones(2), "optim": optimizer}] * 2), "--json")
+    assert (found["first_not_finite"], found["always_infinite"]) == (1, [])
+
+
 def test_a_trainers_optimizer_is_looked_through_too(tmp_path):
     for step, moment in ((5, 1.0), (10, math.inf)):
         (folder := tmp_path / f"checkpoint-{step}").mkdir()

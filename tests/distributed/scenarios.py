@@ -330,5 +330,17 @@ def dcp_with_plan_caching_on_a_subgroup(folder):
         assert len(list(pathlib.Path(folder).glob("rank-*"))) == 3
 
 
+def nan_on_the_last_rank(folder):
+    """The second step has one NaN in a tensor of the rank's own, and one in its piece of a sharded tensor."""
+    rank, sharded = dist.get_rank(), distribute_tensor(torch.ones(8, 3), mesh_of((0, 1, 2, 3), (4,)), [Shard(0)])
+    whole = ws.Lazy("float32", (8, 3), sharded.full_tensor)  # which all ranks must call together
+    state = {"own": torch.full([2], float(rank)), "sharded": sharded, "whole": whole}
+    with ws.Run(folder, state, group=dist.group.WORLD) as run:
+        run.save(1)
+        if rank == 3:
+            state["own"][0] = sharded.to_local()[1, 1] = torch.nan
+        run.save(2)
+
+
 if __name__ == "__main__":
     ranks.serve(globals())

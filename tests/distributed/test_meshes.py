@@ -5,6 +5,7 @@ import pathlib
 
 import pytest
 from support import ROOT, need, s3
+from support.commands import run
 from support.ranks import Ranks
 
 import warmstart as ws
@@ -22,6 +23,13 @@ def ranks(tmp_path_factory):
 @pytest.mark.parametrize("seed", [*range(24), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(24, 200))])
 def test_random_meshes_and_placements_come_back(seed, ranks, tmp_path):
     ranks.call("random_meshes", tmp_path, seed)
+
+
+def test_a_nan_is_found_on_any_rank(ranks, tmp_path):
+    ranks.call("nan_on_the_last_rank", tmp_path)
+    first, second = (row["not_finite"] for row in run("verify", tmp_path, "--finite", "--json", code=1)["steps"])
+    assert first == {} and second == {name: {"nan": 1, "inf": 0} for name in ("sharded", "whole", "own of rank 3")}
+    assert "only rank 0's" in run("diff", tmp_path / "step-000001", tmp_path / "step-000002", "--select", "own")
 
 
 def test_pipeline_stages_with_the_same_names_are_each_kept(ranks, tmp_path):

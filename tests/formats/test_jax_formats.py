@@ -189,3 +189,9 @@ def test_a_vast_chunk_of_a_small_array_is_refused(tmp_path):
     about.write_text(json.dumps({**json.loads(about.read_text()), "chunks": [2**40]}))
     with pytest.raises(ws.LimitError, match="unpacks"):
         ws.open(tmp_path / "tree")
+
+
+def test_optaxs_empty_states_come_back_from_orbax(tmp_path):
+    state = need("optax").adamw(1e-3).init({"w": np.ones(2, "f4")})
+    save_with("orbax", {"opt": state}, tmp_path / "theirs")
+    assert_same(ws.restore({"opt": state}, tmp_path / "theirs")["opt"][1:], state[1:])

@@ -104,7 +104,7 @@ def average(
         indexes = [_transformed(index, transform) for index in opened]
         ingredients = [Ingredient(each.name, each.tree, each.tensors, share) for each, share in zip(indexes, shares)]
         tree, last = averaging.mean_tree(ingredients, result_dtype), indexes[-1]
-        _warn_of_encoded_weights(indexes)
+        _warn_of_doubtful_weights(indexes)
         mean = Index.of(last.name, last.format, tree, *indexes)
         export.write(dataclasses.replace(mean, metadata=last.metadata, has_text_keys=last.has_text_keys))
 
@@ -132,17 +132,17 @@ def _check_whose_options(locations: Iterable[object], options: StorageOptions | 
         raise ValueError(f"with URLs of two kinds, key storage_options by scheme, as in {{{schemes[0]!r}: {{...}}}}")
 
 
-def _warn_of_encoded_weights(indexes: list[Index]) -> None:
+def _warn_of_doubtful_weights(indexes: list[Index]) -> None:
     """Those that every source has alike, as the frozen base under an adapter, lose nothing."""
     last, gatherers = indexes[-1], [Gatherer(Reader(index)) for index in indexes]
     differing = []
-    for name in (tensor.name for tensor in averaging.encoded_weights(last.tree)):
+    for name in (tensor.name for tensor in averaging.doubtful_weights(last.tree)):
         holders = [(index, gatherer) for index, gatherer in zip(indexes, gatherers) if name in index.tensors]
         digests = {digest_of(index.tensors[name], gatherer) for index, gatherer in holders}
         if len(holders) < len(indexes) or len(digests) > 1:
             differing.append(name)
     if differing:
         warn(
-            f"the sources differ in {listing(differing)}, which are integers, or parts of quantized or sparse tensors. "
-            f"Those have no mean, and come from {last.name}. If they are weights, average them before quantizing."
+            f"the sources differ in {listing(differing)}, which are integers, counters, or parts of quantized or "
+            f"sparse tensors. Those get no mean, and come from {last.name}. Average weights before you quantize them."
         )

@@ -14,6 +14,7 @@ import warmstart as ws
 from warmstart.cli import numbers, options, output, runs
 from warmstart.cli.inspect import describe
 from warmstart.cli.view import View, match_wrappers, views
+from warmstart.errors import warn
 
 
 def _same(a: Any, b: Any) -> bool:
@@ -130,6 +131,8 @@ def _run(args: argparse.Namespace) -> int:
         raise ValueError("--atol and --rtol are numbers from 0 up")
     paths = runs.newest(args.first), runs.newest(args.second)
     with ws.open(output.source(paths[0])) as one, ws.open(output.source(paths[1])) as other:
+        if one.details.get("per_rank_state") or other.details.get("per_rank_state"):
+            warn("where ranks saved different values under one name, this compares only rank 0's.")
         first, second = views([one, other], args)
         if args.at:
             match_wrappers(first, second)
@@ -138,7 +141,7 @@ def _run(args: argparse.Namespace) -> int:
         found["top"] = _most_changed(found["changed"], args.top)
     names = [output.shown(path) for path in paths]
     if args.json:
-        output.emit({"paths": names, **found})
+        output.emit({"paths": names, **found, "warnings": args.warnings})
     else:
         if paths != (args.first, args.second):
             output.say(" against ".join(names))

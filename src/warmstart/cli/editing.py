@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import os
-import re
 import sys
 from typing import Any
 
@@ -66,7 +65,7 @@ def _average(args: argparse.Namespace) -> int:
     """Write the mean of several checkpoints, or of a run's last steps. Counters, integers and other values come from
     the last."""
     sources = _sources_of(args.sources, args.last)
-    _check_target(args.target, args.sources)
+    _check_target(args)
     with output.progress("averaging") as advance:
         ws.average([output.source(each) for each in sources], weights=args.weights, progress=advance, **_keywords(args))
     shown = [output.shown(source) for source in sources]
@@ -89,11 +88,19 @@ def _sources_of(paths: list[str], last: int | None) -> list[str]:
     return [listing.path_of(series, row) for row in steps[-last:]]
 
 
-def _check_target(target: str, sources: list[str]) -> None:
+def _check_target(args: argparse.Namespace) -> None:
     """`warmstart average run/step-*` must not replace the last step with the mean of the others."""
-    family = {re.sub(r"\d+", "0", os.path.normpath(source)) for source in sources}
-    if os.path.exists(target) and re.sub(r"\d+", "0", os.path.normpath(target)) in family:
-        raise ValueError(f"the target {target} exists, and is named like the sources. Put a new name last.")
+    if args.last and os.path.realpath(args.target) == os.path.realpath(args.sources[0]):
+        raise ValueError("the target is the run itself. Name another file or folder. Nothing was written.")
+    if not args.last and not args.weights and os.path.exists(args.target) and not _is_empty_folder(args.target):
+        raise ValueError(
+            f"the target {args.target} exists, and may have been meant as a source. Put a new name last. "
+            "Nothing was written."
+        )
+
+
+def _is_empty_folder(path: str) -> bool:
+    return os.path.isdir(path) and not os.listdir(path)
 
 
 def _weights(text: str) -> list[float]:

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 import warmstart as ws
-from warmstart.cli import listing, output, rows, runs, trainers
+from warmstart.cli import feeds, listing, output, rows, runs, trainers
 from warmstart.cli.rows import Row
 
 if TYPE_CHECKING:
@@ -20,7 +20,8 @@ _MOST_SHOWN = 20
 
 
 def of_checkpoint(args: argparse.Namespace) -> int:
-    verdict, path = _check(args.path, args), output.shown(args.path)
+    verdict = _check(args.path, args)
+    path = verdict.name  # which may be the newest of several
     found = _counts_of(verdict)
     if args.json:
         output.emit(
@@ -41,7 +42,8 @@ def of_checkpoint(args: argparse.Namespace) -> int:
 
 def of_series(args: argparse.Namespace) -> int:
     """A run's steps are verified as they are looked through. A feed or a trainer has more to verify than tensors."""
-    listed = listing.report(args.path, quick=bool(runs.folders(args.path)))
+    has_more = feeds.is_feed(args.path) or trainers.has_checkpoints(args.path)
+    listed = listing.report(args.path, quick=not has_more)
     found = [row for row in listed if _look_through(row, args)]
     bad = [row for row in found if row.get("not_finite")]
     status = rows.exit_code(found)
@@ -105,4 +107,4 @@ def _check(path: str, args: argparse.Namespace) -> Verdict:
         )
     found = {f"{file}: {name}": count for file, each in verdicts.items() for name, count in each.found.items()}
     is_checksummed = all(each.checksummed for each in verdicts.values())
-    return finite.Verdict("trainer", is_checksummed, sum(each.floating for each in verdicts.values()), found)
+    return finite.Verdict(path, "trainer", is_checksummed, sum(each.floating for each in verdicts.values()), found)

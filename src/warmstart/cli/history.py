@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
+import itertools
 import math
+import re
 import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -49,7 +51,7 @@ def _run(args: argparse.Namespace) -> int:
 
 
 def _points_of(paths: list[str]) -> tuple[list[Point], Metrics]:
-    """Several checkpoints are numbered by their steps, if they all have rising ones, and otherwise from 1."""
+    """Several checkpoints go by the steps that they record, or else by their names' numbers, or else as they come."""
     from warmstart.diagnosis.history import Point
 
     if len(paths) == 1:
@@ -61,14 +63,30 @@ def _points_of(paths: list[str]) -> tuple[list[Point], Metrics]:
             raise ws.FormatError(f"{output.shown(paths[0])} has no whole step yet.")
         points = [Point(row["step"], listing.path_of(paths[0], row)) for row in rows]
         return points, {row["step"]: row.get("metrics") or {} for row in rows}
-    sources, details = [runs.newest(path) for path in paths], []
+    sources = [runs.newest(path) for path in paths]
+    recorded, metrics = [], []
     for source in sources:
         with ws.open(source) as checkpoint:
-            details.append(checkpoint.details)
-    steps = [each["step"] for each in details if "step" in each]
-    if len(steps) < len(sources) or steps != sorted(set(steps)):
+            recorded.append(checkpoint.details.get("step", checkpoint.values.get("global_step")))
+            metrics.append(checkpoint.details.get("metrics", {}))
+    steps = _if_distinct(recorded) or _if_distinct(_numbers_in(sources))
+    if steps is None:
         steps = list(range(1, len(sources) + 1))
-    return list(map(Point, steps, sources)), {step: each.get("metrics", {}) for step, each in zip(steps, details)}
+        warn(f"these have no step numbers, so they count from 1 to {len(steps)} in the order that they were named.")
+    return sorted(map(Point, steps, sources)), dict(zip(steps, metrics))
+
+
+def _if_distinct(values: Sequence[object]) -> list[int] | None:
+    numbers = [value for value in values if type(value) is int]
+    return numbers if numbers and len(set(numbers)) == len(values) else None
+
+
+def _numbers_in(paths: list[str]) -> list[int]:
+    """Give the one number in which paths differ, if they are otherwise alike."""
+    parts = [re.split(r"(\d{1,18})", path.rstrip("/"), flags=re.ASCII) for path in paths]
+    differing = [column for column in itertools.zip_longest(*parts, fillvalue="") if len(set(column)) > 1]
+    is_one_number = len(differing) == 1 and all(part.isdecimal() for part in differing[0])
+    return [int(part) for part in differing[0]] if is_one_number else []
 
 
 def _series_of(by_step: Metrics, steps: list[int]) -> dict[str, Figures]:
@@ -136,7 +154,8 @@ def _show(history: History, metrics: dict[str, Figures]) -> None:
         width = _MOST_BARS if columns is None else min(_MOST_BARS, max(_LEAST_BARS, (columns - _OTHER_COLUMNS) // 2))
         output.say(f"{output.counted(len(steps), 'step')}, from {steps[0]} to {steps[-1]}")
         output.say()
-        rows = [["", "norm", "last", "change", "last", "from step"]]
+        has_flags = bool(history.first_jumps) or history.first_not_finite is not None
+        rows = [["", "norm", "last", "change", "last", "from step" if has_flags else ""]]
         for name, trace in history.layers.items():
             norms = [sparkline(trace.norms, width), _last(trace.norms)]
             changes = [sparkline(trace.changes, width, from_zero=True), _last(trace.changes)]
@@ -163,8 +182,8 @@ def _show_findings(history: History) -> None:
         finite.show_counts({name: each._asdict() for name, each in history.not_finite.items()}, 8)
     if history.always_infinite:
         output.say(
-            f"These hold infinities from step {history.steps[0]} on, as masks do, and count by their other values: "
-            f"{some_of(history.always_infinite)}."
+            f"These hold infinities already at step {history.steps[0]}, and count by their other values: "
+            f"{some_of(history.always_infinite)}. Unless they are masks, the trouble began by then."
         )
     if not history.first_jumps and history.first_not_finite is None:
         output.say("No layer jumps, and none holds a NaN or a new infinity.")

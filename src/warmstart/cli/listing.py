@@ -6,7 +6,7 @@ import argparse
 import os
 
 import warmstart as ws
-from warmstart.cli import feeds, options, output, rows, runs, trainers
+from warmstart.cli import feeds, numbered, options, output, rows, runs, trainers
 from warmstart.cli.rows import Row
 from warmstart.errors import warn
 
@@ -17,14 +17,26 @@ def report(path: str, *, quick: bool, mirror: str | None = None) -> list[Row]:
     if not runs.folders(path) and trainers.has_checkpoints(path):
         return trainers.report(path, quick=quick)
     if not runs.folders(path) and not (mirror and runs.folders(mirror)):
+        if others := numbered.report(path):
+            return others if quick else [_verified(path, row) for row in others]
         if "://" not in path:
             os.stat(path)
-        raise ws.FormatError(f"{output.shown(path)} is not a run of warmstart's: it has no step folders. Use inspect.")
+        raise ws.FormatError(f"{output.shown(path)} is not a run: it has no numbered checkpoints. Use inspect.")
     if mirror is None:
         return runs.report(path, quick=quick)
     if not runs.folders(mirror):
         warn(f"the mirror {output.shown(mirror)} has no steps, or is not there.")
     return runs.report_both(path, mirror, quick=quick)
+
+
+def _verified(series: str, row: Row) -> Row:
+    try:
+        with ws.open(path_of(series, row)) as checkpoint:
+            runs.verify(checkpoint, row["name"])
+        row["health"] = "ok"
+    except (ws.Error, OSError) as error:
+        rows.note_failure(row, error)
+    return row
 
 
 def finished(path: str) -> list[Row]:

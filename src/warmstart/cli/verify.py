@@ -6,7 +6,7 @@ import argparse
 import os
 
 import warmstart as ws
-from warmstart.cli import feeds, finite, listing, options, output, runs, trainers
+from warmstart.cli import feeds, finite, listing, numbered, options, output, runs, trainers
 
 
 def _run(args: argparse.Namespace) -> int:
@@ -17,7 +17,9 @@ def _run(args: argparse.Namespace) -> int:
     if not is_ours and trainers.is_checkpoint(args.path):
         return _verify_trainers(args)
     if not is_ours and not trainers.has_checkpoints(args.path):
-        return finite.of_checkpoint(args) if args.finite else _verify_checkpoint(args)
+        if not args.finite:
+            return _verify_checkpoint(args)
+        return finite.of_series(args) if numbered.report(args.path) else finite.of_checkpoint(args)
     if not is_ours and any(name.endswith(".safetensors") for name in os.listdir(args.path)):  # from save_model
         with ws.open(args.path) as weights:
             runs.verify(weights, "verifying")

@@ -26,6 +26,7 @@ from warmstart.transforms.stage import Transform
 
 @dataclass(frozen=True, slots=True)
 class Verdict:
+    name: str
     format: str
     checksummed: bool
     floating: int  # how many tensors were looked through
@@ -47,7 +48,7 @@ def check(
             own = {name: each for name, each in _floats_of(view, transform).items() if _is_own(each, view)}
             found.update({f"{name} of rank {rank}": each for name, each in _count(own, Reader(view), None).items()})
             count += len(own)
-    return Verdict(index.format, index.checksummed, count, found)
+    return Verdict(index.name, index.format, index.checksummed, count, found)
 
 
 def _floats_of(index: Index, transform: Transform) -> dict[str, Tensor]:

@@ -167,7 +167,11 @@ class _Surveyor:
 
 def _new_faults(surveys: list[_StepMeasures], always_infinite: list[str]) -> Iterator[dict[str, NotFinite]]:
     """Yield each step's tensors that hold a NaN, or more infinities than they had at the first step."""
-    at_first = {name: each.not_finite.inf for name, each in surveys[0].measures.items()} if surveys else {}
+    at_first: dict[str, int] = {}
+    for first in surveys[:1]:  # an optimizer has no masks
+        at_first = {
+            name: first.measures[name].not_finite.inf for name, each in first.layers.items() if not each.is_optimizer
+        }
     always_infinite += [name for name, count in at_first.items() if count]
     for survey in surveys:
         counts = {name: survey.measures[name].not_finite for name in survey.layers}

@@ -19,6 +19,7 @@ from warmstart.model.dtype import DType, to_numpy
 from warmstart.model.index import Index
 from warmstart.model.storage import Storage
 from warmstart.model.tensor import Tensor, is_contiguous, view_key
+from warmstart.transforms.encodings import packed_parts
 
 _CACHED_ELEMENTS = 1 << 15  # worked on at once, so that NumPy's temporary arrays stay in the processor's cache
 
@@ -41,7 +42,9 @@ class NotFinite(NamedTuple):
 
 
 def floats_of(index: Index, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    floats = {name: each for name, each in tensors.items() if each.dtype.is_floating or each.dtype.is_complex}
+    bits = {each for each in packed_parts(tensors.values()) if each.shape[1:] == (1,)}  # not their tables of scales
+    numbers = {name: each for name, each in tensors.items() if each not in bits}
+    floats = {name: each for name, each in numbers.items() if each.dtype.is_floating or each.dtype.is_complex}
     with parsing(index.name, "its tensors"):
         overlap.check_walk(without_ties(floats).values())
     return floats

@@ -10,6 +10,7 @@ from warmstart.model.tree import (
     BRANCHES,
     MAPPINGS,
     SEQUENCES,
+    Node,
     Opaque,
     children,
     has_tensors,
@@ -113,6 +114,15 @@ def is_optimizer_state(node: Any) -> bool:
             for group in node["param_groups"]
         )
     )
+
+
+def optimizers_in(node: Node) -> Iterator[Node]:
+    if is_optimizer_state(node):
+        yield node
+        return
+    for _, child in children(node):
+        if type(child) is not Tensor:
+            yield from optimizers_in(child)
 
 
 def mended_optimizer(node: Any) -> Any:

@@ -72,6 +72,8 @@ class StateWalk:
                 self._stateful(live, node, name)
             return Keep(live)
         self.learn(live)
+        if node is None and isinstance(live, tuple) and getattr(live, "_fields", None) == ():
+            return Keep(live)  # Orbax stores a named tuple without fields, such as optax's EmptyState, as None
         if kind is Opaque:
             return self._opaque(live, node, name, scope)
         parts = split(live, node)

@@ -16,10 +16,13 @@ from warmstart.memory.numbers import weighted_sum
 from warmstart.model import overlap
 from warmstart.model.bases import Computed, Kernel, Sharded
 from warmstart.model.dtype import DType
+from warmstart.model.fields import optimizers_in
 from warmstart.model.tensor import Tensor, strides_of, view_key
 from warmstart.model.tree import Node, Opaque, children, map_tensors, tensors_in
 from warmstart.model.values import LONG_BYTES, PRNG_KEY, is_whole
 from warmstart.transforms.casting import computed_views, round_values, weights_in
+from warmstart.transforms.counters import is_setting
+from warmstart.transforms.encodings import packed_parts, scaled_parts
 
 _CACHED_ELEMENTS = 1 << 14  # worked on at once, so that NumPy's temporary arrays stay in the processor's cache
 _MOST_LISTED = 20
@@ -59,10 +62,19 @@ def mean_tree(ingredients: Sequence[Ingredient], dtype: DType | None) -> Node:
     return map_tensors(ingredients[-1].tree, lambda tensor: means.get(tensor, tensor))
 
 
-def encoded_weights(tree: Node) -> list[Tensor]:
-    """List the tensors that may well be weights and have no mean: matrices of integers, and what encodings hold."""
-    plain = [tensor for tensor in tensors_in(tree) if len(tensor.shape) > 1 and not _has_mean(tensor.dtype)]
-    return list(dict.fromkeys([*plain, *_encoded_in(tree)]))
+def doubtful_weights(tree: Node) -> list[Tensor]:
+    """List the tensors that get no mean and may well be weights: matrices of integers, what encodings hold, and numbers
+    that only their names show to be counters."""
+    averaged, every = set(_averaged_in(tree).values()), list(tensors_in(tree))
+    sure = {tensor for node in optimizers_in(tree) for tensor in tensors_in(node) if math.prod(tensor.shape) == 1}
+    encoded = _encoded(tree)
+
+    def is_doubtful(tensor: Tensor) -> bool:
+        if not _has_mean(tensor.dtype):
+            return len(tensor.shape) > 1
+        return tensor not in averaged and tensor not in sure and not is_setting(tensor.name)
+
+    return [tensor for tensor in every if tensor in encoded or is_doubtful(tensor)]
 
 
 def _has_mean(dtype: DType) -> bool:
@@ -79,9 +91,23 @@ def _encoded_in(node: Node) -> Iterator[Tensor]:
         yield from _encoded_in(child)
 
 
+def _encoded(tree: Node) -> set[Tensor]:
+    every = list(tensors_in(tree))
+    return {*_encoded_in(tree), *packed_parts(every), *scaled_parts(every)}
+
+
 def _averaged_in(tree: Node) -> dict[str, Tensor]:
-    encoded = set(_encoded_in(tree))
-    return {tensor.name: tensor for tensor in weights_in(tree) if _has_mean(tensor.dtype) and tensor not in encoded}
+    wanted = {*weights_in(tree), *_in_modules(tree)} - _encoded(tree)
+    return {tensor.name: tensor for tensor in tensors_in(tree) if tensor in wanted and _has_mean(tensor.dtype)}
+
+
+def _in_modules(node: Node) -> Iterator[Tensor]:
+    """Yield what torch modules hold, which is a weight even if it is named like a counter."""
+    for _, child in children(node):
+        if type(child) is not Tensor:
+            yield from _in_modules(child)
+        elif hasattr(node, "_metadata"):
+            yield child
 
 
 def _check_alike(ingredients: Sequence[Ingredient], weights: list[dict[str, Tensor]], dtype: DType | None) -> None:

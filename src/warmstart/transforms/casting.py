@@ -16,9 +16,10 @@ from warmstart.model.bases import Computed, Kernel, Sharded
 from warmstart.model.dtype import DType, dtype_named
 from warmstart.model.fields import is_optimizer_state
 from warmstart.model.tensor import Placement, Tensor, covering, strides_of
-from warmstart.model.tree import Opaque, children, join, map_tensors
+from warmstart.model.tree import Opaque, children, join, map_tensors, tensors_in
 from warmstart.model.values import QUANTIZED, is_subclass
 from warmstart.transforms.counters import is_counter, is_optimizer_counter
+from warmstart.transforms.encodings import packed_parts
 
 _TARGETS = (
     "float64",
@@ -74,7 +75,9 @@ def cast_tensor(tensor: Tensor, dtype: DType) -> Tensor:
 
 def cast_tree(tree: Any, dtype: DType) -> Any:
     """Return the tree with its floating tensors, except counters, in another dtype. Sharing and strides are kept."""
-    wanted = [tensor for tensor in weights_in(tree) if tensor.dtype.is_floating and tensor.dtype != dtype]
+    packed = packed_parts(tensors_in(tree))
+    floating = (tensor for tensor in weights_in(tree) if tensor.dtype.is_floating and tensor not in packed)
+    wanted = [tensor for tensor in floating if tensor.dtype != dtype]
     changed: dict[Tensor, Tensor] = {}
     for views in overlap.by_base(wanted):
         kinds: dict[object, list[Tensor]] = {}

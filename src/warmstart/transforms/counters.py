@@ -27,7 +27,12 @@ def is_counter(name: str, tensor: Tensor) -> bool:
     if math.prod(tensor.shape) != 1 or tensor.traits.parameter:
         return False
     parts = [part for part in name.split(".") if not part.isdecimal()]
-    return "hyperparams" in parts or any(map(_COUNTER.fullmatch, parts[-1:]))  # optax keeps its options there
+    return is_setting(name) or any(map(_COUNTER.fullmatch, parts[-1:]))
+
+
+def is_setting(name: str) -> bool:
+    """Tell where optax keeps its options, and Lightning the scores of its best files."""
+    return "hyperparams" in name.split(".") or "callbacks.ModelCheckpoint" in name
 
 
 def is_optimizer_counter(key: Any, tensor: Tensor) -> bool:

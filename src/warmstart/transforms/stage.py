@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from warmstart.errors import listing, warn
-from warmstart.model.fields import is_optimizer_state, rekey_optimizer
+from warmstart.model.fields import optimizers_in, rekey_optimizer
 from warmstart.model.patterns import Globs, Patterns
 from warmstart.model.tensor import Tensor
-from warmstart.model.tree import children, name_tensors, tensors_in, unused_name
+from warmstart.model.tree import name_tensors, tensors_in, unused_name
 from warmstart.transforms import casting, selection, unwrapping
 from warmstart.transforms.configs import with_plain_configs
 from warmstart.transforms.renaming import Rename, Trail, idle_keys, renamed
@@ -79,7 +78,7 @@ def _name_anew(tree: Any) -> dict[str, Tensor]:
     before = [(tensor.name, tensor) for tensor in tensors_in(tree)]
     tensors = name_tensors(tree)
     new_names = {old: tensor.name for old, tensor in before if old != tensor.name}
-    optimizers = list(_optimizers_in(tree)) if new_names else []
+    optimizers = list(optimizers_in(tree)) if new_names else []
     for node in optimizers:
         keys = [key for group in node["param_groups"] for key in group["params"]]
         new_keys = {key: new_names[key] for key in keys if key in new_names}
@@ -89,12 +88,3 @@ def _name_anew(tree: Any) -> dict[str, Tensor]:
                 new_keys[key] = unused_name(key, taken)
         rekey_optimizer(node, new_keys)
     return name_tensors(tree) if optimizers else tensors
-
-
-def _optimizers_in(node: Any) -> Iterator[Any]:
-    if is_optimizer_state(node):
-        yield node
-        return
-    for _, child in children(node):
-        if type(child) is not Tensor:
-            yield from _optimizers_in(child)
