@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -28,8 +29,10 @@ from warmstart.model.tensor import (
     strides_of,
 )
 
-# A staging buffer holds a task's inputs in its first half, and a result on its way out in the second.
-_HALF_BYTES = staging.BUFFER_BYTES // 2
+# Each half of a staging buffer is a bay. A task has one for a result on its way out, and one for each input. Short
+# reads cost more than their share, because they widen to whole checksum blocks. So only many inputs share bays.
+_BAY_BYTES = staging.BUFFER_BYTES // 2
+_MOST_INPUT_BAYS = 5
 
 Fill = Callable[[Sequence[ReadRequest]], None]
 
@@ -43,8 +46,13 @@ class Block:
     result: Tensor
 
     @property
-    def input_bytes(self) -> int:
-        return sum(round_up(each.nbytes, CACHE_LINE_BYTES) for each in self.inputs)
+    def bay_bytes(self) -> int:
+        """The most that it takes of any one bay."""
+        return _per_bay(self.inputs) * round_up(max(each.nbytes for each in self.inputs), CACHE_LINE_BYTES)
+
+
+def _per_bay(inputs: Sequence[Tensor]) -> int:
+    return math.ceil(len(inputs) / _MOST_INPUT_BAYS)
 
 
 def blocks_of(source: Tensor, destination: Tensor) -> Iterator[Block]:
@@ -55,8 +63,8 @@ def blocks_of(source: Tensor, destination: Tensor) -> Iterator[Block]:
         flat = (source.nbytes // computed.dtype.itemsize,)
         source = dense(computed, computed.dtype, flat, source.offset)
         destination = dense(destination.base, computed.dtype, flat, destination.offset)
-    widest = max(computed.dtype.itemsize, sum(each.dtype.itemsize for each in computed.inputs))
-    step = (_HALF_BYTES - (len(computed.inputs) - 1) * CACHE_LINE_BYTES) // widest
+    room_bytes = _BAY_BYTES // _per_bay(computed.inputs) // CACHE_LINE_BYTES * CACHE_LINE_BYTES
+    step = room_bytes // max(computed.dtype.itemsize, *(each.dtype.itemsize for each in computed.inputs))
     for views in _side_by_side(source, computed, destination):
         if all(map(is_addressable, views)):
             yield from _runs(computed.kernel, views, step)
@@ -109,11 +117,11 @@ def evaluate(blocks: list[Block], fill: Fill, counter: ProgressCounter, threads:
     tasks: list[list[Block]] = []
     room = 0
     for block in sorted(blocks, key=_place_in_file):
-        if block.input_bytes > room:
+        if block.bay_bytes > room:
             tasks.append([])
-            room = _HALF_BYTES
+            room = _BAY_BYTES
         tasks[-1].append(block)
-        room -= block.input_bytes
+        room -= block.bay_bytes
 
     def work(task: list[Block]) -> None:
         _run(task, fill)
@@ -130,13 +138,17 @@ def _place_in_file(block: Block) -> tuple[str, int]:
 
 
 def _run(task: list[Block], fill: Fill) -> None:
-    with staging.borrowed() as buffer:
+    input_bays = min(max(len(block.inputs) for block in task), _MOST_INPUT_BAYS)
+    with contextlib.ExitStack() as held:
+        buffers = [held.enter_context(staging.borrowed()) for _ in range(input_bays // 2 + 1)]
         staged: dict[Tensor, Tensor] = {}
-        offset = 0
+        used_bytes = [0] * input_bays
         for block in task:
-            for each in block.inputs:
-                staged[each] = dense(buffer, each.dtype, each.shape, offset)
-                offset += round_up(each.nbytes, CACHE_LINE_BYTES)
+            for number, each in enumerate(block.inputs):
+                bay = number % input_bays
+                buffer, half = divmod(bay + 1, 2)  # the first half of all is the result's
+                staged[each] = dense(buffers[buffer], each.dtype, each.shape, half * _BAY_BYTES + used_bytes[bay])
+                used_bytes[bay] += round_up(each.nbytes, CACHE_LINE_BYTES)
         fill(list(staged.items()))
         for block in task:
             inputs = [_flat_array(staged[each]) for each in block.inputs]
@@ -144,7 +156,7 @@ def _run(task: list[Block], fill: Fill) -> None:
             if result.storage.address is not None and is_contiguous(result) and not result.encoding:
                 block.kernel(_flat_array(result), *inputs)
             else:
-                on_the_way = dense(buffer, result.dtype, result.shape, _HALF_BYTES)
+                on_the_way = dense(buffers[0], result.dtype, result.shape)
                 block.kernel(_flat_array(on_the_way), *inputs)
                 fill([(on_the_way, result)])
 
