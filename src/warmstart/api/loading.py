@@ -25,6 +25,7 @@ from warmstart.model.fields import plain_leaves
 from warmstart.model.index import Index
 from warmstart.model.patterns import Globs
 from warmstart.model.tensor import Placement, Tensor, restrided, row_major, strides_of
+from warmstart.model.tree import Node
 from warmstart.state.build import Builder
 from warmstart.state.classes import Classes
 from warmstart.stores.locate import Location, with_options
@@ -81,7 +82,7 @@ def warn_of_other_ranks(index: Index) -> None:
 def read_tree(
     index: Index,
     reader: Reader,
-    tree: Any,
+    tree: Node,
     tensors: Iterable[Tensor],
     allocation: Allocation,
     progress: Progress | None = None,

@@ -26,7 +26,7 @@ from warmstart.model.fields import TEXT_KEYS, WHOLE_MODULE, leaves
 from warmstart.model.index import Index
 from warmstart.model.patterns import Globs, Patterns, parents
 from warmstart.model.tensor import ReadRequest, Tensor
-from warmstart.model.tree import key_text
+from warmstart.model.tree import Node, key_text
 from warmstart.plan.advice import Advice
 from warmstart.plan.findings import Difference
 from warmstart.plan.plan import Plan, RestoreRequest
@@ -187,7 +187,7 @@ def _misplaced_values(plan: Plan, trail: Trail) -> frozenset[str]:
     return frozenset(trail.moved_values & wanted)
 
 
-def _tree_for(state: Any, index: Index) -> Any:
+def _tree_for(state: Any, index: Index) -> Node:
     """A file of equinox's has no names, so it takes those of the model."""
     if index.format != "npy" or "equinox" not in sys.modules:
         return index.tree

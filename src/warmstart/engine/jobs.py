@@ -19,7 +19,8 @@ from warmstart.stores.paths import StorePath
 class SaveJob(abc.ABC):
     """Rank 0 alone calls `plan` and `commit`, and every rank the other stages.
 
-    Nothing that a reader can see changes before `commit`.
+    Nothing that a reader can see changes before `commit`. What the stages hand one another may have crossed the network
+    as plain values, so each job converts it to its own records.
     """
 
     topic = "save"  # ranks whose topics differ are not making the same save

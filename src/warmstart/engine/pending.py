@@ -28,7 +28,7 @@ class Pending(concurrent.futures.Future[None]):
         self._is_done = False
         self._error: BaseException | None = None
         self._resolved = Latch()
-        self._callbacks: deque[Callable[[Any], object]] = deque()
+        self._callbacks: deque[Callable[[Pending], object]] = deque()
 
     def _resolve(self, error: BaseException | None) -> None:
         self._error, self._is_done = error, True
@@ -59,7 +59,7 @@ class Pending(concurrent.futures.Future[None]):
             self._when_seen(self)
         return self._error
 
-    def add_done_callback(self, fn: Callable[[Any], object]) -> None:
+    def add_done_callback(self, fn: Callable[[Pending], object]) -> None:
         self._callbacks.append(fn)
         if self._is_done:
             self._run_callbacks()

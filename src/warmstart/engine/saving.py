@@ -19,6 +19,7 @@ from warmstart.formats.native.folder_index import FolderManifest
 from warmstart.formats.native.layout import Layout, plan_layout
 from warmstart.model.bases import Sharded, check_tiling
 from warmstart.model.tensor import Tensor, Traits
+from warmstart.model.tree import Node
 from warmstart.stores import locate
 from warmstart.stores.locks import Lock
 
@@ -27,14 +28,14 @@ from warmstart.stores.locks import Lock
 class Content:
     """What is saved. The entries may be swapped for copies; the tree only names them."""
 
-    tree: Any
+    tree: Node
     layout: Layout
     traits: Traits
     frozen: frozenset[str] = frozenset()  # entries that training is not expected to change
     reader: Reader | None = None  # serves the entries that lie in a file
 
     @classmethod
-    def of(cls, tree: Any, tensors: Mapping[str, Tensor]) -> Content:
+    def of(cls, tree: Node, tensors: Mapping[str, Tensor]) -> Content:
         return cls(tree, plan_layout(tensors), codec.usual_traits(tensors))
 
     def encoded_tree(self) -> msgspec.Raw:

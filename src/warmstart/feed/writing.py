@@ -20,6 +20,7 @@ from warmstart.formats.feed.delta import Segment, Trailer
 from warmstart.formats.native import file as native
 from warmstart.formats.native import folder_index
 from warmstart.formats.native.folder_index import FolderManifest, Shard
+from warmstart.formats.safetensors import LENGTH_BYTES
 from warmstart.memory import differences, staging
 from warmstart.memory.addresses import host_memory
 from warmstart.memory.checksums import block_digest, block_digests
@@ -33,7 +34,6 @@ from warmstart.stores.paths import StorePath
 from warmstart.stores.write_order import WriteOrder
 
 _TASK_BYTES = 2 * MIB  # a staging buffer holds this much of both versions, and their codes
-_LENGTH_BYTES = 8  # come before the text of a safetensors header
 
 TensorsByName = dict[str, Tensor]
 
@@ -112,7 +112,7 @@ class _Encoding:
         self._append(names.MAGIC)
         workers.run_tasks(self._encode, range(0, plan.data_bytes, _TASK_BYTES), threads, cancel=self._turns.cancel)
         self._write_pages(len(self._unwritten))
-        checksum, header = plan.seal(self._digests), plan.header[_LENGTH_BYTES:].decode()
+        checksum, header = plan.seal(self._digests), plan.header[LENGTH_BYTES:].decode()
         trailer = Trailer(delta.VERSION, base_digest, header, plan.data_bytes, self._code_bytes, self._pages)
         self._append(delta.ending(trailer))
         return checksum, self._written_bytes

@@ -17,6 +17,7 @@ from warmstart.model.limits import CACHE_LINE_BYTES, MAX_DIMENSIONS, MAX_HEADER_
 from warmstart.model.source import Source
 from warmstart.model.tensor import NO_TRAITS, Shape, Tensor, Traits, checked_shape
 
+LENGTH_BYTES = 8  # come first in a file, and give the length of its header's text
 METADATA = "__metadata__"
 _FRAMEWORKS = {"pt": "torch"}
 
@@ -38,20 +39,20 @@ def looks_like(head: bytes) -> bool:
 
 def read_header(source: Source) -> bytearray:
     """Return the length prefix and the header."""
-    length = int.from_bytes(source.read(0, 8), "little")
+    length = int.from_bytes(source.read(0, LENGTH_BYTES), "little")
     if length > MAX_HEADER_BYTES:
         raise LimitError(
             f"{source.name} declares a header of {length} bytes; the limit is {MAX_HEADER_BYTES}. "
             "The file is probably damaged; fetch it again."
         )
-    header = source.read(0, 8 + length)
+    header = source.read(0, LENGTH_BYTES + length)
     if source.wrappings:
         source.allowance.spend_on_json(header)
     return header
 
 
 def split_header(header: bytearray) -> tuple[dict[str, str], dict[str, msgspec.Raw]]:
-    members = _members(memoryview(header)[8:])
+    members = _members(memoryview(header)[LENGTH_BYTES:])
     metadata = _metadata(members.pop(METADATA)) if METADATA in members else None
     if len(members) > MAX_TENSORS:
         raise LimitError(f"it lists {len(members)} tensors; the limit is {MAX_TENSORS}.")
@@ -61,14 +62,14 @@ def split_header(header: bytearray) -> tuple[dict[str, str], dict[str, msgspec.R
 def total_bytes(peek: Callable[[int], bytes]) -> int | None:
     """Tell from the start of a stream where a safetensors file in it ends."""
     head = peek(9)
-    length = int.from_bytes(head[:8], "little")
+    length = int.from_bytes(head[:LENGTH_BYTES], "little")
     if not looks_like(head) or length > MAX_HEADER_BYTES:
         return None
     try:
-        _, members = split_header(bytearray(peek(8 + length)))
-        return 8 + length + max((_entry(raw).data_offsets[1] for raw in members.values()), default=0)
+        _, members = split_header(bytearray(peek(LENGTH_BYTES + length)))
+        return LENGTH_BYTES + length + max((_entry(raw).data_offsets[1] for raw in members.values()), default=0)
     except (ValueError, RecursionError, msgspec.MsgspecError):
-        return 8 + length  # enough for the reader to say what is wrong
+        return LENGTH_BYTES + length  # enough for the reader to say what is wrong
 
 
 @without_collections

@@ -19,7 +19,7 @@ from warmstart.errors import require
 from warmstart.model.dtype import DType
 from warmstart.model.storage import Storage
 from warmstart.model.tensor import ReadRequest, Shape, Tensor
-from warmstart.model.tree import Opaque
+from warmstart.model.tree import Node, Opaque
 
 if TYPE_CHECKING:
     from warmstart.frameworks.contracts import Scope, Walk
@@ -99,11 +99,11 @@ class Adapter(abc.ABC):
         """Put a loaded value in the place of one that is not dense, and return whichever holds it."""
         return loaded
 
-    def plan_composite(self, walk: Walk, value: Any, node: Any, name: str, scope: Scope) -> Step | None:
+    def plan_composite(self, walk: Walk, value: Any, node: Node, name: str, scope: Scope) -> Step | None:
         """Plan a value that is not one dense array, or note why it is left as it is and return None."""
         raise NotImplementedError
 
-    def dense_part(self, value: Any, node: Any) -> Any:
+    def dense_part(self, value: Any, node: Node) -> Any:
         """Give the tensor in a node that stands for a dense value, such as the data of a random key."""
         return node
 

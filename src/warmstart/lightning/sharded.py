@@ -12,6 +12,7 @@ import torch
 from warmstart.api.restoring import Options
 from warmstart.errors import MismatchError, listing, printable
 from warmstart.formats.opening import Opened
+from warmstart.formats.safetensors import LENGTH_BYTES
 from warmstart.frameworks.python import is_stateful
 from warmstart.lightning import contents, fsdp
 from warmstart.lightning.writer import PluginWriter, has_pieces
@@ -20,8 +21,6 @@ from warmstart.trainers.team import Restorable
 
 Method = Callable[..., Any]
 Filters = dict[str, Callable[[str, Any], bool]]
-
-_LENGTH_BYTES = 8  # come before the header of a safetensors file
 
 
 def _is_in_pieces(strategy: Any) -> bool:
@@ -202,9 +201,7 @@ def _check(writer: PluginWriter, path: Path) -> bool:
 
 def _is_our_file(path: Path) -> bool:
     with contextlib.suppress(FileNotFoundError, IsADirectoryError), open(path, "rb") as file:
-        return (
-            file.read(_LENGTH_BYTES + 1)[_LENGTH_BYTES:] == b"{"
-        )  # as in any safetensors file, and in no zip or pickle
+        return file.read(LENGTH_BYTES + 1)[LENGTH_BYTES:] == b"{"  # as in any safetensors file, and in no zip or pickle
     return False
 
 

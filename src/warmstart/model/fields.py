@@ -27,14 +27,14 @@ WHOLE_MODULE = {"converted_from": "whole module"}
 TEXT_KEYS = {"converted_keys": "text"}
 
 
-def is_leaf(node: Any) -> bool:
+def is_leaf(node: Node) -> bool:
     """Tell whether a node has no tensors that can be taken out of it one by one."""
     if type(node) is Opaque:
         return is_whole(node) or not has_tensors(node)
     return type(node) not in BRANCHES
 
 
-def has_fields(node: Any) -> bool:
+def has_fields(node: Node) -> bool:
     """Tell whether a node has parts with names of their own. A sequence without tensors is one value."""
     kind = type(node)
     if kind is Opaque and is_whole(node):
@@ -44,7 +44,7 @@ def has_fields(node: Any) -> bool:
     return bool(node) if kind in MAPPINGS else kind in BRANCHES and has_tensors(node)
 
 
-def fields(node: Any) -> dict[Any, Any]:
+def fields(node: Node) -> dict[Any, Node]:
     """Return a branch's children by key. A pickled module gives what its state_dict would hold."""
     if not is_pickled_module(node):
         return dict(children(node))
@@ -60,7 +60,7 @@ def fields(node: Any) -> dict[Any, Any]:
     return found
 
 
-def with_fields(node: Any, entries: dict[Any, Any]) -> Any:
+def with_fields(node: Node, entries: dict[Any, Node]) -> Node:
     """Return a branch of node's kind that holds these entries, or a dict where that kind cannot."""
     if type(node) in MAPPINGS:
         return like(node, entries)
@@ -73,7 +73,7 @@ def with_fields(node: Any, entries: dict[Any, Any]) -> Any:
     return Opaque(node.type_name, state=entries)
 
 
-def leaves(node: Any, path: str | None) -> Iterator[tuple[str | None, Any]]:
+def leaves(node: Node, path: str | None) -> Iterator[tuple[str | None, Node]]:
     """Yield each value under a node, with its dotted name. An optimizer's state is one value."""
     if has_fields(node) and not is_optimizer_state(node):
         for key, child in fields(node).items():
@@ -82,7 +82,7 @@ def leaves(node: Any, path: str | None) -> Iterator[tuple[str | None, Any]]:
         yield path, node
 
 
-def plain_leaves(node: Any, path: str | None = None) -> dict[str, Any]:
+def plain_leaves(node: Node, path: str | None = None) -> dict[str, Any]:
     """List, by dotted name, what a tree holds besides tensors. A sequence without tensors is one value."""
     if type(node) is Tensor or (type(node) is Opaque and node.type_name == LONG_BYTES):
         return {}
@@ -94,14 +94,14 @@ def plain_leaves(node: Any, path: str | None = None) -> dict[str, Any]:
     return found
 
 
-def has_whole_module(node: Any) -> bool:
+def has_whole_module(node: Node) -> bool:
     """Tell whether a tree holds a pickled or TorchScript module, which has its attributes beside its state."""
     if is_pickled_module(node) or (type(node) is dict and type(node.get("training")) is bool and has_tensors(node)):
         return True
     return any(has_whole_module(child) for _, child in children(node) if type(child) in BRANCHES)
 
 
-def is_optimizer_state(node: Any) -> bool:
+def is_optimizer_state(node: Node) -> bool:
     """Tell whether a node has the layout of a torch optimizer's state_dict, whoever saved it."""
     return (
         type(node) in MAPPINGS
@@ -125,7 +125,7 @@ def optimizers_in(node: Node) -> Iterator[Node]:
             yield from optimizers_in(child)
 
 
-def mended_optimizer(node: Any) -> Any:
+def mended_optimizer(node: Node) -> Node:
     """DCP drops an optimizer's empty `state`, and turns the numbers in a full one into text. Undo both."""
     if type(node) is not dict or "param_groups" not in node or not is_optimizer_state(whole := {"state": {}, **node}):
         return node
@@ -133,7 +133,7 @@ def mended_optimizer(node: Any) -> Any:
     return {**whole, "state": {numbers.get(key, key): entry for key, entry in whole["state"].items()}}
 
 
-def rekey_optimizer(node: Any, new_keys: dict[Any, Any]) -> None:
+def rekey_optimizer(node: Node, new_keys: dict[Any, Any]) -> None:
     """Change, in place, the keys by which an optimizer's state refers to its parameters."""
     for group in node["param_groups"]:
         group["params"] = [new_keys.get(key, key) for key in group["params"]]

@@ -10,7 +10,7 @@ import msgspec
 
 from warmstart.model.bases import Base, Extent
 from warmstart.model.tensor import Tensor
-from warmstart.model.tree import name_tensors
+from warmstart.model.tree import Node, name_tensors
 
 FindExtent = Callable[[], Extent]
 
@@ -47,7 +47,7 @@ class Quantized:
 class Index:
     name: str
     format: str
-    tree: Any
+    tree: Node
     tensors: dict[str, Tensor]
     _: KW_ONLY
     metadata: dict[str, str] = field(default_factory=dict)
@@ -64,7 +64,7 @@ class Index:
     has_text_keys: bool = False  # its format turns every key into text, and perhaps each list into a dict
 
     @classmethod
-    def of(cls, name: str, format: str, tree: Any, *parts: Index) -> Index:
+    def of(cls, name: str, format: str, tree: Node, *parts: Index) -> Index:
         """Name a tree's tensors. If it is made from other indexes, it takes over their data."""
         return cls(
             name,

@@ -16,7 +16,7 @@ from warmstart.errors import FormatError, LimitError
 from warmstart.model.dtype import UINT8, DType, to_numpy
 from warmstart.model.limits import MAX_DIMENSIONS
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # a tensor has a base, and some bases are made of tensors
     from warmstart.model.bases import Base
     from warmstart.model.storage import Storage
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -55,7 +55,7 @@ SEQUENCES = frozenset({list, tuple, deque})
 BRANCHES = MAPPINGS | SEQUENCES | {Opaque}
 
 
-def children(node: Any) -> Iterable[tuple[Any, Any]]:
+def children(node: Node) -> Iterable[tuple[Any, Node]]:
     """Give a branch's (key, child) pairs. A pickled module's come under their state_dict names."""
     kind = type(node)
     if kind in MAPPINGS:
@@ -65,7 +65,7 @@ def children(node: Any) -> Iterable[tuple[Any, Any]]:
     return _opaque_children(node) if kind is Opaque else ()
 
 
-def is_pickled_module(node: Any) -> bool:
+def is_pickled_module(node: Node) -> bool:
     return (
         type(node) is Opaque
         and type(node.state) in MAPPINGS
@@ -73,7 +73,7 @@ def is_pickled_module(node: Any) -> bool:
     )
 
 
-def _opaque_children(node: Opaque) -> Iterator[tuple[Any, Any]]:
+def _opaque_children(node: Opaque) -> Iterator[tuple[Any, Node]]:
     if type(node.items) in BRANCHES:
         yield from children(node.items)
     elif node.items is not None:
@@ -89,7 +89,7 @@ def _opaque_children(node: Opaque) -> Iterator[tuple[Any, Any]]:
     yield from enumerate(node.args)
 
 
-def like(node: Any, contents: Any) -> Any:
+def like(node: Node, contents: Any) -> Any:
     """Return a container of node's type and settings around a new dict or list."""
     kind = type(node)
     if kind is dict or kind is list:
@@ -104,7 +104,7 @@ def like(node: Any, contents: Any) -> Any:
     return made
 
 
-def map_tensors(node: Any, change: Callable[[Tensor], Any]) -> Any:
+def map_tensors(node: Node, change: Callable[[Tensor], Any]) -> Any:
     """Return a copy of the tree with each tensor replaced."""
     kind = type(node)
     if kind is Tensor:
@@ -118,7 +118,7 @@ def map_tensors(node: Any, change: Callable[[Tensor], Any]) -> Any:
     return node
 
 
-def tensors_in(node: Any) -> Iterator[Tensor]:
+def tensors_in(node: Node) -> Iterator[Tensor]:
     if type(node) is Tensor:
         yield node
         return
@@ -129,7 +129,7 @@ def tensors_in(node: Any) -> Iterator[Tensor]:
             yield from tensors_in(child)
 
 
-def has_tensors(node: Any) -> bool:
+def has_tensors(node: Node) -> bool:
     return next(tensors_in(node), None) is not None
 
 
@@ -151,7 +151,7 @@ def join(prefix: str | None, key: Any) -> str:
     return key_text(key) if prefix is None else f"{prefix}.{key_text(key)}"
 
 
-def unused_name(name: str, taken: Any) -> str:
+def unused_name(name: str, taken: Container[str]) -> str:
     number = 2
     candidate = name
     while candidate in taken:
@@ -159,7 +159,7 @@ def unused_name(name: str, taken: Any) -> str:
     return candidate
 
 
-def name_tensors(tree: Any) -> dict[str, Tensor]:
+def name_tensors(tree: Node) -> dict[str, Tensor]:
     """Give each tensor a distinct name that a safetensors header can hold, and list them in order."""
     if type(tree) is Tensor:
         tree.name = "tensor"
@@ -167,7 +167,7 @@ def name_tensors(tree: Any) -> dict[str, Tensor]:
     found: list[Tensor] = []
     room = [MAX_HEADER_BYTES]
 
-    def visit(node: Any, prefix: str) -> None:
+    def visit(node: Node, prefix: str) -> None:
         for key, child in children(node):
             kind = type(child)
             if kind is Tensor or kind in BRANCHES:

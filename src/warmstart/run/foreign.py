@@ -14,6 +14,7 @@ from warmstart.formats.feed.chain import Chain, keeper
 from warmstart.formats.feed.versions import Form, Route, Versions, read_stored
 from warmstart.formats.native import file as native
 from warmstart.formats.opening import Opened
+from warmstart.formats.safetensors import LENGTH_BYTES
 from warmstart.model.tree import unused_name
 from warmstart.stores.paths import ReadablePath, StorePath
 
@@ -21,7 +22,6 @@ _INDEXES = ("latest", "checkpoint", "trainer_state.json", "_METADATA", "_CHECKPO
 _CHECKED_FILE_BY_FILE = ("warmstart", "safetensors", "torch", "npz")
 _HEAD_BYTES = 128  # are enough to tell a file's kind
 _ZIP_MAGIC = b"PK\x03\x04"
-_LENGTH_BYTES = 8  # come before the header of a safetensors file
 _OUR_HEADER = b'{"__metadata__":{"warmstart.'
 
 
@@ -50,7 +50,7 @@ def _is_surely_a_checkpoint(path: ReadablePath) -> bool:
     with contextlib.closing(path.open()) as source:
         head = bytes(source.read(0, min(_HEAD_BYTES, source.size_bytes)))
     is_zipped = head.startswith(_ZIP_MAGIC) and path.base_name.endswith(choosing.SUFFIXES)
-    is_ours = head.startswith(native.COMPRESSED_MAGIC) or head[_LENGTH_BYTES:].startswith(_OUR_HEADER)
+    is_ours = head.startswith(native.COMPRESSED_MAGIC) or head[LENGTH_BYTES:].startswith(_OUR_HEADER)
     return is_zipped or is_ours or path.base_name.endswith(".safetensors")
 
 

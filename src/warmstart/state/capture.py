@@ -26,6 +26,7 @@ from warmstart.model.tree import (
     MAPPINGS,
     PLAIN,
     SEQUENCES,
+    Node,
     Opaque,
     has_tensors,
     key_text,
@@ -84,13 +85,13 @@ class _CaptureWalk:
     def __init__(self, keeps_code: bool, takes_lazy: bool) -> None:
         self._keeps_code, self._takes_lazy = keeps_code, takes_lazy
         self.live: list[tuple[Any, Tensor]] = []
-        self.objects: list[tuple[Any, Any]] = []
+        self.objects: list[tuple[Any, Node]] = []
         self.last: list[Callable[[], None]] = []
         self._memo: arrays.Memo = {}
         self._open: set[int] = set()
         self._branches = 0
 
-    def node(self, value: Any, depth: int) -> Any:
+    def node(self, value: Any, depth: int) -> Node:
         kind = type(value)
         if kind in PLAIN:
             if kind is bytes and len(value) > _LONG_BYTES:
@@ -124,7 +125,7 @@ class _CaptureWalk:
         finally:
             self._open.discard(id(value))
 
-    def _key(self, key: Any, depth: int) -> Any:
+    def _key(self, key: Any, depth: int) -> Node:
         if type(key) in PLAIN:
             return key
         before = len(self.live)
@@ -133,7 +134,7 @@ class _CaptureWalk:
             raise _Refused(f"has a {type(key).__name__} as a key or set member. Use a plain value, such as a name")
         return node
 
-    def _container(self, value: Any, depth: int) -> Any:
+    def _container(self, value: Any, depth: int) -> Node:
         kind, key = type(value), None
         if kind is defaultdict and value.default_factory not in (None, *FACTORIES.values()):
             raise _Refused("is a defaultdict whose factory is code, which is never stored. Save dict(it)")
@@ -155,7 +156,7 @@ class _CaptureWalk:
                 raise _Refused("has tensors in its _metadata. Move them into the dict itself")
         return made
 
-    def _object(self, value: Any, depth: int) -> Any:
+    def _object(self, value: Any, depth: int) -> Node:
         kind = type(value)
         if kind is not Opaque and kind not in classes.ENCODERS and python.is_stateful(value):
             return self._stateful(value, depth)
@@ -175,7 +176,7 @@ class _CaptureWalk:
         yield
         self._keeps_code = outer
 
-    def _stateful(self, value: Any, depth: int) -> Any:
+    def _stateful(self, value: Any, depth: int) -> Node:
         try:
             value = holder_of_state(value)
         except UnsupportedError as error:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 from msgspec.structs import replace
+from numpy.typing import NDArray
 
 from warmstart.errors import UnsupportedError
 from warmstart.memory.scatter import cast_array
@@ -16,7 +17,7 @@ from warmstart.model.bases import Computed, Kernel, Sharded
 from warmstart.model.dtype import DType, dtype_named
 from warmstart.model.fields import is_optimizer_state
 from warmstart.model.tensor import Placement, Tensor, covering, strides_of
-from warmstart.model.tree import Opaque, children, join, map_tensors, tensors_in
+from warmstart.model.tree import Node, Opaque, children, join, map_tensors, tensors_in
 from warmstart.model.values import QUANTIZED, is_subclass
 from warmstart.transforms.counters import is_counter, is_optimizer_counter
 from warmstart.transforms.encodings import packed_parts
@@ -34,14 +35,14 @@ _TARGETS = (
 _SHORT_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64": "float64"}
 
 
-def _widen_bfloat16(out: Any, values: Any) -> None:
+def _widen_bfloat16(out: NDArray[Any], values: NDArray[Any]) -> None:
     """A bfloat16 is the upper half of a float32. Widening it two bytes further on is NumPy's quickest way there."""
     halves, words = values.view(np.uint16), out.view(np.uint16)
     np.copyto(words[1:-1].view(np.uint32), halves[:-1])
     words[0], words[-1] = 0, halves[-1]
 
 
-def round_values(out: Any, values: Any) -> None:
+def round_values(out: NDArray[Any], values: NDArray[Any]) -> None:
     if cast_array(out, values):
         return
     if out.dtype == np.float32 and values.dtype.type.__name__ == "bfloat16":
@@ -73,7 +74,7 @@ def cast_tensor(tensor: Tensor, dtype: DType) -> Tensor:
     return Tensor(base, dtype, tensor.shape, base.nbytes, replace(tensor.traits, big_endian=False), tensor.name)
 
 
-def cast_tree(tree: Any, dtype: DType) -> Any:
+def cast_tree(tree: Node, dtype: DType) -> Node:
     """Return the tree with its floating tensors, except counters, in another dtype. Sharing and strides are kept."""
     packed = packed_parts(tensors_in(tree))
     floating = (tensor for tensor in weights_in(tree) if tensor.dtype.is_floating and tensor not in packed)
@@ -91,7 +92,7 @@ def cast_tree(tree: Any, dtype: DType) -> Any:
     return map_tensors(tree, lambda tensor: changed.get(tensor, tensor))
 
 
-def cast_pieces(tree: Any, dtype: DType) -> Any:
+def cast_pieces(tree: Node, dtype: DType) -> Node:
     """As `cast_tree`, for a live state: a sharded tensor stays one, and each of its pieces is cast."""
     made: dict[object, Sharded] = {}
 
@@ -105,7 +106,7 @@ def cast_pieces(tree: Any, dtype: DType) -> Any:
     return map_tensors(cast_tree(tree, dtype), by_piece)
 
 
-def weights_in(node: Any, name: str = "") -> Iterator[Tensor]:
+def weights_in(node: Node, name: str = "") -> Iterator[Tensor]:
     """Yield the tensors that a cast or a mean is for: all but counters and the parts of an encoding."""
     if type(node) is Tensor:
         if not is_counter(name, node):
@@ -119,7 +120,7 @@ def weights_in(node: Any, name: str = "") -> Iterator[Tensor]:
             yield from weights_in(child, join(name, key))
 
 
-def _is_encoded(node: Any) -> bool:
+def _is_encoded(node: Node) -> bool:
     """The scales of a quantized tensor, or the parts of a subclass, are its encoding and not weights."""
     return type(node) is Opaque and (node.type_name == QUANTIZED or is_subclass(node))
 

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from warmstart.model.tensor import Tensor
-from warmstart.model.tree import BRANCHES, CYCLE, MAPPINGS, SEQUENCES, Opaque, like
+from warmstart.model.tree import BRANCHES, CYCLE, MAPPINGS, SEQUENCES, Node, Opaque, like
 
 
-def with_plain_configs(node: Any) -> Any:
+def with_plain_configs(node: Node) -> Node:
     """Return the tree without the inner workings of OmegaConf, pydantic and subclasses of dict."""
     kind = type(node)
     if kind in MAPPINGS:
@@ -37,7 +35,7 @@ def _plain(node: Opaque) -> Opaque:
     return node
 
 
-def _omegaconf_value(node: Any) -> Any:
+def _omegaconf_value(node: Node) -> Node:
     if type(node) is not Opaque or not node.type_name.startswith("omegaconf.") or type(node.state) is not dict:
         return node
     content = node.state.get("_content", node.state.get("_val", node))

@@ -10,7 +10,7 @@ from typing import Any
 from warmstart.errors import MismatchError, printable
 from warmstart.model.fields import fields, has_fields, is_optimizer_state, leaves, plain_leaves, with_fields
 from warmstart.model.patterns import WRAPPERS, parents
-from warmstart.model.tree import MAPPINGS, OptimizerState, has_tensors, key_text, like, tensors_in
+from warmstart.model.tree import MAPPINGS, Node, OptimizerState, has_tensors, key_text, like, tensors_in
 
 Rename = Mapping[str, str] | Callable[[str], str | None]
 
@@ -23,7 +23,7 @@ _WRAPPERS = (*WRAPPERS, "module")
 class _Relocation:
     """Where a node goes. `parts` is empty if it goes there as it is."""
 
-    node: Any
+    node: Node
     target: str | None  # None drops it
     parts: dict[Any, _Relocation] = field(default_factory=dict)
 
@@ -38,7 +38,7 @@ class Trail:
     pinned: frozenset[str] = frozenset()  # values that are not to be asked about
 
 
-def renamed(tree: Any, rename: Rename, trail: Trail | None = None) -> Any:
+def renamed(tree: Node, rename: Rename, trail: Trail | None = None) -> Node:
     """Return the tree with its leaves and branches under their new names. None from a function drops one."""
     renamer = _Renamer(rename, tree, trail)
     if not has_fields(tree) or type(tree) is OptimizerState:
@@ -62,13 +62,13 @@ def _without_tail(name: str | None, tail: str) -> str | None:
 
 
 class _Renamer:
-    def __init__(self, rename: Rename, tree: Any, trail: Trail | None) -> None:
+    def __init__(self, rename: Rename, tree: Node, trail: Trail | None) -> None:
         self._is_function = callable(rename)
         self.new_name = rename if callable(rename) else _by_prefix(rename, tree)
         self._trail = trail
         self._taken: dict[str, bool] = {}  # each leaf's new name, and whether it had another before
 
-    def plan_branch(self, node: Any, path: str) -> _Relocation:
+    def plan_branch(self, node: Node, path: str) -> _Relocation:
         parts = {key: self._plan(child, _join(path, key_text(key))) for key, child in fields(node).items()}
         if parts and all(part.target is None for part in parts.values()):
             return _Relocation(node, None)
@@ -81,7 +81,7 @@ class _Renamer:
         is_intact = homes.keys() <= {target} and not any(part.parts for part in parts.values())
         return _Relocation(node, target, {} if is_intact else parts)
 
-    def _plan(self, node: Any, path: str) -> _Relocation:
+    def _plan(self, node: Node, path: str) -> _Relocation:
         if has_fields(node) and not self._moves_whole(node):
             return self.plan_branch(node, path)
         is_tensor = has_tensors(node) and not is_optimizer_state(node)
@@ -94,7 +94,7 @@ class _Renamer:
             self._taken[target] = target != path
         return _Relocation(node, target)
 
-    def _noted(self, trail: Trail, node: Any, path: str, target: str | None, is_tensor: bool) -> str | None:
+    def _noted(self, trail: Trail, node: Node, path: str, target: str | None, is_tensor: bool) -> str | None:
         if path in trail.pinned:
             return path
         is_value = type(node) is OptimizerState or not has_tensors(node)
@@ -107,13 +107,13 @@ class _Renamer:
                 trail.moved_values.add(path)
         return target
 
-    def _moves_whole(self, node: Any) -> bool:
+    def _moves_whole(self, node: Node) -> bool:
         """A function that was written for tensors must not meet a scheduler's `gamma` or an optimizer's `betas`."""
         if type(node) is OptimizerState:  # its entries follow their parameters, whatever those are called now
             return True
         return self._is_function and (is_optimizer_state(node) or not has_tensors(node))
 
-    def _name_of_value(self, node: Any, path: str) -> str | None:
+    def _name_of_value(self, node: Node, path: str) -> str | None:
         """Ask about a first part too, because a function may know a branch only as the start of longer names."""
         if self._is_function and has_fields(node):
             first = key_text(next(iter(fields(node)), ""))
@@ -132,7 +132,7 @@ class _Renamer:
             return name
 
 
-def _by_prefix(mapping: Mapping[str, str], tree: Any) -> Callable[[str], str | None]:
+def _by_prefix(mapping: Mapping[str, str], tree: Node) -> Callable[[str], str | None]:
     """A key that the file does not have as it is spelled is looked for under wrappers too."""
     table = {old.removesuffix("."): new for old, new in mapping.items()}
     names = [name for name, _ in leaves(tree, None) if name]
@@ -152,7 +152,7 @@ def _by_prefix(mapping: Mapping[str, str], tree: Any) -> Callable[[str], str | N
     return rename
 
 
-def idle_keys(tree: Any, mapping: Mapping[str, str]) -> list[str]:
+def idle_keys(tree: Node, mapping: Mapping[str, str]) -> list[str]:
     """List the keys that are no name or branch of a tree, with its wrappers or without."""
     names = [*(tensor.name for tensor in tensors_in(tree)), *plain_leaves(tree)]
     names += [".".join(part for part in name.split(".") if part not in _WRAPPERS) for name in names]
@@ -181,7 +181,7 @@ def _clash(name: str) -> MismatchError:
     )
 
 
-def _carry_out(move: _Relocation, leaving: list[tuple[str, Any]]) -> Any:
+def _carry_out(move: _Relocation, leaving: list[tuple[str, Node]]) -> Node:
     """Build a node anew. The parts that belong outside it are added to `leaving`, with their new names."""
     if not move.parts:
         return move.node
@@ -190,7 +190,7 @@ def _carry_out(move: _Relocation, leaving: list[tuple[str, Any]]) -> Any:
     for part in move.parts.values():
         if part.target is None:
             continue
-        arriving: list[tuple[str, Any]] = []
+        arriving: list[tuple[str, Node]] = []
         node = _carry_out(part, arriving)
         if not part.parts or has_fields(node):  # unless everything has left it
             arriving.insert(0, (part.target, node))
@@ -205,13 +205,13 @@ def _carry_out(move: _Relocation, leaving: list[tuple[str, Any]]) -> Any:
 class _Branch:
     """A branch that is being put together from entries with dotted names."""
 
-    def __init__(self, node: Any, name: str, entries: dict[Any, Any]) -> None:
+    def __init__(self, node: Node, name: str, entries: dict[Any, Node]) -> None:
         self._node, self._name, self._entries = node, name, entries
         self._keys = {key_text(key): key for key in fields(node)}
         self._newcomers: list[str] = []
-        self._replacement: list[Any] = []  # a value that has taken the branch's own name
+        self._replacement: list[Node] = []  # a value that has taken the branch's own name
 
-    def put(self, name: str, node: Any) -> None:
+    def put(self, name: str, node: Node) -> None:
         key = self._keys.get(name, name)
         if name == _ROOT and name not in self._keys:
             self._merge(node)
@@ -222,7 +222,7 @@ class _Branch:
             if name not in self._keys:
                 self._newcomers.append(name)
 
-    def _merge(self, node: Any) -> None:
+    def _merge(self, node: Node) -> None:
         if not _takes_entries(node):
             self._replacement.append(node)
             return
@@ -240,7 +240,7 @@ class _Branch:
             entry = self._entries[key] = _Branch(entry, _join(self._name, key_text(key)), fields(entry))
         return entry
 
-    def finish(self) -> Any:
+    def finish(self) -> Node:
         if self._replacement:
             if self._entries or len(self._replacement) > 1:
                 raise _clash(self._name)
@@ -254,9 +254,9 @@ class _Branch:
         return with_fields(self._node, {key: _finished(entry) for key, entry in self._entries.items()})
 
 
-def _takes_entries(node: Any) -> bool:
+def _takes_entries(node: Node) -> bool:
     return type(node) is not OptimizerState and (type(node) in MAPPINGS or has_fields(node))
 
 
-def _finished(entry: Any) -> Any:
+def _finished(entry: Node) -> Node:
     return entry.finish() if type(entry) is _Branch else entry

@@ -8,15 +8,15 @@ from typing import Any
 from warmstart.errors import MismatchError, listing, printable
 from warmstart.model.fields import has_fields, is_leaf, plain_leaves, with_fields
 from warmstart.model.patterns import Patterns
-from warmstart.model.tree import MAPPINGS, SEQUENCES, Opaque, children, join, key_text, like, tensors_in
+from warmstart.model.tree import MAPPINGS, SEQUENCES, Node, Opaque, children, join, key_text, like, tensors_in
 
 _GONE: Any = object()
 
 # Given a node and its name: True keeps all of it, False drops all of it, and None looks inside.
-_Judge = Callable[[str, Any], bool | None]
+_Judge = Callable[[str, Node], bool | None]
 
 
-def branch(tree: Any, at: str, file_name: str) -> Any:
+def branch(tree: Node, at: str, file_name: str) -> Node:
     """Return what lies under a dotted path, whether the file nests it or spells it into flat keys."""
     found = _descend(tree, at)
     if found is _GONE:
@@ -27,7 +27,7 @@ def branch(tree: Any, at: str, file_name: str) -> Any:
     return found
 
 
-def _descend(node: Any, path: str) -> Any:
+def _descend(node: Node, path: str) -> Node:
     named = {key_text(key): child for key, child in children(node)}
     if path in named:
         return named[path]
@@ -38,10 +38,10 @@ def _descend(node: Any, path: str) -> Any:
     return {name[len(prefix) :]: child for name, child in named.items() if name.startswith(prefix)} or _GONE
 
 
-def select(tree: Any, patterns: Patterns, file_name: str) -> Any:
+def select(tree: Node, patterns: Patterns, file_name: str) -> Node:
     """Keep the leaves whose whole names match. Sequences keep their positions, with None in the gaps."""
 
-    def verdict(name: str, node: Any) -> bool | None:
+    def verdict(name: str, node: Node) -> bool | None:
         if not _is_one_value(node):
             return None
         if patterns.match(name) or any(patterns.match(tensor.name) for tensor in tensors_in(node)):
@@ -57,10 +57,10 @@ def select(tree: Any, patterns: Patterns, file_name: str) -> Any:
     return kept
 
 
-def exclude(tree: Any, patterns: Patterns, file_name: str) -> Any:
+def exclude(tree: Node, patterns: Patterns, file_name: str) -> Node:
     """Drop the leaves and branches whose names match."""
 
-    def verdict(name: str, node: Any) -> bool | None:
+    def verdict(name: str, node: Node) -> bool | None:
         if name and patterns.cover(name):
             return False
         if has_fields(node):
@@ -73,17 +73,17 @@ def exclude(tree: Any, patterns: Patterns, file_name: str) -> Any:
     return kept
 
 
-def idle_patterns(tree: Any, patterns: Patterns) -> list[str]:
+def idle_patterns(tree: Node, patterns: Patterns) -> list[str]:
     """List the patterns that `exclude` would drop nothing for."""
     names = [*(tensor.name for tensor in tensors_in(tree)), *plain_leaves(tree)]
     return [glob for glob in patterns.globs if not any(map(Patterns(glob).cover, names))]
 
 
-def _is_one_value(node: Any) -> bool:
+def _is_one_value(node: Node) -> bool:
     return is_leaf(node) or (type(node) is not Opaque and not node)
 
 
-def _filter(node: Any, path: str | None, verdict: _Judge) -> Any:
+def _filter(node: Node, path: str | None, verdict: _Judge) -> Node:
     if (keep := verdict(path or "", node)) is not None:
         return node if keep else _GONE
     before = dict(children(node))

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
 from warmstart.errors import listing, warn
 from warmstart.model.fields import optimizers_in, rekey_optimizer
 from warmstart.model.patterns import Globs, Patterns
 from warmstart.model.tensor import Tensor
-from warmstart.model.tree import name_tensors, tensors_in, unused_name
+from warmstart.model.tree import Node, name_tensors, tensors_in, unused_name
 from warmstart.transforms import casting, selection, unwrapping
 from warmstart.transforms.configs import with_plain_configs
 from warmstart.transforms.renaming import Rename, Trail, idle_keys, renamed
@@ -31,12 +30,12 @@ class Transform:
     def narrows(self) -> bool:
         return bool(self.at) or self.select is not None or self.exclude is not None
 
-    def for_restore(self, tree: Any, file_name: str, trail: Trail) -> Any:
+    def for_restore(self, tree: Node, file_name: str, trail: Trail) -> Node:
         """Return the tree that a state is matched with. Its tensors keep the names that they have in the file."""
         tree = with_plain_configs(self._branch(tree, file_name))
         return tree if self.rename is None else renamed(tree, self.rename, trail)
 
-    def apply(self, tree: Any, tensors: dict[str, Tensor], file_name: str) -> tuple[Any, dict[str, Tensor]]:
+    def apply(self, tree: Node, tensors: dict[str, Tensor], file_name: str) -> tuple[Node, dict[str, Tensor]]:
         """Return a tree that stands alone, and its tensors by their new names."""
         if self == Transform(warns_if_idle=self.warns_if_idle):
             return tree, tensors
@@ -61,7 +60,7 @@ class Transform:
             tree = casting.cast_tree(tree, casting.floating_dtype(self.dtype))
         return tree, _name_anew(tree)
 
-    def _branch(self, tree: Any, file_name: str) -> Any:
+    def _branch(self, tree: Node, file_name: str) -> Node:
         return selection.branch(tree, self.at, file_name) if self.at else tree
 
 
@@ -73,7 +72,7 @@ def _warn_if_idle(option: str, idle: list[str], file_name: str) -> None:
         )
 
 
-def _name_anew(tree: Any) -> dict[str, Tensor]:
+def _name_anew(tree: Node) -> dict[str, Tensor]:
     """Name the tensors by their places, and have each optimizer call its parameters by those names."""
     before = [(tensor.name, tensor) for tensor in tensors_in(tree)]
     tensors = name_tensors(tree)

@@ -8,12 +8,12 @@ from typing import Any
 from warmstart.errors import MismatchError, printable, warn
 from warmstart.model.patterns import IS_WRAPPED, WRAPPERS
 from warmstart.model.tensor import Tensor
-from warmstart.model.tree import MAPPINGS, children, join, like
+from warmstart.model.tree import MAPPINGS, Node, children, join, like
 
 _INNER = "module"  # what DDP calls the model, and what a model may also call a part of its own
 
 
-def verdicts_in(node: Any, path: str | None = None) -> dict[str, bool]:
+def verdicts_in(node: Node, path: str | None = None) -> dict[str, bool]:
     """Map the submodules that are called `module` to whether a wrapper gave them that name, where a save has said."""
     metadata: Any = getattr(node, "_metadata", None)
     if type(metadata) in MAPPINGS:
@@ -23,7 +23,7 @@ def verdicts_in(node: Any, path: str | None = None) -> dict[str, bool]:
     return {name: verdict for key, child in inner for name, verdict in verdicts_in(child, join(path, key)).items()}
 
 
-def unwrapped(branch: Any, at: str, verdicts: dict[str, bool], file_name: str) -> Any:
+def unwrapped(branch: Node, at: str, verdicts: dict[str, bool], file_name: str) -> Node:
     """Return a state_dict, which was the branch `at`, without its wrappers' names. Anything else stays as it is."""
     if type(branch) not in MAPPINGS or not branch or any(type(key) is not str for key in branch):
         return branch
@@ -52,7 +52,7 @@ def _plain(name: str) -> str:
     return ".".join(part for part in name.split(".") if part not in WRAPPERS)
 
 
-def _guess(branch: Any, at: str, verdicts: dict[str, bool], file_name: str) -> dict[str, bool]:
+def _guess(branch: Node, at: str, verdicts: dict[str, bool], file_name: str) -> dict[str, bool]:
     """A plain state_dict does not say. Its `module` is DDP's if there is nothing beside it."""
     path = _plain(f"{at}.{_INNER}")
     if path in verdicts or not all(_plain(key).startswith(f"{_INNER}.") for key in branch):
