@@ -181,14 +181,15 @@ def test_a_moment_that_is_infinite_from_the_first_step_is_flagged(tmp_path):
     assert (found["first_not_finite"], found["always_infinite"]) == (1, [])
 
 
-def test_a_trainers_optimizer_is_looked_through_too(tmp_path):
+def test_a_trainers_optimizer_and_final_weights_are_looked_through_too(tmp_path):
     for step, moment in ((5, 1.0), (10, math.inf)):
         (folder := tmp_path / f"checkpoint-{step}").mkdir()
         (folder / "trainer_state.json").write_text("{}")
         need("safetensors.torch").save_file({"w": torch.ones(2)}, folder / "model.safetensors")
         torch.save({"v": torch.tensor([moment])}, folder / "optimizer.pt")
+    need("safetensors.torch").save_file({"w": torch.tensor([math.nan])}, tmp_path / "model.safetensors")
     rows = run("verify", tmp_path, "--finite", "--json", code=1)["steps"]
-    assert [list(row["not_finite"]) for row in rows] == [[], ["optimizer.pt: v"]]
+    assert [list(row["not_finite"]) for row in rows] == [[], ["optimizer.pt: v"], ["w"]]
 
 
 def test_diff_sorts_by_relative_change_with_nan_first(tmp_path):

@@ -40,10 +40,12 @@ def of_checkpoint(args: argparse.Namespace) -> int:
     return output.DIFFERENT if found else 0
 
 
-def of_series(args: argparse.Namespace) -> int:
+def of_series(args: argparse.Namespace, *, has_own_weights: bool = False) -> int:
     """A run's steps are verified as they are looked through. A feed or a trainer has more to verify than tensors."""
     has_more = feeds.is_feed(args.path) or trainers.has_checkpoints(args.path)
     listed = listing.report(args.path, quick=not has_more)
+    if has_own_weights:
+        listed.append(Row(name=".", step=max((row["step"] for row in listed), default=0), health="unchecked"))
     found = [row for row in listed if _look_through(row, args)]
     bad = [row for row in found if row.get("not_finite")]
     status = rows.exit_code(found)

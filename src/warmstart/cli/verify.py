@@ -20,10 +20,13 @@ def _run(args: argparse.Namespace) -> int:
         if not args.finite:
             return _verify_checkpoint(args)
         return finite.of_series(args) if numbered.report(args.path) else finite.of_checkpoint(args)
-    if not is_ours and any(name.endswith(".safetensors") for name in os.listdir(args.path)):  # from save_model
+    has_own_weights = not is_ours and any(name.endswith(".safetensors") for name in os.listdir(args.path))
+    if args.finite:
+        return finite.of_series(args, has_own_weights=has_own_weights)
+    if has_own_weights:  # from a Trainer's save_model
         with ws.open(args.path) as weights:
             runs.verify(weights, "verifying")
-    return finite.of_series(args) if args.finite else listing.show(listing.report(args.path, quick=False), args.json)
+    return listing.show(listing.report(args.path, quick=False), args.json)
 
 
 def _verify_checkpoint(args: argparse.Namespace) -> int:

@@ -21,7 +21,7 @@ from warmstart.model.tensor import Tensor, strides_of, view_key
 from warmstart.model.tree import Node, Opaque, children, map_tensors, tensors_in
 from warmstart.model.values import LONG_BYTES, PRNG_KEY, is_whole
 from warmstart.transforms.casting import computed_views, round_values, weights_in
-from warmstart.transforms.counters import is_setting
+from warmstart.transforms.counters import is_counter, is_setting
 from warmstart.transforms.encodings import packed_parts, scaled_parts
 
 _CACHED_ELEMENTS = 1 << 14  # worked on at once, so that NumPy's temporary arrays stay in the processor's cache
@@ -175,7 +175,8 @@ def _means_of(
 
 
 def _result_dtype(tensor: Tensor, dtype: DType | None) -> DType:
-    return dtype if dtype is not None and tensor.dtype.is_floating else tensor.dtype
+    is_rounded = tensor.dtype.is_floating and not is_counter(tensor.name, tensor)
+    return dtype if dtype is not None and is_rounded else tensor.dtype
 
 
 def _layout_of(views: list[Tensor]) -> list[object] | None:
