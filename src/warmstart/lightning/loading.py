@@ -6,15 +6,15 @@ import importlib
 import inspect
 from typing import Any, TypeVar
 
-import torch
-
-from warmstart.errors import FormatError, UnsupportedError, listing
+from warmstart.errors import FormatError, UnsupportedError, listing, require
 from warmstart.formats.opening import Opened
 from warmstart.lightning import contents, hyperparameters
 from warmstart.model.index import Index
 from warmstart.model.tree import Opaque, children, tensors_in
 from warmstart.stores.locate import Location
 from warmstart.trainers import values
+
+torch = require("torch", "lightning")
 
 T = TypeVar("T")
 
