@@ -99,7 +99,7 @@ def publish(rows):
     page = ROOT / "docs/performance.md"
     shortened = [dataclasses.replace(row, peers=", ".join(row.peers.split(", ")[:3])) for row in rows]
     table = HEADING + "".join(map(line, shortened))
-    page.write_text(re.sub(r"(?m)^\| job \|.*\n(\|.*\n)*", lambda _: table, page.read_text()))
+    page.write_text(re.sub(r"(?m)^\| job \|.*\n(\|.*\n)*", lambda _: table, page.read_text(), count=1))
     chart([row for row in rows if row.seconds], ROOT / "docs/chart.png")
 
 
