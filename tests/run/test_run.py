@@ -124,7 +124,7 @@ def test_one_writer_by_a_lock_that_dies_with_it_while_readers_look(tmp_path):
     code = """
         import os, sys, warmstart as ws
         with ws.Run(sys.argv[1]):
-            if os.fork():  # the child is a data-loader worker that outlives its parent
+            if not os.fork():  # a data-loader worker that outlives its parent. Until it runs, it shares the lock
                 print(flush=True)
             input()
     """
