@@ -3,12 +3,12 @@ BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check
 TORCH := torch==2.13.0
 
-.PHONY: demo test lint soak fuzz bench gpu
+.PHONY: demo test lint soak fuzz bench gpu bytecode
 
 demo: .venv/.demo
 	$(BIN)/python examples/demo.py
 
-test: lint .tools/.ready
+test: lint .tools/.ready bytecode
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: .venv/.dev
@@ -18,7 +18,7 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 
 # The checks that need gigabytes, real models or other Pythons.
-soak: .tools/frameworks/.ready
+soak: .tools/frameworks/.ready bytecode
 	$(BIN)/pytest -m slow
 
 fuzz: .venv/.dev
@@ -32,6 +32,10 @@ bench: .venv/.bench .tools/.ready .tools/frameworks/.ready
 gpu:
 	$(PYTHON) setup.py --quiet build_ext --inplace
 	PYTHONPATH="$(CURDIR)/src:$$PYTHONPATH" $(PYTHON) benchmarks/on_gpu.py
+
+# The tests start hundreds of processes. Under PYTHONDONTWRITEBYTECODE, each would compile the source again.
+bytecode: .venv/.dev
+	$(BIN)/python -m compileall -q src
 
 .venv/.demo: pyproject.toml setup.py $(wildcard src/warmstart/memory/csrc/*)
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
