@@ -26,6 +26,11 @@ enum { LINE_BYTES = 64 };
 
 extern bool use_avx2;
 
+/* Ask for the line that lies some way ahead. It need not exist. */
+INLINE void look_ahead(const void *here, size_t nbytes) {
+    __builtin_prefetch((const void *)((uintptr_t)here + nbytes));
+}
+
 /* hash.c: XXH3-64 with the default secret, for inputs longer than SHORT_INPUT_BYTES. */
 
 enum { ROUND_BYTES = 1024, SHORT_INPUT_BYTES = 240 };

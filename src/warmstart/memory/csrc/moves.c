@@ -29,7 +29,7 @@ AVX2 static void stream(uint8_t *out, const uint8_t *source, size_t nbytes) {
     size_t at = -(uintptr_t)out % LINE_BYTES;
     if (at) memcpy(out, source, at);
     for (; at + LINE_BYTES <= nbytes; at += LINE_BYTES) {
-        __builtin_prefetch((const void *)((uintptr_t)source + at + TURN_BYTES));
+        look_ahead(source + at, TURN_BYTES);
         __m256i front = _mm256_loadu_si256((const void *)(source + at));
         __m256i back = _mm256_loadu_si256((const void *)(source + at + 32));
         _mm256_stream_si256((void *)(out + at), front);
@@ -46,6 +46,9 @@ static inline void put(uint8_t *out, const uint8_t *source, size_t nbytes, bool 
         return;
     }
 #endif
+    if (nbytes == CHUNK_BYTES) { /* the stream's next turn will overwrite these lines, which must first be read */
+        for (size_t at = 0; at < CHUNK_BYTES; at += LINE_BYTES) look_ahead(out + at, CHUNK_BYTES);
+    }
     memmove(out, source, nbytes);
 }
 

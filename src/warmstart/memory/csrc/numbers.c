@@ -13,7 +13,7 @@
 typedef float __attribute__((aligned(1), may_alias)) Float;
 typedef uint64_t __attribute__((aligned(1), may_alias)) Word;
 
-enum { BATCH = MOST_CAST_AT_ONCE, LANES = 8 };
+enum { BATCH = MOST_CAST_AT_ONCE, LANES = 8, AHEAD_BYTES = 4096 };
 
 /* View a batch of values as float32, which narrower ones become in `spare`. */
 INLINE const Float *widened(const uint8_t *values, Element element, size_t first, size_t count, float *spare) {
@@ -58,13 +58,16 @@ INLINE void add_lanes(LaneSums *sums, const Lanes *values, const Lanes *earlier)
 INLINE bool add_quickly(Sums *sums, const LaneBits *values, const LaneBits *earlier, Element element) {
     LaneSums even = {{0}, {0}}, odd = {{0}, {0}};
     for (size_t at = 0; at < BATCH / 2 / LANES; at++) {
+        size_t next = element == BFLOAT16 ? at : 2 * at;
+        look_ahead(values + next, AHEAD_BYTES);
+        look_ahead(earlier + next, AHEAD_BYTES);
         Lanes now[2], then[2];
         if (element == BFLOAT16) { /* each is the upper half of a float32, and the order of a sum's terms is free */
-            now[0] = (Lanes)(values[at] << 16), now[1] = (Lanes)(values[at] & 0xFFFF0000);
-            then[0] = (Lanes)(earlier[at] << 16), then[1] = (Lanes)(earlier[at] & 0xFFFF0000);
+            now[0] = (Lanes)(values[next] << 16), now[1] = (Lanes)(values[next] & 0xFFFF0000);
+            then[0] = (Lanes)(earlier[next] << 16), then[1] = (Lanes)(earlier[next] & 0xFFFF0000);
         } else {
-            now[0] = (Lanes)values[2 * at], now[1] = (Lanes)values[2 * at + 1];
-            then[0] = (Lanes)earlier[2 * at], then[1] = (Lanes)earlier[2 * at + 1];
+            now[0] = (Lanes)values[next], now[1] = (Lanes)values[next + 1];
+            then[0] = (Lanes)earlier[next], then[1] = (Lanes)earlier[next + 1];
         }
         add_lanes(&even, now, then);
         add_lanes(&odd, now + 1, then + 1);
