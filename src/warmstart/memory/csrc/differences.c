@@ -32,8 +32,8 @@ INLINE uint64_t plain_mask(const uint8_t *old, const uint8_t *new, size_t count,
 AVX2 INLINE uint64_t avx2_mask(const uint8_t *old, const uint8_t *new, size_t width) {
     __m256i same[8];
     for (size_t at = 0; at < 2 * width; at++) {
-        __builtin_prefetch((const void *)((uintptr_t)old + 32 * at + PREFETCH_BYTES));
-        __builtin_prefetch((const void *)((uintptr_t)new + 32 * at + PREFETCH_BYTES));
+        look_ahead(old + 32 * at, PREFETCH_BYTES);
+        look_ahead(new + 32 * at, PREFETCH_BYTES);
         __m256i a = _mm256_loadu_si256((const __m256i *)old + at), b = _mm256_loadu_si256((const __m256i *)new + at);
         same[at] = width == 1   ? _mm256_cmpeq_epi8(a, b)
                    : width == 2 ? _mm256_cmpeq_epi16(a, b)

@@ -83,7 +83,7 @@ AVX2 static void vector_rounds(Hash *hash, uint8_t *copy, const uint8_t *source,
     for (; rounds; rounds--) {
         for (size_t stripe = 0; stripe < ROUND_BYTES / STRIPE_BYTES; stripe++) {
             const uint8_t *key = SECRET + stripe * SECRET_STEP;
-            __builtin_prefetch((const void *)((uintptr_t)source + PREFETCH_BYTES));
+            look_ahead(source, PREFETCH_BYTES);
             front = take_half_stripe(front, copy, source, key);
             back = take_half_stripe(back, copy + 32, source + 32, key + 32);
             copy += STRIPE_BYTES;
