@@ -124,9 +124,9 @@ def bucket():
 
 def planning():
     """Run the real planner and index writer on the reports that ranks would send. No rank exists."""
-    from warmstart.distributed.planner import Inventory, RankPart, WholeEntry, plan_team
+    from warmstart.core.tensor import NO_TRAITS
     from warmstart.formats.native import folder_index
-    from warmstart.model.tensor import NO_TRAITS
+    from warmstart.ranks.planner import Inventory, RankPart, WholeEntry, plan_team
 
     shapes = [(4 * 16384, 16384), (16384, 16384), (16384, 4 * 16384), (16384,)] * 111
     steps = {f"optim.state.{at}.step": WholeEntry("0" * 32, 4) for at in range(148)}

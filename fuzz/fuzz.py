@@ -327,7 +327,7 @@ def make_foreign_seeds(seed):
     tree = {"a": [examples.WEIGHT, None], "step": 3, "name": "text"}
     orbax.checkpoint.PyTreeCheckpointer(use_ocdbt=False).save(seed("orbax", "tree").absolute(), tree)
     with tempfile.TemporaryDirectory() as folder:
-        ranks = Ranks(ROOT / "tests/distributed/foreign_scenarios.py", pathlib.Path(folder))
+        ranks = Ranks(ROOT / "tests/ranks/foreign_scenarios.py", pathlib.Path(folder))
         for parser, layout in (
             ("per_rank", "per rank"),
             ("dcp_pieces", "hugging face"),

@@ -30,8 +30,11 @@ if TYPE_CHECKING:
     from warmstart.api.loading import Checkpoint, TensorInfo, load, open
     from warmstart.api.restoring import match, restore
     from warmstart.api.saving import save, save_async
+    from warmstart.core.device import Allocator, Device
+    from warmstart.core.patterns import Globs
+    from warmstart.core.storage import Storage
+    from warmstart.core.tree import Opaque
     from warmstart.devices.registry import register_copy, register_device
-    from warmstart.distributed.groups import Timeout
     from warmstart.engine.pending import Pending
     from warmstart.engine.progress import Progress
     from warmstart.feed.publisher import Publisher
@@ -41,13 +44,10 @@ if TYPE_CHECKING:
     from warmstart.frameworks.rng import RandomState
     from warmstart.kernels.inductor import CompiledKernels
     from warmstart.kernels.opencl import KernelCache
-    from warmstart.model.device import Allocator, Device
-    from warmstart.model.patterns import Globs
-    from warmstart.model.storage import Storage
-    from warmstart.model.tree import Opaque
     from warmstart.plan.report import Report
+    from warmstart.ranks.groups import Timeout
+    from warmstart.restoring.classes import register_type
     from warmstart.run.run import Run
-    from warmstart.state.classes import register_type
     from warmstart.stores.locate import Location
     from warmstart.stores.paths import StorageOptions
     from warmstart.transforms.renaming import Rename
@@ -56,16 +56,16 @@ __version__ = "0.1.0"
 
 # Each name is imported at its first use, so that a program pays only for what it calls.
 _HOMES = {
-    "Allocator": "model.device",
+    "Allocator": "core.device",
     "Checkpoint": "api.loading",
     "CompiledKernels": "kernels.inductor",
-    "Device": "model.device",
+    "Device": "core.device",
     "FrameworkName": "frameworks.allocate",
-    "Globs": "model.patterns",
+    "Globs": "core.patterns",
     "KernelCache": "kernels.opencl",
     "Lazy": "frameworks.lazy",
     "Location": "stores.locate",
-    "Opaque": "model.tree",
+    "Opaque": "core.tree",
     "Pending": "engine.pending",
     "Progress": "engine.progress",
     "Publisher": "feed.publisher",
@@ -73,11 +73,11 @@ _HOMES = {
     "Rename": "transforms.renaming",
     "Report": "plan.report",
     "Run": "run.run",
-    "Storage": "model.storage",
+    "Storage": "core.storage",
     "StorageOptions": "stores.paths",
     "Subscriber": "feed.subscriber",
     "TensorInfo": "api.loading",
-    "Timeout": "distributed.groups",
+    "Timeout": "ranks.groups",
     "average": "api.converting",
     "convert": "api.converting",
     "copy": "api.copying",
@@ -86,7 +86,7 @@ _HOMES = {
     "open": "api.loading",
     "register_copy": "devices.registry",
     "register_device": "devices.registry",
-    "register_type": "state.classes",
+    "register_type": "restoring.classes",
     "restore": "api.restoring",
     "save": "api.saving",
     "save_async": "api.saving",

@@ -13,15 +13,15 @@ from typing import Any
 from warmstart.api.loading import load
 from warmstart.api.restoring import Options, Restoring, restore_from
 from warmstart.api.saving import save
-from warmstart.distributed.coordinator import SOLO
+from warmstart.core.index import Index
+from warmstart.core.tree import unused_name
 from warmstart.errors import Error, MismatchError, UnsupportedError, listing, printable, require, warn
 from warmstart.frameworks.rng import RandomState
 from warmstart.frameworks.torch.loaders import PreparedLoader
-from warmstart.model.index import Index
-from warmstart.model.tree import unused_name
-from warmstart.trainers import checking, folders, values
-from warmstart.trainers.names import DRAFT, OF_A_RANK, OPTIMIZER, PIECES
-from warmstart.trainers.team import DraftFolder, Restorable, Team, has_dtensors
+from warmstart.integrations import checking, folders, values
+from warmstart.integrations.names import DRAFT, OF_A_RANK, OPTIMIZER, PIECES
+from warmstart.integrations.team import DraftFolder, Restorable, Team, has_dtensors
+from warmstart.ranks.coordinator import SOLO
 
 __all__ = ["Accelerator"]
 

@@ -7,6 +7,11 @@ from typing import Any
 import numpy as np
 
 from warmstart.api.restoring import Options, restore_from
+from warmstart.core.bases import DataFile, Extent
+from warmstart.core.dtype import BY_NAME, to_numpy
+from warmstart.core.source import BytesSource
+from warmstart.core.tensor import Tensor, dense
+from warmstart.core.tree import MAPPINGS, Node, key_text, map_tensors, tensors_in
 from warmstart.engine.gather import Gatherer
 from warmstart.errors import UnsupportedError, listing, printable
 from warmstart.formats.opening import Opened
@@ -15,12 +20,7 @@ from warmstart.formats.torch.archive import read_scalar
 from warmstart.formats.zip_writer import write_zip
 from warmstart.frameworks.numpy import view_of
 from warmstart.frameworks.torch import kinds
-from warmstart.model.bases import DataFile, Extent
-from warmstart.model.dtype import BY_NAME, to_numpy
-from warmstart.model.source import BytesSource
-from warmstart.model.tensor import Tensor, dense
-from warmstart.model.tree import MAPPINGS, Node, key_text, map_tensors, tensors_in
-from warmstart.state.capture import capture
+from warmstart.restoring.capture import capture
 from warmstart.stores import underway
 from warmstart.stores.locate import Location, place_of, sink_for
 

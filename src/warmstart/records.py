@@ -13,6 +13,10 @@ from typing import Any
 
 import numpy as np
 
+from warmstart.core.device import Device
+from warmstart.core.dtype import dtype_named
+from warmstart.core.storage import Storage
+from warmstart.core.tensor import Tensor
 from warmstart.devices import registry
 from warmstart.engine.gather import Gatherer
 from warmstart.errors import CorruptError, LimitError, UnsupportedError
@@ -20,11 +24,7 @@ from warmstart.formats.torch import records
 from warmstart.formats.torch.records import TensorMetadata
 from warmstart.memory import staging
 from warmstart.memory.addresses import host_memory
-from warmstart.model.device import Device
-from warmstart.model.dtype import dtype_named
-from warmstart.model.storage import Storage
-from warmstart.model.tensor import Tensor
-from warmstart.state.capture import capture
+from warmstart.restoring.capture import capture
 from warmstart.stores import descriptors
 from warmstart.stores.stream import name_of
 

@@ -18,9 +18,9 @@ from typing import Any
 import numpy as np
 
 import warmstart as ws
+from warmstart.core.tensor import Tensor
 from warmstart.devices import registry
 from warmstart.memory import staging
-from warmstart.model.tensor import Tensor
 
 __all__ = ["CHECKS", "check_device"]
 

@@ -16,7 +16,7 @@ import warmstart as ws
 
 SOURCE = str(pathlib.Path(ws.__file__).parent)
 HOLDERS = tuple(
-    f"{SOURCE}/{name}" for name in ("api", "engine", "distributed", "run", "stores", "memory/staging", "model/workers")
+    f"{SOURCE}/{name}" for name in ("api", "engine", "ranks", "run", "stores", "memory/staging", "core/workers")
 )
 
 

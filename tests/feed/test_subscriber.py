@@ -9,7 +9,7 @@ from support import assert_same, flip, need
 from support.feeds import blank, file_of, publish, weights
 
 import warmstart as ws
-from warmstart.model.dtype import BY_NAME
+from warmstart.core.dtype import BY_NAME
 
 pytestmark = pytest.mark.filterwarnings("error:warmstart")
 

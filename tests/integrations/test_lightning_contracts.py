@@ -9,8 +9,8 @@ from integrations.jobs import lightning_module
 from support import need
 
 import warmstart as ws
+from warmstart.integrations import folders
 from warmstart.stores.draft import ABANDONED_AFTER_S, Draft
-from warmstart.trainers import folders
 
 lightning = need("lightning")
 ModelCheckpoint = lightning.pytorch.callbacks.ModelCheckpoint

@@ -6,7 +6,7 @@ from integrations.jobs import transformers_job
 from support import assert_same, flip, need
 
 import warmstart as ws
-from warmstart.trainers import checking, folders, names, team
+from warmstart.integrations import checking, folders, names, team
 
 transformers = need("transformers")
 

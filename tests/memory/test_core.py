@@ -11,9 +11,9 @@ from support import assert_same, cli, core_cases, python, raw
 from support.core_cases import FLOATS, cast_by_numpy
 
 import warmstart as ws
+from warmstart.core.storage import Storage
 from warmstart.memory import core
 from warmstart.memory.scatter import Delivery, Scatter, can_hash, cast_array
-from warmstart.model.storage import Storage
 
 CASTS = pytest.mark.parametrize(("old", "new"), list(itertools.permutations(FLOATS, 2)), ids=str)
 

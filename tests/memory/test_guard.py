@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 from support import need, python
 
+from warmstart.core.source import FilePlace
+from warmstart.core.storage import MemoryMoved, Storage
 from warmstart.memory.scatter import Delivery, Scatter
-from warmstart.model.source import FilePlace
-from warmstart.model.storage import MemoryMoved, Storage
 
 need("warmstart.memory._core")
 

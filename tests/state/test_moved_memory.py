@@ -8,9 +8,9 @@ from support import assert_same
 from support.restoring import Meddler
 
 import warmstart as ws
+from warmstart.core.storage import MemoryMoved, borrow, host_storage
 from warmstart.engine import gather
 from warmstart.memory import addresses
-from warmstart.model.storage import MemoryMoved, borrow, host_storage
 
 COUNT = 12 << 20  # large enough for malloc to give the pages back, and for several threads to copy it
 MOVES = {

@@ -10,14 +10,14 @@ import ml_dtypes
 import numpy as np
 import xxhash
 
+from warmstart.core.dtype import from_numpy
+from warmstart.core.source import FilePlace
+from warmstart.core.storage import Storage
 from warmstart.memory import core, differences, numbers, planes
 from warmstart.memory.addresses import copy_runs
 from warmstart.memory.checksums import block_digests
 from warmstart.memory.probes import Probe
 from warmstart.memory.scatter import Cast, Delivery, Scatter, can_hash
-from warmstart.model.dtype import from_numpy
-from warmstart.model.source import FilePlace
-from warmstart.model.storage import Storage
 from warmstart.transforms.averaging import mean_values
 
 FLOATS = [np.dtype(kind) for kind in (np.float32, np.float16, ml_dtypes.bfloat16)]

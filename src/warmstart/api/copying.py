@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy as np
 
+from warmstart.core.storage import Storage
+from warmstart.core.tensor import Tensor, distinct
 from warmstart.devices import streams
 from warmstart.engine.fill import fill
 from warmstart.errors import MismatchError, UnsupportedError, listing, printable
 from warmstart.frameworks.contracts import Captured
 from warmstart.frameworks.torch.kinds import torch_tensors
-from warmstart.model.storage import Storage
-from warmstart.model.tensor import Tensor, distinct
-from warmstart.state.capture import capture
+from warmstart.restoring.capture import capture
 
 _log = logging.getLogger("warmstart.copy")
 

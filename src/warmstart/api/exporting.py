@@ -7,7 +7,9 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from warmstart.api.saves import SHARED_SAVER, Save, job_for
-from warmstart.distributed.coordinator import SOLO
+from warmstart.core.fields import TEXT_KEYS, WHOLE_MODULE, has_whole_module
+from warmstart.core.index import Index
+from warmstart.core.tensor import Tensor
 from warmstart.engine.gather import Gatherer
 from warmstart.engine.progress import Progress, ProgressCounter
 from warmstart.engine.reader import Reader
@@ -17,9 +19,7 @@ from warmstart.errors import UnsupportedError, listing, parsing, printable, warn
 from warmstart.formats import table
 from warmstart.formats.contracts import Format, ZipMember
 from warmstart.formats.native.file import plan_plain_file
-from warmstart.model.fields import TEXT_KEYS, WHOLE_MODULE, has_whole_module
-from warmstart.model.index import Index
-from warmstart.model.tensor import Tensor
+from warmstart.ranks.coordinator import SOLO
 from warmstart.stores import locate, underway
 
 _FILE_FORMATS: tuple[Format[Any], ...] = (*table.FILES, *table.ZIPS)

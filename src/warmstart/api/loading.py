@@ -12,6 +12,13 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
+from warmstart.core import overlap
+from warmstart.core.bases import Computed, Extent, Sharded, part_of
+from warmstart.core.fields import plain_leaves
+from warmstart.core.index import Index
+from warmstart.core.patterns import Globs
+from warmstart.core.tensor import Placement, Tensor, restrided, row_major, strides_of
+from warmstart.core.tree import Node
 from warmstart.devices import registry
 from warmstart.engine import fill
 from warmstart.engine.progress import Progress, ProgressCounter
@@ -19,15 +26,8 @@ from warmstart.engine.reader import Reader
 from warmstart.errors import LimitError, MismatchError, listing, parsing, printable, warn
 from warmstart.formats.opening import Opened
 from warmstart.frameworks.allocate import Allocation, FrameworkName
-from warmstart.model import overlap
-from warmstart.model.bases import Computed, Extent, Sharded, part_of
-from warmstart.model.fields import plain_leaves
-from warmstart.model.index import Index
-from warmstart.model.patterns import Globs
-from warmstart.model.tensor import Placement, Tensor, restrided, row_major, strides_of
-from warmstart.model.tree import Node
-from warmstart.state.build import Builder
-from warmstart.state.classes import Classes
+from warmstart.restoring.build import Builder
+from warmstart.restoring.classes import Classes
 from warmstart.stores.locate import Location, with_options
 from warmstart.stores.paths import StorageOptions
 from warmstart.transforms.renaming import Rename

@@ -11,8 +11,12 @@ from typing import Any, TypeVar
 
 from warmstart.api.loading import warn_of_other_ranks
 from warmstart.api.saves import SHARED_SAVER
-from warmstart.distributed.coordinator import SOLO, Coordinator
-from warmstart.distributed.groups import Timeout, coordinator_for
+from warmstart.core.collector import without_collections
+from warmstart.core.fields import TEXT_KEYS, WHOLE_MODULE, leaves
+from warmstart.core.index import Index
+from warmstart.core.patterns import Globs, Patterns, parents
+from warmstart.core.tensor import ReadRequest, Tensor
+from warmstart.core.tree import Node, key_text
 from warmstart.engine import fill
 from warmstart.engine.digests import digest_of
 from warmstart.engine.gather import Gatherer
@@ -21,20 +25,16 @@ from warmstart.engine.reader import Reader
 from warmstart.errors import Error, MismatchError, PartialRestoreWarning, warn
 from warmstart.formats.opening import Opened
 from warmstart.frameworks.torch.guard import wait_for_snapshots
-from warmstart.model.collector import without_collections
-from warmstart.model.fields import TEXT_KEYS, WHOLE_MODULE, leaves
-from warmstart.model.index import Index
-from warmstart.model.patterns import Globs, Patterns, parents
-from warmstart.model.tensor import ReadRequest, Tensor
-from warmstart.model.tree import Node, key_text
 from warmstart.plan.advice import Advice
 from warmstart.plan.findings import Difference
 from warmstart.plan.plan import Plan, RestoreRequest
 from warmstart.plan.report import Report, differences, explanation, report_of
-from warmstart.state.advising import Adviser
-from warmstart.state.classes import Classes
-from warmstart.state.execution import Execution
-from warmstart.state.planning import plan_restore, take_plain_views
+from warmstart.ranks.coordinator import SOLO, Coordinator
+from warmstart.ranks.groups import Timeout, coordinator_for
+from warmstart.restoring.advising import Adviser
+from warmstart.restoring.classes import Classes
+from warmstart.restoring.execution import Execution
+from warmstart.restoring.planning import plan_restore, take_plain_views
 from warmstart.stores.locate import Location, with_options
 from warmstart.stores.paths import StorageOptions, StorePath
 from warmstart.transforms.renaming import Rename, Trail

@@ -12,8 +12,9 @@ from typing import Any, TypeVar
 from msgspec.structs import replace
 
 from warmstart import exiting, log
-from warmstart.distributed.coordinator import SOLO, Coordinator
-from warmstart.distributed.job import RanksJob
+from warmstart.core.storage import NOWHERE
+from warmstart.core.threads import Latch
+from warmstart.core.tree import map_tensors
 from warmstart.engine.jobs import FileJob, FolderJob, SaveJob
 from warmstart.engine.making import make_now
 from warmstart.engine.pending import Pending
@@ -23,10 +24,9 @@ from warmstart.engine.snapshot import Snapshot
 from warmstart.frameworks.contracts import Captured
 from warmstart.frameworks.torch.frozen import frozen_names
 from warmstart.frameworks.torch.guard import StepGuard
-from warmstart.model.storage import NOWHERE
-from warmstart.model.threads import Latch
-from warmstart.model.tree import map_tensors
-from warmstart.state.capture import capture
+from warmstart.ranks.coordinator import SOLO, Coordinator
+from warmstart.ranks.job import RanksJob
+from warmstart.restoring.capture import capture
 from warmstart.stores import underway
 
 T = TypeVar("T")

@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from warmstart.api.saves import SHARED_SAVER, Save, job_for
-from warmstart.distributed.coordinator import SOLO
-from warmstart.distributed.groups import Timeout, coordinator_for
 from warmstart.engine.pending import Pending
 from warmstart.engine.progress import Progress
 from warmstart.engine.saver import Saver
 from warmstart.engine.saving import SaveRequest
+from warmstart.ranks.coordinator import SOLO
+from warmstart.ranks.groups import Timeout, coordinator_for
 from warmstart.stores import locate
 from warmstart.stores.locate import Location, with_options
 from warmstart.stores.paths import StorageOptions

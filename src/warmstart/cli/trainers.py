@@ -16,7 +16,7 @@ from warmstart.cli.rows import Row, note_failure
 def has_checkpoints(path: str) -> bool:
     if not os.path.isdir(path):
         return False
-    from warmstart.trainers import checking
+    from warmstart.integrations import checking
 
     found = checking.numbered_in(Path(path)).values()
     return any(checking.is_checkpoint(folder) or checking.is_unfinished(folder) for folder in found)
@@ -25,27 +25,27 @@ def has_checkpoints(path: str) -> bool:
 def is_checkpoint(path: str) -> bool:
     if not os.path.isdir(path):
         return False
-    from warmstart.trainers import checking
+    from warmstart.integrations import checking
 
     return checking.is_checkpoint(Path(path)) or checking.is_unfinished(Path(path))
 
 
 def tensor_files(path: str) -> list[str]:
-    from warmstart.trainers import checking
+    from warmstart.integrations import checking
 
     return [str(file) for file in checking.tensor_files(Path(path))]
 
 
 def verify(path: str) -> tuple[int, bool]:
     """Give the number of files, and whether all of them have checksums."""
-    from warmstart.trainers import checking
+    from warmstart.integrations import checking
 
     with output.progress(os.path.basename(path)) as advance:
         return checking.verify(Path(path), progress=advance), checking.is_ours(Path(path))
 
 
 def report(path: str, *, quick: bool) -> list[Row]:
-    from warmstart.trainers import checking
+    from warmstart.integrations import checking
 
     rows = []
     for step, folder in checking.numbered_in(Path(path)).items():

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import warmstart as ws
-from warmstart.model.patterns import WRAPPERS, Patterns
+from warmstart.core.patterns import WRAPPERS, Patterns
 
 
 class View:

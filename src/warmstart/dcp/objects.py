@@ -16,13 +16,13 @@ from collections.abc import Callable
 from typing import Any
 
 from warmstart.api.loading import load
+from warmstart.core.tree import Opaque
 from warmstart.dcp.common import torch
 from warmstart.errors import UnsupportedError
 from warmstart.frameworks import python
 from warmstart.frameworks.contracts import Captured
-from warmstart.model.tree import Opaque
-from warmstart.state.capture import capture
-from warmstart.state.classes import Classes
+from warmstart.restoring.capture import capture
+from warmstart.restoring.classes import Classes
 
 _NOT_DATA = (type, types.ModuleType, types.FunctionType, types.MethodType, types.BuiltinFunctionType)
 _MOST_OBJECTS = 100_000

@@ -6,6 +6,9 @@ import io
 from typing import Any, NamedTuple
 
 from warmstart.api.loading import read_tree, warn_of_other_ranks
+from warmstart.core.bases import Sharded, part_of
+from warmstart.core.tensor import ReadRequest, Tensor
+from warmstart.core.tree import MAPPINGS, Node, children, map_tensors, tensors_in
 from warmstart.dcp.common import HasPath, checkpoint, finished, torch
 from warmstart.dcp.objects import LiveClasses, state_being_loaded
 from warmstart.engine import fill
@@ -16,10 +19,7 @@ from warmstart.frameworks import arrays
 from warmstart.frameworks.allocate import Allocation
 from warmstart.frameworks.torch.guard import wait_for_snapshots
 from warmstart.frameworks.torch.tensors import TO_TORCH
-from warmstart.model.bases import Sharded, part_of
-from warmstart.model.tensor import ReadRequest, Tensor
-from warmstart.model.tree import MAPPINGS, Node, children, map_tensors, tensors_in
-from warmstart.state.classes import Classes
+from warmstart.restoring.classes import Classes
 
 
 class _Target(NamedTuple):

@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 import msgspec
 
 from warmstart.api.loading import load
+from warmstart.core import dtype as dtypes
+from warmstart.core.tensor import NO_TRAITS, Shape, Tensor, Traits
 from warmstart.dcp import objects
 from warmstart.dcp.common import HasPath, checkpoint, finished, torch
 from warmstart.engine.folder import FolderWrite, Written, unique_suffix
@@ -24,9 +26,7 @@ from warmstart.formats.native.file import SMALLEST_BLOCK_BYTES
 from warmstart.formats.native.folder import piece_name
 from warmstart.formats.native.folder_index import FolderManifest, Piece
 from warmstart.formats.torch.dcp import nest
-from warmstart.model import dtype as dtypes
-from warmstart.model.tensor import NO_TRAITS, Shape, Tensor, Traits
-from warmstart.state.capture import capture
+from warmstart.restoring.capture import capture
 from warmstart.stores import locate, underway
 
 

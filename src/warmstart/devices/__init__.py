@@ -1,6 +1,6 @@
 """Kinds of memory, and the copies between them."""
 
+from warmstart.core.storage import Storage
 from warmstart.devices import registry
-from warmstart.model.storage import Storage
 
 Storage._runtime = registry

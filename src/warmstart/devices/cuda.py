@@ -7,13 +7,13 @@ import os
 import sys
 from collections.abc import Sequence
 
+from warmstart.core import allocation
+from warmstart.core.storage import Storage
 from warmstart.devices import registry
 from warmstart.devices.cuda_streams import beside_captures, side_stream
 from warmstart.devices.torch import Buffer, TorchAllocator, TorchRoute, torch
 from warmstart.memory.addresses import ByteCopy
 from warmstart.memory.staging import Pinning
-from warmstart.model import allocation
-from warmstart.model.storage import Storage
 
 _FOR_EVERY_GPU = 1  # cudaHostRegisterPortable
 

@@ -7,11 +7,11 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
+from warmstart.core.device import Allocator
+from warmstart.core.storage import Storage
 from warmstart.devices import registry
 from warmstart.devices.opencl_contexts import cl, context_of
 from warmstart.memory.addresses import host_memory
-from warmstart.model.device import Allocator
-from warmstart.model.storage import Storage
 
 _MOST_CONTEXTS_WITH_QUEUES = 8  # an idle queue keeps its context alive
 

@@ -6,8 +6,8 @@ import functools
 import threading
 from typing import Any
 
+from warmstart.core.device import Device
 from warmstart.errors import UnsupportedError, require
-from warmstart.model.device import Device
 
 cl = require("pyopencl", "opencl")
 

@@ -9,12 +9,12 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from warmstart.core import workers
+from warmstart.core.device import CPU, Allocator, Device, HostAllocator
+from warmstart.core.storage import Storage
 from warmstart.errors import UnsupportedError, listing
 from warmstart.memory import staging
 from warmstart.memory.addresses import ByteCopy, copy_runs
-from warmstart.model import workers
-from warmstart.model.device import CPU, Allocator, Device, HostAllocator
-from warmstart.model.storage import Storage
 
 # fn(src, src_offset, dst, dst_offset, nbytes). It returns None once the bytes have landed, or else a
 # future or an event whose result() or wait() returns when they have.

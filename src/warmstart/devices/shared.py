@@ -10,12 +10,12 @@ import tempfile
 from collections.abc import Callable
 from typing import Any, Protocol
 
+from warmstart.core.allocation import address_of
+from warmstart.core.device import Allocator, Device
+from warmstart.core.platform import tuned
+from warmstart.core.storage import Storage, borrow
 from warmstart.devices import registry
 from warmstart.errors import UnsupportedError
-from warmstart.model.allocation import address_of
-from warmstart.model.device import Allocator, Device
-from warmstart.model.platform import tuned
-from warmstart.model.storage import Storage, borrow
 
 
 class SharedSegment:

@@ -7,12 +7,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from warmstart.core.device import Allocator, Device
+from warmstart.core.limits import KIB, MIB
+from warmstart.core.storage import Storage, borrow
 from warmstart.devices import registry
 from warmstart.errors import UnsupportedError, require
 from warmstart.memory.addresses import ByteCopy, host_memory
-from warmstart.model.device import Allocator, Device
-from warmstart.model.limits import KIB, MIB
-from warmstart.model.storage import Storage, borrow
 
 torch = require("torch", "torch")
 

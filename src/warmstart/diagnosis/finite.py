@@ -6,6 +6,11 @@ import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from warmstart.core import workers
+from warmstart.core.bases import Deferred, Extent, Sharded, extent_of
+from warmstart.core.dtype import DType
+from warmstart.core.index import Index
+from warmstart.core.tensor import Tensor, strides_of, view_key
 from warmstart.diagnosis import scanning
 from warmstart.diagnosis.scanning import NotFinite, Slot
 from warmstart.engine.fill import threads_for
@@ -15,11 +20,6 @@ from warmstart.engine.reader import Reader
 from warmstart.formats.opening import Opened
 from warmstart.memory import staging
 from warmstart.memory.probes import Probe
-from warmstart.model import workers
-from warmstart.model.bases import Deferred, Extent, Sharded, extent_of
-from warmstart.model.dtype import DType
-from warmstart.model.index import Index
-from warmstart.model.tensor import Tensor, strides_of, view_key
 from warmstart.stores.locate import Location
 from warmstart.transforms.stage import Transform
 

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from warmstart.core.index import Index
 from warmstart.diagnosis import scanning
 from warmstart.diagnosis.layers import Layer, layers_of
 from warmstart.diagnosis.measuring import Measure, Subject, measure
@@ -17,7 +18,6 @@ from warmstart.engine.progress import Progress, ProgressCounter
 from warmstart.engine.reader import Reader
 from warmstart.errors import CorruptError, MismatchError, warn
 from warmstart.formats.opening import Opened
-from warmstart.model.index import Index
 from warmstart.transforms.counters import is_counter
 from warmstart.transforms.stage import Transform
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from warmstart.model.fields import is_optimizer_state
-from warmstart.model.tensor import Tensor
-from warmstart.model.tree import Node, children, join, tensors_in
+from warmstart.core.fields import is_optimizer_state
+from warmstart.core.tensor import Tensor
+from warmstart.core.tree import Node, children, join, tensors_in
 
 _OPTAX_MOMENTS = ("mu", "nu", "trace")  # each is a tree like the model's, in a numbered link of a chain
 

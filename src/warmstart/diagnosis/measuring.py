@@ -13,6 +13,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from warmstart.core import workers
+from warmstart.core.storage import Storage
+from warmstart.core.tensor import Tensor
 from warmstart.diagnosis import scanning
 from warmstart.diagnosis.scanning import NotFinite, Slot
 from warmstart.engine.fill import threads_for
@@ -22,9 +25,6 @@ from warmstart.engine.reader import Reader
 from warmstart.errors import CorruptError
 from warmstart.memory import staging
 from warmstart.memory.numbers import Sample, sum_squares
-from warmstart.model import workers
-from warmstart.model.storage import Storage
-from warmstart.model.tensor import Tensor
 
 
 @dataclass(slots=True)

@@ -9,16 +9,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from warmstart.core import overlap
+from warmstart.core.bases import Extent
+from warmstart.core.dtype import DType, to_numpy
+from warmstart.core.index import Index
+from warmstart.core.storage import Storage
+from warmstart.core.tensor import Tensor, is_contiguous, view_key
 from warmstart.engine.gather import Gatherer, Portion
 from warmstart.errors import parsing
 from warmstart.memory.addresses import host_memory
 from warmstart.memory.staging import BLOCK_BYTES
-from warmstart.model import overlap
-from warmstart.model.bases import Extent
-from warmstart.model.dtype import DType, to_numpy
-from warmstart.model.index import Index
-from warmstart.model.storage import Storage
-from warmstart.model.tensor import Tensor, is_contiguous, view_key
 from warmstart.transforms.encodings import packed_parts
 
 _CACHED_ELEMENTS = 1 << 15  # worked on at once, so that NumPy's temporary arrays stay in the processor's cache

@@ -12,13 +12,10 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from warmstart.engine.progress import ProgressCounter
-from warmstart.memory import staging
-from warmstart.memory.addresses import host_memory
-from warmstart.model.bases import Computed, Extent, Kernel, Sharded, is_addressable, operands, part_of
-from warmstart.model.dtype import to_numpy
-from warmstart.model.limits import CACHE_LINE_BYTES, round_up
-from warmstart.model.tensor import (
+from warmstart.core.bases import Computed, Extent, Kernel, Sharded, is_addressable, operands, part_of
+from warmstart.core.dtype import to_numpy
+from warmstart.core.limits import CACHE_LINE_BYTES, round_up
+from warmstart.core.tensor import (
     ReadRequest,
     Tensor,
     boxes_of_range,
@@ -28,6 +25,9 @@ from warmstart.model.tensor import (
     run_of,
     strides_of,
 )
+from warmstart.engine.progress import ProgressCounter
+from warmstart.memory import staging
+from warmstart.memory.addresses import host_memory
 
 # Each half of a staging buffer is a bay. A task has one for a result on its way out, and one for each input. Short
 # reads cost more than their share, because they widen to whole checksum blocks. So only many inputs share bays.

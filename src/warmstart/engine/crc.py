@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from zlib_ng import zlib_ng
 
-from warmstart.model.bases import CrcKind, DamagedRange, Extent
-from warmstart.model.dtype import UINT8
-from warmstart.model.tensor import Tensor, dense
+from warmstart.core.bases import CrcKind, DamagedRange, Extent
+from warmstart.core.dtype import UINT8
+from warmstart.core.tensor import Tensor, dense
 
 _ZIPS = CrcKind(zlib_ng.crc32, zlib_ng.crc32_combine)
 

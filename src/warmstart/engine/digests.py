@@ -6,11 +6,11 @@ from collections.abc import Mapping
 
 import xxhash
 
+from warmstart.core import workers
+from warmstart.core.storage import Storage
+from warmstart.core.tensor import Tensor, is_contiguous
 from warmstart.engine.gather import Gatherer
 from warmstart.memory.addresses import host_memory
-from warmstart.model import workers
-from warmstart.model.storage import Storage
-from warmstart.model.tensor import Tensor, is_contiguous
 
 
 def digest_of(tensor: Tensor, gatherer: Gatherer) -> str:

@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterator
 
+from warmstart.core import workers
+from warmstart.core.source import Sink, Source
 from warmstart.errors import CorruptError
 from warmstart.formats.native.stored import Span, spans_of
 from warmstart.memory import staging
 from warmstart.memory.addresses import host_memory
 from warmstart.memory.checksums import block_digest
-from warmstart.model import workers
-from warmstart.model.source import Sink, Source
 from warmstart.stores.local_source import LocalSource
 from warmstart.stores.paths import ReadablePath, StorePath
 from warmstart.stores.write_order import WriteOrder

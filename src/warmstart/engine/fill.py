@@ -8,6 +8,10 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
+from warmstart.core import workers
+from warmstart.core.bases import Computed, Deferred, Extent, Promised, Sharded, extent_of
+from warmstart.core.storage import Storage, host_storage
+from warmstart.core.tensor import ReadRequest, Tensor, box, is_dense, span, strides_of
 from warmstart.devices import registry
 from warmstart.engine import computing
 from warmstart.engine.interleaved import read_interleaved
@@ -18,10 +22,6 @@ from warmstart.engine.strided import on_host
 from warmstart.memory import staging
 from warmstart.memory.elements import copy_elements
 from warmstart.memory.scatter import Cast, Delivery, Scatter
-from warmstart.model import workers
-from warmstart.model.bases import Computed, Deferred, Extent, Promised, Sharded, extent_of
-from warmstart.model.storage import Storage, host_storage
-from warmstart.model.tensor import ReadRequest, Tensor, box, is_dense, span, strides_of
 
 if TYPE_CHECKING:
     from typing_extensions import assert_never

@@ -8,13 +8,13 @@ from collections.abc import Mapping
 import msgspec
 from msgspec.structs import replace
 
+from warmstart.core import workers
 from warmstart.engine.file_copy import Advance, check_shard, copy_shard
 from warmstart.engine.folder import FolderWrite, Written, unique_suffix
 from warmstart.errors import CorruptError, Error
 from warmstart.formats.native import folder_index
 from warmstart.formats.native.folder import open_any_shard
 from warmstart.formats.native.folder_index import INDEX_NAME, SHARD_NAME, FolderIndex, Shard
-from warmstart.model import workers
 from warmstart.stores.locks import Lock
 from warmstart.stores.paths import ReadablePath, StorePath
 

@@ -5,16 +5,16 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
+from warmstart.core.bases import Extent, HeldData
+from warmstart.core.dtype import UINT8
+from warmstart.core.index import Index
+from warmstart.core.limits import MIB, PAGE_BYTES, round_up
+from warmstart.core.storage import Storage
+from warmstart.core.tensor import dense
 from warmstart.engine import fill
 from warmstart.engine.reader import Reader
 from warmstart.engine.snapshot import Buffers
 from warmstart.memory import room, staging
-from warmstart.model.bases import Extent, HeldData
-from warmstart.model.dtype import UINT8
-from warmstart.model.index import Index
-from warmstart.model.limits import MIB, PAGE_BYTES, round_up
-from warmstart.model.storage import Storage
-from warmstart.model.tensor import dense
 
 _SPARE_BYTES = 256 * MIB
 

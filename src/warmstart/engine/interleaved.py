@@ -9,16 +9,16 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from warmstart.core import overlap
+from warmstart.core.bases import Computed
+from warmstart.core.dtype import UINT8
+from warmstart.core.limits import KIB, MIB
+from warmstart.core.storage import host_storage
+from warmstart.core.tensor import ReadRequest, Tensor, box, dense, span, strides_of
 from warmstart.engine.progress import ProgressCounter
 from warmstart.engine.read_plan import in_file_order
 from warmstart.engine.reader import Reader
 from warmstart.memory.elements import copy_elements
-from warmstart.model import overlap
-from warmstart.model.bases import Computed
-from warmstart.model.dtype import UINT8
-from warmstart.model.limits import KIB, MIB
-from warmstart.model.storage import host_storage
-from warmstart.model.tensor import ReadRequest, Tensor, box, dense, span, strides_of
 
 _LEAST_PASSES = 16  # over the same bytes, from which on one pass is worth a second copy
 _LEAST_WINDOW_BYTES = 8 * MIB

@@ -8,11 +8,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
+from warmstart.core.bases import Promised
+from warmstart.core.dtype import UINT8
+from warmstart.core.storage import Storage
+from warmstart.core.tensor import Tensor, dense
 from warmstart.engine.gather import Gatherer, Portion, Stretch
-from warmstart.model.bases import Promised
-from warmstart.model.dtype import UINT8
-from warmstart.model.storage import Storage
-from warmstart.model.tensor import Tensor, dense
 
 
 def make_now(tensors: Iterable[Tensor]) -> None:

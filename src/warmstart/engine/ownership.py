@@ -7,13 +7,13 @@ import os
 import re
 from collections.abc import Collection, Iterable, Mapping
 
+from warmstart.core import workers
+from warmstart.core.tree import unused_name
 from warmstart.errors import Error, listing, warn
 from warmstart.formats.choosing import MODEL_FILES
 from warmstart.formats.native import folder_index
 from warmstart.formats.native.folder import open_any_shard
 from warmstart.formats.native.folder_index import INDEX_NAME, SHARD_NAME
-from warmstart.model import workers
-from warmstart.model.tree import unused_name
 from warmstart.stores.paths import Listed, ReadablePath, StorePath
 
 _RANK_METADATA = re.compile(r"__\d+\.metadata")  # torch.distributed.checkpoint's index, without collectives

@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable, Generator
 from typing import Any
 
-from warmstart.model.threads import Latch
+from warmstart.core.threads import Latch
 
 
 class Pending(concurrent.futures.Future[None]):

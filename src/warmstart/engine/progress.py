@@ -6,10 +6,10 @@ import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
-from warmstart.model import workers
-from warmstart.model.bases import Sharded
-from warmstart.model.storage import Storage
-from warmstart.model.tensor import Tensor
+from warmstart.core import workers
+from warmstart.core.bases import Sharded
+from warmstart.core.storage import Storage
+from warmstart.core.tensor import Tensor
 
 T = TypeVar("T")
 Progress = Callable[[int, int], object]

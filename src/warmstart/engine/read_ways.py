@@ -7,6 +7,10 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from warmstart.core.bases import BlockSums, DamagedRange
+from warmstart.core.device import Allocator
+from warmstart.core.limits import KIB, MIB, PAGE_BYTES, round_up
+from warmstart.core.storage import Storage
 from warmstart.devices import registry
 from warmstart.engine.crc import CrcLedger
 from warmstart.engine.read_plan import Move, Read, joined
@@ -15,10 +19,6 @@ from warmstart.memory.addresses import ByteCopy, copy_runs, host_memory
 from warmstart.memory.checksums import block_digests
 from warmstart.memory.elements import copy_elements
 from warmstart.memory.scatter import Scatter, can_hash
-from warmstart.model.bases import BlockSums, DamagedRange
-from warmstart.model.device import Allocator
-from warmstart.model.limits import KIB, MIB, PAGE_BYTES, round_up
-from warmstart.model.storage import Storage
 
 _CACHE_BYTES = MIB  # what is still in the processor's cache when it is hashed
 _MOST_SCATTERED = 64

@@ -6,6 +6,12 @@ import bisect
 import contextlib
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
+from warmstart.core import workers
+from warmstart.core.bases import Computed, DamagedRange, DataFile, Deferred, Extent, Sharded
+from warmstart.core.dtype import UINT8
+from warmstart.core.index import Index
+from warmstart.core.source import Source
+from warmstart.core.tensor import ReadRequest, Tensor, dense, span
 from warmstart.devices import registry
 from warmstart.engine.crc import CrcLedger
 from warmstart.engine.progress import ProgressCounter
@@ -14,12 +20,6 @@ from warmstart.engine.read_ways import Ways
 from warmstart.errors import CorruptError, listing
 from warmstart.memory import staging
 from warmstart.memory.probes import Probe
-from warmstart.model import workers
-from warmstart.model.bases import Computed, DamagedRange, DataFile, Deferred, Extent, Sharded
-from warmstart.model.dtype import UINT8
-from warmstart.model.index import Index
-from warmstart.model.source import Source
-from warmstart.model.tensor import ReadRequest, Tensor, dense, span
 
 _MOST_BUNCHED_AT_ONCE = 16  # reads, whose mapped pages count as the process's memory
 

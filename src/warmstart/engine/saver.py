@@ -15,9 +15,9 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 
 from warmstart import exiting
+from warmstart.core.threads import Latch, start_thread
 from warmstart.engine.pending import Pending
 from warmstart.engine.snapshot import Buffers
-from warmstart.model.threads import Latch, start_thread
 from warmstart.stores import locks, underway
 from warmstart.stores.local import LocalPath
 from warmstart.stores.paths import StorePath

@@ -8,6 +8,9 @@ from typing import Any
 
 import msgspec
 
+from warmstart.core.bases import Sharded, check_tiling
+from warmstart.core.tensor import Tensor, Traits
+from warmstart.core.tree import Node
 from warmstart.engine import shards
 from warmstart.engine.folder import FolderWrite
 from warmstart.engine.progress import Progress
@@ -17,9 +20,6 @@ from warmstart.formats.native import codec
 from warmstart.formats.native import file as native
 from warmstart.formats.native.folder_index import FolderManifest
 from warmstart.formats.native.layout import Layout, plan_layout
-from warmstart.model.bases import Sharded, check_tiling
-from warmstart.model.tensor import Tensor, Traits
-from warmstart.model.tree import Node
 from warmstart.stores import locate
 from warmstart.stores.locks import Lock
 

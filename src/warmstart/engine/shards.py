@@ -6,6 +6,8 @@ import contextlib
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
+from warmstart.core.index import Index
+from warmstart.core.tensor import Tensor
 from warmstart.engine.digests import digest_each
 from warmstart.engine.folder import Written
 from warmstart.engine.gather import Gatherer
@@ -17,8 +19,6 @@ from warmstart.formats.native import file as native
 from warmstart.formats.native import folder_index
 from warmstart.formats.native.folder import open_shard
 from warmstart.formats.native.folder_index import INDEX_NAME, Shard
-from warmstart.model.index import Index
-from warmstart.model.tensor import Tensor
 from warmstart.stores.paths import StorePath
 
 SHARD_BYTES = 4 << 30  # unless the caller says; S3 copies no object of more than 5 GB

@@ -6,16 +6,16 @@ from collections.abc import Collection
 
 from msgspec.structs import replace
 
+from warmstart.core import workers
+from warmstart.core.bases import Sharded
+from warmstart.core.device import Allocator
+from warmstart.core.limits import CACHE_LINE_BYTES, MIB, round_up
+from warmstart.core.storage import NOWHERE, Storage, host_storage
+from warmstart.core.tensor import Tensor, dense
 from warmstart.devices import registry
 from warmstart.engine.gather import Gatherer, Portion
 from warmstart.memory import staging
 from warmstart.memory.staging import Pinning
-from warmstart.model import workers
-from warmstart.model.bases import Sharded
-from warmstart.model.device import Allocator
-from warmstart.model.limits import CACHE_LINE_BYTES, MIB, round_up
-from warmstart.model.storage import NOWHERE, Storage, host_storage
-from warmstart.model.tensor import Tensor, dense
 
 _PINNED_TASK_BYTES = 64 * MIB  # a device moves a block in less time than it takes to ask for it
 _HOST_TASK_BYTES = 16 * MIB  # each task takes a turn at the interpreter's lock

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
+from warmstart.core.storage import host_storage
+from warmstart.core.tensor import Tensor, distinct, is_dense, span
 from warmstart.devices import registry
-from warmstart.model.storage import host_storage
-from warmstart.model.tensor import Tensor, distinct, is_dense, span
 
 
 @contextlib.contextmanager

@@ -6,6 +6,8 @@ import bisect
 import itertools
 from collections.abc import Callable
 
+from warmstart.core import workers
+from warmstart.core.source import Sink
 from warmstart.devices import registry
 from warmstart.engine.gather import Gatherer, Portion, Stretch
 from warmstart.engine.making import in_waves
@@ -15,8 +17,6 @@ from warmstart.formats.native.file import FilePlan
 from warmstart.memory import staging
 from warmstart.memory.addresses import host_memory
 from warmstart.memory.checksums import BlockHasher
-from warmstart.model import workers
-from warmstart.model.source import Sink
 from warmstart.stores import locate
 from warmstart.stores.write_order import WriteOrder
 

@@ -11,19 +11,19 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from warmstart.core import overlap
+from warmstart.core.bases import BlockSums, Computed, DataFile, Extent, Sharded
+from warmstart.core.storage import NOWHERE, Storage
+from warmstart.core.tensor import Shape, Tensor, box, dense, is_contiguous, span, view_key
+from warmstart.core.tree import tensors_in
 from warmstart.engine.digests import digest_each
 from warmstart.engine.gather import Gatherer, Portion
 from warmstart.errors import Error
 from warmstart.frameworks import arrays
 from warmstart.frameworks.filling import Like
-from warmstart.model import overlap
-from warmstart.model.bases import BlockSums, Computed, DataFile, Extent, Sharded
-from warmstart.model.storage import NOWHERE, Storage
-from warmstart.model.tensor import Shape, Tensor, box, dense, is_contiguous, span, view_key
-from warmstart.model.tree import tensors_in
 from warmstart.plan.plan import Pairing, Plan
 from warmstart.plan.records import FillArray, HandOver, LoadValue, NewArray
-from warmstart.state.capture import capture
+from warmstart.restoring.capture import capture
 
 ArrayRecord = FillArray | NewArray
 

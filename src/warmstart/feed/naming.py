@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from warmstart.api.restoring import Options
-from warmstart.model import values
-from warmstart.model.index import Index
-from warmstart.model.tensor import Tensor
-from warmstart.model.tree import Node, Opaque, children, join
+from warmstart.core import values
+from warmstart.core.index import Index
+from warmstart.core.tensor import Tensor
+from warmstart.core.tree import Node, Opaque, children, join
 from warmstart.transforms import selection, unwrapping
 from warmstart.transforms.stage import Transform
 

@@ -9,6 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
+from warmstart.core import workers
+from warmstart.core.bases import Computed, DataFile, Extent, Sharded
+from warmstart.core.limits import MIB
+from warmstart.core.tensor import ReadRequest, Tensor, is_contiguous, span
 from warmstart.engine.gather import Gatherer
 from warmstart.feed.holdings import HeldFile, Holding, Holdings, Share
 from warmstart.formats.feed.chain import Differences, Patched
@@ -16,10 +20,6 @@ from warmstart.formats.feed.delta import DeltaFile
 from warmstart.memory import staging
 from warmstart.memory.addresses import host_memory
 from warmstart.memory.checksums import block_digests
-from warmstart.model import workers
-from warmstart.model.bases import Computed, DataFile, Extent, Sharded
-from warmstart.model.limits import MIB
-from warmstart.model.tensor import ReadRequest, Tensor, is_contiguous, span
 from warmstart.plan.records import FillArray
 
 _TASK_BYTES = 4 * MIB  # whole checksum blocks, which stay in the processor's cache from the adding to the hashing

@@ -14,7 +14,10 @@ import msgspec
 
 from warmstart import keep as policies
 from warmstart.api.saves import Save, folder_job
-from warmstart.distributed.groups import Timeout, coordinator_for
+from warmstart.core.index import Index
+from warmstart.core.limits import MIB
+from warmstart.core.storage import Storage
+from warmstart.core.tree import Node, name_tensors
 from warmstart.engine.gather import Gatherer
 from warmstart.engine.pending import Pending
 from warmstart.engine.reader import Reader
@@ -31,10 +34,7 @@ from warmstart.formats.native.folder import open_shard
 from warmstart.formats.native.folder_index import BaseVersion, FolderManifest
 from warmstart.frameworks.contracts import Captured
 from warmstart.keep import Policy
-from warmstart.model.index import Index
-from warmstart.model.limits import MIB
-from warmstart.model.storage import Storage
-from warmstart.model.tree import Node, name_tensors
+from warmstart.ranks.groups import Timeout, coordinator_for
 from warmstart.stores import locate
 from warmstart.stores.paths import StorageOptions, StorePath
 from warmstart.transforms import casting

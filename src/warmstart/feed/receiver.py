@@ -9,7 +9,8 @@ from typing import Any
 
 from warmstart.api.loading import read_tree, warn_of_other_ranks
 from warmstart.api.restoring import Options, Restoring
-from warmstart.distributed.coordinator import SOLO
+from warmstart.core.index import Index
+from warmstart.core.tree import tensors_in
 from warmstart.engine import fill
 from warmstart.engine.progress import ProgressCounter
 from warmstart.engine.reader import Reader
@@ -22,8 +23,7 @@ from warmstart.formats.feed.versions import Route, Stored, Versions
 from warmstart.formats.native.folder_index import BaseVersion
 from warmstart.frameworks.allocate import Allocation
 from warmstart.frameworks.torch.guard import wait_for_snapshots
-from warmstart.model.index import Index
-from warmstart.model.tree import tensors_in
+from warmstart.ranks.coordinator import SOLO
 
 _WORTH_A_WARNING = 0.1  # of the bytes
 

@@ -14,6 +14,9 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from warmstart.api.restoring import PARTLY, Options
+from warmstart.core.patterns import Globs
+from warmstart.core.tensor import Tensor
+from warmstart.core.tree import Opaque
 from warmstart.errors import CorruptError, Error, FormatError, UnsupportedError, listing, printable, warn
 from warmstart.feed import patching
 from warmstart.feed.naming import tensors_by_name
@@ -22,11 +25,8 @@ from warmstart.formats.feed import names
 from warmstart.formats.feed.versions import Form, Route, Versions
 from warmstart.formats.native.run_folder import STEP_NAME
 from warmstart.frameworks import arrays
-from warmstart.model.patterns import Globs
-from warmstart.model.tensor import Tensor
-from warmstart.model.tree import Opaque
-from warmstart.state.build import Builder
-from warmstart.state.capture import capture
+from warmstart.restoring.build import Builder
+from warmstart.restoring.capture import capture
 from warmstart.stores import locate, underway
 from warmstart.stores.local import LocalPath
 from warmstart.stores.paths import ReadablePath, StorageOptions

@@ -10,6 +10,11 @@ from dataclasses import dataclass, field
 
 import msgspec
 
+from warmstart.core import workers
+from warmstart.core.limits import MIB
+from warmstart.core.source import Sink
+from warmstart.core.storage import Storage
+from warmstart.core.tensor import Tensor, is_contiguous
 from warmstart.engine.folder import FolderWrite, Written, unique_suffix
 from warmstart.engine.gather import Gatherer, Portion
 from warmstart.engine.shards import Group, ShardWriter
@@ -24,11 +29,6 @@ from warmstart.formats.safetensors import LENGTH_BYTES
 from warmstart.memory import differences, staging
 from warmstart.memory.addresses import host_memory
 from warmstart.memory.checksums import block_digest, block_digests
-from warmstart.model import workers
-from warmstart.model.limits import MIB
-from warmstart.model.source import Sink
-from warmstart.model.storage import Storage
-from warmstart.model.tensor import Tensor, is_contiguous
 from warmstart.stores.locks import Lock
 from warmstart.stores.paths import StorePath
 from warmstart.stores.write_order import WriteOrder

@@ -6,12 +6,12 @@ import posixpath
 import tarfile
 from collections.abc import Callable, Mapping
 
+from warmstart.core.index import Index
+from warmstart.core.source import Source
 from warmstart.errors import CorruptError, FormatError, UnsupportedError, listing, printable
 from warmstart.formats import choosing
 from warmstart.formats.contracts import File, Folder, Opener, Zip
 from warmstart.formats.zip import Archive
-from warmstart.model.index import Index
-from warmstart.model.source import Source
 from warmstart.stores.listed import ListedPath, Listing
 from warmstart.stores.views import Window, buffered
 

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from warmstart.core.bases import DataFile, Extent
+from warmstart.core.dtype import UINT8
+from warmstart.core.index import Index
+from warmstart.core.limits import MAX_TENSORS
+from warmstart.core.source import Source
+from warmstart.core.tensor import dense
+from warmstart.core.tree import name_tensors
 from warmstart.errors import CorruptError, LimitError
 from warmstart.formats.contracts import File
-from warmstart.model.bases import DataFile, Extent
-from warmstart.model.dtype import UINT8
-from warmstart.model.index import Index
-from warmstart.model.limits import MAX_TENSORS
-from warmstart.model.source import Source
-from warmstart.model.tensor import dense
-from warmstart.model.tree import name_tensors
 
 
 def _word_bytes(head: bytes | bytearray) -> int:

@@ -7,13 +7,13 @@ import errno
 import re
 from collections.abc import Mapping
 
+from warmstart.core.index import Index
 from warmstart.errors import CorruptError, FormatError, listing, warn
 from warmstart.formats.contracts import Folder
 from warmstart.formats.native import file as native
 from warmstart.formats.native import folder_index, run_folder
 from warmstart.formats.native.folder_index import INDEX_NAME, SAVING_LOCK, SHARD_NAME
 from warmstart.formats.native.run_folder import MARKER, STEP_NAME, is_named_as_step
-from warmstart.model.index import Index
 from warmstart.stores.paths import Listed, ReadablePath
 
 SINGLE_FILE, DCP_INDEX = "model.safetensors", ".metadata"

@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Generic, NamedTuple, Protocol, TypeVar
 
+from warmstart.core.index import Index
+from warmstart.core.limits import MAX_HEADER_BYTES
+from warmstart.core.source import Source
+from warmstart.core.tensor import Tensor
+from warmstart.core.tree import Node
 from warmstart.errors import CorruptError, LimitError, printable
-from warmstart.model.index import Index
-from warmstart.model.limits import MAX_HEADER_BYTES
-from warmstart.model.source import Source
-from warmstart.model.tensor import Tensor
-from warmstart.model.tree import Node
 from warmstart.stores.paths import Listed, ReadablePath
 from warmstart.stores.reopening import open_one_of_many
 

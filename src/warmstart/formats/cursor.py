@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from warmstart.model.limits import KIB, MIB
-from warmstart.model.source import Source
+from warmstart.core.limits import KIB, MIB
+from warmstart.core.source import Source
 
 _LEAST_AHEAD_BYTES, _MOST_AHEAD_BYTES = 4 * KIB, 4 * MIB
 

@@ -10,15 +10,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from warmstart.core.allocation import Bytes
+from warmstart.core.bases import DataFile, Extent, extent_of
+from warmstart.core.dtype import DType, to_numpy
+from warmstart.core.index import FindExtent
+from warmstart.core.limits import MIB
+from warmstart.core.source import Source
+from warmstart.core.tensor import Box, Shape, Tensor, dense
 from warmstart.errors import CorruptError, parsing, printable
 from warmstart.formats import pieces
-from warmstart.model.allocation import Bytes
-from warmstart.model.bases import DataFile, Extent, extent_of
-from warmstart.model.dtype import DType, to_numpy
-from warmstart.model.index import FindExtent
-from warmstart.model.limits import MIB
-from warmstart.model.source import Source
-from warmstart.model.tensor import Box, Shape, Tensor, dense
 
 _LEAST_BLOCK_BYTES = 4 * MIB
 _KEPT_BYTES = 64 * MIB

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+from warmstart.core.dtype import DType, to_numpy
+from warmstart.core.fields import plain_leaves
+from warmstart.core.tensor import Tensor
+from warmstart.core.tree import Node
 from warmstart.errors import UnsupportedError, listing
 from warmstart.formats.contracts import Converted, ZipMember
-from warmstart.model.dtype import DType, to_numpy
-from warmstart.model.fields import plain_leaves
-from warmstart.model.tensor import Tensor
-from warmstart.model.tree import Node
 
 
 def plain(tree: Node, tensors: dict[str, Tensor]) -> Converted:

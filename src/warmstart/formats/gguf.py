@@ -11,17 +11,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from warmstart.core.allocation import Bytes
+from warmstart.core.bases import DataFile, Extent
+from warmstart.core.dtype import BY_NAME
+from warmstart.core.index import Index, Quantized
+from warmstart.core.limits import MAX_DEPTH, MAX_DIMENSIONS, MAX_TENSORS, round_up
+from warmstart.core.source import Source
+from warmstart.core.tensor import SWAPPED, Shape, Tensor, checked_shape, dense
+from warmstart.core.tree import Node
 from warmstart.errors import CorruptError, FormatError, LimitError, UnsupportedError, printable, require, warn
 from warmstart.formats.contracts import File
 from warmstart.formats.cursor import Cursor
-from warmstart.model.allocation import Bytes
-from warmstart.model.bases import DataFile, Extent
-from warmstart.model.dtype import BY_NAME
-from warmstart.model.index import Index, Quantized
-from warmstart.model.limits import MAX_DEPTH, MAX_DIMENSIONS, MAX_TENSORS, round_up
-from warmstart.model.source import Source
-from warmstart.model.tensor import SWAPPED, Shape, Tensor, checked_shape, dense
-from warmstart.model.tree import Node
 
 _STRING, _ARRAY = 8, 9
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}

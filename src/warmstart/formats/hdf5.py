@@ -9,17 +9,17 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from warmstart.core import dtype as dtypes
+from warmstart.core.bases import DataFile, Extent
+from warmstart.core.index import Index
+from warmstart.core.source import Source
+from warmstart.core.tensor import SWAPPED, Tensor, checked_shape, dense
+from warmstart.core.tree import Node
 from warmstart.errors import CorruptError, UnsupportedError, printable, require
 from warmstart.formats import pieces
 from warmstart.formats.contracts import File, Opener, Zip
 from warmstart.formats.decoded import DecodedBlocks
 from warmstart.formats.native.folder_index import check_inside
-from warmstart.model import dtype as dtypes
-from warmstart.model.bases import DataFile, Extent
-from warmstart.model.index import Index
-from warmstart.model.source import Source
-from warmstart.model.tensor import SWAPPED, Tensor, checked_shape, dense
-from warmstart.model.tree import Node
 from warmstart.stores.views import SourceFile
 
 _WEIGHTS = "model.weights.h5"

@@ -13,20 +13,20 @@ from typing import Any
 
 import numpy as np
 
+from warmstart.core import workers
+from warmstart.core.bases import DataFile, Extent
+from warmstart.core.dtype import BY_NAME, from_descr, to_numpy
+from warmstart.core.index import Index
+from warmstart.core.limits import round_up
+from warmstart.core.source import Source
+from warmstart.core.tensor import Shape, Tensor, checked_shape
+from warmstart.core.tree import Node, name_tensors
 from warmstart.errors import FormatError, LimitError, UnsupportedError, printable, warn
 from warmstart.formats.contracts import File, Zip
 from warmstart.formats.pickles.machine import read_pickle
 from warmstart.formats.pickles.numpy import array_view
 from warmstart.formats.pickles.rebuild import Rebuilder
 from warmstart.formats.torch import legacy, tensors
-from warmstart.model import workers
-from warmstart.model.bases import DataFile, Extent
-from warmstart.model.dtype import BY_NAME, from_descr, to_numpy
-from warmstart.model.index import Index
-from warmstart.model.limits import round_up
-from warmstart.model.source import Source
-from warmstart.model.tensor import Shape, Tensor, checked_shape
-from warmstart.model.tree import Node, name_tensors
 from warmstart.stores.views import Window
 
 _MAGIC = b"\x93NUMPY"

@@ -8,11 +8,11 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from warmstart.core.index import Index
+from warmstart.core.source import Source
 from warmstart.errors import CorruptError, FormatError, LimitError, parsing
 from warmstart.formats import choosing, refusals, safetensors, table
 from warmstart.formats.contracts import File, Folder, Zip
-from warmstart.model.index import Index
-from warmstart.model.source import Source
 from warmstart.stores import locate, stream, underway
 from warmstart.stores.local import LocalPath
 from warmstart.stores.paths import Listed, ReadablePath

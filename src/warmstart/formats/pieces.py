@@ -12,13 +12,13 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
+from warmstart.core import dtype as dtypes
+from warmstart.core.allowance import Allowance
+from warmstart.core.bases import DataFile, Extent, Sharded, check_tiling
+from warmstart.core.dtype import DType
+from warmstart.core.source import BytesSource
+from warmstart.core.tensor import Box, Shape, Tensor, Traits, boxes_of_range, dense, is_contiguous, run_of
 from warmstart.errors import FormatError, printable
-from warmstart.model import dtype as dtypes
-from warmstart.model.allowance import Allowance
-from warmstart.model.bases import DataFile, Extent, Sharded, check_tiling
-from warmstart.model.dtype import DType
-from warmstart.model.source import BytesSource
-from warmstart.model.tensor import Box, Shape, Tensor, Traits, boxes_of_range, dense, is_contiguous, run_of
 
 NUMPY = Traits("numpy")
 

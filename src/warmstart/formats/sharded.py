@@ -5,15 +5,15 @@ from __future__ import annotations
 import errno
 from collections.abc import Mapping
 
+from warmstart.core import workers
+from warmstart.core.index import Index
+from warmstart.core.source import Source
+from warmstart.core.tensor import Tensor
 from warmstart.errors import CorruptError, printable
 from warmstart.formats import choosing
 from warmstart.formats.contracts import File, Folder
 from warmstart.formats.native import folder as native_folder
 from warmstart.formats.native import folder_index
-from warmstart.model import workers
-from warmstart.model.index import Index
-from warmstart.model.source import Source
-from warmstart.model.tensor import Tensor
 
 
 def read_index(file: File) -> Index:

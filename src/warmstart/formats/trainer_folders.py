@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 
+from warmstart.core.index import Index
 from warmstart.formats import choosing
 from warmstart.formats.contracts import Folder
-from warmstart.model.index import Index
 from warmstart.stores.paths import Listed
 
 NUMBERED = re.compile(r"checkpoint[-_](\d+)")  # by transformers, and by accelerate

@@ -10,11 +10,11 @@ from typing import IO, Any
 import zstandard
 from zlib_ng import gzip_ng, zlib_ng
 
+from warmstart.core.index import Index
+from warmstart.core.limits import KIB, MIB
+from warmstart.core.source import Source
 from warmstart.errors import CorruptError, printable
 from warmstart.formats.contracts import File
-from warmstart.model.index import Index
-from warmstart.model.limits import KIB, MIB
-from warmstart.model.source import Source
 from warmstart.stores.views import buffered
 
 _ZLIB_MAGIC = b"\x78"

@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 
 from zlib_ng import zlib_ng
 
+from warmstart.core.bases import DataFile, Deferred, Extent
+from warmstart.core.index import Index
+from warmstart.core.limits import KIB, MAX_HEADER_BYTES, MIB
+from warmstart.core.source import BytesSource, Source
 from warmstart.errors import CorruptError, LimitError, UnsupportedError, printable
-from warmstart.model.bases import DataFile, Deferred, Extent
-from warmstart.model.index import Index
-from warmstart.model.limits import KIB, MAX_HEADER_BYTES, MIB
-from warmstart.model.source import BytesSource, Source
 from warmstart.stores.views import SourceFile, Window, buffered
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")

@@ -6,9 +6,9 @@ import struct
 import zipfile
 from collections.abc import Callable, Iterable
 
+from warmstart.core.source import Sink
+from warmstart.core.tensor import Tensor
 from warmstart.formats.contracts import ZipMember
-from warmstart.model.source import Sink
-from warmstart.model.tensor import Tensor
 
 Chunks = Callable[[Tensor], Iterable[memoryview]]  # gives a tensor's values, row-major and little-endian
 

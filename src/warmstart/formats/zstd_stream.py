@@ -8,9 +8,9 @@ from typing import Any
 
 import zstandard
 
+from warmstart.core.limits import MIB
+from warmstart.core.source import Source
 from warmstart.errors import CorruptError, printable
-from warmstart.model.limits import MIB
-from warmstart.model.source import Source
 
 _LARGEST_WINDOW_BYTES = 128 * MIB
 

@@ -10,18 +10,15 @@ from typing import Any, Literal, get_args
 
 from msgspec.structs import replace
 
-from warmstart.errors import UnsupportedError, printable
-from warmstart.frameworks import arrays
-from warmstart.memory import slab
-from warmstart.model import overlap
-from warmstart.model.allocation import OWN_MAPPING_BYTES
-from warmstart.model.bases import Base, Computed, DataFile, Extent, Sharded, extent_of
-from warmstart.model.collector import without_collections
-from warmstart.model.device import CPU, Device
-from warmstart.model.dtype import DType
-from warmstart.model.limits import CACHE_LINE_BYTES, PAGE_BYTES, round_up
-from warmstart.model.storage import NOWHERE, Storage, borrow, host_storage
-from warmstart.model.tensor import (
+from warmstart.core import overlap
+from warmstart.core.allocation import OWN_MAPPING_BYTES
+from warmstart.core.bases import Base, Computed, DataFile, Extent, Sharded, extent_of
+from warmstart.core.collector import without_collections
+from warmstart.core.device import CPU, Device
+from warmstart.core.dtype import DType
+from warmstart.core.limits import CACHE_LINE_BYTES, PAGE_BYTES, round_up
+from warmstart.core.storage import NOWHERE, Storage, borrow, host_storage
+from warmstart.core.tensor import (
     SWAPPED,
     ReadRequest,
     Shape,
@@ -34,6 +31,9 @@ from warmstart.model.tensor import (
     normal_strides,
     span,
 )
+from warmstart.errors import UnsupportedError, printable
+from warmstart.frameworks import arrays
+from warmstart.memory import slab
 
 FrameworkName = Literal["numpy", "torch", "jax"]
 FRAMEWORKS = get_args(FrameworkName)

@@ -15,11 +15,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from msgspec.structs import replace
 
+from warmstart.core.dtype import DType
+from warmstart.core.storage import Storage
+from warmstart.core.tensor import ReadRequest, Shape, Tensor
+from warmstart.core.tree import Node, Opaque
 from warmstart.errors import require
-from warmstart.model.dtype import DType
-from warmstart.model.storage import Storage
-from warmstart.model.tensor import ReadRequest, Shape, Tensor
-from warmstart.model.tree import Node, Opaque
 
 if TYPE_CHECKING:
     from warmstart.frameworks.contracts import Scope, Walk

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from warmstart.model.tensor import Tensor
-from warmstart.model.tree import Node, Opaque
+from warmstart.core.tensor import Tensor
+from warmstart.core.tree import Node, Opaque
 from warmstart.plan.plan import Plan
 from warmstart.plan.records import Stage, Step
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+from warmstart.core.dtype import DType
+from warmstart.core.tensor import Shape, Tensor
+from warmstart.core.tree import Node
 from warmstart.frameworks.arrays import Adapter
 from warmstart.frameworks.contracts import Scope, Walk
-from warmstart.model.dtype import DType
-from warmstart.model.tensor import Shape, Tensor
-from warmstart.model.tree import Node
 from warmstart.plan.plan import Pairing, Plan
 from warmstart.plan.records import FillArray, LoadValue, NewArray, Results, Step
 

@@ -10,13 +10,13 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from warmstart.core.bases import Promised
+from warmstart.core.dtype import DType, dtype_named
+from warmstart.core.storage import Storage
+from warmstart.core.tensor import Shape, Tensor, Traits, checked_shape
 from warmstart.errors import MismatchError, UnsupportedError, printable
 from warmstart.frameworks import arrays
 from warmstart.frameworks.arrays import Adapter, Memo
-from warmstart.model.bases import Promised
-from warmstart.model.dtype import DType, dtype_named
-from warmstart.model.storage import Storage
-from warmstart.model.tensor import Shape, Tensor, Traits, checked_shape
 
 
 class Lazy:

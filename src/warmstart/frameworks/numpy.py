@@ -8,19 +8,19 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
+from warmstart.core import dtype as dtypes
+from warmstart.core.allocation import address_of
+from warmstart.core.dtype import DType
+from warmstart.core.limits import CACHE_LINE_BYTES
+from warmstart.core.overlap import can_hold
+from warmstart.core.storage import NOWHERE, Storage, borrow, host_storage
+from warmstart.core.tensor import SWAPPED, Shape, Tensor, Traits, dense, normal_strides, span
+from warmstart.core.tree import Node, Opaque
+from warmstart.core.values import OBJECT_ARRAY
 from warmstart.errors import UnsupportedError
 from warmstart.frameworks.arrays import HOST, Adapter, Filling, Located, Memo, is_a
 from warmstart.frameworks.contracts import Scope, Walk
 from warmstart.frameworks.filling import Overwrite
-from warmstart.model import dtype as dtypes
-from warmstart.model.allocation import address_of
-from warmstart.model.dtype import DType
-from warmstart.model.limits import CACHE_LINE_BYTES
-from warmstart.model.overlap import can_hold
-from warmstart.model.storage import NOWHERE, Storage, borrow, host_storage
-from warmstart.model.tensor import SWAPPED, Shape, Tensor, Traits, dense, normal_strides, span
-from warmstart.model.tree import Node, Opaque
-from warmstart.model.values import OBJECT_ARRAY
 from warmstart.plan.records import Step
 
 _LITTLE, _BIG = Traits("numpy"), Traits("numpy", big_endian=True)

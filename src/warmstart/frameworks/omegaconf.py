@@ -9,8 +9,8 @@ from typing import Any
 import omegaconf
 from omegaconf import DictConfig, ListConfig, OmegaConf
 
+from warmstart.core.tree import Opaque
 from warmstart.frameworks.contracts import Decoder, Framework, Parts
-from warmstart.model.tree import Opaque
 
 
 def _child(config: Any, key: Any) -> Any:

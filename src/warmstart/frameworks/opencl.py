@@ -7,14 +7,14 @@ from typing import Any
 import pyopencl
 import pyopencl.array
 
+from warmstart.core import dtype as dtypes
+from warmstart.core.device import Device
+from warmstart.core.dtype import DType
+from warmstart.core.storage import borrow, host_storage
+from warmstart.core.tensor import Shape, Tensor, Traits, dense, normal_strides, strides_of
 from warmstart.devices.opencl_contexts import array_queue
 from warmstart.errors import UnsupportedError
 from warmstart.frameworks.arrays import Adapter, Filling, Memo
-from warmstart.model import dtype as dtypes
-from warmstart.model.device import Device
-from warmstart.model.dtype import DType
-from warmstart.model.storage import borrow, host_storage
-from warmstart.model.tensor import Shape, Tensor, Traits, dense, normal_strides, strides_of
 
 _TRAITS = Traits("opencl", "opencl")
 

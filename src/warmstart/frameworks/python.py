@@ -11,8 +11,8 @@ import types
 from collections import deque
 from typing import Any
 
+from warmstart.core.tree import MAPPINGS, Opaque
 from warmstart.frameworks.contracts import Parts
-from warmstart.model.tree import MAPPINGS, Opaque
 
 CODE_PREFIX = "global "  # starts the type name of a node that stands for a function or a class
 

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from warmstart.core.tree import Node
+from warmstart.core.values import checked_generator_state, without_arrays
 from warmstart.errors import warn
 from warmstart.frameworks.arrays import is_installed
 from warmstart.frameworks.contracts import Carried
-from warmstart.model.tree import Node
-from warmstart.model.values import checked_generator_state, without_arrays
 from warmstart.plan.records import Stage
 
 _OTHER_ACCELERATORS = ("xpu", "mps", "npu", "hpu", "mlu", "musa", "sdaa")  # the last five come with their plug-ins

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from warmstart.model.storage import BufferLease, Storage
-from warmstart.model.tensor import Shape, Tensor
+from warmstart.core.storage import BufferLease, Storage
+from warmstart.core.tensor import Shape, Tensor
 
 
 class SharedArray(np.ndarray[Any, np.dtype[Any]]):

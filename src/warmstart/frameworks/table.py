@@ -6,10 +6,10 @@ import functools
 import importlib
 import sys
 
+from warmstart.core import values
+from warmstart.core.tree import Opaque
 from warmstart.frameworks import arrays
 from warmstart.frameworks.contracts import Decoder, Framework
-from warmstart.model import values
-from warmstart.model.tree import Opaque
 
 _MODULES = {"torch": "torch.objects", "omegaconf": "omegaconf", "pydantic": "pydantic", "jax": "jax.pytrees"}
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from msgspec.structs import replace
 
+from warmstart.core.dtype import UINT8, DType
+from warmstart.core.storage import BufferLease, Storage
+from warmstart.core.tensor import Shape, Tensor, Traits
 from warmstart.devices import registry
 from warmstart.errors import UnsupportedError
 from warmstart.frameworks.arrays import Adapter, Filling, Memo
-from warmstart.model.dtype import UINT8, DType
-from warmstart.model.storage import BufferLease, Storage
-from warmstart.model.tensor import Shape, Tensor, Traits
 
 
 class _Views(Adapter):

@@ -11,9 +11,9 @@ import subprocess
 import sys
 from typing import Any
 
+from warmstart.core.tree import Node
 from warmstart.errors import FormatError, listing, printable, require, warn
 from warmstart.frameworks.contracts import Carried
-from warmstart.model.tree import Node
 from warmstart.stores.local import LocalPath
 
 _LOADERS = ("CppCodeCache", "CppPythonBindingsCodeCache", "CppWrapperCodeCache")

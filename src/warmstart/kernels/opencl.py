@@ -12,14 +12,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from warmstart.core.limits import MIB
+from warmstart.core.tree import Node, unused_name
 from warmstart.errors import listing, require, warn
 from warmstart.formats import arm_cache
 from warmstart.frameworks.arrays import is_installed
 from warmstart.frameworks.contracts import Carried
 from warmstart.kernels import sources
 from warmstart.kernels.store import KEY, BinaryStore
-from warmstart.model.limits import MIB
-from warmstart.model.tree import Node, unused_name
 from warmstart.stores.locate import folder_of
 
 

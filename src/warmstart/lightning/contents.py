@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Collection
 from typing import Any
 
+from warmstart.core.index import Index
+from warmstart.core.tree import MAPPINGS, PLAIN, Opaque, join
 from warmstart.errors import listing, warn
 from warmstart.frameworks import python
 from warmstart.frameworks.allocate import Allocation
+from warmstart.integrations import values
 from warmstart.lightning import hyperparameters
-from warmstart.model.index import Index
-from warmstart.model.tree import MAPPINGS, PLAIN, Opaque, join
-from warmstart.trainers import values
 
 _SCHEDULERS = "lr_schedulers"
 _OF_TORCH = ("state_dict", "optimizer_states")

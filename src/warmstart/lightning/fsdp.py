@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 
+from warmstart.core.index import Index
+from warmstart.core.tensor import Tensor
 from warmstart.errors import MismatchError
 from warmstart.frameworks.arrays import is_a
-from warmstart.model.index import Index
-from warmstart.model.tensor import Tensor
-from warmstart.state.build import Builder
-from warmstart.trainers.team import has_dtensors
+from warmstart.integrations.team import has_dtensors
+from warmstart.restoring.build import Builder
 
 
 def _flat_modules(model: Any) -> list[Any]:

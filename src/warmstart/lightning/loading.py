@@ -6,13 +6,13 @@ import importlib
 import inspect
 from typing import Any, TypeVar
 
+from warmstart.core.index import Index
+from warmstart.core.tree import Opaque, children, tensors_in
 from warmstart.errors import FormatError, UnsupportedError, listing, require
 from warmstart.formats.opening import Opened
+from warmstart.integrations import values
 from warmstart.lightning import contents, hyperparameters
-from warmstart.model.index import Index
-from warmstart.model.tree import Opaque, children, tensors_in
 from warmstart.stores.locate import Location
-from warmstart.trainers import values
 
 torch = require("torch", "lightning")
 

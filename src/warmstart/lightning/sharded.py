@@ -14,10 +14,10 @@ from warmstart.errors import MismatchError, listing, printable
 from warmstart.formats.opening import Opened
 from warmstart.formats.safetensors import LENGTH_BYTES
 from warmstart.frameworks.python import is_stateful
+from warmstart.integrations import checking
+from warmstart.integrations.team import Restorable
 from warmstart.lightning import contents, fsdp
 from warmstart.lightning.writer import PluginWriter, has_pieces
-from warmstart.trainers import checking
-from warmstart.trainers.team import Restorable
 
 Method = Callable[..., Any]
 Filters = dict[str, Callable[[str, Any], bool]]

@@ -14,11 +14,11 @@ from typing import Any
 from warmstart.api.saving import save, save_queued
 from warmstart.engine import ownership
 from warmstart.engine.pending import Pending
+from warmstart.integrations import checking, folders
+from warmstart.integrations.team import Team
 from warmstart.stores import locate, underway
 from warmstart.stores.local import LocalPath
 from warmstart.stores.paths import StorePath
-from warmstart.trainers import checking, folders
-from warmstart.trainers.team import Team
 
 _DRAFT_SUFFIX = ".warmstart-unfinished"
 _OF_LIGHTNING = ("meta.pt", "latest")  # by which its sharded folders are known, and DeepSpeed's

@@ -11,9 +11,9 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from warmstart.core.platform import tuned
+from warmstart.core.storage import MemoryMoved, Storage
 from warmstart.memory import core
-from warmstart.model.platform import tuned
-from warmstart.model.storage import MemoryMoved, Storage
 
 SMALL_COPY_BYTES = 32768  # quicker than handing the interpreter to another thread
 NO_FILE = -1  # the descriptor that tells the core to take addresses

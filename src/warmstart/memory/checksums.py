@@ -7,10 +7,10 @@ from collections.abc import Iterator, Sequence
 
 import xxhash
 
+from warmstart.core.allocation import address_of
+from warmstart.core.storage import MemoryMoved
 from warmstart.memory import core
 from warmstart.memory.addresses import NO_FILE
-from warmstart.model.allocation import address_of
-from warmstart.model.storage import MemoryMoved
 
 
 def block_digest(first: bytearray | memoryview, *rest: bytearray | memoryview) -> int:

@@ -9,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from warmstart.core.allocation import address_of
+from warmstart.core.limits import KIB
 from warmstart.memory import core
-from warmstart.model.allocation import address_of
-from warmstart.model.limits import KIB
 
 MOST_BYTES = 512 * KIB  # of one run
 _HEAD_BYTES = 5

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from warmstart.core.tensor import CONJUGATED, NEGATED, SWAPPED, Tensor
 from warmstart.memory.addresses import host_memory
-from warmstart.model.tensor import CONJUGATED, NEGATED, SWAPPED, Tensor
 
 _RAW = {1: "u1", 2: "u2", 4: "u4", 8: "u8"}
 

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
+from warmstart.core.allocation import address_of
+from warmstart.core.dtype import DType, from_numpy
+from warmstart.core.storage import Storage
 from warmstart.memory import core
 from warmstart.memory.addresses import address_in
-from warmstart.model.allocation import address_of
-from warmstart.model.dtype import DType, from_numpy
-from warmstart.model.storage import Storage
 
 _TERM, _SUMS = struct.Struct("QQd"), struct.Struct("dd")
 

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from warmstart.core.allocation import Bytes, address_of
 from warmstart.memory import core
-from warmstart.model.allocation import Bytes, address_of
 
 
 def split(words: Bytes, planes: Sequence[Bytes]) -> None:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
+from warmstart.core.allocation import address_of
+from warmstart.core.dtype import DType
 from warmstart.memory import core
-from warmstart.model.allocation import address_of
-from warmstart.model.dtype import DType
 
 # The exponents' bits in a 64-bit word of each type that marks NaN and infinity as IEEE 754 does.
 _EXPONENTS = {

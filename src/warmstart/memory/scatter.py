@@ -11,13 +11,13 @@ from typing import Any
 import msgspec
 from numpy.typing import NDArray
 
+from warmstart.core.allocation import Bytes, address_of
+from warmstart.core.dtype import DType, from_numpy
+from warmstart.core.source import FilePlace
+from warmstart.core.storage import MemoryMoved, Storage
 from warmstart.memory import core
 from warmstart.memory.addresses import NO_FILE, ByteCopy, address_in, copy_runs
 from warmstart.memory.probes import Probe
-from warmstart.model.allocation import Bytes, address_of
-from warmstart.model.dtype import DType, from_numpy
-from warmstart.model.source import FilePlace
-from warmstart.model.storage import MemoryMoved, Storage
 
 _MOST_PLANES = 8
 _SHORT_INPUT_BYTES = 240  # up to here XXH3 is another algorithm, which the core lacks

@@ -15,10 +15,10 @@ from typing import Any
 
 import numpy as np
 
-from warmstart.model.allocation import HUGE_PAGE_BYTES, OWN_MAPPING_BYTES
-from warmstart.model.limits import CACHE_LINE_BYTES, round_up
-from warmstart.model.platform import tuned
-from warmstart.model.storage import Storage, borrow, host_storage
+from warmstart.core.allocation import HUGE_PAGE_BYTES, OWN_MAPPING_BYTES
+from warmstart.core.limits import CACHE_LINE_BYTES, round_up
+from warmstart.core.platform import tuned
+from warmstart.core.storage import Storage, borrow, host_storage
 
 _MAP_FAILED = ctypes.c_void_p(-1).value
 

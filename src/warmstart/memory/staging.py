@@ -8,11 +8,11 @@ import functools
 import os
 from collections.abc import Iterator
 
-from warmstart.model import allocation
-from warmstart.model.device import Allocator
-from warmstart.model.limits import MIB
-from warmstart.model.storage import Storage, host_storage
-from warmstart.model.workers import THREADS
+from warmstart.core import allocation
+from warmstart.core.device import Allocator
+from warmstart.core.limits import MIB
+from warmstart.core.storage import Storage, host_storage
+from warmstart.core.workers import THREADS
 
 BLOCK_BYTES = 4 * MIB
 BUFFER_BYTES = 8 * MIB  # a block, the checksum blocks at its edges, and alignment. Each thread has one

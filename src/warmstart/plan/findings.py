@@ -5,11 +5,11 @@ from __future__ import annotations
 import enum
 from dataclasses import dataclass
 
+from warmstart.core.fields import is_optimizer_state
+from warmstart.core.tensor import Tensor
+from warmstart.core.tree import Node, Opaque
+from warmstart.core.values import class_name
 from warmstart.errors import printable
-from warmstart.model.fields import is_optimizer_state
-from warmstart.model.tensor import Tensor
-from warmstart.model.tree import Node, Opaque
-from warmstart.model.values import class_name
 
 AN_OPTIMIZER = "an optimizer's state"
 WHOLE_STATE = "the state"  # the name of the root, which has no dotted one

@@ -5,7 +5,7 @@ from __future__ import annotations
 import glob
 from collections.abc import Collection, Iterable
 
-from warmstart.model.patterns import Patterns, parents
+from warmstart.core.patterns import Patterns, parents
 
 _MOST_TRIED = 40  # each wildcard is tried against every other name
 

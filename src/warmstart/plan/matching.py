@@ -6,9 +6,9 @@ import itertools
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
-from warmstart.model.fields import fields, is_leaf
-from warmstart.model.patterns import WRAPPERS, parents
-from warmstart.model.tree import Node, join, key_text
+from warmstart.core.fields import fields, is_leaf
+from warmstart.core.patterns import WRAPPERS, parents
+from warmstart.core.tree import Node, join, key_text
 
 _Spelling = Callable[[str], str]
 _TAKEN_WHOLE = ("_extra_state", "_packed_params")  # entries of a module that may be containers themselves

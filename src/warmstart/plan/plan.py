@@ -8,12 +8,12 @@ from typing import Any, Protocol, TypeVar
 
 import msgspec
 
-from warmstart.model.bases import Base, Computed
-from warmstart.model.dtype import DType
-from warmstart.model.fields import leaves
-from warmstart.model.patterns import Patterns
-from warmstart.model.tensor import ReadRequest, Shape, Tensor, view_key
-from warmstart.model.tree import Node, tensors_in
+from warmstart.core.bases import Base, Computed
+from warmstart.core.dtype import DType
+from warmstart.core.fields import leaves
+from warmstart.core.patterns import Patterns
+from warmstart.core.tensor import ReadRequest, Shape, Tensor, view_key
+from warmstart.core.tree import Node, tensors_in
 from warmstart.plan.findings import WHOLE_STATE, Difference, DtypeNames, Finding, summary
 from warmstart.plan.records import Assign, Call, FillArray, HandOver, Keep, LoadValue, NewArray, Step
 from warmstart.transforms.casting import can_cast, cast_tensor

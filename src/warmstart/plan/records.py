@@ -10,8 +10,8 @@ import enum
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from warmstart.model.tensor import Tensor
-from warmstart.model.tree import Node
+from warmstart.core.tensor import Tensor
+from warmstart.core.tree import Node
 
 
 class Results(Protocol):

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from warmstart.core.fields import fields
+from warmstart.core.tree import key_text
 from warmstart.errors import listing, printable
-from warmstart.model.fields import fields
-from warmstart.model.tree import key_text
 from warmstart.plan.advice import Advice, sentences
 from warmstart.plan.findings import AN_OPTIMIZER, Difference, Finding
 from warmstart.plan.globs import globs_for

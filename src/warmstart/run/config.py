@@ -5,16 +5,16 @@ from __future__ import annotations
 import functools
 from typing import Any
 
+from warmstart.core import values
+from warmstart.core.limits import MAX_DEPTH
+from warmstart.core.tensor import Tensor
+from warmstart.core.tree import MAPPINGS, PLAIN, SEQUENCES, Node, Opaque, join, key_text
 from warmstart.engine.digests import digest_of
 from warmstart.engine.gather import Gatherer
 from warmstart.errors import UnsupportedError, printable
 from warmstart.frameworks import python
-from warmstart.model import values
-from warmstart.model.limits import MAX_DEPTH
-from warmstart.model.tensor import Tensor
-from warmstart.model.tree import MAPPINGS, PLAIN, SEQUENCES, Node, Opaque, join, key_text
-from warmstart.state import classes
-from warmstart.state.capture import capture
+from warmstart.restoring import classes
+from warmstart.restoring.capture import capture
 
 _MOST_LISTED = 20
 _ABSENT = "absent"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Collection
 
+from warmstart.core.tree import unused_name
 from warmstart.engine.progress import ProgressCounter
 from warmstart.engine.reader import Reader
 from warmstart.errors import CorruptError, Error, listing, warn
@@ -15,7 +16,6 @@ from warmstart.formats.feed.versions import Form, Route, Versions, read_stored
 from warmstart.formats.native import file as native
 from warmstart.formats.opening import Opened
 from warmstart.formats.safetensors import LENGTH_BYTES
-from warmstart.model.tree import unused_name
 from warmstart.stores.paths import ReadablePath, StorePath
 
 _INDEXES = ("latest", "checkpoint", "trainer_state.json", "_METADATA", "_CHECKPOINT_METADATA", "commit_success.txt")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TypedDict
 
-from warmstart.model.patterns import Globs
+from warmstart.core.patterns import Globs
 from warmstart.transforms.renaming import Rename
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from warmstart.model.tree import PLAIN
+from warmstart.core.tree import PLAIN
 
 
 def plain(metrics: Mapping[str, Any]) -> dict[str, Any]:

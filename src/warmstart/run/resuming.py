@@ -12,13 +12,13 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from warmstart.api.restoring import opened_together
-from warmstart.distributed.coordinator import Coordinator
+from warmstart.core.index import Index
 from warmstart.engine import holding
 from warmstart.engine.reader import contents_of
 from warmstart.engine.snapshot import Buffers
 from warmstart.errors import CorruptError, listing, warn
 from warmstart.formats.native.run_folder import COMMITTED, NO_INDEX, name_of
-from warmstart.model.index import Index
+from warmstart.ranks.coordinator import Coordinator
 from warmstart.run.history import Lineage
 from warmstart.run.steps import Steps
 from warmstart.run.writer import Writer

@@ -16,8 +16,11 @@ from warmstart import keep as policies
 from warmstart import log
 from warmstart.api.restoring import Options, restore_from, warn_of_ranks
 from warmstart.api.saves import Save, folder_job
-from warmstart.distributed.groups import Timeout, coordinator_for
-from warmstart.distributed.nodes import NodesJob, find_leaders
+from warmstart.core.index import Index
+from warmstart.core.limits import MIB
+from warmstart.core.patterns import Globs
+from warmstart.core.tensor import NO_TRAITS
+from warmstart.core.tree import Node
 from warmstart.engine.pending import Pending
 from warmstart.engine.saver import Saver
 from warmstart.engine.saving import SaveRequest
@@ -27,11 +30,8 @@ from warmstart.formats.native import codec
 from warmstart.formats.native.folder_index import FolderManifest
 from warmstart.formats.native.run_folder import COMMITTED, name_of
 from warmstart.keep import Mode, Policy
-from warmstart.model.index import Index
-from warmstart.model.limits import MIB
-from warmstart.model.patterns import Globs
-from warmstart.model.tensor import NO_TRAITS
-from warmstart.model.tree import Node
+from warmstart.ranks.groups import Timeout, coordinator_for
+from warmstart.ranks.nodes import NodesJob, find_leaders
 from warmstart.run import config as configs
 from warmstart.run import metrics as metric_values
 from warmstart.run import reading

@@ -7,8 +7,8 @@ import operator
 import time
 from datetime import timedelta
 
-from warmstart.distributed.ballot import Ballot, Wish
-from warmstart.distributed.coordinator import Coordinator
+from warmstart.ranks.ballot import Ballot, Wish
+from warmstart.ranks.coordinator import Coordinator
 
 Every = int | timedelta | None
 

@@ -6,13 +6,13 @@ import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from warmstart.distributed.coordinator import Coordinator
-from warmstart.distributed.nodes import NodesJob
 from warmstart.engine.jobs import FolderJob, SaveJob
 from warmstart.engine.saving import Content
 from warmstart.engine.shards import Linking
 from warmstart.errors import Error
 from warmstart.formats.native.run_folder import COMMITTED, NO_INDEX
+from warmstart.ranks.coordinator import Coordinator
+from warmstart.ranks.nodes import NodesJob
 from warmstart.run.history import Summary
 from warmstart.run.writer import Ancestry, Writer
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Collection, Iterator
 
+from warmstart.core import workers
+from warmstart.core.tree import unused_name
 from warmstart.engine import ownership
 from warmstart.errors import Error, parsing
 from warmstart.formats.native import folder_index, run_folder
 from warmstart.formats.native.folder_index import INDEX_NAME, FolderIndex
 from warmstart.formats.native.run_folder import MARKER, SET_ASIDE, STEP_NAME, UNFINISHED, name_of
-from warmstart.model import workers
-from warmstart.model.tree import unused_name
 from warmstart.run.history import Summary
 from warmstart.stores import locate
 from warmstart.stores.locks import Lock

@@ -6,11 +6,11 @@ import itertools
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
-from warmstart.distributed.nodes import clear_probes
 from warmstart.errors import listing, warn
 from warmstart.formats.native.folder_index import FolderManifest
 from warmstart.formats.native.run_folder import COMMITTED, NO_INDEX, name_of
 from warmstart.keep import Policy
+from warmstart.ranks.nodes import clear_probes
 from warmstart.run.history import Ledger, Lineage, Summary
 from warmstart.run.locking import RunLock
 from warmstart.run.pruning import Pruner, Spared

@@ -6,8 +6,8 @@ import contextlib
 import errno
 from typing import Any, final
 
-from warmstart.model.limits import KIB, MIB
-from warmstart.model.source import Sink, Source
+from warmstart.core.limits import KIB, MIB
+from warmstart.core.source import Sink, Source
 from warmstart.stores.bucket_client import BucketClient, client_for
 from warmstart.stores.bucket_settings import Bucket
 from warmstart.stores.lease import Lease

@@ -11,7 +11,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from warmstart.model.platform import tuned
+from warmstart.core.platform import tuned
 
 # Linux moves under 2 GiB in a call and macOS refuses more. Python itself retries after EINTR.
 MOST_PER_CALL = 1 << 30

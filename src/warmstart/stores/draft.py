@@ -13,11 +13,11 @@ import time
 
 import xxhash
 
+from warmstart.core.allocation import address_of
+from warmstart.core.limits import MIB, PAGE_BYTES
+from warmstart.core.platform import tuned
+from warmstart.core.source import Sink
 from warmstart.errors import printable, warn
-from warmstart.model.allocation import address_of
-from warmstart.model.limits import MIB, PAGE_BYTES
-from warmstart.model.platform import tuned
-from warmstart.model.source import Sink
 from warmstart.stores import descriptors
 
 DRAFT_SUFFIX = ".warmstart-draft"

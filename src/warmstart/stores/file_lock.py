@@ -10,8 +10,8 @@ import struct
 import sys
 import time
 
+from warmstart.core.platform import tuned
 from warmstart.errors import printable
-from warmstart.model.platform import tuned
 from warmstart.stores import draft
 from warmstart.stores.locks import Busy, Lock
 

@@ -11,9 +11,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, final
 
+from warmstart.core.limits import KIB
+from warmstart.core.source import Source
 from warmstart.errors import UnsupportedError, printable, require
-from warmstart.model.limits import KIB
-from warmstart.model.source import Source
 from warmstart.stores import descriptors
 from warmstart.stores.paths import Listed, ReadablePath, StorageOptions
 

@@ -8,8 +8,8 @@ import urllib.parse
 from dataclasses import dataclass
 from typing import Any
 
+from warmstart.core.source import Source
 from warmstart.errors import listing, printable, require, warn
-from warmstart.model.source import Source
 from warmstart.stores.listed import ListedPath, Listing
 from warmstart.stores.local import LocalPath
 from warmstart.stores.paths import ReadablePath, StorageOptions

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import final
 
-from warmstart.model.source import Source
+from warmstart.core.source import Source
 from warmstart.stores.paths import Listed, ReadablePath
 
 _MOST_LEVELS = 64

@@ -9,8 +9,8 @@ import pathlib
 import stat
 from typing import final
 
-from warmstart.model.platform import tuned
-from warmstart.model.source import Sink, Source
+from warmstart.core.platform import tuned
+from warmstart.core.source import Sink, Source
 from warmstart.stores import descriptors, draft
 from warmstart.stores.file_lock import FileLock
 from warmstart.stores.local_source import LocalSource

@@ -12,12 +12,12 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from warmstart.core.allocation import address_of
+from warmstart.core.limits import KIB, MIB, PAGE_BYTES, round_up
+from warmstart.core.platform import tuned
+from warmstart.core.source import FilePlace, Source
+from warmstart.core.storage import Storage
 from warmstart.errors import CorruptError, printable
-from warmstart.model.allocation import address_of
-from warmstart.model.limits import KIB, MIB, PAGE_BYTES, round_up
-from warmstart.model.platform import tuned
-from warmstart.model.source import FilePlace, Source
-from warmstart.model.storage import Storage
 from warmstart.stores import descriptors
 
 _DIRECT_FROM_BYTES = MIB  # smaller files are not worth a second descriptor

@@ -10,8 +10,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import IO, Any
 
+from warmstart.core.source import Sink
 from warmstart.errors import UnsupportedError, printable
-from warmstart.model.source import Sink
 from warmstart.stores import table
 from warmstart.stores.local import LocalPath
 from warmstart.stores.paths import ReadablePath, StorageOptions, StorePath

@@ -9,9 +9,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from warmstart.core.limits import MIB
+from warmstart.core.source import Sink, Source
 from warmstart.errors import printable
-from warmstart.model.limits import MIB
-from warmstart.model.source import Sink, Source
 from warmstart.stores.locks import Lock
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ import pathlib
 import sys
 from collections.abc import Iterator, Sequence
 
-from warmstart.model.source import Source
+from warmstart.core.source import Source
 from warmstart.stores.local_source import LocalSource
 from warmstart.stores.paths import ReadablePath
 

@@ -6,7 +6,7 @@ import tempfile
 import threading
 from collections.abc import Iterable
 
-from warmstart.model.source import Source
+from warmstart.core.source import Source
 from warmstart.stores import descriptors
 from warmstart.stores.views import Window
 

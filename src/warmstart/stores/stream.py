@@ -11,9 +11,9 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from warmstart.core.limits import MIB
+from warmstart.core.source import Sink, Source
 from warmstart.errors import printable
-from warmstart.model.limits import MIB
-from warmstart.model.source import Sink, Source
 from warmstart.stores import descriptors
 from warmstart.stores.local_source import LocalSource
 

@@ -6,8 +6,8 @@ import io
 import os
 from typing import Any
 
-from warmstart.model.limits import KIB
-from warmstart.model.source import FilePlace, Source
+from warmstart.core.limits import KIB
+from warmstart.core.source import FilePlace, Source
 
 
 class SourceFile(io.RawIOBase):

@@ -8,9 +8,9 @@ import urllib.parse
 from dataclasses import dataclass
 from typing import Any, NamedTuple, final
 
+from warmstart.core.limits import KIB, MIB
+from warmstart.core.source import Source
 from warmstart.errors import listing, printable
-from warmstart.model.limits import KIB, MIB
-from warmstart.model.source import Source
 from warmstart.stores.paths import Listed, ReadablePath, StorageOptions
 from warmstart.stores.scratch import Scratch
 from warmstart.stores.web_client import OK, PRECONDITION_FAILED, RANGE_NOT_SATISFIABLE, Passing, WebClient, shown

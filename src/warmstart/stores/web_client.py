@@ -11,8 +11,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from warmstart.core.workers import THREADS
 from warmstart.errors import printable, require
-from warmstart.model.workers import THREADS
 
 T = TypeVar("T")
 

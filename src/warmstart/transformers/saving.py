@@ -14,9 +14,9 @@ from warmstart.api.converting import convert
 from warmstart.errors import UnsupportedError, printable, require, warn
 from warmstart.frameworks.rng import RandomState
 from warmstart.frameworks.torch.kinds import unwrapped
-from warmstart.trainers import checking, folders
-from warmstart.trainers.names import CHECKSUMS, DRAFT, OPTIMIZER, PIECES, TRAINER_STATE, TRAINING_STATE, WEIGHTS
-from warmstart.trainers.team import DraftFolder, Team, has_dtensors
+from warmstart.integrations import checking, folders
+from warmstart.integrations.names import CHECKSUMS, DRAFT, OPTIMIZER, PIECES, TRAINER_STATE, TRAINING_STATE, WEIGHTS
+from warmstart.integrations.team import DraftFolder, Team, has_dtensors
 from warmstart.transformers import weights
 
 transformers = require("transformers", "transformers")

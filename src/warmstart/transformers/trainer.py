@@ -10,13 +10,13 @@ from typing import Any
 
 from warmstart.api.loading import load
 from warmstart.api.restoring import Options, restore_from
+from warmstart.core.index import Index
 from warmstart.errors import MismatchError, UnsupportedError, listing, printable, require
 from warmstart.formats.opening import Opened
 from warmstart.frameworks.rng import RandomState
-from warmstart.model.index import Index
-from warmstart.trainers import checking
-from warmstart.trainers.names import OPTIMIZER, PIECES, TRAINING_STATE, WEIGHTS
-from warmstart.trainers.team import Restorable, has_dtensors
+from warmstart.integrations import checking
+from warmstart.integrations.names import OPTIMIZER, PIECES, TRAINING_STATE, WEIGHTS
+from warmstart.integrations.team import Restorable, has_dtensors
 from warmstart.transformers import weights
 from warmstart.transformers.saving import Saving
 

@@ -11,15 +11,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from warmstart.core import overlap
+from warmstart.core.bases import Computed, Kernel, Sharded
+from warmstart.core.dtype import DType
+from warmstart.core.fields import optimizers_in
+from warmstart.core.tensor import Tensor, strides_of, view_key
+from warmstart.core.tree import Node, Opaque, children, map_tensors, tensors_in
+from warmstart.core.values import LONG_BYTES, PRNG_KEY, is_whole
 from warmstart.errors import MismatchError, listing, printable
 from warmstart.memory.numbers import weighted_sum
-from warmstart.model import overlap
-from warmstart.model.bases import Computed, Kernel, Sharded
-from warmstart.model.dtype import DType
-from warmstart.model.fields import optimizers_in
-from warmstart.model.tensor import Tensor, strides_of, view_key
-from warmstart.model.tree import Node, Opaque, children, map_tensors, tensors_in
-from warmstart.model.values import LONG_BYTES, PRNG_KEY, is_whole
 from warmstart.transforms.casting import computed_views, round_values, weights_in
 from warmstart.transforms.counters import is_counter, is_setting
 from warmstart.transforms.encodings import packed_parts, scaled_parts

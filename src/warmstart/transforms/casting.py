@@ -10,15 +10,15 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
+from warmstart.core import overlap
+from warmstart.core.bases import Computed, Kernel, Sharded
+from warmstart.core.dtype import DType, dtype_named
+from warmstart.core.fields import is_optimizer_state
+from warmstart.core.tensor import Placement, Tensor, covering, strides_of
+from warmstart.core.tree import Node, Opaque, children, join, map_tensors, tensors_in
+from warmstart.core.values import QUANTIZED, is_subclass
 from warmstart.errors import UnsupportedError
 from warmstart.memory.scatter import cast_array
-from warmstart.model import overlap
-from warmstart.model.bases import Computed, Kernel, Sharded
-from warmstart.model.dtype import DType, dtype_named
-from warmstart.model.fields import is_optimizer_state
-from warmstart.model.tensor import Placement, Tensor, covering, strides_of
-from warmstart.model.tree import Node, Opaque, children, join, map_tensors, tensors_in
-from warmstart.model.values import QUANTIZED, is_subclass
 from warmstart.transforms.counters import is_counter, is_optimizer_counter
 from warmstart.transforms.encodings import packed_parts
 

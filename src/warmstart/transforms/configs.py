@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from warmstart.model.tensor import Tensor
-from warmstart.model.tree import BRANCHES, CYCLE, MAPPINGS, SEQUENCES, Node, Opaque, like
+from warmstart.core.tensor import Tensor
+from warmstart.core.tree import BRANCHES, CYCLE, MAPPINGS, SEQUENCES, Node, Opaque, like
 
 
 def with_plain_configs(node: Node) -> Node:

@@ -9,8 +9,8 @@ import math
 import re
 from typing import Any
 
-from warmstart.model.tensor import Tensor
-from warmstart.model.tree import key_text
+from warmstart.core.tensor import Tensor
+from warmstart.core.tree import key_text
 
 _COUNTER = re.compile(
     r"(.*_)?(steps?|count|counter|epoch|iter|iterations?|updates|lrs?|learning_rate)|num_batches_tracked|n_averaged|mu_product"

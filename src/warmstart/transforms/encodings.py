@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 
-from warmstart.model.patterns import parents
-from warmstart.model.tensor import Tensor
+from warmstart.core.patterns import parents
+from warmstart.core.tensor import Tensor
 
 _PACKED_MARK = ".quant_state.bitsandbytes__"
 _CODES = re.compile(r"weight|qweight|weight_packed")

@@ -7,10 +7,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from warmstart.core.fields import fields, has_fields, is_optimizer_state, leaves, plain_leaves, with_fields
+from warmstart.core.patterns import WRAPPERS, parents
+from warmstart.core.tree import MAPPINGS, Node, OptimizerState, has_tensors, key_text, like, tensors_in
 from warmstart.errors import MismatchError, printable
-from warmstart.model.fields import fields, has_fields, is_optimizer_state, leaves, plain_leaves, with_fields
-from warmstart.model.patterns import WRAPPERS, parents
-from warmstart.model.tree import MAPPINGS, Node, OptimizerState, has_tensors, key_text, like, tensors_in
 
 Rename = Mapping[str, str] | Callable[[str], str | None]
 

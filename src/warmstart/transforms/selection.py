@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from warmstart.core.fields import has_fields, is_leaf, plain_leaves, with_fields
+from warmstart.core.patterns import Patterns
+from warmstart.core.tree import MAPPINGS, SEQUENCES, Node, Opaque, children, join, key_text, like, tensors_in
 from warmstart.errors import MismatchError, listing, printable
-from warmstart.model.fields import has_fields, is_leaf, plain_leaves, with_fields
-from warmstart.model.patterns import Patterns
-from warmstart.model.tree import MAPPINGS, SEQUENCES, Node, Opaque, children, join, key_text, like, tensors_in
 
 _GONE: Any = object()
 

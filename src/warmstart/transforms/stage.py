@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from warmstart.core.fields import optimizers_in, rekey_optimizer
+from warmstart.core.patterns import Globs, Patterns
+from warmstart.core.tensor import Tensor
+from warmstart.core.tree import Node, name_tensors, tensors_in, unused_name
 from warmstart.errors import listing, warn
-from warmstart.model.fields import optimizers_in, rekey_optimizer
-from warmstart.model.patterns import Globs, Patterns
-from warmstart.model.tensor import Tensor
-from warmstart.model.tree import Node, name_tensors, tensors_in, unused_name
 from warmstart.transforms import casting, selection, unwrapping
 from warmstart.transforms.configs import with_plain_configs
 from warmstart.transforms.renaming import Rename, Trail, idle_keys, renamed

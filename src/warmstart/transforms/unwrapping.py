@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections import OrderedDict
 from typing import Any
 
+from warmstart.core.patterns import IS_WRAPPED, WRAPPERS
+from warmstart.core.tensor import Tensor
+from warmstart.core.tree import MAPPINGS, Node, children, join, like
 from warmstart.errors import MismatchError, printable, warn
-from warmstart.model.patterns import IS_WRAPPED, WRAPPERS
-from warmstart.model.tensor import Tensor
-from warmstart.model.tree import MAPPINGS, Node, children, join, like
 
 _INNER = "module"  # what DDP calls the model, and what a model may also call a part of its own
 

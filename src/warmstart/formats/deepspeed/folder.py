@@ -6,16 +6,16 @@ import re
 
 from msgspec.structs import replace
 
+from warmstart.core.dtype import BY_NAME
+from warmstart.core.index import Index
+from warmstart.core.tensor import Tensor, view_key
+from warmstart.core.tree import Node
 from warmstart.errors import CorruptError, UnsupportedError, listing, printable, warn
 from warmstart.formats import choosing, sharded
 from warmstart.formats.contracts import Folder
 from warmstart.formats.deepspeed import optimizer
 from warmstart.formats.deepspeed.partitions import Partitions, shape_of, spread_over
 from warmstart.formats.native.folder_index import check_inside
-from warmstart.model.dtype import BY_NAME
-from warmstart.model.index import Index
-from warmstart.model.tensor import Tensor, view_key
-from warmstart.model.tree import Node
 from warmstart.transforms.casting import cast_tensor
 
 _OPTIMIZER_FILE = re.compile(r"(?:bf16_)?zero_pp_rank_(\d+)_mp_rank_00_optim_states\.pt")

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from warmstart.core.dtype import to_numpy
+from warmstart.core.tensor import Tensor, Traits
+from warmstart.core.tree import MAPPINGS, Node, has_tensors
 from warmstart.errors import CorruptError, printable, warn
 from warmstart.formats import pieces
 from warmstart.formats.deepspeed.partitions import FlatGroup, Partitions
 from warmstart.formats.torch.archive import read_scalar
-from warmstart.model.dtype import to_numpy
-from warmstart.model.tensor import Tensor, Traits
-from warmstart.model.tree import MAPPINGS, Node, has_tensors
 
 
 class _NotByElement(Exception):

@@ -12,11 +12,11 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from warmstart.core.limits import round_up
+from warmstart.core.tensor import Shape, Tensor, checked_shape, is_contiguous, run_of
+from warmstart.core.tree import Node, Opaque
 from warmstart.errors import CorruptError, UnsupportedError
 from warmstart.formats import pieces
-from warmstart.model.limits import round_up
-from warmstart.model.tensor import Shape, Tensor, checked_shape, is_contiguous, run_of
-from warmstart.model.tree import Node, Opaque
 
 
 def shape_of(saved: Node) -> Shape:

@@ -7,15 +7,15 @@ import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
 
+from warmstart.core import workers
+from warmstart.core.bases import Extent
+from warmstart.core.index import Index
+from warmstart.core.source import Source
 from warmstart.errors import CorruptError, FormatError
 from warmstart.formats.feed.delta import DeltaFile
 from warmstart.formats.feed.pages import HeldPages
 from warmstart.formats.feed.versions import Route, Stored, Versions
 from warmstart.formats.native.folder import FolderReader, open_shard
-from warmstart.model import workers
-from warmstart.model.bases import Extent
-from warmstart.model.index import Index
-from warmstart.model.source import Source
 from warmstart.stores.reopening import open_one_of_many
 
 

@@ -13,6 +13,9 @@ from typing import Annotated, NamedTuple
 import msgspec
 import zstandard
 
+from warmstart.core.limits import KIB, MAX_HEADER_BYTES, MIB
+from warmstart.core.source import BytesSource, Source
+from warmstart.core.tensor import Tensor
 from warmstart.errors import CorruptError, FormatError, LimitError, parsing
 from warmstart.formats import safetensors
 from warmstart.formats.feed.names import MAGIC
@@ -22,9 +25,6 @@ from warmstart.formats.native import planes
 from warmstart.memory import differences
 from warmstart.memory.checksums import block_digest
 from warmstart.memory.differences import Patch
-from warmstart.model.limits import KIB, MAX_HEADER_BYTES, MIB
-from warmstart.model.source import BytesSource, Source
-from warmstart.model.tensor import Tensor
 
 VERSION = 1
 BLOCK_BYTES = 256 * KIB  # of the checksums in every shard of a feed

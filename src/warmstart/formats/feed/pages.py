@@ -7,7 +7,7 @@ import tempfile
 import threading
 from collections.abc import Hashable
 
-from warmstart.model.limits import MIB
+from warmstart.core.limits import MIB
 
 _IN_MEMORY_BYTES = 64 * MIB  # more go to a temporary file
 

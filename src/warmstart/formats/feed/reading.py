@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import errno
 
+from warmstart.core.index import Index
 from warmstart.errors import CorruptError, FormatError, listing
 from warmstart.formats import choosing
 from warmstart.formats.contracts import File, Folder
 from warmstart.formats.feed import names
 from warmstart.formats.feed.chain import Chain
 from warmstart.formats.feed.versions import Versions
-from warmstart.model.index import Index
 from warmstart.stores.local import LocalPath
 
 

@@ -11,13 +11,13 @@ from typing import NamedTuple
 
 import xxhash
 
+from warmstart.core.limits import MAX_HEADER_BYTES
+from warmstart.core.source import Source
 from warmstart.errors import CorruptError, FormatError, parsing
 from warmstart.formats.feed import delta, names
 from warmstart.formats.native import folder_index, planes
 from warmstart.formats.native.folder_index import INDEX_NAME, BaseVersion, FolderIndex, FolderManifest
 from warmstart.memory.checksums import block_digest
-from warmstart.model.limits import MAX_HEADER_BYTES
-from warmstart.model.source import Source
 from warmstart.stores.paths import ReadablePath
 
 _CHECKSUM = struct.Struct("<Q")

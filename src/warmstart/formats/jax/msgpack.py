@@ -5,19 +5,19 @@ from __future__ import annotations
 import msgspec
 import numpy as np
 
+from warmstart.core import dtype as dtypes
+from warmstart.core import values
+from warmstart.core.bases import DataFile, Extent
+from warmstart.core.index import Index
+from warmstart.core.limits import MAX_DEPTH
+from warmstart.core.source import Source
+from warmstart.core.tensor import Tensor, checked_shape, dense
+from warmstart.core.tree import PLAIN, Node, Opaque
 from warmstart.errors import FormatError, LimitError, printable
 from warmstart.formats import pieces
 from warmstart.formats.contracts import File
 from warmstart.formats.cursor import Cursor
 from warmstart.formats.torch import legacy
-from warmstart.model import dtype as dtypes
-from warmstart.model import values
-from warmstart.model.bases import DataFile, Extent
-from warmstart.model.index import Index
-from warmstart.model.limits import MAX_DEPTH
-from warmstart.model.source import Source
-from warmstart.model.tensor import Tensor, checked_shape, dense
-from warmstart.model.tree import PLAIN, Node, Opaque
 
 # By a value's first byte: how many bytes follow it, or how many give its length.
 _FIXED_BYTES = {0xC0: 0, 0xC2: 0, 0xC3: 0, 0xCA: 4, 0xCB: 8, **{0xCC + at: 1 << at % 4 for at in range(8)}}

@@ -7,15 +7,15 @@ from typing import Any
 
 import msgspec
 
+from warmstart.core.index import Index
+from warmstart.core.limits import MAX_DEPTH
+from warmstart.core.tensor import Traits
+from warmstart.core.tree import Node, Opaque
+from warmstart.core.values import PRNG_KEY
 from warmstart.errors import CorruptError, LimitError, UnsupportedError, printable
 from warmstart.formats.contracts import Folder
 from warmstart.formats.jax import msgpack
 from warmstart.formats.jax.zarr import Arrays
-from warmstart.model.index import Index
-from warmstart.model.limits import MAX_DEPTH
-from warmstart.model.tensor import Traits
-from warmstart.model.tree import Node, Opaque
-from warmstart.model.values import PRNG_KEY
 
 _SEQUENCE = 1
 _EMPTY: dict[str, Callable[[], Node]] = {

@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
+from warmstart.core.index import Index
 from warmstart.errors import CorruptError, FormatError, listing, warn
 from warmstart.formats.contracts import Folder
-from warmstart.model.index import Index
 
 _STEP_MARKS = ("_CHECKPOINT_METADATA", "orbax.checkpoint")
 _COMMITTED = "commit_success.txt"  # older versions wrote this only in a bucket

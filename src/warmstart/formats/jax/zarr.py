@@ -16,21 +16,21 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from warmstart.core import dtype as dtypes
+from warmstart.core.allowance import Allowance
+from warmstart.core.bases import DataFile, Extent
+from warmstart.core.dtype import DType
+from warmstart.core.index import FindExtent
+from warmstart.core.limits import MIB, round_up
+from warmstart.core.source import BytesSource
+from warmstart.core.tensor import Box, Shape, Tensor, Traits, box, checked_shape, dense
+from warmstart.core.tree import Node
 from warmstart.errors import CorruptError, printable, require
 from warmstart.formats import pieces
 from warmstart.formats.contracts import Folder
 from warmstart.formats.decoded import DecodedBlocks
 from warmstart.formats.native.folder_index import check_inside
 from warmstart.formats.zstd_stream import ZstdStream
-from warmstart.model import dtype as dtypes
-from warmstart.model.allowance import Allowance
-from warmstart.model.bases import DataFile, Extent
-from warmstart.model.dtype import DType
-from warmstart.model.index import FindExtent
-from warmstart.model.limits import MIB, round_up
-from warmstart.model.source import BytesSource
-from warmstart.model.tensor import Box, Shape, Tensor, Traits, box, checked_shape, dense
-from warmstart.model.tree import Node
 from warmstart.stores.local import LocalPath
 from warmstart.stores.paths import ReadablePath
 

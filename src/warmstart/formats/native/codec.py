@@ -11,14 +11,14 @@ from typing import Any
 
 import msgspec
 
+from warmstart.core import dtype as dtypes
+from warmstart.core.allowance import check_keys
+from warmstart.core.collector import without_collections
+from warmstart.core.limits import MAX_DEPTH, MAX_SPAN_BYTES, MAX_TENSORS
+from warmstart.core.storage import borrow
+from warmstart.core.tensor import NO_TRAITS, Placement, Tensor, Traits, checked_view
+from warmstart.core.tree import FACTORIES, Node, Opaque, OptimizerState, is_utf8
 from warmstart.errors import FormatError, LimitError, printable
-from warmstart.model import dtype as dtypes
-from warmstart.model.allowance import check_keys
-from warmstart.model.collector import without_collections
-from warmstart.model.limits import MAX_DEPTH, MAX_SPAN_BYTES, MAX_TENSORS
-from warmstart.model.storage import borrow
-from warmstart.model.tensor import NO_TRAITS, Placement, Tensor, Traits, checked_view
-from warmstart.model.tree import FACTORIES, Node, Opaque, OptimizerState, is_utf8
 
 Note = dict[str, Any]
 _EXACT_INT = 1 << 53  # what every JSON reader keeps exactly

@@ -11,6 +11,11 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import xxhash
 
+from warmstart.core.allocation import Bytes
+from warmstart.core.bases import DamagedRange
+from warmstart.core.limits import MAX_HEADER_BYTES, PAGE_BYTES, round_up
+from warmstart.core.source import Sink, Source
+from warmstart.core.tensor import Tensor
 from warmstart.errors import CorruptError, FormatError, parsing
 from warmstart.formats.native import planes
 from warmstart.formats.native.file import COMPRESSED_MAGIC, LARGEST_BLOCK_BYTES, VERSION, FilePlan, check_version
@@ -18,11 +23,6 @@ from warmstart.memory import staging
 from warmstart.memory.addresses import host_memory
 from warmstart.memory.checksums import block_digest
 from warmstart.memory.planes import join
-from warmstart.model.allocation import Bytes
-from warmstart.model.bases import DamagedRange
-from warmstart.model.limits import MAX_HEADER_BYTES, PAGE_BYTES, round_up
-from warmstart.model.source import Sink, Source
-from warmstart.model.tensor import Tensor
 from warmstart.stores.write_order import WriteOrder
 
 FRAME_BYTES = LARGEST_BLOCK_BYTES

@@ -9,14 +9,14 @@ from dataclasses import dataclass, field
 import msgspec
 import xxhash
 
+from warmstart.core.bases import BlockSums, DataFile, Extent
+from warmstart.core.index import Index
+from warmstart.core.limits import KIB, PAGE_BYTES
+from warmstart.core.source import Source
+from warmstart.core.tensor import NO_TRAITS, Tensor, Traits
 from warmstart.errors import CorruptError, Error, FormatError, UnsupportedError, parsing, printable
 from warmstart.formats import safetensors
 from warmstart.formats.native import codec
-from warmstart.model.bases import BlockSums, DataFile, Extent
-from warmstart.model.index import Index
-from warmstart.model.limits import KIB, PAGE_BYTES
-from warmstart.model.source import Source
-from warmstart.model.tensor import NO_TRAITS, Tensor, Traits
 
 VERSION = 1
 PREFIX = "warmstart."

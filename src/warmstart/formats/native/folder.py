@@ -9,18 +9,18 @@ from collections.abc import Callable
 
 import msgspec
 
+from warmstart.core import dtype as dtypes
+from warmstart.core import workers
+from warmstart.core.bases import Base, Extent, Sharded, check_tiling
+from warmstart.core.index import Details, Index
+from warmstart.core.source import Source
+from warmstart.core.tensor import NO_TRAITS, Box, Shape, Tensor, checked_shape, dense
+from warmstart.core.tree import Node
 from warmstart.errors import CorruptError, Error, FormatError, parsing, printable
 from warmstart.formats import safetensors
 from warmstart.formats.native import codec, compressed
 from warmstart.formats.native.file import OpenFile, is_compressed, missing_entry, open_file
 from warmstart.formats.native.folder_index import FolderIndex, FolderManifest, Piece
-from warmstart.model import dtype as dtypes
-from warmstart.model import workers
-from warmstart.model.bases import Base, Extent, Sharded, check_tiling
-from warmstart.model.index import Details, Index
-from warmstart.model.source import Source
-from warmstart.model.tensor import NO_TRAITS, Box, Shape, Tensor, checked_shape, dense
-from warmstart.model.tree import Node
 
 OWN = "#own"  # ends the name of an entry that holds one rank's own values
 

@@ -11,11 +11,11 @@ from typing import Any
 import msgspec
 import xxhash
 
+from warmstart.core.limits import MAX_HEADER_BYTES
+from warmstart.core.source import Source
+from warmstart.core.tensor import NO_TRAITS, Shape, Traits
 from warmstart.errors import CorruptError, FormatError, LimitError, parsing, printable
 from warmstart.formats.native.file import NO_TREE, VERSION, check_version
-from warmstart.model.limits import MAX_HEADER_BYTES
-from warmstart.model.source import Source
-from warmstart.model.tensor import NO_TRAITS, Shape, Traits
 from warmstart.stores.paths import ReadablePath
 
 INDEX_NAME = "model.safetensors.index.json"

@@ -7,12 +7,11 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from warmstart.formats.native.codec import Note
-from warmstart.model import dtype as dtypes
-from warmstart.model import overlap
-from warmstart.model.collector import without_collections
-from warmstart.model.limits import MAX_SPAN_BYTES
-from warmstart.model.tensor import (
+from warmstart.core import dtype as dtypes
+from warmstart.core import overlap
+from warmstart.core.collector import without_collections
+from warmstart.core.limits import MAX_SPAN_BYTES
+from warmstart.core.tensor import (
     Placement,
     Shape,
     Tensor,
@@ -24,7 +23,8 @@ from warmstart.model.tensor import (
     span,
     strides_of,
 )
-from warmstart.model.tree import unused_name
+from warmstart.core.tree import unused_name
+from warmstart.formats.native.codec import Note
 
 
 @dataclass(slots=True)

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import zstandard
 
+from warmstart.core.allocation import Bytes
 from warmstart.memory.planes import split
-from warmstart.model.allocation import Bytes
 
 _SAMPLE_WORDS = 2048
 _WORTHWHILE = 0.97

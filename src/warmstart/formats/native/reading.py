@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+from warmstart.core.index import Index
 from warmstart.errors import FormatError, listing, parsing
 from warmstart.formats import choosing, safetensors
 from warmstart.formats.contracts import File, Folder
 from warmstart.formats.native import file as native
 from warmstart.formats.native import run_folder
-from warmstart.model.index import Index
 
 
 def read_index(file: File) -> Index:

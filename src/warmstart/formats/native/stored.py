@@ -5,12 +5,12 @@ from __future__ import annotations
 import itertools
 from typing import NamedTuple
 
+from warmstart.core.source import Source
 from warmstart.errors import CorruptError, Error
 from warmstart.formats import safetensors
 from warmstart.formats.native.compressed import Decompressed
 from warmstart.formats.native.file import is_compressed, open_file
 from warmstart.memory.checksums import block_digest
-from warmstart.model.source import Source
 
 
 class Span(NamedTuple):

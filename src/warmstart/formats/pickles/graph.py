@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from warmstart.model.allowance import Allowance
+from warmstart.core.allowance import Allowance
 
 
 @dataclass(frozen=True, slots=True)

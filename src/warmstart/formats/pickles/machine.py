@@ -10,6 +10,9 @@ from _compat_pickle import IMPORT_MAPPING
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from warmstart.core.allowance import Allowance
+from warmstart.core.limits import MAX_DEPTH
+from warmstart.core.source import Source
 from warmstart.errors import FormatError, UnsupportedError
 from warmstart.formats.pickles.graph import (
     DICT,
@@ -23,9 +26,6 @@ from warmstart.formats.pickles.graph import (
     PickledCall,
 )
 from warmstart.formats.pickles.others import joblib_layout
-from warmstart.model.allowance import Allowance
-from warmstart.model.limits import MAX_DEPTH
-from warmstart.model.source import Source
 
 _DILL_BUILTIN = "dill._dill._load_type"  # a call of which is how dill names a built-in type
 

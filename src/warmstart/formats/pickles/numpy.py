@@ -6,16 +6,16 @@ from typing import Any
 
 import numpy as np
 
+from warmstart.core import dtype as dtypes
+from warmstart.core import values
+from warmstart.core.bases import DataFile, Extent, extent_of
+from warmstart.core.source import BytesSource
+from warmstart.core.tensor import SWAPPED, Tensor, Traits, checked_shape, checked_view, row_major
+from warmstart.core.tree import MAPPINGS, Node, Opaque, map_tensors
 from warmstart.errors import FormatError
 from warmstart.formats.pickles.graph import Global, OldString, PickledCall
 from warmstart.formats.pickles.rebuild import Rebuilder, Rule
 from warmstart.formats.pickles.standard import raw_bytes
-from warmstart.model import dtype as dtypes
-from warmstart.model import values
-from warmstart.model.bases import DataFile, Extent, extent_of
-from warmstart.model.source import BytesSource
-from warmstart.model.tensor import SWAPPED, Tensor, Traits, checked_shape, checked_view, row_major
-from warmstart.model.tree import MAPPINGS, Node, Opaque, map_tensors
 
 _NUMPY = Traits("numpy")
 

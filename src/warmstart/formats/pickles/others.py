@@ -6,12 +6,12 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+from warmstart.core.allowance import Allowance
+from warmstart.core.tensor import Tensor, Traits, checked_shape
+from warmstart.core.tree import Node, Opaque
 from warmstart.formats.pickles import numpy
 from warmstart.formats.pickles.graph import JOBLIB_ARRAYS, OldString, Pickle, PickledCall
 from warmstart.formats.pickles.rebuild import Rebuilder, Rule
-from warmstart.model.allowance import Allowance
-from warmstart.model.tensor import Tensor, Traits, checked_shape
-from warmstart.model.tree import Node, Opaque
 
 _CONFIGS = ("omegaconf.dictconfig.DictConfig", "omegaconf.listconfig.ListConfig", "omegaconf.tupleconfig.TupleConfig")
 

@@ -8,13 +8,13 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from warmstart.core.allowance import check_keys
+from warmstart.core.dtype import BY_NAME, QUANTIZED_DTYPES
+from warmstart.core.limits import MAX_DEPTH
+from warmstart.core.tensor import Tensor
+from warmstart.core.tree import CYCLE, PLAIN, Node, Opaque, has_tensors, map_tensors
 from warmstart.errors import FormatError, LimitError
 from warmstart.formats.pickles.graph import Global, OldString, Persistent, Pickle, PickledCall
-from warmstart.model.allowance import check_keys
-from warmstart.model.dtype import BY_NAME, QUANTIZED_DTYPES
-from warmstart.model.limits import MAX_DEPTH
-from warmstart.model.tensor import Tensor
-from warmstart.model.tree import CYCLE, PLAIN, Node, Opaque, has_tensors, map_tensors
 
 Rule = Callable[["Rebuilder", PickledCall], Node]
 

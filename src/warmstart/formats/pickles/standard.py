@@ -11,11 +11,11 @@ from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable
 from typing import Any
 
+from warmstart.core import values
+from warmstart.core.tree import FACTORIES, Node, Opaque, has_tensors
 from warmstart.errors import FormatError
 from warmstart.formats.pickles.graph import Global, PickledCall
 from warmstart.formats.pickles.rebuild import Rebuilder, Rule
-from warmstart.model import values
-from warmstart.model.tree import FACTORIES, Node, Opaque, has_tensors
 
 _PYTHON_2_TYPES = {"long": "int", "unicode": "str"}
 

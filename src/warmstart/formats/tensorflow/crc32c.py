@@ -6,8 +6,8 @@ import functools
 
 import numpy as np
 
+from warmstart.core.bases import CrcKind
 from warmstart.errors import require
-from warmstart.model.bases import CrcKind
 
 _POLYNOMIAL = 0x82F63B78  # reflected, as are all the numbers here
 _ONE = 1 << 31

@@ -5,10 +5,10 @@ from __future__ import annotations
 import codecs
 import re
 
+from warmstart.core.index import Index
 from warmstart.errors import CorruptError, FormatError, listing
 from warmstart.formats.contracts import File, Folder
 from warmstart.formats.native.folder_index import check_inside
-from warmstart.model.index import Index
 
 _STATE = "checkpoint"
 _NEWEST = re.compile(rb'^model_checkpoint_path:\s*"(.*)"', re.MULTILINE)

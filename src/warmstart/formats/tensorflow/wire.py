@@ -7,9 +7,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from warmstart.core.source import Source
 from warmstart.errors import CorruptError, require
 from warmstart.formats.tensorflow import crc32c
-from warmstart.model.source import Source
 
 WHOLE_AXIS = -1
 _FOOTER_BYTES = 48

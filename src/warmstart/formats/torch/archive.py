@@ -8,6 +8,11 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from warmstart.core.bases import extent_of
+from warmstart.core.dtype import BY_NAME, to_numpy
+from warmstart.core.index import Index
+from warmstart.core.tensor import Tensor
+from warmstart.core.tree import Node, has_tensors, name_tensors
 from warmstart.errors import CorruptError, FormatError, UnsupportedError, printable
 from warmstart.formats import choosing
 from warmstart.formats.contracts import Zip
@@ -16,11 +21,6 @@ from warmstart.formats.pickles.machine import read_pickle
 from warmstart.formats.pickles.rebuild import Rebuilder, Rule
 from warmstart.formats.torch import libtorch, storages, tensors
 from warmstart.formats.zip import Archive
-from warmstart.model.bases import extent_of
-from warmstart.model.dtype import BY_NAME, to_numpy
-from warmstart.model.index import Index
-from warmstart.model.tensor import Tensor
-from warmstart.model.tree import Node, has_tensors, name_tensors
 
 _LARGEST_SCALAR_STORAGE_BYTES = 1024  # it is read whole, for its CRC
 _DEEPEST_MODULE = 100

@@ -9,6 +9,15 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from warmstart.core import dtype as dtypes
+from warmstart.core.bases import Sharded, check_tiling, extent_of
+from warmstart.core.dtype import DType
+from warmstart.core.fields import mended_optimizer
+from warmstart.core.index import FindExtent, Index
+from warmstart.core.limits import MAX_DEPTH
+from warmstart.core.source import Source
+from warmstart.core.tensor import Box, Shape, Tensor, Traits, checked_shape, dense
+from warmstart.core.tree import Node, Opaque
 from warmstart.errors import CorruptError, FormatError, LimitError, UnsupportedError, listing, parsing, printable
 from warmstart.formats import safetensors, unpacking
 from warmstart.formats.contracts import File, Folder
@@ -18,15 +27,6 @@ from warmstart.formats.pickles.machine import read_pickle
 from warmstart.formats.pickles.rebuild import Rebuilder
 from warmstart.formats.torch import dcp_pieces, legacy, tensors
 from warmstart.formats.torch.sameness import are_same
-from warmstart.model import dtype as dtypes
-from warmstart.model.bases import Sharded, check_tiling, extent_of
-from warmstart.model.dtype import DType
-from warmstart.model.fields import mended_optimizer
-from warmstart.model.index import FindExtent, Index
-from warmstart.model.limits import MAX_DEPTH
-from warmstart.model.source import Source
-from warmstart.model.tensor import Box, Shape, Tensor, Traits, checked_shape, dense
-from warmstart.model.tree import Node, Opaque
 from warmstart.stores.views import Window
 
 _METADATA = ".metadata"

@@ -6,11 +6,11 @@ import re
 
 import msgspec
 
+from warmstart.core.index import Index
+from warmstart.core.tensor import Shape, checked_shape
 from warmstart.errors import CorruptError, listing
 from warmstart.formats import pieces, sharded
 from warmstart.formats.contracts import Folder
-from warmstart.model.index import Index
-from warmstart.model.tensor import Shape, checked_shape
 
 _FILE = re.compile(r"shard-(\d+)-model-\d+-of-\d+\.safetensors")
 _PLACES = "DCP_SHARDING_INFO"

@@ -7,17 +7,17 @@ from typing import Any
 
 import msgspec
 
+from warmstart.core.bases import DataFile, Extent
+from warmstart.core.dtype import DType
+from warmstart.core.index import Index
+from warmstart.core.source import Source
+from warmstart.core.tree import Node, name_tensors
 from warmstart.errors import CorruptError, FormatError, UnsupportedError, printable, warn
 from warmstart.formats.pickles import standard
 from warmstart.formats.pickles.graph import Pickle
 from warmstart.formats.pickles.machine import read_pickle
 from warmstart.formats.pickles.rebuild import Rebuilder, Rule
 from warmstart.formats.torch.storages import element_of, storage
-from warmstart.model.bases import DataFile, Extent
-from warmstart.model.dtype import DType
-from warmstart.model.index import Index
-from warmstart.model.source import Source
-from warmstart.model.tree import Node, name_tensors
 
 _MAGIC, _VERSION = 0x1950A86A20F9469CFC6C, 1001
 _COUNT_BYTES = 8  # each storage's record starts with the number of its elements

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from warmstart.core.tensor import Tensor
+from warmstart.core.tree import Node, OptimizerState
 from warmstart.errors import FormatError, UnsupportedError, listing, printable
-from warmstart.model.tensor import Tensor
-from warmstart.model.tree import Node, OptimizerState
 
 _VERSION = "1.5.0"
 _ADAM = {"lr": float, "betas": tuple, "eps": float, "weight_decay": float, "amsgrad": bool}

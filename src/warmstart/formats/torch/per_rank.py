@@ -6,13 +6,13 @@ import math
 import re
 from dataclasses import dataclass
 
+from warmstart.core.index import Index
+from warmstart.core.tensor import Box, Shape, Tensor, checked_shape
+from warmstart.core.tree import MAPPINGS, SEQUENCES, Node, Opaque, children, join, like
 from warmstart.errors import CorruptError, FormatError, UnsupportedError, listing, printable
 from warmstart.formats import pieces, sharded
 from warmstart.formats.contracts import Folder
 from warmstart.formats.torch.sameness import are_same
-from warmstart.model.index import Index
-from warmstart.model.tensor import Box, Shape, Tensor, checked_shape
-from warmstart.model.tree import MAPPINGS, SEQUENCES, Node, Opaque, children, join, like
 
 _FILE = re.compile(r"(.+)_world_size_(\d+)_rank_(\d+)\.pt")
 

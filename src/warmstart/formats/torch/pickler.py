@@ -9,12 +9,12 @@ from collections.abc import Iterable
 import msgspec
 from msgspec.structs import replace
 
+from warmstart.core import overlap
+from warmstart.core.tensor import Shape, Tensor, covering, distinct, is_dense, restrided, row_major, strides_of
+from warmstart.core.tree import Node
 from warmstart.errors import UnsupportedError, printable
 from warmstart.formats.contracts import ZipMember
 from warmstart.formats.torch.storages import STORAGE_TYPES
-from warmstart.model import overlap
-from warmstart.model.tensor import Shape, Tensor, covering, distinct, is_dense, restrided, row_major, strides_of
-from warmstart.model.tree import Node
 
 _STORAGE_OF = {name: kind for kind, name in reversed(STORAGE_TYPES.items())}
 # These dtypes came after torch stopped adding a class of storage for each.

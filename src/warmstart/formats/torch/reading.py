@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from warmstart.core.index import Index
 from warmstart.formats.contracts import File
 from warmstart.formats.torch import legacy, tensors
-from warmstart.model.index import Index
 
 
 def read_index(file: File) -> Index:

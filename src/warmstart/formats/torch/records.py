@@ -6,8 +6,8 @@ import struct
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from warmstart.core.limits import MAX_DIMENSIONS
 from warmstart.errors import FormatError, LimitError
-from warmstart.model.limits import MAX_DIMENSIONS
 
 
 class TensorMetadata(NamedTuple):

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import zlib
 
-from warmstart.model.bases import extent_of
-from warmstart.model.limits import MIB
-from warmstart.model.tensor import Tensor, span
-from warmstart.model.tree import BRANCHES, Node, Opaque, children
+from warmstart.core.bases import extent_of
+from warmstart.core.limits import MIB
+from warmstart.core.tensor import Tensor, span
+from warmstart.core.tree import BRANCHES, Node, Opaque, children
 
 
 def are_same(first: Node, second: Node) -> bool:

@@ -7,12 +7,12 @@ from pickle import BUILD, EMPTY_DICT, EMPTY_TUPLE, NEWOBJ
 
 import msgspec
 
+from warmstart.core.tensor import Tensor
+from warmstart.core.tree import Node, join, tensors_in
 from warmstart.errors import UnsupportedError, printable
 from warmstart.formats.contracts import ZipMember
 from warmstart.formats.torch import pickler
 from warmstart.formats.torch.pickler import plain
-from warmstart.model.tensor import Tensor
-from warmstart.model.tree import Node, join, tensors_in
 
 _TYPES = {type(None): "NoneType", bool: "bool", int: "int", float: "float", str: "str", Tensor: "Tensor"}
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
+from warmstart.core.bases import Base
+from warmstart.core.dtype import BY_NAME, QUANTIZED_DTYPES, DType
+from warmstart.core.storage import borrow
+from warmstart.core.tensor import SWAPPED, Tensor, Traits, checked_view
+from warmstart.core.tree import Node
 from warmstart.errors import FormatError, UnsupportedError, printable
 from warmstart.formats.pickles.graph import Global
-from warmstart.model.bases import Base
-from warmstart.model.dtype import BY_NAME, QUANTIZED_DTYPES, DType
-from warmstart.model.storage import borrow
-from warmstart.model.tensor import SWAPPED, Tensor, Traits, checked_view
-from warmstart.model.tree import Node
 
 STORAGE_TYPES = {
     "Double": "float64",

@@ -8,16 +8,16 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from warmstart.core.bases import DataFile, Extent
+from warmstart.core.index import Index
+from warmstart.core.source import Source
+from warmstart.core.tensor import Tensor
+from warmstart.core.tree import Node, name_tensors
 from warmstart.errors import FormatError
 from warmstart.formats.pickles.graph import Global
 from warmstart.formats.pickles.machine import read_pickle
 from warmstart.formats.pickles.rebuild import Rebuilder
 from warmstart.formats.torch import records, storages, tensors
-from warmstart.model.bases import DataFile, Extent
-from warmstart.model.index import Index
-from warmstart.model.source import Source
-from warmstart.model.tensor import Tensor
-from warmstart.model.tree import Node, name_tensors
 from warmstart.stores.views import Window
 
 _MEMBERS = ("storages", "tensors", "pickle")

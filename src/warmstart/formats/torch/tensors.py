@@ -6,17 +6,17 @@ import math
 
 from msgspec.structs import replace
 
+from warmstart.core.dtype import BY_NAME
+from warmstart.core.source import BytesSource
+from warmstart.core.tensor import CONJUGATED, NEGATED, Tensor, Traits, checked_shape
+from warmstart.core.tree import Node, Opaque
+from warmstart.core.values import QUANTIZED, SPARSE
 from warmstart.errors import UnsupportedError
 from warmstart.formats.pickles import numpy, others, standard
 from warmstart.formats.pickles.graph import PickledCall
 from warmstart.formats.pickles.rebuild import Rebuilder, Rule
 from warmstart.formats.torch import legacy
 from warmstart.formats.torch.storages import element_name, view
-from warmstart.model.dtype import BY_NAME
-from warmstart.model.source import BytesSource
-from warmstart.model.tensor import CONJUGATED, NEGATED, Tensor, Traits, checked_shape
-from warmstart.model.tree import Node, Opaque
-from warmstart.model.values import QUANTIZED, SPARSE
 
 
 def _sizes(value: Node) -> Node:

@@ -7,13 +7,13 @@ from pickle import BUILD, EMPTY_DICT
 
 import numpy as np
 
+from warmstart.core import values
+from warmstart.core.fields import fields
+from warmstart.core.tensor import Tensor, row_major
+from warmstart.core.tree import MAPPINGS, Node, Opaque, OptimizerState, join, key_text, tensors_in
 from warmstart.formats.contracts import Converted, ZipMember
 from warmstart.formats.torch import pickler
 from warmstart.formats.torch.pickler import call, group, name, plain
-from warmstart.model import values
-from warmstart.model.fields import fields
-from warmstart.model.tensor import Tensor, row_major
-from warmstart.model.tree import MAPPINGS, Node, Opaque, OptimizerState, join, key_text, tensors_in
 
 _TOO_LONG_BITS = 8 * 255  # an integer's length is written in one byte
 _HOOKS = call("collections", "OrderedDict")

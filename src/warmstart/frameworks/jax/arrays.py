@@ -8,16 +8,16 @@ from typing import Any
 import jax
 import numpy as np
 
+from warmstart.core import dtype as dtypes
+from warmstart.core.bases import Sharded, part_of
+from warmstart.core.dtype import DType
+from warmstart.core.storage import host_storage
+from warmstart.core.tensor import Box, Shape, Tensor, Traits, dense
+from warmstart.core.tree import Node, Opaque
+from warmstart.core.values import PRNG_KEY
 from warmstart.errors import UnsupportedError, warn
 from warmstart.frameworks.arrays import Adapter, Filling, Memo
 from warmstart.frameworks.numpy import view_of
-from warmstart.model import dtype as dtypes
-from warmstart.model.bases import Sharded, part_of
-from warmstart.model.dtype import DType
-from warmstart.model.storage import host_storage
-from warmstart.model.tensor import Box, Shape, Tensor, Traits, dense
-from warmstart.model.tree import Node, Opaque
-from warmstart.model.values import PRNG_KEY
 
 
 def _is_key(value: Any) -> bool:

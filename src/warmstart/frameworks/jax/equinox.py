@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 from jax import Array, tree_util
 
+from warmstart.core import values
+from warmstart.core.dtype import to_numpy
+from warmstart.core.tensor import Tensor
+from warmstart.core.tree import PLAIN, Node
 from warmstart.errors import MismatchError
 from warmstart.frameworks.arrays import is_a
 from warmstart.frameworks.jax.pytrees import key_of
-from warmstart.model import values
-from warmstart.model.dtype import to_numpy
-from warmstart.model.tensor import Tensor
-from warmstart.model.tree import PLAIN, Node
 
 _NUMBERS = (bool, int, float, complex)
 

@@ -8,11 +8,11 @@ from typing import Any
 
 from jax import tree_util
 
+from warmstart.core.tensor import Tensor
+from warmstart.core.tree import Node, Opaque
+from warmstart.core.values import PRNG_KEY
 from warmstart.frameworks.arrays import is_a
 from warmstart.frameworks.contracts import Framework, Parts
-from warmstart.model.tensor import Tensor
-from warmstart.model.tree import Node, Opaque
-from warmstart.model.values import PRNG_KEY
 
 
 def key_of(entry: Any) -> Any:

@@ -10,6 +10,26 @@ from typing import Any
 import msgspec
 import torch
 
+from warmstart.core.bases import Sharded, part_of
+from warmstart.core.dtype import DType
+from warmstart.core.overlap import can_hold
+from warmstart.core.storage import NOWHERE, Anchor, MemoryMoved, Storage, borrow, host_storage
+from warmstart.core.tensor import (
+    CONJUGATED,
+    NEGATED,
+    Box,
+    ReadRequest,
+    Shape,
+    Tensor,
+    Traits,
+    box,
+    dense,
+    normal_strides,
+    row_major,
+    span,
+    strides_of,
+)
+from warmstart.core.tree import Node, Opaque
 from warmstart.errors import UnsupportedError, printable
 from warmstart.frameworks.arrays import HOST, Adapter, Filling, Located, Memo
 from warmstart.frameworks.contracts import Scope, Walk
@@ -27,26 +47,6 @@ from warmstart.frameworks.torch.tensors import (
     is_lazy,
     is_wrapper,
 )
-from warmstart.model.bases import Sharded, part_of
-from warmstart.model.dtype import DType
-from warmstart.model.overlap import can_hold
-from warmstart.model.storage import NOWHERE, Anchor, MemoryMoved, Storage, borrow, host_storage
-from warmstart.model.tensor import (
-    CONJUGATED,
-    NEGATED,
-    Box,
-    ReadRequest,
-    Shape,
-    Tensor,
-    Traits,
-    box,
-    dense,
-    normal_strides,
-    row_major,
-    span,
-    strides_of,
-)
-from warmstart.model.tree import Node, Opaque
 from warmstart.plan.records import Step
 
 _PLAIN = Traits("torch")

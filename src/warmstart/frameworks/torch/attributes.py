@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
+from warmstart.core.tree import Node, has_tensors
 from warmstart.frameworks.contracts import Walk
-from warmstart.model.tree import Node, has_tensors
 
 _CONSTANT = re.compile(r"CONSTANTS\.c\d+")  # what tracing makes of a plain tensor attribute
 _ABSENT: Any = object()

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from typing import Any
 
+from warmstart.core.tensor import Tensor
+from warmstart.core.tree import Node, Opaque
+from warmstart.core.values import QUANTIZED, SPARSE, is_subclass
 from warmstart.errors import printable
 from warmstart.frameworks.arrays import named
 from warmstart.frameworks.contracts import Scope, Walk
 from warmstart.frameworks.filling import Overwrite
 from warmstart.frameworks.torch import subclasses, wrappers
 from warmstart.frameworks.torch.tensors import FROM_TORCH, is_distributed, is_lazy, is_wrapper
-from warmstart.model.tensor import Tensor
-from warmstart.model.tree import Node, Opaque
-from warmstart.model.values import QUANTIZED, SPARSE, is_subclass
 from warmstart.plan.findings import summary
 from warmstart.plan.plan import Plan
 from warmstart.plan.records import FillArray, Step

@@ -8,11 +8,11 @@ from typing import Any
 
 import msgspec
 
+from warmstart.core.threads import Latch
+from warmstart.core.tree import tensors_in
 from warmstart.errors import CorruptError, listing
 from warmstart.frameworks.contracts import Captured
 from warmstart.frameworks.torch import kinds
-from warmstart.model.threads import Latch
-from warmstart.model.tree import tensors_in
 
 _waiting: weakref.WeakKeyDictionary[Any, list[Latch]] = weakref.WeakKeyDictionary()  # one for each save
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
+from warmstart.core.fields import is_optimizer_state
+from warmstart.core.tensor import Tensor
+from warmstart.core.tree import Node, children, has_tensors
 from warmstart.frameworks.arrays import is_a
 from warmstart.frameworks.contracts import Captured
-from warmstart.model.fields import is_optimizer_state
-from warmstart.model.tensor import Tensor
-from warmstart.model.tree import Node, children, has_tensors
 
 _METHODS = ("state_dict", "load_state_dict")
 # accelerate's wrappers pass both methods on to the object in this attribute.

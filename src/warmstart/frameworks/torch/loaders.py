@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
+from warmstart.core.tree import Node
 from warmstart.frameworks.contracts import Carried
 from warmstart.frameworks.rng import RandomState
-from warmstart.model.tree import Node
 from warmstart.plan.records import Stage
 
 _GENERATOR, _EPOCH = "warmstart.generator", "warmstart.epoch"

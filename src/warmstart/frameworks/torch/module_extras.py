@@ -6,15 +6,15 @@ from typing import Any
 
 import torch
 
+from warmstart.core.dtype import DType
+from warmstart.core.fields import leaves
+from warmstart.core.tensor import Shape, Tensor
+from warmstart.core.tree import SEQUENCES, Node
 from warmstart.frameworks.contracts import FOR_A_LOADER, Walk
 from warmstart.frameworks.torch.module_loading import EXTRA_STATE
 from warmstart.frameworks.torch.module_sides import Sides
 from warmstart.frameworks.torch.placing import Beside
 from warmstart.frameworks.torch.tensors import describe, is_distributed
-from warmstart.model.dtype import DType
-from warmstart.model.fields import leaves
-from warmstart.model.tensor import Shape, Tensor
-from warmstart.model.tree import SEQUENCES, Node
 from warmstart.plan.findings import summary
 from warmstart.plan.records import LoadValue, NewArray, Step
 

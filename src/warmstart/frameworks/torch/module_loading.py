@@ -9,12 +9,12 @@ import numpy as np
 import torch
 import xxhash
 
+from warmstart.core.tensor import Shape
+from warmstart.core.tree import PLAIN, join
 from warmstart.errors import listing, printable, warn
 from warmstart.frameworks.torch import hooks, subclasses, values
 from warmstart.frameworks.torch.arrays import give_memory
 from warmstart.frameworks.torch.tensors import is_dense, is_distributed, is_lazy, is_ordinary, is_wrapper
-from warmstart.model.tensor import Shape
-from warmstart.model.tree import PLAIN, join
 from warmstart.plan.records import Call, Results, Step
 
 EXTRA_STATE = "_extra_state"

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
+from warmstart.core.tree import BRANCHES, MAPPINGS, Node, join
 from warmstart.frameworks.contracts import Walk
 from warmstart.frameworks.torch import hooks
 from warmstart.frameworks.torch.tensors import identity
-from warmstart.model.tree import BRANCHES, MAPPINGS, Node, join
 from warmstart.plan.matching import flatten, respelling
 
 

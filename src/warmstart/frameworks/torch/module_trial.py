@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
+from warmstart.core.tensor import Tensor
+from warmstart.core.tree import has_tensors
 from warmstart.frameworks.contracts import Walk
 from warmstart.frameworks.torch.arrays import ADAPTER
 from warmstart.frameworks.torch.module_sides import Sides
 from warmstart.frameworks.torch.rehearsal import ReachedTheOriginal, Rehearsal, rehearse
 from warmstart.frameworks.torch.tensors import TO_TORCH, is_distributed, is_lazy, is_ordinary
-from warmstart.model.tensor import Tensor
-from warmstart.model.tree import has_tensors
 
 
 def is_in_doubt(sides: Sides, strangers: list[str]) -> bool:

@@ -8,6 +8,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from warmstart.core.tensor import Tensor
+from warmstart.core.tree import Node, has_tensors, is_pickled_module
 from warmstart.errors import printable
 from warmstart.frameworks.contracts import FOR_A_LOADER, IN_PLACE, Walk
 from warmstart.frameworks.filling import Like
@@ -21,8 +23,6 @@ from warmstart.frameworks.torch.module_trial import is_in_doubt, try_hooks
 from warmstart.frameworks.torch.parallel import PARALLEL_WRAPPERS
 from warmstart.frameworks.torch.rehearsal import OfferedTensor, Rehearsal
 from warmstart.frameworks.torch.tensors import FROM_TORCH, describe, identity, is_distributed, is_lazy, is_wrapper
-from warmstart.model.tensor import Tensor
-from warmstart.model.tree import Node, has_tensors, is_pickled_module
 from warmstart.plan.plan import Pairing
 from warmstart.plan.records import FillArray, HandOver, Keep, LoadValue, NewArray, Step
 

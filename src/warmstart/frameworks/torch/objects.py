@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from warmstart.core.tree import BRANCHES, Node, Opaque, OptimizerState, name_tensors
 from warmstart.errors import UnsupportedError
 from warmstart.frameworks.arrays import is_a
 from warmstart.frameworks.contracts import Captured, Carried, Decoder, Framework, Walk
@@ -18,7 +19,6 @@ from warmstart.frameworks.torch.modules import plan_module
 from warmstart.frameworks.torch.optimizer_names import key_by_name
 from warmstart.frameworks.torch.optimizers import OptimizerPlanner
 from warmstart.frameworks.torch.parallel import note_wrappers
-from warmstart.model.tree import BRANCHES, Node, Opaque, OptimizerState, name_tensors
 from warmstart.plan.findings import summary
 
 

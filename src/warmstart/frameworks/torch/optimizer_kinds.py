@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+from warmstart.core.tensor import Shape
+from warmstart.core.tree import MAPPINGS, Node
 from warmstart.frameworks.torch import kinds
-from warmstart.model.tensor import Shape
-from warmstart.model.tree import MAPPINGS, Node
 
 
 @dataclass(frozen=True, slots=True)

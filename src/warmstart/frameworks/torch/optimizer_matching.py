@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
+from warmstart.core.tensor import Shape, Tensor
+from warmstart.core.tree import SEQUENCES, Node, tensors_in
 from warmstart.frameworks.torch.tensors import identity
-from warmstart.model.tensor import Shape, Tensor
-from warmstart.model.tree import SEQUENCES, Node, tensors_in
 from warmstart.plan.plan import Pairing, Plan
 
 Key = int | str  # how a saved optimizer refers to a parameter

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
+from warmstart.core.fields import is_optimizer_state, rekey_optimizer
+from warmstart.core.tensor import Tensor
+from warmstart.core.tree import OptimizerState, tensors_in
 from warmstart.frameworks.torch.tensors import identity
-from warmstart.model.fields import is_optimizer_state, rekey_optimizer
-from warmstart.model.tensor import Tensor
-from warmstart.model.tree import OptimizerState, tensors_in
 
 
 def key_by_name(optimizers: list[tuple[Any, OptimizerState]], live: list[tuple[Any, Tensor]]) -> None:

@@ -7,6 +7,10 @@ from typing import Any
 
 import torch
 
+from warmstart.core.dtype import DType
+from warmstart.core.tensor import Tensor, view_key
+from warmstart.core.tree import MAPPINGS, Node, Opaque, join, map_tensors, tensors_in
+from warmstart.core.values import is_subclass
 from warmstart.errors import listing
 from warmstart.frameworks.contracts import FOR_A_LOADER, IN_PLACE, Walk
 from warmstart.frameworks.torch import kinds, optimizer_kinds
@@ -15,10 +19,6 @@ from warmstart.frameworks.torch.optimizer_loading import LoadOptimizer
 from warmstart.frameworks.torch.optimizer_matching import LiveGroup, LiveParameter, Match
 from warmstart.frameworks.torch.placing import Beside
 from warmstart.frameworks.torch.tensors import FROM_TORCH, identity
-from warmstart.model.dtype import DType
-from warmstart.model.tensor import Tensor, view_key
-from warmstart.model.tree import MAPPINGS, Node, Opaque, join, map_tensors, tensors_in
-from warmstart.model.values import is_subclass
 from warmstart.plan.findings import Difference, Finding, summary
 from warmstart.plan.records import Entries, FillArray, Keep, LoadValue, NewArray, Step
 from warmstart.transforms.casting import can_cast

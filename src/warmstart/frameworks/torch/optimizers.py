@@ -5,14 +5,14 @@ from __future__ import annotations
 from functools import cached_property
 from typing import Any
 
+from warmstart.core.fields import is_optimizer_state, mended_optimizer
+from warmstart.core.tree import Node
 from warmstart.errors import printable
 from warmstart.frameworks.contracts import Walk
 from warmstart.frameworks.torch import kinds, optimizer_kinds
 from warmstart.frameworks.torch.optimizer_matching import Match, Model, distinct_keys, match_parameters
 from warmstart.frameworks.torch.optimizer_state import StatePlanner
 from warmstart.frameworks.torch.schedulers import Regrouping
-from warmstart.model.fields import is_optimizer_state, mended_optimizer
-from warmstart.model.tree import Node
 from warmstart.plan.findings import summary
 
 

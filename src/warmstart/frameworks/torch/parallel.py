@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
+from warmstart.core.patterns import IS_WRAPPED
+from warmstart.core.tree import Node
 from warmstart.frameworks.arrays import is_a
-from warmstart.model.patterns import IS_WRAPPED
-from warmstart.model.tree import Node
 
 PARALLEL_WRAPPERS = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
+from warmstart.core.storage import host_storage
+from warmstart.core.tensor import Tensor, dense
 from warmstart.frameworks.arrays import named
 from warmstart.frameworks.torch.tensors import TO_TORCH, describe, is_distributed, is_lazy
-from warmstart.model.storage import host_storage
-from warmstart.model.tensor import Tensor, dense
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+from warmstart.core.tree import MAPPINGS, SEQUENCES, Node, Opaque, join
 from warmstart.frameworks.contracts import Walk
 from warmstart.frameworks.python import is_code
 from warmstart.frameworks.torch import kinds
-from warmstart.model.tree import MAPPINGS, SEQUENCES, Node, Opaque, join
 from warmstart.plan.findings import summary
 from warmstart.plan.records import CallLoader, Results, Step
 

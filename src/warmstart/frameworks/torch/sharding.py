@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
+from warmstart.core.tensor import Shape
 from warmstart.errors import UnsupportedError
-from warmstart.model.tensor import Shape
 
 
 @dataclass(frozen=True, slots=True)

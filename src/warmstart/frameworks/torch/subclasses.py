@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
+from warmstart.core.tree import Opaque
+from warmstart.core.values import SUBCLASS
 from warmstart.errors import UnsupportedError
 from warmstart.frameworks.contracts import Decoder
 from warmstart.frameworks.python import type_name
 from warmstart.frameworks.torch.tensors import is_wrapper_class
-from warmstart.model.tree import Opaque
-from warmstart.model.values import SUBCLASS
 
 
 def can_flatten(value: Any) -> bool:

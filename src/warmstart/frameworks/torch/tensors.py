@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
+from warmstart.core.dtype import BY_NAME, DType
+from warmstart.core.tensor import Shape
 from warmstart.frameworks.arrays import is_a
-from warmstart.model.dtype import BY_NAME, DType
-from warmstart.model.tensor import Shape
 
 TO_TORCH = {dtype: getattr(torch, name) for name, dtype in BY_NAME.items() if hasattr(torch, name)}
 FROM_TORCH = {theirs: ours for ours, theirs in TO_TORCH.items()}

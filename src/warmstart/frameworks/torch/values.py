@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
+from warmstart.core.tree import Opaque
+from warmstart.core.values import QUANTIZED, SPARSE, from_args
 from warmstart.errors import UnsupportedError
-from warmstart.model.tree import Opaque
-from warmstart.model.values import QUANTIZED, SPARSE, from_args
 
 _COMPRESSED_ROWS = ("sparse_csr", "sparse_bsr")
 _MOST_ELEMENTS_PER_BYTE = 4  # quint2x4 packs the most

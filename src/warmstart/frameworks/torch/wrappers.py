@@ -7,6 +7,9 @@ from typing import Any
 
 import torch
 
+from warmstart.core.tensor import Tensor
+from warmstart.core.tree import Node, Opaque, tensors_in
+from warmstart.core.values import SUBCLASS, class_name, is_subclass
 from warmstart.errors import listing
 from warmstart.frameworks.arrays import named
 from warmstart.frameworks.contracts import Scope, Walk
@@ -15,9 +18,6 @@ from warmstart.frameworks.python import short_name
 from warmstart.frameworks.torch.placing import Beside
 from warmstart.frameworks.torch.subclasses import can_flatten, flattened
 from warmstart.frameworks.torch.tensors import FROM_TORCH, describe
-from warmstart.model.tensor import Tensor
-from warmstart.model.tree import Node, Opaque, tensors_in
-from warmstart.model.values import SUBCLASS, class_name, is_subclass
 from warmstart.plan.findings import summary
 from warmstart.plan.records import FillArray, Keep, LoadValue, NewArray, Step
 

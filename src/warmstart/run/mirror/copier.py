@@ -10,11 +10,11 @@ from typing import Any
 import msgspec
 
 from warmstart import log
-from warmstart.distributed.coordinator import Coordinator
 from warmstart.engine.folder_copy import ShardCopier, Transfer
 from warmstart.errors import CorruptError
 from warmstart.formats.native import folder_index
 from warmstart.formats.native.folder_index import FolderIndex
+from warmstart.ranks.coordinator import Coordinator
 from warmstart.run.history import Summary
 from warmstart.run.replica import Replica
 from warmstart.run.steps import Steps

@@ -12,10 +12,10 @@ from typing import Any
 import msgspec
 
 from warmstart import exiting, log
-from warmstart.distributed.coordinator import Coordinator
+from warmstart.core.threads import Latch, start_thread
 from warmstart.engine.saver import Saver, settle_all
 from warmstart.errors import CorruptError, Error, warn
-from warmstart.model.threads import Latch, start_thread
+from warmstart.ranks.coordinator import Coordinator
 from warmstart.run.history import Summary
 from warmstart.run.mirror.choosing import Choice
 from warmstart.run.mirror.rounds import Rounds

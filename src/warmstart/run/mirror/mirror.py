@@ -8,11 +8,11 @@ import re
 import weakref
 from typing import Any
 
-from warmstart.distributed.groups import coordinator_for
-from warmstart.distributed.network import DEFAULT_TIMEOUT_S
 from warmstart.engine.saver import Saver
 from warmstart.errors import Error
 from warmstart.keep import Policy
+from warmstart.ranks.groups import coordinator_for
+from warmstart.ranks.network import DEFAULT_TIMEOUT_S
 from warmstart.run.mirror.copier import Copier
 from warmstart.run.mirror.courier import Courier
 from warmstart.run.mirror.rounds import Rounds

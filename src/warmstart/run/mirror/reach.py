@@ -6,13 +6,13 @@ import contextlib
 import functools
 from dataclasses import dataclass
 
+from warmstart.core.index import Index
+from warmstart.core.source import Source
 from warmstart.engine.file_copy import check_shard
 from warmstart.errors import CorruptError
 from warmstart.formats.native.folder import FolderReader, open_shard
 from warmstart.formats.native.folder_index import FolderIndex
 from warmstart.formats.native.run_folder import name_of
-from warmstart.model.index import Index
-from warmstart.model.source import Source
 from warmstart.run.history import Summary
 from warmstart.run.steps import Steps
 from warmstart.stores.paths import StorePath

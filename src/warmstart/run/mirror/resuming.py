@@ -8,12 +8,12 @@ from typing import Any
 
 import msgspec
 
-from warmstart.distributed.coordinator import SOLO, Coordinator
+from warmstart.core.index import Index
 from warmstart.engine.snapshot import Buffers
 from warmstart.errors import CorruptError, Error, warn
 from warmstart.formats.native import run_folder
 from warmstart.formats.native.run_folder import COMMITTED, NO_INDEX, name_of
-from warmstart.model.index import Index
+from warmstart.ranks.coordinator import SOLO, Coordinator
 from warmstart.run.history import Kinship, Summary
 from warmstart.run.mirror.copier import End
 from warmstart.run.mirror.reach import Reach

@@ -9,11 +9,11 @@ from typing import Any
 
 import msgspec
 
-from warmstart.distributed.coordinator import Coordinator
 from warmstart.errors import warn
 from warmstart.formats.native import run_folder
 from warmstart.formats.native.run_folder import COMMITTED, NO_INDEX, name_of
 from warmstart.keep import Policy
+from warmstart.ranks.coordinator import Coordinator
 from warmstart.run.history import Kinship, Ledger, Summary, forks_of, head_of
 from warmstart.run.mirror.choosing import Choice, Chooser, StepOffer, whole_steps
 from warmstart.run.mirror.copier import Copier, End

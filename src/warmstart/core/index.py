@@ -1,0 +1,81 @@
+"""What a format's reader gives the engine: a checked tree, and where each tensor's bytes lie."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
+
+import msgspec
+
+from warmstart.core.bases import Base, Extent
+from warmstart.core.tensor import Tensor
+from warmstart.core.tree import Node, name_tensors
+
+FindExtent = Callable[[], Extent]
+
+
+class Details(msgspec.Struct):
+    """Facts that only some checkpoints have."""
+
+    shards: int | None = None
+    stored_bytes: int | None = None
+    step: int | None = None
+    metrics: dict[str, Any] | None = None
+    time: float | None = None
+    new_bytes: int | None = None
+    config: Any = None
+    ranks: int | None = None
+    per_rank_state: bool | None = None  # the ranks saved different values under one name
+    compressed: bool | None = None
+    zero_stage: int | None = None
+    unread: list[str] | None = None  # the other files of an archive
+
+    def as_dict(self) -> dict[str, Any]:
+        return {name: value for name, value in msgspec.structs.asdict(self).items() if value is not None}
+
+
+@dataclass(frozen=True, slots=True)
+class Quantized:
+    """How a tensor is stored whose values are worked out as it is read."""
+
+    type_name: str
+    nbytes: int
+
+
+@dataclass(slots=True)
+class Index:
+    name: str
+    format: str
+    tree: Node
+    tensors: dict[str, Tensor]
+    _: KW_ONLY
+    metadata: dict[str, str] = field(default_factory=dict)
+    # Each gives bytes that `verify` reads. Between them they hold all the data of the checkpoint.
+    contents: list[FindExtent] = field(default_factory=list)
+    checksummed: bool = False
+    classes: list[str] = field(default_factory=list)  # what a pickle names
+    details: Details = field(default_factory=Details)
+    sequential: bool = False  # some of its data is slow to read out of order
+    writers: list[int] = field(default_factory=list)  # the rank that wrote each of `contents`, if that is known
+    extras: frozenset[Any] = frozenset()  # top-level keys of bookkeeping, which a restored state need not have
+    quantized: dict[Tensor, Quantized] = field(default_factory=dict)
+    own_bases: Collection[Base] = ()  # of the tensors that have other values on the other ranks
+    has_text_keys: bool = False  # its format turns every key into text, and perhaps each list into a dict
+
+    @classmethod
+    def of(cls, name: str, format: str, tree: Node, *parts: Index) -> Index:
+        """Name a tree's tensors. If it is made from other indexes, it takes over their data."""
+        return cls(
+            name,
+            format,
+            tree,
+            name_tensors(tree),
+            metadata={key: text for part in parts for key, text in part.metadata.items()},
+            contents=[content for part in parts for content in part.contents],
+            checksummed=bool(parts) and all(part.checksummed for part in parts),
+            classes=sorted({name for part in parts for name in part.classes}),
+            sequential=any(part.sequential for part in parts),
+            has_text_keys=any(part.has_text_keys for part in parts),
+            quantized={tensor: kind for part in parts for tensor, kind in part.quantized.items()},
+        )

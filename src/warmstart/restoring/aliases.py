@@ -1,0 +1,177 @@
+"""Finds live memory that stands under two names for which the file has different values."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import msgspec
+from msgspec.structs import replace
+
+from warmstart.core import overlap
+from warmstart.core.fields import fields
+from warmstart.core.storage import host_storage
+from warmstart.core.tensor import Tensor, span, strides_of, view_key
+from warmstart.core.tree import MAPPINGS, SEQUENCES, Node, Opaque
+from warmstart.errors import printable
+from warmstart.frameworks import arrays
+from warmstart.frameworks.python import CODE_PREFIX, short_name
+from warmstart.plan.findings import Difference, Finding
+from warmstart.plan.plan import Contents, Plan
+from warmstart.plan.records import FillArray, HandOver
+
+
+class _Span(msgspec.Struct, gc=False):
+    """The addresses between which one write lies."""
+
+    start: int
+    stop: int
+    write_number: int
+
+
+def same_values(first: Node, second: Node, contents: Contents) -> bool:
+    """Compare two nodes. Data is read only for tensors that are alike and are not tied."""
+    kinds = {type(first), type(second)}
+    if kinds == {Tensor}:
+        if (first.dtype, first.shape) != (second.dtype, second.shape):
+            return False
+        return view_key(first) == view_key(second) or contents.digest(first) == contents.digest(second)
+    if kinds == {Opaque}:
+        if first.type_name.startswith(CODE_PREFIX) and second.type_name.startswith(CODE_PREFIX):
+            return True
+        if short_name(first.type_name) != short_name(second.type_name):
+            return False
+        if bool(first.args) != bool(second.args):  # a named tuple, as a pickle has it and as we do
+            return same_values(list(fields(first).values()), list(fields(second).values()), contents)
+        ours, theirs = ([node.args, node.state or None, node.items or None] for node in (first, second))
+        return same_values(ours, theirs, contents)
+    if kinds <= MAPPINGS:
+        return first.keys() == second.keys() and all(same_values(first[key], second[key], contents) for key in first)
+    if kinds <= SEQUENCES:
+        return len(first) == len(second) and all(same_values(a, b, contents) for a, b in zip(first, second))
+    if len(kinds) > 1:
+        return False
+    return bool(first == second or (first != first and second != second))  # two NaNs count as the same value
+
+
+def conflict(name: str, other: str, what: str = "one object") -> Finding:
+    detail = f"is {what} with {printable(other)} here, and the file has different values for them. Give each its own"
+    return Finding(name, Difference.MISMATCHED, detail)
+
+
+@dataclass(slots=True)
+class _Claim:
+    """A tensor of the file, and the live memory that it is for."""
+
+    name: str
+    source: Tensor
+    place: Tensor  # its offset counts from the start of its address space
+    owner: object
+
+
+def conflicts(plan: Plan) -> dict[str, Finding]:
+    """Find the names that would overwrite an earlier name's memory with other values."""
+    writes = [record for record in plan.records if type(record) is FillArray or type(record) is HandOver]
+    memo: arrays.Memo = {}
+    found = {}
+    for spans in _spans_by_space(writes, memo).values():
+        suspects = [_claim(writes[at], memo) for at in _meeting(spans)]
+        for group in _sharing(suspects):
+            found.update({finding.name: finding for finding in _check(group, plan.request.contents)})
+    return found
+
+
+def _locate(record: FillArray | HandOver, memo: arrays.Memo) -> arrays.Located | None:
+    adapter = arrays.for_type(type(record.destination))
+    if adapter is None or record.source is None:
+        return None
+    return adapter.locate(record.destination, record.source, memo)
+
+
+def _claim(record: FillArray | HandOver, memo: arrays.Memo) -> _Claim:
+    located = _locate(record, memo)
+    assert located is not None and record.source is not None
+    return _Claim(record.name, record.source, located.view, record.owner)
+
+
+def _spans_by_space(writes: list[FillArray | HandOver], memo: arrays.Memo) -> dict[object, list[_Span]]:
+    on_host: list[_Span] = []
+    spaces: dict[object, list[_Span]] = {arrays.HOST: on_host}
+    for at, record in enumerate(writes):
+        if type(record) is FillArray and (view := record.view) is not None:
+            start = view.storage.address or 0
+            on_host.append(_Span(start, start + view.nbytes, at))
+        elif (located := _locate(record, memo)) is not None:
+            spaces.setdefault(located.space, []).append(_Span(*span(located.view), at))
+    return spaces
+
+
+def _meeting(spans: list[_Span]) -> list[int]:
+    """Give the numbers of the writes whose span meets another. Nearly always there are none."""
+    suspects: set[int] = set()
+    furthest = _Span(0, 0, 0)  # of the spans so far, the one that stops last
+    for each in sorted(spans, key=operator.attrgetter("start")):
+        if each.start >= each.stop:
+            continue
+        if each.start < furthest.stop:
+            suspects.update((each.write_number, furthest.write_number))
+        if each.stop > furthest.stop:
+            furthest = each
+    return sorted(suspects)
+
+
+def _sharing(claims: list[_Claim]) -> Iterator[list[_Claim]]:
+    """Yield the sets of claims whose memory really overlaps."""
+    by_place = {claim.place: claim for claim in claims}
+    for group in overlap.overlapping(list(by_place)):
+        if len(group) > 1:
+            yield [by_place[place] for place in group]
+
+
+def _check(group: list[_Claim], contents: Contents) -> Iterator[Finding]:
+    """Compare first the claims to the very same elements, and then those that only overlap."""
+    twins: dict[object, list[_Claim]] = {}
+    for claim in group:
+        _base, *layout = view_key(claim.place)  # a place's offset is an address, so its base tells nothing
+        twins.setdefault(tuple(layout), []).append(claim)
+    distinct = []
+    for claims in twins.values():
+        # Among one module's tied weights the last one in wins, as in torch.
+        last_of_each_owner = {id(claim if claim.owner is None else claim.owner): claim for claim in claims}
+        winner, *rivals = last_of_each_owner.values()
+        distinct.append(winner)
+        for rival in rivals:
+            if not same_values(winner.source, rival.source, contents):
+                losers = [rival] if rival.owner is None else [each for each in claims if each.owner is rival.owner]
+                yield from (conflict(each.name, winner.name, "one array") for each in losers)
+    distinct = [claim for claim in distinct if claim.place.shape == claim.source.shape]  # not a shard of its source
+    if len(distinct) > 1 and not _laid_out_alike(distinct) and not _agree(distinct, contents):
+        first, *rest = distinct
+        yield from (conflict(claim.name, first.name, "in shared memory") for claim in rest)
+
+
+def _laid_out_alike(claims: list[_Claim]) -> bool:
+    """Tell whether the tensors overlapped in just this way when they were saved."""
+    origins = set()
+    for claim in claims:
+        source, placement = claim.source, claim.source.placement
+        if placement is None:
+            memory, offset, strides = source.base, source.offset, strides_of(source)
+        else:
+            memory, offset, strides = placement.group or source, placement.offset, placement.strides  # type: ignore[assignment]
+        differing = map(operator.ne, strides, strides_of(claim.place))
+        if any(differs and size > 1 for differs, size in zip(differing, source.shape)):
+            return False
+        origins.add((memory, claim.place.offset - offset))
+    return len(origins) == 1
+
+
+def _agree(claims: list[_Claim], contents: Contents) -> bool:
+    """Write all the tensors to scratch memory that overlaps as the live memory does, and see whether each survives."""
+    start, stop = overlap.hull([claim.place for claim in claims])
+    scratch = host_storage(stop - start, sparse=True)
+    views = [replace(claim.place, base=scratch, offset=claim.place.offset - start) for claim in claims]
+    for claim, view in zip(claims, views):  # one by one, because bytes are checked where they land
+        contents.read([(claim.source, view)])
+    return all(contents.digest(view) == contents.digest(claim.source) for claim, view in zip(claims, views))

@@ -1,0 +1,282 @@
+"""Walks a live state beside a file's tree, and plans what becomes of each part. It changes nothing."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import msgspec
+
+from warmstart.core.fields import fields
+from warmstart.core.limits import MAX_DEPTH
+from warmstart.core.tensor import Tensor
+from warmstart.core.tree import BRANCHES, CYCLE, MAPPINGS, PLAIN, SEQUENCES, Node, Opaque, has_tensors, tensors_in
+from warmstart.errors import LimitError, UnsupportedError, printable
+from warmstart.frameworks import arrays, python, table
+from warmstart.frameworks.allocate import Allocation
+from warmstart.frameworks.contracts import FOR_A_LOADER, IN_A_MODEL, IN_PLACE, ON_A_COPY, Carried, Parts, Scope
+from warmstart.frameworks.filling import plan_array
+from warmstart.frameworks.generators import is_generator
+from warmstart.plan.findings import WHOLE_STATE, summary
+from warmstart.plan.plan import Plan
+from warmstart.plan.records import Assign, CallLoader, Entries, Keep, LoadValue, Step
+from warmstart.restoring import aliases, classes, containers, objects
+from warmstart.restoring.build import Builder
+from warmstart.restoring.capture import capture, holder_of_state
+from warmstart.restoring.steps import KeepCopy, Refill, RefillAgain, Update
+
+
+class _Searched(msgspec.Struct):
+    """A container that has been searched for arrays. It is held so that no other object takes its id."""
+
+    live: Any
+    has_arrays: bool
+
+
+class _Sighting(msgspec.Struct):
+    """The first name under which a mutable object was met. The object is held so that no other takes its id."""
+
+    live: Any
+    name: str
+    node: Node
+
+
+class StateWalk:
+    """One walk, which adds to `plan`. Its public methods are explained in `Walk`, the protocol that they fulfil."""
+
+    def __init__(self, plan: Plan, known: classes.Classes) -> None:
+        self.plan, self.classes = plan, known
+        self.lacked_a_class = False
+        self._planners = [planner for framework in table.imported() if (planner := framework.planner(self))]
+        # All of these know a live object by its id.
+        self._searched: dict[int, _Searched] = {}
+        self._open: set[int] = set()  # the containers that the search for arrays is inside of
+        self._refilled: dict[int, Any] = {}
+        self._first_seen: dict[int, _Sighting] = {}
+
+    def run(self, state: Any) -> None:
+        self.plan.result = self.visit(state, self.plan.request.tree, None, IN_PLACE)
+        for planner in self._planners:
+            planner.finish()
+        self._planners = []  # they refer to this walk, and the cycle would keep the plan and its tensors alive
+
+    def visit(self, live: Any, node: Node, name: str | None, scope: Scope) -> Step:
+        kind = type(live)
+        if kind in PLAIN or kind in classes.ENCODERS:
+            return self._value(live, node, name, scope)
+        if (adapter := arrays.for_type(kind)) is not None:
+            return plan_array(self, adapter, live, node, "tensor" if name is None else name, scope)
+        if python.is_stateful(live):
+            if not self._is_contested(live, node, name):
+                self._stateful(live, node, name)
+            return Keep(live)
+        self.learn(live)
+        if node is None and isinstance(live, tuple) and getattr(live, "_fields", None) == ():
+            return Keep(live)  # Orbax stores a named tuple without fields, such as optax's EmptyState, as None
+        if kind is Opaque:
+            return self._opaque(live, node, name, scope)
+        parts = split(live, node)
+        if parts is None:
+            return self._value(live, node, name, scope)
+        scope = self._scope_inside(parts, node, name, scope)
+        is_written = scope.in_place and parts.is_mutable
+        if is_written and self._is_contested(live, node, name):
+            return Keep(live)
+        is_refilled = id(live) in self._refilled
+        step = containers.plan_parts(self, parts, node, name, scope)
+        if type(step) is Refill and is_written:
+            self._refilled[id(live)] = live
+            return RefillAgain(step, split) if is_refilled else step
+        return step or self.keep(live, scope)
+
+    def _scope_inside(self, parts: Parts, node: Node, name: str | None, scope: Scope) -> Scope:
+        if parts.is_model:
+            return IN_A_MODEL
+        may_be_template = parts.may_be_template and scope.in_place and not scope.in_a_model
+        if may_be_template and (name is None or self._rival(parts.live, node, name)):
+            return ON_A_COPY  # it is the whole template, or one that serves under several names
+        return scope
+
+    def _rival(self, live: Any, node: Node, name: str | None) -> str | None:
+        """Give an earlier name of the same object, under which the file has other values."""
+        if name is None or self.plan.ignores(name):
+            return None
+        first = self._first_seen.setdefault(id(live), _Sighting(live, name, node))
+        agrees = first.node is node or aliases.same_values(first.node, node, self.plan.request.contents)
+        return None if agrees else first.name
+
+    def _is_contested(self, live: Any, node: Node, name: str | None) -> bool:
+        if name is None or (rival := self._rival(live, node, name)) is None:
+            return False
+        self.plan.note(aliases.conflict(name, rival))
+        return True
+
+    def _value(self, live: Any, node: Node, name: str | None, scope: Scope) -> Step:
+        """Plan a value that is taken whole."""
+        if self.plan.ignores(name, node):
+            return self.keep(live, scope)
+        if type(node) is Opaque and self.classes.obstacle(node):
+            if python.is_code(live):
+                self._compare_code(live, node, name)
+                return Keep(live)
+            # A state_dict may have None where the pickled object has its function or its owner.
+            is_reference = node.type_name == CYCLE or node.type_name.startswith(python.CODE_PREFIX)
+            if scope.pickled and is_reference and (live is None or node.type_name == CYCLE):
+                return Keep(live)
+            if objects.is_pickled_twin(live, node):
+                return self._attributes(live, node, name, scope)
+        if type(node) in MAPPINGS and hasattr(live, "__dict__") and has_tensors(node) and not python.is_code(live):
+            # A dict would take the object's place, and whoever else holds the object would see nothing restored.
+            kind = type(live).__name__
+            self.plan.mismatch(name, f"state has a {kind}, which cannot be filled. Pass its arrays in a dict instead")
+            return self.keep(live, scope)
+        updates = is_generator(live) or (scope.in_place and isinstance(live, (set, bytearray)))
+        if updates and self._is_contested(live, node, name):
+            return Keep(live)
+        loaded = self.load(node, name)
+        if loaded is None:
+            return self.keep(live, scope)
+        return Update(live, loaded) if updates else loaded
+
+    def _compare_code(self, live: Any, node: Opaque, name: str | None) -> None:
+        saved, own = (each.type_name for each in (node, python.code_node(live)))
+        both_named = saved.startswith(python.CODE_PREFIX) and own.startswith(python.CODE_PREFIX)
+        if both_named and python.short_name(saved) != python.short_name(own):
+            was, now = (printable(python.short_name(each)) for each in (saved, own))
+            self.plan.warnings.append(f"{printable(name)} was {was} and is {now} here. It is code, so it stays {now}.")
+
+    def _attributes(self, live: Any, node: Opaque, name: str | None, scope: Scope) -> Step:
+        """Fill an object of a class that we know nothing about from its pickled twin."""
+        if scope.in_place and self._is_contested(live, node, name):
+            return Keep(live)
+        parts = python.AttributeParts(live, dict(vars(live)))
+        inner = Scope(in_place=False, pickled=True)
+        return Refill(parts, containers.exact_entries(self, parts.fields, fields(node), name, inner), scope.in_place)
+
+    def _opaque(self, live: Opaque, node: Node, name: str | None, scope: Scope) -> Step:
+        """The state holds an Opaque itself, as a tree from `load` does, so another may take its place."""
+        if not self.has_arrays(live):
+            if self.plan.ignores(name):
+                return self.keep(live, scope)
+            return self.plan.add(LoadValue(name or "value", node))
+        if type(node) is not Opaque or node.type_name != live.type_name:
+            self.plan.mismatch(name, f"file has {summary(node)}, state has {summary(live)}")
+            return self.keep(live, scope)
+        parts = python.AttributeParts(live, {slot: getattr(live, slot) for slot in ("args", "state", "items")})
+        steps: dict[str, Step] = {}
+        for slot, own in parts.fields.items():
+            steps[slot] = self.visit(own, getattr(node, slot), name, scope) if own else Keep(own)
+        return Refill(parts, Entries(steps), in_place=True)
+
+    def _stateful(self, live: Any, node: Node, name: str | None) -> None:
+        plan = self.plan
+        try:
+            live = holder_of_state(live)
+        except UnsupportedError as error:
+            plan.mismatch(name, str(error))
+            return
+        if any(planner.take(live, node, name) for planner in self._planners) or plan.ignores(name):
+            return
+        if not isinstance(live, Carried):
+            if (state := self.state_for_loader(live, live.state_dict(), node, name)) is not None:
+                plan.calls.append(CallLoader(name, live, state))
+        elif type(node) not in BRANCHES or not live.fits(fields(node)):
+            plan.mismatch(name, f"file has {summary(node)}, which is not the state of this {live.kind_name}")
+        elif (state := self.load(node, name)) is not None:
+            plan.calls.append(CallLoader(name, live, state, live.stage))
+
+    def state_for_loader(self, live: Any, own: Any, node: Node, name: str | None) -> Step | None:
+        kind = type(live).__name__
+        if objects.is_pickled(node, own) and self.classes.obstacle(node):
+            if (saved := objects.as_state_dict(node, own, live, self.classes)) is None:
+                self.plan.mismatch(name, f"file has a pickled {summary(node)}, which lacks this {kind}'s state")
+                return None
+            return self.visit(own, saved, name, Scope(in_place=False, lenient=True, pickled=True))
+        if isinstance(own, dict) and own and not objects.is_same_kind(own, node):
+            self.plan.mismatch(name, f"file has {summary(node)} with other keys than this {kind}'s state")
+            return None
+        return self.visit(own, node, name, FOR_A_LOADER)
+
+    def load(self, node: Node, name: str | None, framework: str | None = None) -> Step | None:
+        label = "value" if name is None else name
+        if type(node) in PLAIN:
+            return self.plan.add(Assign(label, node))
+        if not self.can_build(node, name or WHOLE_STATE):
+            return None
+        return self.plan.add(LoadValue(label, node, framework))
+
+    def can_build(self, node: Node, name: str | None) -> bool:
+        reason = self.classes.obstacle(node)
+        if reason is not None and name is not None:
+            self.lacked_a_class = True
+            self.plan.mismatch(name, reason)
+        return reason is None
+
+    def can_stand_for(self, live: Any, node: Node) -> bool:
+        return type(node) is Opaque and (python.is_code(live) or objects.is_pickled_twin(live, node))
+
+    def is_registered(self, node: Node) -> bool:
+        return type(node) is Opaque and node.type_name in classes.DECODERS
+
+    def keep(self, live: Any, scope: Scope) -> Step:
+        return Keep(live) if scope.in_place else KeepCopy(live)
+
+    def holds(self, live: Any, node: Node) -> bool:
+        try:
+            own = capture(live, keeps_code=True).tree
+        except UnsupportedError:
+            return False
+        return aliases.same_values(own, node, self.plan.request.contents)
+
+    def build_now(self, node: Node, array: Callable[[Tensor], Any] | None = None) -> Any:
+        if array is None and has_tensors(node):
+            allocation = Allocation("torch")
+            allocation.add(dict.fromkeys(tensors_in(node)))
+            self.plan.request.contents.read(allocation.jobs)
+            array = allocation.value
+        return Builder(self.plan.request.file_name, array or (lambda tensor: tensor), self.classes).build(node)
+
+    def learn(self, live: Any) -> None:
+        self.has_arrays(live)
+
+    def has_arrays(self, value: Any) -> bool:
+        """Tell whether anything in value is filled in place, and learn its classes on the way."""
+        kind = type(value)
+        if kind in PLAIN or kind in classes.ENCODERS:
+            return False
+        if (adapter := arrays.for_type(kind)) is not None:
+            if inner := adapter.inner_values(value):
+                self.classes.learn(kind)
+                self.learn(inner)
+            return True
+        if python.is_stateful(value) or is_generator(value):
+            return True
+        if id(value) not in self._searched:
+            if id(value) in self._open:
+                raise UnsupportedError("the state contains itself. A state cannot have a cycle.")
+            if len(self._open) > MAX_DEPTH:
+                raise LimitError(f"the state is more than {MAX_DEPTH} levels deep.")
+            self._open.add(id(value))
+            self.classes.learn(kind)
+            parts = (part for part in _contents(value) if type(part) not in PLAIN)
+            found = [self.has_arrays(part) for part in parts]  # `any` alone would stop before it met every class
+            self._searched[id(value)] = _Searched(value, any(found))
+            self._open.discard(id(value))
+        return self._searched[id(value)].has_arrays
+
+
+def split(live: Any, node: Node = None) -> Parts | None:
+    if type(live) in SEQUENCES:
+        return python.SequenceParts(live, getattr(node, "maxlen", None))
+    return None if isinstance(live, enum.Enum) else classes.split(live)
+
+
+def _contents(value: Any) -> Iterable[Any]:
+    kind = type(value)
+    if kind in SEQUENCES or kind is set or kind is frozenset:
+        return value  # type: ignore[no-any-return]
+    if kind is Opaque:
+        return [value.args, value.state, value.items]
+    parts = split(value)
+    return () if parts is None else [*parts.fields, *parts.fields.values()]
