@@ -8,8 +8,11 @@ TORCH := torch==2.13.0
 demo: .venv/.demo
 	$(BIN)/python examples/demo.py
 
+# Three workers keep two cores busy, since many tests wait for a disk, a lease or a timeout. The plug-ins are named,
+# because pytest would otherwise compile every library that has one again, in each worker.
 test: lint .tools/.ready bytecode
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --disable-plugin-autoload -p xdist -p timeout -p hypothesispytest \
+		--numprocesses 3 --dist loadgroup --no-loadscope-reorder
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -35,7 +38,7 @@ gpu:
 
 # The tests start hundreds of processes. Under PYTHONDONTWRITEBYTECODE, each would compile the source again.
 bytecode: .venv/.dev
-	$(BIN)/python -m compileall -q src
+	$(BIN)/python -m compileall -q src tests/support
 
 .venv/.demo: pyproject.toml setup.py $(wildcard src/warmstart/memory/csrc/*)
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

@@ -126,7 +126,7 @@ def planning():
     """Run the real planner and index writer on the reports that ranks would send. No rank exists."""
     from warmstart.core.tensor import NO_TRAITS
     from warmstart.formats.native import folder_index
-    from warmstart.ranks.planner import Inventory, RankPart, WholeEntry, plan_team
+    from warmstart.ranks.planner import Inventory, RankPart, WholeEntry, plan_shares
 
     shapes = [(4 * 16384, 16384), (16384, 16384), (16384, 4 * 16384), (16384,)] * 111
     steps = {f"optim.state.{at}.step": WholeEntry("0" * 32, 4) for at in range(148)}
@@ -144,7 +144,7 @@ def planning():
             pieces += sum(part.box is not None for part in named.values())
             messages.append(Inventory(str(rank), NO_TRAITS, steps, named))
         start = time.perf_counter()
-        plan = plan_team(messages)
+        plan = plan_shares(messages)
         shards = {
             f"rank-{rank:05}-{at:05}.safetensors": folder_index.Shard("0" * 16, rank, nbytes=10**9)
             for rank in range(count)

@@ -58,7 +58,7 @@ def lightning_job(sharded=False):
         def configure_optimizers(self):
             return torch.optim.AdamW(self.parameters(), fused=True)
 
-    ways, plugin = {}, ws.lightning.CheckpointIO()
+    ways, plugin = {}, ws.lightning.CheckpointIO(background=True)
     for name, plugins in (("default", []), ("warmstart", [plugin])):
         options = dict.fromkeys(
             ("logger", "enable_progress_bar", "enable_model_summary", "enable_checkpointing"), False
@@ -70,7 +70,7 @@ def lightning_job(sharded=False):
         trainer.fit_loop.epoch_loop.max_steps, trainer.fit_loop.max_epochs = 9, 9  # as in the middle of a run
         keeper = lightning.pytorch.callbacks.ModelCheckpoint()
         ways[name] = lambda keeper=keeper, trainer=trainer, name=name: keeper._save_checkpoint(trainer, WORK / name)
-    yield stall("Lightning" + sharded * " on two sharded ranks", ways, plugin._writer.team.saver.wait)
+    yield stall("Lightning" + sharded * " on two sharded ranks", ways, plugin._writer.ranks.saver.wait)
 
 
 def transformers_job(sharded=False):
@@ -89,7 +89,7 @@ def transformers_job(sharded=False):
         trainer.train()
         trainer.control.should_training_stop = False  # as in the middle of a run
         ways[name] = lambda trainer=trainer: trainer._save_checkpoint(trainer.model, None)
-    yield stall("transformers" + sharded * " on two sharded ranks", ways, trainer._team.wait)
+    yield stall("transformers" + sharded * " on two sharded ranks", ways, trainer._ranks.wait)
 
 
 def accelerate_job(sharded=False):
@@ -102,6 +102,7 @@ def accelerate_job(sharded=False):
         plugin = accelerate.FullyShardedDataParallelPlugin(fsdp_version=2, state_dict_type="SHARDED_STATE_DICT")
     for name, kind in (("default", accelerate.Accelerator), ("warmstart", ws.accelerate.Accelerator)):
         accelerator, model = kind(cpu=True, fsdp_plugin=plugin), models.gpt2()
+        accelerator.background_saves = True
         model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters(), fused=True))
         tokens = torch.randint(50257, (1, 16))
         accelerator.backward(model(tokens, labels=tokens).loss)

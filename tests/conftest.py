@@ -1,5 +1,7 @@
 import contextlib
+import gc
 import os
+import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -16,6 +18,51 @@ os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count=4"
 os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # the tests' programs take far longer to compile than to run
+STARTUP = support.ROOT / "tests/support/startup"
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(STARTUP), os.environ.get("PYTHONPATH")]))
+# A shell starts a job in the background with Ctrl-C ignored. The tests that send it would then wait forever.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
+# These start first, so that no worker is left alone with one of them at the end.
+LONG_FILES = [
+    "integrations/test_ranks.py",
+    "project/test_manual.py",
+    "stores/test_bucket_trouble.py",
+    "kernels/test_inductor.py",
+    "stores/test_one_writer.py",
+    "interchange/test_libtorch.py",
+    "stores/test_stores.py",
+    "stores/test_durability.py",
+]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Collecting the tests imports the libraries, which makes many objects and little garbage."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.enable()
+
+
+def pytest_collection_modifyitems(config, items):
+    """Give a file's tests to one worker. The files that use forked.py go together, and so start only one server."""
+    if not hasattr(config, "workerinput"):
+        return
+    for item in items:
+        uses_server = {"forked", "on_ranks"} & vars(item.module).keys()
+        item.add_marker(pytest.mark.xdist_group("forked" if uses_server else str(item.path)))
+    places = {support.ROOT / "tests" / name: place for place, name in enumerate(LONG_FILES)}
+    items.sort(key=lambda item: places.get(item.path, len(places)))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _collect_only_this_files_objects():
+    """The libraries are millions of objects, which every full collection would go through, and every fork copy."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture

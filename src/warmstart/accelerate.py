@@ -11,17 +11,29 @@ from pathlib import Path
 from typing import Any
 
 from warmstart.api.loading import load
-from warmstart.api.restoring import Options, Restoring, restore_from
 from warmstart.api.saving import save
 from warmstart.core.index import Index
-from warmstart.core.tree import unused_name
-from warmstart.errors import Error, MismatchError, UnsupportedError, listing, printable, require, warn
+from warmstart.core.tree import as_sequence
+from warmstart.errors import MismatchError, UnsupportedError, listing, printable, require, warn
 from warmstart.frameworks.rng import RandomState
 from warmstart.frameworks.torch.loaders import PreparedLoader
-from warmstart.integrations import checking, folders, values
-from warmstart.integrations.names import DRAFT, OF_A_RANK, OPTIMIZER, PIECES
-from warmstart.integrations.team import DraftFolder, Restorable, Team, has_dtensors
+from warmstart.integrations import values
+from warmstart.integrations.trainer_ranks import (
+    DraftFolder,
+    Restorable,
+    TrainerRanks,
+    has_dtensors,
+    local_folder,
+    series_of,
+)
 from warmstart.ranks.coordinator import SOLO
+from warmstart.restoring.restore import Options, Restoring, restore_from
+from warmstart.saving import ownership
+from warmstart.series import pruning, sealed
+from warmstart.series.editing import remove_tree
+from warmstart.series.kinds import ACCELERATE, COMMITTED, UNFINISHED
+from warmstart.series.names import DRAFT, OF_A_RANK, OF_A_TRAINER, OPTIMIZER, PIECES
+from warmstart.stores.local import LocalPath
 
 __all__ = ["Accelerator"]
 
@@ -35,19 +47,19 @@ def _weights_file(number: int) -> str:
 
 
 class Accelerator(accelerate.Accelerator):  # type: ignore[misc,name-defined]
-    """An Accelerator whose checkpoints are atomic, checksummed, free of pickle and written in the background.
+    """An Accelerator whose checkpoints are atomic, checksummed and free of pickle.
 
-    It takes the arguments of accelerate's own. The folder exists when `save_state` returns. Its checkpoint is there
-    after `wait_for_everyone`, `end_training`, the next `save_state` or `load_state`, or exit. Set `background_saves =
-    False` to have it at once.
+    It takes the arguments of accelerate's own. As there, `save_state` returns with its files in place. If you set
+    `background_saves = True`, it returns once the state is copied in memory, and the checkpoint is there after
+    `wait_for_everyone`, `end_training`, the next `save_state` or `load_state`, or exit.
     """
 
-    background_saves = True
-    _unwaited: Team | None = None  # the ranks of the last save
+    background_saves = False
+    _unwaited: TrainerRanks | None = None  # the ranks of the last save
 
     @functools.cached_property
-    def _team(self) -> Team:
-        return Team()
+    def _ranks(self) -> TrainerRanks:
+        return TrainerRanks()
 
     def _has_own_format(self) -> bool:
         """Tell whether the strategy keeps its state where only its own code can reach it."""
@@ -68,26 +80,27 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc,name-defined]
         failure is raised once this one is under way.
         """
         project, is_sharded = self.project_configuration, any(map(has_dtensors, self._models))
-        final = self._next_numbered() if project.automatic_checkpoint_naming else Path(output_dir)
+        final = self._next_numbered() if project.automatic_checkpoint_naming else local_folder(output_dir)
         # Otherwise the stock one waits for no other rank, and many programs call it on the main process alone.
         is_together = project.automatic_checkpoint_naming or is_sharded or self._has_own_format()
         if not (is_together or self._is_a_writer):
             self._save_as_another_rank(final, safe_serialization, options)
             return final
-        team = self._team if is_together else Team(alone_with=self._team.saver)
-        draft = team.begin(final.absolute() / DRAFT, final.absolute())
-        is_ours = safe_serialization and not self._has_own_format()
-        if is_ours and is_sharded:
-            is_ours = draft.is_shared and team.can_save([self._models, self._training_state()])
-        if not is_ours:
-            self._let_accelerate_write(draft, safe_serialization, options)
-        else:
-            self._write(team, draft, is_sharded=is_sharded)
-            project.iteration += 1
-        is_needed_now = team.any(not self.background_saves)  # which also waits for every rank's hooks
+        ranks = self._ranks if is_together else TrainerRanks(alone_with=self._ranks.saver)
+        with ranks.drafting(final.absolute() / DRAFT, final.absolute()) as draft:
+            draft.is_blocking = not self.background_saves
+            is_ours = safe_serialization and not self._has_own_format()
+            if is_ours and is_sharded:
+                is_ours = draft.is_shared and ranks.can_save([self._models, self._training_state()])
+            if not is_ours:
+                self._let_accelerate_write(draft, safe_serialization, options)
+            else:
+                self._write(ranks, draft, is_sharded=is_sharded)
+                project.iteration += 1
+            is_needed_now = ranks.any(draft.is_blocking)  # which also waits for every rank's hooks
         limit = project.total_limit if project.automatic_checkpoint_naming else None
-        self._unwaited = team
-        team.commit_later(draft, functools.partial(_commit, draft, limit))
+        self._unwaited = ranks
+        ranks.commit_later(draft, functools.partial(_commit, draft, limit))
         if is_needed_now:
             self._wait_for_the_save()
         return final
@@ -111,9 +124,9 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc,name-defined]
             hook(self._models, weights, str(folder))
 
     def _next_numbered(self) -> Path:
-        folder = Path(self.project_dir, "checkpoints", f"checkpoint_{self.save_iteration}")
-        self._team.saver.settle()
-        if self._team.lead(lambda: folder.exists() and not checking.is_unfinished(folder)):
+        folder = local_folder(self.project_dir) / "checkpoints" / f"checkpoint_{self.save_iteration}"
+        self._ranks.saver.settle()
+        if self._ranks.lead(lambda: folder.exists() and ACCELERATE.status(LocalPath(str(folder))) != UNFINISHED):
             raise ValueError(
                 f"{printable(folder)} already exists. Resume with load_state(), or set "
                 "project_configuration.iteration to the number to go on from."
@@ -128,18 +141,18 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc,name-defined]
         finally:
             project.automatic_checkpoint_naming = is_automatic
 
-    def _write(self, team: Team, draft: DraftFolder, *, is_sharded: bool) -> None:
+    def _write(self, ranks: TrainerRanks, draft: DraftFolder, *, is_sharded: bool) -> None:
         weights = [] if is_sharded else [self.get_state_dict(model, unwrap=False) for model in self._models]
         self._run_save_hooks(weights, draft.folder)
-        own_states = team.gather(self._own_state())
+        own_states = ranks.gather(self._own_state())
         if is_sharded:
-            team.save_pieces(draft, {"models": list(self._models), **self._training_state()})
+            ranks.save_pieces(draft, {"models": list(self._models), **self._training_state()})
         if not (self.is_main_process or (draft.is_leader and self.project_configuration.save_on_each_node)):
             return
         for number, state in enumerate(weights):
-            team.save_file(draft, _weights_file(number), state)
+            ranks.save_file(draft, _weights_file(number), state)
         state = {"ranks": own_states} if is_sharded else {"ranks": own_states, **self._training_state()}
-        team.save_file(draft, OPTIMIZER, state)
+        ranks.save_file(draft, OPTIMIZER, state)
 
     def _own_state(self) -> dict[str, Any]:
         loaders = [PreparedLoader(each).state_dict() if _is_stateful(each) else None for each in self._dataloaders]
@@ -167,28 +180,28 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc,name-defined]
         self._wait_for_the_save()
         try:
             folder = self._checked_folder(input_dir)
-            if self._team.lead((folder / OPTIMIZER).exists):
+            if self._ranks.lead((folder / OPTIMIZER).exists):
                 self._restore(folder, strict=options.get("strict", True))
             else:
-                self._team.release()
+                self._ranks.release()
                 super().load_state(str(folder), load_kwargs, **options)
         finally:
-            self._team.release()
+            self._ranks.release()
 
     def _checked_folder(self, input_dir: Any) -> Path:
         project = self.project_configuration
         if input_dir is not None:
             folder = Path(input_dir).expanduser()
-            if not self._team.lead(folder.is_dir):
+            if not self._ranks.lead(folder.is_dir):
                 raise ValueError(f"Tried to find {printable(folder)} but folder does not exist")
-            if self._team.lead(lambda: checking.is_checkpoint(folder) or checking.is_unfinished(folder)):
-                self._team.check(folder)
+            if self._ranks.lead(lambda: bool({*os.listdir(folder)} & {*OF_A_TRAINER, DRAFT})):
+                self._ranks.check(folder)
             return folder
         if not project.automatic_checkpoint_naming:
             raise ValueError("No input_dir provided and automatic checkpoint naming is disabled.")
         parent = Path(self.project_dir, "checkpoints")
-        self._team.lead(functools.partial(_clear_unfinished, parent))
-        if (newest := self._team.newest_sound(parent)) is None:
+        self._ranks.lead(functools.partial(_clear_unfinished, parent))
+        if (newest := self._ranks.newest_sound(parent, ACCELERATE)) is None:
             raise FileNotFoundError(errno.ENOENT, "No checkpoint yet", str(parent))
         project.iteration = max(project.iteration, int(newest.name.rpartition("_")[2]) + 1)
         return newest
@@ -198,20 +211,20 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc,name-defined]
             raise UnsupportedError(
                 f"{printable(folder)} was saved under another strategy, and this one resumes only from its own files."
             )
-        team, is_in_pieces = self._team, (folder / PIECES).is_dir()
+        ranks, is_in_pieces = self._ranks, (folder / PIECES).is_dir()
         models = [] if is_in_pieces else list(self._models)
         for hook in self._load_model_state_pre_hook.values():
             hook(models, str(folder))
         loose: dict[int, Any] = {}
         if is_in_pieces:
-            team.restore_pieces(
+            ranks.restore_pieces(
                 folder, lambda index: self._parts_in(index, {"models": list(self._models)}, loose, strict)
             )
         else:
-            with team.held.opened(folder / OPTIMIZER) as index:
+            with ranks.held.opened(folder / OPTIMIZER) as index:
                 state, options = self._parts_in(index, {}, loose, strict)
                 for number, model in enumerate(models):
-                    with team.held.opened(folder / _weights_file(number)) as weights:
+                    with ranks.held.opened(folder / _weights_file(number)) as weights:
                         restore_from(model, weights, Options(strict=strict, cast=True))
                 restore_from(state, index, options)
         for number, saved in loose.items():
@@ -223,18 +236,19 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc,name-defined]
 
         `loose` gets the saved states of the objects whose own have another form now, for their loaders to judge.
         """
-        state, saved = {**models, **self._training_state()}, index.tree
-        if len(saved["objects"]) != len(state["objects"]):
+        state, saved = {**models, **self._training_state()}, index.top_level
+        counts = {name: len(as_sequence(saved[name])) for name in ("objects", "optimizers", "schedulers")}
+        if counts["objects"] != len(state["objects"]):
             raise MismatchError(
-                f"{index.name} has {len(saved['objects'])} registered objects, and this Accelerator has "
+                f"{index.name} has {counts['objects']} registered objects, and this Accelerator has "
                 f"{len(state['objects'])}. Register the same ones, in the same order. Nothing was changed."
             )
         if state["scaler"] is None or saved["scaler"] is None:
             del state["scaler"]
         ignored = [name for name in saved if name not in state]
         for name in ("optimizers", "schedulers"):
-            ignored += [f"{name}.{number}" for number in range(len(state[name]), len(saved[name]))]
-            state[name] += [None] * (len(saved[name]) - len(state[name]))
+            ignored += [f"{name}.{number}" for number in range(len(state[name]), counts[name])]
+            state[name] += [None] * (counts[name] - len(state[name]))
         for number, each in enumerate(self._custom_objects):
             if not Restoring(each, index, Options(at=f"objects.{number}"), SOLO).report().fits:
                 loose[number] = _state_for(each, index, number)
@@ -273,9 +287,9 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc,name-defined]
         RandomState().load_state_dict(own["random"])
 
     def _wait_for_the_save(self) -> None:
-        team, self._unwaited = self._unwaited, None
-        if team is not None:
-            team.wait()
+        ranks, self._unwaited = self._unwaited, None
+        if ranks is not None:
+            ranks.wait()
 
     def wait_for_everyone(self) -> None:
         """Wait for the other processes, and for the checkpoint that is being written."""
@@ -285,12 +299,13 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc,name-defined]
     def end_training(self) -> None:
         """Wait for the checkpoint that is being written, give its memory back, and end as accelerate does."""
         self._wait_for_the_save()
-        self._team.saver.close()
+        self._ranks.saver.close()
         super().end_training()
 
 
 def _state_for(registered: Any, index: Index, number: int) -> Any:
-    saved = values.with_live_code(values.read(index, index.tree["objects"][number]), registered.state_dict())
+    node = as_sequence(index.top_level["objects"])[number]
+    saved = values.with_live_code(values.read(index, node), registered.state_dict())
     if names := list(values.unbuilt(saved, type(registered).__name__)):
         raise MismatchError(
             f"{index.name}: {listing(names)} cannot be built. Import their classes, or teach them with "
@@ -311,38 +326,18 @@ def _sampler_of_stream(loader: Any) -> Any:
 
 def _commit(draft: DraftFolder, limit: int | None) -> None:
     final = draft.final
-    if not draft.is_in_place() or not all((draft.folder / name).exists() for name in draft.saves):
-        raise Error(
-            f"{printable(final)} was moved or removed while it was being written, so that save is lost. Call "
-            "wait_for_everyone() before you touch the folder, or set background_saves = False."
-        )
-    if not any(draft.folder.iterdir()):  # a node that does not save has nothing
-        draft.folder.rmdir()
-        return
-    folders.seal(draft.folder, list(draft.saves), marked=not draft.saves)
-    folders.commit(draft.folder, final)
-    if draft.saves:
-        _set_stock_files_aside(final)
+    sealed.seal(draft.folder, draft.files, marked=not draft.files)
+    sealed.commit(draft.folder, final)
+    if draft.files:  # the stock load_state would pair the files of an earlier save with the new weights
+        others = {*os.listdir(final)} - sealed.checksums_of(final).keys()
+        ownership.set_files_aside(LocalPath(str(final)), sorted(filter(_STOCK_FILES.fullmatch, others)))
     if limit is not None:
-        numbered = [path for path in checking.numbered_in(final.parent).values() if path != final]
-        whole = [path for path in numbered if checking.is_checkpoint(path)]
-        for path in whole[: max(0, len(whole) + 1 - limit)]:
-            folders.discard(path)
-
-
-def _set_stock_files_aside(folder: Path) -> None:
-    """The stock load_state would pair those of an earlier save with the new weights."""
-    present, current = os.listdir(folder), folders.checksums_of(folder)
-    outdated = [name for name in present if _STOCK_FILES.fullmatch(name) and name not in current]
-    for name in outdated:
-        (folder / name).rename(folder / unused_name(f"{name}.superseded", present))
-    if outdated:
-        warn(f"{printable(folder)} held an older checkpoint's {listing(outdated)}, which now end in .superseded.")
+        series = series_of(final.parent, ACCELERATE)
+        pruning.rotate(series, [entry.name for entry in series.having(COMMITTED)], limit, [final.name])
 
 
 def _clear_unfinished(parent: Path) -> None:
-    for folder in checking.numbered_in(parent).values():
-        if checking.is_unfinished(folder):
-            folders.discard(folder / DRAFT)
-            with contextlib.suppress(OSError):
-                folder.rmdir()
+    series = series_of(parent, ACCELERATE)
+    for entry in series.having(UNFINISHED):
+        remove_tree(series.root.child(entry.name).child(DRAFT))
+        series.root.child(entry.name).remove_folder()

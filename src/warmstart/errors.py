@@ -9,8 +9,8 @@ import warnings
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
-if TYPE_CHECKING:
-    from warmstart.plan.report import Report
+if TYPE_CHECKING:  # start-up is quicker without dataclasses
+    from warmstart.report import Report
 
 
 class Error(Exception):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -16,6 +17,8 @@ Mode = Literal["min", "max"]  # whether the lowest value of a metric is the best
 _MetricsByStep = Mapping[int, Mapping[str, Any]]  # each step's metrics
 _Times = Mapping[int, float]  # when each was saved, in seconds since the epoch
 _Choose = Callable[[_MetricsByStep, _Times], set[int]]
+_LOWER_IS_BETTER = {"loss", "error", "err", "perplexity", "ppl", "nll", "mse", "mae", "rmse", "wer", "cer", "fid"}
+_HIGHER_IS_BETTER = {"accuracy", "acc", "reward", "f1", "auc", "auroc", "precision", "recall", "bleu", "rouge", "psnr"}
 
 
 @dataclass(frozen=True, slots=True, repr=False)
@@ -57,6 +60,12 @@ def _positive(n: int) -> None:
 
 def _is_a_number(score: object) -> bool:
     return isinstance(score, (int, float)) and not math.isnan(score)
+
+
+def _mode_by_name(metric: str) -> Mode | None:
+    words = set(re.findall(r"f1|[a-z]+", metric.lower()))
+    is_lower, is_higher = bool(words & _LOWER_IS_BETTER), bool(words & _HIGHER_IS_BETTER)
+    return None if is_lower == is_higher or words & {"neg", "negative"} else "min" if is_lower else "max"
 
 
 def last(n: int) -> Policy:

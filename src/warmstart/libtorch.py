@@ -6,21 +6,22 @@ from typing import Any
 
 import numpy as np
 
-from warmstart.api.restoring import Options, restore_from
 from warmstart.core.bases import DataFile, Extent
 from warmstart.core.dtype import BY_NAME, to_numpy
+from warmstart.core.fields import is_optimizer_state
 from warmstart.core.source import BytesSource
 from warmstart.core.tensor import Tensor, dense
-from warmstart.core.tree import MAPPINGS, Node, key_text, map_tensors, tensors_in
+from warmstart.core.tree import Node, is_mapping, key_text, map_tensors, tensors_in
 from warmstart.engine.gather import Gatherer
 from warmstart.errors import UnsupportedError, listing, printable
-from warmstart.formats.opening import Opened
 from warmstart.formats.torch import libtorch, script_writer
 from warmstart.formats.torch.archive import read_scalar
 from warmstart.formats.zip_writer import write_zip
 from warmstart.frameworks.numpy import view_of
 from warmstart.frameworks.torch import kinds
-from warmstart.restoring.capture import capture
+from warmstart.restoring.restore import Options, restore_from
+from warmstart.saving.capture import capture
+from warmstart.series.opening import Opened
 from warmstart.stores import underway
 from warmstart.stores.locate import Location, place_of, sink_for
 
@@ -38,7 +39,7 @@ def save(obj: Any, target: Location, *, kind: str | None = None) -> None:
     one of its options.
     """
     tree, gatherer = capture(obj).tree, Gatherer()
-    if type(tree) not in MAPPINGS:
+    if not is_mapping(tree):
         raise UnsupportedError(f"a LibTorch archive holds an optimizer or a module, not {type(obj).__name__}.")
 
     def scalar(tensor: Tensor) -> Any:
@@ -46,13 +47,13 @@ def save(obj: Any, target: Location, *, kind: str | None = None) -> None:
         return np.frombuffer(data, to_numpy(tensor.dtype)).item()
 
     parameters: set[str] = set()
-    if "state" in tree and "param_groups" in tree:
+    if is_optimizer_state(saved := tree):
         kind = kind or getattr(tree, "kind", None)
         if kind is None:
             raise UnsupportedError(
                 f"say which optimizer this state is from: pass kind, one of {listing(libtorch.OPTIONS)}."
             )
-        archive = libtorch.as_archive(kind, tree, scalar, lambda number: view_of(np.array(number)))
+        archive = libtorch.as_archive(kind, saved, scalar, lambda number: view_of(np.array(number)))
     else:
         archive = _nested(tree)
         if kinds.is_module(obj):
@@ -70,16 +71,17 @@ def _nested(state: dict[Any, Node]) -> dict[str, Node]:
     def branch(parts: list[str]) -> dict[str, Node]:
         node = root
         for part in parts:
-            node = node.setdefault(part, {})
-            if type(node) is not dict:
+            inner = node.setdefault(part, {})
+            if type(inner) is not dict:
                 raise UnsupportedError(f"{printable('.'.join(parts))!r} is both a tensor and a submodule.")
+            node = inner
         return node
 
     for path in getattr(state, "_metadata", None) or ():
         branch(path.split(".") if path else [])
     for key, value in state.items():
         *parents, name = key_text(key).split(".")
-        branch(parents)[name] = _nested(value) if type(value) in MAPPINGS else value
+        branch(parents)[name] = _nested(value) if is_mapping(value) else value
     return root
 
 
@@ -99,8 +101,7 @@ def restore(obj: Any, source: Location, *, strict: bool = True) -> None:
                 # What the archive cannot say would stay as it is here, and change the steps.
                 libtorch.check_options(kind, {key: group[key] for key in obj.defaults if key in group})
             known = obj.defaults.keys() | {"params"}
-            groups = index.tree.get("param_groups", ()) if type(index.tree) in MAPPINGS else ()
-            for group in groups:
+            for group in index.tree["param_groups"] if is_optimizer_state(index.tree) else ():
                 if group.keys() >= libtorch.OPTIONS[kind].keys() and (extra := group.keys() - known):
                     raise UnsupportedError(f"{index.name}: Python's {kind} cannot express the option {listing(extra)}.")
         index.tree = map_tensors(index.tree, _as_counter)

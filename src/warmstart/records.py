@@ -24,7 +24,7 @@ from warmstart.formats.torch import records
 from warmstart.formats.torch.records import TensorMetadata
 from warmstart.memory import staging
 from warmstart.memory.addresses import host_memory
-from warmstart.restoring.capture import capture
+from warmstart.saving.capture import capture
 from warmstart.stores import descriptors
 from warmstart.stores.stream import name_of
 

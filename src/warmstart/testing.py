@@ -17,9 +17,14 @@ from typing import Any
 
 import numpy as np
 
-import warmstart as ws
-from warmstart.core.tensor import Tensor
+from warmstart.api.copying import copy
+from warmstart.api.loading import load
+from warmstart.api.restoring import restore
+from warmstart.api.saving import save
+from warmstart.core.device import Device
+from warmstart.core.storage import Storage, View
 from warmstart.devices import registry
+from warmstart.errors import Error, MismatchError
 from warmstart.memory import staging
 
 __all__ = ["CHECKS", "check_device"]
@@ -31,7 +36,7 @@ _LARGE = 2 * staging.BLOCK_BYTES + 12345
 _PATIENCE_S = 120
 
 
-def check_device(device: ws.Device | str) -> None:
+def check_device(device: Device | str) -> None:
     """Make sure that a device keeps every promise in CHECKS.
 
     `device` is a Device or its name, such as "mine:1", whose kind and copies have been registered. Some of the checks
@@ -60,15 +65,15 @@ def _noise(nbytes: int, seed: int = 0) -> bytes:
     return np.random.default_rng(seed).bytes(nbytes)
 
 
-def _holding(data: bytes, device: str) -> ws.Storage:
-    storage = ws.Storage(len(data), device)
-    ws.copy(data, storage).result(_PATIENCE_S)
+def _holding(data: bytes, device: str) -> Storage:
+    storage = Storage(len(data), device)
+    copy(data, storage).result(_PATIENCE_S)
     return storage
 
 
-def _bytes_of(value: ws.Storage | Tensor) -> bytes:
+def _bytes_of(value: Storage | View) -> bytes:
     data = bytearray(value.nbytes)
-    ws.copy(value, data).result(_PATIENCE_S)
+    copy(value, data).result(_PATIENCE_S)
     return bytes(data)
 
 
@@ -83,7 +88,7 @@ def _error_of(action: Callable[[], object]) -> Exception | None:
 @contextlib.contextmanager
 def _stream_held(stream: str) -> Iterator[None]:
     gate = threading.Event()
-    ws.copy(b"", bytearray(), stream=stream, done=lambda _: gate.wait(_PATIENCE_S))
+    copy(b"", bytearray(), stream=stream, done=lambda _: gate.wait(_PATIENCE_S))
     try:
         yield
     finally:
@@ -107,18 +112,18 @@ def _failing_after(calls: int) -> Iterator[None]:
     routes = registry.routes()
     try:
         for pair, route in routes.items():
-            ws.register_copy(*pair, sabotaged(route), replace=True)
+            registry.register_copy(*pair, sabotaged(route), replace=True)
         yield
     finally:
         for pair, route in routes.items():
-            ws.register_copy(*pair, route, replace=True)
+            registry.register_copy(*pair, route, replace=True)
 
 
 @_check
 def bytes_of_any_size_arrive(device: str) -> None:
     for nbytes in (0, 1, 4097, _LARGE):
-        data, twin = _noise(nbytes), ws.Storage(nbytes, device)
-        ws.copy(_holding(data, device), twin).result(_PATIENCE_S)
+        data, twin = _noise(nbytes), Storage(nbytes, device)
+        copy(_holding(data, device), twin).result(_PATIENCE_S)
         _expect(twin.nbytes == nbytes and _bytes_of(twin) == data, f"{nbytes} bytes go there, across and back")
 
 
@@ -126,8 +131,8 @@ def bytes_of_any_size_arrive(device: str) -> None:
 def a_copy_to_a_view_touches_nothing_else(device: str) -> None:
     storage, expected = _holding(bytes(100), device), np.zeros(100, np.uint8)
     expected[10:15], expected[50:80:3] = range(1, 6), 7
-    ws.copy(expected[10:15], storage.view("uint8", (5,), offset=10)).result(_PATIENCE_S)
-    ws.copy(expected[50:80:3], storage.view("uint8", (10,), (3,), 50)).result(_PATIENCE_S)
+    copy(expected[10:15], storage.view("uint8", (5,), offset=10)).result(_PATIENCE_S)
+    copy(expected[50:80:3], storage.view("uint8", (10,), (3,), 50)).result(_PATIENCE_S)
     _expect(_bytes_of(storage) == expected.tobytes(), "offsets and strides are honoured when writing")
     _expect(_bytes_of(storage.view("uint8", (3,), offset=11)) == b"\2\3\4", "offsets are honoured when reading")
 
@@ -135,25 +140,25 @@ def a_copy_to_a_view_touches_nothing_else(device: str) -> None:
 @_check
 def sizes_are_checked_first(device: str) -> None:
     storage = _holding(b"abc", device)
-    error = _error_of(lambda: ws.copy(b"wxyz", storage, name="too long"))
-    _expect(isinstance(error, ws.MismatchError) and "too long" in str(error), "a wrong size raises, with the name")
+    error = _error_of(lambda: copy(b"wxyz", storage, name="too long"))
+    _expect(isinstance(error, MismatchError) and "too long" in str(error), "a wrong size raises, with the name")
     _expect(_bytes_of(storage) == b"abc", "nothing is copied")
 
 
 @_check
 def done_runs_once_after_the_bytes_arrive(device: str) -> None:
     data, arrived, seen = _noise(_LARGE), bytearray(_LARGE), []
-    future = ws.copy(_holding(data, device), arrived, done=lambda error: seen.append((error, arrived == data)))
+    future = copy(_holding(data, device), arrived, done=lambda error: seen.append((error, arrived == data)))
     future.result(_PATIENCE_S)
     _expect(seen == [(None, True)], "done sees the last byte, once")
 
 
 @_check
 def a_stream_keeps_order_and_does_not_hold_up_others(device: str) -> None:
-    storage, order = ws.Storage(1 << 16, device), list[int]()
+    storage, order = Storage(1 << 16, device), list[int]()
     with _stream_held("held"):
         futures = [
-            ws.copy(_noise(1 << 16, at), storage, stream="held", done=lambda _, at=at: order.append(at))  # type: ignore[misc]
+            copy(_noise(1 << 16, at), storage, stream="held", done=lambda _, at=at: order.append(at))  # type: ignore[misc]
             for at in range(8)
         ]
         _expect(_bytes_of(_holding(b"free", device)) == b"free" and not order, "another stream goes ahead")
@@ -163,14 +168,14 @@ def a_stream_keeps_order_and_does_not_hold_up_others(device: str) -> None:
 
 @_check
 def both_ends_stay_alive_and_in_place_until_done(device: str) -> None:
-    src, dst = _holding(b"data", device), ws.Storage(4, device)
+    src, dst = _holding(b"data", device), Storage(4, device)
     watched = weakref.ref(src)
     with _stream_held("held"):
-        future = ws.copy(src, dst, stream="held")
+        future = copy(src, dst, stream="held")
         del src
         gc.collect()
         _expect(watched() is not None, "the source outlives the caller's reference")
-        _expect(isinstance(_error_of(lambda: dst.resize(8)), ws.Error), "the destination cannot be resized")
+        _expect(isinstance(_error_of(lambda: dst.resize(8)), Error), "the destination cannot be resized")
     future.result(_PATIENCE_S)
     gc.collect()
     _expect(_bytes_of(dst) == b"data" and watched() is None, "the source is let go afterwards")
@@ -179,11 +184,11 @@ def both_ends_stay_alive_and_in_place_until_done(device: str) -> None:
 @_check
 def a_failure_midway_reaches_done_once_and_spares_the_stream(device: str) -> None:
     tree = [_holding(_noise(_LARGE, at), device) for at in range(3)]
-    twins, seen = [ws.Storage(_LARGE, device) for _ in tree], list[BaseException | None]()
+    twins, seen = [Storage(_LARGE, device) for _ in tree], list[BaseException | None]()
     with _failing_after(2):
-        error = ws.copy(tree, twins, name="weights", done=seen.append).exception(_PATIENCE_S)
+        error = copy(tree, twins, name="weights", done=seen.append).exception(_PATIENCE_S)
     _expect(seen == [error] and "injected" in str(error) and "weights" in str(error), "done gets the named error")
-    ws.copy(tree, twins).result(_PATIENCE_S)
+    copy(tree, twins).result(_PATIENCE_S)
     _expect(_bytes_of(twins[2]) == _noise(_LARGE, 2), "the next copy works")
 
 
@@ -197,18 +202,18 @@ def resizing_keeps_the_bytes(device: str) -> None:
 
 @_check
 def a_state_is_saved_loaded_and_restored(device: str) -> None:
-    def state_on(storage: ws.Storage) -> dict[str, Any]:
+    def state_on(storage: Storage) -> dict[str, Any]:
         return {"whole": storage, "turned": storage.view("int16", (3, 5), (1, 3), 7)}
 
     data, file = _noise(_LARGE), io.BytesIO()
-    ws.save(state_on(_holding(data, device)), file)
+    save(state_on(_holding(data, device)), file)
     turned = np.frombuffer(data, np.int16, 15, 14).reshape(5, 3).T
-    on_host = ws.load(io.BytesIO(file.getvalue()), framework="numpy")
+    on_host = load(io.BytesIO(file.getvalue()), framework="numpy")
     _expect(on_host["whole"].tobytes() == data and np.array_equal(on_host["turned"], turned), "it opens on the host")
-    blank = ws.Storage(_LARGE, device)
-    ws.restore(state_on(blank), io.BytesIO(file.getvalue()))
+    blank = Storage(_LARGE, device)
+    restore(state_on(blank), io.BytesIO(file.getvalue()))
     _expect(_bytes_of(blank) == data, "it is restored in place")
-    loaded = ws.load(io.BytesIO(file.getvalue()), device=device)
+    loaded = load(io.BytesIO(file.getvalue()), device=device)
     _expect(_bytes_of(loaded["whole"]) == data and _bytes_of(loaded["turned"]) == turned.tobytes(), "it loads there")
 
 
@@ -216,5 +221,5 @@ def a_state_is_saved_loaded_and_restored(device: str) -> None:
 def a_failure_midway_fails_the_save(device: str) -> None:
     storage = _holding(_noise(_LARGE), device)
     with _failing_after(1):
-        error = _error_of(lambda: ws.save({"a": storage}, io.BytesIO()))
+        error = _error_of(lambda: save({"a": storage}, io.BytesIO()))
     _expect("injected" in str(error), "the device's error comes out of save")

@@ -1,6 +1,7 @@
 import asyncio
 import concurrent.futures
 import copy
+import functools
 import gc
 import io
 import os
@@ -91,8 +92,8 @@ def test_forks_and_ctrl_c_during_a_save(path):
             ws.save_async(numpy.full(900_000, 2), sys.argv[1] + ".child").result()
             sys.exit(0)
         assert os.wait()[1] == 0
-        threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
         try:
+            threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
             pending.result()
         finally:
             gate.set()
@@ -149,8 +150,10 @@ def test_with_overlap_another_write_fails_the_save(late_snapshot, path):
     assert ws.load(path) == "old"
 
 
-def test_a_thousand_saves_leak_nothing(tmp_path, monkeypatch):
+def test_a_thousand_saves_leak_nothing(tmp_path, monkeypatch, request):
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
+    request.addfinalizer(functools.partial(gc.set_threshold, *gc.get_threshold()))
+    gc.set_threshold(700)  # Python's own, where the tests' processes have a higher one
 
     def usage():
         gc.collect()

@@ -54,6 +54,13 @@ def test_what_a_format_cannot_hold_is_said(path, tmp_path):
     assert ws.open(tmp_path / "a").format == "safetensors"
 
 
+@pytest.mark.parametrize("kind", ["native", "pt"])
+def test_an_unknown_format_is_refused_with_the_names_of_those_that_there_are(kind, path, tmp_path):
+    ws.save({"w": np.ones(2)}, path)
+    with pytest.raises(ws.UnsupportedError, match="It writes warmstart, safetensors, torch, npz"):
+        ws.convert(path, tmp_path / "out", format=kind)
+
+
 @pytest.mark.parametrize(
     ("value", "kind"), [(torch.ones(1).bfloat16(), "npz"), (np.array(["a"]), "torch"), (np.array([1j]), "safetensors")]
 )

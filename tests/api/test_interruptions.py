@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import functools
 import gc
 import itertools
 import os
@@ -15,9 +16,13 @@ import pytest
 import warmstart as ws
 
 SOURCE = str(pathlib.Path(ws.__file__).parent)
-HOLDERS = tuple(
-    f"{SOURCE}/{name}" for name in ("api", "engine", "ranks", "run", "stores", "memory/staging", "core/workers")
-)
+LAYERS = ("api", "restoring/restore", "engine", "ranks", "run", "saving", "series", "stores")
+HOLDERS = tuple(f"{SOURCE}/{name}" for name in (*LAYERS, "memory/staging", "core/workers", "runtime/threads"))
+
+
+@functools.cache
+def is_held(file):
+    return file.startswith(HOLDERS)
 
 
 class At:
@@ -27,19 +32,17 @@ class At:
         self.number, self.action, self.seen, self.place = number, action, set(), None
 
     def trace(self, frame, event, argument):
-        file = frame.f_code.co_filename
-        if (
-            self.place
-            or not file.startswith((*HOLDERS, f"{SOURCE}/model/threads"))
-            or frame.f_code.co_name == "__del__"
-        ):
-            return None
+        code = frame.f_code
+        return self.trace_lines if is_held(code.co_filename) and code.co_name != "__del__" else None
+
+    def trace_lines(self, frame, event, argument):
         if event == "line":
-            self.seen.add((file, frame.f_lineno))
+            self.seen.add((frame.f_code.co_filename, frame.f_lineno))
             if len(self.seen) > self.number:
-                self.place = f"{file}:{frame.f_lineno}"
+                sys.settrace(None)  # the rest runs at full speed
+                self.place = f"{frame.f_code.co_filename}:{frame.f_lineno}"
                 self.action()
-        return self.trace
+        return self.trace_lines
 
     def __enter__(self):
         sys.settrace(self.trace)
@@ -130,6 +133,7 @@ def test_a_handler_that_saves_at_any_line_leaves_a_whole_checkpoint(saver):
         if at.place is None:
             break
         outcomes.append(loaded(saver))
+    assert gc.isenabled()
     assert set(outcomes) == {1, 2} and outcomes[-1] == 2  # the handler's stands, unless it came before the save began
 
 

@@ -12,19 +12,19 @@ import pytest
 from support import cli, python
 
 import warmstart as ws
-from warmstart.engine.folder import FolderWrite
+from warmstart.saving.folder_draft import FolderDraft
 
 
 @pytest.fixture
 def held_back(monkeypatch):
     """Keeps the saves into any folder called "slow" from committing until the gate opens."""
-    gate, commit = threading.Event(), FolderWrite.commit
+    gate, commit = threading.Event(), FolderDraft.commit
 
     def held(self, *args, **kwargs):
         assert "/slow" not in self._folder.path or gate.wait(60)
         commit(self, *args, **kwargs)
 
-    monkeypatch.setattr(FolderWrite, "commit", held)
+    monkeypatch.setattr(FolderDraft, "commit", held)
     yield gate
     gate.set()
 

@@ -128,10 +128,9 @@ def test_a_restore_renames_an_optimizer_too(rename, save, path):
     assert_same(live["optim"].state_dict(), saved["optimizer"].state_dict())
 
 
-@pytest.mark.parametrize("lookup", ["get", "__getitem__"])
-def test_a_table_of_the_tensors_names_leaves_the_other_values_alone(lookup, path):
+def test_a_table_that_raises_for_other_names_than_the_tensors_leaves_those_values_alone(path):
     ws.save({"old": np.ones(1), "step": 3, "config": {"lr": 1}}, path)
-    live = ws.restore({"new": np.zeros(1), "step": 0, "config": {}}, path, rename=getattr({"old": "new"}, lookup))
+    live = ws.restore({"new": np.zeros(1), "step": 0, "config": {}}, path, rename={"old": "new"}.__getitem__)
     assert_same(live, {"new": np.ones(1), "step": 3, "config": {"lr": 1}})
 
 
@@ -159,23 +158,74 @@ def test_load_with_a_dtype_keeps_ties(mmap, path):
     assert loaded["row"].data_ptr() == loaded["a"][1].data_ptr()
 
 
-def test_a_function_for_the_weights_leaves_a_value_where_the_state_has_it(path):
+LOSING = {"drops": {"w": "model.w"}.get, "moves": lambda name: f"model.{name}"}
+each_losing_function = pytest.mark.parametrize("rename", LOSING.values(), ids=LOSING)
+
+
+@each_losing_function
+@pytest.mark.parametrize("strict", [True, False])
+def test_a_function_that_loses_a_value_is_refused(rename, strict, path):
     ws.save({"w": np.ones(1), "step": 4}, path)
-    live = ws.restore({"model": {"w": np.zeros(1)}, "step": 0}, path, rename=lambda name: f"model.{name}")
-    assert_same(live, {"model": {"w": np.ones(1)}, "step": 4})
+    live = {"model": {"w": np.zeros(1)}, "step": 0}
+    with pytest.raises(ws.MismatchError, match="rename function drops step.*return its name.*`ignore`"):
+        ws.restore(live, path, rename=rename, strict=strict)
+    assert_same(live, {"model": {"w": np.zeros(1)}, "step": 0})
+
+
+@each_losing_function
+def test_a_run_refuses_a_function_that_loses_a_value_and_keeps_its_step(rename, tmp_path):
+    with ws.Run(tmp_path, {"w": np.ones(1), "step": 4}) as run:
+        run.save(1)
+    with ws.Run(tmp_path, {"model": {"w": np.zeros(1)}, "step": 0}) as run:
+        with pytest.raises(ws.MismatchError, match="rename function drops step"):
+            run.resume(rename=rename, strict=False)
+        assert run.resume(rename=lambda name: {"w": "model.w"}.get(name, name)) == 1
+        assert_same(run.state, {"model": {"w": np.ones(1)}, "step": 4})
+
+
+@each_losing_function
+def test_a_subscriber_refuses_a_function_that_loses_a_value(rename, tmp_path):
+    with ws.Publisher(tmp_path, {"w": np.ones(1), "step": 4}) as publisher:
+        publisher.publish(1)
+    subscriber = ws.Subscriber(tmp_path, {"model": {"w": np.zeros(1)}, "step": 0}, rename=rename)
+    with pytest.raises(ws.MismatchError, match="rename function drops step"):
+        subscriber.update()
+
+
+@each_losing_function
+def test_ignore_leaves_out_a_value_that_a_function_loses(rename, path):
+    ws.save({"w": np.ones(1), "step": 4}, path)
+    live = ws.restore({"model": {"w": np.zeros(1)}, "step": 0}, path, rename=rename, ignore=iter(["step"]))
+    assert_same(live, {"model": {"w": np.ones(1)}, "step": 0})
+
+
+def test_a_dropped_value_is_refused_where_the_state_would_take_any_keys(path):
+    ws.save({"part": part(1)}, path)
+    with pytest.raises(ws.MismatchError, match="rename function drops part.step"):
+        ws.restore({"part": {}}, path, rename={"part.w": "part.v"}.get)
 
 
 @each_saver
-def test_an_optimizer_that_a_function_drops_is_not_restored(save, path):
+def test_an_optimizer_that_a_function_drops_has_to_be_ignored(save, path):
+    def without_optimizer(name):
+        return None if name.startswith("optim") else name
+
     saved, live = training("model", "optim", "a"), training("model", "optim", "a")
     step(saved["optim"])
     save(saved, path)
-    report = partly(live, path, rename=lambda name: None if name.startswith("optim") else name)
-    assert report.missing == ["optim"] and not live["optim"].state
+    with pytest.raises(ws.MismatchError, match="rename function drops optim"):
+        ws.restore(live, path, rename=without_optimizer, strict=False)
+    ws.restore(live, path, rename=without_optimizer, ignore="optim")
+    assert_same(live["model"].state_dict(), saved["model"].state_dict())
+    assert not live["optim"].state
 
 
-def test_ignore_may_be_an_iterator_when_the_restore_is_planned_twice(path):
-    ws.save({"w": np.ones(1), "step": 4}, path)
-    live = {"model": {"w": np.zeros(1)}, "step": 0}
-    ws.restore(live, path, rename=lambda name: f"model.{name}", ignore=iter(["model.w"]))
-    assert_same(live, {"model": {"w": np.zeros(1)}, "step": 4})
+def test_a_function_drops_a_tensor_from_a_partial_restore(path):
+    ws.save({"body": np.ones(1), "head": np.ones(1)}, path)
+    live = {"body": np.zeros(1), "head": np.zeros(1)}
+    assert partly(live, path, rename={"body": "body"}.get).missing == ["head"]
+    assert_same(live, {"body": np.ones(1), "head": np.zeros(1)})
+
+
+def test_without_a_state_a_function_may_drop_any_value(through):
+    assert_same(through({"w": np.ones(1), "step": 4}, rename={"w": "v"}.get), {"v": np.ones(1)})

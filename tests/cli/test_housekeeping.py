@@ -9,7 +9,8 @@ import torch
 from support import assert_same, cli, contents, flip
 
 import warmstart as ws
-from warmstart.engine import file_copy, folder_copy
+from warmstart.engine import file_copy
+from warmstart.series import folder_copy
 
 
 def fill(folder, steps=range(1, 7), **options):

@@ -85,3 +85,13 @@ def test_statistics_are_of_the_values(path):
     write(path, {"w": (blocks(Q4_K), Q4_K)})
     status, out, _ = cli("inspect", "--stats", path)
     assert status == 0 and "Q4_K" in out and "mean" in out
+
+
+def test_a_count_of_parts_that_is_no_number_is_refused_with_its_type(path):
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_string("split.count", "two")
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.close()
+    with pytest.raises(ws.FormatError, match=f"{path.name}: it has a value of type str where int is needed"):
+        ws.load(path)

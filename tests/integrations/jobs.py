@@ -49,7 +49,7 @@ def lightning_job(
     torch.manual_seed(0)
     module = lightning_module()(**hyperparameters)
     keeper = lightning.pytorch.callbacks.ModelCheckpoint(folder, monitor="loss", save_top_k=2, save_last=True)
-    plugins = [warmstart.lightning.CheckpointIO()] * plugin
+    plugins = [warmstart.lightning.CheckpointIO(background=True)] * plugin
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
     trainer = lightning.Trainer(max_epochs=epochs, callbacks=[keeper], plugins=plugins, **dict(hardware), **quiet)
     loader = torch.utils.data.DataLoader(torch.arange(64.0).sin().view(16, 4), batch_size=4)

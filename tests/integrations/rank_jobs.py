@@ -4,6 +4,7 @@ Before each step, a job writes its whole weights and moments into `seen`, as tor
 """
 
 import os
+import time
 import warnings
 
 import torch
@@ -99,7 +100,7 @@ def lightning_job(folder, seen, kind, ours):
         strategy = first_fsdp(strategies.FSDPStrategy, state_dict_type="full" if is_whole else "sharded")
     keeper = lightning.pytorch.callbacks.ModelCheckpoint(folder, "{step}-{loss:.3f}", save_last=True)
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-    plugins = [ws.lightning.CheckpointIO()] if ours else []
+    plugins = [ws.lightning.CheckpointIO(background=True)] if ours else []
     trainer = lightning.Trainer(
         accelerator="cpu",
         devices=size(),
@@ -112,6 +113,38 @@ def lightning_job(folder, seen, kind, ours):
     trainer.fit(Module(), torch.utils.data.DataLoader(rows(4 * size()), batch_size=2), ckpt_path="last")
     if ours:
         assert ws.lightning.load_from_checkpoint(Module, folder / "last.ckpt").hparams.width == 7
+
+
+def lightning_callback_looks(folder):
+    """With the default plug-in, a sharded checkpoint is there when its save returns, and the one before is gone."""
+    import lightning
+
+    class Module(lightning.LightningModule):
+        def configure_model(self):
+            self.net = fully_shard(net(), mesh=self.device_mesh["data_parallel"])
+
+        def on_train_epoch_start(self):
+            self.trainer.strategy.barrier()  # rank 0 alone removes
+            found.append([path.parent.name for path in folder.glob("*/*.index.json")])
+
+        def training_step(self, batch):
+            return loss_of(self.net, batch)
+
+        def configure_optimizers(self):
+            return torch.optim.AdamW(self.parameters())
+
+    found, rename = [], os.rename
+    os.rename = lambda *args, **options: (time.sleep(0.1), rename(*args, **options))
+    lightning.Trainer(
+        accelerator="cpu",
+        devices=size(),
+        strategy=lightning.pytorch.strategies.ModelParallelStrategy(size(), 1),
+        max_epochs=3,
+        callbacks=lightning.pytorch.callbacks.ModelCheckpoint(folder, "{epoch}"),
+        plugins=ws.lightning.CheckpointIO(),
+        **dict.fromkeys(("logger", "enable_progress_bar", "enable_model_summary"), False),
+    ).fit(Module(), torch.utils.data.DataLoader(rows(size())))
+    assert found == [[], ["epoch=0.ckpt"], ["epoch=1.ckpt"]], found
 
 
 def fabric_job(folder, seen, kind, ours):
@@ -176,6 +209,7 @@ def accelerate_job(folder, seen, kind, ours):
     while clock[0] < STEPS:
         for batch in loader:
             observe(seen, int(clock[0]), model, optimizer)
+            accelerator.background_saves = int(clock[0]) // 2 % 3 != 1  # so that both ways are tried
             accelerator.backward(loss_of(model, batch))
             optimizer.step()
             schedule.step()
@@ -262,7 +296,7 @@ def accelerate_by_name(folder, callers):
     accelerator, model = ws.accelerate.Accelerator(cpu=True), net()
     model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters()))
     torch.manual_seed(accelerator.process_index)
-    for _ in range(2):
+    for accelerator.background_saves in (False, True):
         accelerator.backward(loss_of(model, rows(2)))
         optimizer.step()
         if accelerator.process_index in callers:

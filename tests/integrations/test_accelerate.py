@@ -14,6 +14,11 @@ import warmstart as ws
 accelerate = need("accelerate")
 
 
+@pytest.fixture(autouse=True, params=["at once", "in the background"])
+def saves(request, monkeypatch):
+    monkeypatch.setattr(ws.accelerate.Accelerator, "background_saves", request.param != "at once")
+
+
 class Job:
     def __init__(self, ours=True, project=None, **limits):
         config = accelerate.utils.ProjectConfiguration(project, automatic_checkpoint_naming=bool(project), **limits)
@@ -174,6 +179,7 @@ def held_back(monkeypatch):
     go.set()
 
 
+@pytest.mark.parametrize("saves", ["in the background"], indirect=True)
 def test_a_folder_that_is_moved_during_its_save_is_an_error(held_back, tmp_path):
     (job := Job()).accelerator.save_state(tmp_path / "draft")
     (tmp_path / "draft").rename(tmp_path / "final")

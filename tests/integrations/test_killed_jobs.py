@@ -1,11 +1,10 @@
 import os
 import signal
-import subprocess
-import sys
 
 import pytest
 import support
 from integrations import jobs
+from support import forked
 
 import warmstart as ws
 
@@ -19,9 +18,8 @@ def test_a_killed_job_resumes_to_the_weights_of_an_unbroken_one(job, library, di
     support.need(library)
     for name in ("broken", "unbroken"):
         (tmp_path / name).mkdir()
-    command = [sys.executable, jobs.__file__, job, tmp_path / "broken", tmp_path / "never"]
-    killed = subprocess.run(command, env=support.environment(DIE_AT=die_at), capture_output=True, text=True)
-    assert killed.returncode == -signal.SIGKILL and os.listdir(tmp_path / "broken"), killed.stderr
+    status = forked.alone(forked.script, jobs.__file__, job, tmp_path / "broken", tmp_path / "never", die_at=die_at)
+    assert status == -signal.SIGKILL and os.listdir(tmp_path / "broken")
     ws.save(getattr(jobs, job)(tmp_path / "unbroken"), tmp_path / "want")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(jobs, "maybe_die", lambda step: step != 1 or pytest.fail("the job did not resume"))

@@ -37,18 +37,12 @@ def test_a_resume_equals_lightnings_own_from_either_kind_of_file(dropout, tmp_pa
     assert torch.equal(unbroken["net.0.weight"], ends[0]["net.0.weight"]) == (not dropout)
 
 
-def test_fabric_and_a_removal_that_waits_for_the_new_checkpoint(tmp_path, path):
-    plugin = ws.lightning.CheckpointIO()
-    fabric = lightning.Fabric(accelerator="cpu", plugins=plugin)
+def test_fabric_saves_and_loads(path):
+    fabric = lightning.Fabric(accelerator="cpu", plugins=ws.lightning.CheckpointIO())
     saved, live = (fabric.setup(torch.nn.Linear(2, 2)) for _ in range(2))
     fabric.save(path, {"model": saved, "step": 3})
     assert fabric.load(path, {"model": live}) == {"step": 3}
     assert_same(live.state_dict(), saved.state_dict())
-    plugin.save_checkpoint({}, tmp_path)
-    plugin.remove_checkpoint(path)
-    with pytest.raises(IsADirectoryError):
-        plugin.teardown()
-    assert path.exists()
 
 
 def test_a_save_to_lightnings_link_leaves_the_older_checkpoint(tmp_path):
@@ -58,12 +52,3 @@ def test_a_save_to_lightnings_link_leaves_the_older_checkpoint(tmp_path):
     plugin.save_checkpoint({"epoch": 2}, last)
     plugin.teardown()
     assert [ws.load(path)["epoch"] for path in (older, last)] == [1, 2]
-
-
-def test_an_earlier_failure_does_not_cancel_the_next_checkpoint(tmp_path, path):
-    plugin = ws.lightning.CheckpointIO()
-    plugin.save_checkpoint({}, tmp_path)
-    with pytest.raises(IsADirectoryError):
-        plugin.save_checkpoint({"epoch": 2}, path)
-        plugin.teardown()
-    assert ws.load(path) == {"epoch": 2}

@@ -66,15 +66,14 @@ def test_verify_notices_a_flipped_bit_in_every_file(tmp_path):
 
 
 def test_a_crash_while_pruning_leaves_no_half_of_a_checkpoint(tmp_path, monkeypatch):
-    def remove_half(folder, **options):
-        if not os.path.exists(weights := os.path.join(folder, "model.safetensors")):
-            return remove(folder, **options)
-        os.unlink(weights)
-        raise OSError("the power is cut")
+    def remove_and_fail(file, **options):
+        remove(file, **options)
+        if str(file).endswith("/model.safetensors"):
+            raise OSError("the power is cut")
 
-    remove = shutil.rmtree
+    remove = os.unlink
     with monkeypatch.context() as patch, pytest.raises(OSError, match="power"):
-        patch.setattr(shutil, "rmtree", remove_half)
+        patch.setattr(os, "unlink", remove_and_fail)
         transformers_job(tmp_path, steps=6)
     assert sorted(path.name for path in tmp_path.glob("checkpoint-*")) == ["checkpoint-4", "checkpoint-6"]
     transformers_job(tmp_path, steps=8)

@@ -6,7 +6,8 @@ from integrations.jobs import transformers_job
 from support import assert_same, flip, need
 
 import warmstart as ws
-from warmstart.integrations import checking, folders, names, team
+from warmstart.integrations import trainer_ranks
+from warmstart.series import names, sealed, verifying
 
 transformers = need("transformers")
 
@@ -45,9 +46,9 @@ def test_resuming_takes_the_weights_and_the_optimizer_from_the_read_that_checked
             flip(file, header_bytes + 3)
         return folder
 
-    unbroken, newest_sound = transformers_job(tmp_path, steps=6), team.Team.newest_sound
+    unbroken, newest_sound = transformers_job(tmp_path, steps=6), trainer_ranks.TrainerRanks.newest_sound
     shutil.rmtree(tmp_path / "checkpoint-6")
-    monkeypatch.setattr(team.Team, "newest_sound", find_and_then_spoil)
+    monkeypatch.setattr(trainer_ranks.TrainerRanks, "newest_sound", find_and_then_spoil)
     assert_same(transformers_job(tmp_path, steps=6), unbroken)
 
 
@@ -90,11 +91,11 @@ def test_an_adapter_resumes_and_peft_loads_it(tmp_path):
 
 
 def test_a_file_that_a_callback_puts_in_a_checkpoint_stays_there(tmp_path):
-    folders.begin(draft := tmp_path / "draft")
+    sealed.begin(draft := tmp_path / "draft")
     (draft / names.TRAINER_STATE).write_text("{}")
     (tmp_path / "checkpoint-4").mkdir()
     (tmp_path / "checkpoint-4/notes.txt").write_text("mine")
-    folders.seal(draft, [])
-    folders.commit(draft, tmp_path / "checkpoint-4")
-    assert checking.verify(tmp_path / "checkpoint-4") == 1
+    sealed.seal(draft, [])
+    sealed.commit(draft, tmp_path / "checkpoint-4")
+    assert verifying.verify(tmp_path / "checkpoint-4").files == 1
     assert os.listdir(tmp_path) == ["checkpoint-4"] and (tmp_path / "checkpoint-4/notes.txt").read_text() == "mine"

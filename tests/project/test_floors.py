@@ -14,7 +14,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600)]
 FOR_THE_TESTS = "pytest pytest-timeout pytest-xdist hypothesis peft torchdata omegaconf optax flax equinox safetensors"
 TESTS = """
     integrations state/test_round_trip.py state/test_restore.py state/test_resume.py state/test_modules.py
-    stores/test_stores.py stores/test_reading.py distributed/test_jax_hosts.py devices cli formats/test_gguf.py
+    stores/test_stores.py stores/test_reading.py ranks/test_jax_hosts.py devices cli formats/test_gguf.py
     formats/test_onnx.py formats/test_tensorflow.py formats/test_torch.py run/test_run.py
 """
 # That accelerate runs the Trainer's FSDP only on GPUs, and that Lightning's own resume at an epoch's end is not exact.

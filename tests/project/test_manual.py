@@ -8,20 +8,48 @@ from support import ROOT, python
 import warmstart as ws
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-EXAMPLES = {page.name: blocks for page in PAGES if (blocks := re.findall(r"(?s)```python\n(.*?)```", page.read_text()))}
+RELEASE = "3a175f0"
 
 
-@pytest.mark.parametrize("page", EXAMPLES)
-def test_a_pages_examples_run_in_order(page, tmp_path):
-    (tmp_path / "page.py").write_text("\n".join(EXAMPLES[page]))
-    python(
-        "import runpy; runpy.run_path('page.py', run_name='__main__')",
-        cwd=tmp_path,
+def examples_in(text):
+    return re.findall(r"(?s)```python\n(.*?)```", text)
+
+
+def run_in_order(examples, folder):
+    (folder / "page.py").write_text("\n".join(examples))
+    python(  # The page's own objects are collected. Freezing the rest spares the exit a second of taking torch apart.
+        "import gc, runpy; runpy.run_path('page.py', run_name='__main__'); gc.collect(); gc.freeze()",
+        cwd=folder,
         MASTER_ADDR="127.0.0.1",
         MASTER_PORT=0,
         RANK=0,
         WORLD_SIZE=1,
     )
+
+
+def git(*args):
+    return subprocess.run(["git", *args], cwd=ROOT, capture_output=True, text=True, check=True).stdout
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if examples_in(page.read_text())], ids=lambda page: page.name)
+def test_a_pages_examples_run_in_order(page, tmp_path):
+    run_in_order(examples_in(page.read_text()), tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+def test_the_examples_in_the_released_manual_run_unchanged(tmp_path_factory):
+    try:
+        git("cat-file", "-e", RELEASE)
+    except (FileNotFoundError, subprocess.CalledProcessError):
+        pytest.skip(f"needs a clone whose history has {RELEASE}")
+    names = [
+        name for name in git("ls-tree", "-r", "--name-only", RELEASE, "README.md", "docs").split() if ".md" in name
+    ]
+    pages = {name: examples for name in names if (examples := examples_in(git("show", f"{RELEASE}:{name}")))}
+    assert "README.md" in pages and "docs/runs.md" in pages
+    for name, examples in pages.items():
+        run_in_order(examples, tmp_path_factory.mktemp(name.replace("/", "-")))
 
 
 def test_links_lead_somewhere():

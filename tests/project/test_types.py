@@ -39,6 +39,11 @@ ws.keep.best("loss", mode="minimum")  # type: ignore[arg-type]
 reader.loop(9, strct=False)  # type: ignore[call-arg]
 ws.restor  # type: ignore[attr-defined]
 ws.dcp.nothing  # type: ignore[attr-defined]
+
+from warmstart.core.tree import Node
+
+tree: Node = {"layers": [{"width": 3}], "names": ("a", None)}
+stranger: Node = {"layers": [{"width": object()}]}  # type: ignore[dict-item]
 """
 
 

@@ -17,7 +17,7 @@ from support import flip, ranks
 from torch.distributed.tensor import DeviceMesh, Shard, distribute_tensor
 
 import warmstart as ws
-from warmstart.engine import folder_copy
+from warmstart.series import folder_copy
 
 
 @functools.cache
@@ -83,10 +83,11 @@ def due_by_the_clock(folder, in_lockstep):
 
 def late_to_the_first_step(folder):
     """A count that is called off must leave no rank thinking that it was held."""
-    from warmstart.ranks import ballot
+
+    from warmstart.ranks import vote
 
     with pytest.MonkeyPatch.context() as patch, ws.Run(folder, {}, group=dist.group.WORLD) as run:
-        patch.setattr(ballot, "_PATIENCE_S", 0.05)
+        patch.setattr(vote, "_PATIENCE_S", 0.05)
         for step in run.loop(10**6):
             run.preempted = dist.get_rank() == 0
             time.sleep(0.6 if step == 0 and dist.get_rank() == 3 else 0.001)

@@ -7,33 +7,33 @@ import time
 import pytest
 import support
 import torch
-from support import assert_same, flip, python
+from support import assert_same, flip, forked, python
 
 import warmstart as ws
 from warmstart.core.tensor import NO_TRAITS
-from warmstart.ranks.planner import Inventory, RankPart, plan_team
+from warmstart.ranks.planner import Inventory, RankPart, plan_shares
 
 pytestmark = pytest.mark.filterwarnings("ignore:warmstart.*rank 0's")
+JOBS = pathlib.Path(__file__).with_name("jobs.py")
 
 
-def torchrun(ranks, jobs, folder):
-    done = support.torchrun(ranks, pathlib.Path(__file__).with_name("jobs.py"), jobs, folder)
-    assert done.returncode == 0, done.stderr[:6000]
+def launch(ranks, jobs, folder):
+    assert forked.on_ranks(ranks, forked.script, JOBS, jobs, folder) == [0] * ranks
 
 
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
-    torchrun(4, "save_on_four", folder := tmp_path_factory.mktemp("four"))
+    launch(4, "save_on_four", folder := tmp_path_factory.mktemp("four"))
     return folder
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 3])
 def test_four_ranks_restore_on_fewer_bit_for_bit(ranks, saved):
-    torchrun(ranks, "reshard", saved)
+    launch(ranks, "reshard", saved)
 
 
 def test_strided_shards_are_saved_and_restored_stripe_by_stripe(tmp_path):
-    torchrun(4, "strided", tmp_path)
+    launch(4, "strided", tmp_path)
 
 
 def test_one_process_loads_slices_and_converts(saved, path):
@@ -56,7 +56,8 @@ def test_replicated_tensors_are_written_once_and_by_all(saved):
 
 
 def test_failures_and_the_dcp_storage_layer(tmp_path):
-    torchrun(2, "failures,through_dcp", tmp_path)
+    done = support.torchrun(2, JOBS, "failures,through_dcp", tmp_path)
+    assert done.returncode == 0, done.stderr[:6000]
     python(
         """
         import sys
@@ -82,9 +83,10 @@ def test_failures_and_the_dcp_storage_layer(tmp_path):
 def test_killing_a_rank_gives_the_others_an_error_and_never_loses_a_step(kills, tmp_path):
     parent = support.start(
         """
-        import itertools, os, sys, torch, torch.distributed as dist, warmstart as ws
+        import gc, itertools, os, sys, torch, torch._dynamo, torch.distributed as dist, warmstart as ws
         import torch.distributed.tensor as sharded, warmstart.ranks.star
         ws.Run
+        gc.freeze()
         def work(rank, meeting):
             dist.init_process_group("gloo", f"file://{sys.argv[1]}/meeting{meeting}", rank=rank, world_size=3)
             local, mesh = torch.zeros(100_000), sharded.init_device_mesh("cpu", (3,))
@@ -140,4 +142,4 @@ def test_pieces_that_leave_a_gap_or_overlap_are_never_committed(boxes):
         Inventory("", NO_TRAITS, {}, {"w": RankPart("uint8", (4,), ((start,), (size,)), size)}) for start, size in boxes
     ]
     with pytest.raises(ws.MismatchError, match="exactly once"):
-        plan_team(reports)
+        plan_shares(reports)

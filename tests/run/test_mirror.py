@@ -10,7 +10,7 @@ import support
 from support import assert_same, flip
 
 import warmstart as ws
-from warmstart.engine import folder_copy
+from warmstart.series import folder_copy
 from warmstart.stores import bucket_client
 
 INDEX = "model.safetensors.index.json"
@@ -192,7 +192,7 @@ def test_wait_and_close_raise_a_failed_copy_and_a_restart_finishes_it(local, far
 def test_a_killed_copy_goes_on_with_the_shards_that_are_left(root, local, monkeypatch):
     code = """
         import os, sys, numpy as np, warmstart as ws
-        from warmstart.engine import folder_copy
+        from warmstart.series import folder_copy
         from warmstart.run import run
         run._SHARD_BYTES, copy_shard, left = 1, folder_copy.copy_shard, [2]
         folder_copy.copy_shard = lambda *args: (left[0] or os._exit(9), copy_shard(*args), left.append(left.pop() - 1))
@@ -457,7 +457,7 @@ def test_earlier_steps_that_a_job_never_resumed_from_are_not_pruned(local, far, 
 
 
 def test_steps_of_hundreds_of_earlier_jobs_are_still_pruned(local, far, monkeypatch):
-    monkeypatch.setattr("warmstart.run.history._MOST_LEGS", 3)
+    monkeypatch.setattr("warmstart.series.history._MOST_LEGS", 3)
     for number in range(7):
         job(local.with_name(str(number)), far, [number], keep=ws.keep.last(6))
     assert list(ws.Run(far).folders()) == [f"step-00000{step}" for step in range(2, 8)]
@@ -479,5 +479,5 @@ def test_a_reader_is_sent_to_the_mirror_for_a_step_that_lacks_a_local_shard(loca
 
 @pytest.mark.parametrize("mirror", ["", "s3:/bucket/key"])
 def test_a_mirror_that_would_be_local_by_accident_is_refused(mirror, local):
-    with pytest.raises(ValueError, match="mirror is a folder or a URL"):
+    with pytest.raises(ValueError, match="mirror is a folder or a URL|Pass the URL as a string"):
         ws.Run(local, mirror=mirror)

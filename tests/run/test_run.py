@@ -194,10 +194,11 @@ def test_a_job_killed_a_hundred_times_ends_with_the_weights_of_an_unbroken_one(t
     # One parent imports torch and forks each attempt, which builds its job from another seed.
     parent = support.start(
         """
-        import os, sys, warmstart as ws
+        import gc, os, sys, warmstart as ws
         from support.training import Job
         Job().step()
         ws.Run
+        gc.freeze()
         for line in sys.stdin:
             if not os.fork():
                 last = int(line)

@@ -203,7 +203,7 @@ def test_an_optimizers_load_hooks_run(path):
 @each_saver
 def test_an_object_in_the_state_needs_its_class_registered(save, path, monkeypatch):
     for table in ("ENCODERS", "DECODERS", "_registered"):
-        monkeypatch.setattr(f"warmstart.restoring.classes.{table}", {})
+        monkeypatch.setattr(f"warmstart.frameworks.classes.{table}", {})
     projector = need("pytorch_optimizer.optimizer.utils.galore").GaLoreProjector
 
     def from_attributes(attributes):

@@ -144,12 +144,23 @@ def test_a_state_that_is_the_whole_template_stays_as_it_is(path):
     assert student.kernel[...] == linear(2).kernel[...]
 
 
-def test_one_state_may_be_the_template_of_the_weights_and_of_their_average(path):
+@pytest.mark.parametrize("strict", [True, False])
+@pytest.mark.parametrize("is_one_object", [True, False], ids=["one state", "one variable"])
+def test_one_state_for_the_weights_and_for_their_average_is_refused(is_one_object, strict, path):
     ws.save({"params": nnx.state(linear(1)), "ema": nnx.state(linear(2))}, path)
     model = linear(3)
-    for templates in ([nnx.state(model)] * 2, [nnx.state(model), nnx.state(model)]):
-        restored = ws.restore(dict(zip(("params", "ema"), templates)), path)
-        assert [tree["kernel"][...] for tree in restored.values()] == [linear(seed).kernel[...] for seed in (1, 2)]
+    params = nnx.state(model)
+    with pytest.raises(ws.MismatchError, match="ema.* is one object with params.*Give each its own"):
+        ws.restore({"params": params, "ema": params if is_one_object else nnx.state(model)}, path, strict=strict)
+    assert model.kernel[...] == linear(3).kernel[...]
+
+
+def test_a_state_inside_a_container_is_filled_in_place_and_its_clone_apart(path):
+    ws.save({"params": nnx.state(linear(1)), "ema": nnx.state(linear(2))}, path)
+    model = linear(3)
+    average = nnx.clone(nnx.state(model))
+    ws.restore({"params": nnx.state(model), "ema": average}, path)
+    assert [model.kernel[...], average["kernel"][...]] == [linear(seed).kernel[...] for seed in (1, 2)]
 
 
 def test_a_variable_that_two_layers_now_share_is_a_mismatch(path):

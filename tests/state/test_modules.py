@@ -405,9 +405,10 @@ def test_a_pickled_module_is_not_passed_through_hooks_that_expect_a_state_dict(p
     assert refusal(live, path).report.mismatched == ["weight"]
 
 
-def test_a_stamp_that_changes_at_every_save_is_only_a_warning(path):
+def test_a_stamp_that_changes_at_every_save_has_to_be_ignored(path):
     stamps, live = iter(range(9)), nn.Linear(2, 2)
     live.register_state_dict_post_hook(lambda module, state, *rest: state.update(saved_at=next(stamps)))
     ws.save(live, path)
-    with pytest.warns(UserWarning, match="did not take the saved saved_at"):
+    with pytest.raises(ws.MismatchError, match="(?s)saved_at.*pass `ignore`"):
         ws.restore(live, path)
+    assert ws.restore(live, path, ignore="saved_at") is live

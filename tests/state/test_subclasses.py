@@ -99,7 +99,7 @@ class Pair(torch.Tensor):
 
 
 def test_a_class_is_rebuilt_only_if_it_is_vouched_for(path, monkeypatch):
-    monkeypatch.setattr("warmstart.restoring.classes._registered", {})
+    monkeypatch.setattr("warmstart.frameworks.classes._registered", {})
     ws.save({"a": Pair(torch.ones(2), "x"), "b": Pair(torch.ones(3), "y")}, path)
     assert isinstance(ws.load(path)["a"], ws.Opaque)
     assert refusal({"a": None, "b": None}, path).report.mismatched == ["a", "b"]

@@ -1,6 +1,8 @@
+import contextlib
 import errno
 import os
 import random
+import shutil
 import signal
 import stat
 import subprocess
@@ -10,6 +12,7 @@ import warnings
 
 import numpy as np
 import pytest
+import safetensors.numpy
 import support
 from support import assert_same
 
@@ -212,6 +215,133 @@ def test_a_run_on_such_a_mount_prunes_and_sets_aside(bucket_mount, tmp_path):
         "step-000004.superseded": "set aside",
     }
     assert_same(ws.load(tmp_path / "step-000004.superseded"), NEW)
+
+
+NEWER = {"w": np.ones(5)}
+TARGETS = pytest.mark.parametrize("name", ["ckpt.safetensors", "ckpt.npz", "folder/"])
+
+
+def save_as(name, state, folder):
+    """Any format that `convert` writes goes through the same draft."""
+    ws.save(state, folder / "source.safetensors")
+    ws.convert(folder / "source.safetensors", f"{folder}/mount/{name}")
+
+
+@contextlib.contextmanager
+def filling_up():
+    """Fail in the middle of the copy over a file that was there before."""
+
+    def copy(draft, final, *args):
+        if final.name.endswith(("ckpt.safetensors", "ckpt.npz", "index.json")):
+            final.write(draft.read(100))
+            refusing(errno.ENOSPC)()
+        real(draft, final, *args)
+
+    real = shutil.copyfileobj
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(OSError, match="No space"):
+        patch.setattr(shutil, "copyfileobj", copy)
+        yield
+
+
+@pytest.mark.filterwarnings("ignore:.*not atomic")
+class TestAnOverwriteWithoutRename:
+    @TARGETS
+    def test_that_fails_leaves_the_new_checkpoint_until_another_is_whole(self, name, bucket_mount, tmp_path):
+        target = tmp_path / "mount" / name
+        save_as(name, OLD, tmp_path)
+        with filling_up():
+            save_as(name, NEW, tmp_path)
+        assert_same(ws.load(target), NEW)
+        for folder in (tmp_path / "mount", tmp_path / "mount/folder"):
+            draft.clear_abandoned(str(folder))
+        with filling_up():
+            save_as(name, NEWER, tmp_path)
+        assert_same(ws.load(target), NEW)
+        save_as(name, NEWER, tmp_path)
+        assert_same(ws.load(target), NEWER)
+        assert not list(tmp_path.rglob(".*"))
+
+    @pytest.mark.parametrize("shard_bytes", [None, 1 << 20])
+    def test_that_is_killed_at_any_call_leaves_the_old_or_the_new(self, shard_bytes, path):
+        """Each save meets what the killed one before it left, and gets one call further."""
+        code = """
+            import errno, itertools, os, shutil, sys, warnings
+            import numpy as np, warmstart as ws
+
+            def refuse(*args):
+                raise OSError(errno.ENOSYS, "Function not implemented")
+
+            def copy_in_halves(draft, final, size):
+                for part in (draft.read(50), draft.read()):
+                    os.write(final.fileno(), part)
+
+            def die_at(call, calls=itertools.count()):
+                def watch(frame, event, function):
+                    is_change = event == "c_call" and function.__name__ in ("write", "unlink", "fsync")
+                    if is_change and next(calls) == call:
+                        os._exit(1)
+                sys.setprofile(watch)
+
+            def save(number):
+                ws.save({"w": np.full(99, number)}, sys.argv[1], shard_bytes=eval(sys.argv[2]))
+
+            warnings.simplefilter("ignore")
+            os.replace = os.rename = os.link = refuse
+            shutil.copyfileobj = copy_in_halves
+            save(current := 0)
+            ws.load(sys.argv[1])
+            for number in range(1, 200):
+                if not os.fork():
+                    die_at(number // 2)
+                    save(number)
+                    os._exit(0)
+                was_killed = os.wait()[1]
+                before, (current,) = current, np.unique(ws.load(sys.argv[1])["w"])
+                assert current in (before, number)
+                if not was_killed:
+                    print(number, current)
+                    break
+            """
+        tries, loaded = map(int, support.python(code, path, shard_bytes).stdout.split())
+        assert tries == loaded > 10 and not list(path.parent.rglob(".*"))
+
+    def test_that_fails_at_the_flush_leaves_the_new_checkpoint(self, bucket_mount, path, monkeypatch):
+        def lose_the_data(descriptor, real=os.fsync):
+            if os.path.samestat(os.fstat(descriptor), path.stat()):
+                support.flip(path, -1)
+                refusing(errno.EIO)()
+            real(descriptor)
+
+        ws.save(OLD, path)
+        monkeypatch.setattr(os, "fsync", lose_the_data)
+        with pytest.raises(OSError, match="Input/output"):
+            ws.save(NEW, path)
+        assert_same(ws.load(path), NEW)
+
+    def test_that_the_mount_forbids_leaves_the_old_checkpoint_and_no_litter(self, bucket_mount, path, monkeypatch):
+        def open_unless_it_overwrites(name, mode):
+            return refusing(errno.EPERM)() if (name, mode) == (str(path), "wb") else open(name, mode)
+
+        ws.save(OLD, path)
+        monkeypatch.setattr(draft, "open", open_unless_it_overwrites, raising=False)
+        with pytest.raises(PermissionError):
+            ws.save(NEW, path)
+        assert_same(ws.load(path), OLD)
+        assert os.listdir(path.parent) == [path.name]
+
+    def test_that_failed_does_not_hide_what_another_program_writes_there(self, bucket_mount, path):
+        ws.save(OLD, path)
+        with filling_up():
+            ws.save(NEW, path)
+        safetensors.numpy.save_file(NEWER, path)
+        assert_same(ws.load(path), NEWER)
+
+
+@pytest.mark.filterwarnings("ignore:.*not atomic")
+def test_a_first_save_that_fails_without_rename_leaves_nothing(bucket_mount, path):
+    with filling_up():
+        ws.save(NEW, path)
+    assert os.listdir(path.parent) == []
 
 
 def test_a_replace_that_a_reader_blocks_is_tried_again(path, monkeypatch):

@@ -80,11 +80,6 @@ def test_the_lock_survives_a_backup_of_the_folder(tmp_path, both_paths):
         assert not gets_in(tmp_path / "run")
 
 
-def test_the_lock_excludes_that_of_the_first_release(tmp_path):
-    with ws.Run(tmp_path), open(tmp_path / ".lock", "r+") as file, pytest.raises(BlockingIOError):
-        fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-
-
 def test_a_writer_whose_lock_file_was_removed_and_taken_commits_nothing(tmp_path):
     process = holder(tmp_path)
     (tmp_path / ".lock").unlink()

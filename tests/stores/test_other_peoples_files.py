@@ -14,7 +14,7 @@ from support import contents, need
 
 import warmstart as ws
 import warmstart.dcp
-from warmstart.run.step_job import StepJob
+from warmstart.run.step_draft import StepDraft
 
 INDEX = "model.safetensors.index.json"
 LINKS = {
@@ -54,8 +54,8 @@ def test_saving_a_linked_step_again_replaces_the_link(forked):
     "read", [lambda run: run.path(5), lambda run: os.path.dirname(run.path(5))], ids=["step", "run"]
 )
 def test_a_read_waits_for_the_save_that_replaces_a_linked_step(read, forked, monkeypatch):
-    plan = StepJob.plan
-    monkeypatch.setattr(StepJob, "plan", lambda *args: time.sleep(0.3) or plan(*args))
+    begin = StepDraft.begin
+    monkeypatch.setattr(StepDraft, "begin", lambda *args: time.sleep(0.3) or begin(*args))
     with forked:
         forked.resume()
         forked.state["w"] += 1
@@ -64,7 +64,7 @@ def test_a_read_waits_for_the_save_that_replaces_a_linked_step(read, forked, mon
 
 
 def test_a_read_of_the_run_hears_that_the_save_over_a_linked_step_failed(forked, monkeypatch):
-    monkeypatch.setattr(StepJob, "plan", lambda *args: 1 / 0)
+    monkeypatch.setattr(StepDraft, "begin", lambda *args: 1 / 0)
     with pytest.raises(ZeroDivisionError), forked:
         forked.resume()
         forked.save(5)
@@ -152,7 +152,6 @@ def model(tmp_path):
 
 
 def write(writer, model, folder, value):
-    time.sleep(0.02)  # a file's time is only as fine as the kernel's tick
     model.lm_head.weight.data.fill_(value)
     WRITERS[writer](model, folder)
 
@@ -173,22 +172,32 @@ def test_after_our_save_no_reader_gets_the_other_tools_weights_and_none_are_lost
         dcp.load({HEAD: torch.zeros(32, 8)}, checkpoint_id=tmp_path)
 
 
-@pytest.mark.filterwarnings("ignore:.*more than one save")
 @pytest.mark.parametrize("earlier", [["ours"], ["ours", "ours"], ["our DCP"], ["shards"], ["one file"]], ids=str)
-@pytest.mark.parametrize("theirs", ["one file", "shards", "stock DCP"])
-def test_after_another_tools_save_we_read_its_weights(earlier, theirs, model, tmp_path):
+@pytest.mark.parametrize("theirs", ["one file", "shards", "pickle"])
+def test_after_another_tools_save_we_read_what_its_library_reads(earlier, theirs, model, tmp_path):
     for writer in earlier:
         write(writer, model, tmp_path, 1)
     write(theirs, model, tmp_path, 2)
+    is_hidden = theirs == "pickle" or (earlier, theirs) == (["one file"], "shards")
+    assert ws.load(tmp_path)[HEAD][0, 0] == (1 if is_hidden else 2)
+    assert type(model).from_pretrained(tmp_path).lm_head.weight[0, 0] == (1 if is_hidden else 2)
+
+
+@pytest.mark.parametrize("earlier", [["ours"], ["ours", "ours"], ["our DCP"]], ids=str)
+def test_a_stock_dcp_save_beside_our_index_is_the_later_one(earlier, model, tmp_path):
+    for writer in earlier:
+        write(writer, model, tmp_path, 1)
+    write("stock DCP", model, tmp_path, 2)
     assert ws.load(tmp_path)[HEAD][0, 0] == 2
 
 
-def test_a_folder_with_two_saves_says_so_and_either_can_be_named(model, tmp_path):
-    write("ours", model, tmp_path, 1)
+@pytest.mark.parametrize(("earlier", "name"), [("shards", INDEX), ("one file", "model.safetensors")])
+def test_a_folder_with_two_libraries_saves_is_refused_and_either_can_be_named(earlier, name, model, tmp_path):
+    write(earlier, model, tmp_path, 1)
     write("stock DCP", model, tmp_path, 2)
-    with pytest.warns(UserWarning, match=f"reads .metadata.* and not {INDEX}"):
+    with pytest.raises(ws.FormatError, match=f"{name}, .metadata. Name one"):
         ws.load(tmp_path)
-    assert [ws.load(tmp_path / name)[HEAD][0, 0] for name in (INDEX, ".metadata")] == [1, 2]
+    assert [ws.load(tmp_path / each)[HEAD][0, 0] for each in (name, ".metadata")] == [1, 2]
 
 
 def test_a_published_model_in_two_forms_opens_without_a_word(model, tmp_path):
@@ -227,17 +236,24 @@ def test_a_link_to_a_step_that_is_gone_does_not_start_the_run_afresh(link, tmp_p
 def test_an_export_stands_for_its_run_until_there_is_a_newer_step(tmp_path):
     with ws.Run(tmp_path, {"n": 1}) as run:
         run.save(1).result()
-        time.sleep(0.02)
         ws.save("exported", tmp_path / "model.safetensors")
+        os.utime(tmp_path / "model.safetensors", (0, 0))
         assert ws.load(tmp_path) == "exported"
-        time.sleep(0.02)
         run.save(2)
-    with pytest.warns(UserWarning, match="not the older model.safetensors"):
-        assert ws.load(tmp_path) == {"n": 1}
+    os.utime(tmp_path / "model.safetensors", (2**32, 2**32))
+    assert ws.load(tmp_path) == {"n": 1}
 
 
-def test_a_pickle_saved_after_a_file_of_ours_is_the_one_read(model, tmp_path):
-    ws.save(model, tmp_path / "model.safetensors")
-    write("pickle", model, tmp_path, 2)
-    with pytest.warns(UserWarning, match="more than one save"):
-        assert ws.load(tmp_path)[HEAD][0, 0] == 2
+@pytest.mark.parametrize("earlier", ["ours", "one file", "shards"])
+def test_a_pickle_of_ours_sets_aside_the_weights_that_would_hide_it(earlier, model, tmp_path):
+    write(earlier, model, tmp_path, 1)
+    write("one file", model, tmp_path / "tuned", 2)
+    with pytest.warns(UserWarning, match="held other weights"):
+        ws.convert(tmp_path / "tuned", tmp_path / "pytorch_model.bin")
+    assert ws.load(tmp_path)[HEAD][0, 0] == type(model).from_pretrained(tmp_path).lm_head.weight[0, 0] == 2
+
+
+def test_a_second_format_of_the_same_weights_sets_nothing_aside(model, tmp_path):
+    write("one file", model, tmp_path, 1)
+    ws.convert(tmp_path, tmp_path / "pytorch_model.bin")
+    assert not list(tmp_path.glob("*.superseded")) and (tmp_path / "model.safetensors").exists()

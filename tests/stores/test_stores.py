@@ -2,6 +2,8 @@
 
 import contextlib
 import errno
+import os
+import pathlib
 import traceback
 
 import numpy as np
@@ -39,6 +41,44 @@ def test_what_is_missing_or_empty_is_said(root):
     folder_of(f"{root}/empty").write(b"")
     with pytest.raises(ws.CorruptError, match="empty"):
         ws.load(f"{root}/empty")
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda place: ws.save(OLD, place),
+        lambda place: ws.save_async(OLD, place, shard_bytes=1),
+        lambda place: ws.load(place),
+        lambda place: ws.restore(dict(OLD), place),
+        lambda place: ws.convert("local.safetensors", place),
+        lambda place: ws.Run(place, OLD),
+        lambda place: ws.Publisher(place, OLD),
+        lambda place: ws.Subscriber(place),
+    ],
+)
+@pytest.mark.parametrize("scheme", ["s3", "gs", "https", "file"])
+def test_a_url_that_went_through_pathlib_is_refused_with_the_remedy(use, scheme, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    ws.save(OLD, "local.safetensors")
+    with pytest.raises(ValueError, match=f"as a string that has '{scheme}://'"):
+        use(pathlib.Path(f"{scheme}://team/runs") / "gpt")
+    assert os.listdir() == ["local.safetensors"]
+
+
+def test_the_commands_refuse_a_url_that_has_lost_a_slash(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    ws.save(OLD, "local.safetensors")
+    for command in (["inspect"], ["verify"], ["prune", "--last", 1], ["cp", "local.safetensors"]):
+        status, _, errors = cli(*command, "s3:/team/runs")
+        assert status == 2 and "'s3://'" in errors, command
+    assert os.listdir() == ["local.safetensors"]
+
+
+def test_a_local_folder_whose_name_ends_in_a_colon_can_be_used(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for place in (tmp_path / "s3:/team/a.safetensors", "trial1:/a.safetensors"):
+        ws.save(OLD, place)
+        assert_same(ws.load(place), OLD)
 
 
 def test_a_run_prunes_sets_aside_and_serves_the_command_line(root):

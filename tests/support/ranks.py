@@ -1,5 +1,7 @@
 """Four gloo ranks that last for many tests, so that a scenario costs no start-up."""
 
+import gc
+import importlib
 import json
 import os
 import signal
@@ -44,6 +46,9 @@ class Ranks:
 def serve(functions):
     import torch.distributed as dist
 
+    for module in ("torch._dynamo", "warmstart.run.run"):  # or each rank would import them on first use
+        importlib.import_module(module)
+    gc.freeze()
     answers, orders = os.dup(1), []
     os.dup2(2, 1)
     for rank in range(SIZE):

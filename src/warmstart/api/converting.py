@@ -8,15 +8,14 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 
 from warmstart.api.exporting import Export
-from warmstart.api.loading import warn_of_other_ranks
-from warmstart.core.index import Index
+from warmstart.core.index import Index, warn_of_other_ranks
 from warmstart.core.patterns import Globs
 from warmstart.engine.digests import digest_of
 from warmstart.engine.gather import Gatherer
 from warmstart.engine.progress import Progress
 from warmstart.engine.reader import Reader
 from warmstart.errors import listing, warn
-from warmstart.formats.opening import Opened
+from warmstart.series.opening import Opened
 from warmstart.stores import locate
 from warmstart.stores.locate import Location, with_options
 from warmstart.stores.paths import StorageOptions

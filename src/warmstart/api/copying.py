@@ -17,7 +17,7 @@ from warmstart.engine.fill import fill
 from warmstart.errors import MismatchError, UnsupportedError, listing, printable
 from warmstart.frameworks.contracts import Captured
 from warmstart.frameworks.torch.kinds import torch_tensors
-from warmstart.restoring.capture import capture
+from warmstart.saving.capture import capture
 
 _log = logging.getLogger("warmstart.copy")
 

@@ -2,30 +2,32 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from warmstart.api.saves import SHARED_SAVER, Save, job_for
+from warmstart.api.saving import write_noting_the_step
 from warmstart.core.fields import TEXT_KEYS, WHOLE_MODULE, has_whole_module
 from warmstart.core.index import Index
 from warmstart.core.tensor import Tensor
 from warmstart.engine.gather import Gatherer
 from warmstart.engine.progress import Progress, ProgressCounter
 from warmstart.engine.reader import Reader
-from warmstart.engine.saving import Content, SaveRequest
 from warmstart.engine.writer import write_file
 from warmstart.errors import UnsupportedError, listing, parsing, printable, warn
 from warmstart.formats import table
 from warmstart.formats.contracts import Format, ZipMember
 from warmstart.formats.native.file import plan_plain_file
-from warmstart.ranks.coordinator import SOLO
+from warmstart.saving import ownership
+from warmstart.saving.content import Content, SaveOptions
+from warmstart.saving.start import Save, draft_for
+from warmstart.series.names import SAVED_AT_STEP
 from warmstart.stores import locate, underway
 
 _FILE_FORMATS: tuple[Format[Any], ...] = (*table.FILES, *table.ZIPS)
 _WRITERS = {format.name: format.write for format in _FILE_FORMATS if format.write}
 _FORMATS = ("warmstart", *_WRITERS)
-_SYNONYMS = {"native": "warmstart", "torch zip": "torch", "pt": "torch"}
 _NEVER_READ = (".tflite", ".pte", ".ggml", ".engine", ".mlmodel", ".lz4", ".7z")
 
 
@@ -44,42 +46,40 @@ class Export:
         self._format = _format_of(target, format)
         if self._format != "warmstart" and (compress or shard_bytes is not None):
             raise UnsupportedError(f"compress and shard_bytes need the warmstart format, not {self._format}.")
-        self._request = SaveRequest(target, dict(metadata or {}), compress, shard_bytes, progress)
+        self._target, self._options = target, SaveOptions(dict(metadata or {}), compress, shard_bytes, progress)
         underway.settle(locate.place_of(target))
 
     def write(self, index: Index) -> None:
-        metadata = {**index.metadata, **self._request.metadata}
+        metadata = {**index.metadata, **self._options.metadata}
+        metadata.pop(SAVED_AT_STEP, None)  # which speaks of the source's folder
         if self._format == "warmstart":
-            self._write_ours(index, metadata)
+            options = dataclasses.replace(self._options, metadata=metadata | (TEXT_KEYS if index.has_text_keys else {}))
+            Save(draft_for(self._target, options), write=write_noting_the_step).now(Content.in_files(index))
         else:
             self._write_other(index, metadata)
 
-    def _write_ours(self, index: Index, metadata: dict[str, str]) -> None:
-        self._request.metadata = {**metadata, **(TEXT_KEYS if index.has_text_keys else {})}
-        content = Content.of(index.tree, index.tensors)
-        content.reader = Reader(index)
-        Save(job_for(self._request, SOLO), SOLO, SHARED_SAVER).now_from(content)
-
     def _write_other(self, index: Index, metadata: dict[str, str]) -> None:
-        target, reader = self._request.target, Reader(index)
+        target, reader = self._target, Reader(index)
         with parsing(index.name, "a value"):
             written = _WRITERS[self._format](index.tree, index.tensors)
         if metadata.keys() - {"format"} and self._format != "safetensors":
             written.losses.append(f"the metadata ({listing(metadata)}) is left out")
         if written.losses:
             warn(f"the {self._format} format cannot hold all of {index.name}: {listing(written.losses, 20)}.")
-        counter = ProgressCounter(self._request.progress, sum(tensor.nbytes for tensor in index.tensors.values()))
+        counter = ProgressCounter(self._options.progress, sum(tensor.nbytes for tensor in index.tensors.values()))
         if written.members is None:
             metadata = {**metadata, **(WHOLE_MODULE if has_whole_module(index.tree) else {})}
             write_file(plan_plain_file(index.tensors, metadata), target, Gatherer(reader), counter)
         else:
             _write_members(written.members, target, reader, counter)
+        ownership.uncover(locate.place_of(target))
         counter.finish()
 
 
 def _format_of(target: object, name: str | None) -> str:
     if name is not None:
-        if (kind := _SYNONYMS.get(name, name)) not in _FORMATS:
+        kind = "torch" if name == "torch zip" else name  # as `Checkpoint.format` calls it
+        if kind not in _FORMATS:
             raise UnsupportedError(f"warmstart does not write {printable(name)!r}. It writes {listing(_FORMATS)}.")
         return kind
     place = locate.place_of(target)

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from warmstart.core import overlap
 from warmstart.core.bases import Computed, Extent, Sharded, part_of
 from warmstart.core.fields import plain_leaves
-from warmstart.core.index import Index
+from warmstart.core.index import Index, warn_of_other_ranks
 from warmstart.core.patterns import Globs
 from warmstart.core.tensor import Placement, Tensor, restrided, row_major, strides_of
 from warmstart.core.tree import Node
@@ -23,11 +23,11 @@ from warmstart.devices import registry
 from warmstart.engine import fill
 from warmstart.engine.progress import Progress, ProgressCounter
 from warmstart.engine.reader import Reader
-from warmstart.errors import LimitError, MismatchError, listing, parsing, printable, warn
-from warmstart.formats.opening import Opened
+from warmstart.errors import LimitError, MismatchError, listing, parsing, printable
 from warmstart.frameworks.allocate import Allocation, FrameworkName
+from warmstart.frameworks.classes import Classes
 from warmstart.restoring.build import Builder
-from warmstart.restoring.classes import Classes
+from warmstart.series.opening import Opened
 from warmstart.stores.locate import Location, with_options
 from warmstart.stores.paths import StorageOptions
 from warmstart.transforms.renaming import Rename
@@ -69,14 +69,6 @@ def load(
         warn_of_other_ranks(index)
         tree, tensors = transform.apply(index.tree, index.tensors, index.name)
         return read_tree(index, Reader(index, verify=verify), tree, tensors.values(), allocation, progress, verify)
-
-
-def warn_of_other_ranks(index: Index) -> None:
-    if index.details.per_rank_state:
-        warn(
-            f"{index.name} was saved by {index.details.ranks} ranks, and some of its state differs between "
-            "them (random state, data position, or a pipeline stage's weights). This process gets rank 0's."
-        )
 
 
 def read_tree(

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Mapping
 from typing import Any
 
-from warmstart.api.saves import SHARED_SAVER, Save, job_for
-from warmstart.engine.pending import Pending
 from warmstart.engine.progress import Progress
-from warmstart.engine.saver import Saver
-from warmstart.engine.saving import SaveRequest
-from warmstart.ranks.coordinator import SOLO
+from warmstart.errors import Error
+from warmstart.formats.model_files import USUAL_NAMES
+from warmstart.ranks.coordinator import SOLO, Coordinator
 from warmstart.ranks.groups import Timeout, coordinator_for
-from warmstart.stores import locate
+from warmstart.saving.background import Saver
+from warmstart.saving.content import Content, SaveOptions
+from warmstart.saving.draft import Draft, FileDraft
+from warmstart.saving.pending import Pending
+from warmstart.saving.start import SHARED_SAVER, Save, draft_for
+from warmstart.saving.write import write_checkpoint
+from warmstart.series.names import SAVED_AT_STEP
 from warmstart.stores.locate import Location, with_options
 from warmstart.stores.paths import StorageOptions
 
@@ -41,10 +46,10 @@ def save(
     Raises UnsupportedError, before anything is written, if the state holds a value that cannot be saved.
     If an earlier `save_async` has failed unseen, that failure is raised once this state has been saved.
     """
-    target = with_options(target, storage_options)
-    request = SaveRequest(target, dict(metadata or {}), compress, shard_bytes, progress)
-    coordinator = coordinator_for(group, timeout)
-    Save(job_for(request, coordinator), coordinator, SHARED_SAVER).now(state, streams=coordinator is SOLO)
+    options = SaveOptions(dict(metadata or {}), compress, shard_bytes, progress)
+    ranks = coordinator_for(group, timeout)
+    draft = draft_for(with_options(target, storage_options), options, ranks)
+    Save(draft, ranks, write=write_noting_the_step).now(state, streams=ranks is SOLO)
     SHARED_SAVER.raise_unseen()
 
 
@@ -69,16 +74,30 @@ def save_async(
 
     If an earlier `save_async` has failed unseen, that failure is raised once this save is under way.
     """
-    target = with_options(target, storage_options)
-    request = SaveRequest(target, dict(metadata or {}), compress, shard_bytes, progress)
-    request.target = locate.anchored(target)
-    coordinator = coordinator_for(group, timeout)
-    pending = Save(job_for(request, coordinator), coordinator, SHARED_SAVER).later(state, overlap=overlap)
+    options = SaveOptions(dict(metadata or {}), compress, shard_bytes, progress)
+    ranks = coordinator_for(group, timeout)
+    draft = draft_for(with_options(target, storage_options), options, ranks, is_for_later=True)
+    pending = Save(draft, ranks, write=write_noting_the_step).later(state, overlap=overlap)
     SHARED_SAVER.raise_unseen(but=[pending])
     return pending
 
 
 def save_queued(saver: Saver, state: Any, target: Location, *, compress: bool = False) -> Pending:
     """As save_async, for a trainer that writes one checkpoint as two saves and bounds their number itself."""
-    request = SaveRequest(locate.anchored(target), compress=compress)
-    return Save(job_for(request, SOLO), SOLO, saver).later(state, queued=True)
+    return Save(draft_for(target, SaveOptions(compress=compress), is_for_later=True), saver=saver).later(
+        state, queued=True
+    )
+
+
+def write_noting_the_step(content: Content, draft: Draft, ranks: Coordinator) -> None:
+    """Weights that are saved beside a series' entries stand for the folder until it has a later step than now."""
+    folder = draft.target
+    if folder is not None and isinstance(draft, FileDraft):
+        folder = folder.parent() if folder.base_name in USUAL_NAMES else None
+    if folder is not None and ranks.is_first:
+        from warmstart.series.choosing import newest_step_in
+
+        with contextlib.suppress(OSError, Error):
+            if (step := newest_step_in(folder)) is not None:
+                draft.options.metadata[SAVED_AT_STEP] = str(step)
+    write_checkpoint(content, draft, ranks)

@@ -11,10 +11,11 @@ from collections.abc import Iterator
 from typing import Any
 
 import warmstart as ws
-from warmstart.cli import numbers, options, output, runs
+from warmstart.cli import numbers, options, output, sources
 from warmstart.cli.inspect import describe
 from warmstart.cli.view import View, match_wrappers, views
 from warmstart.errors import warn
+from warmstart.series import choosing
 
 
 def _same(a: Any, b: Any) -> bool:
@@ -129,7 +130,9 @@ def _run(args: argparse.Namespace) -> int:
     """Compare two checkpoints of any formats: names, shapes, dtypes and values. For a run, take its newest step."""
     if not (args.atol >= 0 and args.rtol >= 0):
         raise ValueError("--atol and --rtol are numbers from 0 up")
-    paths = runs.newest(args.first), runs.newest(args.second)
+    given = args.first, args.second
+    series = [path for path in given if choosing.series_at(output.source(path), may_guess=True)] or given
+    paths = tuple(sources.chosen(path, args) if path in series else path for path in given)
     with ws.open(output.source(paths[0])) as one, ws.open(output.source(paths[1])) as other:
         if one.details.get("per_rank_state") or other.details.get("per_rank_state"):
             warn("where ranks saved different values under one name, this compares only rank 0's.")
@@ -143,7 +146,7 @@ def _run(args: argparse.Namespace) -> int:
     if args.json:
         output.emit({"paths": names, **found, "warnings": args.warnings})
     else:
-        if paths != (args.first, args.second):
+        if paths != given:
             output.say(" against ".join(names))
         _show_top(found) if args.top else _show_all(names, found)
         _show_summary(found)
@@ -153,6 +156,7 @@ def _run(args: argparse.Namespace) -> int:
 def _options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("first", help=options.SOURCE)
     parser.add_argument("second", help="another")
+    sources.add_choice(parser)
     options.add_narrowing(parser)
     parser.add_argument("--atol", type=float, default=0.0, metavar="X", help="absolute tolerance")
     parser.add_argument(

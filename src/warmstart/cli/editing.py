@@ -8,7 +8,8 @@ import sys
 from typing import Any
 
 import warmstart as ws
-from warmstart.cli import listing, options, output, runs
+from warmstart.cli import options, output
+from warmstart.cli import sources as series
 
 _TARGET = "a file, a folder/ or - for stdout"
 _AS_THEY_ARE = ("format", "at", "select", "exclude", "dtype", "keep_wrappers", "compress", "shard_bytes")
@@ -49,7 +50,7 @@ def _conclude(args: argparse.Namespace, facts: dict[str, object], words: str) ->
 
 def _convert(args: argparse.Namespace) -> int:
     """Stream a checkpoint, or a part of it, into another format. For a run, take its newest step."""
-    source = runs.newest(args.source)
+    source = series.chosen(args.source, args)
     with output.progress("converting") as advance:
         ws.convert(output.source(source), progress=advance, **_keywords(args))
     return _conclude(args, {"source": output.shown(source)}, output.shown(source))
@@ -58,6 +59,7 @@ def _convert(args: argparse.Namespace) -> int:
 def _convert_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", help=options.SOURCE)
     parser.add_argument("target", help=_TARGET)
+    series.add_choice(parser)
     _add_writing(parser)
 
 
@@ -78,14 +80,13 @@ def _sources_of(paths: list[str], last: int | None) -> list[str]:
             raise ValueError(
                 "name two or more sources and then the target, or one run with --last N. Nothing was written."
             )
-        return [runs.newest(path) for path in paths]
+        return [series.chosen(path) for path in paths]
     if len(paths) > 1:
         raise ValueError("--last takes one run, and then the target. Nothing was written.")
-    (series,) = paths
-    steps = listing.finished(series)
+    steps = series.steps_of(paths[0])
     if len(steps) < last:
-        raise ValueError(f"{output.shown(series)} has {output.counted(len(steps), 'step')}, and not {last}.")
-    return [listing.path_of(series, row) for row in steps[-last:]]
+        raise ValueError(f"{output.shown(paths[0])} has {output.counted(len(steps), 'step')}, and not {last}.")
+    return [series.path_of(paths[0], each.entry) for each in steps[-last:]]
 
 
 def _check_target(args: argparse.Namespace) -> None:

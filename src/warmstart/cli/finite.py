@@ -8,8 +8,13 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 import warmstart as ws
-from warmstart.cli import feeds, listing, output, rows, runs, trainers
-from warmstart.cli.rows import Row
+from warmstart.cli import listing, output, sources
+from warmstart.cli.listing import Row
+from warmstart.series import health, verifying
+from warmstart.series.health import Health
+from warmstart.series.kinds import COMMITTED, FEED
+from warmstart.series.series import Series
+from warmstart.stores import locate
 
 if TYPE_CHECKING:
     from warmstart.diagnosis.finite import Verdict
@@ -19,8 +24,8 @@ Counts = Mapping[str, Mapping[str, int]]  # each tensor's numbers of "nan" and "
 _MOST_SHOWN = 20
 
 
-def of_checkpoint(args: argparse.Namespace) -> int:
-    verdict = _check(args.path, args)
+def of_checkpoint(path: str, args: argparse.Namespace) -> int:
+    verdict = _check(path, args)
     path = verdict.name  # which may be the newest of several
     found = _counts_of(verdict)
     if args.json:
@@ -40,19 +45,17 @@ def of_checkpoint(args: argparse.Namespace) -> int:
     return output.DIFFERENT if found else 0
 
 
-def of_series(args: argparse.Namespace, *, has_own_weights: bool = False) -> int:
-    """A run's steps are verified as they are looked through. A feed or a trainer has more to verify than tensors."""
-    has_more = feeds.is_feed(args.path) or trainers.has_checkpoints(args.path)
-    listed = listing.report(args.path, quick=not has_more)
-    if has_own_weights:
-        listed.append(Row(name=".", step=max((row["step"] for row in listed), default=0), health="unchecked"))
-    found = [row for row in listed if _look_through(row, args)]
+def of_series(series: Series, args: argparse.Namespace) -> int:
+    """Each is verified as it is looked through. A version in full may also have a delta, which that would not read."""
+    listed = health.with_the_rest(series, listing.survey(series, quick=series.kind is not FEED), reads_data=False)
+    listed = [each for each in listed if not each.entry.name.endswith(".pkl")]
+    found = [row for each in listed if (row := _look_through(series, each, args))]
     bad = [row for row in found if row.get("not_finite")]
-    status = rows.exit_code(found)
+    status = listing.exit_code(found)
     if args.json:
         output.emit({"ok": not status, "first_not_finite": bad[0]["step"] if bad else None, "steps": found})
         return status
-    rows.show(found)
+    listing.show(found)
     if bad:
         _show_first("NaN or infinity", bad[0])
     # A mask or a minimum that is infinite by design would hide where the trouble begins.
@@ -75,19 +78,24 @@ def _show_first(what: str, row: Row) -> None:
     show_counts(row["not_finite"])
 
 
-def _look_through(row: Row, args: argparse.Namespace) -> bool:
-    """Add what is found to a row. False: its step has been pruned meanwhile."""
-    if row["health"] == runs.NODES_PART:
-        row["health"], row["message"] = "unreadable", "this node has only a part of it. Look through the mirror's copy."
-    if row["health"] not in ("ok", "unchecked"):
-        return True
+def _look_through(series: Series, found: Health, args: argparse.Namespace) -> Row | None:
+    """None: it has been pruned meanwhile."""
+    if found.health == health.NODES_PART:
+        found.health, found.message = (
+            health.UNREADABLE,
+            "this node has only a part of it. Look through the mirror's copy.",
+        )
+    if found.health not in (health.OK, health.UNCHECKED):
+        return listing.row_of(found)
     try:
-        row["not_finite"] = _counts_of(_check(listing.path_of(args.path, row), args))
-        row["health"] = rows.NOT_FINITE if row["not_finite"] else "ok"
+        counts = _counts_of(
+            _check(args.path if found.entry.name == "." else sources.inside(args.path, found.entry.name), args)
+        )
     except (ws.Error, OSError) as error:
-        rows.note_failure(row, error)
-        return row["name"] in [each["name"] for each in listing.report(args.path, quick=True)]
-    return True
+        found.note_failure(error)
+        return listing.row_of(found) if series.status_of(found.entry.name) == COMMITTED else None
+    found.health = listing.NOT_FINITE if counts else health.OK
+    return {**listing.row_of(found), "not_finite": counts}
 
 
 def _counts_of(verdict: Verdict) -> dict[str, dict[str, int]]:
@@ -99,10 +107,13 @@ def _check(path: str, args: argparse.Namespace) -> Verdict:
     from warmstart.diagnosis import finite
 
     with output.progress(os.path.basename(output.shown(path))) as advance:
-        if args.at or args.select or not trainers.is_checkpoint(path):
+        place = locate.readable_of(output.source(path))
+        if (bundle := None if place is None else verifying.bundle_at(place)) is not None:
+            verifying.verify(path, advance)
+        if bundle is None or args.at or args.select:
             return finite.check(output.source(path), args.at, args.select, args.exclude, advance)
-        files = {os.path.basename(file): file for file in trainers.tensor_files(path)}
-        verdicts = {name: finite.check(file, None, None, args.exclude, advance) for name, file in files.items()}
+        parts = [name for name in verifying.parts_of(bundle) if not name.endswith(".pkl")]
+        verdicts = {name: finite.check(sources.inside(path, name), None, None, args.exclude, advance) for name in parts}
     if not any(each.floating for each in verdicts.values()):
         raise ws.FormatError(
             f"{path} has no file of floating tensors directly in it. Name its weights' file or folder."

@@ -12,9 +12,11 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import warmstart as ws
-from warmstart.cli import finite, listing, options, output, runs
+from warmstart.cli import finite, options, output
+from warmstart.cli import sources as series
 from warmstart.errors import listing as some_of
 from warmstart.errors import require, warn
+from warmstart.series.health import NODES_PART
 
 if TYPE_CHECKING:
     from warmstart.diagnosis.history import History, Point, Trace
@@ -25,6 +27,7 @@ Metrics = dict[int, dict[str, object]]  # by step
 _BARS, _ASCII_BARS, _NOT_FINITE = "▁▂▃▄▅▆▇█", "_.:-=+*#", "!"
 _MOST_BARS, _LEAST_BARS = 40, 8
 _OTHER_COLUMNS = 66  # the room for a layer's name, two figures and a note
+_MOST_LOOKS = 20
 _LOGARITHMIC_FROM = 100  # times between the least figure and the greatest
 
 
@@ -34,10 +37,13 @@ def _run(args: argparse.Namespace) -> int:
 
     if args.plot:
         require("matplotlib", "plot")
-    points, by_step = _points_of(args.paths)
-    with output.progress("reading") as advance:
-        chosen = points[-args.last :] if args.last else points
-        history = history_of(chosen, Narrowing(args.at, args.select, args.exclude, args.depth), advance)
+    for _ in range(_MOST_LOOKS):
+        points, by_step = _points_of(args.paths)
+        with output.progress("reading") as advance:
+            chosen = points[-args.last :] if args.last else points
+            history = history_of(chosen, Narrowing(args.at, args.select, args.exclude, args.depth), advance)
+        if history.steps or history.damaged:  # or its job has pruned them all meanwhile, and has later ones
+            break
     metrics = _series_of(by_step, history.steps)
     if args.json:
         output.emit({"ok": not history.damaged, **_report(history), "metrics": metrics, "warnings": args.warnings})
@@ -55,15 +61,15 @@ def _points_of(paths: list[str]) -> tuple[list[Point], Metrics]:
     from warmstart.diagnosis.history import Point
 
     if len(paths) == 1:
-        rows = listing.finished(paths[0])
-        if any(row["health"] == runs.NODES_PART for row in rows):
+        found = series.steps_of(paths[0])
+        if any(each.health == NODES_PART for each in found):
             warn("this leaves out the steps of which this node has only a part. The mirror has them whole.")
-            rows = [row for row in rows if row["health"] != runs.NODES_PART]
-        if not rows:
+            found = [each for each in found if each.health != NODES_PART]
+        if not found:
             raise ws.FormatError(f"{output.shown(paths[0])} has no whole step yet.")
-        points = [Point(row["step"], listing.path_of(paths[0], row)) for row in rows]
-        return points, {row["step"]: row.get("metrics") or {} for row in rows}
-    sources = [runs.newest(path) for path in paths]
+        points = [Point(each.entry.step, series.path_of(paths[0], each.entry)) for each in found]
+        return points, {each.entry.step: each.summary.metrics() if each.summary else {} for each in found}
+    sources = [series.chosen(path) for path in paths]
     recorded, metrics = [], []
     for source in sources:
         with ws.open(source) as checkpoint:
@@ -190,7 +196,7 @@ def _show_findings(history: History) -> None:
 
 
 def _options(parser: argparse.ArgumentParser) -> None:
-    about = "a run, a feed or a trainer's output folder; or several checkpoints, oldest first"
+    about = f"{options.SERIES}; or several checkpoints, oldest first"
     parser.add_argument("paths", nargs="+", metavar="run", help=about)
     options.add_narrowing(parser)
     parser.add_argument(

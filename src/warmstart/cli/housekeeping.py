@@ -11,7 +11,7 @@ from datetime import timedelta
 
 import warmstart as ws
 from warmstart import log
-from warmstart.cli import output
+from warmstart.cli import options, output, sources
 from warmstart.cli.options import Command
 
 _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
@@ -26,12 +26,12 @@ def _age(text: str) -> timedelta:
 
 def _prune_options(parser: argparse.ArgumentParser) -> None:
     option = parser.add_argument
-    option("path", help="a run's folder or URL")
+    option("path", help=options.SERIES)
     option("--last", "--keep-last", type=int, metavar="N", help="keep the newest N steps")
     option("--every", "--keep-every", type=int, action="append", metavar="N", help="keep the multiples of N")
     option("--within", "--keep-within", type=_age, metavar="AGE", help="keep the steps of the last 90m, 12h or 7d")
     option("--best", "--keep-best", metavar="METRIC", help="keep the step with the best value of this metric")
-    option("--mode", choices=["min", "max"], help="with --best, whether the lowest value wins (default) or the highest")
+    sources.add_mode(parser)
     option("--top", type=int, metavar="N", help="with --best, keep this many steps")
     option("--dry-run", action="store_true", help="say what would be removed, and remove nothing")
 
@@ -42,7 +42,11 @@ def _policy(args: argparse.Namespace) -> ws.keep.Policy:
     if args.within is not None:
         policies.append(ws.keep.within(args.within))
     if args.best is not None:
-        policies.append(ws.keep.best(args.best, 1 if args.top is None else args.top, args.mode or "min"))
+        policies.append(
+            ws.keep.best(
+                args.best, 1 if args.top is None else args.top, sources.mode_of(args, sources.series_at(args.path))
+            )
+        )
     elif args.mode is not None or args.top is not None:
         raise ValueError("--mode and --top go with --best. Nothing was removed.")
     if not policies:
@@ -51,29 +55,39 @@ def _policy(args: argparse.Namespace) -> ws.keep.Policy:
 
 
 def _prune(args: argparse.Namespace) -> int:
-    """Remove a run's steps, except the newest and those that any of the policies keeps."""
-    from warmstart.run import housekeeping
+    """Remove the steps of a run or any other series, except those that any of the policies keeps. The newest stays,
+    as does what the folder's own tool records as its best or latest."""
+    from warmstart.series import pruning
 
-    pruned = housekeeping.prune(args.path, _policy(args), dry_run=args.dry_run)
+    policy = _policy(args)
+    pruned = pruning.prune(sources.series_at(args.path), policy, dry_run=args.dry_run)
     if args.json:
-        output.emit({"ok": True, "dry_run": args.dry_run, **pruned._asdict(), "warnings": args.warnings})
+        steps = {
+            "removed": sorted({each.step for each in pruned.removed}),
+            "kept": sorted({each.step for each in pruned.kept}),
+        }
+        nbytes = sum(pruned.removed.values())
+        output.emit({"ok": True, "dry_run": args.dry_run, **steps, "nbytes": nbytes, "warnings": args.warnings})
         return 0
     verb = "would remove" if args.dry_run else "removed"
-    for step in pruned.removed:
-        output.say(f"{verb} step-{step:06}")
-    output.say(f"{output.shown(args.path)}: {verb} {len(pruned.removed)} of {len(pruned.removed + pruned.kept)} steps")
+    for entry in sorted(pruned.removed):
+        output.say(f"{verb} {entry.name}")
+    count = len(pruned.removed)
+    output.say(f"{output.shown(args.path)}: {verb} {count} of {count + len(pruned.kept)} steps")
     return 0
 
 
 def _cp_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", help="a file, a folder, a run or a URL")
     parser.add_argument("target", help="the copy's path or URL")
+    sources.add_choice(parser)
 
 
 def _cp(args: argparse.Namespace) -> int:
     """Copy a checkpoint or a whole run as it is, and verify the copy. Run it again to go on where it stopped."""
-    from warmstart.run import copying
+    from warmstart.series import copying
 
+    source = sources.chosen(args.source, args) if sources.is_choosing(args) or args.mode else args.source
     counts: list[int] = []
     with output.progress("copying") as show:
 
@@ -82,16 +96,16 @@ def _cp(args: argparse.Namespace) -> int:
             if show is not None:
                 show(sum(counts), None)
 
-        copied = copying.copy(args.source, args.target, advance)
+        copied = copying.copy(source, args.target, advance)
     if args.json:
-        source = output.shown(args.source)
-        output.emit({"ok": True, "source": source, **dataclasses.asdict(copied), "warnings": args.warnings})
+        report = {"source": output.shown(source), **dataclasses.asdict(copied)}
+        output.emit({"ok": True, **report, "warnings": args.warnings})
         return 0
     for path in copied.left_out:
         output.say(f"left out {path}, which is no committed step or file")
     steps = f"{len(copied.steps)} steps, " if copied.steps else ""
     sizes = f"{log.size(copied.sent_bytes)} sent, {log.size(copied.reused_bytes)} there already"
-    output.say(f"copied {output.shown(args.source)} to {copied.target}: {steps}{sizes}")
+    output.say(f"copied {output.shown(source)} to {copied.target}: {steps}{sizes}")
     return 0
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import warmstart as ws
 from warmstart import log
-from warmstart.cli import numbers, options, outline, output, runs
+from warmstart.cli import numbers, options, outline, output, sources
 from warmstart.cli.view import View, views
 
 _MOST_VALUES = 40
@@ -143,10 +143,13 @@ def _show(path: str, found: dict[str, Any], *, flat: bool) -> None:
 def _run(args: argparse.Namespace) -> int:
     """Show a checkpoint's tensors, ties and totals. For a run, show its newest step. On a terminal, numbered layers
     that are alike are folded into one."""
-    path = runs.newest(args.path)
+    entry = sources.entry_for(args.path, args)
+    path = sources.path_of(args.path, entry)
     with ws.open(output.source(path)) as checkpoint:
         (view,) = views([checkpoint], args)
         found = _report(view, args.stats)
+    if entry is not None and entry.step >= 0:
+        found.setdefault("step", entry.step)
     if args.depth:
         found["subtotals"] = _subtotals(view, args.depth)
     output.emit(found) if args.json else _show(output.shown(path), found, flat=args.flat)
@@ -155,6 +158,7 @@ def _run(args: argparse.Namespace) -> int:
 
 def _options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("path", help=options.SOURCE)
+    sources.add_choice(parser)
     options.add_narrowing(parser)
     either = parser.add_mutually_exclusive_group()
     either.add_argument("--stats", action="store_true", help="read the data: min, max, mean, NaNs and infinities")

@@ -1,66 +1,102 @@
-"""`warmstart ls`, and the checkpoints of a series: a run, a feed or a trainer's output folder."""
+"""`warmstart ls`, and the rows that it shares with `verify`."""
 
 from __future__ import annotations
 
 import argparse
-import os
+import datetime
+from typing import Any, TypedDict
 
-import warmstart as ws
-from warmstart.cli import feeds, numbered, options, output, rows, runs, trainers
-from warmstart.cli.rows import Row
+from warmstart import log
+from warmstart.cli import options, output, sources
 from warmstart.errors import warn
+from warmstart.series import choosing
+from warmstart.series.health import DAMAGED, UNREADABLE, Examiner, Health
+from warmstart.series.series import Series
+
+NOT_FINITE = "not finite"
 
 
-def report(path: str, *, quick: bool, mirror: str | None = None) -> list[Row]:
-    if feeds.is_feed(path):
-        return feeds.report(path, quick=quick)
-    if not runs.folders(path) and trainers.has_checkpoints(path):
-        return trainers.report(path, quick=quick)
-    if not runs.folders(path) and not (mirror and runs.folders(mirror)):
-        if others := numbered.report(path):
-            return others if quick else [_verified(path, row) for row in others]
-        if "://" not in path:
-            os.stat(path)
-        raise ws.FormatError(f"{output.shown(path)} is not a run: it has no numbered checkpoints. Use inspect.")
-    if mirror is None:
-        return runs.report(path, quick=quick)
-    if not runs.folders(mirror):
-        warn(f"the mirror {output.shown(mirror)} has no steps, or is not there.")
-    return runs.report_both(path, mirror, quick=quick)
+class _Always(TypedDict):
+    name: str
+    step: int
+    health: str
 
 
-def _verified(series: str, row: Row) -> Row:
-    try:
-        with ws.open(path_of(series, row)) as checkpoint:
-            runs.verify(checkpoint, row["name"])
-        row["health"] = "ok"
-    except (ws.Error, OSError) as error:
-        rows.note_failure(row, error)
+class Row(_Always, total=False):
+    """`--json` prints it as it is."""
+
+    home: str
+    stored_as: str
+    time: float | None
+    stored_bytes: int | None
+    new_bytes: int | None
+    metrics: dict[str, Any] | None
+    message: str
+    not_finite: dict[str, dict[str, int]]
+
+
+def survey(series: Series, *, quick: bool) -> list[Health]:
+    with output.progress("verifying") as advance:
+        return list(Examiner(series, reads_data=not quick, progress=advance).survey())
+
+
+def row_of(found: Health) -> Row:
+    row = Row(name=found.entry.name, step=found.entry.step, health=found.health)
+    if (summary := found.summary) is not None and summary.time:
+        row["time"], row["metrics"] = summary.time, summary.metrics()
+        row["stored_bytes"], row["new_bytes"] = summary.nbytes, summary.new_bytes
+    if found.stored_as:
+        row["stored_as"] = found.stored_as
+    if found.message:
+        row["message"] = found.message
     return row
 
 
-def finished(path: str) -> list[Row]:
-    """List what has been committed, be it sound or not, without reading its data."""
-    return [row for row in report(path, quick=True) if row["health"] not in ("unfinished", "set aside")]
+def exit_code(rows: list[Row]) -> int:
+    healths = {row["health"] for row in rows}
+    if healths & {DAMAGED, NOT_FINITE}:
+        return output.DIFFERENT
+    return output.UNREADABLE if UNREADABLE in healths else 0
 
 
-def path_of(series: str, row: Row) -> str:
-    return f"{series.rstrip('/')}/{row['name']}"
+def show(rows: list[Row], as_json: bool = False) -> int:
+    if as_json:
+        output.emit({"ok": not exit_code(rows), "steps": rows})
+        return exit_code(rows)
+    extras = [key for key in ("home", "stored_as") if any(key in row for row in rows)]
+    lines = [["step", *(key.replace("_", " ") for key in extras), "time", "size", "new", "health", "metrics"]]
+    for row in rows:
+        time = row.get("time")
+        when = datetime.datetime.fromtimestamp(time).strftime("%Y-%m-%d %H:%M:%S") if time else ""
+        sizes = ["" if size is None else log.size(size) for size in (row.get("stored_bytes"), row.get("new_bytes"))]
+        metrics = " ".join(f"{key}={_brief(value)}" for key, value in (row.get("metrics") or {}).items())
+        lines.append([row["name"], *(str(row.get(key, "")) for key in extras), when, *sizes, row["health"], metrics])
+    output.table(lines)
+    for row in rows:
+        if "message" in row:
+            output.say(f"{row['name']}: {row['message']}")
+    return exit_code(rows)
 
 
-def show(found: list[Row], as_json: bool) -> int:
-    status = rows.exit_code(found)
-    output.emit({"ok": not status, "steps": found}) if as_json else rows.show(found)
-    return status
+def _brief(value: object) -> str:
+    return f"{value:.6g}" if isinstance(value, float) else str(value)
 
 
 def _run(args: argparse.Namespace) -> int:
-    """List a run's steps, or a feed's versions, with time, size, new bytes, health and metrics."""
-    return show(report(args.path, quick=args.quick, mirror=args.mirror), args.json)
+    """List the steps of a run, a feed or another tool's folder, with time, size, new bytes, health and metrics."""
+    far = None if args.mirror is None else choosing.series_at(args.mirror)
+    near = sources.series_at(args.path) if far is None else choosing.series_at(args.path)
+    if args.mirror is not None and far is None:
+        warn(f"the mirror {output.shown(args.mirror)} has no steps, or is not there.")
+    rows: list[Row] = []
+    for home, series in (("local", near), ("mirror", far)):
+        for row in map(row_of, survey(series, quick=args.quick) if series else []):
+            rows.append(row if args.mirror is None else {**row, "home": home})
+    return show(rows if args.mirror is None else sorted(rows, key=lambda row: (row["step"], row["name"])), args.json)
 
 
 def _options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("path", help="the folder or URL of a run or a feed, or a trainer's output folder")
+    parser.add_argument("path", help=options.SERIES)
     parser.add_argument("--quick", action="store_true", help="read the indexes alone, and not the data")
     parser.add_argument("--mirror", metavar="URL", help="also list the run's mirror, a folder or URL")
 

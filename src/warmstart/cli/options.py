@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 SOURCE = "a file, a folder, a run, a feed, a URL such as s3://bucket/key or hf://org/model, or - for stdin"
+SERIES = "the folder or URL of a run, a feed, or another tool's numbered checkpoints"
 
 
 @dataclass(frozen=True, slots=True)

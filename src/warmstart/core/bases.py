@@ -1,4 +1,4 @@
-"""Where a tensor's bytes come from. `Base` lists every kind, and `engine.fill` evaluates them."""
+"""Where a tensor's bytes come from. `AnyBase` lists every kind, and `engine.fill` evaluates them."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ import msgspec
 from warmstart.core.dtype import DType
 from warmstart.core.source import Source
 from warmstart.core.storage import Storage
-from warmstart.core.tensor import Box, Shape, Tensor, box, is_contiguous, restrided, strides_of
+from warmstart.core.tensor import Base, Box, Shape, Tensor, box, is_contiguous, restrided, strides_of
 from warmstart.errors import CorruptError, FormatError, printable
 
 Kernel = Callable[..., None]  # takes a flat array for the result, and then one for each input
@@ -124,7 +124,7 @@ class Promised:
     make: Callable[[str], Tensor]
 
 
-Base = Storage | Extent | Deferred | Sharded | Computed | Promised
+AnyBase = Storage | Extent | Deferred | Sharded | Computed | Promised
 
 
 def extent_of(base: Base) -> Extent:

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypedDict, TypeGuard, cast
 
 from warmstart.core.tensor import Tensor
 from warmstart.core.tree import (
     BRANCHES,
-    MAPPINGS,
-    SEQUENCES,
     Node,
+    NodeMapping,
     Opaque,
     children,
     has_tensors,
+    is_mapping,
     is_pickled_module,
+    is_sequence,
     join,
     key_text,
     like,
@@ -27,6 +28,13 @@ WHOLE_MODULE = {"converted_from": "whole module"}
 TEXT_KEYS = {"converted_keys": "text"}
 
 
+class SavedOptimizer(TypedDict):
+    """A mapping with the layout of a torch optimizer's state_dict. It may have other keys too."""
+
+    state: NodeMapping
+    param_groups: list[dict[Any, Any]]  # each has its options, and its parameters' keys as "params"
+
+
 def is_leaf(node: Node) -> bool:
     """Tell whether a node has no tensors that can be taken out of it one by one."""
     if type(node) is Opaque:
@@ -36,12 +44,11 @@ def is_leaf(node: Node) -> bool:
 
 def has_fields(node: Node) -> bool:
     """Tell whether a node has parts with names of their own. A sequence without tensors is one value."""
-    kind = type(node)
-    if kind is Opaque and is_whole(node):
+    if type(node) is Opaque and is_whole(node):
         return False
-    if kind is Opaque and (type(node.state) in MAPPINGS or type(node.items) in MAPPINGS):
+    if type(node) is Opaque and (is_mapping(node.state) or is_mapping(node.items)):
         return bool(node.state or node.items or has_tensors(node))
-    return bool(node) if kind in MAPPINGS else kind in BRANCHES and has_tensors(node)
+    return bool(node) if is_mapping(node) else type(node) in BRANCHES and has_tensors(node)
 
 
 def fields(node: Node) -> dict[Any, Node]:
@@ -50,7 +57,7 @@ def fields(node: Node) -> dict[Any, Node]:
         return dict(children(node))
     hidden = node.state.get("_non_persistent_buffers_set")
     hidden = hidden if isinstance(hidden, (set, frozenset)) else ()
-    found = {}
+    found: NodeMapping = {}
     for slot in ("_parameters", "_buffers", "_modules"):
         for key, child in node.state[slot].items():
             if is_pickled_module(child):
@@ -62,13 +69,13 @@ def fields(node: Node) -> dict[Any, Node]:
 
 def with_fields(node: Node, entries: dict[Any, Node]) -> Node:
     """Return a branch of node's kind that holds these entries, or a dict where that kind cannot."""
-    if type(node) in MAPPINGS:
+    if is_mapping(node):
         return like(node, entries)
-    if type(node) in SEQUENCES and entries.keys() == set(range(len(entries))):
+    if is_sequence(node) and entries.keys() == set(range(len(entries))):
         return like(node, [entries[at] for at in range(len(entries))])
     if type(node) is not Opaque or is_pickled_module(node):
         return entries
-    if type(node.items) in MAPPINGS:
+    if is_mapping(node.items):
         return Opaque(node.type_name, items=entries)
     return Opaque(node.type_name, state=entries)
 
@@ -86,8 +93,8 @@ def plain_leaves(node: Node, path: str | None = None) -> dict[str, Any]:
     """List, by dotted name, what a tree holds besides tensors. A sequence without tensors is one value."""
     if type(node) is Tensor or (type(node) is Opaque and node.type_name == LONG_BYTES):
         return {}
-    if not has_tensors(node) and not (type(node) in MAPPINGS and node):
-        return {} if path is None and type(node) in MAPPINGS else {path or "value": node}
+    if not has_tensors(node) and not (is_mapping(node) and node):
+        return {} if path is None and is_mapping(node) else {path or "value": node}
     found = {}
     for key, child in fields(node).items():
         found.update(plain_leaves(child, join(path, key)))
@@ -101,22 +108,20 @@ def has_whole_module(node: Node) -> bool:
     return any(has_whole_module(child) for _, child in children(node) if type(child) in BRANCHES)
 
 
-def is_optimizer_state(node: Node) -> bool:
+def is_optimizer_state(node: Node) -> TypeGuard[SavedOptimizer]:
     """Tell whether a node has the layout of a torch optimizer's state_dict, whoever saved it."""
-    return (
-        type(node) in MAPPINGS
-        and type(node.get("state")) in MAPPINGS
-        and type(node.get("param_groups")) in SEQUENCES
-        and all(
-            type(group) in MAPPINGS
-            and type(group.get("params")) in SEQUENCES
-            and all(type(key) in (int, str) for key in group["params"])
-            for group in node["param_groups"]
-        )
-    )
+    if not (is_mapping(node) and is_mapping(node.get("state")) and is_sequence(groups := node.get("param_groups"))):
+        return False
+    keys = [group.get("params") if is_mapping(group) else None for group in groups]
+    return all(is_sequence(each) and set(map(type, each)) <= {int, str} for each in keys)
 
 
-def optimizers_in(node: Node) -> Iterator[Node]:
+def beside_the_state(node: SavedOptimizer) -> NodeMapping:
+    """Give the entries that only some optimizers have."""
+    return {key: cast(Node, item) for key, item in node.items() if key not in ("state", "param_groups")}
+
+
+def optimizers_in(node: Node) -> Iterator[SavedOptimizer]:
     if is_optimizer_state(node):
         yield node
         return
@@ -127,13 +132,16 @@ def optimizers_in(node: Node) -> Iterator[Node]:
 
 def mended_optimizer(node: Node) -> Node:
     """DCP drops an optimizer's empty `state`, and turns the numbers in a full one into text. Undo both."""
-    if type(node) is not dict or "param_groups" not in node or not is_optimizer_state(whole := {"state": {}, **node}):
+    if type(node) is not dict or "param_groups" not in node:
         return node
-    numbers = {str(key): key for group in whole["param_groups"] for key in group["params"]}
-    return {**whole, "state": {numbers.get(key, key): entry for key, entry in whole["state"].items()}}
+    whole: NodeMapping = {"state": {}, **node}
+    if not is_optimizer_state(saved := whole):
+        return node
+    numbers = {str(key): key for group in saved["param_groups"] for key in group["params"]}
+    return {**whole, "state": {numbers.get(key, key): entry for key, entry in saved["state"].items()}}
 
 
-def rekey_optimizer(node: Node, new_keys: dict[Any, Any]) -> None:
+def rekey_optimizer(node: SavedOptimizer, new_keys: dict[Any, Any]) -> None:
     """Change, in place, the keys by which an optimizer's state refers to its parameters."""
     for group in node["param_groups"]:
         group["params"] = [new_keys.get(key, key) for key in group["params"]]

@@ -8,9 +8,10 @@ from typing import Any
 
 import msgspec
 
-from warmstart.core.bases import Base, Extent
-from warmstart.core.tensor import Tensor
-from warmstart.core.tree import Node, name_tensors
+from warmstart.core.bases import Extent
+from warmstart.core.tensor import Base, Tensor
+from warmstart.core.tree import Node, NodeMapping, as_mapping, name_tensors
+from warmstart.errors import parsing, warn
 
 FindExtent = Callable[[], Extent]
 
@@ -62,6 +63,13 @@ class Index:
     quantized: dict[Tensor, Quantized] = field(default_factory=dict)
     own_bases: Collection[Base] = ()  # of the tensors that have other values on the other ranks
     has_text_keys: bool = False  # its format turns every key into text, and perhaps each list into a dict
+    check_files: Callable[[], None] | None = None  # tests checksums that lie beside the files, before data is read
+
+    @property
+    def top_level(self) -> NodeMapping:
+        """The tree, for a reader that needs it to be a mapping."""
+        with parsing(self.name, "its tree"):
+            return as_mapping(self.tree)
 
     @classmethod
     def of(cls, name: str, format: str, tree: Node, *parts: Index) -> Index:
@@ -78,4 +86,12 @@ class Index:
             sequential=any(part.sequential for part in parts),
             has_text_keys=any(part.has_text_keys for part in parts),
             quantized={tensor: kind for part in parts for tensor, kind in part.quantized.items()},
+        )
+
+
+def warn_of_other_ranks(index: Index) -> None:
+    if index.details.per_rank_state:
+        warn(
+            f"{index.name} was saved by {index.details.ranks} ranks, and some of its state differs between "
+            "them (random state, data position, or a pipeline stage's weights). This process gets rank 0's."
         )

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterable
 from typing import Any
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -52,6 +54,28 @@ def _steps_alike(view: Tensor, source: Tensor) -> bool:
 def hull(views: list[Tensor]) -> tuple[int, int]:
     spans = [span(view) for view in views]
     return min(start for start, _ in spans), max(stop for _, stop in spans)
+
+
+class Span(msgspec.Struct, gc=False):
+    """The addresses between which some memory lies, and the number by which the caller knows its owner."""
+
+    start: int
+    stop: int
+    owner: int
+
+
+def meeting(spans: list[Span]) -> set[int]:
+    """Give the owners of the spans that meet another. Nearly always there are none."""
+    owners: set[int] = set()
+    furthest = Span(0, 0, 0)  # of the spans so far, the one that stops last
+    for each in sorted(spans, key=operator.attrgetter("start")):
+        if each.start >= each.stop:
+            continue
+        if each.start < furthest.stop:
+            owners.update((each.owner, furthest.owner))
+        if each.stop > furthest.stop:
+            furthest = each
+    return owners
 
 
 def check_walk(tensors: Iterable[Tensor]) -> None:

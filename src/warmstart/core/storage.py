@@ -9,16 +9,28 @@ from typing import Any, ClassVar, Protocol
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
 from warmstart.core import allocation
 from warmstart.core.device import CPU, Allocator, Device
-from warmstart.core.dtype import dtype_named
-from warmstart.core.tensor import Tensor, checked_view
 from warmstart.errors import Error, UnsupportedError
 
 
+class View(Protocol):
+    """What a user sees of a tensor over a storage."""
+
+    shape: tuple[int, ...]
+    nbytes: int
+
+    def numpy(self) -> NDArray[Any]: ...
+
+
 class Runtime(Protocol):
-    """What the devices layer supplies, so that a storage need not know any device."""
+    """What the devices layer supplies, so that a storage need not know any device or tensor."""
+
+    def storage_view(
+        self, storage: Storage, dtype: object, shape: Sequence[int] | None, strides: Sequence[int] | None, offset: int
+    ) -> View: ...
 
     def allocator(self, device: Device) -> Allocator: ...
 
@@ -200,7 +212,7 @@ class Storage:
         shape: Sequence[int] | None = None,
         strides: Sequence[int] | None = None,
         offset: int = 0,
-    ) -> Tensor:
+    ) -> View:
         """Return a tensor over these bytes, which can stand in a state and keeps the buffer in place while it lives.
 
         `dtype` is a name such as "float32", or a dtype of NumPy's or torch's. `shape` is by default one axis that
@@ -210,12 +222,7 @@ class Storage:
         Raises ValueError if the shape or the strides are invalid or reach outside the storage, and UnsupportedError
         if `dtype` is unknown.
         """
-        element = dtype_named(dtype)
-        if shape is None:
-            shape = (self.nbytes // element.itemsize - offset,)
-        tensor = checked_view(self, element, shape, strides, offset, ValueError)
-        tensor.lease = BufferLease(self)
-        return tensor
+        return self._runtime.storage_view(self, dtype, shape, strides, offset)
 
     def numpy(self) -> allocation.Bytes:
         """Return a flat uint8 array that shares the bytes. It counts as a view, and is read-only if the storage is.

@@ -5,20 +5,17 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import msgspec
 import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from warmstart.core.dtype import UINT8, DType, to_numpy
+from warmstart.core.dtype import UINT8, DType, dtype_named, to_numpy
 from warmstart.core.limits import MAX_DIMENSIONS
+from warmstart.core.storage import BufferLease, Storage
 from warmstart.errors import FormatError, LimitError
-
-if TYPE_CHECKING:  # a tensor has a base, and some bases are made of tensors
-    from warmstart.core.bases import Base
-    from warmstart.core.storage import Storage
 
 Shape = tuple[int, ...]
 
@@ -55,6 +52,13 @@ class Placement(msgspec.Struct, frozen=True, array_like=True):
     strides: Shape
     offset: int = 0
     group: str | None = None
+
+
+class Base(Protocol):
+    """The bytes that a tensor views. `core.bases` has the kinds, some of which are made of tensors."""
+
+    @property
+    def nbytes(self) -> int: ...
 
 
 class Tensor(msgspec.Struct, eq=False, gc=False):
@@ -95,10 +99,21 @@ class Tensor(msgspec.Struct, eq=False, gc=False):
 ReadRequest = tuple[Tensor, Tensor | None]  # a source, and the memory that it goes to; nowhere means only to check it
 
 
-def _unpickle_view(storage: Any, dtype: DType, shape: Shape, strides: Shape | None, offset: int) -> Tensor:
-    steps = strides and [stride // dtype.itemsize for stride in strides]
-    view: Tensor = storage.view(dtype, shape, steps, offset // dtype.itemsize)
-    return view
+def storage_view(
+    storage: Storage, dtype: object, shape: Sequence[int] | None, strides: Sequence[int] | None, offset: int
+) -> Tensor:
+    """Do what `Storage.view` promises."""
+    element = dtype_named(dtype)
+    if shape is None:
+        shape = (storage.nbytes // element.itemsize - offset,)
+    tensor = checked_view(storage, element, shape, strides, offset, ValueError)
+    tensor.lease = BufferLease(storage)
+    return tensor
+
+
+def _unpickle_view(storage: Storage, dtype: DType, shape: Shape, strides: Shape | None, offset: int) -> Tensor:
+    steps = None if strides is None else [stride // dtype.itemsize for stride in strides]
+    return storage_view(storage, dtype, shape, steps, offset // dtype.itemsize)
 
 
 def view_key(tensor: Tensor) -> tuple[object, ...]:

@@ -5,15 +5,16 @@ from __future__ import annotations
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard, TypeVar
 
 from warmstart.core.limits import MAX_HEADER_BYTES, MAX_TENSORS
 from warmstart.core.tensor import Tensor
-from warmstart.errors import LimitError, printable
+from warmstart.errors import FormatError, LimitError, printable
 
-# A Tensor, an Opaque, a plain value, or a container of nodes. Walks tell them apart by `type(node) in ...`, which is
-# quick and keeps subclasses out, but which no type checker follows. So this names the intent, and checks nothing.
-Node: TypeAlias = Any
+if TYPE_CHECKING:
+    from typing_extensions import TypeIs
+
+T = TypeVar("T")
 
 PLAIN = frozenset({type(None), bool, int, float, complex, str, bytes})
 FACTORIES: dict[str, Any] = {
@@ -50,26 +51,71 @@ class OptimizerState(dict[str, Any]):
     kind = ""
 
 
+# A tree holds only the exact types below, never a subclass of the user's. An Opaque's parts are nodes too, but are not
+# typed so, because a decoder and a user get an Opaque with live values in it.
+Node: TypeAlias = "Tensor | Opaque | Plain | NodeMapping | NodeSequence | set[Node] | frozenset[Node]"
+Plain: TypeAlias = bool | int | float | complex | str | bytes | None
+NodeMapping: TypeAlias = dict[Any, Node]
+NodeSequence: TypeAlias = list[Node] | tuple[Node, ...] | deque[Node]
+
+
 MAPPINGS = frozenset({dict, OrderedDict, defaultdict, Counter, OptimizerState})
 SEQUENCES = frozenset({list, tuple, deque})
 BRANCHES = MAPPINGS | SEQUENCES | {Opaque}
 
 
+def is_mapping(value: object) -> TypeIs[NodeMapping]:
+    return type(value) in MAPPINGS
+
+
+def is_sequence(value: object) -> TypeIs[NodeSequence]:
+    return type(value) in SEQUENCES
+
+
+def expect(node: object, kind: type[T]) -> T:
+    """Check the type of a value that a file has supplied."""
+    if not isinstance(node, kind):
+        raise _misplaced(node, kind.__name__)
+    return node
+
+
+def as_mapping(node: Node) -> NodeMapping:
+    return expect(node, dict)
+
+
+def as_sequence(node: Node) -> NodeSequence:
+    if not is_sequence(node):
+        raise _misplaced(node, "a list")
+    return node
+
+
+def as_ints(node: Node) -> tuple[int, ...]:
+    """Take a list of integers, or a torch.Size."""
+    items: Any = node.args[0] if type(node) is Opaque and node.type_name == "torch.Size" else node
+    if type(items) not in SEQUENCES or not {int, bool}.issuperset(map(type, items)):
+        raise _misplaced(node, "a list of integers")
+    return tuple(items)
+
+
+def _misplaced(node: object, wanted: str) -> FormatError:
+    found = printable(node.type_name if type(node) is Opaque else type(node).__name__)
+    return FormatError(f"it has a value of type {found} where {wanted} is needed. Fetch it again, or use another copy.")
+
+
 def children(node: Node) -> Iterable[tuple[Any, Node]]:
     """Give a branch's (key, child) pairs. A pickled module's come under their state_dict names."""
-    kind = type(node)
-    if kind in MAPPINGS:
-        return node.items()  # type: ignore[no-any-return]
-    if kind in SEQUENCES:
+    if type(node) is dict or is_mapping(node):
+        return node.items()
+    if is_sequence(node):
         return enumerate(node)
-    return _opaque_children(node) if kind is Opaque else ()
+    return _opaque_children(node) if type(node) is Opaque else ()
 
 
-def is_pickled_module(node: Node) -> bool:
+def is_pickled_module(node: Node) -> TypeGuard[Opaque]:
     return (
         type(node) is Opaque
-        and type(node.state) in MAPPINGS
-        and all(type(node.state.get(slot)) in MAPPINGS for slot in _MODULE_SLOTS)
+        and is_mapping(node.state)
+        and all(is_mapping(node.state.get(slot)) for slot in _MODULE_SLOTS)
     )
 
 
@@ -82,40 +128,41 @@ def _opaque_children(node: Opaque) -> Iterator[tuple[Any, Node]]:
         for slot in _MODULE_SLOTS:
             yield from node.state[slot].items()
         yield from ((key, value) for key, value in node.state.items() if key not in _MODULE_SLOTS)
-    elif type(node.state) in MAPPINGS:
+    elif is_mapping(node.state):
         yield from node.state.items()
     elif node.state is not None:
         yield "state", node.state
     yield from enumerate(node.args)
 
 
-def like(node: Node, contents: Any) -> Any:
+def like(node: NodeMapping | NodeSequence, contents: NodeMapping | list[Node]) -> Node:
     """Return a container of node's type and settings around a new dict or list."""
-    kind = type(node)
+    kind: Any = type(node)
     if kind is dict or kind is list:
         return contents
-    if kind is deque:
+    if type(node) is deque:
         return deque(contents, node.maxlen)
-    if kind is defaultdict:
-        return defaultdict(node.default_factory, contents)
-    made = kind(contents)
+    if type(node) is defaultdict:
+        return defaultdict(node.default_factory, as_mapping(contents))
+    made: Node = kind(contents)
     if kind is OrderedDict or kind is OptimizerState:
         vars(made).update(vars(node))
     return made
 
 
-def map_tensors(node: Node, change: Callable[[Tensor], Any]) -> Any:
+def map_tensors(node: Node, change: Callable[[Tensor], Node]) -> Node:
     """Return a copy of the tree with each tensor replaced."""
-    kind = type(node)
-    if kind is Tensor:
+    if type(node) is Tensor:
         return change(node)
-    if kind in MAPPINGS:
+    if type(node) not in BRANCHES:
+        return node
+    if is_mapping(node):
         return like(node, {key: map_tensors(value, change) for key, value in node.items()})
-    if kind in SEQUENCES:
+    if is_sequence(node):
         return like(node, [map_tensors(value, change) for value in node])
-    if kind is Opaque:
-        return Opaque(node.type_name, *[map_tensors(part, change) for part in (node.args, node.state, node.items)])
-    return node
+    assert type(node) is Opaque
+    args = tuple([map_tensors(arg, change) for arg in node.args])
+    return Opaque(node.type_name, args, map_tensors(node.state, change), map_tensors(node.items, change))
 
 
 def tensors_in(node: Node) -> Iterator[Tensor]:
@@ -165,17 +212,17 @@ def name_tensors(tree: Node) -> dict[str, Tensor]:
         tree.name = "tensor"
         return {"tensor": tree}
     found: list[Tensor] = []
-    room = [MAX_HEADER_BYTES]
+    room = MAX_HEADER_BYTES
 
     def visit(node: Node, prefix: str) -> None:
+        nonlocal room
         for key, child in children(node):
-            kind = type(child)
-            if kind is Tensor or kind in BRANCHES:
+            if type(child) is Tensor or type(child) in BRANCHES:
                 name = prefix + (key if type(key) is str else key_text(key))
-                room[0] -= len(name)
-                if room[0] < 0:
+                room -= len(name)
+                if room < 0:
                     raise LimitError(f"the names alone pass the header's limit of {MAX_HEADER_BYTES} bytes.")
-                if kind is Tensor:
+                if type(child) is Tensor:
                     child.name = name
                     found.append(child)
                 else:

@@ -12,7 +12,7 @@ import types
 import uuid
 import zoneinfo
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
@@ -36,7 +36,7 @@ OBJECT_ARRAY = "numpy.object_array"
 BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
 
 
-def is_subclass(node: Any) -> bool:
+def is_subclass(node: object) -> TypeGuard[Opaque]:
     """Tell a tensor that wraps other tensors, in our form or as torch.save pickles it."""
     if type(node) is not Opaque:
         return False

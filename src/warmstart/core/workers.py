@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Generic, TypeVar
 
-from warmstart.core.threads import Latch, start_thread
+from warmstart.runtime.threads import Latch, start_thread
 
 T = TypeVar("T")
 

@@ -9,8 +9,6 @@ from __future__ import annotations
 import contextlib
 import gc
 import io
-import sys
-import traceback
 import types
 from collections.abc import Callable
 from typing import Any
@@ -20,9 +18,10 @@ from warmstart.core.tree import Opaque
 from warmstart.dcp.common import torch
 from warmstart.errors import UnsupportedError
 from warmstart.frameworks import python
+from warmstart.frameworks.classes import Classes
 from warmstart.frameworks.contracts import Captured
-from warmstart.restoring.capture import capture
-from warmstart.restoring.classes import Classes
+from warmstart.runtime.frames import local_of_caller
+from warmstart.saving.capture import capture
 
 _NOT_DATA = (type, types.ModuleType, types.FunctionType, types.MethodType, types.BuiltinFunctionType)
 _MOST_OBJECTS = 100_000
@@ -41,11 +40,7 @@ def captured(name: str, value: Any) -> Captured:
 
 def state_being_loaded() -> Any:
     """Find the state in the frames of dcp.load. A reader is shown it only after the planner has blanked its objects."""
-    for frame, _ in traceback.walk_stack(sys._getframe()):
-        is_loader = frame.f_globals.get("__name__") == "torch.distributed.checkpoint.state_dict_loader"
-        if is_loader and "state_dict" in frame.f_locals:
-            return frame.f_locals["state_dict"]
-    return None
+    return local_of_caller("torch.distributed.checkpoint.state_dict_loader", "state_dict")
 
 
 class LiveClasses(Classes):

@@ -5,21 +5,22 @@ from __future__ import annotations
 import io
 from typing import Any, NamedTuple
 
-from warmstart.api.loading import read_tree, warn_of_other_ranks
+from warmstart.api.loading import read_tree
 from warmstart.core.bases import Sharded, part_of
+from warmstart.core.index import warn_of_other_ranks
 from warmstart.core.tensor import ReadRequest, Tensor
-from warmstart.core.tree import MAPPINGS, Node, children, map_tensors, tensors_in
+from warmstart.core.tree import Node, as_sequence, children, expect, is_mapping, map_tensors, tensors_in
 from warmstart.dcp.common import HasPath, checkpoint, finished, torch
 from warmstart.dcp.objects import LiveClasses, state_being_loaded
 from warmstart.engine import fill
 from warmstart.engine.reader import Reader
 from warmstart.errors import MismatchError, printable, warn
-from warmstart.formats.opening import Opened
 from warmstart.frameworks import arrays
 from warmstart.frameworks.allocate import Allocation
+from warmstart.frameworks.classes import Classes
 from warmstart.frameworks.torch.guard import wait_for_snapshots
 from warmstart.frameworks.torch.tensors import TO_TORCH
-from warmstart.restoring.classes import Classes
+from warmstart.series.opening import Opened
 
 
 class _Target(NamedTuple):
@@ -74,7 +75,7 @@ class StorageReader(HasPath, checkpoint.StorageReader):  # type: ignore[misc]
         for name, value in flat.items():
             node = tree
             for key in paths[name]:
-                node = node[key] if not isinstance(node, dict) or key in node else _by_text(node, key)
+                node = _by_text(node, key) if is_mapping(node) else as_sequence(node)[key]
             self._nodes[name], described[name] = node, checkpoint.BytesStorageMetadata()
             if isinstance(value, torch.Tensor):
                 whole = checkpoint.ChunkStorageMetadata(torch.Size([0] * value.ndim), value.shape)
@@ -83,7 +84,7 @@ class StorageReader(HasPath, checkpoint.StorageReader):  # type: ignore[misc]
         return checkpoint.Metadata(described, planner_data=paths)
 
     def _name_branches(self, node: Node, prefix: str) -> None:
-        if type(node) not in MAPPINGS and type(node) is not list:
+        if not is_mapping(node) and type(node) is not list:
             return
         for key, item in children(node):
             self._nodes[f"{prefix}{key}"] = item
@@ -110,7 +111,7 @@ class StorageReader(HasPath, checkpoint.StorageReader):  # type: ignore[misc]
                     jobs += self._load_value(item, node, planner)
                     continue
                 target = planner.resolve_tensor(item).detach()
-                jobs += self._fill(target, part_of(node, item.storage_offsets, item.lengths))
+                jobs += self._fill(target, part_of(expect(node, Tensor), item.storage_offsets, item.lengths))
                 targets.append(_Target(item, target))
             fill.read(jobs, self._reader)
         for item, target in targets:
@@ -154,4 +155,4 @@ class StorageReader(HasPath, checkpoint.StorageReader):  # type: ignore[misc]
 
 def _by_text(node: dict[Any, Node], text: str) -> Node:
     """The planner turns every key into text."""
-    return next(item for key, item in node.items() if str(key) == text)
+    return node[text] if text in node else next(item for key, item in node.items() if str(key) == text)

@@ -12,6 +12,7 @@ from typing import Any
 from warmstart.core import workers
 from warmstart.core.device import CPU, Allocator, Device, HostAllocator
 from warmstart.core.storage import Storage
+from warmstart.core.tensor import storage_view as storage_view  # for `Storage.view`
 from warmstart.errors import UnsupportedError, listing
 from warmstart.memory import staging
 from warmstart.memory.addresses import ByteCopy, copy_runs

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import os
 import threading
 from collections import deque
 from collections.abc import Callable, Hashable
+
+from warmstart.runtime.forking import on_fork
 
 _lock = threading.Lock()
 _queues: dict[Hashable, deque[Callable[[], None]]] = {}
@@ -36,5 +37,4 @@ def _forget_parent() -> None:
     _queues.clear()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_parent)
+on_fork(after_in_child=_forget_parent)

@@ -17,9 +17,9 @@ from warmstart.engine.fill import threads_for
 from warmstart.engine.gather import Gatherer
 from warmstart.engine.progress import Progress, ProgressCounter
 from warmstart.engine.reader import Reader
-from warmstart.formats.opening import Opened
 from warmstart.memory import staging
 from warmstart.memory.probes import Probe
+from warmstart.series.opening import Opened
 from warmstart.stores.locate import Location
 from warmstart.transforms.stage import Transform
 

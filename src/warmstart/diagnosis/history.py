@@ -17,7 +17,7 @@ from warmstart.diagnosis.scanning import NotFinite
 from warmstart.engine.progress import Progress, ProgressCounter
 from warmstart.engine.reader import Reader
 from warmstart.errors import CorruptError, MismatchError, warn
-from warmstart.formats.opening import Opened
+from warmstart.series.opening import Opened
 from warmstart.transforms.counters import is_counter
 from warmstart.transforms.stage import Transform
 
@@ -86,7 +86,7 @@ def history_of(points: Sequence[Point], options: Narrowing, progress: Progress |
         for name, layer in survey.layers.items():
             members.setdefault(layer.name, {})[name] = None
             optimizers.update([layer.name] if layer.is_optimizer else [])
-    if not members and not history.damaged:
+    if surveys and not members and not history.damaged:
         raise MismatchError("these checkpoints have no floating tensors to follow. Run inspect to see the names.")
     news = list(_new_faults(surveys, history.always_infinite))
     for layer_name in sorted(members, key=optimizers.__contains__):

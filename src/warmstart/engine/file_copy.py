@@ -57,6 +57,11 @@ def has_spans(path: ReadablePath, spans: list[Span]) -> bool:
     return False
 
 
+def has_copy(path: ReadablePath, copy: ReadablePath) -> bool:
+    with contextlib.closing(path.open()) as source:
+        return has_spans(copy, measure(source))
+
+
 def copy_any_file(
     path: ReadablePath, target: StorePath, advance: Advance, before_replacing: Callable[[], None]
 ) -> bool:
@@ -76,21 +81,15 @@ def copy_any_file(
 
 
 def _write(source: Source, spans: list[Span], target: StorePath, advance: Advance) -> None:
+    sink = None
     try:
         with target.create(source.size_bytes) as sink:
-            try:
-                return _write_to(sink, source, spans, advance)
-            except OSError:
-                if sink.refused_order:
-                    raise _WantsOrder from None
-                raise
-    except _WantsOrder:  # as a bucket's mount does
-        with target.create(source.size_bytes, ordered=True) as sink:
             return _write_to(sink, source, spans, advance)
-
-
-class _WantsOrder(Exception):
-    pass
+    except OSError:
+        if sink is None or not sink.refused_order:
+            raise
+    with target.create(source.size_bytes, ordered=True) as sink:  # a bucket's mount takes nothing else
+        return _write_to(sink, source, spans, advance)
 
 
 def _write_to(sink: Sink, source: Source, spans: list[Span], advance: Advance) -> None:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import operator
+import typing
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from warmstart.core import workers
-from warmstart.core.bases import Computed, Deferred, Extent, Promised, Sharded, extent_of
+from warmstart.core.bases import AnyBase, Computed, Deferred, Extent, Promised, Sharded, extent_of
 from warmstart.core.storage import Storage, host_storage
 from warmstart.core.tensor import ReadRequest, Tensor, box, is_dense, span, strides_of
 from warmstart.devices import registry
@@ -85,19 +86,19 @@ def _route(
     """Copy what is in memory at once, and add the rest to the reads or to the blocks to compute."""
     if not source.nbytes:
         return
-    match source.base:
+    match typing.cast(AnyBase, source.base):
         case Extent() | Deferred():
             stored.append((source, destination))
-        case Sharded():
-            for piece, place in _pieces(source, source.base, destination):
+        case Sharded() as sharded:
+            for piece, place in _pieces(source, sharded, destination):
                 _route(piece, place, stored, blocks)
-        case Computed(inputs):
+        case Computed(inputs) as computed:
             assert destination is not None
             first = inputs[0]
             if casts_on_the_way(source, destination):
                 stored.append((source, destination))
             elif type(first.base) is Storage and first.base.address is not None and is_one_cast(source, destination):
-                _cast_in_memory(*before_cast(source, source.base), destination)
+                _cast_in_memory(*before_cast(source, computed), destination)
             else:
                 blocks += computing.blocks_of(source, destination)
         case Storage():

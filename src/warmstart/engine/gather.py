@@ -13,13 +13,13 @@ from warmstart.core.bases import Computed, Sharded, part_of
 from warmstart.core.limits import KIB
 from warmstart.core.storage import MemoryMoved, Storage, host_storage
 from warmstart.core.tensor import ReadRequest, Tensor, boxes_of_range, covering, dense, is_contiguous, run_of, span
-from warmstart.core.threads import others_may_be_at_work
 from warmstart.devices import registry
 from warmstart.engine.fill import fill
 from warmstart.engine.reader import Reader
 from warmstart.errors import printable
 from warmstart.memory import staging
 from warmstart.memory.addresses import ByteCopy, copy_runs, host_memory
+from warmstart.runtime.threads import others_may_be_at_work
 
 _SMALL_BYTES = 512 * KIB
 

@@ -10,12 +10,12 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from warmstart.core.bases import Computed, DataFile, Extent, extent_of
-from warmstart.core.collector import without_collections
 from warmstart.core.dtype import UINT8
 from warmstart.core.limits import KIB, MIB
 from warmstart.core.tensor import ReadRequest, Tensor, box, is_contiguous, restrided, run_of, span, strides_of
 from warmstart.memory.scatter import Cast, Delivery
 from warmstart.memory.staging import BLOCK_BYTES
+from warmstart.runtime.collector import without_collections
 from warmstart.transforms.casting import round_values
 
 _BOX_BYTES = MIB

@@ -32,6 +32,8 @@ class Reader:
         self._index, self._verify = index, verify
         self._ledger = CrcLedger(set() if sound is None else sound)
         self._unchecked: set[Source] = set()  # no checksum would show that these have been rewritten
+        if verify and index.check_files is not None:
+            index.check_files()
 
     @property
     def is_sequential(self) -> bool:

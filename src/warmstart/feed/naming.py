@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from warmstart.api.restoring import Options
 from warmstart.core import values
 from warmstart.core.index import Index
 from warmstart.core.tensor import Tensor
 from warmstart.core.tree import Node, Opaque, children, join
+from warmstart.restoring.restore import Options
 from warmstart.transforms import selection, unwrapping
 from warmstart.transforms.stage import Transform
 

@@ -14,13 +14,13 @@ from warmstart.core.bases import Computed, DataFile, Extent, Sharded
 from warmstart.core.limits import MIB
 from warmstart.core.tensor import ReadRequest, Tensor, is_contiguous, span
 from warmstart.engine.gather import Gatherer
-from warmstart.feed.holdings import HeldFile, Holding, Holdings, Share
+from warmstart.feed.targets import HeldFile, Holding, PatchTargets, Share
 from warmstart.formats.feed.chain import Differences, Patched
 from warmstart.formats.feed.delta import DeltaFile
+from warmstart.frameworks.plan.records import FillArray
 from warmstart.memory import staging
 from warmstart.memory.addresses import host_memory
 from warmstart.memory.checksums import block_digests
-from warmstart.plan.records import FillArray
 
 _TASK_BYTES = 4 * MIB  # whole checksum blocks, which stay in the processor's cache from the adding to the hashing
 
@@ -79,20 +79,20 @@ def has_changes(holding: Holding) -> bool:
     return any(any(_pages(share)) for share in holding.shares)
 
 
-def fetch_codes(holdings: Holdings) -> None:
+def fetch_codes(targets: PatchTargets) -> None:
     """Check and hold all that the arrays need of the deltas."""
-    pages = dict.fromkeys(page for holding in holdings.arrays for share in holding.shares for page in _pages(share))
+    pages = dict.fromkeys(page for holding in targets.arrays for share in holding.shares for page in _pages(share))
     workers.run_tasks(lambda page: page.delta.check_page(page.number), list(pages))
 
 
-def check(holdings: Holdings, sums: Mapping[str, Sequence[int]] | None = None) -> None:
-    """Raise Drift unless the arrays match their version's checksums, or these others of `Holdings.sums`."""
+def check(targets: PatchTargets, sums: Mapping[str, Sequence[int]] | None = None) -> None:
+    """Raise Drift unless the arrays match their version's checksums, or these others of `PatchTargets.sums`."""
 
     def work(task: _Blocks) -> None:
         held = task.held
         _check_blocks(held, task.within, held.sums.digests if sums is None else sums.get(held.key, ()))
 
-    workers.run_tasks(work, _tasks_in(holdings.files.values()), _threads())
+    workers.run_tasks(work, _tasks_in(targets.files.values()), _threads())
 
 
 def _tasks_in(files: Iterable[HeldFile]) -> list[_Blocks]:
@@ -126,17 +126,17 @@ def _is_plain(live: Tensor) -> bool:
 class Patching:
     """Takes the place of a restore's reads, for the arrays that already hold the base."""
 
-    def __init__(self, holdings: Holdings) -> None:
-        self._files = holdings.files
+    def __init__(self, targets: PatchTargets) -> None:
+        self._files = targets.files
         self._in_place: list[Share] = []
         self._done_here: set[Tensor] = set()
         self._differences: dict[DataFile, DataFile] = {}
-        for holding in holdings.arrays:
+        for holding in targets.arrays:
             self._take(holding)
         # Then each block is checked as soon as it has been changed, while it is in the processor's cache.
         in_blocks = {id(share) for held in self._files.values() for share in held.shares if held.vouches_for(share)}
-        shares = {id(share) for holding in holdings.arrays for share in holding.shares}
-        self.checks_the_result = shares == in_blocks == set(map(id, self._in_place)) and not holdings.has_others
+        shares = {id(share) for holding in targets.arrays for share in holding.shares}
+        self.checks_the_result = shares == in_blocks == set(map(id, self._in_place)) and not targets.has_others
 
     def _take(self, holding: Holding) -> None:
         is_in_place = all(type(record) is FillArray and record.view is not None for record in holding.records)

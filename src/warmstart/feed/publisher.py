@@ -6,40 +6,37 @@ import contextlib
 import functools
 import operator
 import os
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import msgspec
 
 from warmstart import keep as policies
-from warmstart.api.saves import Save, folder_job
 from warmstart.core.index import Index
-from warmstart.core.limits import MIB
 from warmstart.core.storage import Storage
-from warmstart.core.tree import Node, name_tensors
 from warmstart.engine.gather import Gatherer
-from warmstart.engine.pending import Pending
 from warmstart.engine.reader import Reader
-from warmstart.engine.saver import Saver
-from warmstart.engine.saving import Content, SaveRequest
-from warmstart.engine.shards import ShardWriter
 from warmstart.engine.snapshot import Buffers
-from warmstart.feed.home import Home, Outlook
-from warmstart.feed.writing import DeltaWrite, DeltaWriter, FullWriter, OwnShards
+from warmstart.feed.upkeep import FeedUpkeep, Outlook
+from warmstart.feed.writing import DeltaDraft, OwnShards, VersionDraft
 from warmstart.formats.feed import names
 from warmstart.formats.feed.chain import Chain, keeper
 from warmstart.formats.feed.versions import Versions
 from warmstart.formats.native.folder import open_shard
 from warmstart.formats.native.folder_index import BaseVersion, FolderManifest
-from warmstart.frameworks.contracts import Captured
 from warmstart.keep import Policy
+from warmstart.ranks.coordinator import Coordinator
 from warmstart.ranks.groups import Timeout, coordinator_for
+from warmstart.saving.background import Saver
+from warmstart.saving.content import Content
+from warmstart.saving.draft import Draft
+from warmstart.saving.folder_draft import FolderDraft
+from warmstart.saving.pending import Pending
+from warmstart.saving.start import Save
+from warmstart.saving.write import write_checkpoint
 from warmstart.stores import locate
-from warmstart.stores.paths import StorageOptions, StorePath
+from warmstart.stores.paths import StorageOptions
 from warmstart.transforms import casting
 
-_SHARD_BYTES = 1024 * MIB
 _KEEP = policies.last(20)
 
 
@@ -85,8 +82,8 @@ class Publisher:
         self.state = state
         self._root = locate.folder_of(locate.anchored(locate.with_options(target, storage_options)))
         self._dtype = None if dtype is None else casting.floating_dtype(dtype)
-        self._coordinator = coordinator_for(group, timeout, own_lane=True)
-        self._home = Home(self._root, keep, full_every)
+        self._ranks = coordinator_for(group, timeout, own_lane=True)
+        self._upkeep = FeedUpkeep(self._root, keep, full_every)
         self._saver = Saver()
         self._saver.buffers = self._buffers = _TwoBuffers()
         self._last: _Published | None = None  # as it lies in the kept buffer
@@ -105,10 +102,11 @@ class Publisher:
         if (version := operator.index(version)) < 0:
             raise ValueError(f"a version is a whole number from 0 up, not {version}")
         self._open()
-        job = folder_job(SaveRequest(self._folder(version)), self._coordinator)
+        draft = FolderDraft(self._root.child(names.name_of(version)))
+        draft.topic = f"publishing of version {version}"
         cast = functools.partial(casting.cast_pieces, dtype=self._dtype) if self._dtype else None
         write = functools.partial(self._write, version, full)
-        pending = _Publishing(job, self._coordinator, self._saver, cast=cast, write=write).later(self.state)
+        pending = Save(draft, self._ranks, self._saver, cast=cast, write=write).later(self.state)
         self._saver.raise_unseen(but=[pending])
         return pending
 
@@ -124,7 +122,7 @@ class Publisher:
         self._saver.settle()
         self._last, self._is_open = None, False
         self._buffers.kept = None
-        self._home.lock.release()
+        self._upkeep.lock.release()
         self._saver.close()
 
     def __enter__(self) -> Publisher:
@@ -139,66 +137,37 @@ class Publisher:
 
     def _open(self) -> None:
         if not self._is_open:
-            self._lead("start of a publisher", self._home.claim)
+            with self._ranks.together("start of a publisher"):
+                self._ranks.broadcast(self._upkeep.claim, None)
             self._is_open = True
-
-    def _lead(self, topic: str, action: Callable[[], Any]) -> Any:
-        with self._coordinator.meeting(topic):
-            return self._coordinator.lead(action)
-
-    def _folder(self, version: int) -> StorePath:
-        return self._root.child(names.name_of(version))
 
     # The rest runs in the background.
 
-    def _write(self, version: int, wants_full: bool, content: Content | Exception, is_snapshot: bool) -> None:
-        def check_content() -> bool:
-            if isinstance(content, Exception):
-                raise content
-            return wants_full
-
-        def begin(wishes: list[bool]) -> list[Outlook]:
-            outlook = self._home.begin(version)
-            outlook.is_full_due |= any(wishes)
-            return [outlook] * len(wishes)
-
-        topic, written = f"publishing of version {version}", OwnShards()
-        with self._coordinator.meeting(topic):
-            outlook = msgspec.convert(self._coordinator.exchange(check_content, begin), Outlook)
-        delta = self._write_delta(version, outlook, content, written) if outlook.base else None
-        has_full = self._lead(topic, lambda: outlook.is_full_due or delta is None)
-        if has_full:
-            self._lead(topic, lambda: self._home.begin_full(version))
-            request = self._request(version, outlook, functools.partial(FullWriter, written=written))
-            self._coordinator.carry_out(folder_job(request, self._coordinator), content)
-        identity = msgspec.convert(
-            self._lead(topic, lambda: self._home.end(version, delta, has_full=has_full)), BaseVersion
-        )
-        self._last = _Published(identity, written) if is_snapshot else None
-        self._buffers.keeps_the_next = is_snapshot
-
-    def _request(self, version: int, outlook: Outlook, shard_writer: Callable[..., ShardWriter]) -> SaveRequest:
-        lock = None if self._coordinator.rank else self._home.lock.held
+    def _write(self, version: int, wants_full: bool, content: Content, draft: Draft, ranks: Coordinator) -> None:
+        """Write a version as a delta, in full, or both."""
+        upkeep, name, written = self._upkeep, names.name_of(version), OwnShards()
+        draft.counter.total_bytes = sum(entry.nbytes for entry in content.layout.entries.values())
+        with ranks.together(draft.topic):
+            wants_full = ranks.any(wants_full)
+            outlook = ranks.broadcast(lambda: upkeep.begin(version), Outlook)
+        folder, lock = self._root.child(name), upkeep.lock.held if ranks.is_first else None
         about = FolderManifest(step=version, time=outlook.time)
-        return SaveRequest(
-            self._folder(version), shard_bytes=_SHARD_BYTES, about=about, lock=lock, shard_writer=shard_writer
-        )
-
-    def _write_delta(
-        self, version: int, outlook: Outlook, content: Content | Exception, written: OwnShards
-    ) -> FolderManifest | None:
-        """On rank 0, give the delta's manifest if one could be made."""
-        assert outlook.base is not None
-        with contextlib.ExitStack() as opened:
-            open_base = functools.partial(self._shards_of, outlook.base, opened)
-            writer = functools.partial(
-                DeltaWriter, written=written, base_digest=outlook.base.digest, open_base=open_base
-            )
-            request = self._request(version, outlook, writer)
-            request.about.base = outlook.base
-            request.folder_write = commit = DeltaWrite(self._folder(version), outlook.base_ranks)
-            self._coordinator.carry_out(folder_job(request, self._coordinator), content)
-        return commit.manifest
+        delta = DeltaDraft(folder, msgspec.structs.replace(about, base=outlook.base), lock, written)
+        if outlook.base is not None:
+            with contextlib.ExitStack() as opened:
+                delta.open_base = functools.partial(self._shards_of, outlook.base, opened)
+                delta.base_ranks = outlook.base_ranks
+                write_checkpoint(content, delta, ranks)
+        with ranks.together(draft.topic):
+            has_full = ranks.broadcast(lambda: wants_full or outlook.is_full_due or delta.manifest is None, bool)
+            if has_full and ranks.is_first:
+                upkeep.series.begin(name)
+        if has_full:
+            write_checkpoint(content, VersionDraft(folder, about, lock, written), ranks)
+        with ranks.together(draft.topic):
+            identity = ranks.broadcast(lambda: upkeep.end(version, delta.manifest, has_full=has_full), BaseVersion)
+        self._last = _Published(identity, written) if content.is_snapshot else None
+        self._buffers.keeps_the_next = content.is_snapshot
 
     def _shards_of(self, base: BaseVersion, opened: contextlib.ExitStack) -> OwnShards:
         """After a restart or a failure, the base is read from the feed, a block at a time."""
@@ -211,29 +180,9 @@ class Publisher:
         entries = [
             open_shard(chain.shard(position), shard.checksum).entries
             for position, shard in enumerate(route.end.manifest.shards.values())
-            if shard.rank == self._coordinator.rank
+            if shard.rank == self._ranks.rank
         ]
         return OwnShards(entries, Gatherer(Reader(Index(route.end.folder.name, "", None, {}))))
-
-
-@dataclass(eq=False, kw_only=True)
-class _Publishing(Save):
-    """A save whose state is cast before its snapshot, and that is written by the publisher."""
-
-    cast: Callable[[Node], Node] | None
-    write: Callable[[Content | Exception, bool], None]
-
-    def _content_of(self, captured: Captured) -> Content:
-        if self.cast is not None:
-            captured.tree = self.cast(captured.tree)
-            captured.tensors = name_tensors(captured.tree)
-        return super()._content_of(captured)
-
-    def _carry_out(self, content: Content | Exception) -> None:
-        if not isinstance(content, Exception):
-            self.job.counter.total_bytes = sum(entry.nbytes for entry in content.layout.entries.values())
-        self.write(content, self._stall_s is not None)
-        self._note_success()
 
 
 class _TwoBuffers(Buffers):

@@ -7,16 +7,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from warmstart.api.loading import read_tree, warn_of_other_ranks
-from warmstart.api.restoring import Options, Restoring
-from warmstart.core.index import Index
+from warmstart.api.loading import read_tree
+from warmstart.core.index import Index, warn_of_other_ranks
 from warmstart.core.tree import tensors_in
 from warmstart.engine import fill
 from warmstart.engine.progress import ProgressCounter
 from warmstart.engine.reader import Reader
 from warmstart.errors import CorruptError, MismatchError, listing, printable, warn
 from warmstart.feed import naming, patching
-from warmstart.feed.holdings import Holdings
+from warmstart.feed.targets import PatchTargets
 from warmstart.formats.feed.chain import Chain, keeper
 from warmstart.formats.feed.pages import HeldPages
 from warmstart.formats.feed.versions import Route, Stored, Versions
@@ -24,6 +23,7 @@ from warmstart.formats.native.folder_index import BaseVersion
 from warmstart.frameworks.allocate import Allocation
 from warmstart.frameworks.torch.guard import wait_for_snapshots
 from warmstart.ranks.coordinator import SOLO
+from warmstart.restoring.restore import Options, Restoring
 
 _WORTH_A_WARNING = 0.1  # of the bytes
 
@@ -67,7 +67,7 @@ class Receiver:
             if route.start is None:
                 self._add_deltas(index, route)
             elif self.holds(route.end):
-                self._check(Holdings(self._planned(index).plan))
+                self._check(PatchTargets(self._planned(index).plan))
             else:
                 chain.check_deltas()  # before the long read that a damaged one would waste
                 self._start_anew(index, route)
@@ -77,36 +77,36 @@ class Receiver:
         restoring.check()
         return restoring
 
-    def _check(self, holdings: Holdings) -> None:
+    def _check(self, targets: PatchTargets) -> None:
         assert self.held is not None
-        before, now = self.held.own_digests, holdings.own_digests()
+        before, now = self.held.own_digests, targets.own_digests()
         if drifted := [name.rpartition(" ")[0] for name, digest in now.items() if before.get(name) != digest]:
             raise patching.Drift(drifted)
-        patching.check(holdings, self.held.sums)
+        patching.check(targets, self.held.sums)
 
     def _add_deltas(self, index: Index, route: Route) -> None:
         restoring = self._planned(index)
-        holdings = Holdings(restoring.plan)
-        patching.fetch_codes(holdings)
-        self._check(holdings)
-        _check_ties(holdings, index)
-        self._check_the_other_reads(holdings, index)
-        unchanged = [each for each in holdings.arrays if not patching.has_changes(each)]
-        patch = patching.Patching(holdings)
+        targets = PatchTargets(restoring.plan)
+        patching.fetch_codes(targets)
+        self._check(targets)
+        _check_ties(targets, index)
+        self._check_the_other_reads(targets, index)
+        unchanged = [each for each in targets.arrays if not patching.has_changes(each)]
+        patch = patching.Patching(targets)
         self.give_up_its_version(frozenset(record.name for each in unchanged for record in each.records))
         try:
             restoring.read(None, patch.fill)
             self.state = restoring.finish()
             if not patch.checks_the_result:
-                patching.check(holdings := Holdings(self._planned(index).plan))
+                patching.check(targets := PatchTargets(self._planned(index).plan))
         except patching.Drift as drift:
             raise CorruptError(
                 f"{index.name}: with its delta added, {listing(drift.names)} do not match the publisher's checksums."
             ) from None
-        self._note(route, holdings)
+        self._note(route, targets)
 
-    def _check_the_other_reads(self, holdings: Holdings, index: Index) -> None:
-        others = holdings.other_reads()
+    def _check_the_other_reads(self, targets: PatchTargets, index: Index) -> None:
+        others = targets.other_reads()
         fill.read([(tensor, None) for tensor in others], Reader(index))
         share = sum(each.nbytes for each in others) / max(1, sum(each.nbytes for each in index.tensors.values()))
         if share > _WORTH_A_WARNING and not self._has_warned:
@@ -124,13 +124,13 @@ class Receiver:
             self.give_up_its_version()
             self.state = tree
         else:
-            _check_ties(Holdings(restoring.plan), index)
+            _check_ties(PatchTargets(restoring.plan), index)
             if self.held is not None:
                 Reader(index).verify(ProgressCounter())
             self.give_up_its_version()
             restoring.read(None)
             self.state = restoring.finish()
-        self._note(route, Holdings(self._planned(index).plan))
+        self._note(route, PatchTargets(self._planned(index).plan))
 
     def _planned_unless_own_copy_is_outgrown(self, index: Index) -> Restoring | None:
         try:
@@ -140,14 +140,14 @@ class Receiver:
                 return None
             raise
 
-    def _note(self, route: Route, holdings: Holdings) -> None:
-        self.held = Held(route.end.identity, route.end.manifest.time, holdings.sums(), holdings.own_digests())
+    def _note(self, route: Route, targets: PatchTargets) -> None:
+        self.held = Held(route.end.identity, route.end.manifest.time, targets.sums(), targets.own_digests())
         self.is_mixed = False
 
 
-def _check_ties(holdings: Holdings, index: Index) -> None:
+def _check_ties(targets: PatchTargets, index: Index) -> None:
     """A restore lets the last of a module's tied weights win, as torch does. Here that would be a wrong value."""
-    for names in holdings.tied_but_unequal():
+    for names in targets.tied_but_unequal():
         raise MismatchError(
             f"{index.name} has different values for {printable(' and '.join(names))}, which are one tensor in this "
             "state. Build the model without that tie. Nothing was changed."

@@ -13,7 +13,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from warmstart.api.restoring import PARTLY, Options
 from warmstart.core.patterns import Globs
 from warmstart.core.tensor import Tensor
 from warmstart.core.tree import Opaque
@@ -21,12 +20,14 @@ from warmstart.errors import CorruptError, Error, FormatError, UnsupportedError,
 from warmstart.feed import patching
 from warmstart.feed.naming import tensors_by_name
 from warmstart.feed.receiver import Receiver
-from warmstart.formats.feed import names
+from warmstart.formats.contracts import FolderListing
 from warmstart.formats.feed.versions import Form, Route, Versions
-from warmstart.formats.native.run_folder import STEP_NAME
 from warmstart.frameworks import arrays
 from warmstart.restoring.build import Builder
-from warmstart.restoring.capture import capture
+from warmstart.restoring.restore import PARTLY, Options
+from warmstart.saving.capture import capture
+from warmstart.series.kinds import FEED, holds_weights
+from warmstart.series.series import Series, series_in
 from warmstart.stores import locate, underway
 from warmstart.stores.local import LocalPath
 from warmstart.stores.paths import ReadablePath, StorageOptions
@@ -81,6 +82,7 @@ class Subscriber:
         if root is None or not root.can_list:
             raise TypeError("a feed is a folder, or a URL of a store that can list one")
         self._root = root.absolute() if isinstance(root, LocalPath) else root
+        self._series = Series(self._root, FEED)
         self._options = Options(at=at, rename=rename, cast=cast, ignore=ignore)
         self._receiver = Receiver(state, self._options)
         self._damage = _Damage(_Newest(-1, None))
@@ -177,7 +179,7 @@ class Subscriber:
 
     def _update(self, wanted: int | None, *, may_look_again: bool) -> int | None:
         versions, held = Versions(self._root), self._receiver.held
-        numbers = versions.numbers() if wanted is None else [wanted]
+        numbers = self._series.numbers() if wanted is None else [wanted]
         newest: int | None = None
         for version in filter(versions.is_committed, reversed(numbers)):
             if newest is None:
@@ -190,9 +192,9 @@ class Subscriber:
             if self._reach(version, versions):
                 self._warn_of_detours(versions, version, newest)
                 return None if self._receiver.held is held else version
-            if may_look_again and wanted is None and versions.numbers() != numbers:
+            if may_look_again and wanted is None and self._series.numbers() != numbers:
                 raise _Outdated
-        if newest is None and may_look_again and wanted is None and numbers and versions.numbers() != numbers:
+        if newest is None and may_look_again and wanted is None and numbers and self._series.numbers() != numbers:
             raise _Outdated
         self._give_up(versions, newest, wanted)
         return None
@@ -268,9 +270,10 @@ def _copy_of(arrays_by_view: dict[int, Any], view: Tensor) -> Any:
 
 
 def _check_is_no_checkpoint(root: ReadablePath) -> None:
-    """A folder with no version may be a feed that is yet to begin, but not if it holds something else of ours."""
-    entries = root.entries()
-    if root.is_file() or names.is_committed(entries) or any(map(STEP_NAME.fullmatch, entries)):
+    """A folder with no version may be a feed that is yet to begin, but not if it holds other weights."""
+    folder = FolderListing(root, {} if root.is_file() else root.entries())
+    series = series_in(folder)
+    if root.is_file() or (series.kind is not FEED if series else holds_weights(folder, depth=0)):
         raise FormatError(f"{root.name} is a checkpoint or a run, and not a feed. Use warmstart.restore for it.")
 
 

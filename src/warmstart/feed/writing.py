@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import bisect
 import contextlib
-import itertools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import msgspec
@@ -15,24 +14,26 @@ from warmstart.core.limits import MIB
 from warmstart.core.source import Sink
 from warmstart.core.storage import Storage
 from warmstart.core.tensor import Tensor, is_contiguous
-from warmstart.engine.folder import FolderWrite, Written, unique_suffix
 from warmstart.engine.gather import Gatherer, Portion
-from warmstart.engine.shards import Group, ShardWriter
 from warmstart.errors import CorruptError, Error, FormatError, warn
 from warmstart.formats import safetensors
 from warmstart.formats.feed import delta, names, versions
 from warmstart.formats.feed.delta import Segment, Trailer
 from warmstart.formats.native import file as native
-from warmstart.formats.native import folder_index
 from warmstart.formats.native.folder_index import FolderManifest, Shard
 from warmstart.formats.safetensors import LENGTH_BYTES
 from warmstart.memory import differences, staging
 from warmstart.memory.addresses import host_memory
 from warmstart.memory.checksums import block_digest, block_digests
+from warmstart.saving.content import SaveOptions
+from warmstart.saving.draft import Claim, NewIndex, Part, Written, unique_suffix
+from warmstart.saving.folder_draft import FolderDraft
+from warmstart.saving.shards import Group, ShardWriter
 from warmstart.stores.locks import Lock
 from warmstart.stores.paths import StorePath
 from warmstart.stores.write_order import WriteOrder
 
+_SHARD_BYTES = 1024 * MIB
 _TASK_BYTES = 2 * MIB  # a staging buffer holds this much of both versions, and their codes
 
 TensorsByName = dict[str, Tensor]
@@ -46,41 +47,30 @@ class OwnShards:
     gatherer: Gatherer = field(default_factory=Gatherer)
 
 
+class VersionDraft(FolderDraft):
+    """A version in full. It notes what it has written, which the next version's deltas are made against."""
+
+    def __init__(self, folder: StorePath, about: FolderManifest, lock: Lock | None, written: OwnShards) -> None:
+        super().__init__(folder, SaveOptions(shard_bytes=_SHARD_BYTES), lock)
+        self.about, self._written = about, written
+
+    def _write_shards(self, writer: ShardWriter, groups: list[Group], part: Part) -> Written:
+        writer.block_bytes = delta.BLOCK_BYTES
+        self._written.entries = [group.entries for group in groups]
+        return super()._write_shards(writer, groups, part)
+
+
 @dataclass(slots=True, kw_only=True)
-class FullWriter(ShardWriter):
-    """Notes what it has written, which the next version's deltas are made against."""
-
-    written: OwnShards
-
-    def write(self, groups: list[Group], listed: Collection[str], suffix: str, rank: int | None = None) -> Written:
-        self.block_bytes = delta.BLOCK_BYTES
-        self.written.entries = [group.entries for group in groups]
-        return ShardWriter.write(self, groups, listed, suffix, rank)
-
-
-@dataclass(slots=True, kw_only=True)
-class DeltaWriter(FullWriter):
-    """Writes each shard as a delta, or declines if the names, dtypes or shapes are not those of the base."""
-
+class _DeltaWriter(ShardWriter):
+    base: OwnShards
     base_digest: str
-    open_base: Callable[[], OwnShards]
     extension: str = names.DELTA_SUFFIX
-    _base: OwnShards = field(default_factory=OwnShards)
-
-    def write(self, groups: list[Group], listed: Collection[str], suffix: str, rank: int | None = None) -> Written:
-        try:
-            self._base = self.open_base()
-            if list(map(_layout, self._base.entries)) == [_layout(group.entries) for group in groups]:
-                return FullWriter.write(self, groups, listed, suffix, rank)
-        except (CorruptError, FormatError) as error:
-            warn(f"{self.folder.name} is published in full, because the version before it cannot be read: {error}")
-        return Written({}, {}, 0, self.folder.path, has_declined=True)
 
     def write_shard(self, position: int, group: Group, place: StorePath, rank: int) -> Shard:
         plan = native.plan_file(group.entries, group.manifest, {}, compress=False, block_bytes=self.block_bytes)
-        old = safetensors.arrange(self._base.entries[position]).tensors
+        old = safetensors.arrange(self.base.entries[position]).tensors
         with place.create(plan.data_bytes, exact=False, ordered=True) as sink:
-            checksum, nbytes = _Encoding(plan, old, self._base.gatherer, self.gatherer, sink).run(self.base_digest)
+            checksum, nbytes = _Encoding(plan, old, self.base.gatherer, self.gatherer, sink).run(self.base_digest)
         return Shard(checksum, rank, nbytes=nbytes)
 
 
@@ -167,36 +157,44 @@ def _is_our_own_memory(tensor: Tensor) -> bool:
     return is_host and not tensor.encoding and is_contiguous(tensor)
 
 
-class DeltaWrite(FolderWrite):
-    """The commit of a delta, which is its index. Nothing is committed if any rank has declined."""
+class DeltaDraft(VersionDraft):
+    """A version as a delta. Nothing is committed if the names, dtypes or shapes on any rank are not the base's."""
 
-    def __init__(self, folder: StorePath, base_ranks: list[int]) -> None:
-        """`base_ranks` has the rank that wrote each of the base's shards."""
-        super().__init__(folder)
-        self._base_ranks = base_ranks
-        self.manifest: FolderManifest | None = None  # once it is committed
+    open_base: Callable[[], OwnShards]
+    base_ranks: list[int]  # the rank that wrote each of the base's shards
+    manifest: FolderManifest | None = None  # once it is committed
 
-    def begin(self, run_lock: Lock | None = None, *, tidy: bool = True) -> str:
-        self._lock, self._suffix = run_lock, unique_suffix()
+    def begin(self, *, sweeps: bool = True) -> Claim:
+        self._suffix = unique_suffix()
         self._folder.make_folder()
-        return self._suffix
+        return Claim(self._suffix)
 
-    def commit(
-        self, about: FolderManifest, ranks: Sequence[Written], in_pieces: Collection[str] = (), **_: object
-    ) -> None:
-        assert self._lock is not None
-        shards = {name: shard for rank in ranks for name, shard in rank.shards.items()}
-        if any(rank.has_declined for rank in ranks) or [each.rank for each in shards.values()] != self._base_ranks:
+    def _write_shards(self, writer: ShardWriter, groups: list[Group], part: Part) -> Written:
+        assert self.about.base is not None
+        try:
+            base = self.open_base()
+            if list(map(_layout, base.entries)) == [_layout(group.entries) for group in groups]:
+                arguments = (self._folder, writer.gatherer, self.counter, False, None)
+                writer = _DeltaWriter(*arguments, base=base, base_digest=self.about.base.digest)
+                return super()._write_shards(writer, groups, part)
+        except (CorruptError, FormatError) as error:
+            warn(f"{self._folder.name} is published in full, because the version before it cannot be read: {error}")
+        return Written(has_declined=True)
+
+    def commit(self, index: NewIndex) -> None:
+        assert self.series_lock is not None
+        shards = index.shards()
+        if (
+            any(each.has_declined for each in index.written)
+            or [each.rank for each in shards.values()] != self.base_ranks
+        ):
             return
-        if len(ranks) > 1:
+        if len(index.written) > 1:
             self._check_all_are_here(shards)
-        manifest = msgspec.structs.replace(about, shards=shards, ranks=len(ranks))
-        weight_map = dict(itertools.chain.from_iterable(rank.weight_map.items() for rank in ranks))
-        text = folder_index.encode(manifest, weight_map, sum(rank.nbytes for rank in ranks), in_pieces)
-        self._lock.check()
+        self.series_lock.check()
         self._suffix = None  # whatever becomes of the index, its files stay
-        self._folder.child(names.DELTA_INDEX).write(versions.packed_index(text))
-        self.manifest = manifest
+        self._folder.child(names.DELTA_INDEX).write(versions.packed_index(index.encoded()))
+        self.manifest = msgspec.structs.replace(index.manifest, shards=shards)
 
     def _check_all_are_here(self, shards: dict[str, Shard]) -> None:
         sizes = {name: entry.size_bytes for name, entry in self._folder.entries().items()}

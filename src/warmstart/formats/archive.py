@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from warmstart.core.index import Index
 from warmstart.core.source import Source
 from warmstart.errors import CorruptError, FormatError, UnsupportedError, listing, printable
-from warmstart.formats import choosing
+from warmstart.formats import model_files
 from warmstart.formats.contracts import File, Folder, Opener, Zip
 from warmstart.formats.zip import Archive
 from warmstart.stores.listed import ListedPath, Listing
@@ -88,7 +88,7 @@ def _read_files(name: str, sizes: Mapping[str, int], open_member: Callable[[str]
         return opened[key]
 
     top = ListedPath(Listing(name, {key: sizes[member] for key, member in members.items()}, open_once))
-    folder = Folder(top, opener, top.entries())
+    folder = Folder(top, top.entries(), opener)
     while len(folder.entries) == 1 and folder.folders and not _is_checkpoint(folder):
         folder = folder.below(folder.folders[0])
     index = opener.read_place(folder.place) if _is_checkpoint(folder) else _read_several(folder)
@@ -98,7 +98,7 @@ def _read_files(name: str, sizes: Mapping[str, int], open_member: Callable[[str]
 
 def _is_checkpoint(folder: Folder) -> bool:
     """Tell whether a folder's layout says what to read in it."""
-    if choosing.has_model_file(folder.entries) or choosing.has_index(folder.files):
+    if any(name in model_files.MODEL_FILES or model_files.is_index(name) for name in folder.files):
         return True
     if any(name.endswith(".weights.json") for name in folder.files):
         return True
@@ -106,7 +106,7 @@ def _is_checkpoint(folder: Folder) -> bool:
 
 
 def _checkpoints_in(folder: Folder) -> list[str]:
-    names = [name for name in choosing.without_companions(folder.files) if name.endswith(choosing.SUFFIXES)]
+    names = [name for name in model_files.without_companions(folder.files) if name.endswith(model_files.SUFFIXES)]
     for name in folder.folders:
         below = folder.below(name)
         names += [name] if _is_checkpoint(below) else [f"{name}/{each}" for each in _checkpoints_in(below)]
@@ -118,7 +118,7 @@ def _read_several(folder: Folder) -> Index:
     names = _checkpoints_in(folder) or (folder.files if len(folder.entries) == 1 else [])
     if not names:
         raise FormatError(f"{folder.name} is an archive with no checkpoint in it. It holds: {listing(folder.entries)}.")
-    choosing.check_none_is_a_shard(folder.place, names)
+    model_files.check_none_is_a_shard(folder.place, names)
     parts = {name: folder.opener.read_place(folder.place.child(name)) for name in names}
     if len(parts) == 1:
         return parts[names[0]]

@@ -10,7 +10,7 @@ from warmstart.core.index import Index
 from warmstart.core.limits import MAX_TENSORS
 from warmstart.core.source import Source
 from warmstart.core.tensor import dense
-from warmstart.core.tree import name_tensors
+from warmstart.core.tree import Node, name_tensors
 from warmstart.errors import CorruptError, LimitError
 from warmstart.formats.contracts import File
 
@@ -58,7 +58,7 @@ def read_records(source: Source) -> dict[str, Extent]:
 
 def read_index(file: File) -> Index:
     source = file.source
-    tree = {name: dense(extent, UINT8, (extent.nbytes,)) for name, extent in read_records(source).items()}
+    tree: Node = {name: dense(extent, UINT8, (extent.nbytes,)) for name, extent in read_records(source).items()}
     whole = Extent(DataFile(source), 0, source.size_bytes)
     return Index(source.name, "arm kernel cache", tree, name_tensors(tree), contents=[lambda: whole])
 

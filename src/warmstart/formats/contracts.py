@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import errno
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -17,6 +18,8 @@ from warmstart.stores.paths import Listed, ReadablePath
 from warmstart.stores.reopening import open_one_of_many
 
 if TYPE_CHECKING:  # start-up is quicker without zipfile
+    from typing_extensions import Self
+
     from warmstart.formats.zip import Archive
 
 
@@ -40,14 +43,17 @@ class Opener(Protocol):
 
     def read_place(self, place: ReadablePath) -> Index: ...
 
-    def knows_layout(self, folder: Folder) -> bool:
-        """Tell whether a format takes the folder as a whole, and not just as the place of one model file."""
+    def knows_layout(self, folder: FolderListing) -> bool:
+        """Tell whether the names in a folder say what to read in it."""
+
+
+def changed(place: ReadablePath) -> OSError:
+    return OSError(errno.ESTALE, "The checkpoint was replaced while it was being read; open it again", place.path)
 
 
 @dataclass(frozen=True, slots=True)
-class Folder:
+class FolderListing:
     place: ReadablePath
-    opener: Opener
     entries: Mapping[str, Listed]
 
     @property
@@ -62,9 +68,18 @@ class Folder:
     def folders(self) -> list[str]:
         return sorted(name for name, entry in self.entries.items() if entry.is_folder)
 
-    def below(self, name: str) -> Folder:
+    def below(self, name: str) -> Self:
         place = self.place.child(name)
-        return Folder(place, self.opener, place.entries())
+        return dataclasses.replace(self, place=place, entries=place.entries())
+
+
+def listing_of(place: ReadablePath) -> FolderListing:
+    return FolderListing(place, place.entries())
+
+
+@dataclass(frozen=True, slots=True)
+class Folder(FolderListing):
+    opener: Opener
 
     def open(self, name: str) -> Source:
         """Open a file that the checkpoint needs."""
@@ -110,7 +125,7 @@ class File:
         """Give the folder that this file is in, unlisted, to read the files that belong with it."""
         if self.place is None:
             raise CorruptError(f"{self.name} is not whole: {why}. Open it by its path, beside them.")
-        return Folder(self.place.parent(), self.opener, {})
+        return Folder(self.place.parent(), {}, self.opener)
 
 
 @dataclass(frozen=True, slots=True)
@@ -144,7 +159,15 @@ class Converted:
     losses: list[str]  # a line for each thing that it cannot hold
 
 
-Given = TypeVar("Given", File, Zip, Folder)
+class Layout(NamedTuple):
+    """A format whose checkpoint is a whole folder."""
+
+    name: str
+    sniff: Callable[[FolderListing], object]
+    read: Callable[[Folder], Index]
+
+
+Given = TypeVar("Given", File, Zip)
 
 
 @dataclass(frozen=True)

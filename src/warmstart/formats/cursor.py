@@ -9,8 +9,8 @@ _LEAST_AHEAD_BYTES, _MOST_AHEAD_BYTES = 4 * KIB, 4 * MIB
 
 
 class Cursor:
-    def __init__(self, source: Source, at: int = 0) -> None:
-        self.source, self.at = source, at
+    def __init__(self, source: Source) -> None:
+        self.source, self.at = source, 0
         self._window, self._window_start = b"", 0
 
     def take(self, nbytes: int) -> bytes:

@@ -18,7 +18,7 @@ from warmstart.core.index import Index, Quantized
 from warmstart.core.limits import MAX_DEPTH, MAX_DIMENSIONS, MAX_TENSORS, round_up
 from warmstart.core.source import Source
 from warmstart.core.tensor import SWAPPED, Shape, Tensor, checked_shape, dense
-from warmstart.core.tree import Node
+from warmstart.core.tree import Node, as_sequence, expect
 from warmstart.errors import CorruptError, FormatError, LimitError, UnsupportedError, printable, require, warn
 from warmstart.formats.contracts import File
 from warmstart.formats.cursor import Cursor
@@ -55,8 +55,8 @@ class _Header:
         self._allowance.spend(objects=4 * (tensor_count + value_count))
         self.values = {self._name(): self._value(self._number("I"), 0) for _ in range(value_count)}
         self.entries = [self._entry() for _ in range(tensor_count)]
-        self.alignment = self.values.get("general.alignment", 32)
-        if len(self.values) < value_count or type(self.alignment) is not int or self.alignment <= 0:
+        self.alignment = expect(self.values.get("general.alignment", 32), int)
+        if len(self.values) < value_count or self.alignment <= 0:
             raise FormatError("its metadata has a key twice, or an impossible alignment.")
         self.data_start = round_up(self._cursor.at, self.alignment)
 
@@ -69,10 +69,10 @@ class _Header:
             raise self._cursor.source.cut_short(count * least_item_bytes)
         return count
 
-    def _strings(self, count: int) -> list[str | bytes]:
+    def _strings(self, count: int) -> list[Node]:
         """A vocabulary has hundreds of thousands. Some of its tokens are parts of a character, and stay bytes."""
         take, length_of = self._cursor.take, struct.Struct(f"{self.order}Q").unpack
-        strings: list[str | bytes] = []
+        strings: list[Node] = []
         for _ in range(count):
             raw = take(length_of(take(8))[0])
             try:
@@ -88,14 +88,15 @@ class _Header:
         if kind == _STRING:
             return self._strings(1)[0]
         if kind != _ARRAY:
-            return self._number(_NUMBERS[kind])
+            number: float = self._number(_NUMBERS[kind])
+            return number
         if depth > MAX_DEPTH // 2:
             raise RecursionError
         kind, count = self._number("I"), self._count(1)
         self._allowance.spend(objects=4, steps=count)
         if kind in _NUMBERS:
             dtype = np.dtype(self.order + _NUMBERS[kind])
-            return np.frombuffer(self._cursor.take(count * dtype.itemsize), dtype).tolist()
+            return as_sequence(np.frombuffer(self._cursor.take(count * dtype.itemsize), dtype).tolist())
         return self._strings(count) if kind == _STRING else [self._value(kind, depth + 1) for _ in range(count)]
 
     def _entry(self) -> _TensorRecord:
@@ -159,7 +160,7 @@ class _Dequantized(Source):
 def read_index(file: File) -> Index:
     """Read a file, or all the parts of a split one."""
     parts = [_read_part(file.source)]
-    count = parts[0].tree.get("split.count", 1)
+    count = expect(parts[0].top_level.get("split.count", 1), int)
     if count > 1:
         found = _PART_NAME.fullmatch(file.base_name)
         if found is None:
@@ -169,13 +170,13 @@ def read_index(file: File) -> Index:
             )
         folder = file.folder("it is split")
         parts = [_read_part(folder.open(f"{found[1]}-{at + 1:05}-of-{count:05}.gguf")) for at in range(count)]
-        numbers = [(part.tree.get("split.no"), part.tree.get("split.count")) for part in parts]
+        numbers = [(part.top_level.get("split.no"), part.top_level.get("split.count")) for part in parts]
         names = {name for part in parts for name in part.tensors}
-        totals = {sum(len(part.tensors) for part in parts), parts[0].tree.get("split.tensors.count", len(names))}
+        totals = {sum(len(part.tensors) for part in parts), parts[0].top_level.get("split.tensors.count", len(names))}
         if numbers != [(at, count) for at in range(count)] or totals != {len(names)}:
             raise CorruptError("its parts are not those of one model. Fetch them all again.")
-    tree = {key: value for part in parts for key, value in part.tree.items()}
-    tree.update(parts[0].tree)
+    tree = {key: value for part in parts for key, value in part.top_level.items()}
+    tree.update(parts[0].top_level)
     index = Index.of(file.name, "gguf", tree, *parts)
     index.extras = frozenset(key for key, value in tree.items() if type(value) is not Tensor)
     return index
@@ -183,7 +184,8 @@ def read_index(file: File) -> Index:
 
 def _read_part(source: Source) -> Index:
     header, file = _Header(source), DataFile(source)
-    index = Index(source.name, "gguf", dict(header.values), {})
+    tree = dict(header.values)
+    index = Index(source.name, "gguf", tree, {})
     reach = header.data_start
     for entry in sorted(header.entries, key=lambda entry: entry.offset_bytes):
         start_bytes = header.data_start + entry.offset_bytes
@@ -199,13 +201,13 @@ def _read_part(source: Source) -> Index:
             stored = values.stored
             tensor = dense(Extent(DataFile(values), 0, values.size_bytes), _FLOAT32, entry.shape)
             index.quantized[tensor] = Quantized(values.kind.name, stored.nbytes)
-        if entry.name in index.tree or (stored.nbytes and start_bytes < reach):
+        if entry.name in tree or (stored.nbytes and start_bytes < reach):
             raise FormatError(f"{printable(entry.name)!r} is there twice, or overlaps another tensor.")
         if stored.nbytes:
             reach = start_bytes + stored.nbytes
             if reach > source.size_bytes:
                 raise source.cut_short(reach)
-        index.tree[entry.name] = index.tensors[entry.name] = tensor
+        tree[entry.name] = index.tensors[entry.name] = tensor
     if (left_bytes := source.size_bytes - round_up(reach, header.alignment)) > 0:
         warn(f"{source.name}: {left_bytes} bytes after its last tensor are not read.")
     index.contents = [lambda: Extent(file, 0, source.size_bytes)]

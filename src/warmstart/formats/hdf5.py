@@ -51,8 +51,8 @@ def read_shards(file: File) -> Index:
     for name in names:
         check_inside(name, file.name)
     parts = [_read(folder.open(name), file.opener) for name in names]
-    tree = {key: value for part in parts for key, value in part.tree.items()}
-    if len(tree) < sum(len(part.tree) for part in parts):
+    tree = {key: value for part in parts for key, value in part.top_level.items()}
+    if len(tree) < sum(len(part.top_level) for part in parts):
         raise CorruptError("its shards have the same weights twice, so they are from different saves. Save it again.")
     index = Index.of(file.name, "hdf5", tree, *parts)
     index.details.shards = len(parts)
@@ -118,7 +118,8 @@ class _Datasets:
             self._source.allowance.spend(objects=dataset.size)
             if self._h5py.check_string_dtype(dataset.dtype) is None:
                 raise UnsupportedError(f"{printable(name)!r} holds references or ragged rows. Read it with h5py.")
-            return np.asarray(dataset[()], object).tolist()
+            texts: Node = np.asarray(dataset[()], object).tolist()
+            return texts
         tensor = self._tensor(dataset, name)
         if dataset.dtype == "V2" and _text(dataset.attrs.get("dtype")) == "bfloat16":  # as Keras marks it
             tensor = _as_bfloat16(tensor)

@@ -6,7 +6,6 @@ import ast
 import functools
 import math
 import re
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -27,6 +26,7 @@ from warmstart.formats.pickles.machine import read_pickle
 from warmstart.formats.pickles.numpy import array_view
 from warmstart.formats.pickles.rebuild import Rebuilder
 from warmstart.formats.torch import legacy, tensors
+from warmstart.runtime.quiet import without_warnings
 from warmstart.stores.views import Window
 
 _MAGIC = b"\x93NUMPY"
@@ -65,8 +65,7 @@ def _read_header(source: Source) -> _Header:
         raise LimitError(f"an array's header has {length} bytes; the limit is {_MAX_HEADER_BYTES}.")
     text_start = _OPENING_BYTES + width
     text = source.read(text_start, length).decode("utf-8" if version == 3 else "latin-1")
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+    with without_warnings():
         try:
             header = ast.literal_eval(text)
         except SyntaxError:  # Python 2 wrote its long integers as 3L

@@ -11,8 +11,8 @@ from typing import Any
 from warmstart.core.index import Index
 from warmstart.core.source import Source
 from warmstart.errors import CorruptError, FormatError, LimitError, parsing
-from warmstart.formats import choosing, refusals, safetensors, table
-from warmstart.formats.contracts import File, Folder, Zip
+from warmstart.formats import model_files, refusals, safetensors, table
+from warmstart.formats.contracts import File, Folder, FolderListing, Zip, changed
 from warmstart.stores import locate, stream, underway
 from warmstart.stores.local import LocalPath
 from warmstart.stores.paths import Listed, ReadablePath
@@ -24,14 +24,19 @@ _MOST_WRAPPINGS = 4
 _MOST_FOLDERS = 32  # that lead to one another
 
 
-class Opened:
-    """An index with its open sources. `rank` picks a saved rank's view of a multi-process checkpoint."""
+class OpenedAsNamed:
+    """An index with its open sources. `rank` picks a saved rank's view of a multi-process checkpoint.
+
+    This never chooses among the things in a folder. `series.opening.Opened` does, for the paths that users give.
+    """
 
     def __init__(
         self, location: object, *, lenient: bool = False, rank: int | None = None, keeps_configs: bool = False
     ) -> None:
         self.lenient, self.rank, self.keeps_configs = lenient, rank, keeps_configs
         self._closers: list[Callable[[], object]] = []
+        self._sources: list[Source] = []
+        self.folders: list[ReadablePath] = []  # that have led to the checkpoint
         self._scratch: Scratch | None = None
         self._lock = threading.Lock()
         self._is_sequential, self._depth = False, 0
@@ -43,7 +48,7 @@ class Opened:
             raise
 
     def close(self) -> None:
-        self._scratch = None
+        self._scratch, self._sources = None, []
         while self._closers:
             self._closers.pop()()
 
@@ -58,6 +63,7 @@ class Opened:
 
     def keep(self, source: Source) -> Source:
         self.on_close(source.close)
+        self._sources.append(source)
         self._is_sequential |= source.sequential
         return source
 
@@ -108,8 +114,11 @@ class Opened:
         format = next(format for format in table.ZIPS if format.sniff(zipped))
         return format.read(zipped)
 
-    def knows_layout(self, folder: Folder) -> bool:
-        return any(format.sniff(folder) for format in table.FOLDERS if format.read is not choosing.read_model_file)
+    def knows_layout(self, folder: FolderListing) -> bool:
+        return table.layout_of(folder) is not None
+
+    def read_folder(self, folder: Folder) -> Index:
+        return table.read_layout(folder)
 
     def read_place(self, place: ReadablePath) -> Index:
         if self._depth >= _MOST_FOLDERS:
@@ -133,14 +142,13 @@ class Opened:
         return self.read_file(self.keep(source), place)
 
     def _read_folder(self, place: ReadablePath) -> Index:
-        folder = Folder(place, self, _entries(place))
+        folder = Folder(place, _entries(place), self)
+        self.folders.append(place)
         try:
-            format = next(format for format in table.FOLDERS if format.sniff(folder))
-            with parsing(folder.name, f"the {format.name} folder"):
-                return format.read(folder)
+            return self.read_folder(folder)
         except (CorruptError, FormatError, FileNotFoundError):
             if place.can_list and place.entries().keys() != folder.entries.keys():  # a listing is not one instant
-                raise choosing.changed(place) from None
+                raise changed(place) from None
             raise
 
 
@@ -148,7 +156,7 @@ def _entries(place: ReadablePath) -> dict[str, Listed]:
     """Where a folder cannot be listed, look for the first of the names that a model's file may have."""
     if place.can_list:
         return place.entries()
-    for name in choosing.MODEL_FILES:
+    for name in model_files.MODEL_FILES:
         with contextlib.suppress(FileNotFoundError):
             if place.child(name).is_file():
                 return {name: Listed(False)}

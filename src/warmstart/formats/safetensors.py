@@ -9,13 +9,13 @@ from typing import NamedTuple
 import msgspec
 
 from warmstart.core.bases import DataFile, Extent
-from warmstart.core.collector import without_collections
 from warmstart.core.dtype import BY_CODE, BY_NAME, UINT8, DType
 from warmstart.core.index import Index
 from warmstart.core.limits import CACHE_LINE_BYTES, MAX_DIMENSIONS, MAX_HEADER_BYTES, MAX_TENSORS, PAGE_BYTES
 from warmstart.core.source import Source
 from warmstart.core.tensor import NO_TRAITS, Shape, Tensor, Traits, checked_shape
 from warmstart.errors import CorruptError, FormatError, LimitError, UnsupportedError, printable
+from warmstart.runtime.collector import without_collections
 
 LENGTH_BYTES = 8  # come first in a file, and give the length of its header's text
 METADATA = "__metadata__"

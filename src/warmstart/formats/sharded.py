@@ -9,9 +9,9 @@ from warmstart.core import workers
 from warmstart.core.index import Index
 from warmstart.core.source import Source
 from warmstart.core.tensor import Tensor
+from warmstart.core.tree import NodeMapping
 from warmstart.errors import CorruptError, printable
-from warmstart.formats import choosing
-from warmstart.formats.contracts import File, Folder
+from warmstart.formats.contracts import File, Folder, changed
 from warmstart.formats.native import folder as native_folder
 from warmstart.formats.native import folder_index
 
@@ -28,7 +28,7 @@ def read_index(file: File) -> Index:
             gone = FileNotFoundError(errno.ENOENT, "Pruned or removed while it was being read", folder.place.path)
             raise gone from None
         if now != listed:
-            raise choosing.changed(folder.place) from None
+            raise changed(folder.place) from None
 
     def open_shard(name: str) -> Source:
         try:
@@ -60,7 +60,7 @@ def read_all(folder: Folder, files: list[str]) -> dict[str, Index]:
 def _joined(folder: Folder, listed: folder_index.FolderIndex) -> Index:
     """Read another tool's index, whose shards may be in any format."""
     shards = read_all(folder, listed.files)
-    tensors: dict[str, Tensor] = {}
+    tensors: NodeMapping = {}
     for name, file in listed.weight_map.items():
         name = _as_spelt(name, shards[file].tensors)
         if name not in shards[file].tensors:

@@ -7,8 +7,10 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from warmstart.formats import choosing, safetensors, trainer_folders
-from warmstart.formats.contracts import File, Folder, Format, Zip
+from warmstart.core.index import Index
+from warmstart.errors import FormatError, parsing
+from warmstart.formats import model_files, safetensors
+from warmstart.formats.contracts import File, Folder, FolderListing, Format, Layout, Zip
 from warmstart.formats.feed import names as feed
 from warmstart.formats.native import file as native
 
@@ -33,8 +35,12 @@ def _called(pattern: str) -> Callable[[File], object]:
     return lambda file: re.fullmatch(pattern, file.base_name)
 
 
-def _holds(pattern: str) -> Callable[[Folder], object]:
+def _holds(pattern: str) -> Callable[[FolderListing], object]:
     return lambda folder: any(re.fullmatch(pattern, name) for name in folder.entries)
+
+
+def _unless_weights(sniff: Callable[[FolderListing], object]) -> Callable[[FolderListing], object]:
+    return lambda folder: not model_files.has_weights(folder.files) and sniff(folder)
 
 
 def _packs(pattern: str) -> Callable[[Zip], object]:
@@ -50,7 +56,7 @@ def _is_bundle(file: File) -> object:
 FILES: tuple[Format[File], ...] = (
     # These stand for their folder, and only their names say so.
     Format("DCP", _called(r"(__\d+)?\.metadata"), _in("torch.dcp", "read_beside")),
-    Format("index", _called(choosing.INDEX_PATTERN), _in("sharded")),
+    Format("index", _called(model_files.INDEX_PATTERN), _in("sharded")),
     Format("Keras shards", _called(r".*\.weights\.json"), _in("hdf5", "read_shards")),
     Format(
         "SavedModel", _called(r"saved_model\.pb(txt)?"), _in("tensorflow.folders", "read_beside"), suffixes=(".pb",)
@@ -93,29 +99,30 @@ ZIPS: tuple[Format[Zip], ...] = (
     Format("zip", lambda zipped: True, _in("archive", "read_zipped_files")),
 )
 
-FOLDERS: tuple[Format[Folder], ...] = (
-    Format(
-        "run", lambda folder: choosing.stands_for_a_step(folder.place, folder.entries), _in("native.reading", "run")
+FOLDERS = (
+    Layout("delta", lambda folder: feed.is_only_a_delta(folder.entries), _in("feed.reading", "version")),
+    Layout("DCP by rank", _holds(r"__\d+\.metadata"), _in("torch.dcp")),
+    Layout("DCP pieces", _holds(r"shard-\d+-model-\d+-of-\d+\.safetensors"), _in("torch.dcp_pieces")),
+    Layout("DeepSpeed", _holds(r".*zero_pp_rank_.*_states\.pt|layer_\d+.*_states\.pt"), _in("deepspeed.folder")),
+    Layout(
+        "DeepSpeed", lambda each: {"zero", "mp_rank_00_model_states.pt"} <= {*each.entries}, _in("deepspeed.folder")
     ),
-    Format("delta", lambda folder: feed.is_only_a_delta(folder.entries), _in("feed.reading", "version")),
-    Format("feed", lambda folder: feed.numbers_in(folder.entries), _in("feed.reading", "newest")),
-    Format("model", lambda folder: choosing.has_model_file(folder.entries), choosing.read_model_file),
-    Format("trainer's", trainer_folders.has_no_usual_weights, trainer_folders.read_checkpoint),
-    Format("trainer's output", trainer_folders.is_output_folder, trainer_folders.read_newest),
-    Format("DCP by rank", _holds(r"__\d+\.metadata"), _in("torch.dcp")),
-    Format("DCP pieces", _holds(r"shard-\d+-model-\d+-of-\d+\.safetensors"), _in("torch.dcp_pieces")),
-    Format("DeepSpeed", _holds(r".*zero_pp_rank_.*_states\.pt|layer_\d+.*_states\.pt"), _in("deepspeed.folder")),
-    Format(
-        "DeepSpeed run",
-        lambda folder: _in("deepspeed.folder", "is_run")(folder),
-        _in("deepspeed.folder", "read_latest"),
+    Layout("per-rank", _holds(r".+_world_size_\d+_rank_\d+\.pt"), _in("torch.per_rank")),
+    Layout("Orbax", _unless_weights(_in("jax.orbax_folders", "is_step")), _in("jax.orbax_folders")),
+    Layout(
+        "TensorFlow",
+        _unless_weights(_holds(r"saved_model\.pb(txt)?|.*\.data-\d{5}-of-\d{5}")),
+        _in("tensorflow.folders"),
     ),
-    Format(
-        "DeepSpeed", lambda folder: {"zero", "mp_rank_00_model_states.pt"} <= {*folder.entries}, _in("deepspeed.folder")
-    ),
-    Format("per-rank", _holds(r".+_world_size_\d+_rank_\d+\.pt"), _in("torch.per_rank")),
-    Format("model", lambda folder: choosing.has_weights(folder.files), choosing.read_model_file),
-    Format("Orbax", lambda folder: _in("jax.orbax_folders", "looks_like")(folder), _in("jax.orbax_folders")),
-    Format("TensorFlow", _holds(r"saved_model\.pb(txt)?|.*\.data-\d{5}-of-\d{5}"), _in("tensorflow.folders")),
-    Format("model", lambda folder: True, choosing.read_model_file),
 )
+
+
+def layout_of(folder: FolderListing) -> Layout | None:
+    return next((layout for layout in FOLDERS if layout.sniff(folder)), None)
+
+
+def read_layout(folder: Folder) -> Index:
+    if (layout := layout_of(folder)) is None:
+        raise FormatError(f"{folder.name} is not one checkpoint. Name the file to read.")
+    with parsing(folder.name, f"the {layout.name} folder"):
+        return layout.read(folder)

@@ -12,14 +12,14 @@ from msgspec.structs import replace
 
 from warmstart.core import overlap
 from warmstart.core.allocation import OWN_MAPPING_BYTES
-from warmstart.core.bases import Base, Computed, DataFile, Extent, Sharded, extent_of
-from warmstart.core.collector import without_collections
+from warmstart.core.bases import Computed, DataFile, Extent, Sharded, extent_of
 from warmstart.core.device import CPU, Device
 from warmstart.core.dtype import DType
 from warmstart.core.limits import CACHE_LINE_BYTES, PAGE_BYTES, round_up
 from warmstart.core.storage import NOWHERE, Storage, borrow, host_storage
 from warmstart.core.tensor import (
     SWAPPED,
+    Base,
     ReadRequest,
     Shape,
     Tensor,
@@ -34,6 +34,7 @@ from warmstart.core.tensor import (
 from warmstart.errors import UnsupportedError, printable
 from warmstart.frameworks import arrays
 from warmstart.memory import slab
+from warmstart.runtime.collector import without_collections
 
 FrameworkName = Literal["numpy", "torch", "jax"]
 FRAMEWORKS = get_args(FrameworkName)

@@ -23,7 +23,7 @@ from warmstart.errors import require
 
 if TYPE_CHECKING:
     from warmstart.frameworks.contracts import Scope, Walk
-    from warmstart.plan.records import Step
+    from warmstart.frameworks.plan.records import Step
 
 Filling = tuple[list[ReadRequest], Callable[[], Any]]  # reads to do, and what gives the value afterwards
 Memo = dict[Any, Any]  # one operation's storages, so that views of one buffer share one

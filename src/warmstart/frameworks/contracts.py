@@ -9,8 +9,8 @@ from typing import Any, Protocol
 
 from warmstart.core.tensor import Tensor
 from warmstart.core.tree import Node, Opaque
-from warmstart.plan.plan import Plan
-from warmstart.plan.records import Stage, Step
+from warmstart.frameworks.plan.plan import Plan
+from warmstart.frameworks.plan.records import Stage, Step
 
 Decoder = Callable[[Opaque], Any]
 
@@ -22,11 +22,9 @@ class Scope:
     in_place: bool  # otherwise it is someone else's, and what is restored goes into copies
     lenient: bool = False  # a loader will get the result, and it decides which keys it needs
     pickled: bool = False  # the file has the object's attributes, and not its state_dict
-    in_a_model: bool = False  # it is part of an object that the caller goes on using, so nothing in it is a template
 
 
 IN_PLACE = Scope(in_place=True)
-IN_A_MODEL = Scope(in_place=True, in_a_model=True)
 ON_A_COPY = Scope(in_place=False)
 FOR_A_LOADER = Scope(in_place=False, lenient=True)
 
@@ -75,7 +73,7 @@ class Parts(abc.ABC):
     spare_keys: tuple[str, ...] = ()  # its library's own bookkeeping, which a file need not have
     is_mutable = True
     is_model = False  # the caller goes on using it, so it is filled in place wherever it stands
-    may_be_template = False  # it can be changed, but its library's habit is to make a new one
+    is_pytree = False  # of a class that is registered with JAX
 
     def __init__(self, live: Any, fields: dict[Any, Any]) -> None:
         self.live, self.fields = live, fields

@@ -10,8 +10,8 @@ from warmstart.core.tensor import Shape, Tensor
 from warmstart.core.tree import Node
 from warmstart.frameworks.arrays import Adapter
 from warmstart.frameworks.contracts import Scope, Walk
-from warmstart.plan.plan import Pairing, Plan
-from warmstart.plan.records import FillArray, LoadValue, NewArray, Results, Step
+from warmstart.frameworks.plan.plan import Pairing, Plan
+from warmstart.frameworks.plan.records import FillArray, LoadValue, NewArray, Results, Step
 
 
 @dataclass(frozen=True, slots=True)

@@ -21,7 +21,7 @@ from warmstart.errors import UnsupportedError
 from warmstart.frameworks.arrays import HOST, Adapter, Filling, Located, Memo, is_a
 from warmstart.frameworks.contracts import Scope, Walk
 from warmstart.frameworks.filling import Overwrite
-from warmstart.plan.records import Step
+from warmstart.frameworks.plan.records import Step
 
 _LITTLE, _BIG = Traits("numpy"), Traits("numpy", big_endian=True)
 

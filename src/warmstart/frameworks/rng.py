@@ -13,7 +13,7 @@ from warmstart.core.values import checked_generator_state, without_arrays
 from warmstart.errors import warn
 from warmstart.frameworks.arrays import is_installed
 from warmstart.frameworks.contracts import Carried
-from warmstart.plan.records import Stage
+from warmstart.frameworks.plan.records import Stage
 
 _OTHER_ACCELERATORS = ("xpu", "mps", "npu", "hpu", "mlu", "musa", "sdaa")  # the last five come with their plug-ins
 

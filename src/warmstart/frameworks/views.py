@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from warmstart.core.dtype import UINT8, DType
 from warmstart.core.storage import BufferLease, Storage
-from warmstart.core.tensor import Shape, Tensor, Traits
+from warmstart.core.tensor import Shape, Tensor, Traits, storage_view
 from warmstart.devices import registry
 from warmstart.errors import UnsupportedError
 from warmstart.frameworks.arrays import Adapter, Filling, Memo
@@ -15,7 +15,7 @@ from warmstart.frameworks.arrays import Adapter, Filling, Memo
 class _Views(Adapter):
     def capture(self, value: Storage | Tensor, memo: Memo) -> Tensor:
         whole = isinstance(value, Storage)
-        view = value.view() if isinstance(value, Storage) else value
+        view = storage_view(value, UINT8, None, None, 0) if isinstance(value, Storage) else value
         registry.fence(view.storage)
         return replace(view, traits=Traits("storage" if whole else "view", str(view.storage.device)))
 
@@ -31,7 +31,7 @@ class _Views(Adapter):
     def blank_like(self, value: Storage | Tensor) -> Storage | Tensor:
         if isinstance(value, Storage):
             return Storage(value.nbytes, value.device)
-        return Storage(value.nbytes, value.storage.device).view(value.dtype, value.shape)
+        return storage_view(Storage(value.nbytes, value.storage.device), value.dtype, value.shape, None, 0)
 
     def wrap(self, view: Tensor, memo: Memo) -> Storage | Tensor:
         if view.traits.framework == "storage" and view.nbytes == view.base.nbytes:

@@ -15,12 +15,11 @@ from typing import Any
 from warmstart.api.loading import read_tree
 from warmstart.core import values
 from warmstart.core.index import Index
-from warmstart.core.tree import MAPPINGS, PLAIN, SEQUENCES, Node, Opaque, join, tensors_in
+from warmstart.core.tree import PLAIN, SEQUENCES, Node, Opaque, is_mapping, join, tensors_in
 from warmstart.engine.reader import Reader
-from warmstart.frameworks import python
+from warmstart.frameworks import classes, python
 from warmstart.frameworks.allocate import Allocation
 from warmstart.frameworks.contracts import Decoder
-from warmstart.restoring import classes
 
 _CONFIGS = ("DictConfig", "ListConfig")
 
@@ -92,7 +91,7 @@ def unbuilt(value: Any, name: str = "") -> Iterator[str]:
 
 def with_live_code(value: Any, live: Any) -> Any:
     """Put what a live state_dict has in the place of each part that could not be built."""
-    if type(value) in MAPPINGS and isinstance(live, dict):
+    if is_mapping(value) and isinstance(live, dict):
         value.update({key: with_live_code(item, live[key]) for key, item in value.items() if key in live})
     elif type(value) is list and isinstance(live, list):
         value[: len(live)] = map(with_live_code, value, live)

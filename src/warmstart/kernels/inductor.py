@@ -9,11 +9,13 @@ import platform
 import re
 import subprocess
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from warmstart.core.tree import Node
 from warmstart.errors import FormatError, listing, printable, require, warn
 from warmstart.frameworks.contracts import Carried
+from warmstart.runtime import patches
 from warmstart.stores.local import LocalPath
 
 _LOADERS = ("CppCodeCache", "CppPythonBindingsCodeCache", "CppWrapperCodeCache")
@@ -203,9 +205,13 @@ def _has_passed(isa: Any, code: str) -> bool:
 def _install_probes(probes: dict[str, list[str]]) -> None:
     """Answer those tests from the record, since the compiler and the processor are the same."""
     for each in require("torch._inductor.cpu_vec_isa", "torch").supported_vec_isa_list:
-        passed = {getattr(each, code) for code in probes.get(str(each), ()) if code in _PROBES}
-        each.check_build = functools.partial(_check_build, each, passed)
+        if passed := {getattr(each, code) for code in probes.get(str(each), ()) if code in _PROBES}:
+            try:
+                patches.apply(__name__, each, "check_build", functools.partial(_answering, passed))
+                bool(each)  # torch runs the tests now, and remembers the answers
+            finally:
+                patches.undo(__name__)
 
 
-def _check_build(isa: Any, passed: set[str], code: str) -> bool:
-    return code in passed or bool(type(isa).check_build(isa, code))
+def _answering(passed: set[str], check_build: Callable[[str], bool]) -> Callable[[str], bool]:
+    return lambda code: code in passed or check_build(code)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import hashlib
 import os
@@ -20,6 +19,7 @@ from warmstart.frameworks.arrays import is_installed
 from warmstart.frameworks.contracts import Carried
 from warmstart.kernels import sources
 from warmstart.kernels.store import KEY, BinaryStore
+from warmstart.runtime import exiting
 from warmstart.stores.locate import folder_of
 
 
@@ -148,7 +148,7 @@ class KernelCache(Carried):
         if "pocl" in recipe.context.devices[0].platform.version.lower() and os.environ.get("POCL_KERNEL_CACHE") != "0":
             with self._lock:
                 if not self._unfinished:
-                    atexit.register(self._flush_at_exit, os.getpid())
+                    exiting.at_exit(self._flush_at_exit)
                 self._unfinished.append(_Unfinished(recipe, keys))
         return program
 
@@ -174,10 +174,9 @@ class KernelCache(Carried):
                 if keys[0] in self._used and recipe.keys() == keys:
                     self._keep(recipe, keys, recipe.compile(), only_if_grown=True)
 
-    def _flush_at_exit(self, process: int) -> None:
-        if os.getpid() == process:
-            with contextlib.suppress(Exception):
-                self.flush()
+    def _flush_at_exit(self) -> None:
+        with contextlib.suppress(Exception):
+            self.flush()
 
     def export_programs(self, path: str | os.PathLike[str], *, size_bytes: int = struct.calcsize("N")) -> None:
         """Write the programs built or imported so far as an Arm Compute Library cache file.

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from typing import Any
 
 from warmstart.core.index import Index
-from warmstart.core.tree import MAPPINGS, PLAIN, Opaque, join
+from warmstart.core.tree import PLAIN, Opaque, is_mapping, join
 from warmstart.errors import listing, warn
 from warmstart.frameworks import python
 from warmstart.frameworks.allocate import Allocation
@@ -54,13 +54,13 @@ def _of_a_scheduler(value: Any, name: str) -> Any:
 
 def read(index: Index, without: Collection[str] = (), allocation: Allocation | None = None) -> dict[str, Any]:
     """Read a checkpoint for a resume, which needs no hyperparameters and so takes them as plain values."""
-    if type(index.tree) not in MAPPINGS:
+    if not is_mapping(index.tree):
         return values.read(index, index.tree, allocation)  # type: ignore[no-any-return]
     tree = index.tree.copy()
     for key in (*without, hyperparameters.EXACT):
         tree.pop(key, None)
     if hasattr(index.tree, "_metadata"):
-        tree._metadata = index.tree._metadata
+        vars(tree).update(vars(index.tree))
     checkpoint: dict[str, Any] = values.read(index, tree, allocation)
     for key in checkpoint.keys() & set(hyperparameters.KEYS):
         checkpoint[key] = hyperparameters.as_dicts(checkpoint[key])

@@ -11,9 +11,10 @@ import torch
 
 from warmstart.core.index import Index
 from warmstart.core.tensor import Tensor
+from warmstart.core.tree import children
 from warmstart.errors import MismatchError
 from warmstart.frameworks.arrays import is_a
-from warmstart.integrations.team import has_dtensors
+from warmstart.integrations.trainer_ranks import has_dtensors
 from warmstart.restoring.build import Builder
 
 
@@ -84,7 +85,7 @@ def template_of(index: Index, keys: tuple[str | int, ...], model: Any) -> Any:
     saved = index.tree
     try:
         for key in keys:
-            saved = saved[key]
+            saved = dict(children(saved))[key]
     except LookupError:
         raise MismatchError(f"{index.name} has no {'.'.join(map(str, keys))}: it may hold only weights.") from None
     return Builder(index.name, empty).build(saved)

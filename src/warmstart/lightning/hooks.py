@@ -1,110 +1,104 @@
-"""Wraps the few methods of Lightning that a plug-in cannot reach. Without our plug-in, each acts as it always did.
+"""Wraps the few methods of Lightning that a plug-in cannot reach, for as long as one of ours lives.
 
-A plug-in is not told why it saves, only rank 0 calls it, and the sharded strategies do not call it at all.
+The sharded strategies never call a plug-in, and it is not told why it saves. Nor is it told whose it is, so the classes
+are patched. For a Trainer or a Fabric without it, each method passes its call on as it came.
 """
 
 from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from warmstart.lightning import sharded
 from warmstart.lightning.writer import PluginWriter
+from warmstart.runtime import patches
 from warmstart.stores import locate, underway
 
 Method = Callable[..., Any]
+Finder = Callable[..., PluginWriter | None]  # is given a method's object and arguments
 
 _PACKAGES = {"lightning.pytorch": "lightning.fabric", "pytorch_lightning": "lightning_fabric"}
 _SAVING_METHODS = ("_save", "_update", "on_")  # by prefix
-_MARK = "_warmstart"
 
 
-def install() -> None:
-    for name in _PACKAGES:
-        if (package := sys.modules.get(name)) is not None:
-            _install_in_trainer(package)
-    for name in _PACKAGES.values():
-        if (package := sys.modules.get(name)) is not None:
-            _install_in_fabric(package.strategies)
+def install(writer: PluginWriter) -> None:
+    user = patches.user_for(writer)
+    for trainers, fabrics in _PACKAGES.items():
+        if (package := sys.modules.get(trainers)) is not None:
+            _install_in_trainer(user, package.strategies)
+            if writer.background:
+                _install_for_background(user, package)
+        if (package := sys.modules.get(fabrics)) is not None:
+            _install_in_fabric(user, package.strategies)
 
 
-def _install_in_trainer(package: Any) -> None:
-    strategies, keeper = package.strategies, package.callbacks.ModelCheckpoint
-    _wrap(package.Trainer, "_teardown", _end_together, lambda trainer, *_: trainer.strategy)
-    _wrap(keeper, "_save_checkpoint", _save_periodically, lambda _, trainer, *__: trainer.strategy)
-    _wrap(keeper, "file_exists", _exists_by_now, lambda _, path, trainer: trainer.strategy)
-    _wrap(strategies.Strategy, "save_checkpoint", _save_and_wait)
+def _install_in_trainer(user: Hashable, strategies: Any) -> None:
     for kind in (strategies.ModelParallelStrategy, strategies.FSDPStrategy):
-        _wrap(kind, "save_checkpoint", sharded.save_for_trainer)
-        _wrap(kind, "load_checkpoint", sharded.load_for_trainer)
-    _wrap(strategies.DeepSpeedStrategy, "save_checkpoint", sharded.let_trainer_save)
-    _wrap(strategies.DeepSpeedStrategy, "load_checkpoint", sharded.check_and_load)
+        _wrap(user, kind, "save_checkpoint", sharded.save_for_trainer)
+        _wrap(user, kind, "load_checkpoint", sharded.load_for_trainer)
+    _wrap(user, strategies.DeepSpeedStrategy, "save_checkpoint", sharded.let_trainer_save)
+    _wrap(user, strategies.DeepSpeedStrategy, "load_checkpoint", sharded.check_and_load)
 
 
-def _install_in_fabric(strategies: Any) -> None:
-    _wrap(strategies.Strategy, "save_checkpoint", _save_for_fabric)
+def _install_in_fabric(user: Hashable, strategies: Any) -> None:
     for kind in (strategies.ModelParallelStrategy, strategies.FSDPStrategy):
-        _accept_our_plugin(kind)
-        _wrap(kind, "save_checkpoint", sharded.save_for_fabric)
-        _wrap(kind, "load_checkpoint", sharded.load_for_fabric)
-    _wrap(strategies.DeepSpeedStrategy, "save_checkpoint", sharded.let_fabric_save)
-    _wrap(strategies.DeepSpeedStrategy, "load_checkpoint", sharded.check_and_load)
+        patches.apply(user, kind, "checkpoint_io", _accepting_our_plugin)
+        _wrap(user, kind, "save_checkpoint", sharded.save_for_fabric)
+        _wrap(user, kind, "load_checkpoint", sharded.load_for_fabric)
+    _wrap(user, strategies.DeepSpeedStrategy, "save_checkpoint", sharded.let_fabric_save)
+    _wrap(user, strategies.DeepSpeedStrategy, "load_checkpoint", sharded.check_and_load)
 
 
-def _writer_of(plugin: Any) -> PluginWriter | None:
+def _install_for_background(user: Hashable, package: Any) -> None:
+    def find(*arguments: object) -> PluginWriter | None:
+        trainer: Any = next((each for each in arguments if isinstance(each, package.Trainer)), None)
+        writer = _writer_in(getattr(trainer, "strategy", None))
+        return writer if writer is not None and writer.background else None
+
+    _wrap(user, package.Trainer, "_teardown", _end_together, find)
+    _wrap(user, package.callbacks.ModelCheckpoint, "_save_checkpoint", _save_periodically, find)
+    _wrap(user, package.callbacks.ModelCheckpoint, "file_exists", _exists_by_now, find)
+
+
+def _writer_of(plugin: object) -> PluginWriter | None:
     writer = getattr(plugin, "_writer", None)
     return writer if isinstance(writer, PluginWriter) else None
 
 
-def _wrap(kind: type, name: str, ours: Method, strategy_in: Method = lambda strategy, *_: strategy) -> None:
+def _writer_in(strategy: object, *_: object) -> PluginWriter | None:
+    return _writer_of(getattr(strategy, "_checkpoint_io", None))
+
+
+def _wrap(user: Hashable, kind: type, name: str, ours: Method, find: Finder = _writer_in) -> None:
     """`ours` is given the writer and the stock method, bound, and then the method's own object and arguments."""
-    stock = vars(kind)[name]
-    if hasattr(stock, _MARK):
-        return
 
-    @functools.wraps(stock)
-    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        strategy = strategy_in(self, *args, *kwargs.values())
-        if (writer := _writer_of(getattr(strategy, "_checkpoint_io", None))) is None:
-            return stock(self, *args, **kwargs)
-        return ours(writer, functools.partial(stock, self), self, *args, **kwargs)
+    def around(stock: Method) -> Method:
+        @functools.wraps(stock)
+        def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+            if (writer := find(self, *args, *kwargs.values())) is None:
+                return stock(self, *args, **kwargs)
+            return ours(writer, functools.partial(stock, self), self, *args, **kwargs)
 
-    setattr(method, _MARK, True)
-    setattr(kind, name, method)
+        return method
+
+    patches.apply(user, kind, name, around)
 
 
-def _accept_our_plugin(kind: Any) -> None:
+def _accepting_our_plugin(stock: Any) -> property:
     """Fabric's sharded strategies refuse every plug-in."""
-    stock = vars(kind).get("checkpoint_io")
-    if stock is None or hasattr(stock.fset, _MARK):
-        return
 
     def get(strategy: Any) -> Any:
-        return strategy._checkpoint_io if _writer_of(strategy._checkpoint_io) else stock.fget(strategy)
+        return strategy._checkpoint_io if _writer_in(strategy) else stock.fget(strategy)
 
     def put(strategy: Any, plugin: Any) -> None:
         if _writer_of(plugin) is None:
             stock.fset(strategy, plugin)
-        strategy._checkpoint_io = plugin
+        else:
+            strategy._checkpoint_io = plugin
 
-    setattr(put, _MARK, True)
-    kind.checkpoint_io = property(get, put)
-
-
-def _save_and_wait(
-    writer: PluginWriter, stock: Method, _: Any, checkpoint: Any, filepath: Any, *args: Any, **kw: Any
-) -> None:
-    """The Trainer's barrier comes next."""
-    stock(checkpoint, filepath, *args, **kw)
-    if not writer.may_wait(filepath):
-        writer.team.saver.wait()
-
-
-def _save_for_fabric(writer: PluginWriter, stock: Method, _: Any, *args: Any, **kwargs: Any) -> None:
-    stock(*args, **kwargs)
-    writer.team.saver.wait()
+    return property(get, put)
 
 
 def _save_periodically(writer: PluginWriter, stock: Method, keeper: Any, trainer: Any, filepath: Any) -> None:
@@ -148,7 +142,7 @@ def _end_together(writer: PluginWriter, stock: Method, trainer: Any) -> None:
     """After `fit`, any rank may read the checkpoints. After an exception, the other ranks may never come."""
     try:
         if not trainer.interrupted:
-            writer.team.saver.wait()
+            writer.wait()
             trainer.strategy.barrier()
         stock()
     finally:

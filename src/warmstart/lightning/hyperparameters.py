@@ -11,10 +11,10 @@ from typing import Any
 
 from warmstart.core.tree import Opaque
 from warmstart.errors import UnsupportedError, listing, warn
+from warmstart.frameworks import classes
 from warmstart.frameworks.arrays import is_a
 from warmstart.frameworks.python import CODE_PREFIX, is_stateful, type_name
-from warmstart.restoring import classes
-from warmstart.restoring.capture import capture
+from warmstart.saving.capture import capture
 
 KEYS = ("hyper_parameters", "hparams_type", "datamodule_hyper_parameters", "datamodule_hparams_type")
 _PLAIN_BASES: dict[type, Callable[[Any], Any]] = {str: str.__str__, bytes: bytes, int: int, float: float}

@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 from warmstart.core.index import Index
 from warmstart.core.tree import Opaque, children, tensors_in
 from warmstart.errors import FormatError, UnsupportedError, listing, require
-from warmstart.formats.opening import Opened
 from warmstart.integrations import values
 from warmstart.lightning import contents, hyperparameters
+from warmstart.series.opening import Opened
 from warmstart.stores.locate import Location
 
 torch = require("torch", "lightning")
@@ -59,7 +59,7 @@ def _read(index: Index, kind: type) -> dict[str, Any]:
     if not isinstance(index.tree, dict) or "pytorch-lightning_version" not in index.tree:
         raise FormatError(f"{index.name} was not saved by Lightning's Trainer. Use warmstart.restore for it.")
     tree = dict(index.tree)
-    tree.update(tree.pop(hyperparameters.EXACT, {}))
+    tree.update(children(tree.pop(hyperparameters.EXACT, None)))
     checkpoint = dict(values.read(index, tree, modules=[base.__module__ for base in kind.__mro__]))
     contents.warn_of_unbuilt(checkpoint, index.name)
     return checkpoint
@@ -110,7 +110,7 @@ def _device_for(index: Index, location: Any) -> Any:
     """As in Lightning, the model goes where its first tensor was, unless that device is missing."""
     if isinstance(location, (str, torch.device)):
         return location
-    first = next(tensors_in(index.tree.get("state_dict")), None)
+    first = next(tensors_in(index.top_level.get("state_dict")), None)
     saved = "cpu" if first is None or callable(location) else str(first.traits.device)
     device = torch.device(location.get(saved, saved) if isinstance(location, dict) else saved)
     present = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None

@@ -9,10 +9,10 @@ from typing import Any
 
 from warmstart.devices import registry
 from warmstart.errors import require
-from warmstart.formats.opening import Opened
 from warmstart.frameworks.allocate import Allocation
 from warmstart.lightning import contents, hooks
 from warmstart.lightning.writer import PluginWriter
+from warmstart.series.opening import Opened
 
 __all__ = ["CheckpointIO"]
 
@@ -28,19 +28,20 @@ def _bases() -> list[Any]:
 class CheckpointIO(*_bases()):  # type: ignore[misc]
     """Saves atomically, with checksums and without pickle. Loads ours and existing .ckpt files, running no code.
 
-    With `background`, ModelCheckpoint's periodic saves make training wait only for a copy in memory. Up to two copies
-    are held, because it writes its top-k file and last.ckpt back to back. Any other save that Lightning makes is there
-    when its call returns. `compress` packs the tensors without loss.
+    As with Lightning's own plug-in, a save or a removal is complete when its call returns. With `background`,
+    ModelCheckpoint's periodic saves make training wait only for a copy in memory, and their files come later. Up to two
+    copies are held, because it writes its top-k file and last.ckpt back to back. `compress` packs the tensors without
+    loss.
     """
 
-    def __init__(self, *, background: bool = True, compress: bool = False) -> None:
+    def __init__(self, *, background: bool = False, compress: bool = False) -> None:
         super().__init__()
         self._writer = PluginWriter(background, compress)
-        hooks.install()
+        hooks.install(self._writer)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
-        hooks.install()  # in a rank that was spawned
+        hooks.install(self._writer)  # in a rank that was spawned
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
         """Save `checkpoint` to `path` in our format. Any `storage_options` raise TypeError."""
@@ -53,7 +54,7 @@ class CheckpointIO(*_bases()):  # type: ignore[misc]
 
         `map_location` is followed if it names a device, and not if it is a function or a mapping.
         """
-        self._writer.team.saver.wait()
+        self._writer.ranks.saver.wait()
         device = None if callable(map_location) or isinstance(map_location, Mapping) else map_location
         with Opened(path, rank=0, keeps_configs=True) as index:
             return contents.read(index, allocation=Allocation(device=registry.device_of(device)))

@@ -9,15 +9,16 @@ from typing import Any
 
 import torch
 
-from warmstart.api.restoring import Options
+from warmstart.core.tree import as_mapping
 from warmstart.errors import MismatchError, listing, printable
-from warmstart.formats.opening import Opened
 from warmstart.formats.safetensors import LENGTH_BYTES
 from warmstart.frameworks.python import is_stateful
-from warmstart.integrations import checking
-from warmstart.integrations.team import Restorable
+from warmstart.integrations.trainer_ranks import Restorable
 from warmstart.lightning import contents, fsdp
 from warmstart.lightning.writer import PluginWriter, has_pieces
+from warmstart.restoring.restore import Options
+from warmstart.series import sealed
+from warmstart.series.opening import Opened
 
 Method = Callable[..., Any]
 Filters = dict[str, Callable[[str, Any], bool]]
@@ -35,14 +36,14 @@ def _agreed(strategy: Any, path: Any) -> Path:
 
 def _save(writer: PluginWriter, strategy: Any, path: Any, state: Any, write_stock: Callable[[Path], None]) -> None:
     """With no state, the strategy writes its own files."""
-    team, final = writer.team, _agreed(strategy, path)
+    ranks, final = writer.ranks, _agreed(strategy, path)
     state = None if state is None else fsdp.as_dtensors(contents.storable(state))
-    if state is not None and team.shares(final.parent) and team.can_save(state):
+    if state is not None and ranks.shares(final.parent) and ranks.can_save(state):
         writer.save_pieces(state, final)
     else:
         writer.let_the_strategy_save(write_stock, final)
-    if team.any(not writer.may_wait(path)):
-        team.wait()
+    if ranks.any(not writer.may_wait(path)):
+        writer.wait(on_all_ranks=True)
 
 
 # The Trainer
@@ -80,7 +81,7 @@ def load_for_trainer(
     if not _check(writer, path):
         return stock(checkpoint_path, *args, **kw)
     module = strategy.lightning_module
-    if module.trainer.state.fn == "fit" and not writer.team.lead(lambda: _has_optimizers(path)):
+    if module.trainer.state.fn == "fit" and not writer.ranks.lead(lambda: _has_optimizers(path)):
         raise MismatchError(f"{printable(path)} has only weights, so fit cannot resume it. Use load_from_checkpoint.")
     _restore_module(writer, path, "state_dict", strategy.model, strict=module.strict_loading)
     if module.trainer.state.fn == "fit":
@@ -91,7 +92,7 @@ def load_for_trainer(
 
 def _has_optimizers(path: Path) -> bool:
     with Opened(path, rank=0) as index:
-        return "optimizer_states" in index.tree
+        return "optimizer_states" in as_mapping(index.tree)
 
 
 # Fabric
@@ -114,9 +115,9 @@ def save_for_fabric(
     if is_in_pieces:
         _save(writer, strategy, path, saved, lambda folder: stock(folder, state))
         return
-    if writer.team.rank == 0:
+    if writer.ranks.rank == 0:
         writer.save_file(contents.storable(saved), path)
-    writer.team.wait()
+    writer.ranks.wait()
 
 
 def let_fabric_save(writer: PluginWriter, stock: Method, strategy: Any, path: Any, *args: Any, **kwargs: Any) -> None:
@@ -134,7 +135,7 @@ def load_for_fabric(
     if not is_ours or not isinstance(state, dict) or (model := _sharded_model_in(state)) is None:
         return stock(path, state, strict, **kwargs)
     with Opened(agreed, rank=0) as index:
-        present = [key for key in state if key in index.tree]
+        present = [key for key in state if key in as_mapping(index.tree)]
         if strict and len(present) < len(state):
             raise MismatchError(f"{index.name} has no {listing([key for key in state if key not in present])}.")
     large = [key for key in present if isinstance(state[key], (torch.nn.Module, torch.optim.Optimizer))]
@@ -190,13 +191,13 @@ def check_and_load(writer: PluginWriter, stock: Method, strategy: Any, *args: An
 
 def _check(writer: PluginWriter, path: Path) -> bool:
     """Tell whether a checkpoint is in our format. One in a strategy's is verified, if it has our checksums."""
-    team = writer.team
-    team.wait()
-    if team.lead(lambda: checking.is_ours(path)):
-        team.check(path)
-        team.release()
+    ranks = writer.ranks
+    ranks.wait()
+    if ranks.lead(lambda: sealed.is_ours(path)):
+        ranks.check(path)
+        ranks.release()
         return False
-    return bool(team.lead(lambda: has_pieces(path) or _is_our_file(path)))
+    return bool(ranks.lead(lambda: has_pieces(path) or _is_our_file(path)))
 
 
 def _is_our_file(path: Path) -> bool:
@@ -209,7 +210,7 @@ def _restore_module(writer: PluginWriter, path: Path, at: str | None, module: An
     options = Options(at=at, strict=strict, cast=True)
 
     def restore(state: Any) -> Any:
-        return writer.team.restore_together(path, lambda index: Restorable(state, options))
+        return writer.ranks.restore_together(path, lambda index: Restorable(state, options))
 
     if fsdp.is_flat(module):
         fsdp.restore_module(module, restore)
@@ -222,12 +223,12 @@ def _restore_optimizer(
 ) -> None:
     options = Options(at=".".join(map(str, keys)), cast=True)
     if fsdp.is_flat(model):
-        state = writer.team.restore_together(
+        state = writer.ranks.restore_together(
             path, lambda index: Restorable(fsdp.template_of(index, keys, model), options)
         )
         fsdp.load_optimizer(model, optimizer, state)
     else:
-        writer.team.restore_together(path, lambda index: Restorable(optimizer, options))
+        writer.ranks.restore_together(path, lambda index: Restorable(optimizer, options))
 
 
 def _rest_of(path: Path, restored: Collection[str]) -> dict[str, Any]:

@@ -5,22 +5,22 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-import threading
 from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from warmstart.api.saving import save, save_queued
-from warmstart.engine import ownership
-from warmstart.engine.pending import Pending
-from warmstart.integrations import checking, folders
-from warmstart.integrations.team import Team
+from warmstart.integrations.trainer_ranks import TrainerRanks, series_of
+from warmstart.saving import ownership
+from warmstart.saving.pending import Pending
+from warmstart.series import sealed
+from warmstart.series.kinds import LIGHTNING
+from warmstart.series.names import LIGHTNING_DRAFT
 from warmstart.stores import locate, underway
 from warmstart.stores.local import LocalPath
 from warmstart.stores.paths import StorePath
 
-_DRAFT_SUFFIX = ".warmstart-unfinished"
 _OF_LIGHTNING = ("meta.pt", "latest")  # by which its sharded folders are known, and DeepSpeed's
 _MOST_UNDER_WAY = 2  # ModelCheckpoint writes its top-k file and last.ckpt back to back
 
@@ -28,7 +28,7 @@ _MOST_UNDER_WAY = 2  # ModelCheckpoint writes its top-k file and last.ckpt back 
 class PluginWriter:
     def __init__(self, background: bool, compress: bool) -> None:
         self.background, self._compress = background, compress
-        self.team = Team()
+        self.ranks = TrainerRanks()
         self.periodic_path: Any = None  # of the save in hand, if nothing will look for it yet
         self._saves: deque[list[Pending]] = deque()
         self._begun: set[Path] = set()  # folders of pieces, which may not be there yet
@@ -37,28 +37,28 @@ class PluginWriter:
         return PluginWriter, (self.background, self._compress)
 
     def may_wait(self, path: Any) -> bool:
-        return self.background and self.periodic_path is not None and Path(path) == Path(self.periodic_path)
+        return self.periodic_path is not None and Path(path) == Path(self.periodic_path)
 
     def save_file(self, state: Any, path: Any) -> None:
         target: Any = locate.folder_of(path)  # `save` takes a StorePath, which its public type leaves out
         if isinstance(target, LocalPath):
             target = LocalPath(target.path, through_link=False)  # last.ckpt may be Lightning's link to an older file
             target.parent().make_folder()
-        # On another thread, a wrapper such as AsyncCheckpointIO has its own background, and waits only for that.
-        if not self.background or threading.current_thread() is not threading.main_thread():
+        if self.may_wait(path):
+            self._make_room()
+            self._note([save_queued(self.ranks.saver, state, target, compress=self._compress)])
+        else:
             save(state, target, compress=self._compress)
-            return
-        self._make_room()
-        self._note([save_queued(self.team.saver, state, target, compress=self._compress)])
+            self.wait()
 
     def save_pieces(self, state: Any, final: Path) -> None:
         """A folder of ours is replaced by its index. Anywhere else, the new one appears by a rename."""
         self._make_room()
-        folder = final if self.team.lead(functools.partial(self._is_saved_in_place, final)) else _draft_of(final)
-        saves = [self.team.save_together(folder, state, compress=self._compress)]
-        if folder != final and self.team.rank == 0:
-            commit = functools.partial(folders.replace, folder, final)
-            saves.append(self.team.saver.follow(list(saves), commit, LocalPath(str(final))))
+        folder = final if self.ranks.lead(functools.partial(self._is_saved_in_place, final)) else _draft_of(final)
+        saves = [self.ranks.save_together(folder, state, compress=self._compress)]
+        if folder != final and self.ranks.rank == 0:
+            commit = functools.partial(_replace, folder, final)
+            saves.append(self.ranks.saver.follow(list(saves), commit, LocalPath(str(final))))
         self._begun.add(final)
         self._note(saves)
 
@@ -69,42 +69,51 @@ class PluginWriter:
         if _is_real_folder(final) and (has_pieces(final) or not _is_checkpoint(final)):
             return True
         _clear_abandoned(final.parent)
-        folders.begin(_draft_of(final))
+        sealed.begin(_draft_of(final))
         return False
 
     def let_the_strategy_save(self, write: Callable[[Path], None], final: Path) -> None:
         """Have it write its own files on every rank, into a hidden folder that is then checksummed and committed."""
         self._begun.discard(final)
-        draft = self.team.begin(_draft_of(final), final)
-        if draft.is_leader:
-            _clear_abandoned(final.parent)
-        write(draft.folder)
-        self.team.any(False)  # every rank has written
+        with self.ranks.drafting(_draft_of(final), final) as draft:
+            if draft.is_leader:
+                _clear_abandoned(final.parent)
+            write(draft.folder)
+            self.ranks.any(False)  # every rank has written
         self._make_room()
-        self._note(self.team.commit_later(draft, functools.partial(_seal_and_commit, draft.folder, final)))
+        self._note(self.ranks.commit_later(draft, functools.partial(_seal_and_commit, draft.folder, final)))
 
     def _make_room(self) -> None:
         while self._saves and (len(self._saves) == _MOST_UNDER_WAY or all(each.done() for each in self._saves[0])):
             for pending in self._saves.popleft():
-                self.team.saver.settle(pending)
+                self.ranks.saver.settle(pending)
 
     def _note(self, saves: list[Pending]) -> None:
         self._saves.append(saves)
-        self.team.saver.raise_unseen(but=saves)
+        self.ranks.saver.raise_unseen(but=saves)
 
     def remove(self, path: Any) -> None:
         place = locate.folder_of(locate.anchored(path))
         if self._saves:
             newer = [pending for saves in self._saves for pending in saves]
-            self.team.saver.follow(newer, functools.partial(_remove, place), place)
+            self.ranks.saver.follow(newer, functools.partial(_remove, place), place)
         else:
             _remove(place)
         self._begun.discard(Path(path).absolute())
 
+    def wait(self, *, on_all_ranks: bool = False) -> None:
+        """Afterwards no save is under way, so a removal is carried out at once."""
+        if on_all_ranks:
+            self.ranks.wait()
+        else:
+            self.ranks.saver.wait()
+        self._saves.clear()
+        self._begun.clear()
+
     def close(self) -> None:
         self._saves.clear()
         self._begun.clear()
-        self.team.saver.close()
+        self.ranks.saver.close()
 
 
 def has_pieces(folder: Path) -> bool:
@@ -112,12 +121,12 @@ def has_pieces(folder: Path) -> bool:
 
 
 def _draft_of(final: Path) -> Path:
-    return final.with_name(f".{final.name}{_DRAFT_SUFFIX}")
+    return final.with_name(f".{final.name}{LIGHTNING_DRAFT}")
 
 
 def _clear_abandoned(parent: Path) -> None:
     """A name with a metric in it may never be used again."""
-    folders.clear_abandoned(parent.glob(f".*{_DRAFT_SUFFIX}"))
+    sealed.clear_abandoned(parent.glob(f".*{LIGHTNING_DRAFT}"))
 
 
 def _is_real_folder(path: Path) -> bool:
@@ -125,23 +134,29 @@ def _is_real_folder(path: Path) -> bool:
 
 
 def _is_checkpoint(folder: Path) -> bool:
-    return has_pieces(folder) or checking.is_ours(folder) or any((folder / name).exists() for name in _OF_LIGHTNING)
+    return has_pieces(folder) or sealed.is_ours(folder) or any((folder / name).exists() for name in _OF_LIGHTNING)
 
 
 def _seal_and_commit(draft: Path, final: Path) -> None:
-    if not os.listdir(draft):  # a node that does not save has nothing
-        draft.rmdir()
-        return
-    folders.seal(draft, [], marked=True)
-    if _is_real_folder(final) and (checking.is_ours(final) or not _is_checkpoint(final)):
-        folders.commit(draft, final)
+    sealed.seal(draft, [], marked=True)
+    if _is_real_folder(final) and (sealed.is_ours(final) or not _is_checkpoint(final)):
+        sealed.commit(draft, final)
     else:
-        folders.replace(draft, final)
+        _replace(draft, final)
+
+
+def _replace(draft: Path, final: Path) -> None:
+    """Put a draft in the place of a file, a link or a checkpoint of another kind, which is removed only afterwards."""
+    series = series_of(final.parent, LIGHTNING)
+    old = series.set_aside(final.name, "superseded") if os.path.lexists(final) else None
+    sealed.rename(draft, final)
+    if old is not None:
+        series.remove(old)
 
 
 def _remove(place: StorePath) -> None:
     if isinstance(place, LocalPath) and _is_real_folder(folder := Path(place.path)) and _is_checkpoint(folder):
         with contextlib.suppress(FileNotFoundError):
-            folders.discard(folder)
+            series_of(folder.parent, LIGHTNING).remove(folder.name)
     else:
         place.remove()

@@ -5,7 +5,6 @@ from __future__ import annotations
 import abc
 import contextlib
 import functools
-import os
 from collections.abc import Iterator
 
 from warmstart.core import allocation
@@ -13,6 +12,7 @@ from warmstart.core.device import Allocator
 from warmstart.core.limits import MIB
 from warmstart.core.storage import Storage, host_storage
 from warmstart.core.workers import THREADS
+from warmstart.runtime.forking import on_fork
 
 BLOCK_BYTES = 4 * MIB
 BUFFER_BYTES = 8 * MIB  # a block, the checksum blocks at its edges, and alignment. Each thread has one
@@ -20,8 +20,7 @@ STREAMING_FROM_BYTES = 16 * MIB  # an operation this large would only push other
 
 _idle: dict[Allocator | None, list[Storage]] = {}
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_idle.clear)
+on_fork(after_in_child=_idle.clear)
 
 
 class Pinning(Allocator):

@@ -1,80 +1,75 @@
-"""How the processes of a job agree on each stage of a save or a restore. One process alone takes the same path."""
+"""How the processes of a job go through one operation together. One process alone takes the same path."""
 
 from __future__ import annotations
 
 import abc
 import contextlib
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
-from warmstart.engine.jobs import SaveJob
-from warmstart.engine.saving import Content
-from warmstart.ranks.ballot import Ballot, Wish
+from warmstart.ranks.vote import SaveVote, Wish
+
+if TYPE_CHECKING:
+    from typing_extensions import TypeForm
 
 T = TypeVar("T")
 
 
 class Coordinator(abc.ABC):
+    """Every rank makes the same calls, within `together`. A value that is sent arrives as the `kind` that is named."""
+
     rank = 0
     size = 1
     members: tuple[int, ...] = ()  # each rank's number in the whole job, if there is a group
 
-    @abc.abstractmethod
-    def meeting(self, topic: str) -> contextlib.AbstractContextManager[object]:
-        """Wait for every rank to come, and raise on all unless they have come for the same thing.
-
-        Exchanges take place only within a meeting.
-        """
+    @property
+    def is_first(self) -> bool:
+        return self.rank == 0
 
     @abc.abstractmethod
-    def exchange(self, report: Callable[[], Any], decide: Callable[[list[Any]], Sequence[Any]]) -> Any:
-        """Send each rank's report to rank 0, which decides on a reply for each. A failure is raised on all."""
+    def together(self, topic: str) -> contextlib.AbstractContextManager[None]:
+        """Begin once every rank has come for this same topic. What one rank raises in the block, all raise."""
 
-    def ballot(self, name: str, wishes: Callable[[], Wish]) -> Ballot:
+    @abc.abstractmethod
+    def stage(self) -> contextlib.AbstractContextManager[None]:
+        """Mark a part of the block that all ranks finish or all fail, so that they can catch its failure and go on."""
+
+    @abc.abstractmethod
+    def gather(self, value: T, kind: TypeForm[T]) -> list[T]:
+        """Give rank 0 every rank's value. The others get an empty list, and do not wait."""
+
+    @abc.abstractmethod
+    def scatter(self, values: Sequence[T], kind: TypeForm[T]) -> T:
+        """Give each rank its own of the values that rank 0 passes."""
+
+    def broadcast(self, make: Callable[[], T], kind: TypeForm[T]) -> T:
+        """Give every rank a value that only rank 0 makes."""
+        return self.scatter([make()] * self.size if self.is_first else [], kind)
+
+    def any(self, condition: bool) -> bool:
+        conditions = self.gather(bool(condition), bool)
+        return self.broadcast(lambda: any(conditions), bool)
+
+    def barrier(self) -> None:
+        self.any(False)
+
+    def vote(self, name: str, wishes: Callable[[], Wish]) -> SaveVote:
         """Begin to agree on steps at which to act. Every rank passes one name, which has not been used before."""
-        return Ballot(wishes)
-
-    def agree(self, step: Callable[[], T]) -> T:
-        """Run a step on every rank, and return its own result."""
-        results: list[T] = []
-        self.exchange(lambda: results.append(step()), lambda reports: reports)
-        return results[0]
-
-    def lead(self, action: Callable[[], Any]) -> Any:
-        """Run an action on rank 0 once all have arrived, and return its plain result on every rank."""
-        return self.exchange(lambda: None, lambda reports: [action()] * self.size)
-
-    def carry_out(self, job: SaveJob, content: Content | Exception) -> None:
-        """Take a save through its stages. A rank that has failed to capture its state still tells the others."""
-
-        def prepare() -> Any:
-            if isinstance(content, Exception):
-                raise content
-            return job.prepare(content)
-
-        def commit(outcomes: list[Any]) -> list[None]:
-            job.commit(outcomes)
-            return [None] * self.size
-
-        try:
-            try:
-                with self.meeting(job.topic):
-                    share = self.exchange(prepare, job.plan)
-                    self.exchange(lambda: job.write(share), commit)
-                    job.conclude()
-            finally:
-                job.close()
-        finally:
-            job.close()  # again, in case Ctrl-C came in the first
-        job.finish()
+        return SaveVote(wishes)
 
 
 class Solo(Coordinator):
-    def meeting(self, topic: str) -> contextlib.AbstractContextManager[object]:
+    def together(self, topic: str) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
 
-    def exchange(self, report: Callable[[], Any], decide: Callable[[list[Any]], Sequence[Any]]) -> Any:
-        return decide([report()])[0]
+    def stage(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def gather(self, value: T, kind: TypeForm[T]) -> list[T]:
+        return [value]
+
+    def scatter(self, values: Sequence[T], kind: TypeForm[T]) -> T:
+        return values[0]
 
 
 SOLO = Solo()

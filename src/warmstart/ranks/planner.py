@@ -13,10 +13,10 @@ import msgspec
 import numpy as np
 
 from warmstart.core.bases import check_tiling
-from warmstart.core.collector import without_collections
 from warmstart.core.tensor import NO_TRAITS, Box, Shape, Traits
 from warmstart.errors import FormatError, MismatchError, printable
 from warmstart.formats.native.folder_index import Piece
+from warmstart.runtime.collector import without_collections
 
 _TINY_BYTES = 4096
 
@@ -56,7 +56,6 @@ class Inventory(msgspec.Struct, array_like=True):
     parts: dict[str, RankPart]
     submeshes: list[tuple[int, ...]] = []  # the meshes that lack some of the ranks
     on_submesh: dict[str, OnSubmesh] = {}
-    folder: str = ""
 
 
 class Assignment(msgspec.Struct, array_like=True):
@@ -68,11 +67,10 @@ class Assignment(msgspec.Struct, array_like=True):
     tilings: dict[str, int] = {}
     own_tilings: dict[str, int] = {}  # of the names that do not mean one tensor on all ranks
     traits: Traits = NO_TRAITS
-    suffix: str = ""
 
 
 @dataclass(slots=True)
-class TeamPlan:
+class SharePlan:
     assignments: list[Assignment]
     tilings: list[list[Piece]]
     owners: dict[int, list[int]] = field(default_factory=dict)  # as in the manifest
@@ -80,11 +78,11 @@ class TeamPlan:
 
 
 @without_collections
-def plan_team(reports: Sequence[Inventory], suffix: str = "") -> TeamPlan:
+def plan_shares(reports: Sequence[Inventory]) -> SharePlan:
     """Give each rank its assignment, from what all of them have reported."""
     first = reports[0]
     numbers: dict[str, int] = {}  # the tiling of each name that means one tensor on all ranks
-    plan = TeamPlan([Assignment(tilings=numbers, traits=first.traits, suffix=suffix) for _ in reports], [])
+    plan = SharePlan([Assignment(tilings=numbers, traits=first.traits) for _ in reports], [])
     loads = [0] * len(reports)  # the bytes that each rank has been given to write
     plan.in_pieces = list(dict.fromkeys(itertools.chain.from_iterable(report.parts for report in reports)))
     uneven = set[str]().union(*(report.on_submesh for report in reports))
@@ -118,7 +116,7 @@ class _Tiling(NamedTuple):
 
 
 def _assign_parts(
-    reports: Sequence[Inventory], names: list[str], plan: TeamPlan, numbers: dict[str, int], loads: list[int]
+    reports: Sequence[Inventory], names: list[str], plan: SharePlan, numbers: dict[str, int], loads: list[int]
 ) -> None:
     # Reports are read rank by rank into a table of numbers. Going across thousands of them for each
     # tensor would miss the processor's cache at every step.
@@ -170,7 +168,7 @@ class _Mesh(NamedTuple):
 
 
 def _assign_uneven(
-    reports: Sequence[Inventory], names: list[str], plan: TeamPlan, numbers: dict[str, int], loads: list[int]
+    reports: Sequence[Inventory], names: list[str], plan: SharePlan, numbers: dict[str, int], loads: list[int]
 ) -> None:
     """Plan the names that may mean different tensors on different ranks, as in the stages of a pipeline."""
     known: defaultdict[tuple[int, ...], int] = defaultdict(itertools.count().__next__)

@@ -7,18 +7,23 @@ import itertools
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import msgspec
 
 from warmstart import errors
-from warmstart.engine.saver import is_in_background
 from warmstart.errors import Error, listing, printable
-from warmstart.ranks.ballot import Ballot, StoreBallot, Wish
 from warmstart.ranks.channel import Channel, Closure
 from warmstart.ranks.coordinator import Coordinator
 from warmstart.ranks.lanes import lanes_of
 from warmstart.ranks.network import DEFAULT_TIMEOUT_S, Broken, Network
+from warmstart.ranks.vote import SaveVote, StoreVote, Wish
+from warmstart.stores.underway import is_in_background
+
+if TYPE_CHECKING:
+    from typing_extensions import TypeForm
+
+T = TypeVar("T")
 
 _INTACT = "Earlier checkpoints are intact."
 _DEAD = f"it has died or stopped answering. Restart the job. {_INTACT}"
@@ -33,11 +38,18 @@ class Failure(NamedTuple):
     message: str
 
 
-class _Message(NamedTuple):
-    """What a rank sends to rank 0 in an exchange. Both fields arrive undecoded."""
+class _Report(msgspec.Struct, array_like=True):
+    """What a rank sends to rank 0."""
 
-    report: Any
-    failure: Any  # a Failure, if the rank could not make its report
+    value: Any = None
+    failure: Failure | None = None
+
+
+class _Reply(msgspec.Struct, array_like=True):
+    value: Any = None
+    failures: list[Failure] = []
+    is_unanimous: bool = False  # every rank has failed in the same way
+    is_last: bool = False  # rank 0 has left the block, and listens no more
 
 
 class _Greeting(NamedTuple):
@@ -51,7 +63,11 @@ class _Attendance(NamedTuple):
 
 
 class StarCoordinator(Coordinator):
-    """Each rank speaks only to rank 0. That rank notices a dead peer's closed socket, and tells the living."""
+    """Each rank speaks only to rank 0. That rank notices a dead peer's closed socket, and tells the living.
+
+    Reports to rank 0 and its replies take strict turns, with an empty one wherever the calls leave a turn out. So a
+    rank that fails can put its failure in the next report, whichever call the others have come to.
+    """
 
     def __init__(self, network: Network, timeout_s: float | None, *, own_lane: bool) -> None:
         self.rank, self.size, self.members = network.rank, len(network.members), network.members
@@ -61,9 +77,11 @@ class StarCoordinator(Coordinator):
         self._lane = None if own_lane else self._lanes.shared
         self._topic = ""
         self._agreed: Exception | None = None  # the last failure of which every rank knows
+        self._is_reply_due = False
+        self._wait_s = self._timeout_s
 
     @contextlib.contextmanager
-    def meeting(self, topic: str) -> Iterator[None]:
+    def together(self, topic: str) -> Iterator[None]:
         is_new = self._lane is None
         lane = self._lane = self._lane or self._lanes.take(self._network)
         with lane.turn:
@@ -78,7 +96,9 @@ class StarCoordinator(Coordinator):
                 self._current = lane
                 self._greet()
                 has_met = True
-                yield
+                with self._sharing_failures():
+                    yield
+                    self._reply_to_all(is_last=True)
             except BaseException as error:
                 if error is not self._agreed:  # or the others would wait for a message that never comes
                     self._give_up(_LEFT if has_met else f"rank {self.rank}: it was interrupted. {_INTACT}")
@@ -89,10 +109,25 @@ class StarCoordinator(Coordinator):
             finally:
                 lane.is_in_meeting, self._agreed = False, None
 
-    def ballot(self, name: str, wishes: Callable[[], Wish]) -> Ballot:
+    @contextlib.contextmanager
+    def stage(self) -> Iterator[None]:
+        with self._sharing_failures():
+            yield
+            self.barrier()
+
+    def gather(self, value: T, kind: TypeForm[T]) -> list[T]:
+        with self._explaining():
+            return [msgspec.convert(each, kind) for each in self._report(_Report(value))]
+
+    def scatter(self, values: Sequence[T], kind: TypeForm[T]) -> T:
+        with self._explaining():
+            value: T = msgspec.convert(self._reply([_Reply(value) for value in values]).value, kind)
+            return value
+
+    def vote(self, name: str, wishes: Callable[[], Wish]) -> SaveVote:
         if self.size == 1:
-            return Ballot(wishes)
-        return StoreBallot(wishes, self._network.store_for_a_thread(f"ballot/{name}"), self.size)
+            return SaveVote(wishes)
+        return StoreVote(wishes, self._network.store_for_a_thread(f"vote/{name}"), self.size)
 
     @property
     def _channel(self) -> Channel:
@@ -104,9 +139,8 @@ class StarCoordinator(Coordinator):
     def _greet(self) -> None:
         lane, topic, is_blocking = self._current, self._topic, not is_in_background()
 
-        def greeting() -> _Greeting:
-            return _Greeting(topic, is_in_doubt=topic in lane.doubtful and not is_blocking)
-
+        greeting = _Greeting(topic, is_in_doubt=topic in lane.doubtful and not is_blocking)
+        self._wait_s = self._timeout_s
         with self._known_to_all():
             lane.begin_meeting(topic)
         for is_retry in (False, True):
@@ -114,14 +148,17 @@ class StarCoordinator(Coordinator):
                 lane.catch_up(topic, is_blocking=is_blocking)
             try:
                 self._channel.connect(self._timeout_s)
-                attendance = _Attendance(*self._exchange(greeting, _attendance, self._timeout_s))
+                self._is_reply_due = False
+                greetings = msgspec.convert(self._report(_Report(greeting)), list[_Greeting])
+                attendance = _Attendance(*self._reply([_Reply(_attendance(greetings))] * self.size).value)
             except Broken as broken:
                 # A rank may have left the meeting before this one just after we looked.
                 if is_retry or broken.timed_out or self._channel.reason_given() != _LEFT:
-                    raise self._explained(broken, self._timeout_s) from None
+                    raise self._explained(broken) from None
             else:
                 with self._known_to_all():
                     lane.compare(topic, attendance.topics, is_in_doubt=attendance.is_in_doubt, is_blocking=is_blocking)
+                self._wait_s = max(self._timeout_s, DEFAULT_TIMEOUT_S)  # all have come, and some may have much to write
                 return
 
     @contextlib.contextmanager
@@ -132,56 +169,87 @@ class StarCoordinator(Coordinator):
             self._agreed = error
             raise
 
-    def exchange(self, report: Callable[[], Any], decide: Callable[[list[Any]], Sequence[Any]]) -> Any:
-        timeout_s = max(self._timeout_s, DEFAULT_TIMEOUT_S)  # all have come, and now some may have much to write
+    @contextlib.contextmanager
+    def _explaining(self) -> Iterator[None]:
         try:
-            return self._exchange(report, decide, timeout_s)
+            yield
         except Broken as broken:
-            raise self._explained(broken, timeout_s) from None
+            raise self._explained(broken) from None
 
-    def _exchange(self, report: Callable[[], Any], decide: Callable[[list[Any]], Sequence[Any]], wait_s: float) -> Any:
-        cause: Exception | None = None
+    @contextlib.contextmanager
+    def _sharing_failures(self) -> Iterator[None]:
         try:
-            message = _Message(msgspec.Raw(msgspec.msgpack.encode(report())), None)
+            with self._explaining():
+                yield
         except Exception as error:
-            cause, message = error, _Message(None, self._describe(error))
-        deadline = time.monotonic() + wait_s
-        if self.rank:
-            deadline += 1  # so that rank 0, which knows who is missing, gives up first
-            self._channel.send(0, message, deadline)
-            reply, failures = self._channel.receive(0, deadline + wait_s)
-        else:
-            messages = [_Message(*_plain(message))]
-            messages += [self._hear(rank, deadline) for rank in range(1, self.size)]
-            failures = [each.failure for each in messages if each.failure]
-            replies: Sequence[Any] = [None] * self.size
-            if not failures:
-                try:
-                    replies = decide([each.report for each in messages])
-                except Exception as error:
-                    cause, failures = error, [self._describe(error)]
+            if error is not self._agreed:
+                with self._explaining():
+                    self._share(error)
+            raise
+
+    def _share(self, error: Exception) -> None:
+        """Tell the others of this rank's own failure, and raise what they raise."""
+        if not self.is_first and self._is_reply_due and self._reply([], error).is_last:
+            self._agreed = error
+            return
+        failure = self._describe(error)
+        if self._is_reply_due:
+            self._reply([_Reply(failures=[failure])] * self.size, error)
+        self._report(_Report(failure=failure), error)
+        self._reply([], error)
+
+    def _report(self, report: _Report, cause: Exception | None = None) -> list[Any]:
+        """Give rank 0 the values of all, unless some rank has failed."""
+        if self._is_reply_due:
+            self._reply_to_all()
+        deadline = time.monotonic() + self._wait_s
+        if not self.is_first:
+            self._channel.send(0, report, deadline + 1)  # so that rank 0, which knows who is missing, gives up first
+            self._is_reply_due = True
+            return []
+        reports = [_as_sent(report), *(self._hear(rank, deadline) for rank in range(1, self.size))]
+        self._is_reply_due = True
+        if failures := [each.failure for each in reports if each.failure]:
+            is_unanimous = len(failures) == self.size and len({each.message for each in failures}) == 1
+            self._reply([_Reply(None, failures[:_MOST_LISTED], is_unanimous)] * self.size, cause)
+        return [each.value for each in reports]
+
+    def _reply_to_all(self, *, is_last: bool = False) -> None:
+        self._reply([_Reply(is_last=is_last)] * self.size)
+
+    def _reply(self, replies: Sequence[_Reply], cause: Exception | None = None) -> _Reply:
+        """Give each rank its own of rank 0's replies, or raise the failures in it."""
+        if not self._is_reply_due:
+            self._report(_Report())
+        if self.is_first:
             for rank in range(1, self.size):
-                with contextlib.suppress(Broken):  # it has died since, which the next exchange reports
-                    self._channel.send(rank, [replies[rank], failures[:_MOST_LISTED]], time.monotonic() + wait_s)
-            reply = _plain(replies[0])
-        if failures:
-            self._agreed = _rebuilt([Failure(*failure) for failure in failures])
+                with contextlib.suppress(Broken):  # it has died since, which its next report will show
+                    self._channel.send(rank, replies[rank], time.monotonic() + self._wait_s)
+            reply = _as_sent(replies[0])
+        else:
+            reply = msgspec.convert(self._channel.receive(0, time.monotonic() + 2 * self._wait_s + 1), _Reply)
+        self._is_reply_due = False
+        if reply.is_unanimous and isinstance(cause, (Error, OSError)):
+            self._agreed = cause
+            raise cause
+        if reply.failures:
+            self._agreed = _rebuilt(reply.failures)
             raise self._agreed from cause
         return reply
 
-    def _hear(self, rank: int, deadline: float) -> _Message:
+    def _hear(self, rank: int, deadline: float) -> _Report:
         try:
-            return _Message(*self._channel.receive(rank, deadline))
+            return msgspec.convert(self._channel.receive(rank, deadline), _Report)
         except Broken as broken:
             if broken.timed_out or self._channel.reason_given() is not None:
                 raise
-            return _Message(None, Failure(rank, "Error", None, _DEAD))
+            return _Report(failure=Failure(rank, "Error", None, _DEAD))
 
-    def _explained(self, broken: Broken, waited_s: float) -> Exception:
+    def _explained(self, broken: Broken) -> Exception:
         if broken.timed_out:
             text = (
-                f"rank {listing(broken.absent)}: no word of the {self._topic} came within {waited_s:g} s. Every rank "
-                "of the group must be alive and make the same calls. If one is only slow, raise `timeout`."
+                f"rank {listing(broken.absent)}: no word of the {self._topic} came within {self._wait_s:g} s. Every "
+                "rank of the group must be alive and make the same calls. If one is only slow, raise `timeout`."
             )
             self._give_up(text)
         elif text := self._channel.reason_given() or "":
@@ -199,19 +267,18 @@ class StarCoordinator(Coordinator):
         return Failure(self.rank, kind.__name__, getattr(error, "errno", None), encodable)
 
 
-def _plain(message: object) -> Any:
+def _as_sent(message: T) -> T:
     """Give rank 0 its own message as another rank would get it."""
-    return msgspec.msgpack.decode(msgspec.msgpack.encode(message))
+    return msgspec.msgpack.decode(msgspec.msgpack.encode(message), type=type(message))
 
 
-def _attendance(reports: list[Any]) -> list[_Attendance]:
-    """Tell every rank who has come for what, and whether any doubts that it is level with the others."""
-    greetings = [_Greeting(*report) for report in reports]
+def _attendance(greetings: list[_Greeting]) -> _Attendance:
+    """Say who has come for what, and whether any doubts that it is level with the others."""
     ranks: defaultdict[str, list[int]] = defaultdict(list)
     for rank, greeting in enumerate(greetings):
         ranks[greeting.topic].append(rank)
     topics = {topic: listing(each) for topic, each in itertools.islice(ranks.items(), _MOST_LISTED)}
-    return [_Attendance(topics, any(each.is_in_doubt for each in greetings))] * len(greetings)
+    return _Attendance(topics, any(each.is_in_doubt for each in greetings))
 
 
 def _rebuilt(failures: Sequence[Failure]) -> Exception:

@@ -15,11 +15,11 @@ from warmstart.core.tensor import Shape
 from warmstart.core.tree import BRANCHES, join, key_text
 from warmstart.errors import MismatchError, printable
 from warmstart.frameworks import arrays
-from warmstart.plan.advice import Advice, Guess, Lookalikes, as_source
-from warmstart.plan.findings import WHOLE_STATE, Difference
-from warmstart.plan.globs import globs_for
-from warmstart.plan.plan import Plan, RestoreRequest
-from warmstart.restoring.classes import Classes
+from warmstart.frameworks.classes import Classes
+from warmstart.frameworks.plan.findings import WHOLE_STATE, Difference
+from warmstart.frameworks.plan.plan import Plan, RestoreRequest
+from warmstart.restoring.advice import Advice, Guess, Lookalikes, as_source
+from warmstart.restoring.globs import globs_for
 from warmstart.restoring.planning import plan_restore
 from warmstart.transforms.renaming import Trail, renamed
 from warmstart.transforms.selection import branch

@@ -6,38 +6,28 @@ import operator
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-import msgspec
 from msgspec.structs import replace
 
 from warmstart.core import overlap
 from warmstart.core.fields import fields
 from warmstart.core.storage import host_storage
 from warmstart.core.tensor import Tensor, span, strides_of, view_key
-from warmstart.core.tree import MAPPINGS, SEQUENCES, Node, Opaque
+from warmstart.core.tree import Node, Opaque, is_mapping, is_sequence
 from warmstart.errors import printable
 from warmstart.frameworks import arrays
+from warmstart.frameworks.plan.findings import Difference, Finding
+from warmstart.frameworks.plan.plan import Contents, Plan
+from warmstart.frameworks.plan.records import FillArray, HandOver
 from warmstart.frameworks.python import CODE_PREFIX, short_name
-from warmstart.plan.findings import Difference, Finding
-from warmstart.plan.plan import Contents, Plan
-from warmstart.plan.records import FillArray, HandOver
-
-
-class _Span(msgspec.Struct, gc=False):
-    """The addresses between which one write lies."""
-
-    start: int
-    stop: int
-    write_number: int
 
 
 def same_values(first: Node, second: Node, contents: Contents) -> bool:
     """Compare two nodes. Data is read only for tensors that are alike and are not tied."""
-    kinds = {type(first), type(second)}
-    if kinds == {Tensor}:
+    if type(first) is Tensor and type(second) is Tensor:
         if (first.dtype, first.shape) != (second.dtype, second.shape):
             return False
         return view_key(first) == view_key(second) or contents.digest(first) == contents.digest(second)
-    if kinds == {Opaque}:
+    if type(first) is Opaque and type(second) is Opaque:
         if first.type_name.startswith(CODE_PREFIX) and second.type_name.startswith(CODE_PREFIX):
             return True
         if short_name(first.type_name) != short_name(second.type_name):
@@ -46,11 +36,11 @@ def same_values(first: Node, second: Node, contents: Contents) -> bool:
             return same_values(list(fields(first).values()), list(fields(second).values()), contents)
         ours, theirs = ([node.args, node.state or None, node.items or None] for node in (first, second))
         return same_values(ours, theirs, contents)
-    if kinds <= MAPPINGS:
+    if is_mapping(first) and is_mapping(second):
         return first.keys() == second.keys() and all(same_values(first[key], second[key], contents) for key in first)
-    if kinds <= SEQUENCES:
+    if is_sequence(first) and is_sequence(second):
         return len(first) == len(second) and all(same_values(a, b, contents) for a, b in zip(first, second))
-    if len(kinds) > 1:
+    if type(first) is not type(second):
         return False
     return bool(first == second or (first != first and second != second))  # two NaNs count as the same value
 
@@ -76,7 +66,7 @@ def conflicts(plan: Plan) -> dict[str, Finding]:
     memo: arrays.Memo = {}
     found = {}
     for spans in _spans_by_space(writes, memo).values():
-        suspects = [_claim(writes[at], memo) for at in _meeting(spans)]
+        suspects = [_claim(writes[at], memo) for at in sorted(overlap.meeting(spans))]
         for group in _sharing(suspects):
             found.update({finding.name: finding for finding in _check(group, plan.request.contents)})
     return found
@@ -95,30 +85,16 @@ def _claim(record: FillArray | HandOver, memo: arrays.Memo) -> _Claim:
     return _Claim(record.name, record.source, located.view, record.owner)
 
 
-def _spans_by_space(writes: list[FillArray | HandOver], memo: arrays.Memo) -> dict[object, list[_Span]]:
-    on_host: list[_Span] = []
-    spaces: dict[object, list[_Span]] = {arrays.HOST: on_host}
+def _spans_by_space(writes: list[FillArray | HandOver], memo: arrays.Memo) -> dict[object, list[overlap.Span]]:
+    on_host: list[overlap.Span] = []
+    spaces: dict[object, list[overlap.Span]] = {arrays.HOST: on_host}
     for at, record in enumerate(writes):
         if type(record) is FillArray and (view := record.view) is not None:
             start = view.storage.address or 0
-            on_host.append(_Span(start, start + view.nbytes, at))
+            on_host.append(overlap.Span(start, start + view.nbytes, at))
         elif (located := _locate(record, memo)) is not None:
-            spaces.setdefault(located.space, []).append(_Span(*span(located.view), at))
+            spaces.setdefault(located.space, []).append(overlap.Span(*span(located.view), at))
     return spaces
-
-
-def _meeting(spans: list[_Span]) -> list[int]:
-    """Give the numbers of the writes whose span meets another. Nearly always there are none."""
-    suspects: set[int] = set()
-    furthest = _Span(0, 0, 0)  # of the spans so far, the one that stops last
-    for each in sorted(spans, key=operator.attrgetter("start")):
-        if each.start >= each.stop:
-            continue
-        if each.start < furthest.stop:
-            suspects.update((each.write_number, furthest.write_number))
-        if each.stop > furthest.stop:
-            furthest = each
-    return sorted(suspects)
 
 
 def _sharing(claims: list[_Claim]) -> Iterator[list[_Claim]]:

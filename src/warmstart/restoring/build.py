@@ -8,9 +8,9 @@ from typing import Any
 
 from warmstart.core import values
 from warmstart.core.tensor import Tensor
-from warmstart.core.tree import MAPPINGS, SEQUENCES, Node, Opaque, OptimizerState, like
+from warmstart.core.tree import PLAIN, Node, Opaque, OptimizerState, is_mapping, is_sequence, like
 from warmstart.errors import parsing, printable
-from warmstart.restoring import classes
+from warmstart.frameworks import classes
 
 
 class Builder:
@@ -21,26 +21,25 @@ class Builder:
         self._in_subclass = False
 
     def build(self, node: Node) -> Any:
-        kind = type(node)
-        if kind is Tensor:
+        if type(node) is Tensor:
             return self._array(node)
-        if kind in MAPPINGS:
+        if type(node) in PLAIN:
+            return node
+        if is_mapping(node):
             array, build = self._array, self.build
             items = {
                 key if type(key) is str else self._key(key): array(item) if type(item) is Tensor else build(item)
                 for key, item in node.items()
             }
-            made: Any = items if kind is OptimizerState else like(node, items)
-            if kind is OrderedDict and hasattr(node, "_metadata"):
+            made: Any = items if type(node) is OptimizerState else like(node, items)
+            if type(node) is OrderedDict and hasattr(node, "_metadata"):
                 made._metadata = build(node._metadata)
             return made
-        if kind in SEQUENCES:
+        if is_sequence(node):
             return like(node, [self.build(item) for item in node])
-        if kind is set or kind is frozenset:
-            return kind([self._key(member) for member in node])
-        if kind is Opaque:
-            return self._object(node)
-        return node
+        if type(node) is set or type(node) is frozenset:
+            return type(node)([self._key(member) for member in node])
+        return self._object(node) if type(node) is Opaque else node
 
     def _key(self, node: Node) -> Any:
         key = self.build(node)

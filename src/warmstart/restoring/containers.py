@@ -4,22 +4,22 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Iterator
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeGuard
 
 from warmstart.core import values
 from warmstart.core.fields import fields
-from warmstart.core.tree import BRANCHES, MAPPINGS, PLAIN, SEQUENCES, Node, Opaque, has_tensors, join
+from warmstart.core.tree import BRANCHES, PLAIN, Node, NodeMapping, Opaque, has_tensors, is_mapping, is_sequence, join
 from warmstart.errors import printable
-from warmstart.frameworks import arrays, python, table
+from warmstart.frameworks import arrays, classes, python, table
+from warmstart.frameworks.classes import Classes
 from warmstart.frameworks.contracts import Parts, Scope, Walk
-from warmstart.plan.findings import summary
-from warmstart.plan.matching import align
-from warmstart.plan.plan import Pairing
-from warmstart.plan.records import Entries, Items, Keep, LoadValue, Step
-from warmstart.restoring import classes, objects
-from warmstart.restoring.capture import capture_key
-from warmstart.restoring.classes import Classes
+from warmstart.frameworks.plan.findings import summary
+from warmstart.frameworks.plan.matching import align
+from warmstart.frameworks.plan.plan import Pairing
+from warmstart.frameworks.plan.records import Entries, Items, Keep, LoadValue, Step
+from warmstart.restoring import objects
 from warmstart.restoring.steps import KeyedEntries, KeyedEntry, Refill, ValuesOf
+from warmstart.saving.capture import capture_key
 
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,30}")
 
@@ -45,8 +45,8 @@ def plan_parts(walk: ContainerWalk, parts: Parts, node: Node, name: str | None, 
     if parts.is_sequence:
         return _sequence(walk, parts, node, name, scope)
     is_dict = isinstance(parts, python.DictParts)
-    is_mapping = type(node.items if type(node) is Opaque else node) in MAPPINGS
-    if is_dict and not (is_mapping or has_arrays or name is None or _is_pickled_object(walk, node)):
+    has_keys = is_mapping(node.items if type(node) is Opaque else node)
+    if is_dict and not (has_keys or has_arrays or name is None or _is_pickled_object(walk, node)):
         return _replaced(walk, node, name)
     if scope.pickled and is_dict and objects.is_pickled(node, live):
         node = objects.as_state_dict(node, live, None, walk.classes) or node
@@ -61,7 +61,7 @@ def plan_parts(walk: ContainerWalk, parts: Parts, node: Node, name: str | None, 
         contents = exact_entries(walk, parts.fields, saved, name, scope, parts.spare_keys)
     else:
         contents = _open_entries(walk, parts.fields, saved, name, scope)
-    metadata = walk.plan.add(LoadValue(None, node._metadata)) if hasattr(node, "_metadata") else None
+    metadata = walk.plan.add(LoadValue(None, vars(node)["_metadata"])) if hasattr(node, "_metadata") else None
     return Refill(parts, contents, scope.in_place, metadata)
 
 
@@ -164,7 +164,7 @@ def _sequence(walk: ContainerWalk, parts: Parts, node: Node, name: str | None, s
     has_text_keys = plan.request.has_text_keys
     if has_text_keys and not has_arrays and _is_numbered(node):
         node = [node[str(at)] for at in range(len(node))]
-    if type(node) not in SEQUENCES:
+    if not is_sequence(node):
         if not has_arrays:
             return _replaced(walk, node, name)
         by_name = exact_entries(walk, parts.fields, fields(node), name, scope)
@@ -190,7 +190,7 @@ def _sequence(walk: ContainerWalk, parts: Parts, node: Node, name: str | None, s
     return Refill(parts, Items(steps), scope.in_place)
 
 
-def _is_numbered(node: Node) -> bool:
+def _is_numbered(node: Node) -> TypeGuard[NodeMapping]:
     """Tell a dict whose keys are "0", "1" and so on, which is how a format with only text keys stores a list."""
     return type(node) is dict and node.keys() == set(map(str, range(len(node))))
 
@@ -213,7 +213,7 @@ def _live_leaves(walk: ContainerWalk, value: Any, path: str) -> Iterator[tuple[s
     entries: dict[Any, Any] = {}
     if python.is_stateful(value):
         entries = next(filter(None, (framework.named_tensors(value) for framework in table.imported())), {})
-    elif type(value) in SEQUENCES:
+    elif is_sequence(value):
         entries = dict(enumerate(value)) if walk.has_arrays(value) else {}
     elif _is_branch(value) and (parts := classes.split(value)) is not None:
         entries = parts.fields

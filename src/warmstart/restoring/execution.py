@@ -7,18 +7,18 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
-from warmstart.core.collector import without_collections
 from warmstart.core.storage import MemoryMoved
 from warmstart.core.tensor import ReadRequest, Tensor
 from warmstart.core.tree import tensors_in
 from warmstart.errors import printable
 from warmstart.frameworks import arrays
 from warmstart.frameworks.allocate import Allocation
-from warmstart.plan.findings import Difference, Finding
-from warmstart.plan.plan import Plan
-from warmstart.plan.records import FillArray, LoadValue, NewArray
+from warmstart.frameworks.classes import Classes
+from warmstart.frameworks.plan.findings import Difference, Finding
+from warmstart.frameworks.plan.plan import Plan
+from warmstart.frameworks.plan.records import FillArray, LoadValue, NewArray
 from warmstart.restoring.build import Builder
-from warmstart.restoring.classes import Classes
+from warmstart.runtime.collector import without_collections
 
 
 def _adapter_of(kind: type) -> arrays.Adapter:

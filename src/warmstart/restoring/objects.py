@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, TypeGuard
 
-from warmstart.core.tree import MAPPINGS, Node, Opaque, has_tensors
+from warmstart.core.tree import Node, Opaque, has_tensors, is_mapping
 from warmstart.frameworks import python
-from warmstart.restoring.capture import capture_key
-from warmstart.restoring.classes import Classes
+from warmstart.frameworks.classes import Classes
+from warmstart.saving.capture import capture_key
 
 
 def is_same_kind(own: dict[Any, Any], node: Node) -> bool:
     """Tell whether a node could be a state_dict of the object whose present one is `own`."""
     saved = node.items if type(node) is Opaque else node
-    if type(saved) not in MAPPINGS:
+    if not is_mapping(saved):
         return False
     return not saved or any(capture_key(key) in saved for key in own) or not has_tensors(saved)
 
 
-def is_pickled(node: Node, own: Any) -> bool:
+def is_pickled(node: Node, own: Any) -> TypeGuard[Opaque]:
     """Tell whether the file has an object's attributes where the live object has a state_dict."""
     return type(node) is Opaque and type(node.state) is dict and node.items is None and isinstance(own, dict)
 

@@ -5,15 +5,15 @@ from __future__ import annotations
 import itertools
 from typing import Any
 
-from warmstart.core.bases import Base, Computed, Sharded
-from warmstart.core.tensor import Tensor
+from warmstart.core.bases import Computed, Sharded
+from warmstart.core.tensor import Base, Tensor
 from warmstart.errors import listing
 from warmstart.frameworks import arrays
-from warmstart.plan.findings import Difference, Finding
-from warmstart.plan.plan import Plan, RestoreRequest
-from warmstart.plan.records import FillArray, NewArray
+from warmstart.frameworks.classes import Classes
+from warmstart.frameworks.plan.findings import Difference, Finding
+from warmstart.frameworks.plan.plan import Plan, RestoreRequest
+from warmstart.frameworks.plan.records import FillArray, NewArray
 from warmstart.restoring import aliases
-from warmstart.restoring.classes import Classes
 from warmstart.restoring.walk import StateWalk
 
 _EACH_ITS_OWN = "had other values on each process, and here is one array across them. Give each process its own"

@@ -13,7 +13,7 @@ from warmstart.core.tree import MAPPINGS, SEQUENCES, like
 from warmstart.frameworks import arrays
 from warmstart.frameworks.contracts import Parts
 from warmstart.frameworks.generators import is_generator, set_generator
-from warmstart.plan.records import Results, Step
+from warmstart.frameworks.plan.records import Results, Step
 
 
 @dataclass(slots=True, eq=False)

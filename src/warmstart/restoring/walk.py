@@ -11,20 +11,20 @@ import msgspec
 from warmstart.core.fields import fields
 from warmstart.core.limits import MAX_DEPTH
 from warmstart.core.tensor import Tensor
-from warmstart.core.tree import BRANCHES, CYCLE, MAPPINGS, PLAIN, SEQUENCES, Node, Opaque, has_tensors, tensors_in
-from warmstart.errors import LimitError, UnsupportedError, printable
-from warmstart.frameworks import arrays, python, table
+from warmstart.core.tree import BRANCHES, CYCLE, PLAIN, SEQUENCES, Node, Opaque, has_tensors, is_mapping, tensors_in
+from warmstart.errors import LimitError, MismatchError, UnsupportedError, printable
+from warmstart.frameworks import arrays, classes, python, table
 from warmstart.frameworks.allocate import Allocation
-from warmstart.frameworks.contracts import FOR_A_LOADER, IN_A_MODEL, IN_PLACE, ON_A_COPY, Carried, Parts, Scope
+from warmstart.frameworks.contracts import FOR_A_LOADER, IN_PLACE, ON_A_COPY, Carried, Parts, Scope
 from warmstart.frameworks.filling import plan_array
 from warmstart.frameworks.generators import is_generator
-from warmstart.plan.findings import WHOLE_STATE, summary
-from warmstart.plan.plan import Plan
-from warmstart.plan.records import Assign, CallLoader, Entries, Keep, LoadValue, Step
-from warmstart.restoring import aliases, classes, containers, objects
+from warmstart.frameworks.plan.findings import WHOLE_STATE, summary
+from warmstart.frameworks.plan.plan import Plan
+from warmstart.frameworks.plan.records import Assign, CallLoader, Entries, Keep, LoadValue, Step
+from warmstart.restoring import aliases, containers, objects
 from warmstart.restoring.build import Builder
-from warmstart.restoring.capture import capture, holder_of_state
 from warmstart.restoring.steps import KeepCopy, Refill, RefillAgain, Update
+from warmstart.saving.capture import capture, holder_of_state
 
 
 class _Searched(msgspec.Struct):
@@ -79,9 +79,15 @@ class StateWalk:
         parts = split(live, node)
         if parts is None:
             return self._value(live, node, name, scope)
-        scope = self._scope_inside(parts, node, name, scope)
+        if parts.is_model:
+            scope = IN_PLACE
+        elif name is None and scope.in_place and parts.is_pytree and parts.is_mutable:
+            scope = ON_A_COPY  # JAX's functions return a new tree, and its users keep the one that they passed
         is_written = scope.in_place and parts.is_mutable
         if is_written and self._is_contested(live, node, name):
+            if parts.is_pytree and not self.plan.request.strict:  # left as it is, it would show the other's values
+                detail = self.plan.findings[-1].detail
+                raise MismatchError(f"{self.plan.request.file_name}: {printable(name)} {detail}. Nothing was changed.")
             return Keep(live)
         is_refilled = id(live) in self._refilled
         step = containers.plan_parts(self, parts, node, name, scope)
@@ -90,26 +96,14 @@ class StateWalk:
             return RefillAgain(step, split) if is_refilled else step
         return step or self.keep(live, scope)
 
-    def _scope_inside(self, parts: Parts, node: Node, name: str | None, scope: Scope) -> Scope:
-        if parts.is_model:
-            return IN_A_MODEL
-        may_be_template = parts.may_be_template and scope.in_place and not scope.in_a_model
-        if may_be_template and (name is None or self._rival(parts.live, node, name)):
-            return ON_A_COPY  # it is the whole template, or one that serves under several names
-        return scope
-
-    def _rival(self, live: Any, node: Node, name: str | None) -> str | None:
-        """Give an earlier name of the same object, under which the file has other values."""
-        if name is None or self.plan.ignores(name):
-            return None
-        first = self._first_seen.setdefault(id(live), _Sighting(live, name, node))
-        agrees = first.node is node or aliases.same_values(first.node, node, self.plan.request.contents)
-        return None if agrees else first.name
-
     def _is_contested(self, live: Any, node: Node, name: str | None) -> bool:
-        if name is None or (rival := self._rival(live, node, name)) is None:
+        """Note it if the same object had an earlier name, under which the file has other values."""
+        if name is None or self.plan.ignores(name):
             return False
-        self.plan.note(aliases.conflict(name, rival))
+        first = self._first_seen.setdefault(id(live), _Sighting(live, name, node))
+        if first.node is node or aliases.same_values(first.node, node, self.plan.request.contents):
+            return False
+        self.plan.note(aliases.conflict(name, first.name))
         return True
 
     def _value(self, live: Any, node: Node, name: str | None, scope: Scope) -> Step:
@@ -126,7 +120,7 @@ class StateWalk:
                 return Keep(live)
             if objects.is_pickled_twin(live, node):
                 return self._attributes(live, node, name, scope)
-        if type(node) in MAPPINGS and hasattr(live, "__dict__") and has_tensors(node) and not python.is_code(live):
+        if is_mapping(node) and hasattr(live, "__dict__") and has_tensors(node) and not python.is_code(live):
             # A dict would take the object's place, and whoever else holds the object would see nothing restored.
             kind = type(live).__name__
             self.plan.mismatch(name, f"state has a {kind}, which cannot be filled. Pass its arrays in a dict instead")

@@ -8,13 +8,12 @@ from typing import Any
 from warmstart.core import values
 from warmstart.core.limits import MAX_DEPTH
 from warmstart.core.tensor import Tensor
-from warmstart.core.tree import MAPPINGS, PLAIN, SEQUENCES, Node, Opaque, join, key_text
+from warmstart.core.tree import PLAIN, SEQUENCES, Node, Opaque, is_mapping, is_sequence, join, key_text
 from warmstart.engine.digests import digest_of
 from warmstart.engine.gather import Gatherer
 from warmstart.errors import UnsupportedError, printable
-from warmstart.frameworks import python
-from warmstart.restoring import classes
-from warmstart.restoring.capture import capture
+from warmstart.frameworks import classes, python
+from warmstart.saving.capture import capture
 
 _MOST_LISTED = 20
 _ABSENT = "absent"
@@ -23,7 +22,7 @@ _ABSENT = "absent"
 def recorded(config: Any, within: tuple[int, ...] = ()) -> Node:
     """Give a config as dicts, lists, numbers and text. It is never restored, so nothing in it stops a save."""
     if type(config) in PLAIN:
-        return config
+        return config  # type: ignore[no-any-return]
     if id(config) in within or len(within) > MAX_DEPTH // 2:
         return "..."
     within = (*within, id(config))
@@ -44,16 +43,15 @@ def recorded(config: Any, within: tuple[int, ...] = ()) -> Node:
 
 
 def _described(node: Node) -> Node:
-    kind = type(node)
-    if kind is Tensor:
+    if type(node) is Tensor:
         return f"{node.dtype} {node.shape} with digest {digest_of(node, Gatherer())[:12]}"
-    if kind in MAPPINGS:
+    if is_mapping(node):
         return {key_text(key): _described(item) for key, item in node.items()}
-    if kind in SEQUENCES:
+    if is_sequence(node):
         return [_described(item) for item in node]
-    if kind is set or kind is frozenset:
+    if isinstance(node, (set, frozenset)):
         return sorted(map(_described, node), key=repr)
-    if kind is not Opaque:
+    if type(node) is not Opaque:
         return node
     if node.type_name == "numpy.scalar":
         return recorded(values.DECODERS[node.type_name](node).item())

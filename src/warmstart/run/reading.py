@@ -8,11 +8,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from warmstart.errors import warn
-from warmstart.formats.native import run_folder
 from warmstart.formats.native.folder_index import Fork
-from warmstart.formats.native.run_folder import STEP_NAME
-from warmstart.run.history import Kinship, Summary, forks_of, head_of
-from warmstart.run.steps import Steps
+from warmstart.series.history import Kinship, Summary, forks_of, head_of
+from warmstart.series.runs import RunFolder
 
 _FIRST_PAUSE_S = 0.02
 _LONGEST_PAUSE_S, _LONGEST_PAUSE_WITH_A_BUCKET_S = 0.25, 3.0
@@ -20,13 +18,13 @@ _LONGEST_PAUSE_S, _LONGEST_PAUSE_WITH_A_BUCKET_S = 0.25, 3.0
 
 class Found(NamedTuple):
     summary: Summary
-    home: Steps
+    home: RunFolder
 
 
-class Homes:
+class RunCopies:
     """The homes of a run that answer just now."""
 
-    def __init__(self, local: Steps, mirror: Steps | None) -> None:
+    def __init__(self, local: RunFolder, mirror: RunFolder | None) -> None:
         self._homes = [local]
         self._has_mirror = mirror is not None
         self._forks: set[Fork] = set()
@@ -42,7 +40,7 @@ class Homes:
             self._forks, self._head = forks_of(tops), head_of(tops)
 
     def numbers(self) -> list[int]:
-        return sorted({step for home in self._homes for step in run_folder.numbers(home.root)})
+        return sorted({step for home in self._homes for step in home.numbers()})
 
     def find(self, step: int) -> Found | None:
         return self._best_of([Found(summary, home) for home in self._homes if (summary := home.summary(step))])
@@ -50,7 +48,7 @@ class Homes:
     def find_all(self) -> dict[int, Found]:
         copies: dict[int, list[Found]] = {}
         for home in self._homes:
-            for step, summary in home.summaries(run_folder.numbers(home.root)).items():
+            for step, summary in home.summaries(home.numbers()).items():
                 copies.setdefault(step, []).append(Found(summary, home))
         return {step: found for step in sorted(copies) if (found := self._best_of(copies[step]))}
 
@@ -71,7 +69,8 @@ class Homes:
 
     def latest(self) -> int | None:
         if not self._has_mirror:
-            return run_folder.newest(self._homes[0].root)
+            newest = self._homes[0].newest_entry()
+            return None if newest is None else newest.step
         while True:  # a step is pruned only after a later one has come
             numbers = self.numbers()
             found = next((step for step in reversed(numbers) if self.find(step)), None)
@@ -79,11 +78,10 @@ class Homes:
                 return found
 
     def set_aside_names(self) -> set[str]:
-        names = [name for home in self._homes for name in home.root.entries() if "." in name]
-        return {name for name in names if STEP_NAME.fullmatch(name.partition(".")[0])}
+        return {entry.name for home in self._homes for entry in home.set_aside_entries()}
 
 
-def follow(local: Steps, mirror: Steps | None, timeout_s: float = math.inf) -> Iterator[int]:
+def follow(local: RunFolder, mirror: RunFolder | None, timeout_s: float = math.inf) -> Iterator[int]:
     """Yield each step once, oldest first. After a run has gone back, one number may stand for a new step."""
     seen: dict[int, str] = {}  # fingerprints
     aside: set[str] = set()
@@ -91,7 +89,7 @@ def follow(local: Steps, mirror: Steps | None, timeout_s: float = math.inf) -> I
     longest_pause_s = _LONGEST_PAUSE_WITH_A_BUCKET_S if is_far else _LONGEST_PAUSE_S
     deadline, pause_s = time.monotonic() + timeout_s, _FIRST_PAUSE_S
     while True:
-        homes, has_yielded = Homes(local, mirror), False
+        homes, has_yielded = RunCopies(local, mirror), False
         aside, aside_before = homes.set_aside_names(), aside
         numbers = homes.numbers()
         for step in numbers:

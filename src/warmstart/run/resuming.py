@@ -5,11 +5,10 @@ from __future__ import annotations
 import contextlib
 import enum
 import errno
-import functools
 import platform
 from collections import Counter
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from warmstart.api.restoring import opened_together
 from warmstart.core.index import Index
@@ -17,11 +16,12 @@ from warmstart.engine import holding
 from warmstart.engine.reader import contents_of
 from warmstart.engine.snapshot import Buffers
 from warmstart.errors import CorruptError, listing, warn
-from warmstart.formats.native.run_folder import COMMITTED, NO_INDEX, name_of
+from warmstart.formats.native.run_folder import name_of
 from warmstart.ranks.coordinator import Coordinator
-from warmstart.run.history import Lineage
-from warmstart.run.steps import Steps
-from warmstart.run.writer import Writer
+from warmstart.run.writer import RunWriter
+from warmstart.series.history import Lineage
+from warmstart.series.kinds import COMMITTED
+from warmstart.series.runs import RunFolder
 
 
 class Flaw(enum.Enum):
@@ -44,12 +44,12 @@ class _MemoryNeed(NamedTuple):
 
 
 class Resumption:
-    """One call of `resume`, on a run with one home. Every rank calls `carry_out` within a meeting."""
+    """One call of `resume`, on a run with one home. Every rank calls `carry_out` within `together`."""
 
     def __init__(
-        self, writer: Writer, coordinator: Coordinator, buffers: Buffers, restore: Callable[[Index], None]
+        self, writer: RunWriter, ranks: Coordinator, buffers: Buffers, restore: Callable[[Index], None]
     ) -> None:
-        self._writer, self._steps, self._coordinator = writer, writer.steps, coordinator
+        self._writer, self._steps, self._ranks = writer, writer.steps, ranks
         self._buffers, self._restore = buffers, restore
         self._lineage = Lineage()  # on rank 0
 
@@ -81,23 +81,24 @@ class Resumption:
         return None
 
     def _note_restored(self, step: int) -> None:
-        if not self._coordinator.rank:
+        if not self._ranks.rank:
             self._lineage.head = self._steps.summary(step)
             self._lineage.learn(list(filter(None, [self._steps.newest()])))
             self._writer.lineage = self._lineage
 
     def _numbers(self, *, exact: bool) -> list[int]:
         """List the steps, oldest first. Unless exact, some may turn out to be absent."""
-        return list(self._coordinator.lead(lambda: self._steps.having(COMMITTED, NO_INDEX)))
+        return self._ranks.broadcast(self._steps.saved, list[int])
 
     def _try(self, step: int, *, is_named: bool) -> Refusal | None:
         return self._try_folder(self._steps, step)
 
-    def _try_folder(self, steps: Steps, step: int) -> Refusal | None:
+    def _try_folder(self, steps: RunFolder, step: int) -> Refusal | None:
         with contextlib.ExitStack() as held:
             try:
-                self._coordinator.agree(functools.partial(_check_has_index, steps, step))
-                index = held.enter_context(opened_together(steps.index(step), self._coordinator))
+                with self._ranks.stage():
+                    _check_has_index(steps, step)
+                index = held.enter_context(opened_together(steps.index(step), self._ranks))
                 self._check(index, held)
             except CorruptError as error:
                 return Refusal(Flaw.DAMAGED, error)
@@ -105,7 +106,7 @@ class Resumption:
         return None
 
     def _check(self, index: Index, held: contextlib.ExitStack) -> None:
-        check_together(index, self._coordinator, self._buffers, held)
+        check_together(index, self._ranks, self._buffers, held)
 
     def _tell_of(self, refused: dict[int, Refusal]) -> None:
         for step, (flaw, error) in refused.items():
@@ -115,7 +116,7 @@ class Resumption:
                 warn(f"passed over {name_of(step)}, which the next save sets aside: {error}")
 
     def _set_aside(self, step: int) -> str:
-        return str(self._coordinator.lead(lambda: self._steps.set_aside(step, "damaged", self._writer.lock)))
+        return self._ranks.broadcast(lambda: self._steps.set_aside(name_of(step), "damaged", self._writer.lock), str)
 
     def _check_may_start_afresh(self, refused: dict[int, Refusal]) -> None:
         if any(refusal.flaw in (Flaw.DAMAGED, Flaw.OUT_OF_REACH) for refusal in refused.values()):
@@ -129,18 +130,16 @@ class Resumption:
         )
 
 
-def check_together(index: Index, coordinator: Coordinator, buffers: Buffers, held: contextlib.ExitStack) -> None:
+def check_together(index: Index, ranks: Coordinator, buffers: Buffers, held: contextlib.ExitStack) -> None:
     """Raise CorruptError unless all of a checkpoint is sound. Each rank checks its share, and holds that."""
-    share = coordinator.agree(lambda: contents_of(index, coordinator.rank, coordinator.size))
-
-    def need() -> _MemoryNeed:
-        return _MemoryNeed(platform.node(), holding.holding_bytes(share))
-
-    machine_bytes = coordinator.exchange(need, _sums_by_machine)
-    coordinator.agree(lambda: held.enter_context(holding.checked(index, share, buffers, machine_bytes)))
+    with ranks.stage():
+        share = contents_of(index, ranks.rank, ranks.size)
+        needs = ranks.gather(_MemoryNeed(platform.node(), holding.holding_bytes(share)), _MemoryNeed)
+        machine_bytes = ranks.scatter(_sums_by_machine(needs), int)
+        held.enter_context(holding.checked(index, share, buffers, machine_bytes))
 
 
-def _check_has_index(steps: Steps, step: int) -> None:
+def _check_has_index(steps: RunFolder, step: int) -> None:
     if steps.status(step) != COMMITTED:
         folder = steps.folder(step)
         if folder.is_link() or steps.index(step).is_link():
@@ -148,9 +147,8 @@ def _check_has_index(steps: Steps, step: int) -> None:
         raise CorruptError(f"{folder.name} has shards but no index.")
 
 
-def _sums_by_machine(reports: list[Any]) -> list[int]:
+def _sums_by_machine(needs: list[_MemoryNeed]) -> list[int]:
     """Tell each rank what all the ranks on its machine need together."""
-    needs = [_MemoryNeed(*report) for report in reports]
     sums: Counter[str] = Counter()
     for need in needs:
         sums[need.machine] += need.nbytes

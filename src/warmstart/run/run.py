@@ -14,36 +14,37 @@ from typing import TYPE_CHECKING, Any, Generic, NamedTuple
 
 from warmstart import keep as policies
 from warmstart import log
-from warmstart.api.restoring import Options, restore_from, warn_of_ranks
-from warmstart.api.saves import Save, folder_job
 from warmstart.core.index import Index
 from warmstart.core.limits import MIB
 from warmstart.core.patterns import Globs
 from warmstart.core.tensor import NO_TRAITS
 from warmstart.core.tree import Node
-from warmstart.engine.pending import Pending
-from warmstart.engine.saver import Saver
-from warmstart.engine.saving import SaveRequest
-from warmstart.engine.shards import Linking
 from warmstart.errors import warn
 from warmstart.formats.native import codec
+from warmstart.formats.native.file import NO_TREE
 from warmstart.formats.native.folder_index import FolderManifest
-from warmstart.formats.native.run_folder import COMMITTED, name_of
+from warmstart.formats.native.run_folder import name_of
 from warmstart.keep import Mode, Policy
 from warmstart.ranks.groups import Timeout, coordinator_for
-from warmstart.ranks.nodes import NodesJob, find_leaders
+from warmstart.ranks.nodes import find_leaders
+from warmstart.restoring.restore import Options, restore_from, warn_of_ranks
 from warmstart.run import config as configs
 from warmstart.run import metrics as metric_values
 from warmstart.run import reading
 from warmstart.run.loop import Loop, ResumeOptions
-from warmstart.run.mirror.mirror import Mirror, checked_location
+from warmstart.run.mirror.mirror import Mirror
 from warmstart.run.mirror.resuming import MirroredResumption
 from warmstart.run.resuming import Resumption
 from warmstart.run.schedule import Every, Schedule
-from warmstart.run.signals import Listening, is_main_thread
-from warmstart.run.step_job import NodesStepJob, StepJob
-from warmstart.run.steps import Steps
-from warmstart.run.writer import Writer
+from warmstart.run.step_draft import StepDraft
+from warmstart.run.writer import RunWriter
+from warmstart.runtime.signals import Listening, is_main_thread
+from warmstart.saving.background import Saver
+from warmstart.saving.content import SaveOptions
+from warmstart.saving.pending import Pending
+from warmstart.saving.start import Save
+from warmstart.series.kinds import COMMITTED, SET_ASIDE
+from warmstart.series.runs import RunFolder
 from warmstart.stores import underway
 from warmstart.stores.paths import StorageOptions
 from warmstart.transforms.renaming import Rename
@@ -116,19 +117,21 @@ class Run(Generic[State]):
         for name, policy in (("keep", keep), ("mirror_keep", mirror_keep)):
             if policy is not None and not isinstance(policy, Policy):
                 raise TypeError(f"{name} is a policy such as warmstart.keep.last(3), not {policy!r}")
+        if mirror == "":  # as from a variable that is not set. It would be lost with the machine
+            raise ValueError("mirror is a folder or a URL such as 's3://bucket/key', and not ''")
         if mirror is None and mirror_keep is not None:
             raise ValueError("mirror_keep needs a mirror")
         self.state: State = state  # type: ignore[assignment]  # None only for a reader, whose State is Any
         self._config = config
-        self._steps = Steps.at(directory, storage_options)
+        self._steps = RunFolder.at(directory, storage_options)
         self._compress, self._overlap, self._link = compress, overlap, link
-        self._coordinator = coordinator_for(group, timeout, own_lane=True)
-        self._saver, self._writer = Saver(), Writer(self._steps, keep)
+        self._ranks = coordinator_for(group, timeout, own_lane=True)
+        self._saver, self._writer = Saver(), RunWriter(self._steps, keep)
         self._mirror: Mirror | None = None
         if mirror is not None:
-            far = Steps.at(checked_location(mirror), storage_options)
+            far = RunFolder.at(mirror, storage_options)
             self._mirror = Mirror(far, mirror_keep or keep, self._writer, self._saver, group)
-        self._schedule = Schedule(every, self._coordinator)
+        self._schedule = Schedule(every, self._ranks)
         weakref.finalize(self, self._schedule.pause).atexit = False
         self._notes: dict[str, Any] = {}
         self._last_saved: _LastSave | None = None
@@ -136,7 +139,7 @@ class Run(Generic[State]):
         self._is_in_a_step = False
         self._is_writing = False
         self._session = ""
-        self._leaders = [0] * self._coordinator.size
+        self._leaders = [0] * self._ranks.size
         self._listening = Listening(signals)
         self._listening.start(self._note_signal)
 
@@ -145,12 +148,13 @@ class Run(Generic[State]):
     def steps(self) -> list[int]:
         """List the committed steps in `directory`, oldest first, once this process's own save to it has ended."""
         underway.settle(self._steps.root)
-        return self._steps.having(COMMITTED)
+        return [entry.step for entry in self._steps.having(COMMITTED)]
 
     def folders(self) -> dict[str, str]:
         """Map each step folder's name to "committed", "unfinished", "no index" or "set aside"."""
         underway.settle(self._steps.root)
-        return self._steps.survey()
+        found = {entry.name: status for entry, status in self._steps.statuses().items()}
+        return found | {entry.name: SET_ASIDE for entry in self._steps.set_aside_entries()}
 
     def path(self, step: int) -> str:
         """Return a step's folder, which `load`, `restore` and `open` accept.
@@ -191,9 +195,9 @@ class Run(Generic[State]):
         far = None if self._mirror is None else self._mirror.steps
         return reading.follow(self._steps, far, math.inf if seconds is None else seconds)
 
-    def _homes(self) -> reading.Homes:
+    def _homes(self) -> reading.RunCopies:
         underway.settle(self._steps.root)
-        return reading.Homes(self._steps, None if self._mirror is None else self._mirror.steps)
+        return reading.RunCopies(self._steps, None if self._mirror is None else self._mirror.steps)
 
     # The schedule
 
@@ -269,14 +273,13 @@ class Run(Generic[State]):
         if self._is_writing:
             return
         underway.settle(self._steps.root)  # a Run that was dropped holds the lock until its last save ends
-        coordinator = self._coordinator
-        with coordinator.meeting("start of a run"):
+        ranks = self._ranks
+        with ranks.together("start of a run"):
             if self._mirror is not None:
-                self._leaders = find_leaders(self._steps.root, coordinator)
-            self._writer.is_leader = self._leaders[coordinator.rank] == coordinator.rank
-            self._session = coordinator.exchange(
-                self._writer.take_lock, lambda each: [secrets.token_hex(8)] * len(each)
-            )
+                self._leaders = find_leaders(self._steps.root, ranks)
+            self._writer.is_leader = self._leaders[ranks.rank] == ranks.rank
+            self._writer.take_lock()
+            self._session = ranks.broadcast(lambda: secrets.token_hex(8), str)
         if self._mirror is not None:
             self._mirror.open(self._leaders)
         self._schedule.restart_clock()
@@ -308,25 +311,25 @@ class Run(Generic[State]):
         restored: list[Index] = []
 
         def restore(index: Index) -> None:
-            warn_of_ranks(index, self._coordinator)
-            self.state = restore_from(self.state, index, options, self._coordinator)
+            warn_of_ranks(index, self._ranks)
+            self.state = restore_from(self.state, index, options, self._ranks)
             restored.append(index)
 
         self._saver.wait()
         self._become_writer()
-        parts = (self._writer, self._coordinator, self._saver.buffers, restore)
+        parts = (self._writer, self._ranks, self._saver.buffers, restore)
         if self._mirror is None:
             resumption = Resumption(*parts)
         else:
             self._mirror.make_still()
-            resumption = MirroredResumption(*parts, self._mirror.courier.rounds)
-        with self._coordinator.meeting("resume" if step is None else f"resume from step {step}"):
+            resumption = MirroredResumption(*parts, self._mirror.thread.rounds)
+        with self._ranks.together("resume" if step is None else f"resume from step {step}"):
             found = resumption.carry_out(step)
         self._schedule.start_from(found or 0)
         self._notes, self._last_saved = {}, None
         self._rests_at, self._is_in_a_step = found or 0, False
         if self._mirror is not None:
-            self._mirror.courier.start()
+            self._mirror.thread.start()
         if found is None:
             log.logger.info("resume of %s: it has no step yet", self._steps.root.name)
             return 0
@@ -336,7 +339,7 @@ class Run(Generic[State]):
         return found
 
     def _compare_config(self, step: int, then: Node) -> None:
-        if self._config is None or then is None or self._coordinator.rank:  # a step has rank 0's
+        if self._config is None or then is None or self._ranks.rank:  # a step has rank 0's
             return
         if changes := configs.differences(then, configs.recorded(self._config)):
             warn(f"the config differs from the one that {name_of(step)} was saved with, and is not restored:{changes}")
@@ -358,35 +361,26 @@ class Run(Generic[State]):
         if self.state is None:
             raise TypeError(f"{self!r} has no state to save. Pass one to Run, or assign run.state.")
         metrics = metric_values.plain({**self._notes, **(metrics or {})})
-        about = FolderManifest(step=step, metrics=codec.encode(metrics, {}, NO_TRAITS))
-        if self._config is not None:
-            about.config = codec.encode(configs.recorded(self._config), {}, NO_TRAITS)
+        config = NO_TREE if self._config is None else codec.encode(configs.recorded(self._config), {}, NO_TRAITS)
+        about = FolderManifest(step=step, metrics=codec.encode(metrics, {}, NO_TRAITS), config=config)
         self._saver.settle()
         self._become_writer()
-        courier = None if self._mirror is None else self._mirror.courier
+        thread = None if self._mirror is None else self._mirror.thread
         about.time = time.time()
-        if not self._coordinator.rank:
+        if self._ranks.is_first:
             self._writer.describe(step, about)
-        save = Save(self._job_for(step, about, call), self._coordinator, self._saver, started)
-        pending = save.later(self.state, overlap=self._overlap)
+        draft = StepDraft(self._writer, step, SaveOptions(compress=self._compress, shard_bytes=_SHARD_BYTES), call)
+        draft.about, draft.links = about, self._link and self._steps.root.can_link
+        draft.leaders = self._leaders if any(self._leaders) else ()
+        pending = Save(draft, self._ranks, self._saver, started).later(self.state, overlap=self._overlap)
         self._notes, self._last_saved = {}, _LastSave(step, metrics)
         if step != self._rests_at:
             self._rests_at = None
         self._schedule.restart_clock()
-        if courier is not None:
-            courier.warn_if_behind()
+        if thread is not None:
+            thread.warn_if_behind()
         self._saver.raise_unseen(but=[pending])
         return pending
-
-    def _job_for(self, step: int, about: FolderManifest, call: int) -> StepJob:
-        coordinator, writer = self._coordinator, self._writer
-        request = SaveRequest(self._steps.folder(step), {}, self._compress, _SHARD_BYTES, about=about)
-        if self._link and self._steps.root.can_link:
-            request.linking = Linking(None, coordinator.rank)
-        ancestry = writer.ancestry(step, call) if writer.is_leader else None
-        if any(self._leaders):
-            return NodesStepJob(NodesJob(request, coordinator, self._leaders), writer, step, ancestry, coordinator)
-        return StepJob(folder_job(request, coordinator), writer, step, ancestry)
 
     def wait(self) -> None:
         """Return when every save is on stable storage and the mirror is up to date, or raise the failure."""
@@ -396,7 +390,7 @@ class Run(Generic[State]):
     def _wait_for_mirror(self, *, is_final: bool) -> None:
         if self._mirror is None or not self._mirror.is_open:
             return
-        self._mirror.courier.wait(is_final=is_final)
+        self._mirror.thread.wait(is_final=is_final)
         self._saver.submit(self._writer.prune_again, self._steps.root).result()  # what was held back for the copy
 
     def close(self) -> None:
@@ -444,7 +438,7 @@ class Run(Generic[State]):
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
-        has_copied = self._mirror is not None and self._mirror.is_open and self._mirror.courier.is_started
+        has_copied = self._mirror is not None and self._mirror.is_open and self._mirror.thread.is_started
         is_interrupted = kind is not None and issubclass(kind, KeyboardInterrupt)
         has_missed_a_save = kind is None and self._is_in_a_step and self._schedule.is_signalled
         # A job that fails before it has saved or copied anything should not have its error held up by the mirror.

@@ -7,20 +7,20 @@ import operator
 import time
 from datetime import timedelta
 
-from warmstart.ranks.ballot import Ballot, Wish
 from warmstart.ranks.coordinator import Coordinator
+from warmstart.ranks.vote import SaveVote, Wish
 
 Every = int | timedelta | None
 
 
 class Schedule:
-    def __init__(self, every: Every, coordinator: Coordinator) -> None:
+    def __init__(self, every: Every, ranks: Coordinator) -> None:
         self._every_steps, self._every_s = _periods(every)
-        if coordinator.rank:  # one clock decides
+        if ranks.rank:  # one clock decides
             self._every_s = math.inf
-        self._coordinator = coordinator
-        self._ballot: Ballot | None = None
-        self._ballots = 0
+        self._ranks = ranks
+        self._vote: SaveVote | None = None
+        self._votes = 0
         self._clock_started: float | None = None
         self._last_step: int | None = None
         self._last_answer = False
@@ -38,35 +38,33 @@ class Schedule:
 
     @property
     def is_open(self) -> bool:
-        return self._ballot is not None
+        return self._vote is not None
 
     def open(self, session: str) -> None:
         """Every rank passes the same name, which no other Run has had."""
         if self._clock_started is None:
             self.restart_clock()
-        self._ballots += 1
-        self._ballot = self._coordinator.ballot(f"{session}/{self._ballots}", self._wishes)
-        self.is_shared = self._coordinator.size > 1
+        self._votes += 1
+        self._vote = self._ranks.vote(f"{session}/{self._votes}", self._wishes)
+        self.is_shared = self._ranks.size > 1
 
     def pause(self) -> None:
-        if self._ballot is not None:
-            self._ballot.close()
-            self._ballot, self.is_shared = None, False
+        if self._vote is not None:
+            self._vote.close()
+            self._vote, self.is_shared = None, False
 
     def conclude(self) -> None:
         """End a loop. A signal that came too late for its last step still reaches every rank."""
-        with self._coordinator.meeting("end of a loop"):
-            is_signalled = self._coordinator.exchange(
-                lambda: bool(self.is_signalled), lambda each: [any(each)] * len(each)
-            )
+        with self._ranks.together("end of a loop"):
+            is_signalled = self._ranks.any(self.is_signalled)
         self.is_stopping |= is_signalled
         self.pause()
 
     def due(self, step: int) -> bool:
-        assert self._ballot is not None
+        assert self._vote is not None
         if step == self._last_step and (self.is_shared or not self.is_signalled):
             return self._last_answer
-        granted = self._ballot.granted_at(step, is_urgent=self.is_signalled)
+        granted = self._vote.granted_at(step, is_urgent=self.is_signalled)
         is_wished = granted is not Wish.NONE
         if is_wished and Wish.STOP in granted:
             self.is_stopping = True

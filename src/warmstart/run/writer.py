@@ -8,29 +8,29 @@ from typing import NamedTuple
 
 from warmstart.errors import listing, warn
 from warmstart.formats.native.folder_index import FolderManifest
-from warmstart.formats.native.run_folder import COMMITTED, NO_INDEX, name_of
+from warmstart.formats.native.run_folder import name_of
 from warmstart.keep import Policy
 from warmstart.ranks.nodes import clear_probes
-from warmstart.run.history import Ledger, Lineage, Summary
-from warmstart.run.locking import RunLock
-from warmstart.run.pruning import Pruner, Spared
-from warmstart.run.steps import Steps
+from warmstart.series.history import Ledger, Lineage, Summary
+from warmstart.series.kinds import UNFINISHED
+from warmstart.series.locking import RunLock
+from warmstart.series.pruning import Pruner, Spared
+from warmstart.series.runs import RunFolder
 from warmstart.stores.locks import Lock
 
 
 class Ancestry(NamedTuple):
     previous: int | None  # the step to link from
     displaced: list[int]  # the steps that do not lead up to the new one
-    call: int  # counts the calls of `save`
 
 
-class Writer:
+class RunWriter:
     """Every rank has one, and only a leader's touches the folder: rank 0's, or one on each node.
 
     The lock lasts as long as this, or a save of its.
     """
 
-    def __init__(self, steps: Steps, keep: Policy | None) -> None:
+    def __init__(self, steps: RunFolder, keep: Policy | None) -> None:
         self.steps = steps
         self.pruner = None if keep is None else Pruner(steps, keep)
         self.is_leader = True
@@ -46,7 +46,8 @@ class Writer:
 
     def take_lock(self) -> None:
         if self.is_leader and self._lock.take():
-            self.steps.clear_unfinished()
+            for entry in self.steps.having(UNFINISHED):
+                self.steps.clear_unfinished(entry.name)
             clear_probes(self.steps.root)
 
     @property
@@ -81,17 +82,30 @@ class Writer:
 
     def ancestry(self, step: int, call: int) -> Ancestry:
         if self.knows_folder and self.position is not None and step >= self.position:
-            return Ancestry(self.position, [], call)
+            return Ancestry(self.position, [])
         if self.pruner is not None:
             self.pruner.forget()
-        present = self.steps.having(COMMITTED, NO_INDEX)
+        present = self.steps.saved()
         last_own = step - 1 if self.position is None else self.position
         displaced = [number for number in present if number > last_own or (step < last_own and number >= step)]
         displaced = sorted({*displaced, *self.strangers.intersection(present)})
-        if call < self.last_committed_call:  # a signal handler has saved since this call began
+        if not self.is_latest(call):
             displaced = []
         self.warn_of(displaced, step)
-        return Ancestry(max(set(present) - set(displaced), default=None), displaced, call)
+        return Ancestry(max(set(present) - set(displaced), default=None), displaced)
+
+    def is_latest(self, call: int) -> bool:
+        """False if a signal handler has saved since this call began. The run then goes on from that step."""
+        return call > self.last_committed_call
+
+    def note_commit(self, saved: Summary, call: int) -> None:
+        if self.is_leader and self.is_latest(call):
+            self.position, self.knows_folder, self.last_committed_call = saved.step, True, call
+            self.strangers.clear()
+            if self.lineage is not None:
+                self.lineage.advance(saved)
+        if self.after_commit is not None:
+            self.after_commit(saved)
 
     def warn_of(self, displaced: list[int], step: int) -> None:
         if displaced:

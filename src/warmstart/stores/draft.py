@@ -6,6 +6,7 @@ import contextlib
 import errno
 import io
 import os
+import pathlib
 import shutil
 import stat
 import threading
@@ -21,6 +22,7 @@ from warmstart.errors import printable, warn
 from warmstart.stores import descriptors
 
 DRAFT_SUFFIX = ".warmstart-draft"
+_NOTE_SUFFIX = f"note{DRAFT_SUFFIX}"
 _DIRECT_FROM_BYTES = MIB
 _OUT_OF_ORDER = descriptors.NOT_SUPPORTED | {errno.ESPIPE}
 _BLOCKED_PATIENCE_S = 30.0
@@ -35,7 +37,9 @@ class Draft(Sink):
 
     _path = ""
 
-    def __init__(self, path: str, size_bytes: int, *, exact: bool, ordered: bool, through_link: bool) -> None:
+    def __init__(
+        self, path: str, size_bytes: int, *, exact: bool, ordered: bool, through_link: bool, like: str | None
+    ) -> None:
         self.name, self._given, self.ordered = printable(path), path, ordered
         self._final = os.path.realpath(path) if through_link else path
         self._descriptor = self._direct = -1
@@ -45,13 +49,16 @@ class Draft(Sink):
         self._keep = self._is_flushed = False
         try:
             with descriptors.naming(path):
-                self._create(size_bytes, exact)
+                self._create(size_bytes, exact, like)
         except BaseException:
             self.abort()
             raise
 
-    def _create(self, size_bytes: int, exact: bool) -> None:
-        folder, name = os.path.split(self._final)
+    def _create(self, size_bytes: int, exact: bool, like: str | None) -> None:
+        folder = os.path.dirname(self._final)
+        if whole := stand_in_for(self._final):
+            _copy_over(whole, self._final)  # finish the last save, whose draft is the only whole copy
+        drop_note(self._final)
         try:
             self._old: os.stat_result | None = os.lstat(self._final)
         except FileNotFoundError:
@@ -61,7 +68,9 @@ class Draft(Sink):
             self._old = None
         if self._old and stat.S_ISDIR(self._old.st_mode):
             raise OSError(errno.EISDIR, "Is a folder (to write one, pass shard_bytes or end it with a slash)")
-        prefix = f".{xxhash.xxh3_64_hexdigest(os.fsencode(name))}."
+        if self._old is None and like is not None and os.path.isfile(like):
+            self._old = os.stat(like)
+        prefix = _prefix_of(self._final)
         clear_abandoned(folder, prefix)
         mode = stat.S_IMODE(self._old.st_mode) | 0o600 if self._old else 0o666
         while self._descriptor < 0:
@@ -126,26 +135,28 @@ class Draft(Sink):
                 os.chmod(self._path, stat.S_IMODE(self._old.st_mode))
 
     def _copy_into_place(self) -> None:
-        """Commit on a mount with no rename. The flushed draft stays until the copy is durable."""
+        """Commit on a mount with no rename. Before an old file is touched, a note makes the draft stand in for it."""
         folder = os.path.dirname(self._final)
         if folder not in _warned_folders:
             _warned_folders.add(folder)
             warn(
-                f"{printable(folder)} cannot rename files, so saves there are not atomic. If one is "
-                f"interrupted, the whole checkpoint is in the hidden *{DRAFT_SUFFIX} file beside it."
+                f"{printable(folder)} cannot rename files, so saves there are not atomic for other programs. If one is "
+                f"interrupted, warmstart reads the hidden *{DRAFT_SUFFIX} file beside it, until the next save."
             )
         self._close()  # a bucket's mount reads no file that is open for writing
-        with open(self._path, "rb") as draft:
-            descriptors.lock(draft.fileno())
-            if os.path.islink(self._final) or (self._old and self._old.st_nlink > 1):
-                self._keep = True
-                os.unlink(self._final)  # or the copy would change the other checkpoint
-            with open(self._final, "wb") as final:
-                self._keep = True
-                shutil.copyfileobj(draft, final, 4 * MIB)
-                final.flush()
-                _flush_if_able(final.fileno())
-        os.unlink(self._path)
+        self._keep = replaces = os.path.lexists(self._final)
+        try:
+            if replaces:
+                _write_note(self._path, self._final)
+            _copy_over(self._path, self._final)
+        except BaseException:
+            with contextlib.suppress(OSError):
+                if not replaces:
+                    os.unlink(self._final)
+                elif not stand_in_for(self._final):
+                    drop_note(self._final)
+                    self._keep = False
+            raise
 
     def abort(self) -> None:
         with contextlib.suppress(OSError):
@@ -168,6 +179,65 @@ class Draft(Sink):
     def __del__(self) -> None:
         if self._path and self._pid == os.getpid():  # Ctrl-C came before anyone held it
             self.abort()
+
+
+def _prefix_of(final: str) -> str:
+    return f".{xxhash.xxh3_64_hexdigest(os.fsencode(os.path.basename(final)))}."
+
+
+def _note_of(final: str) -> str:
+    """Name the file that names a whole draft, for as long as that is being copied over the final one."""
+    return os.path.join(os.path.dirname(final), _prefix_of(final) + _NOTE_SUFFIX)
+
+
+def _write_note(whole: str, final: str) -> None:
+    with open(_note_of(final), "wb") as note:
+        note.write(os.fsencode(os.path.basename(whole)))
+        note.flush()
+        _flush_if_able(note.fileno())
+    flush_folder(os.path.dirname(final))
+
+
+def drop_note(final: str) -> None:
+    if os.path.isfile(note := _note_of(final)):
+        pathlib.Path(note).unlink(missing_ok=True)
+
+
+def stand_in_for(final: str) -> str | None:
+    """Give the whole draft of a file that a copy has left cut short. A file that was replaced since has none."""
+    if not os.path.isfile(note := _note_of(final)):
+        return None
+    with contextlib.suppress(FileNotFoundError):  # the copy has just ended
+        name = os.fsdecode(pathlib.Path(note).read_bytes())
+        whole = os.path.join(os.path.dirname(final), os.path.basename(name))
+        if not os.path.isfile(whole):
+            return None
+        if not os.path.exists(final):
+            return whole
+        with open(whole, "rb") as draft, open(final, "rb") as part:
+            if os.path.getsize(final) < os.path.getsize(whole) and draft.read(MIB).startswith(part.read(MIB)):
+                return whole
+    return None
+
+
+def _copy_over(whole: str, final: str) -> None:
+    """Copy a draft to its final name, and remove it once the copy is durable."""
+    with open(whole, "rb") as draft:
+        descriptors.lock(draft.fileno())
+        if os.path.islink(final) or (os.path.exists(final) and os.stat(final).st_nlink > 1):
+            os.unlink(final)  # or the copy would change the other checkpoint
+        with open(final, "wb") as copy:
+            try:
+                shutil.copyfileobj(draft, copy, 4 * MIB)
+                copy.flush()
+                _flush_if_able(copy.fileno())
+            except OSError:
+                with contextlib.suppress(OSError):
+                    os.truncate(final, 0)  # after a failed flush it has its full size, and would pass for whole
+                raise
+    flush_folder(os.path.dirname(final))
+    drop_note(final)
+    os.unlink(whole)
 
 
 def replace(source: str, target: str) -> None:
@@ -231,13 +301,14 @@ def make_folders(folder: str) -> None:
 
 
 def clear_abandoned(folder: str, prefix: str = ".") -> None:
-    """Remove the drafts of writers that have died."""
+    """Remove the drafts of writers that have died, but none that may stand in for its file."""
     try:
         names = os.listdir(folder)
     except OSError:
         return
+    noted = tuple(name.removesuffix(_NOTE_SUFFIX) for name in names if name.endswith(_NOTE_SUFFIX))
     for name in names:
-        if name.startswith(prefix) and name.endswith(DRAFT_SUFFIX):
+        if name.startswith(prefix) and name.endswith(DRAFT_SUFFIX) and not name.startswith(noted):
             path = os.path.join(folder, name)
             with contextlib.suppress(OSError), open(path, "rb") as draft:
                 locked = descriptors.lock(draft.fileno(), shared=True)

@@ -135,7 +135,7 @@ def _set(descriptor: int, *, locked: bool, byte: int | None = None) -> None:
         return
     import fcntl
 
-    if tuned():  # unlike flock, this kind also excludes the lockf of warmstart's first release
+    if tuned():  # unlike flock, this kind can lock a single byte
         start, length = (0, 0) if byte is None else (byte, 1)  # no length is all of it
         request = _STRUCT_FLOCK.pack(fcntl.F_WRLCK if locked else fcntl.F_UNLCK, os.SEEK_SET, start, length, 0)
         try:

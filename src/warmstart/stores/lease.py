@@ -14,8 +14,8 @@ from typing import Any
 
 import msgspec
 
-from warmstart.core.threads import Latch, start_thread
 from warmstart.errors import Error, printable
+from warmstart.runtime.threads import Latch, start_thread
 from warmstart.stores.bucket_client import client_for
 from warmstart.stores.bucket_settings import Bucket
 from warmstart.stores.locks import Busy, Lock

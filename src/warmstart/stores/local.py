@@ -24,8 +24,8 @@ _NO_LINK = descriptors.NOT_SUPPORTED | {errno.EPERM, errno.EXDEV, errno.EMLINK, 
 
 @final
 class LocalPath(StorePath):
-    def __init__(self, path: str, *, through_link: bool = True) -> None:
-        self.path, self._through_link = path, through_link
+    def __init__(self, path: str, *, through_link: bool = True, like: str | None = None) -> None:
+        self.path, self._through_link, self._like = path, through_link, like
 
     def absolute(self) -> LocalPath:
         # Not abspath, whose way with `..` is wrong after a symlink.
@@ -78,16 +78,23 @@ class LocalPath(StorePath):
     def open(self) -> Source:
         if self.is_pipe() or self.is_folder():
             raise OSError(errno.EINVAL, "Is not a regular file", self.path)
-        return LocalSource(self.path)
+        final = os.path.realpath(self.path) if self.is_link() else self.path
+        return LocalSource(draft.stand_in_for(final) or self.path)
 
     def create(self, size_bytes: int, *, exact: bool = True, ordered: bool = False) -> Sink:
         if self._through_link and self.is_pipe():
             return StreamSink(open(self.path, "wb", buffering=0), owned=True)
-        return draft.Draft(self.path, size_bytes, exact=exact, ordered=ordered, through_link=self._through_link)
+        return draft.Draft(
+            self.path, size_bytes, exact=exact, ordered=ordered, through_link=self._through_link, like=self._like
+        )
+
+    def with_access_of(self, other: StorePath | None) -> LocalPath:
+        return LocalPath(self.path, through_link=self._through_link, like=None if other is None else other.path)
 
     def remove(self) -> None:
         with contextlib.suppress(FileNotFoundError):
             os.unlink(self.path)
+        draft.drop_note(self.path)
 
     def move_file(self, target: StorePath) -> None:
         if not self._rename(target):

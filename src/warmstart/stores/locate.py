@@ -21,6 +21,7 @@ Location = str | bytes | os.PathLike[Any] | IO[bytes]
 
 _URL = re.compile(r"([a-zA-Z][a-zA-Z0-9+]+)://")
 _CHAINED_URL = re.compile(r"[a-z]\w+::\S*://")  # as fsspec writes one store upon another
+_URL_AS_PATH = re.compile(r"(?:\w+::)*([a-zA-Z][a-zA-Z0-9+]+):[/\\](?!/)")  # pathlib drops one of the two slashes
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,12 +78,17 @@ def readable_of(location: object) -> ReadablePath | None:
         return table.store_for(scheme).path_at(path, location.options if isinstance(location, Url) else {})
     if path.startswith("file://"):
         return LocalPath(urllib.parse.unquote(urllib.parse.urlsplit(path).path))
+    if (found := _URL_AS_PATH.match(path)) and table.is_scheme(found[1].lower()):
+        raise ValueError(
+            f"this path begins with {found[0]!r}, as a URL does once pathlib has dropped a slash. Pass the URL as a "
+            f"string that has '{found[1]}://'. For a local folder of that name, give its absolute path."
+        )
     return LocalPath(path)
 
 
 def place_of(location: object) -> StorePath | None:
     """As `readable_of`, for a place that will be written."""
-    scheme = scheme_of(location)
+    scheme = scheme_of(location.path if isinstance(location, ReadablePath) else location)
     if scheme is not None and not table.store_for(scheme).is_writable:
         raise UnsupportedError(
             f"warmstart only reads {printable(scheme)}:// URLs. Saves and runs go to a local path, or to s3://, gs:// "

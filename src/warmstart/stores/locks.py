@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import abc
-import os
 import weakref
 
-from warmstart import exiting
 from warmstart.errors import Error
+from warmstart.runtime import exiting
+from warmstart.runtime.forking import on_fork
 
 
 class Busy(Error):
@@ -64,8 +64,8 @@ _holders: weakref.WeakValueDictionary[str, Lock] = weakref.WeakValueDictionary()
 _all: weakref.WeakSet[Lock] = weakref.WeakSet()
 
 
-def release_all() -> None:
-    """Call at exit. A lease would otherwise keep the next job waiting until it expired."""
+def _release_all() -> None:
+    """A lease would otherwise keep the next job waiting until it expired."""
     for lock in list(_all):
         lock.release()
 
@@ -76,6 +76,5 @@ def _disown_all() -> None:
         lock._disown()
 
 
-exiting.last_hooks.append(release_all)
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_disown_all)  # or a data-loader worker would hold it after its parent's death
+exiting.last_hooks.append(_release_all)
+on_fork(after_in_child=_disown_all)  # or a data-loader worker would hold it after its parent's death

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import functools
 import pathlib
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -38,7 +39,7 @@ class ReadablePath(abc.ABC):
     def name(self) -> str:
         return printable(self.path)
 
-    @property
+    @functools.cached_property
     def base_name(self) -> str:
         return pathlib.PurePath(self.path).name
 
@@ -101,6 +102,10 @@ class StorePath(ReadablePath):
 
     def unless_changed(self) -> StorePath:
         """Give a path whose commit fails if someone else writes the file from now on, where a store can tell."""
+        return self
+
+    def with_access_of(self, other: StorePath | None) -> StorePath:
+        """Give a path whose new file gets another's owner and permissions, where a store has those."""
         return self
 
     def may_get_late_writes(self, *, was_saved_before: bool) -> bool:

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-import os
+import threading
 from typing import Protocol
 
 from warmstart.errors import warn
+from warmstart.runtime.forking import on_fork
 from warmstart.stores.paths import ReadablePath
 
 
 class Write(Protocol):
     names: frozenset[str]  # of what it writes, from `names_of`
+    thread: int | None  # that carries it out
 
     def wait_until_written(self) -> None: ...
 
@@ -18,9 +20,13 @@ class Write(Protocol):
 writes: list[Write] = []
 unseen_failures: dict[str, str] = {}  # by name, for as long as that failed save is the latest to the path
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=writes.clear)
-    os.register_at_fork(after_in_child=unseen_failures.clear)
+on_fork(after_in_child=writes.clear)
+on_fork(after_in_child=unseen_failures.clear)
+
+
+def is_in_background() -> bool:
+    me = threading.get_ident()
+    return any(write.thread == me for write in list(writes))
 
 
 def names_of(path: ReadablePath) -> frozenset[str]:

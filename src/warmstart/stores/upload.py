@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 from warmstart.core.limits import MIB, round_up
 from warmstart.core.source import Sink
-from warmstart.core.threads import Latch, start_thread
 from warmstart.errors import Error, printable
+from warmstart.runtime.threads import Latch, start_thread
 from warmstart.stores.bucket_client import BucketClient, Transient, translating
 
 _SMALLEST_PART_BYTES, _MOST_PARTS = 8 * MIB, 9_900  # S3 wants parts of 5 MiB or more, and 10,000 at most

@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Iterator
 from concurrent.futures import CancelledError
 
-from warmstart.core.threads import Latch
+from warmstart.runtime.threads import Latch
 
 
 class WriteOrder:

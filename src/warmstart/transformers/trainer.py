@@ -9,16 +9,17 @@ from pathlib import Path
 from typing import Any
 
 from warmstart.api.loading import load
-from warmstart.api.restoring import Options, restore_from
 from warmstart.core.index import Index
 from warmstart.errors import MismatchError, UnsupportedError, listing, printable, require
-from warmstart.formats.opening import Opened
 from warmstart.frameworks.rng import RandomState
-from warmstart.integrations import checking
-from warmstart.integrations.names import OPTIMIZER, PIECES, TRAINING_STATE, WEIGHTS
-from warmstart.integrations.team import Restorable, has_dtensors
+from warmstart.integrations.trainer_ranks import Restorable, has_dtensors
+from warmstart.restoring.restore import Options, restore_from
+from warmstart.series import sealed
+from warmstart.series.kinds import TRANSFORMERS
+from warmstart.series.names import OPTIMIZER, PIECES, TRAINING_STATE, WEIGHTS
+from warmstart.series.opening import Opened
 from warmstart.transformers import weights
-from warmstart.transformers.saving import Saving
+from warmstart.transformers.checkpointing import Saving
 
 transformers = require("transformers", "transformers")
 
@@ -61,24 +62,24 @@ class CheckpointMixin(Saving):
         `kwargs` go to the Trainer. Raises CorruptError if the folder is damaged or none is sound, MismatchError if it
         does not fit, and UnsupportedError if this strategy resumes only from its own files.
         """
-        team = self._team
+        ranks = self._ranks
         try:
             if resume_from_checkpoint is True:
-                newest = team.newest_sound(Path(self.args.output_dir))
+                newest = ranks.newest_sound(Path(self.args.output_dir), TRANSFORMERS)
                 resume_from_checkpoint = True if newest is None else str(newest)
             elif resume_from_checkpoint:
-                team.check(Path(resume_from_checkpoint))
+                ranks.check(Path(resume_from_checkpoint))
             if isinstance(resume_from_checkpoint, (str, Path)) and self._has_own_format():
                 _check_is_in_the_strategys_format(Path(resume_from_checkpoint))
             result = super().train(resume_from_checkpoint, *args, **kwargs)  # type: ignore[misc]
-            team.wait()
+            ranks.wait()
             return result
         finally:
-            team.release()
-            team.saver.close()
+            ranks.release()
+            ranks.saver.close()
 
     def _finalize_training(self: Any, *args: Any, **kwargs: Any) -> Any:
-        self._team.wait()  # it prunes the checkpoints, and calls on_train_end
+        self._ranks.wait()  # it prunes the checkpoints, and calls on_train_end
         return super()._finalize_training(*args, **kwargs)  # type: ignore[misc]
 
     def _load_from_checkpoint(self: Any, checkpoint: str, model: Any = None) -> None:
@@ -93,10 +94,10 @@ class CheckpointMixin(Saving):
         model, is_sharded = self._bare_model, has_dtensors(self.model)
         if self._has_own_format() or not weights.is_plain(model):
             return False
-        has_ours = checking.is_ours(folder) and (folder / WEIGHTS).exists()
+        has_ours = sealed.is_ours(folder) and (folder / WEIGHTS).exists()
         if has_ours and (is_sharded or not _is_of_another_version(folder)):
             hidden = getattr(model, "_keys_to_ignore_on_save", None) or ()
-            with self._team.held.opened(folder / WEIGHTS) as index:
+            with self._ranks.held.opened(folder / WEIGHTS) as index:
                 try:
                     restore_from(self.model, index, Options(cast=True, ignore=list(hidden)))
                     return True
@@ -109,26 +110,26 @@ class CheckpointMixin(Saving):
         return True
 
     def _load_optimizer_and_scheduler(self: Any, checkpoint: str | None) -> None:
-        team = self._team
+        ranks = self._ranks
         if checkpoint and Path(checkpoint, PIECES).is_dir():
-            team.restore_pieces(Path(checkpoint), self._parts_of_pieces)
+            ranks.restore_pieces(Path(checkpoint), self._parts_of_pieces)
         elif (file := _optimizer_file(checkpoint)) is not None:
-            with team.held.opened(file) as index:
+            with ranks.held.opened(file) as index:
                 cast = _has_other_dtypes(file.parent, self.model)  # then the moments follow, as in the stock Trainer
                 for key, live in self._parts_in(index).items():
                     _restore_part(live, index, Options(at=key, cast=cast))
         else:
-            team.release()
+            ranks.release()
             super()._load_optimizer_and_scheduler(checkpoint)  # type: ignore[misc]
-        team.release()
+        ranks.release()
 
     def _parts_in(self: Any, index: Index) -> dict[str, Any]:
         live = self._training_state()
-        return {key: part for key, part in live.items() if part is not None and index.tree.get(key) is not None}
+        return {key: part for key, part in live.items() if part is not None and index.top_level.get(key) is not None}
 
     def _parts_of_pieces(self: Any, index: Index) -> Restorable:
         state = {"model": self.model, **self._parts_in(index)}
-        ignored = [key for key in index.tree if key not in state]
+        ignored = [key for key in index.top_level if key not in state]
         return Restorable(state, Options(cast=True, ignore=ignored))
 
     def _load_rng_state(self: Any, checkpoint: str | None) -> None:
@@ -139,16 +140,16 @@ class CheckpointMixin(Saving):
         RandomState().load_state_dict(states[self.args.process_index % len(states)])
 
     def _load_best_model(self: Any) -> None:
-        team, folder = self._team, Path(self.state.best_model_checkpoint)
-        team.wait()
+        ranks, folder = self._ranks, Path(self.state.best_model_checkpoint)
+        ranks.wait()
         try:
-            team.check(folder)
+            ranks.check(folder)
             if (folder / PIECES).is_dir():
-                team.restore_pieces(folder, lambda index: Restorable(self.model, Options(at="model", cast=True)))
+                ranks.restore_pieces(folder, lambda index: Restorable(self.model, Options(at="model", cast=True)))
             elif not (self._is_stock("_load_best_model") and self._load_weights(folder)):
                 super()._load_best_model()  # type: ignore[misc]
         finally:
-            team.release()
+            ranks.release()
 
 
 def _check_is_in_the_strategys_format(folder: Path) -> None:
@@ -193,7 +194,7 @@ def _optimizer_file(checkpoint: str | None) -> Path | None:
         return Path(checkpoint, OPTIMIZER)
     if checkpoint and Path(checkpoint, TRAINING_STATE).exists():
         with Opened(Path(checkpoint, TRAINING_STATE)) as index:
-            if "optimizer" in index.tree:  # where earlier releases put it
+            if "optimizer" in index.top_level:  # where earlier releases put it
                 return Path(checkpoint, TRAINING_STATE)
     return None
 

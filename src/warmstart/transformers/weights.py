@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from warmstart.errors import listing, printable, require, warn
-from warmstart.integrations.team import has_dtensors
+from warmstart.integrations.trainer_ranks import has_dtensors
 
 transformers = require("transformers", "transformers")
 

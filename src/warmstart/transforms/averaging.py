@@ -6,7 +6,7 @@ import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -66,7 +66,7 @@ def doubtful_weights(tree: Node) -> list[Tensor]:
     """List the tensors that get no mean and may well be weights: matrices of integers, what encodings hold, and numbers
     that only their names show to be counters."""
     averaged, every = set(_averaged_in(tree).values()), list(tensors_in(tree))
-    sure = {tensor for node in optimizers_in(tree) for tensor in tensors_in(node) if math.prod(tensor.shape) == 1}
+    sure = {each for node in optimizers_in(tree) for each in tensors_in(cast(Node, node)) if math.prod(each.shape) == 1}
     encoded = _encoded(tree)
 
     def is_doubtful(tensor: Tensor) -> bool:

@@ -3,22 +3,22 @@
 from __future__ import annotations
 
 from warmstart.core.tensor import Tensor
-from warmstart.core.tree import BRANCHES, CYCLE, MAPPINGS, SEQUENCES, Node, Opaque, like
+from warmstart.core.tree import BRANCHES, CYCLE, Node, Opaque, is_mapping, is_sequence, like
 
 
 def with_plain_configs(node: Node) -> Node:
     """Return the tree without the inner workings of OmegaConf, pydantic and subclasses of dict."""
-    kind = type(node)
-    if kind in MAPPINGS:
+    if is_mapping(node):
         return like(
             node, {key: item if type(item) is Tensor else with_plain_configs(item) for key, item in node.items()}
         )
-    if kind in SEQUENCES:
+    if is_sequence(node):
         return like(node, [with_plain_configs(item) if type(item) in BRANCHES else item for item in node])
-    if kind is not Opaque:
+    if type(node) is not Opaque:
         return node
     node = _plain(node)
-    return Opaque(node.type_name, *map(with_plain_configs, (node.args, node.state, node.items)))
+    args = tuple(map(with_plain_configs, node.args))
+    return Opaque(node.type_name, args, with_plain_configs(node.state), with_plain_configs(node.items))
 
 
 def _plain(node: Opaque) -> Opaque:

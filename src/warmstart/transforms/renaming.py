@@ -9,13 +9,12 @@ from typing import Any
 
 from warmstart.core.fields import fields, has_fields, is_optimizer_state, leaves, plain_leaves, with_fields
 from warmstart.core.patterns import WRAPPERS, parents
-from warmstart.core.tree import MAPPINGS, Node, OptimizerState, has_tensors, key_text, like, tensors_in
+from warmstart.core.tree import Node, NodeMapping, OptimizerState, has_tensors, is_mapping, key_text, like, tensors_in
 from warmstart.errors import MismatchError, printable
 
 Rename = Mapping[str, str] | Callable[[str], str | None]
 
 _ROOT = ""
-_NO_ONES_NAME = "no.such.name"
 _WRAPPERS = (*WRAPPERS, "module")
 
 
@@ -30,19 +29,17 @@ class _Relocation:
 
 @dataclass(slots=True)
 class Trail:
-    """What a restore needs to know of a renaming, for functions that were written with only tensors in mind."""
+    """What a renaming has done."""
 
     origins: dict[str, str] = field(default_factory=dict)  # the old name of each leaf that has a new one
-    moved_values: set[str] = field(default_factory=set)  # the old names of what a function moved, except tensors
-    spared: set[str] = field(default_factory=set)  # values that stay, because None only meant "not a name I know"
-    pinned: frozenset[str] = frozenset()  # values that are not to be asked about
+    values: dict[str, str | None] = field(default_factory=dict)  # the new name of each that is no tensor, by its old
 
 
 def renamed(tree: Node, rename: Rename, trail: Trail | None = None) -> Node:
     """Return the tree with its leaves and branches under their new names. None from a function drops one."""
-    renamer = _Renamer(rename, tree, trail)
+    renamer = _Renamer(rename, tree, trail or Trail())
     if not has_fields(tree) or type(tree) is OptimizerState:
-        if type(tree) in MAPPINGS or not has_tensors(tree):
+        if is_mapping(tree) or not has_tensors(tree):
             return tree
         name = renamer.new_name("tensor")
         return tree if name == "tensor" else {} if name is None else {name: tree}
@@ -62,7 +59,7 @@ def _without_tail(name: str | None, tail: str) -> str | None:
 
 
 class _Renamer:
-    def __init__(self, rename: Rename, tree: Node, trail: Trail | None) -> None:
+    def __init__(self, rename: Rename, tree: Node, trail: Trail) -> None:
         self._is_function = callable(rename)
         self.new_name = rename if callable(rename) else _by_prefix(rename, tree)
         self._trail = trail
@@ -86,26 +83,15 @@ class _Renamer:
             return self.plan_branch(node, path)
         is_tensor = has_tensors(node) and not is_optimizer_state(node)
         target = self.new_name(path) if is_tensor else self._name_of_value(node, path)
-        if self._trail is not None:
-            target = self._noted(self._trail, node, path, target, is_tensor)
+        if target is not None and target != path:
+            self._trail.origins[target] = path
+        if target != path and not is_tensor:
+            self._trail.values[path] = target
         if target is not None and not has_fields(node):
             if target in self._taken and (self._taken[target] or target != path):
                 raise _clash(target)
             self._taken[target] = target != path
         return _Relocation(node, target)
-
-    def _noted(self, trail: Trail, node: Node, path: str, target: str | None, is_tensor: bool) -> str | None:
-        if path in trail.pinned:
-            return path
-        is_value = type(node) is OptimizerState or not has_tensors(node)
-        if target is None and is_value and self._ask(_NO_ONES_NAME) is None:
-            trail.spared.update(name for name, _ in leaves(node, path) if name)
-            return path
-        if target is not None and target != path:
-            trail.origins[target] = path
-            if self._is_function and not is_tensor:
-                trail.moved_values.add(path)
-        return target
 
     def _moves_whole(self, node: Node) -> bool:
         """A function that was written for tensors must not meet a scheduler's `gamma` or an optimizer's `betas`."""
@@ -205,8 +191,9 @@ def _carry_out(move: _Relocation, leaving: list[tuple[str, Node]]) -> Node:
 class _Branch:
     """A branch that is being put together from entries with dotted names."""
 
-    def __init__(self, node: Node, name: str, entries: dict[Any, Node]) -> None:
-        self._node, self._name, self._entries = node, name, entries
+    def __init__(self, node: Node, name: str, entries: NodeMapping) -> None:
+        self._node, self._name = node, name
+        self._entries: dict[Any, Node | _Branch] = dict(entries)
         self._keys = {key_text(key): key for key in fields(node)}
         self._newcomers: list[str] = []
         self._replacement: list[Node] = []  # a value that has taken the branch's own name
@@ -226,7 +213,7 @@ class _Branch:
         if not _takes_entries(node):
             self._replacement.append(node)
             return
-        if not self._entries and hasattr(node, "_metadata"):
+        if not self._entries and is_mapping(node) and hasattr(node, "_metadata"):
             self._node = like(node, {})
         for key, child in fields(node).items():
             self._keys.setdefault(key_text(key), key)
@@ -234,7 +221,7 @@ class _Branch:
 
     def _open(self, key: Any) -> _Branch:
         entry = self._entries[key]
-        if type(entry) is not _Branch:
+        if not isinstance(entry, _Branch):
             if not _takes_entries(entry):
                 raise _clash(_join(self._name, key_text(key)))
             entry = self._entries[key] = _Branch(entry, _join(self._name, key_text(key)), fields(entry))
@@ -248,15 +235,15 @@ class _Branch:
         for name in self._newcomers:  # a dotted name goes inside the branch that it starts with, if that is here
             for parent in reversed(parents(name)):
                 owner = self._entries.get(key := self._keys.get(parent, parent))
-                if type(owner) is _Branch or _takes_entries(owner):
+                if isinstance(owner, _Branch) or _takes_entries(owner):
                     self._open(key).put(name[len(parent) + 1 :], _finished(self._entries.pop(name)))
                     break
         return with_fields(self._node, {key: _finished(entry) for key, entry in self._entries.items()})
 
 
 def _takes_entries(node: Node) -> bool:
-    return type(node) is not OptimizerState and (type(node) in MAPPINGS or has_fields(node))
+    return type(node) is not OptimizerState and (is_mapping(node) or has_fields(node))
 
 
-def _finished(entry: Node) -> Node:
-    return entry.finish() if type(entry) is _Branch else entry
+def _finished(entry: Node | _Branch) -> Node:
+    return entry.finish() if isinstance(entry, _Branch) else entry

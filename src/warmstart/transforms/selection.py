@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 from warmstart.core.fields import has_fields, is_leaf, plain_leaves, with_fields
 from warmstart.core.patterns import Patterns
-from warmstart.core.tree import MAPPINGS, SEQUENCES, Node, Opaque, children, join, key_text, like, tensors_in
+from warmstart.core.tree import Node, Opaque, children, is_mapping, is_sequence, join, key_text, like, tensors_in
 from warmstart.errors import MismatchError, listing, printable
 
-_GONE: Any = object()
+_GONE = Opaque("gone")  # known by its identity
 
 # Given a node and its name: True keeps all of it, False drops all of it, and None looks inside.
 _Judge = Callable[[str, Node], bool | None]
@@ -92,9 +91,9 @@ def _filter(node: Node, path: str | None, verdict: _Judge) -> Node:
         return node
     if all(child is _GONE for child in after.values()):
         return _GONE
-    if type(node) in SEQUENCES:
+    if is_sequence(node):
         return like(node, [None if child is _GONE else child for child in after.values()])
     kept = {key: child for key, child in after.items() if child is not _GONE}
-    if type(node) in MAPPINGS or type(node.items) in MAPPINGS:
+    if type(node) is not Opaque or is_mapping(node.items):
         return with_fields(node, kept)
     return Opaque(node.type_name, state=kept)

@@ -1,4 +1,4 @@
-"""The options that `load`, `restore` and `convert` share, applied in one order for all three."""
+"""The options that `load` and `convert` share, applied in one order for both."""
 
 from __future__ import annotations
 
@@ -10,8 +10,7 @@ from warmstart.core.tensor import Tensor
 from warmstart.core.tree import Node, name_tensors, tensors_in, unused_name
 from warmstart.errors import listing, warn
 from warmstart.transforms import casting, selection, unwrapping
-from warmstart.transforms.configs import with_plain_configs
-from warmstart.transforms.renaming import Rename, Trail, idle_keys, renamed
+from warmstart.transforms.renaming import Rename, idle_keys, renamed
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,18 +29,13 @@ class Transform:
     def narrows(self) -> bool:
         return bool(self.at) or self.select is not None or self.exclude is not None
 
-    def for_restore(self, tree: Node, file_name: str, trail: Trail) -> Node:
-        """Return the tree that a state is matched with. Its tensors keep the names that they have in the file."""
-        tree = with_plain_configs(self._branch(tree, file_name))
-        return tree if self.rename is None else renamed(tree, self.rename, trail)
-
     def apply(self, tree: Node, tensors: dict[str, Tensor], file_name: str) -> tuple[Node, dict[str, Tensor]]:
         """Return a tree that stands alone, and its tensors by their new names."""
         if self == Transform(warns_if_idle=self.warns_if_idle):
             return tree, tensors
         verdicts = unwrapping.verdicts_in(tree) if self.drops_wrappers else {}
-        tree = self._branch(tree, file_name)
         if self.at:
+            tree = selection.branch(tree, self.at, file_name)
             _name_anew(tree)
         if self.select is not None:
             tree = selection.select(tree, Patterns(self.select), file_name)
@@ -59,9 +53,6 @@ class Transform:
         if self.dtype is not None:
             tree = casting.cast_tree(tree, casting.floating_dtype(self.dtype))
         return tree, _name_anew(tree)
-
-    def _branch(self, tree: Node, file_name: str) -> Node:
-        return selection.branch(tree, self.at, file_name) if self.at else tree
 
 
 def _warn_if_idle(option: str, idle: list[str], file_name: str) -> None:

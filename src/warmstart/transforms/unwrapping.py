@@ -7,7 +7,7 @@ from typing import Any
 
 from warmstart.core.patterns import IS_WRAPPED, WRAPPERS
 from warmstart.core.tensor import Tensor
-from warmstart.core.tree import MAPPINGS, Node, children, join, like
+from warmstart.core.tree import Node, NodeMapping, children, is_mapping, join, like
 from warmstart.errors import MismatchError, printable, warn
 
 _INNER = "module"  # what DDP calls the model, and what a model may also call a part of its own
@@ -16,7 +16,7 @@ _INNER = "module"  # what DDP calls the model, and what a model may also call a 
 def verdicts_in(node: Node, path: str | None = None) -> dict[str, bool]:
     """Map the submodules that are called `module` to whether a wrapper gave them that name, where a save has said."""
     metadata: Any = getattr(node, "_metadata", None)
-    if type(metadata) in MAPPINGS:
+    if is_mapping(metadata):
         marked = [(name, entry) for name, entry in metadata.items() if type(entry) is dict and IS_WRAPPED in entry]
         return {_plain(join(path, name)): entry[IS_WRAPPED] is True for name, entry in marked}
     inner = [(key, child) for key, child in children(node) if type(child) is not Tensor]
@@ -25,7 +25,7 @@ def verdicts_in(node: Node, path: str | None = None) -> dict[str, bool]:
 
 def unwrapped(branch: Node, at: str, verdicts: dict[str, bool], file_name: str) -> Node:
     """Return a state_dict, which was the branch `at`, without its wrappers' names. Anything else stays as it is."""
-    if type(branch) not in MAPPINGS or not branch or any(type(key) is not str for key in branch):
+    if not is_mapping(branch) or not branch or any(type(key) is not str for key in branch):
         return branch
     verdicts = {**_guess(branch, at, verdicts, file_name), **verdicts}
 
@@ -42,7 +42,7 @@ def unwrapped(branch: Node, at: str, verdicts: dict[str, bool], file_name: str) 
         )
     made = like(branch, {names[key]: value for key, value in branch.items()})
     metadata: Any = getattr(made, "_metadata", None)
-    if type(made) is OrderedDict and type(metadata) in MAPPINGS:
+    if type(made) is OrderedDict and is_mapping(metadata):
         renamed = {new_name(name): entry for name, entry in metadata.items() if type(name) is str}  # the inner wins
         made._metadata = like(metadata, renamed)  # type: ignore[attr-defined]
     return made
@@ -52,7 +52,7 @@ def _plain(name: str) -> str:
     return ".".join(part for part in name.split(".") if part not in WRAPPERS)
 
 
-def _guess(branch: Node, at: str, verdicts: dict[str, bool], file_name: str) -> dict[str, bool]:
+def _guess(branch: NodeMapping, at: str, verdicts: dict[str, bool], file_name: str) -> dict[str, bool]:
     """A plain state_dict does not say. Its `module` is DDP's if there is nothing beside it."""
     path = _plain(f"{at}.{_INNER}")
     if path in verdicts or not all(_plain(key).startswith(f"{_INNER}.") for key in branch):

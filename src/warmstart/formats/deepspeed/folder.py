@@ -8,14 +8,13 @@ from msgspec.structs import replace
 
 from warmstart.core.dtype import BY_NAME
 from warmstart.core.index import Index
-from warmstart.core.tensor import Tensor, view_key
-from warmstart.core.tree import Node
-from warmstart.errors import CorruptError, UnsupportedError, listing, printable, warn
-from warmstart.formats import choosing, sharded
+from warmstart.core.tensor import Tensor, checked_shape, view_key
+from warmstart.core.tree import Node, NodeMapping, as_ints, as_mapping, as_sequence, expect, is_mapping
+from warmstart.errors import CorruptError, UnsupportedError, listing, warn
+from warmstart.formats import sharded
 from warmstart.formats.contracts import Folder
 from warmstart.formats.deepspeed import optimizer
-from warmstart.formats.deepspeed.partitions import Partitions, shape_of, spread_over
-from warmstart.formats.native.folder_index import check_inside
+from warmstart.formats.deepspeed.partitions import Partitions, spread_over
 from warmstart.transforms.casting import cast_tensor
 
 _OPTIMIZER_FILE = re.compile(r"(?:bf16_)?zero_pp_rank_(\d+)_mp_rank_00_optim_states\.pt")
@@ -30,33 +29,7 @@ _LAYOUT_KEYS = (
     *("module", "optimizer", "buffer_names", "param_shapes", "shared_params"),
     *("frozen_param_shapes", "frozen_param_fragments"),
 )
-_WHOLE_WEIGHTS = (".safetensors", "_model.bin")
-_LONGEST_TAG_BYTES = 300
 _FLOAT32 = BY_NAME["float32"]
-
-
-def _latest(folder: Folder) -> str:
-    return folder.small_file("latest").decode("utf-8-sig", "replace").strip()
-
-
-def is_run(folder: Folder) -> bool:
-    """Other tools keep a `latest` too. And whole weights that a trainer saved beside it stand for the folder."""
-    if choosing.has_index(folder.files) or any(name.endswith(_WHOLE_WEIGHTS) for name in folder.files):
-        return False
-    if "latest" not in folder.files or not folder.folders or folder.entries["latest"].size_bytes > _LONGEST_TAG_BYTES:
-        return False
-    is_deepspeeds = any(name.startswith(("global_step", "zero_to_fp32")) for name in folder.entries)
-    return is_deepspeeds or _latest(folder) in folder.folders or not choosing.has_weights(folder.files)
-
-
-def read_latest(folder: Folder) -> Index:
-    tag = _latest(folder)
-    check_inside(tag, f"{folder.name}/latest")
-    if not folder.place.child(tag).is_folder():
-        raise CorruptError(
-            f"its file `latest` names {printable(tag)!r}, which is not there. Open one of: {listing(folder.folders)}."
-        )
-    return folder.opener.read_place(folder.place.child(tag))
 
 
 def read_index(folder: Folder) -> Index:
@@ -68,16 +41,22 @@ def read_index(folder: Folder) -> Index:
             f"stages 1 and 2 open {_ONE_MODEL_FILE}, which has them in the dtype that they trained in."
         )
     parts = sharded.read_all(folder, [*optimizer_files, *(model_files or [_ONE_MODEL_FILE])])
-    saved = [part.tree for name, part in parts.items() if name not in optimizer_files]
+    saved = [part.top_level for name, part in parts.items() if name not in optimizer_files]
     _refuse_other_parallelism(saved[0])
-    partitions = Partitions([parts[name].tree["optimizer_state_dict"] for name in optimizer_files], saved[0])
+    partitions = Partitions(
+        [as_mapping(parts[name].top_level["optimizer_state_dict"]) for name in optimizer_files], saved[0]
+    )
     if partitions.stage == 3 and len(saved) != len(optimizer_files):
         raise CorruptError("it lacks some rank's *_model_states.pt. Copy the whole folder again.")
     if len({each.get("global_steps") for each in saved}) > 1:
         raise CorruptError("its ranks' files are from different steps. Use another copy, or an earlier tag.")
     extras = {key: value for key, value in saved[0].items() if key not in _LAYOUT_KEYS}
     extras = {f"client_{key}" if key in ("model", "optim") else key: value for key, value in extras.items()}
-    tree = {"model": _model(partitions, saved, folder.name), **optimizer.branch(partitions, folder.name), **extras}
+    tree: NodeMapping = {
+        "model": _model(partitions, saved, folder.name),
+        **optimizer.branch(partitions, folder.name),
+        **extras,
+    }
     index = Index.of(folder.name, "deepspeed", tree, *parts.values())
     index.details.ranks, index.details.zero_stage = len(optimizer_files), partitions.stage
     index.extras = frozenset(extras)
@@ -111,33 +90,34 @@ def _refuse_other_layouts(folder: Folder) -> None:
 
 
 def _refuse_other_parallelism(saved: dict[str, Node]) -> None:
-    degrees = saved.get("checkpoint_parallel_dimensions") or {"tp_degree": saved.get("mp_world_size", 1)}
+    degrees = as_mapping(saved.get("checkpoint_parallel_dimensions") or {"tp_degree": saved.get("mp_world_size", 1)})
     if saved.get("ds_autoep_layers") or saved.get("autoep_layers") or saved.get("num_experts"):
         raise _unhandled("expert")
-    if degrees.get("pp_degree", 1) > 1 or saved["module"] is None:
+    if expect(degrees.get("pp_degree", 1), int) > 1 or saved["module"] is None:
         raise _unhandled("pipeline")
-    if degrees.get("tp_degree", 1) > 1:
+    if expect(degrees.get("tp_degree", 1), int) > 1:
         raise _unhandled("tensor")
 
 
 def _model(partitions: Partitions, saved: list[dict[str, Node]], folder: str) -> dict[str, Node]:
     """`module` has the names and their order. In it a weight is of lower precision, or in stage 3 an empty stand-in."""
-    module = saved[0]["module"]
-    ties = dict(saved[0].get("shared_params") or {})
-    whole = partitions.weights()
+    module, whole = as_mapping(saved[0]["module"]), partitions.weights()
     if partitions.stage == 3:
-        for name, shape in (saved[0].get("frozen_param_shapes") or {}).items():
-            fragments = [each["frozen_param_fragments"][name] for each in saved]
-            whole[name] = _widened(spread_over(name, shape_of(shape), fragments))
+        shared = saved[0].get("shared_params") or {}  # older versions have a list of pairs
+        ties = dict(expect(shared, dict) if is_mapping(shared) else expect(shared, list))
+        for name, shape in as_mapping(saved[0].get("frozen_param_shapes") or {}).items():
+            fragments = [as_mapping(each["frozen_param_fragments"])[name] for each in saved]
+            whole[name] = _widened(spread_over(name, checked_shape(as_ints(shape), 4), fragments))
         ties = _shared_modules(module, whole, ties) | ties
     else:
         ties = _ties_in(module)
     families: dict[str, Tensor] = {ties.get(name, name): tensor for name, tensor in whole.items()}
-    model, absent = {}, []
+    model: NodeMapping = {}
+    absent = []
     for name, value in {**module, **whole}.items():
-        family = ties.get(name, name)
+        family: str = ties.get(name) or name
         if type(value) is Tensor and family not in families:
-            if partitions.stage == 3 and value.shape == (0,) and name not in saved[0]["buffer_names"]:
+            if partitions.stage == 3 and value.shape == (0,) and name not in as_sequence(saved[0]["buffer_names"]):
                 absent.append(name)
                 continue
             families[family] = _widened(value)
@@ -151,7 +131,7 @@ def _shared_modules(module: dict[str, Node], whole: dict[str, Tensor], ties: dic
     """Stage 3 does not list the second name of a shared module, but its stand-ins share their empty storage."""
     owners: dict[object, set[str]] = {}
     for name in whole.keys() & module.keys():
-        owners.setdefault(module[name].base, set()).add(ties.get(name, name))
+        owners.setdefault(expect(module[name], Tensor).base, set()).add(ties.get(name, name))
     others = {name: value for name, value in module.items() if type(value) is Tensor and name not in whole}
     return {name: min(owners[value.base]) for name, value in others.items() if len(owners.get(value.base, ())) == 1}
 

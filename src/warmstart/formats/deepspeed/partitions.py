@@ -14,20 +14,16 @@ from dataclasses import dataclass
 
 from warmstart.core.limits import round_up
 from warmstart.core.tensor import Shape, Tensor, checked_shape, is_contiguous, run_of
-from warmstart.core.tree import Node, Opaque
-from warmstart.errors import CorruptError, UnsupportedError
+from warmstart.core.tree import Node, Opaque, as_ints, as_mapping, as_sequence, expect
+from warmstart.errors import CorruptError, UnsupportedError, printable
 from warmstart.formats import pieces
 
 
-def shape_of(saved: Node) -> Shape:
-    return checked_shape(saved.args[0] if type(saved) is Opaque else saved, 4)
-
-
-def spread_over(name: str, shape: Shape, parts: Sequence[Tensor]) -> Tensor:
+def spread_over(name: str, shape: Shape, parts: Sequence[Node]) -> Tensor:
     """Join one part from each rank, less the padding at the end."""
     runs, left = [], math.prod(shape)
-    for part in parts:
-        runs.append(run_of(_checked(part), 0, min(left, math.prod(part.shape))))
+    for part in map(_checked, parts):
+        runs.append(run_of(part, 0, min(left, math.prod(part.shape))))
         left -= runs[-1].shape[0]
     return pieces.from_runs(name, shape, runs)
 
@@ -59,41 +55,39 @@ class Partitions:
     def __init__(self, ranks: list[dict[str, Node]], model_states: dict[str, Node]) -> None:
         self.ranks = ranks  # each one's optimizer_state_dict
         stage = ranks[0].get("zero_stage", 1)  # the bfloat16 optimizer partitions as stage 1 does
-        self.stage: int = stage.args[0] if type(stage) is Opaque else stage
+        self.stage = expect(stage.args[0] if type(stage) is Opaque else stage, int)
         shapes = model_states.get("param_shapes")
         if self.stage not in (1, 2, 3) or type(shapes) is not list:
             raise UnsupportedError("it is from a DeepSpeed before 0.6, or one newer than this release knows.")
         counts = ranks[0]["partition_count"]
         if set(counts if type(counts) is list else [counts]) != {len(ranks)}:
             raise CorruptError(
-                f"it was partitioned over {counts} ranks, and has the optimizer files of {len(ranks)}. Some are "
-                "missing, or are left from another save. MiCS checkpoints are not read."
+                f"it was partitioned over {printable(counts)} ranks, and has the optimizer files of {len(ranks)}. "
+                "Some are missing, or are left from another save. MiCS checkpoints are not read."
             )
         key = "fp32_flat_groups" if self.stage == 3 else "single_partition_of_fp32_groups"
-        flats = list(zip(*(rank[key] for rank in ranks), strict=True))
-        paddings = ranks[0].get("param_alignment_paddings") or [[0] * len(group) for group in shapes]
-        self.groups = [self._group(*each) for each in zip(shapes, paddings, flats, strict=True)]
+        flats = list(zip(*(as_sequence(rank[key]) for rank in ranks), strict=True))
+        groups = list(map(as_mapping, shapes))
+        paddings = as_sequence(ranks[0].get("param_alignment_paddings") or [(0,) * len(group) for group in groups])
+        self.groups = [self._group(*each) for each in zip(groups, map(as_ints, paddings), flats, strict=True)]
 
-    def _group(self, shapes: dict[str, Node], paddings: list[int], masters: Sequence[Tensor]) -> FlatGroup:
+    def _group(self, shapes: dict[str, Node], paddings: Shape, masters: Sequence[Node]) -> FlatGroup:
         parameters, start = [], 0
         for (name, saved), padding in zip(shapes.items(), paddings, strict=True):
-            shape = shape_of(saved)
+            shape = checked_shape(as_ints(saved), 4)
             count = -(-math.prod(shape) // len(self.ranks)) if self.stage == 3 else math.prod(shape)
             parameters.append(FlatParameter(name, shape, start, count))
             start += count + abs(padding)
-        group = FlatGroup(parameters, list(masters), start)
-        if not self.fit(group, masters):
+        if (flats := self.fitting(masters, start)) is None:
             raise CorruptError("its partitions do not add up to its parameters, so its files are from different saves.")
-        return group
+        return FlatGroup(parameters, flats, start)
 
-    def fit(self, group: FlatGroup, flats: Sequence[Node]) -> bool:
-        """Tell whether these, one from each rank, hold a value for each element of a group."""
-        if not all(type(flat) is Tensor and len(flat.shape) == 1 and is_contiguous(flat) for flat in flats):
-            return False
-        if self.stage == 3:
-            return all(flat.shape[0] == group.count for flat in flats)
-        total = sum(flat.shape[0] for flat in flats)
-        return group.count <= total <= round_up(group.count, 2 * len(flats))
+    def fitting(self, nodes: Sequence[Node], count: int) -> list[Tensor] | None:
+        """Return the nodes, one from each rank, if they are flat tensors that hold a group of `count` elements."""
+        flats = [node for node in nodes if type(node) is Tensor and len(node.shape) == 1 and is_contiguous(node)]
+        sizes = [flat.shape[0] for flat in flats]
+        fits = set(sizes) == {count} if self.stage == 3 else count <= sum(sizes) <= round_up(count, 2 * len(nodes))
+        return flats if fits and len(flats) == len(nodes) else None
 
     def split(self, group: FlatGroup, flats: Sequence[Tensor]) -> dict[str, Tensor]:
         """Give each parameter's values, from flat tensors that fit."""

@@ -19,11 +19,6 @@ def name_of(version: int) -> str:
     return f"version-{version:06}"
 
 
-def numbers_in(entries: Mapping[str, Listed]) -> list[int]:
-    names = [name for name, entry in entries.items() if entry.is_folder]
-    return sorted(int(match[1]) for name in names if (match := VERSION_NAME.fullmatch(name)))
-
-
 def is_committed(entries: Mapping[str, Listed]) -> bool:
     return INDEX_NAME in entries or DELTA_INDEX in entries
 

@@ -1,31 +1,16 @@
-"""Where the table of formats meets a feed, a version that is only a delta, and a delta's files."""
+"""Where the table of formats meets a version that is only a delta, and a delta's files."""
 
 from __future__ import annotations
 
 import errno
 
 from warmstart.core.index import Index
-from warmstart.errors import CorruptError, FormatError, listing
-from warmstart.formats import choosing
+from warmstart.errors import CorruptError, FormatError
 from warmstart.formats.contracts import File, Folder
 from warmstart.formats.feed import names
 from warmstart.formats.feed.chain import Chain
 from warmstart.formats.feed.versions import Versions
 from warmstart.stores.local import LocalPath
-
-
-def newest(folder: Folder) -> Index:
-    """Open the newest committed version. If that is damaged, reading it says so: an older one never stands in."""
-    for version in reversed(numbers := names.numbers_in(folder.entries)):
-        place = folder.place.child(names.name_of(version))
-        if names.is_committed(place.entries()):
-            try:
-                return folder.opener.read_place(place)
-            except FileNotFoundError:
-                raise choosing.changed(folder.place) from None
-    if names.numbers_in(folder.place.entries()) != numbers:
-        raise choosing.changed(folder.place)
-    raise FormatError(f"{folder.name} is a feed with no committed version yet. It holds: {listing(folder.entries)}.")
 
 
 def version(folder: Folder) -> Index:

@@ -93,9 +93,6 @@ class Versions:
     unusable: dict[Form, str] = field(default_factory=dict)  # what was found damaged or missing, and why
     _read: dict[Form, Stored | None] = field(default_factory=dict)
 
-    def numbers(self) -> list[int]:
-        return names.numbers_in(self.root.entries())
-
     def folder(self, version: int) -> ReadablePath:
         return self.root.child(names.name_of(version))
 

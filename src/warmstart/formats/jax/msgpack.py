@@ -12,7 +12,7 @@ from warmstart.core.index import Index
 from warmstart.core.limits import MAX_DEPTH
 from warmstart.core.source import Source
 from warmstart.core.tensor import Tensor, checked_shape, dense
-from warmstart.core.tree import PLAIN, Node, Opaque
+from warmstart.core.tree import PLAIN, Node, Opaque, as_ints, as_mapping, as_sequence, expect
 from warmstart.errors import FormatError, LimitError, printable
 from warmstart.formats import pieces
 from warmstart.formats.contracts import File
@@ -64,7 +64,8 @@ class _Parser:
         first = self.cursor.take(1)
         code = first[0]
         if code < _SMALL_INT_STOP or code >= _NEGATIVE_INT_START or code in _FIXED_BYTES:
-            return msgspec.msgpack.decode(first + self.cursor.take(_FIXED_BYTES.get(code, 0)))
+            scalar: Node = msgspec.msgpack.decode(first + self.cursor.take(_FIXED_BYTES.get(code, 0)))
+            return scalar
         if _SMALL_LIST_STOP <= code < _SMALL_TEXT_STOP or code in _TEXT:
             nbytes = self._length(_TEXT[code]) if code in _TEXT else code & 0x1F
             return self.cursor.take(nbytes).decode()
@@ -89,8 +90,9 @@ class _Parser:
             items[key] = self.value(depth)
         if _CHUNKED not in items:
             return items
-        shape, chunks = ([items[part][str(at)] for at in range(len(items[part]))] for part in ("shape", "chunks"))
-        return pieces.from_runs("an array", checked_shape(shape, 16), chunks)
+        numbered = (as_mapping(items[part]) for part in ("shape", "chunks"))
+        shape, chunks = ([each[str(at)] for at in range(len(each))] for each in numbered)
+        return pieces.from_runs("an array", checked_shape(as_ints(shape), 16), [expect(run, Tensor) for run in chunks])
 
     def _extension(self, nbytes: int, depth: int) -> Node:
         kind = self.cursor.take(1)[0]
@@ -103,9 +105,9 @@ class _Parser:
             self.cursor.at -= tensor.nbytes
             value = values.encode(np.frombuffer(self.cursor.take(tensor.nbytes), dtypes.to_numpy(tensor.dtype))[0])
         elif kind == _COMPLEX:
-            value = complex(*self.value(depth))
+            value = complex(*[expect(part, float) for part in as_sequence(self.value(depth))])
         elif kind == _TUPLE:
-            value = tuple(self.value(depth))
+            value = tuple(as_sequence(self.value(depth)))
         else:
             value = Opaque("msgpack.ExtType", (kind, self.cursor.take(nbytes)))
         if self.cursor.at != stop_bytes:
@@ -116,9 +118,9 @@ class _Parser:
         """An array is a list of its shape, its dtype's name and its bytes."""
         if self.cursor.take(1) != _LIST_OF_THREE:
             raise FormatError(f"it has something other than an array at byte {self.cursor.at - 1}.")
-        shape, name = self.value(depth), self.value(depth)
+        shape, name = as_ints(self.value(depth)), self.value(depth)
         nbytes = self._length(_BINARY[self.cursor.take(1)[0]])
-        dtype = dtypes.from_json(name if type(name) is str else name.decode())
+        dtype = dtypes.from_json(name if type(name) is str else expect(name, bytes).decode())
         tensor = dense(Extent(self.file, self.cursor.at, nbytes), dtype, checked_shape(shape, dtype.itemsize))
         if tensor.nbytes != nbytes:
             raise FormatError(f"an array has {nbytes} bytes, which is not {printable(name)} {tensor.shape}.")

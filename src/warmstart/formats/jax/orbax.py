@@ -10,7 +10,7 @@ import msgspec
 from warmstart.core.index import Index
 from warmstart.core.limits import MAX_DEPTH
 from warmstart.core.tensor import Traits
-from warmstart.core.tree import Node, Opaque
+from warmstart.core.tree import Node, Opaque, as_mapping, as_sequence, expect, is_sequence, like
 from warmstart.core.values import PRNG_KEY
 from warmstart.errors import CorruptError, LimitError, UnsupportedError, printable
 from warmstart.formats.contracts import Folder
@@ -78,8 +78,8 @@ def read_tree(folder: Folder) -> Index:
 def _without_placeholders(node: Node, arrays: Arrays) -> Node:
     if type(node) is dict:
         return {key: _without_placeholders(item, arrays) for key, item in node.items()}
-    if type(node) in (list, tuple):
-        return type(node)(_without_placeholders(item, arrays) for item in node)
+    if is_sequence(node):
+        return like(node, [_without_placeholders(item, arrays) for item in node])
     if type(node) is str and node.startswith(_PLACEHOLDERS):
         return arrays.tensor(node.partition("://")[2], Traits("numpy"))
     return node
@@ -102,9 +102,10 @@ class _Leaves:
                 return value
             node: Node = root
             for each in leaf.key_metadata:
-                node.is_sequence = each.key_type == _SEQUENCE
-                key = int(each.key) if node.is_sequence else each.key
-                node = node.setdefault(key, value if each is leaf.key_metadata[-1] else _Branch())
+                branch = expect(node, _Branch)
+                branch.is_sequence = each.key_type == _SEQUENCE
+                key = int(each.key) if branch.is_sequence else each.key
+                node = branch.setdefault(key, value if each is leaf.key_metadata[-1] else _Branch())
         return _plain(root)
 
     def _value(self, path: list[str], about: _About) -> Node:
@@ -127,12 +128,12 @@ class _Leaves:
             return Opaque(PRNG_KEY, state={"impl": self._key_kinds[name], "data": tensor})
         return tensor
 
-    def _string(self, name: str) -> Any:
+    def _string(self, name: str) -> Node:
         if name not in self._strings and "/" not in name:
             raise CorruptError(f"the text {printable(name)!r} is not in _strings.json. Copy the whole folder again.")
-        node = self._strings
-        for part in [name] if name in node else name.split("/"):  # Orbax takes the name for a JSON pointer
-            node = node[part]
+        node: Node = self._strings
+        for part in [name] if name in self._strings else name.split("/"):  # Orbax takes the name for a JSON pointer
+            node = as_mapping(node)[part]
         return node
 
     def _aggregated(self, path: list[str]) -> Node:
@@ -140,7 +141,7 @@ class _Leaves:
             raise CorruptError(f"{printable('.'.join(path))!r} is in the file `checkpoint`, which is missing.")
         node = self._aggregate.tree
         for key in path:
-            node = node[key] if type(node) is dict else node[int(key)]
+            node = node[key] if type(node) is dict else as_sequence(node)[int(key)]
         return node
 
 

@@ -82,7 +82,8 @@ class Arrays:
         array = self._open(name)
         self._blocks.origin.allowance.unpack(8 * math.prod(array.chunk_layout.read_chunk.shape or ()))
         with _as_damage(self._folder.name, repr(printable(name))):
-            return array[(0,) * array.ndim].read().result().item()
+            number: Node = array[(0,) * array.ndim].read().result().item()
+        return number
 
     def tensor(self, name: str, traits: Traits) -> Tensor:
         array = self._open(name)
@@ -96,7 +97,7 @@ class Arrays:
                 return array[part].read().result()
 
         is_large = math.prod(chunk) * dtype.itemsize >= _STREAMED_FROM_BYTES
-        if is_large and (layout := _streamable(array, dtype, chunk)):
+        if is_large and (layout := _streamable(array, chunk)):
 
             def piece_at(part: Box) -> Tensor:
                 key = posixpath.join(name, layout.key_at(part.starts))
@@ -129,7 +130,7 @@ class _ChunkLayout:
         return self.prefix + self.separator.join(str(start // size) for start, size in zip(starts, self.chunk))
 
 
-def _streamable(array: Any, dtype: DType, chunk: Shape) -> _ChunkLayout | None:
+def _streamable(array: Any, chunk: Shape) -> _ChunkLayout | None:
     """Give the layout of an array each of whose stored values starts with one zstd frame of one whole chunk."""
     about = array.spec().to_json()["metadata"]
     if about["zarr_format"] == 2:

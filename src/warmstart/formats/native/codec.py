@@ -13,12 +13,12 @@ import msgspec
 
 from warmstart.core import dtype as dtypes
 from warmstart.core.allowance import check_keys
-from warmstart.core.collector import without_collections
 from warmstart.core.limits import MAX_DEPTH, MAX_SPAN_BYTES, MAX_TENSORS
 from warmstart.core.storage import borrow
 from warmstart.core.tensor import NO_TRAITS, Placement, Tensor, Traits, checked_view
-from warmstart.core.tree import FACTORIES, Node, Opaque, OptimizerState, is_utf8
+from warmstart.core.tree import FACTORIES, Node, Opaque, OptimizerState, Plain, expect, is_utf8
 from warmstart.errors import FormatError, LimitError, printable
+from warmstart.runtime.collector import without_collections
 
 Note = dict[str, Any]
 _EXACT_INT = 1 << 53  # what every JSON reader keeps exactly
@@ -38,46 +38,45 @@ def encode(tree: Node, notes: Mapping[str, Note], usual: Traits) -> msgspec.Raw:
             note = {**(note or {}), "traits": node.traits}
         return ("tensor", node.name, note) if note else ("tensor", node.name)
 
-    def pairs(node: Mapping[Node, Node]) -> Any:
+    def pairs(node: Mapping[Any, Node]) -> Any:
         if set(map(type, node)) <= {str} and is_utf8("".join(node)):
             return {key: tensor(item) if type(item) is Tensor else value(item) for key, item in node.items()}
         return ["dict", *[value(part) for pair in node.items() for part in pair]]
 
     def value(node: Node) -> Any:
-        kind = type(node)
-        if kind is Tensor:
+        if type(node) is Tensor:
             return tensor(node)
-        if node is None or kind is bool:
-            return node
-        if kind is int:
-            return node if abs(node) <= _EXACT_INT else ("int", hex(node))
-        if kind is float:
-            return node if math.isfinite(node) else ("float", struct.pack(">d", node).hex())
-        if kind is str:
-            return node if is_utf8(node) else ("str", node.encode("utf-8", "surrogatepass"))
-        if kind is bytes:
-            return ("bytes", node)
-        if kind is complex:
-            return ("complex", value(node.real), value(node.imag))
-        if kind is dict:
+        if type(node) is dict:
             return pairs(node)
-        if kind is list or kind is tuple:
-            return [kind.__name__, *map(value, node)]
-        if kind is set or kind is frozenset:
-            return [kind.__name__, *sorted(map(value, node), key=msgspec.json.encode)]
-        if kind is deque:
-            return ["deque", node.maxlen, *map(value, node)]
-        if kind is OrderedDict:
-            return ("OrderedDict", pairs(node), value(getattr(node, "_metadata", None)))
-        if kind is defaultdict:
-            return ("defaultdict", pairs(node), node.default_factory and node.default_factory.__name__)
-        if kind is Counter:
-            return ("Counter", pairs(node))
-        if kind is OptimizerState:
-            return ("optimizer", pairs(node), node.kind)
-        if kind is msgspec.Raw:  # a branch that another rank has encoded
+        if type(node) is str:
+            return node if is_utf8(node) else ("str", node.encode("utf-8", "surrogatepass"))
+        if node is None or type(node) is bool:
             return node
-        assert kind is Opaque, kind
+        if type(node) is int:
+            return node if abs(node) <= _EXACT_INT else ("int", hex(node))
+        if type(node) is float:
+            return node if math.isfinite(node) else ("float", struct.pack(">d", node).hex())
+        if type(node) is bytes:
+            return ("bytes", node)
+        if type(node) is complex:
+            return ("complex", value(node.real), value(node.imag))
+        if type(node) is list or type(node) is tuple:
+            return [type(node).__name__, *map(value, node)]
+        if type(node) is set or type(node) is frozenset:
+            return [type(node).__name__, *sorted(map(value, node), key=msgspec.json.encode)]
+        if type(node) is deque:
+            return ["deque", node.maxlen, *map(value, node)]
+        if type(node) is OrderedDict:
+            return ("OrderedDict", pairs(node), value(getattr(node, "_metadata", None)))
+        if type(node) is defaultdict:
+            return ("defaultdict", pairs(node), node.default_factory and node.default_factory.__name__)
+        if type(node) is Counter:
+            return ("Counter", pairs(node))
+        if type(node) is OptimizerState:
+            return ("optimizer", pairs(node), node.kind)
+        if type(node) is msgspec.Raw:  # a branch that another rank has encoded
+            return node
+        assert type(node) is Opaque, type(node)
         return ("object", value(node.type_name), value(node.args), value(node.state), value(node.items))
 
     return msgspec.Raw(msgspec.json.encode(value(tree)))
@@ -125,16 +124,15 @@ class TreeDecoder:
         check_keys(keys)
         return keys
 
-    def _value(self, node: Any, depth: int) -> Node:
-        kind = type(node)
-        if kind is not list and kind is not dict:
+    def _value(self, node: Plain | list[Any] | dict[str, Any], depth: int) -> Node:
+        if not isinstance(node, (list, dict)):
             return node
-        if kind is list and node[0] == "tensor":
+        if type(node) is list and node[0] == "tensor":
             return self._tensor(*node[1:])
         if depth > _DEEPEST:
             raise LimitError(f"its tree is more than {MAX_DEPTH} levels deep.")
         below = depth + 1
-        if kind is dict:
+        if type(node) is dict:
             tensor, value = self._tensor, self._value
             return {
                 key: tensor(item[1])
@@ -146,12 +144,12 @@ class TreeDecoder:
         if tag in _SCALARS:
             return _SCALARS[tag](*[self._plain(part, below) for part in parts])
         if tag == "list" or tag == "tuple":
-            return FACTORIES[tag]([self._value(part, below) for part in parts])
+            return (list if tag == "list" else tuple)([self._value(part, below) for part in parts])
         if tag == "set" or tag == "frozenset":
             return (set if tag == "set" else frozenset)(self._keys(parts, below))
         if tag == "deque":
             items = [self._value(part, below) for part in parts[1:]]
-            return deque(items, None if parts[0] is None else max(parts[0], len(items)))
+            return deque(items, None if parts[0] is None else max(expect(parts[0], int), len(items)))
         if tag == "dict":
             pairs = zip(self._keys(parts[::2], below), parts[1::2], strict=True)
             return {key: self._value(item, below) for key, item in pairs}
@@ -169,14 +167,16 @@ class TreeDecoder:
         if type(items) is not dict:
             raise FormatError(f"its tree has a {tag} without items.")
         if tag == "Counter":
-            return Counter(items)
+            return expect(Counter(items), dict)  # it may hold any nodes, though its type says counts
         if tag == "defaultdict":
             return defaultdict(None if parts[1] is None else FACTORIES[parts[1]], items)
-        made: Node = OptimizerState(items) if tag == "optimizer" else OrderedDict(items)
         if tag == "optimizer":
-            made.kind = str(parts[1])
-        elif parts[1] is not None:
-            made._metadata = self._plain(parts[1], depth + 1)
+            optimizer = OptimizerState(items)
+            optimizer.kind = str(parts[1])
+            return optimizer
+        made = OrderedDict(items)
+        if parts[1] is not None:
+            vars(made)["_metadata"] = self._plain(parts[1], depth + 1)
         return made
 
 

@@ -11,11 +11,11 @@ import msgspec
 
 from warmstart.core import dtype as dtypes
 from warmstart.core import workers
-from warmstart.core.bases import Base, Extent, Sharded, check_tiling
+from warmstart.core.bases import Extent, Sharded, check_tiling
 from warmstart.core.index import Details, Index
 from warmstart.core.source import Source
-from warmstart.core.tensor import NO_TRAITS, Box, Shape, Tensor, checked_shape, dense
-from warmstart.core.tree import Node
+from warmstart.core.tensor import NO_TRAITS, Base, Box, Shape, Tensor, checked_shape, dense
+from warmstart.core.tree import Node, as_mapping
 from warmstart.errors import CorruptError, Error, FormatError, parsing, printable
 from warmstart.formats import safetensors
 from warmstart.formats.native import codec, compressed
@@ -58,7 +58,7 @@ def plain_values(tree: msgspec.Raw) -> Node:
 
 
 def metrics_of(manifest: FolderManifest) -> dict[str, Node]:
-    return dict(plain_values(manifest.metrics)) if manifest.metrics else {}
+    return as_mapping(plain_values(manifest.metrics)) if manifest.metrics else {}
 
 
 class FolderReader:

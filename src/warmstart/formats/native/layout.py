@@ -9,7 +9,6 @@ from msgspec.structs import replace
 
 from warmstart.core import dtype as dtypes
 from warmstart.core import overlap
-from warmstart.core.collector import without_collections
 from warmstart.core.limits import MAX_SPAN_BYTES
 from warmstart.core.tensor import (
     Placement,
@@ -25,6 +24,7 @@ from warmstart.core.tensor import (
 )
 from warmstart.core.tree import unused_name
 from warmstart.formats.native.codec import Note
+from warmstart.runtime.collector import without_collections
 
 
 @dataclass(slots=True)

@@ -1,13 +1,12 @@
-"""Where the table of formats meets our own: a safetensors file, a compressed one, and a run."""
+"""Where the table of formats meets our own: a safetensors file, and a compressed one."""
 
 from __future__ import annotations
 
 from warmstart.core.index import Index
-from warmstart.errors import FormatError, listing, parsing
-from warmstart.formats import choosing, safetensors
-from warmstart.formats.contracts import File, Folder
+from warmstart.errors import parsing
+from warmstart.formats import safetensors
+from warmstart.formats.contracts import File
 from warmstart.formats.native import file as native
-from warmstart.formats.native import run_folder
 
 
 def read_index(file: File) -> Index:
@@ -28,13 +27,3 @@ def unpacked(file: File) -> Index:
     index = native.read_index(plain, safetensors.read_header(plain))
     index.details.compressed = True
     return index
-
-
-def run(folder: Folder) -> Index:
-    """Open the newest committed step. If that is damaged, reading it says so: an older one never stands in."""
-    if (step := run_folder.newest(folder.place)) is None:
-        raise FormatError(f"{folder.name} is a run with no committed step yet. It holds: {listing(folder.entries)}.")
-    try:
-        return folder.opener.read_place(folder.place.child(run_folder.name_of(step)))
-    except FileNotFoundError:
-        raise choosing.changed(folder.place) from None

@@ -5,7 +5,6 @@ from __future__ import annotations
 import codecs
 import pickle  # for the names of its opcodes only
 import struct
-import warnings
 from _compat_pickle import IMPORT_MAPPING
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -26,6 +25,7 @@ from warmstart.formats.pickles.graph import (
     PickledCall,
 )
 from warmstart.formats.pickles.others import joblib_layout
+from warmstart.runtime.quiet import without_warnings
 
 _DILL_BUILTIN = "dill._dill._load_type"  # a call of which is how dill names a built-in type
 
@@ -67,8 +67,7 @@ def _signed(data: bytes) -> int:
 def _quoted(line: bytes) -> OldString:
     if len(line) < 2 or line[0] != line[-1] or line[:1] not in b"'\"":
         raise ValueError("a string is not quoted")
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+    with without_warnings():
         return OldString(codecs.escape_decode(line[1:-1])[0])
 
 

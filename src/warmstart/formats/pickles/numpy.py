@@ -11,7 +11,7 @@ from warmstart.core import values
 from warmstart.core.bases import DataFile, Extent, extent_of
 from warmstart.core.source import BytesSource
 from warmstart.core.tensor import SWAPPED, Tensor, Traits, checked_shape, checked_view, row_major
-from warmstart.core.tree import MAPPINGS, Node, Opaque, map_tensors
+from warmstart.core.tree import Node, Opaque, as_sequence, expect, is_mapping, map_tensors
 from warmstart.errors import FormatError
 from warmstart.formats.pickles.graph import Global, OldString, PickledCall
 from warmstart.formats.pickles.rebuild import Rebuilder, Rule
@@ -40,7 +40,7 @@ def _new_dtype(rebuilder: Rebuilder, raw: Any) -> np.dtype[Any]:
         return np.dtype((numpy_dtype(rebuilder, subarray[0]), checked_shape(subarray[1], 1)))
     if names is not None:
         found = {rebuilder.value(key): entry for key, entry in zip(fields.pairs[::2], fields.pairs[1::2])}
-        names = list(rebuilder.value(names))
+        names = list(as_sequence(rebuilder.value(names)))
         formats = [numpy_dtype(rebuilder, found[name][0]) for name in names]
         rebuilder.spend(sum(len(str(part)) for part in formats if part.names))  # nesting is paid for
         offsets = [found[name][1] for name in names]
@@ -81,6 +81,7 @@ def _from_buffer(rebuilder: Rebuilder, call: PickledCall) -> Node:
     data, kind, shape, order, *axes = call.args
     tensor = array_of(rebuilder, shape, kind, order == "F", data)
     if axes and axes[0] is not None:  # stored in memory order, with the permutation that undoes it
+        tensor = expect(tensor, Tensor)
         steps = row_major(tensor.shape, tensor.dtype.itemsize)
         if sorted(axes[0]) != list(range(len(steps))):
             raise FormatError("its pickle has an array whose axes are no permutation.")
@@ -92,7 +93,7 @@ def _scalar(rebuilder: Rebuilder, call: PickledCall) -> Node:
     dtype = numpy_dtype(rebuilder, call.args[0])
     if dtype.hasobject:
         return None
-    data = rebuilder.value(raw_bytes(call.args[1]))
+    data = expect(rebuilder.value(raw_bytes(call.args[1])), bytes)
     return values.encode(np.frombuffer(data, dtype, 1)[0] if dtype.itemsize else dtype.type())
 
 
@@ -101,7 +102,7 @@ def _listed(tensor: Tensor) -> Node:
     if type(source) is not BytesSource or tensor.dtype.name not in ("uint32", "uint64") or len(tensor.shape) != 1:
         raise FormatError("its pickle has a random generator with an unexpected state.")
     kind = np.dtype(tensor.dtype.name).newbyteorder(">" if tensor.encoding else "<")
-    return np.frombuffer(source.read(0, tensor.nbytes), kind).tolist()
+    return as_sequence(np.frombuffer(source.read(0, tensor.nbytes), kind).tolist())
 
 
 def _generator(name: str) -> Rule:
@@ -111,13 +112,13 @@ def _generator(name: str) -> Rule:
         if state is None and type(inner) is Opaque:
             return Opaque(name, inner.args)
         state, seeds = state if type(state) is tuple and len(state) == 2 else (state, None)
-        if type(state) not in MAPPINGS:
+        if not is_mapping(state):
             return None
         if name.endswith("RandomState"):
             return Opaque(name, (state,))
         fields = ("entropy", "n_children_spawned", "pool", "pool_size", "spawn_key")
-        parts: Node = seeds.state if type(seeds) is Opaque else None
-        known = type(parts) is tuple and len(parts) == len(fields)
+        parts = seeds.state if type(seeds) is Opaque and type(seeds.state) is tuple else ()
+        known = len(parts) == len(fields)
         return Opaque(name, (state, {k: v for k, v in zip(fields, parts) if k != "pool"} if known else None))
 
     return rule

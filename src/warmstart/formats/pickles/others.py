@@ -8,7 +8,7 @@ from typing import Any
 
 from warmstart.core.allowance import Allowance
 from warmstart.core.tensor import Tensor, Traits, checked_shape
-from warmstart.core.tree import Node, Opaque
+from warmstart.core.tree import Node, Opaque, as_mapping
 from warmstart.formats.pickles import numpy
 from warmstart.formats.pickles.graph import JOBLIB_ARRAYS, OldString, Pickle, PickledCall
 from warmstart.formats.pickles.rebuild import Rebuilder, Rule
@@ -31,7 +31,7 @@ def _from_state(rebuilder: Rebuilder, call: PickledCall) -> Node:
 def _jax_array(rebuilder: Rebuilder, call: PickledCall) -> Node:
     tensor = _from_state(rebuilder, call)
     if type(tensor) is Tensor:
-        tensor.traits = Traits("jax", weak_type=rebuilder.value(call.args[3]).get("weak_type") is True)
+        tensor.traits = Traits("jax", weak_type=as_mapping(rebuilder.value(call.args[3])).get("weak_type") is True)
     return tensor
 
 

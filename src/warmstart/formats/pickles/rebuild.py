@@ -64,7 +64,8 @@ class Rebuilder:
             elif kind is int:
                 size = raw.bit_length() // 8
             self.spend(1 + size // 64)
-            return raw.text() if kind is OldString else raw
+            plain: Node = raw.text() if kind is OldString else raw
+            return plain
         if kind is bytearray:
             return Opaque("bytearray", (self.value(bytes(raw)),))
         if kind is Global:
@@ -86,7 +87,7 @@ class Rebuilder:
         self._reach(depth + 1)
         self._open.add(key)
         if kind is tuple or kind is list:
-            made = kind([self.value(item) for item in raw])
+            made: Node = kind([self.value(item) for item in raw])
         elif kind is Persistent:
             made = self._persistent(self, raw.key)
         else:

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 from warmstart.core import values
-from warmstart.core.tree import FACTORIES, Node, Opaque, has_tensors
+from warmstart.core.tree import FACTORIES, Node, Opaque, as_mapping, expect, has_tensors
 from warmstart.errors import FormatError
 from warmstart.formats.pickles.graph import Global, PickledCall
 from warmstart.formats.pickles.rebuild import Rebuilder, Rule
@@ -42,10 +42,10 @@ def _mapping(rebuilder: Rebuilder, call: PickledCall) -> dict[Node, Node]:
 
 
 def _ordered_dict(rebuilder: Rebuilder, call: PickledCall) -> Node:
-    made: Node = OrderedDict(_mapping(rebuilder, call))
+    made = OrderedDict(_mapping(rebuilder, call))
     state = rebuilder.value(call.state)
     if type(state) is dict and state.get("_metadata") is not None and not has_tensors([state["_metadata"]]):
-        made._metadata = state["_metadata"]
+        vars(made)["_metadata"] = state["_metadata"]
     return made
 
 
@@ -107,7 +107,7 @@ def _moment(kind: type) -> Rule:
         assert node is not None
         if len(call.args) > 1:
             zone = rebuilder.value(call.args[1])
-            if zone is not None and zone.type_name not in ("datetime.timezone", "zoneinfo.ZoneInfo"):
+            if zone is not None and expect(zone, Opaque).type_name not in ("datetime.timezone", "zoneinfo.ZoneInfo"):
                 return Opaque(f"{node.type_name} with a foreign zone", (node.args[0], zone))
             node.args = (node.args[0], zone, node.args[2])
         return node
@@ -152,7 +152,7 @@ RULES: dict[str, Rule] = {
         call, rebuilder.callee(PickledCall(call.args[0], ())), call.args[1:]
     ),
     "collections.OrderedDict": _ordered_dict,
-    "collections.Counter": lambda rebuilder, call: Counter(_mapping(rebuilder, call)),
+    "collections.Counter": lambda rebuilder, call: expect(Counter(_mapping(rebuilder, call)), dict),
     "collections.defaultdict": _default_dict,
     "collections.deque": _deque,
     "datetime.datetime": _moment(dt.datetime),
@@ -160,7 +160,9 @@ RULES: dict[str, Rule] = {
     "datetime.time": _moment(dt.time),
     "decimal.Decimal": _standard(lambda text: decimal.Decimal(str(text))),
     "fractions.Fraction": _standard(_fraction),
-    "uuid.UUID": lambda rebuilder, call: values.encode(uuid.UUID(int=rebuilder.value(call.state)["int"])),
+    "uuid.UUID": lambda rebuilder, call: values.encode(
+        uuid.UUID(int=expect(as_mapping(rebuilder.value(call.state))["int"], int))
+    ),
     "random.Random": lambda rebuilder, call: Opaque("random.Random", (rebuilder.value(call.state),)),
 }
 for _module in ("pathlib", "pathlib._local"):

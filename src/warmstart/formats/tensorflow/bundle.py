@@ -148,4 +148,5 @@ class _Bundle:
         for number, length in enumerate(lengths):
             strings[number] = data[at : at + length]
             at += length
-        return strings.reshape(shape).tolist()
+        nested: Node = strings.reshape(shape).tolist()
+        return nested

@@ -33,7 +33,7 @@ def read_index(folder: Folder) -> Index:
 
 def read_beside(file: File) -> Index:
     folder = file.folder("it only points to other files")
-    return read_index(Folder(folder.place, file.opener, folder.place.entries()))
+    return read_index(Folder(folder.place, folder.place.entries(), file.opener))
 
 
 def read_from_data(file: File) -> Index:

@@ -12,9 +12,9 @@ from warmstart.core.bases import extent_of
 from warmstart.core.dtype import BY_NAME, to_numpy
 from warmstart.core.index import Index
 from warmstart.core.tensor import Tensor
-from warmstart.core.tree import Node, has_tensors, name_tensors
+from warmstart.core.tree import Node, as_sequence, expect, has_tensors, name_tensors
 from warmstart.errors import CorruptError, FormatError, UnsupportedError, printable
-from warmstart.formats import choosing
+from warmstart.formats import model_files
 from warmstart.formats.contracts import Zip
 from warmstart.formats.pickles import others
 from warmstart.formats.pickles.machine import read_pickle
@@ -24,17 +24,8 @@ from warmstart.formats.zip import Archive
 
 _LARGEST_SCALAR_STORAGE_BYTES = 1024  # it is read whole, for its CRC
 _DEEPEST_MODULE = 100
-_JSON_TYPES = {
-    "FLOAT": "float32",
-    "DOUBLE": "float64",
-    "FLOAT16": "float16",
-    "INT64": "int64",
-    "INT32": "int32",
-    "INT16": "int16",
-    "INT8": "int8",
-    "UINT8": "uint8",
-    "BOOL": "bool",
-}
+_JSON_TYPES = {name.upper(): name for name in ("float16", "int64", "int32", "int16", "int8", "uint8", "bool")}
+_JSON_TYPES |= {"FLOAT": "float32", "DOUBLE": "float64"}
 
 
 def root_of(names: list[str]) -> str | None:
@@ -47,7 +38,7 @@ def root_of(names: list[str]) -> str | None:
     if any(name.removeprefix(folder).startswith(("version", ".data/", "byteorder")) for name in names):
         return root
     beside = [
-        name for name in names if name.endswith(choosing.SUFFIXES) and name not in (root, f"{folder}constants.pkl")
+        name for name in names if name.endswith(model_files.SUFFIXES) and name not in (root, f"{folder}constants.pkl")
     ]
     return None if beside else root
 
@@ -73,8 +64,8 @@ def _read(archive: Archive, root: str, rules: dict[str, Rule]) -> Index:
         def persistent(rebuilder: Rebuilder, key: Any) -> Node:
             dtype = storages.element_of(key[1])
             storage_key, device, count = (rebuilder.value(part) for part in key[2:5])
-            member = archive.member(f"{folder}{record}/{storage_key}")
-            return storages.storage(member, dtype, count, device, order == b"big")
+            member = archive.member(f"{folder}{record}/{storage_key!s}")
+            return storages.storage(member, dtype, expect(count, int), device, order == b"big")
 
         data = archive.in_memory(f"{folder}{record}.pkl")
         pickle = read_pickle(data, 0, data.size_bytes)
@@ -87,7 +78,7 @@ def _read(archive: Archive, root: str, rules: dict[str, Rule]) -> Index:
         # A frozen or traced module keeps weights here.
         if has_tensors(constants := unpickle("constants")):
             tree = tree if type(tree) is dict else {"module": tree}
-            tree["CONSTANTS"] = {f"c{at}": value for at, value in enumerate(constants)}
+            tree["CONSTANTS"] = {f"c{at}": value for at, value in enumerate(as_sequence(constants))}
     return Index(name, kind, tree, name_tensors(tree), classes=sorted(classes))
 
 
@@ -112,7 +103,7 @@ def _json_module(archive: Archive, folder: str) -> dict[str, Node]:
             raise UnsupportedError(f"it has a tensor of the unknown type {printable(entry['dataType'])}.")
         dtype, member = BY_NAME[_JSON_TYPES[entry["dataType"]]], archive.member(folder + entry["data"]["key"])
         flat = storages.storage(member, dtype, member.nbytes // dtype.itemsize, entry.get("device", "cpu"))
-        shape, strides = ([int(size) for size in entry.get(key, ())] for key in ("dims", "strides"))
+        shape, strides = (tuple(map(int, entry.get(key, ()))) for key in ("dims", "strides"))
         return storages.view(flat, int(entry.get("offset", 0)), shape, strides)
 
     def module(entry: dict[str, Any], depth: int) -> dict[str, Node]:

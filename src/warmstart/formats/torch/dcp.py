@@ -17,7 +17,7 @@ from warmstart.core.index import FindExtent, Index
 from warmstart.core.limits import MAX_DEPTH
 from warmstart.core.source import Source
 from warmstart.core.tensor import Box, Shape, Tensor, Traits, checked_shape, dense
-from warmstart.core.tree import Node, Opaque
+from warmstart.core.tree import Node, Opaque, as_ints, as_mapping, as_sequence, expect
 from warmstart.errors import CorruptError, FormatError, LimitError, UnsupportedError, listing, parsing, printable
 from warmstart.formats import safetensors, unpacking
 from warmstart.formats.contracts import File, Folder
@@ -36,8 +36,8 @@ _BEST_ZSTD_RATIO = 1 << 15
 
 
 def _storage_key(rebuilder: Rebuilder, call: PickledCall) -> Node:
-    state = rebuilder.value(call.state)
-    return state["fqn"], state.get("offset") and state["offset"].args[0]
+    state = as_mapping(rebuilder.value(call.state))
+    return state["fqn"], state.get("offset") and as_ints(state["offset"])
 
 
 _RULES = {**tensors.RULES, "torch.distributed.checkpoint.metadata.MetadataIndex": _storage_key}
@@ -52,7 +52,7 @@ def nest(flat: Mapping[str, Node], paths: Mapping[str, Sequence[Node]] | None) -
             raise LimitError(f"its tree is more than {MAX_DEPTH} levels deep.")
         node = root
         for key in parents:
-            node = node.setdefault(key, _Branch())
+            node = as_mapping(node.setdefault(key, _Branch()))
         node[last] = flat[name]
     return mended_optimizer({key: _with_lists(item) for key, item in root.items()})
 
@@ -94,8 +94,8 @@ class _FolderItems:
         self._folder, self._open = folder, functools.cache(folder.open)
         self._places: dict[tuple[str, Shape | None], list[_ItemPlace]] = {}  # by name, and a piece's starts
         for each in metadata:
-            for key, info in each["storage_data"].items():
-                self._places.setdefault(key, []).append(_place_of(info, folder.name))
+            for key, info in as_mapping(each["storage_data"]).items():
+                self._places.setdefault(key, []).append(_place_of(expect(info, Opaque), folder.name))
         self._safetensors_at = functools.cache(self._read_safetensors)
         self.contents: list[FindExtent] = []
         self.ranks_differ = False
@@ -129,6 +129,7 @@ class _FolderItems:
         return self._one_of([item.tree for item in items])
 
     def _piece(self, name: str, place: _ItemPlace, dtype: DType, box: Box) -> Tensor:
+        found: Node
         if self.has_safetensors:
             part = self._safetensors_at(place.file, place.offset_bytes)
             with parsing(self._folder.name, "a piece's header"):
@@ -145,12 +146,12 @@ class _FolderItems:
         return any(map(self._is_safetensors, itertools.islice(places, 1)))
 
     def tensor(self, name: str, by_rank: list[dict[str, Node]]) -> Tensor:
-        kinds = {(_dtype_of(about), about["size"].args[0]) for about in by_rank}
+        kinds = {(_dtype_of(about), as_ints(about["size"])) for about in by_rank}
         self.ranks_differ |= len(kinds) > 1
         by_rank = by_rank if len(kinds) == 1 else by_rank[:1]
         dtype = _dtype_of(by_rank[0])
-        shape = checked_shape(by_rank[0]["size"].args[0], dtype.itemsize)
-        every = [_box_of(chunk) for about in by_rank for chunk in about["chunks"]]
+        shape = checked_shape(as_ints(by_rank[0]["size"]), dtype.itemsize)
+        every = [_box_of(chunk) for about in by_rank for chunk in as_sequence(about["chunks"])]
         boxes = [box for box in dict.fromkeys(every) if 0 not in box.sizes]
         check_tiling(name, shape, boxes)
         for box in boxes:
@@ -176,14 +177,13 @@ class _FolderItems:
             raise FormatError(f"{printable(name)!r} is larger than its place in the files.")
 
 
-def _box_of(chunk: Opaque) -> Box:
-    starts = checked_shape(chunk.state["offsets"].args[0], 1)
-    sizes = checked_shape(chunk.state["sizes"].args[0], 1)
-    return Box(starts, sizes)
+def _box_of(chunk: Node) -> Box:
+    state = expect(chunk, Opaque).state
+    return Box(checked_shape(as_ints(state["offsets"]), 1), checked_shape(as_ints(state["sizes"]), 1))
 
 
 def _dtype_of(about: dict[str, Node]) -> DType:
-    properties = about["properties"].state
+    properties = expect(about["properties"], Opaque).state
     return dtypes.from_json((properties["dtype"] if type(properties) is dict else properties[0]).args[0])
 
 
@@ -191,7 +191,7 @@ def read_beside(file: File) -> Index:
     folder = file.folder("its tensors are in other files")
     if file.base_name == _METADATA:
         return _read(folder, [file.source])
-    return read_index(Folder(folder.place, file.opener, folder.place.entries()))
+    return read_index(Folder(folder.place, folder.place.entries(), file.opener))
 
 
 def read_index(folder: Folder) -> Index:
@@ -209,7 +209,8 @@ def read_index(folder: Folder) -> Index:
 def _read(folder: Folder, sources: list[Source]) -> Index:
     with parsing(folder.name, "the metadata"):
         pickles = [read_pickle(source, 0, source.size_bytes) for source in sources]
-        metadata = [Rebuilder(folder.name, each, _RULES, legacy.no_storages).tree().state for each in pickles]
+        trees = [Rebuilder(folder.name, each, _RULES, legacy.no_storages).tree() for each in pickles]
+        metadata = [expect(tree, Opaque).state for tree in trees]
         items, described = _FolderItems(folder, metadata), dict[str, list[Opaque]]()
         for each in metadata:
             for name, about in each["state_dict_metadata"].items():

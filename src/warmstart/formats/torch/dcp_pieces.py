@@ -8,6 +8,7 @@ import msgspec
 
 from warmstart.core.index import Index
 from warmstart.core.tensor import Shape, checked_shape
+from warmstart.core.tree import Node
 from warmstart.errors import CorruptError, listing
 from warmstart.formats import pieces, sharded
 from warmstart.formats.contracts import Folder
@@ -36,7 +37,7 @@ def read_index(folder: Folder) -> Index:
     shards = sorted({int(each[1]) for each in found})
     if shards != list(range(1, len(shards) + 1)):
         raise CorruptError(f"it has only the shards {listing(shards)}. Copy the whole folder again.")
-    tree = {name: pieces.joined(name, _hull(own), own) for name, own in by_name.items()}
+    tree: Node = {name: pieces.joined(name, _hull(own), own) for name, own in by_name.items()}
     index = Index.of(folder.name, "torch distributed", tree, *parts.values())
     index.metadata = {key: text for key, text in index.metadata.items() if not key.startswith("DCP_")}
     index.details.shards = len(parts)

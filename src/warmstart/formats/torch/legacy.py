@@ -11,7 +11,7 @@ from warmstart.core.bases import DataFile, Extent
 from warmstart.core.dtype import DType
 from warmstart.core.index import Index
 from warmstart.core.source import Source
-from warmstart.core.tree import Node, name_tensors
+from warmstart.core.tree import Node, as_ints, as_sequence, expect, name_tensors
 from warmstart.errors import CorruptError, FormatError, UnsupportedError, printable, warn
 from warmstart.formats.pickles import standard
 from warmstart.formats.pickles.graph import Pickle
@@ -53,17 +53,17 @@ def read_stream(source: Source, rules: Mapping[str, Rule]) -> Index:
         if rebuilder.value(key[0]) == "module":
             return rebuilder.value(key[1])
         dtype = element_of(key[1])
-        name, device, count, *window = (rebuilder.value(part) for part in key[2:])
+        name, device, length, *window = (rebuilder.value(part) for part in key[2:])
+        start, count = 0, expect(length, int)
         record = storages.setdefault(name, _StorageRecord(Extent(file, 0, count * dtype.itemsize), dtype))
-        start = 0
         if window and window[0] is not None:  # in old files a storage may be a part of another
-            start, count = window[0][1:]
+            start, count = as_ints(list(as_sequence(window[0]))[1:])
         return storage(record.extent, dtype, count, device, start=start)
 
     tree = Rebuilder(source.name, main, rules, persistent).tree()
     order = read_pickle(source, main.stop_bytes)
     at = order.stop_bytes
-    for name in plain(source, order):
+    for name in as_sequence(plain(source, order)):
         if name not in storages:
             raise FormatError(f"it lists the storage {printable(name)!r} twice, or never uses it.")
         record = storages.pop(name)

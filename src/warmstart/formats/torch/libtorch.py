@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from warmstart.core.fields import SavedOptimizer
 from warmstart.core.tensor import Tensor
-from warmstart.core.tree import Node, OptimizerState
+from warmstart.core.tree import Node, NodeMapping, OptimizerState, as_mapping, as_sequence, expect
 from warmstart.errors import FormatError, UnsupportedError, listing, printable
 
 _VERSION = "1.5.0"
@@ -60,14 +61,14 @@ def as_state(tree: Node, scalar: Scalar) -> Node:
 
 
 def _from_current(tree: dict[str, Node]) -> OptimizerState:
-    positions: dict[str, int] = {}
-    groups = []
-    for group in _listed(tree["param_groups"], "param_groups"):
+    positions: dict[Node, int] = {}
+    groups, saved = [], as_mapping(tree["state"])
+    for group in map(as_mapping, _listed(as_mapping(tree["param_groups"]), "param_groups")):
         params = [positions.setdefault(key, len(positions)) for key in _listed(group, "params")]
-        groups.append({**group["options"], "params": params})
-    if strays := tree["state"].keys() - positions.keys():
+        groups.append({**as_mapping(group["options"]), "params": params})
+    if strays := saved.keys() - positions.keys():
         raise FormatError(f"it has state for {listing(strays)}, which no group lists.")
-    state = {at: dict(tree["state"][key]) for key, at in positions.items() if key in tree["state"]}
+    state = {at: dict(as_mapping(saved[key])) for key, at in positions.items() if key in saved}
     for each in state.values():
         if each.get("al", ()) is None:
             del each["al"]
@@ -80,11 +81,13 @@ def _from_old(tree: dict[str, Node], scalar: Scalar) -> OptimizerState:
     if "old_dirs/size" in tree:
         # The history is of no use without the products that were not saved, so C++ starts it anew too.
         state[0] = {key: tree[key] for key in ("d", "H_diag", "prev_flat_grad")}
-        state[0].update({key: float(scalar(tree[key])) for key in ("t", "prev_loss")}, func_evals=0, n_iter=0, ro=[])
+        state[0].update(
+            {key: float(scalar(expect(tree[key], Tensor))) for key in ("t", "prev_loss")}, func_evals=0, n_iter=0, ro=[]
+        )
         state[0].update({key: _listed(tree, key) for key in ("old_dirs", "old_stps")})
     for key, name in _OLD_LISTS.items():
         for at, buffer in enumerate(_listed(tree, key)):
-            state.setdefault(at, {})[name] = int(scalar(buffer)) if name == "step" else buffer
+            state.setdefault(at, {})[name] = int(scalar(expect(buffer, Tensor))) if name == "step" else buffer
     for each in state.values():
         if "square_avg" in each:
             each.setdefault("step", 0)
@@ -104,12 +107,12 @@ def check_options(kind: str, group: dict[str, Node]) -> None:
             )
 
 
-def as_archive(kind: str, node: dict[str, Node], scalar: Scalar, tensor: Callable[[Node], Tensor]) -> dict[str, Node]:
+def as_archive(kind: str, node: SavedOptimizer, scalar: Scalar, tensor: Callable[[Node], Tensor]) -> dict[str, Node]:
     """Lay an optimizer's state out as C++ reads it. `tensor` makes a 0-d tensor of a number."""
 
     def number(value: Node, to: type) -> Node:
         if to is tuple:
-            return tuple(number(part, float) for part in value)
+            return tuple(number(part, float) for part in as_sequence(value))
         return None if value is None else to(scalar(value) if type(value) is Tensor else value)
 
     keys: dict[Node, str] = {}
@@ -121,12 +124,12 @@ def as_archive(kind: str, node: dict[str, Node], scalar: Scalar, tensor: Callabl
             made[f"params/{position}"] = keys.setdefault(key, str(len(keys) + 1))
         made["options"] = {name: number(group[name], to) for name, to in OPTIONS[kind].items()}
         groups[f"param_groups/{at}"] = made
-    state = {}
+    state: NodeMapping = {}
     for key, saved in node["state"].items():
-        entry = {name: item for name, item in saved.items() if item is not None}
+        entry = {name: item for name, item in as_mapping(saved).items() if item is not None}
         if kind == "LBFGS":
             entry = {"t": 0.0, "prev_loss": 0.0, "old_dirs": [], "old_stps": [], "ro": [], **entry}
-            if None in entry.get("al", ()):  # scratch space, which each step fills before it reads
+            if None in as_sequence(entry.get("al", ())):  # scratch space, which each step fills before it reads
                 del entry["al"]
             if type(entry.get("H_diag")) in (int, float):
                 entry["H_diag"] = tensor(entry["H_diag"])

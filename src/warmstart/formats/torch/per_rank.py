@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from warmstart.core.index import Index
 from warmstart.core.tensor import Box, Shape, Tensor, checked_shape
-from warmstart.core.tree import MAPPINGS, SEQUENCES, Node, Opaque, children, join, like
+from warmstart.core.tree import Node, Opaque, as_ints, children, expect, is_mapping, is_sequence, join, like
 from warmstart.errors import CorruptError, FormatError, UnsupportedError, listing, printable
 from warmstart.formats import pieces, sharded
 from warmstart.formats.contracts import Folder
@@ -56,16 +56,17 @@ class _Joiner:
             self.ranks_differ = self.ranks_differ or not all(are_same(own, other) for other in nodes)
             return own
         if all(_is(node, "DTensor") for node in nodes):
-            return self._tensor(name, nodes)
+            return self._tensor(name, [expect(node, Opaque) for node in nodes])
         if _is(own, "ShardedTensor"):
             raise UnsupportedError(f"{printable(name)!r} is a ShardedTensor. Only DTensors are joined.")
-        keys = [key for key, _ in children(own)]
-        if any(type(node) is not type(own) or {key for key, _ in children(node)} != set(keys) for node in nodes):
+        parts = [dict(children(node)) for node in nodes]
+        keys = parts[self._rank].keys()
+        if any(type(node) is not type(own) for node in nodes) or any(each.keys() != keys for each in parts):
             raise UnsupportedError(f"its ranks saved different names in {printable(name)!r}, as pipeline stages do.")
-        if type(own) not in MAPPINGS | SEQUENCES:
+        if not (is_mapping(own) or is_sequence(own)):
             raise UnsupportedError(f"{printable(name)!r} has DTensors inside {own!r}. Save its state_dict instead.")
-        joined = {key: self.join(join(name, key), [node[key] for node in nodes]) for key in keys}
-        return like(own, joined if type(own) in MAPPINGS else list(joined.values()))
+        joined = {key: self.join(join(name, key), [each[key] for each in parts]) for key in keys}
+        return like(own, joined if is_mapping(own) else list(joined.values()))
 
     def _tensor(self, name: str, nodes: list[Opaque]) -> Tensor:
         shards = [_shard(name, node) for node in nodes]
@@ -111,7 +112,7 @@ def _shard(name: str, node: Opaque) -> _DTensor:
     spec, local, size = state["_spec"].state, state["_local_tensor"], node.args[1]
     if type(local) is not Tensor:
         raise UnsupportedError(f"{printable(name)!r} is a DTensor of {local!r}. Only plain tensors are joined.")
-    shape = checked_shape(size.args[0] if type(size) is Opaque else size, local.dtype.itemsize)
+    shape = checked_shape(as_ints(size), local.dtype.itemsize)
     coordinate = spec["mesh"].state["_coordinate_on_dim"]
     splits = tuple(_split(name, placement, len(shape)) for placement in spec["placements"])
     return _DTensor(local, shape, splits, None if coordinate is None else checked_shape(coordinate, 1))
@@ -126,7 +127,7 @@ def _split(name: str, placement: Opaque, dimensions: int) -> _Split | None:
     state = placement.state
     if type(state) is dict:
         state = (state["dim"], state.get("split_factor", 1))
-    dimension, factor, *_ = (*state, 1) if type(state) in SEQUENCES else (state, 1)
+    dimension, factor, *_ = (*state, 1) if is_sequence(state) else (state, 1)
     return _Split(range(dimensions)[dimension], int(factor))
 
 

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from warmstart.core import overlap
 from warmstart.core.tensor import Shape, Tensor, covering, distinct, is_dense, restrided, row_major, strides_of
-from warmstart.core.tree import Node
+from warmstart.core.tree import Node, as_sequence
 from warmstart.errors import UnsupportedError, printable
 from warmstart.formats.contracts import ZipMember
 from warmstart.formats.torch.storages import STORAGE_TYPES
@@ -59,7 +59,7 @@ def plain(value: Node) -> bytes:
     if type(value) is str:
         text = value.encode("utf-8", "surrogatepass")
         return pickle.BINUNICODE + struct.pack("<I", len(text)) + text
-    return group(map(plain, value))
+    return group(map(plain, as_sequence(value)))
 
 
 def whole(body: bytes) -> bytes:
@@ -125,7 +125,7 @@ class Storages:
         cls = name("torch", f"{typed}Storage") if typed else name("torch.storage", "UntypedStorage")
         count = self._data[view.number].nbytes // (itemsize if typed else 1)
         key = group([plain("storage"), cls, plain(str(view.number)), plain("cpu"), plain(count)]) + pickle.BINPERSID
-        strides = [step // itemsize for step in view.strides]
+        strides = tuple([step // itemsize for step in view.strides])
         return [key, plain(view.offset_bytes // itemsize), plain(tensor.shape), plain(strides)]
 
     def tensor(self, tensor: Tensor, requires_grad: bool = False) -> bytes:

@@ -15,11 +15,11 @@ def are_same(first: Node, second: Node) -> bool:
         return True
     if type(first) is not type(second):
         return False
-    if type(first) is Tensor:
+    if type(first) is Tensor and type(second) is Tensor:
         return _have_same_values(first, second)
     if type(first) not in BRANCHES:
         return bool(first == second or (first != first and second != second))
-    if type(first) is Opaque and first.type_name != second.type_name:
+    if type(first) is Opaque and type(second) is Opaque and first.type_name != second.type_name:
         return False
     ones, others = dict(children(first)), dict(children(second))
     return ones.keys() == others.keys() and all(are_same(item, others[key]) for key, item in ones.items())

@@ -14,7 +14,7 @@ from warmstart.formats.contracts import ZipMember
 from warmstart.formats.torch import pickler
 from warmstart.formats.torch.pickler import plain
 
-_TYPES = {type(None): "NoneType", bool: "bool", int: "int", float: "float", str: "str", Tensor: "Tensor"}
+_TYPES = {type(None): "NoneType", bool: "bool", int: "int", float: "float", str: "str"}
 
 
 class _Attribute(msgspec.Struct, gc=False):
@@ -33,21 +33,20 @@ def members(tree: dict[str, Node], is_parameter: Callable[[Tensor], bool]) -> li
     classes: list[str] = []
 
     def attribute(node: Node, path: str | None) -> _Attribute:
-        kind = type(node)
-        if kind is dict:
+        if type(node) is dict:
             return module(node, path)
-        if kind is Tensor:
+        if type(node) is Tensor:
             return _Attribute("Tensor", storages.tensor(node, is_parameter(node) and node.dtype.is_floating))
-        if kind in _TYPES:
-            return _Attribute(_TYPES[kind], plain(node))
-        if kind is tuple:
+        if type(node) in _TYPES:
+            return _Attribute(_TYPES[type(node)], plain(node))
+        if type(node) is tuple:
             parts = [attribute(item, path) for item in node]
             type_names = ", ".join(part.type_name for part in parts)
             return _Attribute(f"Tuple[{type_names}]", pickler.group(part.pickled for part in parts))
-        if kind is list and all(type(item) is Tensor for item in node):
-            listed = pickler.elements(storages.tensor(item) for item in node)
+        if type(node) is list and all(type(item) is Tensor for item in node):
+            listed = pickler.elements(map(storages.tensor, tensors_in(node)))
             return _Attribute("List[Tensor]", pickler.call("torch.jit._pickle", "build_tensorlist", listed))
-        what = getattr(node, "type_name", kind.__name__)
+        what = getattr(node, "type_name", type(node).__name__)
         raise UnsupportedError(f"a LibTorch archive cannot hold {printable(path)!r}, a {what}. Leave it out.")
 
     def module(node: dict[str, Node], path: str | None) -> _Attribute:

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from warmstart.core.bases import Base
 from warmstart.core.dtype import BY_NAME, QUANTIZED_DTYPES, DType
 from warmstart.core.storage import borrow
-from warmstart.core.tensor import SWAPPED, Tensor, Traits, checked_view
-from warmstart.core.tree import Node
+from warmstart.core.tensor import SWAPPED, Base, Tensor, Traits, checked_view
+from warmstart.core.tree import Node, as_ints, expect
 from warmstart.errors import FormatError, UnsupportedError, printable
 from warmstart.formats.pickles.graph import Global
 
@@ -58,9 +57,11 @@ def storage(base: Base, dtype: DType, count: int, device: object, swapped: bool 
 def view(flat: Node, offset: Node, shape: Node, strides: Node, dtype: DType | None = None) -> Tensor:
     if type(flat) is not Tensor or flat.strides:
         raise FormatError("its pickle builds a tensor on something that is not a storage.")
-    if any(stride < 0 for stride in strides):
+    steps = as_ints(strides)
+    if steps and min(steps) < 0:
         raise FormatError("its pickle has a tensor with a negative stride.")
-    tensor = checked_view(borrow(None, None, flat.nbytes), dtype or flat.dtype, shape, strides, offset)
+    room = borrow(None, None, flat.nbytes)
+    tensor = checked_view(room, dtype or flat.dtype, as_ints(shape), steps, expect(offset, int))
     tensor.base, tensor.traits = flat.base, flat.traits
     tensor.offset += flat.offset
     tensor.encoding = flat.encoding if tensor.dtype.word_bytes > 1 else 0

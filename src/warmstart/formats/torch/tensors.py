@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from warmstart.core.dtype import BY_NAME
 from warmstart.core.source import BytesSource
 from warmstart.core.tensor import CONJUGATED, NEGATED, Tensor, Traits, checked_shape
-from warmstart.core.tree import Node, Opaque
+from warmstart.core.tree import Node, Opaque, as_ints, as_mapping, as_sequence, expect
 from warmstart.core.values import QUANTIZED, SPARSE
 from warmstart.errors import UnsupportedError
 from warmstart.formats.pickles import numpy, others, standard
@@ -19,12 +19,8 @@ from warmstart.formats.torch import legacy
 from warmstart.formats.torch.storages import element_name, view
 
 
-def _sizes(value: Node) -> Node:
-    return value.args[0] if type(value) is Opaque and value.type_name == "torch.Size" else value
-
-
 def _arguments(rebuilder: Rebuilder, call: PickledCall) -> list[Node]:
-    return [_sizes(rebuilder.value(arg)) for arg in call.args]
+    return [rebuilder.value(arg) for arg in call.args]
 
 
 def _trainable(tensor: Node, requires_grad: Node, parameter: bool = False) -> Node:
@@ -39,12 +35,12 @@ def _tensor(typed: bool) -> Rule:
         # The rest are requires_grad, the hooks, the dtype if it is typed, and flags. Older files end sooner.
         dtype = None
         if typed:
-            named = rest.pop(2)
+            named = expect(rest.pop(2), Opaque)
             if named.type_name != "torch.dtype" or named.args[0] not in BY_NAME:
                 raise UnsupportedError(f"it has a tensor of the unknown dtype {named!r}. Upgrade warmstart.")
             dtype = BY_NAME[named.args[0]]
         tensor = view(flat, offset, shape, strides, dtype)
-        flags = rest[2] if len(rest) > 2 and rest[2] else {}
+        flags = as_mapping(rest[2]) if len(rest) > 2 and rest[2] else {}
         if flags.get("conj") and tensor.dtype.is_complex:
             tensor.encoding |= CONJUGATED
         if flags.get("neg"):
@@ -88,18 +84,19 @@ def _subclass(rebuilder: Rebuilder, call: PickledCall) -> Node:
 
 def _sparse(rebuilder: Rebuilder, call: PickledCall) -> Node:
     layout, parts = _arguments(rebuilder, call)
-    state = {"layout": layout.args[0]}
-    if layout.args[0] == "sparse_coo":
-        indices, data, shape, *coalesced = parts
+    state = {"layout": expect(layout, Opaque).args[0]}
+    if state["layout"] == "sparse_coo":
+        indices, data, shape, *coalesced = as_sequence(parts)
         state.update(indices=indices, values=data, coalesced=bool(coalesced and coalesced[0]))
     else:
-        compressed, plain, data, shape = parts
+        compressed, plain, data, shape = as_sequence(parts)
         state.update(compressed_indices=compressed, plain_indices=plain, values=data)
-    return Opaque(SPARSE, state={**state, "shape": checked_shape(_sizes(shape), 0), "requires_grad": False})
+    return Opaque(SPARSE, state={**state, "shape": checked_shape(as_ints(shape), 0), "requires_grad": False})
 
 
 def _quantized(rebuilder: Rebuilder, call: PickledCall) -> Node:
-    flat, offset, shape, strides, (_, *numbers), *_ = _arguments(rebuilder, call)
+    flat, offset, shape, strides, scheme, *_ = _arguments(rebuilder, call)
+    shape, (_, *numbers) = as_ints(shape), as_sequence(scheme)
     name = element_name(call.args[0].key[1])
     if name in ("quint4x2", "quint2x4"):
         per_byte = 2 if name == "quint4x2" else 4
@@ -107,12 +104,13 @@ def _quantized(rebuilder: Rebuilder, call: PickledCall) -> Node:
     else:
         raw = view(flat, offset, shape, strides)
     keys = ("scale", "zero_point") if len(numbers) == 2 else ("scales", "zero_points", "axis")
-    return Opaque(QUANTIZED, state={"dtype": name, "shape": tuple(shape), "int_repr": raw, **dict(zip(keys, numbers))})
+    return Opaque(QUANTIZED, state={"dtype": name, "shape": shape, "int_repr": raw, **dict(zip(keys, numbers))})
 
 
 def _from_other_device(rebuilder: Rebuilder, call: PickledCall) -> Node:
     data, dtype, device, requires_grad = _arguments(rebuilder, call)
-    if data.dtype.name != dtype.args[0]:  # NumPy stood in with a wider type
+    data = expect(data, Tensor)
+    if data.dtype.name != expect(dtype, Opaque).args[0]:  # NumPy stood in with a wider type
         return None
     return _trainable(replace(data, traits=Traits("torch", str(device))), requires_grad)
 
@@ -159,7 +157,7 @@ RULES: dict[str, Rule] = {
     "torch.serialization._get_layout": _constant("torch.layout"),
     "torch.device": _constant("torch.device"),
     "torch.torch_version.TorchVersion": _constant("torch.TorchVersion"),
-    "torch.Size": lambda rebuilder, call: Opaque("torch.Size", (tuple(_first_argument(rebuilder, call)),)),
+    "torch.Size": lambda rebuilder, call: Opaque("torch.Size", (tuple(as_sequence(_first_argument(rebuilder, call))),)),
     "torch.jit._pickle.restore_type_tag": _first_argument,
     **{f"torch.jit._pickle.build_{kind}list": _first_argument for kind in ("int", "tensor", "double", "bool")},
 }

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections import Counter, OrderedDict
+from collections.abc import Mapping
 from pickle import BUILD, EMPTY_DICT
+from typing import Any
 
 import numpy as np
 
 from warmstart.core import values
 from warmstart.core.fields import fields
 from warmstart.core.tensor import Tensor, row_major
-from warmstart.core.tree import MAPPINGS, Node, Opaque, OptimizerState, join, key_text, tensors_in
+from warmstart.core.tree import Node, Opaque, OptimizerState, as_sequence, expect, join, key_text, tensors_in
 from warmstart.formats.contracts import Converted, ZipMember
 from warmstart.formats.torch import pickler
 from warmstart.formats.torch.pickler import call, group, name, plain
@@ -40,7 +42,7 @@ class _TreePickler:
     def _changed(self, path: str | None, before: str, after: str) -> None:
         self.changes.append(f"{path or 'the state'} ({before} becomes {after})")
 
-    def _pairs(self, node: Node, path: str | None) -> bytes:
+    def _pairs(self, node: Mapping[Any, Node], path: str | None) -> bytes:
         return pickler.items((self._key(key, path), self.value(item, join(path, key))) for key, item in node.items())
 
     def _key(self, key: Node, path: str | None) -> bytes:
@@ -53,39 +55,39 @@ class _TreePickler:
 
     def value(self, node: Node, path: str | None) -> bytes:
         kind = type(node)
-        if kind is Tensor:
+        if type(node) is Tensor:
             if node.traits.framework in ("numpy", "jax", "bytes"):
                 self._changed(path, f"a {node.traits.framework} array", "a tensor")
             if node.traits.parameter:
                 data = self.storages.tensor(node)
                 return call("torch._utils", "_rebuild_parameter", data, plain(node.traits.requires_grad), _HOOKS)
             return self.storages.tensor(node, node.traits.requires_grad)
-        if kind is int and node.bit_length() >= _TOO_LONG_BITS:
+        if type(node) is int and node.bit_length() >= _TOO_LONG_BITS:
             self._changed(path, "a very long integer", "hexadecimal text")
             return plain(hex(node))
         if node is None or kind in (bool, int, float, str):
             return plain(node)
-        if kind is bytes:
+        if type(node) is bytes:
             return call("_codecs", "encode", plain(node.decode("latin-1")), plain("latin1"))
-        if kind is complex:
+        if type(node) is complex:
             return call("builtins", "complex", plain(node.real), plain(node.imag))
-        if kind is OrderedDict:
+        if type(node) is OrderedDict:
             metadata = getattr(node, "_metadata", None)
             build = b"" if metadata is None else self.value({"_metadata": metadata}, path) + BUILD
             return _HOOKS + self._pairs(node, path) + build
-        if kind is Counter:
+        if type(node) is Counter:
             return call("collections", "Counter", EMPTY_DICT + self._pairs(node, path))
-        if kind in MAPPINGS:
+        if isinstance(node, dict):
             if kind not in (dict, OptimizerState):
                 self._changed(path, kind.__name__, "dict")
             return EMPTY_DICT + self._pairs(node, path)
-        if kind is Opaque:
+        if type(node) is Opaque:
             return self._object(node, path)
-        if kind is set or kind is frozenset:
+        if isinstance(node, (set, frozenset)):
             if kind is frozenset:
                 self._changed(path, "frozenset", "set")
             return call("builtins", "set", pickler.elements(sorted(self._key(member, path) for member in node)))
-        parts = [self.value(item, join(path, at)) for at, item in enumerate(node)]
+        parts = [self.value(item, join(path, at)) for at, item in enumerate(as_sequence(node))]
         if kind not in (list, tuple):
             self._changed(path, kind.__name__, "list")
         return group(parts) if kind is tuple else pickler.elements(parts)
@@ -123,9 +125,10 @@ class _TreePickler:
         return self.value(node.args[0] if single else own, path)
 
     def _quantized(self, state: dict[str, Node], path: str | None) -> bytes:
-        arguments = self.storages.storage(state["int_repr"], state["dtype"])
-        if state["int_repr"].shape != state["shape"]:  # several values to a byte
-            arguments[2:] = plain(state["shape"]), plain(row_major(state["shape"], 1))
+        codes, shape = expect(state["int_repr"], Tensor), expect(state["shape"], tuple)
+        arguments = self.storages.storage(codes, expect(state["dtype"], str))
+        if codes.shape != shape:  # several values to a byte
+            arguments[2:] = plain(shape), plain(row_major(shape, 1))
         if "scale" in state:
             scheme = [name("torch", "per_tensor_affine"), plain(state["scale"]), plain(state["zero_point"])]
         else:

@@ -11,7 +11,7 @@ from jax import Array, tree_util
 from warmstart.core import values
 from warmstart.core.dtype import to_numpy
 from warmstart.core.tensor import Tensor
-from warmstart.core.tree import PLAIN, Node
+from warmstart.core.tree import PLAIN, Node, Plain
 from warmstart.errors import MismatchError
 from warmstart.frameworks.arrays import is_a
 from warmstart.frameworks.jax.pytrees import key_of
@@ -23,7 +23,7 @@ def _is_module(value: Any) -> bool:
     return is_a(type(value), "equinox", "Module")
 
 
-def named_as(state: Any, saved: Node, file_name: str, read_number: Callable[[Tensor], Any]) -> Node:
+def named_as(state: Any, saved: Node, file_name: str, read_number: Callable[[Tensor], Plain]) -> Node:
     """Give the saved leaves the places that they have in the state, if that holds a model of equinox's."""
     if not any(map(_is_module, tree_util.tree_leaves(state, is_leaf=_is_module))):
         return saved
@@ -36,12 +36,11 @@ def named_as(state: Any, saved: Node, file_name: str, read_number: Callable[[Ten
     def node_for(live: Any) -> Node:
         if isinstance(live, (*_NUMBERS, np.generic)):
             record = next(in_order)
-            is_number = type(record) is Tensor and not record.shape
-            return _like(live, record, read_number(record)) if is_number else record
+            return _like(live, record, read_number(record)) if type(record) is Tensor and not record.shape else record
         if _is_saved(live):
             return next(in_order)
         if type(live) in PLAIN:
-            return live  # it is not in the file, and stays
+            return live  # type: ignore[no-any-return]  # it is not in the file, and stays
         pairs, _ = tree_util.tree_flatten_with_path(live, is_leaf=lambda part: part is not live)
         nodes = {key_of(path[0]): node_for(child) for path, child in pairs if not _is_other(child)}
         return list(nodes.values()) if type(live) in (list, tuple) and len(nodes) == len(live) else nodes
@@ -49,7 +48,7 @@ def named_as(state: Any, saved: Node, file_name: str, read_number: Callable[[Ten
     return node_for(state)
 
 
-def _like(live: Any, record: Tensor, number: Any) -> Node:
+def _like(live: Any, record: Tensor, number: Plain) -> Node:
     """Every number is saved as an array, and the state tells whether it was NumPy's or Python's."""
     return values.encode(to_numpy(record.dtype).type(number)) if isinstance(live, np.generic) else number
 

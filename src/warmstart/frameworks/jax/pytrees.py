@@ -22,6 +22,7 @@ def key_of(entry: Any) -> Any:
 class _Pytree(Parts):
     """A pytree that is replaced by a new one."""
 
+    is_pytree = True
     is_mutable = False
 
     def __init__(self, live: Any) -> None:
@@ -54,7 +55,7 @@ def _own_dicts(value: Any) -> Any:
 class _AttributeObject(_Pytree):
     """An object that keeps its children in attributes."""
 
-    is_mutable = may_be_template = True
+    is_mutable = True
 
     def _become(self, made: Any, contents: dict[Any, Any]) -> None:
         attributes = copy.copy(vars(made))
@@ -63,12 +64,12 @@ class _AttributeObject(_Pytree):
 
 
 class _NnxObject(_AttributeObject):
-    is_model, may_be_template = True, False
+    is_model = True
     spare_keys = ("_pytree__state",)
 
 
 class _MutableMapping(_Pytree):
-    is_mutable = may_be_template = True
+    is_mutable = True
 
     def _become(self, made: Any, contents: dict[Any, Any]) -> None:
         for key in made:
@@ -77,7 +78,7 @@ class _MutableMapping(_Pytree):
 
 
 class _Variable(_Pytree):
-    is_mutable = may_be_template = True
+    is_mutable = True
 
     def as_its_own(self, node: Node) -> Node:
         """`to_pure_dict` leaves a variable's value alone."""

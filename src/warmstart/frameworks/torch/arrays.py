@@ -29,10 +29,9 @@ from warmstart.core.tensor import (
     span,
     strides_of,
 )
-from warmstart.core.tree import Node, Opaque
+from warmstart.core.tree import Opaque
 from warmstart.errors import UnsupportedError, printable
 from warmstart.frameworks.arrays import HOST, Adapter, Filling, Located, Memo
-from warmstart.frameworks.contracts import Scope, Walk
 from warmstart.frameworks.torch import composites, subclasses
 from warmstart.frameworks.torch import values as torch_values
 from warmstart.frameworks.torch.sharding import local_boxes
@@ -47,7 +46,6 @@ from warmstart.frameworks.torch.tensors import (
     is_lazy,
     is_wrapper,
 )
-from warmstart.plan.records import Step
 
 _PLAIN = Traits("torch")
 
@@ -186,6 +184,8 @@ class _TorchAdapter(Adapter):
         return whole
 
     describe = staticmethod(describe)
+    identity = staticmethod(identity)
+    plan_composite = staticmethod(composites.plan_composite)
 
     def fill(self, value: Any, src: Tensor, memo: Memo) -> Filling:
         if is_lazy(value):
@@ -273,9 +273,6 @@ class _TorchAdapter(Adapter):
             return False
         return not can_hold(_geometry(value.shape, value.stride(), value.dtype).view(), src)
 
-    def identity(self, value: Any) -> object:
-        return identity(value)
-
     def is_weight(self, value: Any) -> bool:
         return isinstance(value, torch.nn.Parameter)
 
@@ -293,9 +290,6 @@ class _TorchAdapter(Adapter):
     def inner_values(self, value: Any) -> Any:
         is_own_form = type(value) not in ORDINARY and is_wrapper(value) and not is_distributed(value)
         return is_own_form and (subclasses.flattened(value) if subclasses.can_flatten(value) else True)
-
-    def plan_composite(self, walk: Walk, value: Any, node: Node, name: str, scope: Scope) -> Step | None:
-        return composites.plan_composite(walk, value, node, name, scope)
 
     def accepts(self, dtype: DType) -> bool:
         return dtype in TO_TORCH

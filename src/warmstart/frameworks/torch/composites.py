@@ -5,17 +5,17 @@ from __future__ import annotations
 from typing import Any
 
 from warmstart.core.tensor import Tensor
-from warmstart.core.tree import Node, Opaque
+from warmstart.core.tree import Node, Opaque, is_mapping
 from warmstart.core.values import QUANTIZED, SPARSE, is_subclass
 from warmstart.errors import printable
 from warmstart.frameworks.arrays import named
 from warmstart.frameworks.contracts import Scope, Walk
 from warmstart.frameworks.filling import Overwrite
+from warmstart.frameworks.plan.findings import summary
+from warmstart.frameworks.plan.plan import Plan
+from warmstart.frameworks.plan.records import FillArray, Step
 from warmstart.frameworks.torch import subclasses, wrappers
 from warmstart.frameworks.torch.tensors import FROM_TORCH, is_distributed, is_lazy, is_wrapper
-from warmstart.plan.findings import summary
-from warmstart.plan.plan import Plan
-from warmstart.plan.records import FillArray, Step
 
 
 def plan_composite(walk: Walk, value: Any, node: Node, name: str, scope: Scope) -> Step | None:
@@ -38,12 +38,12 @@ def plan_composite(walk: Walk, value: Any, node: Node, name: str, scope: Scope) 
 
 def in_its_dtype(plan: Plan, value: Any, node: Node, name: str) -> Node:
     """Return a node that fits a sparse or wrapping tensor with its values cast if need be, or note why not."""
-    is_sparse = type(node) is Opaque and node.type_name == SPARSE
-    saved = node.state.get("values") if is_sparse else node
+    sparse = node.state if type(node) is Opaque and node.type_name == SPARSE and is_mapping(node.state) else None
+    saved = sparse.get("values") if sparse else node
     if type(saved) is not Tensor or value.dtype not in FROM_TORCH:
         return node
     source = plan.fit(name, saved, FROM_TORCH[value.dtype], saved.shape, is_weight=True)
-    return Opaque(SPARSE, state={**node.state, "values": source}) if is_sparse and source else source
+    return Opaque(SPARSE, state={**sparse, "values": source}) if sparse and source else source
 
 
 def misfit(value: Any, node: Node) -> str | None:

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import os
 import weakref
 from typing import Any
 
 import msgspec
 
-from warmstart.core.threads import Latch
 from warmstart.core.tree import tensors_in
 from warmstart.errors import CorruptError, listing
 from warmstart.frameworks.contracts import Captured
 from warmstart.frameworks.torch import kinds
+from warmstart.runtime.forking import on_fork
+from warmstart.runtime.threads import Latch
 
 _waiting: weakref.WeakKeyDictionary[Any, list[Latch]] = weakref.WeakKeyDictionary()  # one for each save
 
@@ -34,8 +34,7 @@ def _release_all() -> None:
         latches.clear()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_release_all)  # the thread that would set them stays in the parent
+on_fork(after_in_child=_release_all)  # the thread that would set them stays in the parent
 
 
 class _Watched(msgspec.Struct):

@@ -6,7 +6,7 @@ from typing import Any
 
 from warmstart.core.fields import is_optimizer_state
 from warmstart.core.tensor import Tensor
-from warmstart.core.tree import Node, children, has_tensors
+from warmstart.core.tree import Node, NodeMapping, as_mapping, children, has_tensors
 from warmstart.frameworks.arrays import is_a
 from warmstart.frameworks.contracts import Captured
 
@@ -73,8 +73,8 @@ def optimizer_kind(optimizer: Any) -> str:
     return torch_class(optimizer) or type(optimizer).__name__
 
 
-def standard_optimizers(captured: Captured) -> list[tuple[Any, Node]]:
-    return [(value, node) for value, node in captured.objects if is_standard_optimizer(value)]
+def standard_optimizers(captured: Captured) -> list[tuple[Any, NodeMapping]]:
+    return [(value, as_mapping(node)) for value, node in captured.objects if is_standard_optimizer(value)]
 
 
 def trained_parameters(captured: Captured) -> list[Any]:

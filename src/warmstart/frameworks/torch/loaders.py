@@ -6,8 +6,8 @@ from typing import Any
 
 from warmstart.core.tree import Node
 from warmstart.frameworks.contracts import Carried
+from warmstart.frameworks.plan.records import Stage
 from warmstart.frameworks.rng import RandomState
-from warmstart.plan.records import Stage
 
 _GENERATOR, _EPOCH = "warmstart.generator", "warmstart.epoch"
 

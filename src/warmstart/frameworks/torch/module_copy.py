@@ -52,12 +52,9 @@ def _stand_in(tensor: Any, with_values: bool) -> Any:
         return type(tensor)(device="cpu" if with_values else "meta", dtype=tensor.dtype)
     if with_values and tensor.is_leaf:
         return copy.deepcopy(tensor)
-    made = tensor.detach().clone() if with_values else torch.empty(tensor.shape, dtype=_plain(tensor), device="meta")
+    dtype = torch.uint8 if tensor.is_quantized else tensor.dtype
+    made = tensor.detach().clone() if with_values else torch.empty(tensor.shape, dtype=dtype, device="meta")
     return torch.nn.Parameter(made, tensor.requires_grad) if isinstance(tensor, torch.nn.Parameter) else made
-
-
-def _plain(tensor: Any) -> Any:
-    return torch.uint8 if tensor.is_quantized else tensor.dtype
 
 
 def _copied(value: Any, twins: dict[int, Any]) -> Any:

@@ -9,14 +9,14 @@ import torch
 from warmstart.core.dtype import DType
 from warmstart.core.fields import leaves
 from warmstart.core.tensor import Shape, Tensor
-from warmstart.core.tree import SEQUENCES, Node
+from warmstart.core.tree import Node, is_sequence
 from warmstart.frameworks.contracts import FOR_A_LOADER, Walk
+from warmstart.frameworks.plan.findings import summary
+from warmstart.frameworks.plan.records import LoadValue, NewArray, Step
 from warmstart.frameworks.torch.module_loading import EXTRA_STATE
 from warmstart.frameworks.torch.module_sides import Sides
 from warmstart.frameworks.torch.placing import Beside
 from warmstart.frameworks.torch.tensors import describe, is_distributed
-from warmstart.plan.findings import summary
-from warmstart.plan.records import LoadValue, NewArray, Step
 
 
 def plan_extra(walk: Walk, sides: Sides, key: str, node: Node) -> Step | None:
@@ -26,7 +26,7 @@ def plan_extra(walk: Walk, sides: Sides, key: str, node: Node) -> Step | None:
     is_tensor = isinstance(own, torch.Tensor) and not key.endswith(EXTRA_STATE)
     described = describe(own) if is_tensor else None
     is_packed = type(own) is tuple and not key.endswith(EXTRA_STATE)  # a quantized layer's weight and bias
-    if is_packed and (type(node) not in SEQUENCES or len(node) != len(own)):
+    if is_packed and (not is_sequence(node) or len(node) != len(own)):
         walk.plan.mismatch(name, f"file has {summary(node)}, state has a tuple of {len(own)}")
         return None
     if described is not None and _must_be_alike(sides, key, node, described):

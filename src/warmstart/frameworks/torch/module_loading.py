@@ -12,10 +12,10 @@ import xxhash
 from warmstart.core.tensor import Shape
 from warmstart.core.tree import PLAIN, join
 from warmstart.errors import listing, printable, warn
+from warmstart.frameworks.plan.records import Call, Results, Step
 from warmstart.frameworks.torch import hooks, subclasses, values
 from warmstart.frameworks.torch.arrays import give_memory
 from warmstart.frameworks.torch.tensors import is_dense, is_distributed, is_lazy, is_ordinary, is_wrapper
-from warmstart.plan.records import Call, Results, Step
 
 EXTRA_STATE = "_extra_state"
 _MARK_ELEMENTS = 64
@@ -75,7 +75,7 @@ class LoadModule(Call):
         has_setter = key.endswith(EXTRA_STATE) and self._has_setter(key)
         if (has_setter or self.is_upgrade) and after != before:  # it took the value, in a form of its own
             return
-        if after.tensors == given.tensors and (has_setter or after != before):  # a version, or the time of the save
+        if has_setter and after.tensors == given.tensors:  # such as a version, which the code decides
             warn(f"the module did not take the saved {printable(join(self.name, key))}, and gives values of its own.")
         else:
             results.not_taken(join(self.name, key), refused=False)

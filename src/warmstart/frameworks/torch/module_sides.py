@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from warmstart.core.tree import BRANCHES, MAPPINGS, Node, join
+from warmstart.core.tree import BRANCHES, Node, is_mapping, join
 from warmstart.frameworks.contracts import Walk
+from warmstart.frameworks.plan.matching import flatten, respelling
 from warmstart.frameworks.torch import hooks
 from warmstart.frameworks.torch.tensors import identity
-from warmstart.plan.matching import flatten, respelling
 
 
 class Sides:
@@ -74,7 +74,7 @@ def _respell_owner(owner: str, respell: Callable[[str], str]) -> str:
 def _versions(walk: Walk, node: Node) -> dict[str, dict[str, Any]]:
     """List what a saved state_dict says of each submodule. It may not tell torch to replace the parameters."""
     metadata = getattr(node, "_metadata", None) if type(node) in BRANCHES else None
-    entries = walk.build_now(metadata).items() if type(metadata) in MAPPINGS else ()
+    entries = walk.build_now(metadata).items() if is_mapping(metadata) else ()
     return {
         owner: {key: value for key, value in entry.items() if key != "assign_to_params_buffers"}
         for owner, entry in entries

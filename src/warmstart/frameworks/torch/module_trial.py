@@ -11,8 +11,8 @@ from warmstart.core.tensor import Tensor
 from warmstart.core.tree import has_tensors
 from warmstart.frameworks.contracts import Walk
 from warmstart.frameworks.torch.arrays import ADAPTER
+from warmstart.frameworks.torch.dry_run import HookDryRun, ReachedTheOriginal, run_on_a_copy
 from warmstart.frameworks.torch.module_sides import Sides
-from warmstart.frameworks.torch.rehearsal import ReachedTheOriginal, Rehearsal, rehearse
 from warmstart.frameworks.torch.tensors import TO_TORCH, is_distributed, is_lazy, is_ordinary
 
 
@@ -30,7 +30,7 @@ def is_in_doubt(sides: Sides, strangers: list[str]) -> bool:
     return any(sides.is_hooked(key) and not sides.ignores(key) for key in differing)
 
 
-def try_hooks(walk: Walk, sides: Sides, strangers: list[str]) -> Rehearsal | None:
+def try_hooks(walk: Walk, sides: Sides, strangers: list[str]) -> HookDryRun | None:
     """Try the hooks on a copy: first with shapes alone, and with values only if they cannot do without."""
     keys = [*(key for key in sides.live if key in sides.saved), *strangers]
     offered = {key: sides.saved[key] for key in keys if not sides.ignores(key)}
@@ -41,12 +41,14 @@ def try_hooks(walk: Walk, sides: Sides, strangers: list[str]) -> Rehearsal | Non
         with contextlib.suppress(Exception):  # a sparse or quantized tensor cannot be made of shapes
             shapes_alone[key] = walk.build_now(node, _meta_tensor)
     with contextlib.suppress(Exception):
-        return rehearse(sides.module, {**own, **shapes_alone}, sides.metadata, sides.is_strict, lambda prefix: False)
+        return run_on_a_copy(
+            sides.module, {**own, **shapes_alone}, sides.metadata, sides.is_strict, lambda prefix: False
+        )
     own = {key: sides.live[key] if sides.is_hooked(key) else value for key, value in own.items()}
     with_values = walk.build_now({key: node for key, node in offered.items() if sides.is_hooked(key)})
     entries = {**{key: ADAPTER.duplicate(value) for key, value in own.items()}, **shapes_alone, **with_values}
     try:
-        return rehearse(sides.module, entries, sides.metadata, sides.is_strict, sides.is_hooked)
+        return run_on_a_copy(sides.module, entries, sides.metadata, sides.is_strict, sides.is_hooked)
     except ReachedTheOriginal:
         return None
     except KeyError as error:  # a loader's way of saying that an entry is missing, which the plan will say too

@@ -13,18 +13,18 @@ from warmstart.core.tree import Node, has_tensors, is_pickled_module
 from warmstart.errors import printable
 from warmstart.frameworks.contracts import FOR_A_LOADER, IN_PLACE, Walk
 from warmstart.frameworks.filling import Like
+from warmstart.frameworks.plan.plan import Pairing
+from warmstart.frameworks.plan.records import FillArray, HandOver, Keep, LoadValue, NewArray, Step
 from warmstart.frameworks.torch import attributes, hooks, subclasses, wrappers
 from warmstart.frameworks.torch.arrays import ADAPTER
 from warmstart.frameworks.torch.composites import in_its_dtype, misfit
+from warmstart.frameworks.torch.dry_run import HookDryRun, OfferedTensor
 from warmstart.frameworks.torch.module_extras import plan_extra
 from warmstart.frameworks.torch.module_loading import EXTRA_STATE, LoadModule
 from warmstart.frameworks.torch.module_sides import Sides
 from warmstart.frameworks.torch.module_trial import is_in_doubt, try_hooks
 from warmstart.frameworks.torch.parallel import PARALLEL_WRAPPERS
-from warmstart.frameworks.torch.rehearsal import OfferedTensor, Rehearsal
 from warmstart.frameworks.torch.tensors import FROM_TORCH, describe, identity, is_distributed, is_lazy, is_wrapper
-from warmstart.plan.plan import Pairing
-from warmstart.plan.records import FillArray, HandOver, Keep, LoadValue, NewArray, Step
 
 _MOST_COMPLAINT_CHARACTERS = 2000
 
@@ -57,18 +57,18 @@ class _ModulePlanner:
         strangers = [
             key for key in strangers if not attributes.is_plain_attribute(walk, sides.module, key, sides.saved)
         ]
-        rehearsal = try_hooks(walk, sides, strangers) if is_in_doubt(sides, strangers) else None
+        dry_run = try_hooks(walk, sides, strangers) if is_in_doubt(sides, strangers) else None
         absent = []
         for key in sides.live:
-            if rehearsal is not None and key in sides.real and sides.is_hooked(key):
-                is_settled = self._as_rehearsed(key, rehearsal)
+            if dry_run is not None and key in sides.real and sides.is_hooked(key):
+                is_settled = self._as_in_the_dry_run(key, dry_run)
                 if not is_settled:
                     absent.append(key)
             elif key in sides.saved:
                 self._entry(key)
             else:
                 absent.append(key)
-        taken = self._strangers(strangers, rehearsal)
+        taken = self._strangers(strangers, dry_run)
         self._absent(absent, taken)
         self._settle_call(is_upgrade=bool(taken))
         return self._call
@@ -161,21 +161,21 @@ class _ModulePlanner:
         self._hand_over(key, None)
         return self._plan.add(LoadValue(None, node, "torch"))
 
-    def _as_rehearsed(self, key: str, rehearsal: Rehearsal) -> bool:
+    def _as_in_the_dry_run(self, key: str, dry_run: HookDryRun) -> bool:
         """Plan a parameter or buffer by what the hooks offered it. Return False if it is missing."""
         real, name = self._sides.real[key], self._sides.path(key)
-        offer = rehearsal.offers.get(id(real))
+        offer = dry_run.offers.get(id(real))
         node = self._sides.saved.get(key)
         is_as_it_stands = offer is None or (offer.origin == key and offer.wanted_shape in (None, _shape_of(real)))
         if key in self._sides.saved and (is_as_it_stands or self._sides.ignores(key) or type(node) is not Tensor):
             self._entry(key)
             return True
         if offer is None:
-            return id(real) in rehearsal.forgiven
+            return id(real) in dry_run.forgiven
         origin = self._sides.saved.get(offer.origin) if offer.origin else None
         origin = origin if type(origin) is Tensor else None
-        if origin is not None or node is not None:
-            self._plan.pairings.append(Pairing(name, real, origin or node))
+        if type(saved := origin or node) is Tensor:
+            self._plan.pairings.append(Pairing(name, real, saved))
         if self._sides.ignores(key) or not self._fits(name, offer, real):
             self._leave(key)
             return True
@@ -196,10 +196,10 @@ class _ModulePlanner:
             return True
         return self._plan.allows_cast(name, FROM_TORCH[offer.dtype], FROM_TORCH[real.dtype])
 
-    def _strangers(self, strangers: list[str], rehearsal: Rehearsal | None) -> list[str]:
+    def _strangers(self, strangers: list[str], dry_run: HookDryRun | None) -> list[str]:
         """Plan the keys that only the file has, and return those that the module's own code takes."""
         plan, taken = self._plan, []
-        refused = set(rehearsal.refused if rehearsal else strangers)
+        refused = set(dry_run.refused if dry_run else strangers)
         for key in strangers:
             node = self._sides.saved[key]
             is_data = has_tensors(node) or key.endswith(EXTRA_STATE)  # a TorchScript file also has `training`
@@ -217,7 +217,7 @@ class _ModulePlanner:
                 plan.unexpected(self._sides.path(self._sides.file_keys[key]), node)
         for key in refused - self._sides.saved.keys() - self._sides.live.keys():  # a hook's new name for something
             plan.unexpected(self._sides.path(key), None)
-        for complaint in rehearsal.complaints if rehearsal else ():
+        for complaint in dry_run.complaints if dry_run else ():
             plan.mismatch(self._sides.name, printable(complaint.strip(), _MOST_COMPLAINT_CHARACTERS))
         return taken
 

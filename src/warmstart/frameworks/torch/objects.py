@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 
-from warmstart.core.tree import BRANCHES, Node, Opaque, OptimizerState, name_tensors
+from warmstart.core.tree import BRANCHES, Node, Opaque, OptimizerState, is_mapping, name_tensors
 from warmstart.errors import UnsupportedError
 from warmstart.frameworks.arrays import is_a
 from warmstart.frameworks.contracts import Captured, Carried, Decoder, Framework, Walk
+from warmstart.frameworks.plan.findings import summary
 from warmstart.frameworks.python import type_name
 from warmstart.frameworks.torch import kinds, schedulers, subclasses, values
 from warmstart.frameworks.torch.loaders import PreparedLoader, StatefulLoader
@@ -19,7 +20,6 @@ from warmstart.frameworks.torch.modules import plan_module
 from warmstart.frameworks.torch.optimizer_names import key_by_name
 from warmstart.frameworks.torch.optimizers import OptimizerPlanner
 from warmstart.frameworks.torch.parallel import note_wrappers
-from warmstart.plan.findings import summary
 
 
 @dataclass(frozen=True, slots=True)
@@ -104,7 +104,7 @@ class _TorchFramework(Framework):
     def stored_form(self, value: Any, node: Node) -> Node:
         if isinstance(value, torch.nn.Module):
             note_wrappers(value, node)
-        if not (kinds.is_standard_optimizer(value) or kinds.is_laid_out_as(value, node)):
+        if not is_mapping(node) or not (kinds.is_standard_optimizer(value) or kinds.is_laid_out_as(value, node)):
             return node
         stored = OptimizerState(node)
         stored.kind = kinds.optimizer_kind(value)

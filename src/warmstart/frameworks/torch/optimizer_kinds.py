@@ -5,8 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+from warmstart.core.fields import SavedOptimizer
 from warmstart.core.tensor import Shape
-from warmstart.core.tree import MAPPINGS, Node
+from warmstart.core.tree import NodeMapping, is_mapping
 from warmstart.frameworks.torch import kinds
 
 
@@ -48,7 +49,7 @@ _BOOKKEEPING = {"params", "param_names", "initial_lr", "max_lr", "min_lr", "base
 _ANOTHER = "another optimizer"
 
 
-def other_kind(optimizer: Any, node: Node) -> str | None:
+def other_kind(optimizer: Any, node: SavedOptimizer) -> str | None:
     """Name the optimizer that saved a state, if it is of another kind. Libraries share names, so options count too."""
     kind, recorded = kinds.optimizer_kind(optimizer), str(getattr(node, "kind", ""))
     options = node["param_groups"][0] if node["param_groups"] else {}
@@ -82,16 +83,16 @@ def _defaults(optimizer: Any) -> set[Any]:
     return _settings(getattr(optimizer, "defaults", None) or ()) & _settings(optimizer.param_groups[0])
 
 
-def _has_other_options(optimizer: Any, options: Node) -> bool:
+def _has_other_options(optimizer: Any, options: NodeMapping) -> bool:
     """A new version may add options or drop them. Another optimizer differs both ways, or is plainly torch's."""
     absent = _defaults(optimizer) - options.keys()
     strange = _settings(options) - optimizer.param_groups[0].keys()
     return bool(absent and strange) or strange >= {"foreach", "differentiable"}
 
 
-def _other_than_torchs(kind: str, family: str, options: Node, node: Node) -> str | None:
+def _other_than_torchs(kind: str, family: str, options: NodeMapping, node: SavedOptimizer) -> str | None:
     """Tell from its options and the keys of its state which of torch's optimizers saved a file."""
-    kept = {key for state in node["state"].values() if type(state) in MAPPINGS for key in state}
+    kept = {key for state in node["state"].values() if is_mapping(state) for key in state}
     if options.keys() == {"params"}:  # LibTorch before 1.5 saved no options
         return None if kept <= _KINDS[family].state_keys else _ANOTHER
     likely = [name for name, signature in _KINDS.items() if options.keys() >= signature.options]

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
+from warmstart.frameworks.plan.records import Call, Results, Stage, Step
 from warmstart.frameworks.torch import kinds
-from warmstart.plan.records import Call, Results, Stage, Step
 
 
 @dataclass(eq=False)

@@ -9,10 +9,11 @@ from typing import Any
 
 import torch
 
+from warmstart.core.fields import SavedOptimizer
 from warmstart.core.tensor import Shape, Tensor
-from warmstart.core.tree import SEQUENCES, Node, tensors_in
+from warmstart.core.tree import is_sequence, tensors_in
+from warmstart.frameworks.plan.plan import Pairing, Plan
 from warmstart.frameworks.torch.tensors import identity
-from warmstart.plan.plan import Pairing, Plan
 
 Key = int | str  # how a saved optimizer refers to a parameter
 _MOST_GROUPS_BY_SHAPE = 64
@@ -108,16 +109,12 @@ def spellings(tensor: Tensor) -> tuple[str, str]:
     return tensor.name.partition(".")[2], tensor.name  # torch.distributed.checkpoint leaves out the model's own key
 
 
-def distinct_keys(group: Node) -> list[Key]:
+def distinct_keys(group: dict[Any, Any]) -> list[Key]:
     return list(dict.fromkeys(group["params"]))
 
 
-def match_parameters(optimizer: Any, node: Node, model: Model) -> Match:
-    return _Matcher(optimizer, node, model).match()
-
-
-class _Matcher:
-    def __init__(self, optimizer: Any, node: Node, model: Model) -> None:
+class Matcher:
+    def __init__(self, optimizer: Any, node: SavedOptimizer, model: Model) -> None:
         self._model, self._states = model, node["state"]
         self._saved: list[list[Key]] = [distinct_keys(group) for group in node["param_groups"]]
         self._group_of = {key: at for at, keys in enumerate(self._saved) for key in keys}
@@ -125,7 +122,7 @@ class _Matcher:
         self._aliases: dict[str | None, Key] = {
             name: key
             for group in node["param_groups"]
-            if type(group.get("param_names")) in SEQUENCES
+            if is_sequence(group.get("param_names"))
             for name, key in zip(group["param_names"], group["params"])
             if type(name) is str
         }

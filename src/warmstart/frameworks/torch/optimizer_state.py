@@ -8,19 +8,20 @@ from typing import Any
 import torch
 
 from warmstart.core.dtype import DType
+from warmstart.core.fields import SavedOptimizer, beside_the_state
 from warmstart.core.tensor import Tensor, view_key
-from warmstart.core.tree import MAPPINGS, Node, Opaque, join, map_tensors, tensors_in
+from warmstart.core.tree import Node, Opaque, is_mapping, join, map_tensors, tensors_in
 from warmstart.core.values import is_subclass
 from warmstart.errors import listing
 from warmstart.frameworks.contracts import FOR_A_LOADER, IN_PLACE, Walk
+from warmstart.frameworks.plan.findings import Difference, Finding, summary
+from warmstart.frameworks.plan.records import Entries, FillArray, Keep, LoadValue, NewArray, Step
 from warmstart.frameworks.torch import kinds, optimizer_kinds
 from warmstart.frameworks.torch.arrays import ADAPTER
 from warmstart.frameworks.torch.optimizer_loading import LoadOptimizer
 from warmstart.frameworks.torch.optimizer_matching import LiveGroup, LiveParameter, Match
 from warmstart.frameworks.torch.placing import Beside
 from warmstart.frameworks.torch.tensors import FROM_TORCH, identity
-from warmstart.plan.findings import Difference, Finding, summary
-from warmstart.plan.records import Entries, FillArray, Keep, LoadValue, NewArray, Step
 from warmstart.transforms.casting import can_cast
 from warmstart.transforms.counters import is_optimizer_counter
 
@@ -29,7 +30,7 @@ _MEMBERSHIP = ("params", "param_names")
 
 
 class StatePlanner:
-    def __init__(self, walk: Walk, optimizer: Any, node: Node, name: str | None) -> None:
+    def __init__(self, walk: Walk, optimizer: Any, node: SavedOptimizer, name: str | None) -> None:
         self._walk, self._plan, self._optimizer, self._node, self._name = walk, walk.plan, optimizer, node, name
         self._is_standard = kinds.is_standard_optimizer(optimizer)
         # With a loader of its own, what it holds may be in another form than what its state_dict gives.
@@ -55,13 +56,12 @@ class StatePlanner:
                 self._note_gone(key, weight)
         keys = {key for group in node["param_groups"] for key in group["params"]}
         other_state = {key: item for key, item in node["state"].items() if key not in keys}
-        beside = {key: item for key, item in node.items() if key not in ("state", "param_groups")}
         return LoadOptimizer(
             self._optimizer,
             states,
             options,
             other_state=self._entries(other_state, getattr(self._optimizer, "state", {}), self._path("state")),
-            beside=self._entries(beside, self._own or {}, self._name),
+            beside=self._entries(beside_the_state(node), self._own or {}, self._name),
         )
 
     def _path(self, *keys: Any) -> str:
@@ -109,7 +109,7 @@ class StatePlanner:
             return None
         if self._is_excused(parameter) and not self._is_as_saved(parameter):
             return None
-        if type(saved) not in MAPPINGS:
+        if not is_mapping(saved):
             plan.mismatch(name, f"file has {summary(saved)}, not a parameter's state")
             return None
         live = self._live_state(parameter)

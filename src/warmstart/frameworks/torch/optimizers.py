@@ -5,15 +5,15 @@ from __future__ import annotations
 from functools import cached_property
 from typing import Any
 
-from warmstart.core.fields import is_optimizer_state, mended_optimizer
+from warmstart.core.fields import SavedOptimizer, beside_the_state, is_optimizer_state, mended_optimizer
 from warmstart.core.tree import Node
 from warmstart.errors import printable
 from warmstart.frameworks.contracts import Walk
+from warmstart.frameworks.plan.findings import summary
 from warmstart.frameworks.torch import kinds, optimizer_kinds
-from warmstart.frameworks.torch.optimizer_matching import Match, Model, distinct_keys, match_parameters
+from warmstart.frameworks.torch.optimizer_matching import Match, Matcher, Model, distinct_keys
 from warmstart.frameworks.torch.optimizer_state import StatePlanner
 from warmstart.frameworks.torch.schedulers import Regrouping
-from warmstart.plan.findings import summary
 
 
 class OptimizerPlanner:
@@ -35,19 +35,18 @@ class OptimizerPlanner:
                 "knows only by position. If it keeps one for each parameter, they are out of step: make it anew."
             )
 
-    def plan(self, optimizer: Any, node: Node, name: str | None) -> None:
+    def plan(self, optimizer: Any, saved: Node, name: str | None) -> None:
         plan = self._walk.plan
-        node = mended_optimizer(node)
-        if not is_optimizer_state(node):
-            plan.mismatch(name, f"file has {summary(node)}, which is not an optimizer's state and param_groups")
+        if not is_optimizer_state(mended := mended_optimizer(saved)):
+            plan.mismatch(name, f"file has {summary(saved)}, which is not an optimizer's state and param_groups")
             return
-        if other := optimizer_kinds.other_kind(optimizer, node):
+        if other := optimizer_kinds.other_kind(optimizer, mended):
             plan.mismatch(
                 name, f"file has the state of {printable(other)}, state has {kinds.optimizer_kind(optimizer)}"
             )
             return
-        node = _with_every_parameter(node, optimizer)
-        match = match_parameters(optimizer, node, self._model)
+        node = _with_every_parameter(mended, optimizer)
+        match = Matcher(optimizer, node, self._model).match()
         if (what := _kept_by_position(optimizer, node)) and not _is_in_saved_order(match, node):
             plan.mismatch(name, f"{what}, so its parameters must come in the saved order")
             return
@@ -62,7 +61,7 @@ class OptimizerPlanner:
         plan.calls.append(StatePlanner(self._walk, optimizer, node, name).call(match))
 
 
-def _with_every_parameter(node: Node, optimizer: Any) -> Node:
+def _with_every_parameter(node: SavedOptimizer, optimizer: Any) -> SavedOptimizer:
     """LibTorch before 1.5 has no options, and lists only the parameters that have state."""
     groups = node["param_groups"]
     if not groups or groups[0].keys() != {"params"} or not optimizer.defaults:
@@ -73,16 +72,16 @@ def _with_every_parameter(node: Node, optimizer: Any) -> Node:
     return {**node, "param_groups": [{"params": list(range(count))}, *groups[1:]]}
 
 
-def _kept_by_position(optimizer: Any, node: Node) -> str | None:
+def _kept_by_position(optimizer: Any, node: SavedOptimizer) -> str | None:
     """Say what in a saved state knows its parameters only by their order."""
     if kinds.torch_class(optimizer) == "LBFGS":
         return "LBFGS keeps one flat history"
-    beside = [key for key, item in node.items() if key not in ("state", "param_groups") and kinds.is_positional(item)]
+    beside = [key for key, item in beside_the_state(node).items() if kinds.is_positional(item)]
     if beside and not kinds.is_standard_optimizer(optimizer):
         return f"its {printable(beside[0])!r} knows the parameters by position"
     return None
 
 
-def _is_in_saved_order(match: Match, node: Node) -> bool:
+def _is_in_saved_order(match: Match, node: SavedOptimizer) -> bool:
     live = [[each.key for each in group.parameters] for group in match.groups]
     return live == [distinct_keys(group) for group in node["param_groups"]]

@@ -5,12 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from warmstart.core.tree import MAPPINGS, SEQUENCES, Node, Opaque, join
+from warmstart.core.tree import Node, NodeMapping, Opaque, as_mapping, as_sequence, is_mapping, is_sequence, join
 from warmstart.frameworks.contracts import Walk
+from warmstart.frameworks.plan.findings import summary
+from warmstart.frameworks.plan.records import CallLoader, Results, Step
 from warmstart.frameworks.python import is_code
 from warmstart.frameworks.torch import kinds
-from warmstart.plan.findings import summary
-from warmstart.plan.records import CallLoader, Results, Step
 
 # Torch's names, and those of mmengine and timm.
 _PER_GROUP = frozenset(
@@ -44,7 +44,8 @@ def plan_scheduler(walk: Walk, live: Any, node: Node, name: str | None, regroupi
         return
     regrouping = regroupings.get(id(kinds.unwrapped(live.optimizer)))
     if regrouping is None and (key := _list_of_another_length(own, saved)) and not plan.ignores(join(name, key)):
-        plan.mismatch(name, f"file has {len(saved[key])} groups, state has {len(own[key])}. Restore its optimizer too")
+        count = len(as_sequence(as_mapping(saved)[key]))
+        plan.mismatch(name, f"file has {count} groups, state has {len(own[key])}. Restore its optimizer too")
         return
     state = walk.state_for_loader(live, own, node, name)
     if state is None:
@@ -59,29 +60,27 @@ def _other_schedule(live: Any, node: Node) -> str | None:
     saved, kind = node.state if type(node) is Opaque else node, type(live).__name__
     if type(live).__module__ != "torch.optim.lr_scheduler":
         return None
-    if not _has_the_same_settings(live.state_dict(), saved):
+    if not is_mapping(saved) or not _has_the_same_settings(live.state_dict(), saved):
         return f"file has {summary(node)} with other keys than this {kind}'s state"
     phases, saved_phases = getattr(live, "_schedulers", ()), saved.get("_schedulers")
-    saved_phases = saved_phases if type(saved_phases) in SEQUENCES else ()
+    saved_phases = saved_phases if is_sequence(saved_phases) else ()
     if len(phases) != len(saved_phases):
         return f"file has {len(saved_phases)} schedulers inside it, and this {kind} has {len(phases)}"
     return next(filter(None, map(_other_schedule, phases, saved_phases)), None)
 
 
-def _has_the_same_settings(own: dict[str, Any], saved: Node) -> bool:
+def _has_the_same_settings(own: dict[str, Any], saved: NodeMapping) -> bool:
     """Torch's schedulers take any dict into their attributes. Their settings have public names."""
-    if type(saved) not in MAPPINGS:
-        return False
     settings = {key for key in own if not key.startswith("_")} - {"default_min_lr"}
     saved_settings = {key for key in saved if not str(key).startswith("_")} - {"verbose", "optimizer", "step"}
     return settings <= saved.keys() and saved_settings <= own.keys()
 
 
 def _list_of_another_length(own: Any, saved: Node) -> str | None:
-    if not isinstance(own, dict) or type(saved) not in MAPPINGS:
+    if not isinstance(own, dict) or not is_mapping(saved):
         return None
     lists = [key for key in own if key in _PER_GROUP and type(own[key]) is type(saved.get(key)) is list]
-    return next((key for key in lists if len(own[key]) != len(saved[key])), None)
+    return next((key for key in lists if len(own[key]) != len(as_sequence(saved[key]))), None)
 
 
 @dataclass(slots=True, eq=False)

@@ -14,12 +14,12 @@ from warmstart.errors import listing
 from warmstart.frameworks.arrays import named
 from warmstart.frameworks.contracts import Scope, Walk
 from warmstart.frameworks.filling import Overwrite
+from warmstart.frameworks.plan.findings import summary
+from warmstart.frameworks.plan.records import FillArray, Keep, LoadValue, NewArray, Step
 from warmstart.frameworks.python import short_name
 from warmstart.frameworks.torch.placing import Beside
 from warmstart.frameworks.torch.subclasses import can_flatten, flattened
 from warmstart.frameworks.torch.tensors import FROM_TORCH, describe
-from warmstart.plan.findings import summary
-from warmstart.plan.records import FillArray, Keep, LoadValue, NewArray, Step
 
 _PARAMETER_MARK = "_is_param"  # the attribute by which a subclass counts as a Parameter
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 import msgspec
 
 from warmstart.keep import Policy
-from warmstart.run.history import Ledger, Summary
+from warmstart.series.history import Ledger, Summary
 
 _MOST_PASSES = 2  # a wanted step waits while this many newer ones go first
 

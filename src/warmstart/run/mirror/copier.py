@@ -5,19 +5,18 @@ from __future__ import annotations
 import enum
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import msgspec
 
 from warmstart import log
-from warmstart.engine.folder_copy import ShardCopier, Transfer
 from warmstart.errors import CorruptError
 from warmstart.formats.native import folder_index
 from warmstart.formats.native.folder_index import FolderIndex
 from warmstart.ranks.coordinator import Coordinator
-from warmstart.run.history import Summary
-from warmstart.run.replica import Replica
-from warmstart.run.steps import Steps
+from warmstart.series.folder_copy import ShardCopier, Transfer
+from warmstart.series.history import Summary
+from warmstart.series.replica import Replica
+from warmstart.series.runs import RunFolder
 
 GivesUp = Callable[[float], bool]  # is told what share of this rank's part has been done
 
@@ -41,79 +40,67 @@ class _GivenUp(Exception):
 
 
 class Copier:
-    def __init__(self, local: Steps, mirror: Steps, leaders: Sequence[int]) -> None:
+    def __init__(self, local: RunFolder, mirror: RunFolder, leaders: Sequence[int]) -> None:
         self.local, self.leaders = local, leaders
         self.replica = Replica(mirror)  # which only rank 0 changes
         self._shards = ShardCopier()
 
-    def copy(self, coordinator: Coordinator, summary: Summary, gives_up: GivesUp = lambda done: False) -> Outcome:
-        """Call this within a meeting. Trouble with the mirror is raised."""
-        return _StepCopy(self, coordinator, summary, gives_up).carry_out(self._shards)
+    def copy(self, ranks: Coordinator, summary: Summary, gives_up: GivesUp = lambda done: False) -> Outcome:
+        """Call this within `together`. Trouble with the mirror is raised."""
+        return _StepCopy(self, ranks, summary, gives_up).carry_out(self._shards)
 
 
 class _StepCopy:
-    def __init__(self, copier: Copier, coordinator: Coordinator, summary: Summary, gives_up: GivesUp) -> None:
+    def __init__(self, copier: Copier, ranks: Coordinator, summary: Summary, gives_up: GivesUp) -> None:
         self._local, self._replica = copier.local, copier.replica
-        self._coordinator, self._summary, self._gives_up = coordinator, summary, gives_up
+        self._ranks, self._summary, self._gives_up = ranks, summary, gives_up
         self._step = summary.step
         self._index_here: FolderIndex | None = None
         self._sent_bytes = 0
         # Rank 0 alone fills these in.
-        self._holdings: list[list[int] | None] = []
         self._index: FolderIndex | None = None
         self._transfers: list[Transfer] = []
 
     def carry_out(self, shards: ShardCopier) -> Outcome:
-        coordinator, started = self._coordinator, time.monotonic()
-        provider = coordinator.exchange(self._list_holdings, self._name_provider)
+        ranks, started = self._ranks, time.monotonic()
+        self._index_here = self._local.index_of(self._summary)
+        held = None if self._index_here is None else self._local.held(self._step, self._index_here)
+        holdings = ranks.gather(held, list[int] | None)
+        providers = [rank for rank, each in enumerate(holdings) if each is not None]
+        provider = ranks.broadcast(lambda: min(providers, default=None), int | None)
         if provider is None:
             return Outcome(End.DROPPED)
-        share = coordinator.exchange(lambda: self._index_text() if provider == coordinator.rank else None, self._plan)
+        texts = ranks.gather(self._index_text() if provider == ranks.rank else b"", bytes)
+        share = ranks.scatter(self._plan(texts[provider], holdings) if ranks.is_first else [], list[Transfer] | str)
         if isinstance(share, str):
             return Outcome(End.INCOMPLETE, share)
-        transfers = msgspec.convert(share, list[Transfer])
-        outcome = msgspec.convert(coordinator.exchange(lambda: self._send(transfers, shards), self._commit), Outcome)
+        outcomes = ranks.gather(self._send(share, shards), Outcome)
+        outcome = ranks.broadcast(lambda: self._commit(outcomes), Outcome)
         if outcome.end is End.COPIED:
             target = self._replica.steps.folder(self._step)
             log.done("copy", f"to {target.name}", self._sent_bytes, time.monotonic() - started)
         return outcome
-
-    def _list_holdings(self) -> list[int] | None:
-        self._index_here = self._local.index_of(self._summary)
-        return None if self._index_here is None else self._local.held(self._step, self._index_here)
-
-    def _name_provider(self, holdings: list[list[int] | None]) -> list[int | None]:
-        self._holdings = holdings
-        provider = next((rank for rank, held in enumerate(holdings) if held is not None), None)
-        return [provider] * len(holdings)
 
     def _index_text(self) -> bytes:
         index = self._index_here
         assert index is not None and index.manifest is not None
         return folder_index.encode(index.manifest, index.weight_map, index.metadata["total_size"], index.in_pieces)
 
-    def _plan(self, texts: list[bytes | None]) -> Sequence[list[Transfer] | str]:
-        index = self._index = folder_index.decode(next(filter(None, texts)), self._local.index(self._step).name)
-        holders = self._holders()
+    def _plan(self, text: bytes, holdings: list[list[int] | None]) -> Sequence[list[Transfer] | str]:
+        index = self._index = folder_index.decode(text, self._local.index(self._step).name)
+        holders = _holders(holdings)
         is_whole = len(holders) == len(index.shards)
         # Look before waiting for a lock that would not help.
         if not is_whole and (lost := _lost(index, self._replica.plan(self._step, index), holders)):
-            return [lost] * len(texts)
+            return [lost] * len(holdings)
         self._replica.begin(self._step, self._summary.fingerprint)
         self._transfers = self._replica.plan(self._step, index)
-        shares: list[list[Transfer]] = [[] for _ in texts]
+        shares: list[list[Transfer]] = [[] for _ in holdings]
         for turn, transfer in enumerate(self._transfers):
             able = holders.get(transfer.position, [0])
             sender = transfer.shard.rank if transfer.shard.rank in able else able[turn % len(able)]
             shares[sender].append(transfer)
         return shares
-
-    def _holders(self) -> dict[int, list[int]]:
-        holders: dict[int, list[int]] = {}
-        for rank, held in enumerate(self._holdings):
-            for position in held or ():
-                holders.setdefault(position, []).append(rank)
-        return holders
 
     def _send(self, transfers: list[Transfer], shards: ShardCopier) -> Outcome:
         names = list(self._index_here.shards) if self._index_here else []
@@ -143,12 +130,21 @@ class _StepCopy:
             return Outcome(End.DAMAGED, str(error))
         return Outcome()
 
-    def _commit(self, reports: list[Any]) -> list[Outcome]:
-        worst = max(msgspec.convert(reports, list[Outcome]), key=lambda outcome: outcome.end)
+    def _commit(self, outcomes: list[Outcome]) -> Outcome:
+        worst = max(outcomes, key=lambda outcome: outcome.end)
         if worst.end is End.COPIED:
             assert self._index is not None
             self._replica.commit(self._step, self._index, self._transfers)
-        return [worst] * len(reports)
+        return worst
+
+
+def _holders(holdings: list[list[int] | None]) -> dict[int, list[int]]:
+    """Give the ranks that have each shard."""
+    holders: dict[int, list[int]] = {}
+    for rank, held in enumerate(holdings):
+        for position in held or ():
+            holders.setdefault(position, []).append(rank)
+    return holders
 
 
 def _lost(index: FolderIndex, transfers: list[Transfer], holders: dict[int, list[int]]) -> str:

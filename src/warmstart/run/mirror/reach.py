@@ -13,8 +13,8 @@ from warmstart.errors import CorruptError
 from warmstart.formats.native.folder import FolderReader, open_shard
 from warmstart.formats.native.folder_index import FolderIndex
 from warmstart.formats.native.run_folder import name_of
-from warmstart.run.history import Summary
-from warmstart.run.steps import Steps
+from warmstart.series.history import Summary
+from warmstart.series.runs import RunFolder
 from warmstart.stores.paths import StorePath
 from warmstart.stores.reopening import open_one_of_many
 
@@ -27,7 +27,7 @@ class _StepInHome:
 
 
 class Reach:
-    def __init__(self, local: Steps, mirror: Steps | None, summary: Summary, damaged: dict[int, str]) -> None:
+    def __init__(self, local: RunFolder, mirror: RunFolder | None, summary: Summary, damaged: dict[int, str]) -> None:
         """`damaged` has the local shards that are known to be, by position, each with the reason. This adds to it."""
         self._local, self._mirror, self._summary = local, mirror, summary
         self.damaged = damaged
@@ -42,7 +42,7 @@ class Reach:
     def _far(self) -> _StepInHome | None:
         return None if self._mirror is None else self._copy_in(self._mirror)
 
-    def _copy_in(self, steps: Steps) -> _StepInHome | None:
+    def _copy_in(self, steps: RunFolder) -> _StepInHome | None:
         index = steps.index_of(self._summary)
         return None if index is None else _StepInHome(steps.folder(self._summary.step), index, index.files)
 

@@ -4,23 +4,22 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable
-from typing import Any
 
 import msgspec
 
 from warmstart.core.index import Index
 from warmstart.engine.snapshot import Buffers
 from warmstart.errors import CorruptError, Error, warn
-from warmstart.formats.native import run_folder
-from warmstart.formats.native.run_folder import COMMITTED, NO_INDEX, name_of
+from warmstart.formats.native.run_folder import name_of
 from warmstart.ranks.coordinator import SOLO, Coordinator
-from warmstart.run.history import Kinship, Summary
 from warmstart.run.mirror.copier import End
 from warmstart.run.mirror.reach import Reach
 from warmstart.run.mirror.rounds import Rounds
 from warmstart.run.resuming import Flaw, Refusal, Resumption
-from warmstart.run.steps import Steps
-from warmstart.run.writer import Writer
+from warmstart.run.writer import RunWriter
+from warmstart.series.history import Kinship, Summary
+from warmstart.series.kinds import NO_INDEX
+from warmstart.series.runs import RunFolder
 
 
 class _Listing(msgspec.Struct, array_like=True):
@@ -51,16 +50,11 @@ class _Diagnosis(msgspec.Struct, array_like=True):
 
 class MirroredResumption(Resumption):
     def __init__(
-        self,
-        writer: Writer,
-        coordinator: Coordinator,
-        buffers: Buffers,
-        restore: Callable[[Index], None],
-        rounds: Rounds,
+        self, writer: RunWriter, ranks: Coordinator, buffers: Buffers, restore: Callable[[Index], None], rounds: Rounds
     ) -> None:
-        super().__init__(writer, coordinator, buffers, restore)
+        super().__init__(writer, ranks, buffers, restore)
         self._rounds, self._leaders = rounds, rounds.copier.leaders
-        self._mirror: Steps | None = rounds.copier.replica.steps  # None once it is found to be away
+        self._mirror: RunFolder | None = rounds.copier.replica.steps  # None once it is found to be away
         self._mirror_name = rounds.copier.replica.steps.root.name
         self._outage: OSError | None = None  # on rank 0
         self._damaged_in_mirror: list[Summary] = []
@@ -80,25 +74,20 @@ class MirroredResumption(Resumption):
         head = self._rounds.head = self._lineage.head
         assert head is not None
         self._rounds.copier.replica.own.add(head.fingerprint)
-        if not self._coordinator.rank:
+        if not self._ranks.rank:
             self._writer.lineage = self._lineage
         if self._writer.is_leader:
-            here = self._steps.summaries(run_folder.numbers(self._steps.root))
+            here = self._steps.summaries(self._steps.numbers())
             self._writer.strangers = {number for number in here if here[number].kinship(head) is Kinship.STRANGER}
 
     def _numbers(self, *, exact: bool) -> list[int]:
-        def list_own() -> _Listing:
-            if not self._writer.is_leader:
-                return _Listing()
-            return _Listing(self._steps.having(COMMITTED, NO_INDEX), self._steps.newest())
-
-        def join(reports: list[Any]) -> list[_Survey]:
-            listings = [*msgspec.convert(reports, list[_Listing]), self._list_mirror(exact)]
+        own = _Listing(self._steps.saved(), self._steps.newest()) if self._writer.is_leader else _Listing()
+        listings = self._ranks.gather(own, _Listing)
+        if self._ranks.is_first:
+            listings.append(self._list_mirror(exact))
             self._lineage.learn([listing.newest for listing in listings if listing.newest])
-            numbers = sorted({step for listing in listings for step in listing.numbers})
-            return [_Survey(numbers, self._outage is not None)] * len(reports)
-
-        survey = msgspec.convert(self._coordinator.exchange(list_own, join), _Survey)
+        numbers = sorted({step for listing in listings for step in listing.numbers})
+        survey = self._ranks.broadcast(lambda: _Survey(numbers, self._outage is not None), _Survey)
         if survey.is_mirror_away:
             self._mirror = None
         return survey.numbers
@@ -106,19 +95,16 @@ class MirroredResumption(Resumption):
     def _list_mirror(self, exact: bool) -> _Listing:
         assert self._mirror is not None
         try:
-            numbers = self._mirror.having(COMMITTED, NO_INDEX) if exact else run_folder.numbers(self._mirror.root)
+            numbers = self._mirror.saved() if exact else self._mirror.numbers()
             return _Listing(numbers, self._mirror.newest())
         except OSError as error:
             self._outage = error
             return _Listing()
 
     def _try(self, step: int, *, is_named: bool) -> Refusal | None:
-        reply = self._coordinator.exchange(
-            lambda: _found_in(self._steps, step) if self._writer.is_leader else None,
-            lambda reports: [self._candidates(step, reports, is_named)] * len(reports),
-        )
+        found = self._ranks.gather(_found_in(self._steps, step) if self._writer.is_leader else None, Summary | None)
         refusals = []
-        for candidate in msgspec.convert(reply, list[_Candidate]):
+        for candidate in self._ranks.broadcast(lambda: self._candidates(step, found, is_named), list[_Candidate]):
             if candidate.summary.fingerprint:
                 refusal = self._try_candidate(candidate)
             else:
@@ -126,15 +112,14 @@ class MirroredResumption(Resumption):
             if refusal is None:
                 self._lineage.head = candidate.summary
                 return None
-            if refusal.flaw is Flaw.DAMAGED and candidate.is_mirrored and not self._coordinator.rank:
+            if refusal.flaw is Flaw.DAMAGED and candidate.is_mirrored and not self._ranks.rank:
                 self._damaged_in_mirror.append(candidate.summary)
             refusals.append(refusal)
         return refusals[0] if refusals else Refusal(Flaw.ABSENT)
 
-    def _candidates(self, step: int, reports: list[Any], is_named: bool) -> list[_Candidate]:
+    def _candidates(self, step: int, local: list[Summary | None], is_named: bool) -> list[_Candidate]:
         """List the saves under this number, the latest first."""
-        local = filter(None, msgspec.convert(reports, list[Summary | None]))
-        candidates = {summary.fingerprint: _Candidate(summary, is_local=True) for summary in local}
+        candidates = {summary.fingerprint: _Candidate(summary, is_local=True) for summary in local if summary}
         if self._mirror is not None and (summary := _found_in(self._mirror, step)) is not None:
             candidates.setdefault(summary.fingerprint, _Candidate(summary)).is_mirrored = True
         live = [each for each in candidates.values() if not each.summary.is_left_behind(self._lineage.forks)]
@@ -166,30 +151,30 @@ class MirroredResumption(Resumption):
             has_copied = candidate.is_mirrored = True
 
     def _read(self, reach: Reach) -> None:
-        coordinator = self._coordinator
+        ranks = self._ranks
         with contextlib.ExitStack() as held:
-            index = coordinator.agree(lambda: reach.open(None if coordinator is SOLO else coordinator.rank, held))
+            with ranks.stage():
+                index = reach.open(None if ranks is SOLO else ranks.rank, held)
             self._check(index, held)
             self._has_begun_to_restore = True
             self._restore(index)
 
     def _diagnose(self, reach: Reach) -> _Diagnosis:
-        def pool(reports: list[dict[int, str]]) -> list[_Diagnosis]:
-            by_folder: dict[int, dict[int, str]] = {leader: {} for leader in self._leaders}
-            for leader, damaged in zip(self._leaders, reports):
-                by_folder[leader].update(damaged)
-            return [_Diagnosis(has_missed, any(reports), by_folder[leader]) for leader in self._leaders]
-
-        has_missed = self._coordinator.exchange(lambda: reach.has_missed, lambda each: [any(each)] * len(each))
-        reply = self._coordinator.exchange(lambda: {} if has_missed else reach.find_damage(), pool)
-        return msgspec.convert(reply, _Diagnosis)
+        has_missed = self._ranks.any(reach.has_missed)
+        found = self._ranks.gather({} if has_missed else reach.find_damage(), dict[int, str])
+        by_folder: dict[int, dict[int, str]] = {leader: {} for leader in self._leaders}
+        for leader, damaged in zip(self._leaders, found):
+            by_folder[leader].update(damaged)
+        diagnoses = [_Diagnosis(has_missed, any(found), by_folder[leader]) for leader in self._leaders]
+        return self._ranks.scatter(diagnoses, _Diagnosis)
 
     def _finish_copy(self, summary: Summary, failure: CorruptError) -> Refusal | None:
         """The nodes reach one another's shards only through the mirror, so complete or mend the step there first."""
         if self._mirror is None:
             return Refusal(Flaw.OUT_OF_REACH, failure)
         try:
-            outcome = self._rounds.copier.copy(self._coordinator, summary)
+            with self._ranks.stage():
+                outcome = self._rounds.copier.copy(self._ranks, summary)
         except (OSError, Error) as error:
             return Refusal(Flaw.OUT_OF_REACH, Error(f"{failure} It could not be copied there: {error}"))
         if outcome.end is End.COPIED:
@@ -201,20 +186,15 @@ class MirroredResumption(Resumption):
 
     def _set_aside(self, step: int) -> str:
         """The mirror's copy follows in the background."""
-
-        def set_own_aside() -> str | None:
-            if self._writer.is_leader and self._steps.status(step) in (COMMITTED, NO_INDEX):
-                return self._steps.set_aside(step, "damaged", self._writer.lock)
-            return None
-
-        def first(names: list[str | None]) -> list[str]:
-            return [next(filter(None, names), f"{name_of(step)}.damaged")] * len(names)
-
-        return str(self._coordinator.exchange(set_own_aside, first))
+        aside = None
+        if self._writer.is_leader and self._steps.has(step):
+            aside = self._steps.set_aside(name_of(step), "damaged", self._writer.lock)
+        names = self._ranks.gather(aside, str | None)
+        return self._ranks.broadcast(lambda: next(filter(None, names), f"{name_of(step)}.damaged"), str)
 
     def _check_may_start_afresh(self, refused: dict[int, Refusal]) -> None:
         if self._mirror is None:
-            self._coordinator.lead(self._raise_outage)
+            self._ranks.broadcast(self._raise_outage, None)
         if self._has_begun_to_restore:
             raise self._no_sound_step(refused, "the state may be partly overwritten")
         super()._check_may_start_afresh(refused)
@@ -228,6 +208,6 @@ class MirroredResumption(Resumption):
         ) from self._outage
 
 
-def _found_in(steps: Steps, step: int) -> Summary | None:
+def _found_in(steps: RunFolder, step: int) -> Summary | None:
     summary = steps.summary(step)
     return Summary(step) if summary is None and steps.status(step) == NO_INDEX else summary

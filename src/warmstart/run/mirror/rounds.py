@@ -5,19 +5,15 @@ from __future__ import annotations
 import math
 from collections import deque
 from collections.abc import Callable
-from typing import Any
-
-import msgspec
 
 from warmstart.errors import warn
-from warmstart.formats.native import run_folder
-from warmstart.formats.native.run_folder import COMMITTED, NO_INDEX, name_of
+from warmstart.formats.native.run_folder import name_of
 from warmstart.keep import Policy
 from warmstart.ranks.coordinator import Coordinator
-from warmstart.run.history import Kinship, Ledger, Summary, forks_of, head_of
 from warmstart.run.mirror.choosing import Choice, Chooser, StepOffer, whole_steps
 from warmstart.run.mirror.copier import Copier, End
-from warmstart.run.pruning import Pruner
+from warmstart.series.history import Kinship, Ledger, Summary, forks_of, head_of
+from warmstart.series.pruning import Pruner
 
 _WORTH_FINISHING = 0.5  # the share of a copy after which it no longer gives way to a newer step
 
@@ -25,8 +21,8 @@ _WORTH_FINISHING = 0.5  # the share of a copy after which it no longer gives way
 class Rounds:
     """Other threads call only `note_commit`, `held_back` and `behind`."""
 
-    def __init__(self, copier: Copier, coordinator: Coordinator, policy: Policy | None) -> None:
-        self.copier, self._coordinator, self._policy = copier, coordinator, policy
+    def __init__(self, copier: Copier, ranks: Coordinator, policy: Policy | None) -> None:
+        self.copier, self._ranks, self._policy = copier, ranks, policy
         self._local, self._replica = copier.local, copier.replica
         self._chooser = Chooser(policy)
         self._unread_commits: deque[Summary] = deque()
@@ -53,9 +49,9 @@ class Rounds:
         return self._settled.get(summary.step) == summary.fingerprint
 
     def play(self, *, is_last: bool, is_waited_for: Callable[[], bool], is_left: Callable[[], bool]) -> Choice:
-        """Call this within a meeting. If the choice has no step, the mirror is up to date."""
-        reply = self._coordinator.exchange(self._list_offers, lambda offers: self._decide(offers, is_last))
-        choice = msgspec.convert(reply, Choice)
+        """Call this within `together`. If the choice has no step, the mirror is up to date."""
+        offers = [offer for each in self._ranks.gather(self._list_offers(), list[StepOffer]) for offer in each]
+        choice = self._ranks.broadcast(lambda: self._decide(offers, is_last), Choice)
         self._settled.update({summary.step: summary.fingerprint for summary in choice.settled})
         for summary in choice.settled:
             self._note_caught_up(summary.step)
@@ -69,7 +65,7 @@ class Rounds:
 
         try:
             self._in_flight = chosen.step
-            outcome = self.copier.copy(self._coordinator, chosen, gives_up)
+            outcome = self.copier.copy(self._ranks, chosen, gives_up)
         finally:
             self._in_flight = None
         self._offers.pop(chosen.step, None)
@@ -77,8 +73,8 @@ class Rounds:
             self._settled[chosen.step] = chosen.fingerprint
             self._is_untidy = True
             self._note_caught_up(chosen.step)
-        elif outcome.end is not End.DROPPED:
-            self._coordinator.lead(lambda: self._note_hopeless(chosen, outcome.reason))
+        elif outcome.end is not End.DROPPED and self._ranks.is_first:
+            self._note_hopeless(chosen, outcome.reason)
         return choice
 
     def _note_caught_up(self, step: int) -> None:
@@ -97,9 +93,9 @@ class Rounds:
             self._saved.add(step)
             self._settled.pop(step, None)
             self._offers.pop(step, None)
-        if self.copier.leaders[self._coordinator.rank] != self._coordinator.rank:
+        if self.copier.leaders[self._ranks.rank] != self._ranks.rank:
             return []
-        numbers = run_folder.numbers(self._local.root)
+        numbers = self._local.numbers()
         self._settled = {step: self._settled[step] for step in numbers if step in self._settled}
         offers = {step: self._offers.get(step) or self._offer(step) for step in numbers if step not in self._settled}
         self._offers = {step: offer for step, offer in offers.items() if offer is not None}
@@ -110,8 +106,7 @@ class Rounds:
         index = None if summary is None else self._local.index_of(summary)
         return None if summary is None or index is None else StepOffer(summary, self._local.held(step, index))
 
-    def _decide(self, reports: list[Any], is_last: bool) -> list[Choice]:
-        offers = [offer for each in msgspec.convert(reports, list[list[StepOffer]]) for offer in each]
+    def _decide(self, offers: list[StepOffer], is_last: bool) -> Choice:
         choice = Choice()
         if offers or self._is_untidy or self.damaged:
             self._replica.survey()
@@ -127,7 +122,7 @@ class Rounds:
                 if not self._replica.is_whole(family[step]):
                     del family[step]
             choice = self._chooser.choose(local, family, self._saved, is_last=is_last)
-        return [choice] * len(reports)
+        return choice
 
     def _already_sent(self, summary: Summary) -> list[int]:
         """Give the shards of a step that the mirror has, from a copy that was cut short or one that was not."""
@@ -154,7 +149,7 @@ class Rounds:
             self._replica.claim()
             step, steps = self.damaged[-1].step, self._replica.steps
             now = steps.summary(step) or Summary(step)
-            if now.fingerprint == self.damaged[-1].fingerprint and steps.status(step) in (COMMITTED, NO_INDEX):
+            if now.fingerprint == self.damaged[-1].fingerprint and steps.has(step):
                 self._replica.set_aside(step, "damaged")
             self.damaged.pop()
 
@@ -169,9 +164,8 @@ class Rounds:
                 self._replica.set_aside(step, "superseded")
         if self._policy is not None:
             ledger = Ledger(summary for summary in known.values() if kinship(summary) is Kinship.FAMILY)
-            pruner = Pruner(self._replica.steps, self._policy)
-            for step in pruner.unwanted(ledger, sorted(ledger.summaries)[-1:]):
-                pruner.remove(step, ledger, self._replica.lock.held)
+            spared = sorted(ledger.summaries)[-1:]
+            Pruner(self._replica.steps, self._policy).prune_from(ledger, self._replica.lock.held, spared)
         self._replica.clear_unfinished(but=self._chooser.wanted)
         self._is_untidy = False
 

@@ -1,0 +1,69 @@
+"""What a save is given: a tree whose tensors may be live, a snapshot or in another file, and its options."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import msgspec
+
+from warmstart.core.bases import Sharded, check_tiling
+from warmstart.core.index import Index
+from warmstart.core.tensor import Tensor, Traits
+from warmstart.core.tree import Node
+from warmstart.engine.progress import Progress
+from warmstart.engine.reader import Reader
+from warmstart.errors import FormatError, UnsupportedError, printable
+from warmstart.formats.native import codec
+from warmstart.formats.native import file as native
+from warmstart.formats.native.layout import Layout, plan_layout
+
+
+@dataclass(slots=True)
+class Content:
+    """What is saved. The entries may be swapped for copies; the tree only names them."""
+
+    tree: Node
+    layout: Layout
+    traits: Traits
+    frozen: frozenset[str] = frozenset()  # entries that training is not expected to change
+    reader: Reader | None = None  # serves the entries that lie in a file
+    is_snapshot: bool = False
+
+    @classmethod
+    def of(cls, tree: Node, tensors: Mapping[str, Tensor]) -> Content:
+        return cls(tree, plan_layout(tensors), codec.usual_traits(tensors))
+
+    @classmethod
+    def in_files(cls, index: Index) -> Content:
+        return dataclasses.replace(cls.of(index.tree, index.tensors), reader=Reader(index))
+
+    def encoded_tree(self) -> msgspec.Raw:
+        return codec.encode(self.tree, self.layout.notes, self.traits)
+
+
+@dataclass(slots=True)
+class SaveOptions:
+    metadata: dict[str, str] = field(default_factory=dict)
+    compress: bool = False
+    shard_bytes: int | None = None
+    progress: Progress | None = None
+
+    def __post_init__(self) -> None:
+        self.metadata = native.checked_metadata(self.metadata)
+        if self.shard_bytes is not None and (not isinstance(self.shard_bytes, int) or self.shard_bytes <= 0):
+            raise ValueError(f"shard_bytes is a positive number of bytes, not {self.shard_bytes!r}")
+
+
+def check_whole(content: Content) -> None:
+    """Refuse to pass one process's part of a sharded tensor off as all of it."""
+    for name, tensor in content.layout.entries.items():
+        if type(tensor.base) is Sharded and tensor.base.origin is None:
+            try:
+                check_tiling(name, tensor.shape, tensor.base.boxes)
+            except FormatError:
+                raise UnsupportedError(
+                    f"{printable(name)!r} is sharded, and this process holds only part of it. On every rank, pass "
+                    "group=torch.distributed.group.WORLD, or for a JAX array group='jax'. Nothing was written."
+                ) from None

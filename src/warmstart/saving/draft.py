@@ -1,0 +1,147 @@
+"""A checkpoint that is being written: what a save asks of one, and the kind that is a single file."""
+
+from __future__ import annotations
+
+import abc
+import secrets
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+import msgspec
+
+from warmstart.core.tensor import Tensor
+from warmstart.engine.gather import Gatherer
+from warmstart.engine.progress import ProgressCounter
+from warmstart.engine.writer import FileWrite
+from warmstart.formats.native import file as native
+from warmstart.formats.native import folder_index
+from warmstart.formats.native.folder_index import FolderManifest, Shard
+from warmstart.saving import ownership
+from warmstart.saving.content import Content, SaveOptions
+from warmstart.stores import locate
+
+
+def unique_suffix() -> str:
+    return f"-g{10**11 + secrets.randbelow(9 * 10**11)}"
+
+
+class Claim(msgspec.Struct, array_like=True):
+    """What a leader has found in its folder, for the ranks that write there."""
+
+    suffix: str = ""  # makes names of shards that nothing there has
+    previous: str | None = None  # the folder beside it whose unchanged shards can be linked
+    displaced: list[int] = []  # a run's steps that do not lead up to the new one
+    replaced: str | None = None  # a file of the checkpoint that was there, whose permissions the new files get
+
+
+@dataclass(slots=True)
+class Part:
+    """What one rank writes."""
+
+    content: Content
+    claim: Claim
+    tree: msgspec.Raw
+    entries: Mapping[str, Tensor]
+    listed: Collection[str]  # the entries that go in the weight map
+    frozen: Collection[str]
+    rank: int | None = None  # a lone process has none
+    own: dict[str, Tensor] | None = None  # the entries that go with its tree, if that is not the index's
+    is_tree_wanted: bool = True  # by the index
+    block_bytes: int = 0  # for each checksum, if not the usual
+
+    @property
+    def nbytes(self) -> int:
+        return sum([tensor.nbytes for entries in (self.entries, self.own or {}) for tensor in entries.values()])
+
+
+class Written(msgspec.Struct, array_like=True):
+    """What one rank has put in the folder."""
+
+    shards: dict[str, Shard] = {}
+    weight_map: dict[str, str] = {}
+    nbytes: int = 0
+    folder: str = ""  # as that rank names it
+    has_declined: bool = False  # it could make no delta
+
+
+class NewIndex(msgspec.Struct):
+    manifest: FolderManifest
+    written: list[Written]
+    in_pieces: list[str] = []
+
+    def shards(self) -> dict[str, Shard]:
+        return {name: shard for rank in self.written for name, shard in rank.shards.items()}
+
+    def encoded(self) -> bytes:
+        manifest = msgspec.structs.replace(self.manifest, shards=self.shards())
+        weight_map = {entry: name for rank in self.written for entry, name in rank.weight_map.items()}
+        return folder_index.encode(manifest, weight_map, sum(rank.nbytes for rank in self.written), self.in_pieces)
+
+
+class Draft(abc.ABC):
+    """Nothing that a reader can see changes before `commit`.
+
+    A *leader* is the lowest of the ranks that share a folder, and alone calls `begin`, `commit` and `tidy`.
+    """
+
+    topic = "save"  # ranks whose topics differ are not making the same save
+    leaders: Sequence[int] = ()  # by rank, where the nodes have their own folders
+    links = False  # it shares the shards that have not changed with an earlier checkpoint
+    is_overtaken = False  # a signal handler has since saved to the same place, and that save is to stand
+
+    def __init__(self, target: object, options: SaveOptions) -> None:
+        self.target, self.options = locate.place_of(target), options
+        self.about = FolderManifest(metadata=options.metadata)  # with a run's step, metrics and time
+        self.counter = ProgressCounter(options.progress)
+
+    def leader_of(self, rank: int) -> int:
+        return self.leaders[rank] if self.leaders else 0
+
+    def begin(self) -> Claim:
+        return Claim()
+
+    @abc.abstractmethod
+    def write(self, part: Part) -> Written:
+        """Put this rank's part on stable storage."""
+
+    @abc.abstractmethod
+    def commit(self, index: NewIndex) -> None: ...
+
+    def tidy(self) -> None:  # noqa: B027
+        """Remove what the new checkpoint has outdated."""
+
+    def finish(self) -> None:
+        """Take note, on every rank, that the save has succeeded."""
+        self.counter.finish()
+
+    @abc.abstractmethod
+    def close(self) -> None:
+        """Let go of the target, and remove what was not committed. It may be called at any stage, and again."""
+
+
+class FileDraft(Draft):
+    """One file or stream, by one process. Its header is its index, and a rename commits it."""
+
+    def __init__(self, target: object, options: SaveOptions) -> None:
+        super().__init__(target, options)
+        self._location = target
+        self._file: FileWrite | None = None
+
+    def write(self, part: Part) -> Written:
+        manifest = native.Manifest(part.tree, part.content.traits)
+        plan = native.plan_file(part.entries, manifest, self.options.metadata, compress=self.options.compress)
+        self._file = FileWrite(plan, self._location, Gatherer(part.content.reader), self.counter)
+        self._file.write()
+        return Written()
+
+    def commit(self, index: NewIndex) -> None:
+        assert self._file is not None
+        if not self.is_overtaken or self.target is None:
+            self._file.commit()
+
+    def tidy(self) -> None:
+        ownership.uncover(self.target)
+
+    def close(self) -> None:
+        if self._file is not None:
+            self._file.abort()

@@ -1,0 +1,163 @@
+"""Groups entries into shards and writes them, linking those that an earlier step already holds."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+
+from warmstart.core.index import Index
+from warmstart.core.tensor import Tensor
+from warmstart.engine.digests import digest_each
+from warmstart.engine.gather import Gatherer
+from warmstart.engine.progress import ProgressCounter
+from warmstart.engine.reader import Reader
+from warmstart.engine.writer import write_file
+from warmstart.errors import Error, warn
+from warmstart.formats.native import file as native
+from warmstart.formats.native import folder_index
+from warmstart.formats.native.folder import open_shard
+from warmstart.formats.native.folder_index import INDEX_NAME, Shard
+from warmstart.saving.draft import Written
+from warmstart.stores.paths import StorePath
+
+SHARD_BYTES = 4 << 30  # unless the caller says; S3 copies no object of more than 5 GB
+_MOST_SMALL_SHARDS = 4  # of each rank, that a step links
+
+
+@dataclass(frozen=True, slots=True)
+class Linking:
+    previous: StorePath | None  # the step to compare with
+    rank: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class EarlierShard:
+    place: StorePath
+    checksum: str
+    digests: dict[str, str]  # of its entries
+    is_linkable: bool
+
+
+@dataclass(slots=True, eq=False)
+class Group:
+    entries: dict[str, Tensor]
+    manifest: native.Manifest = field(default_factory=native.Manifest)
+    twin: EarlierShard | None = None  # one with the same content
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.entries.values())
+
+
+@dataclass(slots=True)
+class ShardWriter:
+    folder: StorePath
+    gatherer: Gatherer
+    counter: ProgressCounter
+    compress: bool
+    linking: Linking | None
+    block_bytes: int = 0
+    replaced: str | None = None  # the file whose permissions the new shards get
+    extension: str = ".safetensors"
+
+    def group(self, entries: Mapping[str, Tensor], shard_bytes: int | None, frozen: Collection[str]) -> list[Group]:
+        """Keep the earlier shards that are unchanged, then put what is still apart from what moves."""
+        shard_bytes = shard_bytes or SHARD_BYTES
+        if self.linking is None:
+            return [Group(part) for part in _pack(entries, shard_bytes)]
+        digests, rest = digest_each(entries, self.gatherer), dict(entries)
+        groups, before = [], dict[str, str]()
+        for old in self._earlier(self.linking):
+            before.update(old.digests)
+            is_unchanged = all(name in rest and digests[name] == digest for name, digest in old.digests.items())
+            if old.is_linkable and old.digests and is_unchanged:
+                groups.append(Group({name: rest.pop(name) for name in old.digests}, twin=old))
+        for group in _worth_merging(groups, shard_bytes):
+            groups.remove(group)
+            rest.update(group.entries)
+        still = {name for name in rest if (before[name] == digests[name] if name in before else name in frozen)}
+        for pile in (True, False):
+            groups += map(Group, _pack({name: rest[name] for name in rest if (name in still) == pile}, shard_bytes))
+        for group in groups:
+            group.manifest.digests = {name: digests[name] for name in group.entries}
+        return groups
+
+    def _earlier(self, linking: Linking) -> list[EarlierShard]:
+        found = []
+        if linking.previous is not None:
+            with contextlib.suppress(Error, OSError):  # whatever cannot be read is written anew
+                manifest = folder_index.read(linking.previous.child(INDEX_NAME)).manifest
+                for name, shard in manifest.shards.items() if manifest else ():
+                    if shard.rank == linking.rank:
+                        place = linking.previous.child(name)
+                        with contextlib.suppress(Error, OSError), contextlib.closing(place.open()) as source:
+                            digests = open_shard(source, shard.checksum).manifest.digests
+                            is_linkable = native.is_compressed(source) == self.compress
+                            found.append(EarlierShard(place, shard.checksum, digests, is_linkable))
+        return found
+
+    def write(self, groups: list[Group], listed: Collection[str], suffix: str, rank: int | None = None) -> Written:
+        """Return once every shard is durable. `listed` entries go in the weight map, and a lone writer has no rank."""
+        written, linked = Written(folder=self.folder.path), False
+        for number, group in enumerate(groups, 1):
+            stem = f"model-{number:05}-of-{len(groups):05}" if rank is None else f"rank-{rank:05}-{number:05}"
+            name = f"{stem}{suffix}{self.extension}"
+            place = self.folder.child(name).with_access_of(self.folder.child(self.replaced) if self.replaced else None)
+            shard = written.shards[name] = self.write_shard(number - 1, group, place, rank or 0)
+            written.weight_map.update((entry, name) for entry in group.entries if entry in listed)
+            written.nbytes += group.nbytes
+            linked = shard.linked
+        if linked:  # or the last shard's own commit has flushed the links too
+            self.folder.flush_folder()
+        return written
+
+    def write_shard(self, position: int, group: Group, place: StorePath, rank: int) -> Shard:
+        twin = group.twin
+        if twin is not None and _is_sound(twin.place, twin.checksum) and twin.place.link_to(place):
+            self.counter.advance(group.nbytes)
+            return Shard(twin.checksum, rank, linked=True)
+        plan = native.plan_file(group.entries, group.manifest, {}, compress=self.compress, block_bytes=self.block_bytes)
+        nbytes = 0 if self.compress else len(plan.header) + plan.data_bytes  # for the commit to check
+        return Shard(write_file(plan, place, self.gatherer, self.counter), rank, nbytes=nbytes)
+
+
+def _worth_merging(unchanged: list[Group], shard_bytes: int) -> list[Group]:
+    """Pick small shards to write again as one. Otherwise tensors that freeze one by one would get a shard each.
+
+    One joins only if it is not much larger than those before it together, so a byte is rewritten few times.
+    """
+    small = sorted((group for group in unchanged if 2 * group.nbytes < shard_bytes), key=lambda group: group.nbytes)
+    if len(small) <= _MOST_SMALL_SHARDS:
+        return []
+    count = len(small) - _MOST_SMALL_SHARDS + 1
+    while count < len(small) and small[count].nbytes <= 2 * sum(group.nbytes for group in small[:count]):
+        count += 1
+    return small[:count]
+
+
+def _pack(entries: Mapping[str, Tensor], shard_bytes: int) -> list[dict[str, Tensor]]:
+    """Fill shards in order. An entry is never split, so one larger than the limit has a shard to itself."""
+    shards: list[dict[str, Tensor]] = []
+    room = -1
+    for name, tensor in entries.items():
+        if tensor.nbytes > room:
+            shards.append({})
+            room = shard_bytes
+        shards[-1][name] = tensor
+        room -= tensor.nbytes
+    return shards
+
+
+def _is_sound(place: StorePath, checksum: str) -> bool:
+    """Read a shard through. Its size and times would miss decay, and a link would spread that to every step."""
+    try:
+        with contextlib.closing(place.open()) as source:
+            opened = open_shard(source, checksum)
+            Reader(Index(source.name, "", None, opened.entries, contents=[lambda: opened.data])).verify(
+                ProgressCounter()
+            )
+    except (Error, OSError) as error:
+        warn(f"an earlier step's shard is written anew and not linked, because it no longer reads back: {error}")
+        return False
+    return True

@@ -1,0 +1,202 @@
+"""Starts the save of a live state: now, or from a snapshot in the background."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+from msgspec.structs import replace
+
+from warmstart import log
+from warmstart.core.storage import NOWHERE
+from warmstart.core.tree import Node, map_tensors, name_tensors
+from warmstart.engine.making import make_now
+from warmstart.engine.snapshot import Snapshot
+from warmstart.frameworks.contracts import Captured
+from warmstart.frameworks.torch.frozen import frozen_names
+from warmstart.frameworks.torch.guard import StepGuard
+from warmstart.ranks.coordinator import SOLO, Coordinator
+from warmstart.runtime import exiting
+from warmstart.runtime.threads import Latch
+from warmstart.saving.background import Saver, names_of
+from warmstart.saving.capture import capture
+from warmstart.saving.content import Content, SaveOptions, check_whole
+from warmstart.saving.draft import Draft, FileDraft
+from warmstart.saving.folder_draft import FolderDraft
+from warmstart.saving.pending import Pending
+from warmstart.saving.write import write_checkpoint
+from warmstart.stores import locate, underway
+
+P = ParamSpec("P")
+T = TypeVar("T")
+SHARED_SAVER = Saver()  # of `save` and `save_async`
+
+
+def draft_for(target: object, options: SaveOptions, ranks: Coordinator = SOLO, *, is_for_later: bool = False) -> Draft:
+    is_file = ranks is SOLO and options.shard_bytes is None and not locate.ends_in_slash(target)
+    return (FileDraft if is_file else FolderDraft)(locate.anchored(target) if is_for_later else target, options)
+
+
+class _Here(threading.local):
+    def __init__(self) -> None:
+        self.saves: list[Save] = []  # more than one only while a signal handler or a callback saves
+
+
+_here = _Here()
+
+
+def _noted_here(method: Callable[Concatenate[Save, P], T]) -> Callable[Concatenate[Save, P], T]:
+    """Let a save that interrupts this call know of it."""
+
+    def call(save: Save, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        def leave() -> None:
+            save.saver.end_turn(save.turn)
+            del _here.saves[depth:]
+
+        depth = len(_here.saves)
+        try:
+            try:
+                _here.saves.append(save)
+                return method(save, *args, **kwargs)
+            finally:
+                leave()
+        finally:
+            leave()  # again, in case Ctrl-C came in the first
+
+    return call
+
+
+@dataclass(eq=False)
+class Save:
+    """No method raises the saver's earlier failures. Callers do, once this save is safe from them."""
+
+    draft: Draft
+    ranks: Coordinator = SOLO
+    saver: Saver = SHARED_SAVER
+    started: float = field(default_factory=time.monotonic)
+    cast: Callable[[Node], Node] | None = None  # is applied before the snapshot
+    write: Callable[[Content, Draft, Coordinator], None] = write_checkpoint
+    turn: Latch = field(default_factory=Latch)
+
+    @_noted_here
+    def now(self, state: Any, *, streams: bool = False) -> None:
+        """`state` may be Content. `streams` says that tensors need be made only as they are written."""
+        self.saver.settle()
+        underway.settle(self.draft.target)
+        with self._telling_the_others():
+            content = state if isinstance(state, Content) else self._content_of(self._capture(state, streams=streams))
+        self.write(content, self.draft, self.ranks)
+        self._note_success(stall_s=time.monotonic() - self.started)
+
+    @_noted_here
+    def later(self, state: Any, *, overlap: bool = False, queued: bool = False) -> Pending:
+        """If queued, the snapshot is taken at once, even though an earlier one is still in memory."""
+        if exiting.has_begun or len(_here.saves) > 1 or underway.is_in_background():
+            # Nothing would wait for a background save, or it would need what the interrupted call holds.
+            return self.saver.run_here(lambda: self.now(state), self.draft.target)
+        self.saver.begin_turn(self.turn)
+        if not queued:
+            self.saver.settle()
+        with self._telling_the_others(raises_its_own=True):
+            taken = self._take_snapshot(state, overlap)
+
+        def in_the_background() -> None:
+            try:
+                with self._telling_the_others():
+                    taken.complete()
+                self.write(taken.content, self.draft, self.ranks)
+                self._note_success(stall_s)
+            finally:
+                taken.snapshot.give_back()
+
+        try:
+            taken.hold_the_step()
+            stall_s = time.monotonic() - self.started
+            return self.saver.submit(in_the_background, self.draft.target)
+        except BaseException:
+            taken.abandon()
+            raise
+
+    @contextlib.contextmanager
+    def _telling_the_others(self, *, raises_its_own: bool = False) -> Iterator[None]:
+        """A rank that fails before the ranks have met still comes, since the others are waiting to hear from it."""
+        try:
+            yield
+        except Exception as error:
+            unheard = [Exception] if raises_its_own else []
+            with contextlib.suppress(*unheard), self.ranks.together(self.draft.topic):
+                raise error
+            raise
+
+    def _capture(self, state: Any, *, streams: bool) -> Captured:
+        """If it streams, the writer makes each promised tensor, except the empty ones, which it never comes to."""
+        captured = capture(state, takes_lazy=True)
+        make_now(tensor for tensor in captured.tensors.values() if not (streams and tensor.nbytes))
+        if self.cast is not None:
+            captured.tree = self.cast(captured.tree)
+            captured.tensors = name_tensors(captured.tree)
+        return captured
+
+    def _content_of(self, captured: Captured) -> Content:
+        content = Content.of(captured.tree, captured.tensors)
+        if self.ranks is SOLO:
+            check_whole(content)
+        if self.draft.links:
+            content.frozen = frozen_names(captured)
+        return content
+
+    def _take_snapshot(self, state: Any, overlap: bool) -> _Taken:
+        captured = self._capture(state, streams=False)
+        content = self._content_of(captured)
+        guard = StepGuard(captured) if overlap else None
+        snapshot = Snapshot(content.layout.entries, self.saver.buffers)
+        snapshot.copy(skip=guard.deferred if guard else ())
+        # The tree only names the entries from here on, and must not keep the live memory.
+        content.tree = map_tensors(content.tree, lambda tensor: replace(tensor, base=NOWHERE, lease=None))
+        content.is_snapshot = True
+        return _Taken(content, snapshot, guard)
+
+    def _note_success(self, stall_s: float) -> None:
+        target = self.draft.target
+        where = target.name if target else "a file object"
+        log.done("save", f"to {where}", self.draft.counter.total_bytes, time.monotonic() - self.started, stall_s)
+        names = names_of(target)
+        underway.forget_failures(names)
+        for outer in _here.saves:
+            if outer is not self and names & names_of(outer.draft.target):
+                outer.draft.is_overtaken = True
+
+
+@dataclass(slots=True)
+class _Taken:
+    """A snapshot. With a guard, what the optimizers own is yet to be copied, and their next step waits for that."""
+
+    content: Content
+    snapshot: Snapshot
+    guard: StepGuard | None
+    is_abandoned: bool = False
+
+    def hold_the_step(self) -> None:
+        if self.guard is not None:
+            self.guard.hold()
+
+    def abandon(self) -> None:
+        """Let the optimizer go on after Ctrl-C, whether or not the background thread has started."""
+        if self.guard is not None:
+            self.is_abandoned = True
+            self.guard.release()
+
+    def complete(self) -> None:
+        if self.guard is None:
+            return
+        try:
+            self.snapshot.copy()
+            self.guard.check()
+            if self.is_abandoned:
+                raise InterruptedError("the save was interrupted before its snapshot was whole")
+        finally:
+            self.guard.release()

@@ -1,0 +1,54 @@
+"""The course of every save: of a file, a folder, a step or a version, by one process or by many."""
+
+from __future__ import annotations
+
+import msgspec
+
+from warmstart.ranks.coordinator import Coordinator
+from warmstart.saving.content import Content
+from warmstart.saving.draft import Draft, NewIndex
+from warmstart.saving.shares import Offer, Receipt, Share, index_of, inventory_of, part_of, plan_shares
+
+
+def write_checkpoint(content: Content, draft: Draft, ranks: Coordinator) -> None:
+    """Return once the checkpoint is committed. A failure on any rank is raised on all, and leaves the old one whole."""
+    is_leader = draft.leader_of(ranks.rank) == ranks.rank
+    folder = draft.target.path if draft.target else ""
+    try:
+        try:
+            with ranks.together(draft.topic):
+                inventory = inventory_of(content, ranks)
+                claim = draft.begin() if is_leader else None
+                offers = ranks.gather(Offer(inventory, claim, folder), Offer)
+
+                plan = plan_shares(offers, draft) if ranks.is_first else None
+                share = ranks.scatter(plan.shares if plan else [], Share)
+
+                part = part_of(content, share, ranks.rank)
+                draft.counter.total_bytes = part.nbytes
+                written = draft.write(part)
+                receipts = ranks.gather(Receipt(written, bytes(part.tree) if part.is_tree_wanted else None), Receipt)
+
+                about = msgspec.structs.replace(draft.about, traits=content.traits, node_local=bool(draft.leaders))
+                index = index_of(receipts, plan.layout, about) if plan else None
+                if draft.leaders:
+                    index = _for_each_leader(index, draft, ranks)
+                if index is not None:
+                    draft.commit(index)
+
+                if draft.leaders:  # no folder is pruned until all have the index, so there is a step that all have
+                    ranks.barrier()
+                if is_leader:
+                    draft.tidy()
+        finally:
+            draft.close()
+    finally:
+        draft.close()  # again, in case Ctrl-C came in the first
+    draft.finish()
+
+
+def _for_each_leader(index: NewIndex | None, draft: Draft, ranks: Coordinator) -> NewIndex | None:
+    """It goes as JSON, which its tree already is."""
+    text = msgspec.json.encode(index)
+    own = ranks.scatter([text if leader == rank else None for rank, leader in enumerate(draft.leaders)], bytes | None)
+    return None if own is None else msgspec.json.decode(own, type=NewIndex)

@@ -1,0 +1,1 @@
+"""Numbered checkpoints of every kind: list, choose, commit, set aside, prune, verify and copy."""
