@@ -32,6 +32,7 @@ class Shard(msgspec.Struct, omit_defaults=True):
     rank: int = 0
     linked: bool = False  # shares its bytes with an earlier step
     nbytes: int = 0
+    not_finite: int = 0  # how many of its entries hold NaN or infinity
 
 
 class Piece(msgspec.Struct, array_like=True, frozen=True):
@@ -79,6 +80,10 @@ class FolderManifest(msgspec.Struct, omit_defaults=True):
     forks: list[Fork] = []
     began: float = 0.0  # the time of the first step of this one's leg
     legs: list[Leg] = []  # the earlier ones that lead up to it
+    not_finite: int | None = None  # the sum over the shards, or None if the save did not look
+    finished: bool = False  # the run ends with this step
+    unranked: list[str] = []  # the metrics that were noted before the weights had their saved values
+    revision: int = 0  # how often metrics have been added since the save
     base: BaseVersion | None = None  # only in a delta's index
 
 
@@ -104,11 +109,15 @@ class FolderIndex:
 
 
 def fingerprint(manifest: FolderManifest) -> str:
-    """Give text that is the same for all copies of one save, whatever their shards are called."""
+    """Give text that is the same for all copies of one save, whatever their shards are called.
+
+    The metrics are left out, since a note may add to them afterwards.
+    """
     shards = {
         str(position): Shard(shard.checksum, shard.rank) for position, shard in enumerate(manifest.shards.values())
     }
-    return xxhash.xxh3_128_hexdigest(msgspec.json.encode(msgspec.structs.replace(manifest, shards=shards)))
+    bare = msgspec.structs.replace(manifest, shards=shards, metrics=NO_TREE, unranked=[], revision=0)
+    return xxhash.xxh3_128_hexdigest(msgspec.json.encode(bare))
 
 
 def _checksum(metadata: dict[str, Any], weight_map: dict[str, str]) -> str:
