@@ -10,12 +10,12 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from warmstart.core.index import Index
-from warmstart.diagnosis import scanning
 from warmstart.diagnosis.layers import Layer, layers_of
 from warmstart.diagnosis.measuring import Measure, Subject, measure
-from warmstart.diagnosis.scanning import NotFinite
+from warmstart.engine import scanning
 from warmstart.engine.progress import Progress, ProgressCounter
 from warmstart.engine.reader import Reader
+from warmstart.engine.scanning import NotFinite
 from warmstart.errors import CorruptError, MismatchError, warn
 from warmstart.series.opening import Opened
 from warmstart.transforms.counters import is_counter

@@ -16,12 +16,12 @@ from numpy.typing import NDArray
 from warmstart.core import workers
 from warmstart.core.storage import Storage
 from warmstart.core.tensor import Tensor
-from warmstart.diagnosis import scanning
-from warmstart.diagnosis.scanning import NotFinite, Slot
+from warmstart.engine import scanning
 from warmstart.engine.fill import threads_for
 from warmstart.engine.gather import Gatherer
 from warmstart.engine.progress import ProgressCounter
 from warmstart.engine.reader import Reader
+from warmstart.engine.scanning import NotFinite, Slot
 from warmstart.errors import CorruptError
 from warmstart.memory import staging
 from warmstart.memory.numbers import Sample, sum_squares
