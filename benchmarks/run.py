@@ -23,6 +23,7 @@ BENCHMARKS = {
     "changed_code": ["cast", "growth"],
     "on_devices": ["opencl", "compiled", "opencl_state"],
     "background": ["stalls", "snapshot", "unchanged"],
+    "finite": ["finite_check"],
     "cluster": ["mirror", "mirror_memory", "due"],
     "feeds": ["deltas", "feed_latency"],
     "compressed": ["compression"],

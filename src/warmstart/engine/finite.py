@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from warmstart.core import workers
 from warmstart.core.bases import Deferred, Extent, Sharded, extent_of
 from warmstart.core.dtype import DType
+from warmstart.core.index import Index
 from warmstart.core.tensor import Tensor, strides_of, view_key
 from warmstart.engine import scanning
 from warmstart.engine.fill import threads_for
@@ -17,6 +18,11 @@ from warmstart.engine.reader import Reader
 from warmstart.engine.scanning import NotFinite, Slot
 from warmstart.memory import staging
 from warmstart.memory.probes import Probe
+
+
+def count_not_finite(index: Index) -> int:
+    """Count the tensors that hold NaN or infinity, tied ones once. Raise CorruptError if any byte is damaged."""
+    return len(find(scanning.without_ties(scanning.floats_of(index, index.tensors)), Reader(index), None))
 
 
 def find(floats: Mapping[str, Tensor], reader: Reader, progress: Progress | None) -> dict[str, NotFinite]:

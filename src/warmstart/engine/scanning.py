@@ -19,7 +19,7 @@ from warmstart.engine.gather import Gatherer, Portion
 from warmstart.errors import parsing
 from warmstart.memory.addresses import host_memory
 from warmstart.memory.staging import BLOCK_BYTES
-from warmstart.transforms.encodings import packed_parts
+from warmstart.transforms.encodings import packed_weights
 
 _CACHED_ELEMENTS = 1 << 15  # worked on at once, so that NumPy's temporary arrays stay in the processor's cache
 
@@ -42,7 +42,7 @@ class NotFinite(NamedTuple):
 
 
 def floats_of(index: Index, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    bits = {each for each in packed_parts(tensors.values()) if each.shape[1:] == (1,)}  # not their tables of scales
+    bits = packed_weights(tensors.values())
     numbers = {name: each for name, each in tensors.items() if each not in bits}
     floats = {name: each for name, each in numbers.items() if each.dtype.is_floating or each.dtype.is_complex}
     with parsing(index.name, "its tensors"):

@@ -128,7 +128,8 @@ class _Blocks:
         host's large pages are then written whole.
         """
         plan = self._plan
-        hasher = BlockHasher(plan.data_bytes, plan.block_bytes) if plan.block_bytes else None
+        probes = plan.probes if write is not None else None
+        hasher = BlockHasher(plan.data_bytes, plan.block_bytes, probes) if plan.block_bytes else None
 
         def work(block: Stretch) -> None:
             with staging.borrowed(self._pinned) as buffer:

@@ -11,6 +11,7 @@ from warmstart.core.allocation import address_of
 from warmstart.core.storage import MemoryMoved
 from warmstart.memory import core
 from warmstart.memory.addresses import NO_FILE
+from warmstart.memory.probes import Probes
 
 
 def block_digest(first: bytearray | memoryview, *rest: bytearray | memoryview) -> int:
@@ -49,14 +50,33 @@ def _whole_block_digests(data: memoryview, block_bytes: int) -> Sequence[int]:
 
 
 class BlockHasher:
-    """Hashes data that arrives in runs, from any thread and in any order. A block may lie in two runs."""
+    """Hashes data that arrives in runs, from any thread and in any order. A block may lie in two runs.
 
-    def __init__(self, total_bytes: int, block_bytes: int) -> None:
-        self._total_bytes, self._block_bytes = total_bytes, block_bytes
+    `probes` are shown all of the data.
+    """
+
+    def __init__(self, total_bytes: int, block_bytes: int, probes: Probes | None = None) -> None:
+        self._total_bytes, self._block_bytes, self._probes = total_bytes, block_bytes, probes
         self._halves: dict[int, bytearray] = {}
         self.digests = [0] * -(-total_bytes // block_bytes)
 
     def add(self, start_bytes: int, data: memoryview) -> None:
+        unit = self._block_bytes
+        if self._probes is None:
+            self._hash(start_bytes, data)
+            return
+        low, high = -start_bytes % unit, len(data) - (start_bytes + len(data)) % unit
+        if core.compiled is None or not core.uses_avx2 or low >= high:  # the core's plain hash is the slower one
+            low = high = 0
+        else:
+            numbers = slice((start_bytes + low) // unit, (start_bytes + high) // unit)
+            self.digests[numbers] = self._probes.look(start_bytes + low, data[low:high], unit)
+        for at, edge in ((start_bytes, data[:low]), (start_bytes + high, data[high:])):
+            if edge:
+                self._hash(at, edge)
+                self._probes.look(at, edge)
+
+    def _hash(self, start_bytes: int, data: memoryview) -> None:
         unit = self._block_bytes
         for low in range(start_bytes - start_bytes % unit, start_bytes + len(data), unit):
             part = data[max(low - start_bytes, 0) : low + unit - start_bytes]

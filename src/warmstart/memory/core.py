@@ -57,10 +57,10 @@ def _import() -> Core | None:
 
 
 compiled = _import()
-_uses_avx2 = compiled is not None and compiled.allow_avx2(True)
+uses_avx2 = compiled is not None and compiled.allow_avx2(True)
 
 
 def description() -> str:
     if compiled is None:
         return "Python core"
-    return "compiled core, AVX2" if _uses_avx2 else "compiled core"
+    return "compiled core, AVX2" if uses_avx2 else "compiled core"

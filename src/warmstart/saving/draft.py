@@ -18,6 +18,7 @@ from warmstart.formats.native import folder_index
 from warmstart.formats.native.folder_index import FolderManifest, Shard
 from warmstart.saving import ownership
 from warmstart.saving.content import Content, SaveOptions
+from warmstart.saving.finite import FiniteCheck
 from warmstart.stores import locate
 
 
@@ -87,6 +88,8 @@ class Draft(abc.ABC):
     topic = "save"  # ranks whose topics differ are not making the same save
     leaders: Sequence[int] = ()  # by rank, where the nodes have their own folders
     links = False  # it shares the shards that have not changed with an earlier checkpoint
+    checks_finite = False  # it counts the entries that hold NaN or infinity
+    not_finite: int | None = None  # that count over all ranks, once this rank has committed
     is_overtaken = False  # a signal handler has since saved to the same place, and that save is to stand
 
     def __init__(self, target: object, options: SaveOptions) -> None:
@@ -130,8 +133,13 @@ class FileDraft(Draft):
     def write(self, part: Part) -> Written:
         manifest = native.Manifest(part.tree, part.content.traits)
         plan = native.plan_file(part.entries, manifest, self.options.metadata, compress=self.options.compress)
-        self._file = FileWrite(plan, self._location, Gatherer(part.content.reader), self.counter)
+        gatherer = Gatherer(part.content.reader)
+        check = FiniteCheck(part.content.layout, gatherer) if self.checks_finite else None
+        if check:
+            check.watch(plan)
+        self._file = FileWrite(plan, self._location, gatherer, self.counter)
         self._file.write()
+        self.not_finite = check.count(plan, part.entries) if check else None
         return Written()
 
     def commit(self, index: NewIndex) -> None:

@@ -18,6 +18,7 @@ from warmstart.formats.native.run_folder import is_named_as_step
 from warmstart.saving import ownership
 from warmstart.saving.content import SaveOptions
 from warmstart.saving.draft import Claim, Draft, NewIndex, Part, Written, unique_suffix
+from warmstart.saving.finite import FiniteCheck
 from warmstart.saving.shards import Group, Linking, ShardWriter
 from warmstart.stores import locate
 from warmstart.stores.local import LocalPath
@@ -95,6 +96,7 @@ class FolderDraft(Draft):
         gatherer = Gatherer(part.content.reader)
         writer = ShardWriter(self._folder, gatherer, self.counter, self.options.compress, linking, part.block_bytes)
         writer.replaced = claim.replaced
+        writer.finite_check = FiniteCheck(part.content.layout, gatherer) if self.checks_finite else None
         groups = [] if part.own is None else [Group(part.own, Manifest(part.tree, part.content.traits))]
         groups += writer.group(part.entries, self.options.shard_bytes, part.frozen)
         written = self._write_shards(writer, groups, part)
@@ -117,7 +119,11 @@ class FolderDraft(Draft):
         local = [each for rank, each in enumerate(index.written) if self.leader_of(rank) == self._rank]
         for rank in local:
             self._check_written(rank, present)
-        shards, text = index.shards(), index.encoded()
+        shards = index.shards()
+        if self.checks_finite:
+            self.not_finite = sum(shard.not_finite for shard in shards.values())
+            index.manifest.not_finite = self.about.not_finite = self.not_finite
+        text = index.encoded()
         foreign = ownership.ForeignWeights(self._folder, present, {*shards, *self._old_shards})
         foreign.copy_index_aside()
         if not self._write_index(place, text):

@@ -19,6 +19,7 @@ from warmstart.formats.native import folder_index
 from warmstart.formats.native.folder import open_shard
 from warmstart.formats.native.folder_index import INDEX_NAME, Shard
 from warmstart.saving.draft import Written
+from warmstart.saving.finite import FiniteCheck
 from warmstart.stores.paths import StorePath
 
 SHARD_BYTES = 4 << 30  # unless the caller says; S3 copies no object of more than 5 GB
@@ -37,6 +38,7 @@ class EarlierShard:
     checksum: str
     digests: dict[str, str]  # of its entries
     is_linkable: bool
+    not_finite: int
 
 
 @dataclass(slots=True, eq=False)
@@ -60,6 +62,7 @@ class ShardWriter:
     block_bytes: int = 0
     replaced: str | None = None  # the file whose permissions the new shards get
     extension: str = ".safetensors"
+    finite_check: FiniteCheck | None = None
 
     def group(self, entries: Mapping[str, Tensor], shard_bytes: int | None, frozen: Collection[str]) -> list[Group]:
         """Keep the earlier shards that are unchanged, then put what is still apart from what moves."""
@@ -88,13 +91,14 @@ class ShardWriter:
         if linking.previous is not None:
             with contextlib.suppress(Error, OSError):  # whatever cannot be read is written anew
                 manifest = folder_index.read(linking.previous.child(INDEX_NAME)).manifest
+                lacks_counts = self.finite_check is not None and (manifest is None or manifest.not_finite is None)
                 for name, shard in manifest.shards.items() if manifest else ():
                     if shard.rank == linking.rank:
                         place = linking.previous.child(name)
                         with contextlib.suppress(Error, OSError), contextlib.closing(place.open()) as source:
                             digests = open_shard(source, shard.checksum).manifest.digests
-                            is_linkable = native.is_compressed(source) == self.compress
-                            found.append(EarlierShard(place, shard.checksum, digests, is_linkable))
+                            is_linkable = native.is_compressed(source) == self.compress and not lacks_counts
+                            found.append(EarlierShard(place, shard.checksum, digests, is_linkable, shard.not_finite))
         return found
 
     def write(self, groups: list[Group], listed: Collection[str], suffix: str, rank: int | None = None) -> Written:
@@ -116,10 +120,14 @@ class ShardWriter:
         twin = group.twin
         if twin is not None and _is_sound(twin.place, twin.checksum) and twin.place.link_to(place):
             self.counter.advance(group.nbytes)
-            return Shard(twin.checksum, rank, linked=True)
+            return Shard(twin.checksum, rank, linked=True, not_finite=twin.not_finite if self.finite_check else 0)
         plan = native.plan_file(group.entries, group.manifest, {}, compress=self.compress, block_bytes=self.block_bytes)
         nbytes = 0 if self.compress else len(plan.header) + plan.data_bytes  # for the commit to check
-        return Shard(write_file(plan, place, self.gatherer, self.counter), rank, nbytes=nbytes)
+        if self.finite_check:
+            self.finite_check.watch(plan)
+        checksum = write_file(plan, place, self.gatherer, self.counter)
+        not_finite = self.finite_check.count(plan, group.entries) if self.finite_check else 0
+        return Shard(checksum, rank, nbytes=nbytes, not_finite=not_finite)
 
 
 def _worth_merging(unchanged: list[Group], shard_bytes: int) -> list[Group]:

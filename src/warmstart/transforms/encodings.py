@@ -22,6 +22,11 @@ def packed_parts(tensors: Iterable[Tensor]) -> set[Tensor]:
     return {tensor for tensor in every if not owners.isdisjoint([tensor.name, *parents(tensor.name)])}
 
 
+def packed_weights(tensors: Iterable[Tensor]) -> set[Tensor]:
+    """Give only the 4-bit weights, and not their tables of scales, which are numbers."""
+    return {tensor for tensor in packed_parts(tensors) if tensor.shape[1:] == (1,)}
+
+
 def scaled_parts(tensors: Iterable[Tensor]) -> set[Tensor]:
     """Give the integer or 8-bit weights that have scales beside them, as fp8 and GPTQ models do, and those scales."""
     codes: dict[str, list[Tensor]] = {}

@@ -17,6 +17,7 @@ from warmstart.core.tensor import NO_TRAITS, Tensor, Traits
 from warmstart.errors import CorruptError, Error, FormatError, UnsupportedError, parsing, printable
 from warmstart.formats import safetensors
 from warmstart.formats.native import codec
+from warmstart.memory.probes import Probes
 
 VERSION = 1
 PREFIX = "warmstart."
@@ -47,6 +48,7 @@ class FilePlan:
     offsets: list[int]  # where each tensor starts in the data, and where the last one ends
     block_bytes: int  # 0 for a file without checksums
     compress: bool = False
+    probes: Probes | None = None  # are shown the data as it is written
 
     @property
     def data_bytes(self) -> int:

@@ -42,6 +42,10 @@ typedef struct {
 Hash hash_begin(void);
 /* Copy whole rounds. Each byte is loaded once, so the hash is that of the copy even if the source changes. */
 void hash_and_copy(Hash *hash, uint8_t *copy, const uint8_t *source, size_t rounds);
+#ifdef AVX2
+/* Hash whole rounds with no copy, and tell whether they are finite as floats with these exponents (see Probe). */
+bool hash_and_look(Hash *hash, const uint8_t *source, size_t rounds, uint64_t exponents);
+#endif
 /* Take the last 1 to ROUND_BYTES bytes. If they are fewer than 64, the input's earlier bytes must lie before them. */
 uint64_t hash_end(Hash *hash, const uint8_t *last, size_t last_bytes, uint64_t total_bytes);
 
@@ -77,10 +81,18 @@ typedef struct {
 
 Sums sum_squares(const Sample *sample);
 
-/* Looks at floats of any width. `exponents` marks their exponents' bits in a word of 64. */
+/* Looks at floats of any width. `exponents` marks their exponents' bits in a word of 64. Below 256, it is instead
+ * the one byte that means NaN. */
 typedef struct {
     uint64_t exponents, has_found;
 } Probe;
+
+INLINE bool has_exponents(const Probe *probe) { return probe->exponents > UINT8_MAX; }
+
+/* One more than an exponent carries into the sign's bit only if it is all ones, as an infinity's or a NaN's is. */
+INLINE uint64_t lowest_bits(uint64_t exponents) { return exponents & ~(exponents << 1); }
+
+INLINE void note_find(Probe *probe) { __atomic_store_n(&probe->has_found, 1, __ATOMIC_RELAXED); }
 
 /* Set `has_found` if any of these whole floats is NaN or infinite. */
 void look_at(Probe *probe, const uint8_t *values, size_t nbytes);

@@ -61,14 +61,23 @@ static void plain_rounds(Hash *hash, uint8_t *copy, const uint8_t *source, size_
 #ifdef AVX2
 AVX2 static inline __m256i load(const void *bytes) { return _mm256_loadu_si256(bytes); }
 
-AVX2 static inline __m256i take_half_stripe(__m256i lanes, uint8_t *copy, const uint8_t *source, const uint8_t *key) {
+AVX2 static inline __m256i load_once(const uint8_t *source) {
     __m256i words = load(source);
     __asm__("" : "+x"(words)); /* or the compiler could load them a second time */
-    _mm256_storeu_si256((void *)copy, words);
+    return words;
+}
+
+AVX2 static inline __m256i take_words(__m256i lanes, __m256i words, const uint8_t *key) {
     __m256i keyed = _mm256_xor_si256(words, load(key));
     __m256i product = _mm256_mul_epu32(keyed, _mm256_srli_epi64(keyed, 32));
     __m256i neighbours = _mm256_shuffle_epi32(words, _MM_SHUFFLE(1, 0, 3, 2));
     return _mm256_add_epi64(lanes, _mm256_add_epi64(product, neighbours));
+}
+
+AVX2 static inline __m256i take_half_stripe(__m256i lanes, uint8_t *copy, const uint8_t *source, const uint8_t *key) {
+    __m256i words = load_once(source);
+    _mm256_storeu_si256((void *)copy, words);
+    return take_words(lanes, words, key);
 }
 
 AVX2 static inline __m256i scrambled(__m256i lanes, const uint8_t *key) {
@@ -94,6 +103,29 @@ AVX2 static void vector_rounds(Hash *hash, uint8_t *copy, const uint8_t *source,
     }
     _mm256_storeu_si256((void *)hash->lanes, front);
     _mm256_storeu_si256((void *)(hash->lanes + 4), back);
+}
+
+AVX2 bool hash_and_look(Hash *hash, const uint8_t *source, size_t rounds, uint64_t exponents) {
+    __m256i front = load(hash->lanes), back = load(hash->lanes + 4), raised = _mm256_setzero_si256();
+    __m256i mask = _mm256_set1_epi64x(exponents), ones = _mm256_set1_epi64x(lowest_bits(exponents));
+    for (; rounds; rounds--) {
+#pragma GCC unroll 1 /* or the keys and the sums spill out of the registers */
+        for (size_t stripe = 0; stripe < ROUND_BYTES / STRIPE_BYTES; stripe++, source += STRIPE_BYTES) {
+            const uint8_t *key = SECRET + stripe * SECRET_STEP;
+            look_ahead(source, PREFETCH_BYTES);
+            __m256i first = load_once(source), second = load_once(source + 32);
+            front = take_words(front, first, key);
+            back = take_words(back, second, key + 32);
+            first = _mm256_add_epi64(_mm256_and_si256(first, mask), ones);
+            second = _mm256_add_epi64(_mm256_and_si256(second, mask), ones);
+            raised = _mm256_or_si256(raised, _mm256_or_si256(first, second));
+        }
+        front = scrambled(front, SECRET + SCRAMBLE_KEY);
+        back = scrambled(back, SECRET + SCRAMBLE_KEY + 32);
+    }
+    _mm256_storeu_si256((void *)hash->lanes, front);
+    _mm256_storeu_si256((void *)(hash->lanes + 4), back);
+    return _mm256_testc_si256(mask, raised);
 }
 #endif
 

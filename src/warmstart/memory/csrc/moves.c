@@ -11,6 +11,7 @@ enum {
     STREAMS = 4,
     CHUNK_BYTES = ROUND_BYTES,
     TURN_BYTES = 256,
+    PROBED_TURN_BYTES = 16 * ROUND_BYTES,
     LEAST_STREAM_BYTES = 16 * CHUNK_BYTES,
     LEAST_UNCACHED_BYTES = 4 * LINE_BYTES,
     SMALL_PAGE_BYTES = 4096,
@@ -133,6 +134,25 @@ static void take_tail(const Batch *batch, Block *block) {
     block->at = block->stop;
 }
 
+/* Where only a probe wants a block's next bytes, they are looked at as they are hashed. False: they are not such. */
+static bool take_probed(const Batch *batch, Block *block) {
+#ifdef AVX2
+    const Move *move = block->next, *end = batch->moves + batch->count;
+    if (!use_avx2 || batch->planes || move == end || move->to != PROBE || move->source > block->at) return false;
+    Probe *probe = (Probe *)move->destination;
+    size_t stop = smaller(move->source + move->nbytes, block->stop - ROUND_BYTES); /* the tail needs a whole round */
+    if (move + 1 < end) stop = smaller(stop, move[1].source);
+    if (stop < block->at + ROUND_BYTES || !has_exponents(probe)) return false;
+    size_t rounds = smaller(stop - block->at, PROBED_TURN_BYTES) / ROUND_BYTES;
+    if (!hash_and_look(&block->hash, batch->data + block->at, rounds, probe->exponents)) note_find(probe);
+    block->at += rounds * ROUND_BYTES;
+    return true;
+#else
+    (void)batch, (void)block;
+    return false;
+#endif
+}
+
 static void hash_and_scatter(const Batch *batch) {
     const Move *next = batch->moves, *end = batch->moves + batch->count;
     for (size_t start = 0; start < batch->data_bytes;) {
@@ -144,12 +164,13 @@ static void hash_and_scatter(const Batch *batch) {
             blocks[count] = (Block){start / batch->block_bytes, start, start, stop, next, hash_begin()};
             start = stop;
         }
-        while (blocks[0].at < blocks[0].stop) { /* no other is longer */
+        for (size_t left = count; left;) {
             for (Block *block = blocks; block < blocks + count; block++) {
                 if (block->stop - block->at > MOST_TAIL_BYTES) {
-                    take_chunk(batch, block);
+                    if (!take_probed(batch, block)) take_chunk(batch, block);
                 } else if (block->at < block->stop) {
                     take_tail(batch, block);
+                    left--;
                 }
             }
         }

@@ -120,9 +120,8 @@ INLINE Sums add_squares(const Sample *sample) {
     return sums;
 }
 
-/* One more than an exponent carries into the sign's bit only if it is all ones, as an infinity's or a NaN's is. */
 INLINE bool are_finite(uint64_t exponents, const uint8_t *values, size_t nbytes) {
-    uint64_t ones = exponents & ~(exponents << 1), last = 0;
+    uint64_t ones = lowest_bits(exponents), last = 0;
     size_t count = nbytes / sizeof(Word);
     const Word *words = (const Word *)values;
     if (nbytes % sizeof(Word)) memcpy(&last, words + count, nbytes % sizeof(Word));
@@ -150,5 +149,6 @@ void weighted_sum(uint8_t *out, Element to, const Term *terms, size_t term_count
 Sums sum_squares(const Sample *sample) { return BEST(add_squares, sample); }
 
 void look_at(Probe *probe, const uint8_t *values, size_t nbytes) {
-    if (!BEST(are_finite, probe->exponents, values, nbytes)) __atomic_store_n(&probe->has_found, 1, __ATOMIC_RELAXED);
+    uint64_t mark = probe->exponents;
+    if (has_exponents(probe) ? !BEST(are_finite, mark, values, nbytes) : !!memchr(values, mark, nbytes)) note_find(probe);
 }
