@@ -16,6 +16,7 @@ from warmstart.memory.checksums import BlockHasher, block_digest
 from warmstart.memory.probes import Probes
 from warmstart.run.step_draft import StepDraft
 from warmstart.saving.draft import Draft, FileDraft
+from warmstart.series.copying import copy
 from warmstart.series.opening import Opened
 from warmstart.stores.locate import folder_of
 
@@ -124,8 +125,7 @@ def test_a_shard_is_linked_only_with_a_known_count_which_a_copy_keeps(tmp_path, 
         for step in (1, 2, 3):
             monkeypatch.setattr(StepDraft, "checks_finite", step > 1)
             run.save(step).result()
-    for step in run.steps():
-        ws.copy(run.path(step), tmp_path / "copy" / f"step-00000{step}")
+    copy(str(tmp_path / "run"), str(tmp_path / "copy"))
     for name in ("run", "copy"):
         manifests = [manifest_of(tmp_path / name / f"step-00000{step}") for step in (1, 2, 3)]
         shards = [(shard.linked, shard.not_finite) for each in manifests for shard in each.shards.values()]
