@@ -158,7 +158,35 @@ def test_a_lease_survives_lost_replies_and_an_outage_longer_than_its_expiry(prox
         proxy.fault = lambda *_: 503
         threading.Timer(1.5, setattr, (proxy, "fault", lambda *_: None)).start()
         run.save(2)
-    assert list(folder_of(url).entries()) == ["step-000001", "step-000002"]
+    assert list(folder_of(url).entries()) == ["step-000001", "step-000002", ".lock"]
+
+
+@pytest.mark.parametrize("answer", [404, 412])
+def test_a_holder_whose_lease_was_deleted_makes_it_again(answer, proxied):
+    proxy, url = proxied
+    gone = threading.Event()
+
+    def fault(method, path):  # MinIO would take If-Match for an object that does not exist
+        if method == "PUT" and path.endswith("/.lock") and gone.is_set():
+            if proxy.here.headers.get("If-Match"):
+                folder_of(url).child(".lock").remove()
+                return answer
+            gone.clear()
+        return None
+
+    with ws.Run(url, {"n": 1}) as run:
+        proxy.fault = fault
+        gone.set()
+        run.save(1).result()
+        assert not gone.is_set() and not gets_in(url)
+
+
+def test_a_runs_lease_is_released_without_a_delete_that_could_arrive_late(proxied):
+    proxy, url = proxied
+    requests = []
+    with ws.Run(url):
+        proxy.fault = lambda method, path: requests.append(method)
+    assert set(requests) == {"GET", "PUT"} and gets_in(url)
 
 
 def test_a_store_without_conditional_writes_works_with_a_warning(proxied):

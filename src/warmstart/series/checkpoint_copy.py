@@ -30,6 +30,7 @@ from warmstart.series.opening import Opened
 from warmstart.series.series import series_in
 from warmstart.stores.draft import DRAFT_SUFFIX
 from warmstart.stores.local import LocalPath
+from warmstart.stores.locks import LEASE_SUFFIX
 from warmstart.stores.paths import ReadablePath, StorePath
 
 _DEEPEST = 32
@@ -265,8 +266,9 @@ def names_in(folder: ReadablePath, but: Collection[str] = (), *, is_ours: bool =
     names = [
         name for name in folder.entries() if name not in (LOCK_NAME, SAVING_LOCK, MARKER, DRAFT) and name not in but
     ]
+    prefixes = (DISCARDED, LOCK_NAME + LEASE_SUFFIX, SAVING_LOCK + LEASE_SUFFIX)
     names = [
-        name for name in names if not (name.endswith((DRAFT_SUFFIX, LIGHTNING_DRAFT)) or name.startswith(DISCARDED))
+        name for name in names if not (name.endswith((DRAFT_SUFFIX, LIGHTNING_DRAFT)) or name.startswith(prefixes))
     ]
     return [name for name in names if not (is_ours and _is_litter(folder.child(name)))]
 

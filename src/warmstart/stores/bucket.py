@@ -11,6 +11,7 @@ from warmstart.core.source import Sink, Source
 from warmstart.stores.bucket_client import BucketClient, client_for
 from warmstart.stores.bucket_settings import Bucket
 from warmstart.stores.lease import Lease
+from warmstart.stores.lease_object import LeaseObject
 from warmstart.stores.locks import Lock
 from warmstart.stores.paths import Listed, StorageOptions, StorePath
 from warmstart.stores.upload import LATEST, Condition, Upload, version_of
@@ -117,7 +118,7 @@ class BucketPath(StorePath):
         return copy is not None and bool(copy["size"] == about["size"])
 
     def as_lock(self) -> Lock:
-        return Lease(self._bucket, self.path, self.key)
+        return Lease(LeaseObject(self._bucket, self.path, self.key), self.path, self.parent().name)
 
 
 class _Object(Source):

@@ -1,4 +1,4 @@
-"""A lock on a local file, which ends with its process."""
+"""A lock on a local file, which ends with its process. Where the file system has no locks, a lease stands in."""
 
 from __future__ import annotations
 
@@ -9,11 +9,15 @@ import os
 import struct
 import sys
 import time
+from typing import TYPE_CHECKING
 
 from warmstart.core.platform import tuned
 from warmstart.errors import printable
 from warmstart.stores import draft
-from warmstart.stores.locks import Busy, Lock
+from warmstart.stores.locks import LEASE_SUFFIX, Busy, Lock
+
+if TYPE_CHECKING:  # start-up is quicker without it
+    from warmstart.stores.lease import Lease
 
 _POLL_S = 0.01
 _STRUCT_FLOCK = struct.Struct("hhqqi4x")  # type, whence, start, length, pid
@@ -25,20 +29,21 @@ class FileLock(Lock):
         super().__init__(os.path.join(os.path.realpath(self._folder), name), printable(self._folder))
         self._path = path
         self._file: io.FileIO | None = None
+        self._lease: Lease[str] | None = None
 
     def _take(self, wait: bool) -> None:
         while True:
             try:
-                if self._try():
+                if self._try(wait):
                     return
-            except BlockingIOError:
+            except (BlockingIOError, Busy):
                 if not wait:
                     self._close()
                     raise Busy(in_this_process=False) from None
                 time.sleep(_POLL_S)
             self._close()
 
-    def _try(self) -> bool:
+    def _try(self, wait: bool) -> bool:
         """False: the last holder removed the file or its folder meanwhile, so try again."""
         draft.make_folders(self._folder)
         if os.path.islink(self._path):  # a copy made of links must not share the original's lock
@@ -58,8 +63,24 @@ class FileLock(Lock):
         # A copy made of hard links has the same file, so each folder then locks a byte of its own.
         is_shared = os.fstat(file.fileno()).st_nlink > 1
         byte = os.stat(self._folder).st_ino % 2**62 if is_shared else None
-        self.is_enforced = _lock(file.fileno(), byte)
+        try:
+            self.is_enforced = _lock(file.fileno(), byte) or self._take_lease(wait)
+        except FileNotFoundError:
+            if self._is_still_the_file():
+                raise
+            return False
         return not self.is_enforced or self._is_still_the_file()
+
+    def _take_lease(self, wait: bool) -> bool:
+        """False: the file system cannot keep one either."""
+        from warmstart.stores.lease import Lease
+        from warmstart.stores.lease_folder import LeaseFolder
+
+        path = self._identity + LEASE_SUFFIX  # which a change of the working folder does not move
+        self._lease = lease = self._lease or Lease(LeaseFolder(path), path, self._folder_name)
+        lease.acquire(wait=wait)
+        self.may_have_rival = lease.may_have_rival
+        return lease.is_enforced
 
     def _is_still_the_file(self) -> bool:
         try:
@@ -75,17 +96,21 @@ class FileLock(Lock):
                 self._take(wait=False)
             except Busy:
                 raise self.lost() from None
+        if self._lease is not None and self._lease.is_held:
+            self._lease.check()
 
     def release(self, *, remove: bool = False) -> None:
         was_held, self.is_held = self.is_held, False
         is_left = False
-        if remove:
+        if remove and not (self._lease and self._lease.is_lost):
             try:
                 if was_held and self._is_still_the_file():
                     os.unlink(self._path)
             except OSError as error:
                 is_left = isinstance(error, PermissionError)
         self._close()
+        if self._lease is not None:
+            self._lease.release(remove=remove)
         if is_left:  # Windows and the mounts of buckets remove no file that is open
             with contextlib.suppress(OSError):
                 os.unlink(self._path)

@@ -1,4 +1,4 @@
-"""A lock on a bucket: an object that its holder keeps rewriting, each time on condition that nobody else has."""
+"""A lock for a store that has none: a record that its holder keeps replacing, on condition that nobody else has."""
 
 from __future__ import annotations
 
@@ -9,152 +9,117 @@ import pathlib
 import secrets
 import socket
 import time
-from dataclasses import dataclass
-from typing import Any
+from typing import Generic
 
-import msgspec
+import xxhash
 
-from warmstart.errors import Error, printable
+from warmstart.errors import Error
 from warmstart.runtime.threads import Latch, start_thread
-from warmstart.stores.bucket_client import client_for
-from warmstart.stores.bucket_settings import Bucket
+from warmstart.stores.lease_place import LeasePlace, Record, Sighting, Version
 from warmstart.stores.locks import Busy, Lock
-from warmstart.stores.upload import Condition, version_of
 
 RENEW_S = 5.0
 EXPIRY_S = 30.0
 _POLL_S = 0.25
 
 
-class _LeaseRecord(msgspec.Struct):
-    holder: str = ""  # empty once it is released
-    machine: str = ""
-    pid: int = 0
-    was_taken_over: bool = False
-    nonce: str = ""  # S3's version of an object is a hash of its bytes, so each renewal needs new ones
-
-
-@dataclass(frozen=True, slots=True)
-class _Sighting:
-    record: _LeaseRecord
-    version: Condition
-    age_s: float
-
-
-class Lease(Lock):
-    def __init__(self, bucket: Bucket, url: str, key: str) -> None:
-        super().__init__(url, printable(url.rpartition("/")[0]))
-        self._bucket, self._url, self._key = bucket, url, key
-        self._client = client_for(bucket)
+class Lease(Lock, Generic[Version]):
+    def __init__(self, place: LeasePlace[Version], identity: str, folder_name: str) -> None:
+        super().__init__(identity, folder_name)
+        self._place = place
         self._token = ""  # set from the first attempt to the release
-        self._version: Condition = "create"
-        self._is_lost = False
+        self._version: Version | None = None  # only ever that of a record which names us as the holder
+        self.is_lost = False
         self._released = Latch()
 
     def _take(self, wait: bool) -> None:
-        self._client = client_for(self._bucket)
-        self._token, self._is_lost = self._token or secrets.token_hex(16), False
-        while not self._claim(self._once_free(wait)):
-            pass
+        self._place.refresh()
+        self._token, self.is_lost = self._token or secrets.token_hex(16), False
+        self._claim_once_free(wait)
+        self._released.set()  # for the thread of a call that Ctrl-C cut short
         self._released = released = Latch()
         if self.is_enforced:
             start_thread(lambda: self._keep_alive(released))
 
-    def _once_free(self, wait: bool) -> _Sighting | None:
+    def _claim_once_free(self, wait: bool) -> None:
         """Watch the lease until it is released or has expired. A renewal shows that its holder lives."""
         watched, deadline = None, 0.0
-        while (found := self._read()) and found.record.holder not in ("", self._token) and not _is_dead(found.record):
-            if found.version != watched:
+        while True:
+            found = self._place.read()
+            if found is None or found.record.holder in ("", self._token) or _is_dead(found.record):
+                if self._claim(found):
+                    return
+            elif found.version != watched:
                 if watched is not None and not wait:
                     self._token = ""
                     raise Busy(in_this_process=False)
                 # The age rests on two machines' clocks, so it never excuses less than two missed renewals.
                 left_s = min(EXPIRY_S, max(EXPIRY_S - found.age_s, 2 * RENEW_S))
                 watched, deadline = found.version, time.monotonic() + left_s
-            elif time.monotonic() > deadline:
-                break
+            elif time.monotonic() > deadline and self._claim(found):
+                return
             time.sleep(_POLL_S)
-        return found
 
-    def _claim(self, found: _Sighting | None) -> bool:
-        record = found.record if found else _LeaseRecord()
-        self.may_have_rival = record.was_taken_over or record.holder not in ("", self._token)
-        self._version = found.version if found else "create"
+    def _claim(self, found: Sighting[Version] | None) -> bool:
+        record = found.record if found else Record()
+        is_takeover = record.holder not in ("", self._token) and (self._place.has_late_writes or not _is_dead(record))
+        self.may_have_rival = record.was_taken_over or is_takeover
         try:
-            return self._write(self._token)
+            self._version = self._place.swap(found.version if found else None, self._record(self._token))
         except OSError as error:
             if error.errno != errno.ENOTSUP:
                 raise
             self.is_enforced = False
             return True
+        return self._version is not None
 
-    def _read(self, *, brief: bool = False) -> _Sighting | None:
-        def get(store: Any) -> tuple[dict[str, Any], bytes]:
-            answer = store.get(self._key)
-            return answer.meta, bytes(answer.bytes())
-
-        try:
-            about, data = self._client.request(self._url, get, brief=brief)
-        except FileNotFoundError:
-            return None
-        try:
-            record = msgspec.json.decode(data, type=_LeaseRecord)
-        except msgspec.DecodeError:  # a local run's empty lock file, which was copied here with it
-            record = _LeaseRecord()
-        return _Sighting(record, version_of(about), time.time() - about["last_modified"].timestamp())
-
-    def _write(self, holder: str, *, brief: bool = False) -> bool:
-        """False: the object is no longer the version that we know."""
-        record = _LeaseRecord(holder, _this_machine(), os.getpid(), self.may_have_rival, secrets.token_hex(8))
-        data, version = msgspec.json.encode(record), self._version
-        try:
-            result = self._client.request(
-                self._url, lambda store: store.put(self._key, data, mode=version), brief=brief
-            )
-        except OSError as error:
-            if error.errno not in (errno.EEXIST, errno.ESTALE):
-                raise
-            return False
-        self._version = version_of(result)
-        return True
+    def _record(self, holder: str) -> Record:
+        return Record(holder, _this_machine(), os.getpid(), self.may_have_rival, secrets.token_hex(8))
 
     def _renew(self, *, brief: bool = False) -> bool:
-        while (token := self._token) and not self._is_lost:
-            if self._write(token, brief=brief):
+        old = self._version
+        while (token := self._token) and not self.is_lost:
+            if (new := self._place.swap(old, self._record(token), brief=brief)) is not None:
+                self._version = new
                 return True
-            # A reply that was lost, or our other thread, may be what changed it.
-            found = self._read(brief=brief)
-            if found is not None and found.record.holder == token:
-                self._version = found.version
-            elif token == self._token:
-                self._is_lost = True
+            found = self._place.read(brief=brief)
+            if token != self._token or self._released.is_set:
+                break
+            if found is None:  # it was deleted, perhaps by an earlier holder's late request, and nobody has taken it
+                old = None
+            elif found.record.holder == token:  # a reply was lost, or our other thread has changed it
+                old = found.version
+            else:
+                self.is_lost = True
         return False
 
     def _keep_alive(self, released: Latch) -> None:
-        while not released.wait(RENEW_S) and not self._is_lost:
+        while not released.wait(RENEW_S) and not self.is_lost:
             with contextlib.suppress(OSError):  # an outage loses the lease only if someone else takes it
                 self._renew(brief=True)
 
     def check(self) -> None:
-        self._client = client_for(self._bucket)  # the program may have been given new keys since
+        self._place.refresh()
         if self.is_enforced and not self._renew():
             raise self.lost()
 
     def release(self, *, remove: bool = False) -> None:
         self.is_held = False
         self._released.set()
-        with contextlib.suppress(OSError, Error):  # it expires instead
-            # The record of a takeover stays, because the old holder may wake at any time.
-            if self.is_enforced and self._renew(brief=True) and (self.may_have_rival or not self._delete()):
-                self._write("", brief=True)
+        if self.is_enforced and (token := self._token) and not self.is_lost:
+            with contextlib.suppress(OSError, Error):  # it expires instead
+                # The record of a takeover stays, because the old holder may wake at any time.
+                self._let_go(token, remove and not self.may_have_rival)
         self._token = ""
 
-    def _delete(self) -> bool:
-        try:
-            self._client.request(self._url, lambda store: store.delete(self._key), brief=True)
-        except PermissionError:
-            return False
-        return True
+    def _let_go(self, token: str, remove: bool) -> None:
+        """A bucket's delete has no condition, so it is only for `remove`, and a renewal first keeps others off."""
+        while (found := self._place.read(brief=True)) and found.record.holder == token:
+            new = self._place.swap(found.version, self._record(token if remove else ""), brief=True)
+            if new is not None:
+                if not remove or self._place.delete(new):
+                    return
+                remove = False
 
     def _disown(self) -> None:
         self._token = ""
@@ -164,12 +129,13 @@ def _this_machine() -> str:
     """Name the space in which a process number means something, where Linux tells."""
     try:
         boot = pathlib.Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-        return f"{socket.gethostname()} {boot} {os.readlink('/proc/self/ns/pid')}"
+        space = f"{socket.gethostname()} {boot} {os.readlink('/proc/self/ns/pid')}"
     except OSError:
         return ""
+    return xxhash.xxh3_128_hexdigest(space.encode())  # which fits in a file's name
 
 
-def _is_dead(record: _LeaseRecord) -> bool:
+def _is_dead(record: Record) -> bool:
     if not record.machine or record.machine != _this_machine() or record.pid <= 0:
         return False
     try:

@@ -9,6 +9,8 @@ from warmstart.errors import Error
 from warmstart.runtime import exiting
 from warmstart.runtime.forking import on_fork
 
+LEASE_SUFFIX = ".lease"  # after the name of a lock file, for what stands in where that cannot be locked
+
 
 class Busy(Error):
     def __init__(self, in_this_process: bool) -> None:
@@ -20,7 +22,7 @@ class Lock(abc.ABC):
     """Each method may be called again after Ctrl-C has cut it short. A forked child holds none of its parent's."""
 
     is_held = False
-    is_enforced = True  # false where the store turned out to have no locks
+    is_enforced = True  # false where the store turned out to have no locks, and no way to keep a lease
     may_have_rival = False  # an earlier holder never let go, and its writes may yet arrive
 
     def __init__(self, identity: str, folder_name: str) -> None:
