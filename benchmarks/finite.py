@@ -42,4 +42,4 @@ def with_and_without(state):
 
     harness.remove(WORK / "finite")
     with ws.Run(WORK / "finite", state, keep=ws.keep.last(1)) as run:
-        return harness.race({"with": save, "without": save}, before, repeats=30, ours=2, summary=min)
+        return harness.race({"with": save, "without": save}, before, repeats=60, ours=2, summary=min)

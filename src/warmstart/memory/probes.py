@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import array
+import bisect
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -35,6 +37,7 @@ _MARKS = {
     "float8_e8m0fnu": 0xFF,
 }
 _WORD_BYTES = {mark: BY_NAME[name].word_bytes for name, mark in _MARKS.items()}
+_PROBE_BYTES = 16
 _CACHED_WORDS = 1 << 16  # looked at at once, so that NumPy's temporary arrays stay in the processor's cache
 
 
@@ -59,15 +62,10 @@ class Probes:
 
     def __init__(self, dtype_names: Sequence[str], offsets: Sequence[int]) -> None:
         """The offsets are where each tensor starts, and where the last one ends."""
-        self._offsets = np.array(offsets, np.int64)
-        self._records = np.zeros((len(dtype_names), 2), np.int64)  # csrc/core.h's Probes
-        self._records[:, 0] = [_MARKS.get(name, 0) for name in dtype_names]
-        self._positions = np.flatnonzero((self._records[:, 0] != 0) & (np.diff(self._offsets) > 0))
-        starts, self._stops = self._offsets[self._positions], self._offsets[self._positions + 1]
-        self._moves = np.zeros((len(starts), 5), np.int64)
-        self._moves[:, 0], self._moves[:, 1], self._moves[:, 4] = starts, self._stops - starts, core.PROBE
-        self._moves[:, 2] = address_of(self._records) + self._records.strides[0] * self._positions
-        self._starts = starts
+        self._offsets, self._marks = offsets, [_MARKS.get(name, 0) for name in dtype_names]
+        self._records = np.zeros((len(dtype_names), 2), np.uint64)  # csrc/core.h's Probes
+        self._records[:, 0] = self._marks
+        self._address = address_of(self._records) if self._marks else 0
 
     def found(self) -> list[int]:
         """Give the positions of the tensors that were seen to hold NaN or infinity."""
@@ -75,34 +73,33 @@ class Probes:
 
     def look(self, start_bytes: int, data: memoryview, block_bytes: int = 0) -> Sequence[int]:
         """With `block_bytes`, which needs the core and whole blocks, return the XXH3 of each from the same pass."""
-        stop_bytes = start_bytes + len(data)
-        first, end = int(self._stops.searchsorted(start_bytes, "right")), int(self._starts.searchsorted(stop_bytes))
+        first = bisect.bisect_right(self._offsets, start_bytes) - 1
+        end = bisect.bisect_left(self._offsets, start_bytes + len(data))
+        cuts = [0, *[offset - start_bytes for offset in self._offsets[first + 1 : end]], len(data)]
         if core.compiled is None:
-            self._look_with_numpy(start_bytes, data, self._positions[first:end])
+            self._look_with_numpy(data, first, cuts)
             return ()
-        moves = self._moves[first:end].copy()
-        if first < end:
-            lead_bytes = max(start_bytes - int(self._starts[first]), 0)
-            moves[:, 0] -= start_bytes
-            moves[0, 0] += lead_bytes
-            moves[0, 1] -= lead_bytes
-            moves[-1, 1] -= max(int(self._stops[end - 1]) - stop_bytes, 0)
-        digests = core.compiled.scatter(NO_FILE, address_of(data), len(data), moves.tobytes(), block_bytes, False)
-        if digests is None:
+        table = []
+        for position, low, high in zip(range(first, end), cuts, cuts[1:]):
+            if self._marks[position]:
+                table += [low, high - low, self._address + _PROBE_BYTES * position, 0, core.PROBE]
+        moves = array.array("Q", table).tobytes()
+        if (digests := core.compiled.scatter(NO_FILE, address_of(data), len(data), moves, block_bytes, False)) is None:
             raise MemoryMoved
         return array.array("Q", digests)
 
-    def _look_with_numpy(self, start_bytes: int, data: memoryview, positions: NDArray[np.intp]) -> None:
+    def _look_with_numpy(self, data: memoryview, first: int, cuts: list[int]) -> None:
         """Take neighbours of one type together, since there may be thousands."""
-        marks = self._records[positions, 0]
-        edges = np.flatnonzero((np.diff(positions) > 1) | (np.diff(marks) != 0)) + 1
-        for run in np.split(positions, edges) if positions.size else ():
-            mark, low = int(self._records[run[0], 0]), max(int(self._offsets[run[0]]), start_bytes)
-            words = np.frombuffer(data[low - start_bytes : self._offsets[run[-1] + 1] - start_bytes], _word_of(mark))
+        reach = 0
+        for mark, neighbours in itertools.groupby(self._marks[first : first + len(cuts) - 1]):
+            low, reach = cuts[reach], reach + len(list(neighbours))
+            if not mark:
+                continue
+            words = np.frombuffer(data[low : cuts[reach]], _word_of(mark))
             for at in range(0, words.size, _CACHED_WORDS):
                 if (is_marked := _are_marked(words[at : at + _CACHED_WORDS], mark)).any():
                     places = low + (at + np.flatnonzero(is_marked)) * words.itemsize
-                    self._records[self._offsets.searchsorted(places, "right") - 1, 1] = 1
+                    self._records[first + np.searchsorted(cuts, places, "right") - 1, 1] = 1
 
 
 def are_finite(values: NDArray[Any], dtype: DType) -> bool:

@@ -11,7 +11,6 @@ enum {
     STREAMS = 4,
     CHUNK_BYTES = ROUND_BYTES,
     TURN_BYTES = 256,
-    PROBED_TURN_BYTES = 16 * ROUND_BYTES,
     LEAST_STREAM_BYTES = 16 * CHUNK_BYTES,
     LEAST_UNCACHED_BYTES = 4 * LINE_BYTES,
     SMALL_PAGE_BYTES = 4096,
@@ -138,12 +137,13 @@ static void take_tail(const Batch *batch, Block *block) {
 static bool take_probed(const Batch *batch, Block *block) {
 #ifdef AVX2
     const Move *move = block->next, *end = batch->moves + batch->count;
-    if (!use_avx2 || batch->planes || move == end || move->to != PROBE || move->source > block->at) return false;
+    if (!use_avx2 || batch->planes || batch->streaming) return false; /* main memory is quicker in short turns */
+    if (move == end || move->to != PROBE || move->source > block->at) return false;
     Probe *probe = (Probe *)move->destination;
     size_t stop = smaller(move->source + move->nbytes, block->stop - ROUND_BYTES); /* the tail needs a whole round */
     if (move + 1 < end) stop = smaller(stop, move[1].source);
     if (stop < block->at + ROUND_BYTES || !has_exponents(probe)) return false;
-    size_t rounds = smaller(stop - block->at, PROBED_TURN_BYTES) / ROUND_BYTES;
+    size_t rounds = (stop - block->at) / ROUND_BYTES;
     if (!hash_and_look(&block->hash, batch->data + block->at, rounds, probe->exponents)) note_find(probe);
     block->at += rounds * ROUND_BYTES;
     return true;
