@@ -16,7 +16,10 @@ from warmstart.formats.feed.delta import DeltaFile
 from warmstart.formats.feed.pages import HeldPages
 from warmstart.formats.feed.versions import Route, Stored, Versions
 from warmstart.formats.native.folder import FolderReader, open_shard
+from warmstart.stores.paths import ReadablePath
 from warmstart.stores.reopening import open_one_of_many
+
+_MOST_KEPT_OPEN = 20  # of one shard's remote deltas, each of which has a buffer
 
 
 def keeper(opened: contextlib.ExitStack) -> Callable[[Source], Source]:
@@ -32,6 +35,8 @@ class Chain:
     def __init__(
         self, versions: Versions, route: Route, keep: Callable[[Source], Source], held: HeldPages | None = None
     ) -> None:
+        if held is None and len(route.deltas) > 1:
+            keep(held := HeldPages())
         self.route, self._versions, self._keep, self._held = route, versions, keep, held
         self._positions = {file: position for position, file in enumerate(route.end.manifest.shards)}
         self._locks = [threading.Lock() for _ in self._positions]
@@ -41,7 +46,7 @@ class Chain:
         self._lock = threading.Lock()
 
     def index(self, rank: int | None = None) -> Index:
-        end = self.route.end
+        end = self._versions.whole(self.route.end)
         folder = FolderReader(end.folder.name, end.index, lambda file: self.shard(self._positions[file]), lambda: None)
         return folder.read_index(rank)
 
@@ -58,14 +63,14 @@ class Chain:
             self._versions.unusable.setdefault(stored.form, str(error))
             raise
 
-    def _open(self, stored: Stored, position: int) -> tuple[Source, str]:
-        """Give a file, and the checksum that its index has for it."""
+    def _open(self, stored: Stored, position: int) -> tuple[ReadablePath, Source, str]:
+        """Give a file's place, the open file, and the checksum that its index has for it."""
         if len(stored.manifest.shards) != len(self._positions):
             raise CorruptError(f"{stored.folder.name} has other shards than the deltas after it.")
         file, shard = list(stored.manifest.shards.items())[position]
         place = stored.folder.child(file)
         try:
-            return self._keep(open_one_of_many(place)), shard.checksum
+            return place, open_one_of_many(place), shard.checksum
         except FileNotFoundError:
             raise CorruptError(f"{place.name} is missing. Use another version.") from None
 
@@ -74,19 +79,23 @@ class Chain:
             if position not in self._deltas:
                 newest_first: list[DeltaFile] = []
                 for stored in reversed(self.route.deltas):
-                    newest_first.append(self._delta(stored, position, newest_first[:1]))
+                    newest_first.append(self._delta(stored, position, newest_first))
                 self._deltas[position] = newest_first[::-1]
             return self._deltas[position]
 
     def _delta(self, stored: Stored, position: int, later: list[DeltaFile]) -> DeltaFile:
-        with self._blaming(stored):
-            source, checksum = self._open(stored, position)
+        with self._blaming(stored), contextlib.ExitStack() as briefly:
+            place, source, checksum = self._open(stored, position)
+            stays_open = len(later) < _MOST_KEPT_OPEN or not source.request_bytes
+            (self._keep if stays_open else keeper(briefly))(source)
             note = functools.partial(self._versions.unusable.setdefault, stored.form)
             delta = DeltaFile(source, self._held, note)
             assert stored.manifest.base is not None
             is_listed = (delta.checksum, delta.base) == (checksum, stored.manifest.base.digest)
-            if not is_listed or any(each.segments != delta.segments for each in later):
+            if not is_listed or (later and later[0].segments != delta.segments):
                 raise CorruptError(f"{delta.name} belongs to another version than its folder's index.")
+            if later:
+                delta.stand_behind(later[0], source if stays_open else _OpenedForEachRead(place, source))
             return delta
 
     def _start(self, position: int) -> Extent:
@@ -94,7 +103,8 @@ class Chain:
         assert self.route.start is not None
         with self._locks[position], self._blaming(self.route.start):
             if position not in self._starts:
-                self._starts[position] = open_shard(*self._open(self.route.start, position)).data
+                _, source, checksum = self._open(self.route.start, position)
+                self._starts[position] = open_shard(self._keep(source), checksum).data
             return self._starts[position]
 
     def check_deltas(self) -> None:
@@ -113,12 +123,23 @@ class Chain:
         with self._lock:
             if self._from_full is None:
                 route = self._versions.route_from_full(self.route.end.form.version)
-                self._from_full = Chain(self._versions, route, self._keep)
+                self._from_full = Chain(self._versions, route, self._keep, self._held)
         start = self._from_full._start(position)
         if start.nbytes != self.deltas(position)[-1].data_bytes:
             raise CorruptError(f"{start.file.source.name} has another size than the deltas after it.")
         start.file.source.read_into(start.offset_bytes + start_bytes, data)
         self._from_full.add_to(position, [data], start_bytes)
+
+
+class _OpenedForEachRead(Source):
+    """If the file is replaced meanwhile, the checksums of its pages tell."""
+
+    def __init__(self, place: ReadablePath, first: Source) -> None:
+        self.name, self.size_bytes, self._place = first.name, first.size_bytes, place
+
+    def read_into(self, offset_bytes: int, buffer: memoryview) -> None:
+        with contextlib.closing(self._place.open()) as source:
+            buffer[:] = source.read(offset_bytes, len(buffer))
 
 
 class _Segmented(Source):

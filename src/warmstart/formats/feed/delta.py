@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import bisect
 import contextlib
 import functools
@@ -30,6 +31,7 @@ VERSION = 1
 BLOCK_BYTES = 256 * KIB  # of the checksums in every shard of a feed
 PAGE_BYTES = MIB  # of codes, with one checksum
 _RECENT_PAGES = 3
+_OFFSET_BYTES = 8
 _FOOTER = struct.Struct("<QQ")  # the trailer's stored length, and its checksum
 
 _Count = Annotated[int, msgspec.Meta(ge=0, le=1 << 60)]
@@ -89,20 +91,24 @@ def unpacked(stored: bytes | bytearray, source: Source) -> bytes:
 
 
 class DeltaFile:
-    """Safe for several threads. `on_damage` hears of each fault in the codes before it is raised."""
+    """Safe for several threads. `on_damage` hears of each fault in the codes before it is raised.
+
+    The pages that it has checked go to `held`. Without that, it keeps the last few itself.
+    """
 
     def __init__(self, source: Source, held: HeldPages | None = None, on_damage: Callable[[str], object] = str) -> None:
         self.name, self._source, self._held, self._on_damage = source.name, source, held, on_damage
-        self._page = functools.lru_cache(_RECENT_PAGES)(self._fetch_page)
+        self._recent_page = functools.lru_cache(_RECENT_PAGES)(self._fetch_page)
+        self._held_pages: dict[int, int] = {}  # where each lies in `held`
+        self._held_code_starts: int | None = None
         with parsing(self.name, "the delta", CorruptError):
             trailer, codes_end = self._read_trailer()
             self.base, self.data_bytes, self._digests = trailer.base, trailer.data_bytes, trailer.pages
             text = trailer.header.encode()
             self.header = bytearray(struct.pack("<Q", len(text)) + text)
-            self._code_bytes = trailer.code_bytes
-            self._code_starts = [0, *itertools.accumulate(trailer.code_bytes)]
+            self._code_starts = array.array("Q", itertools.accumulate(trailer.code_bytes, initial=0))
             self._read_header()
-            total_bytes = self._code_starts[-1]
+            self._total_bytes = total_bytes = self._code_starts[-1]
             if len(MAGIC) + total_bytes != codes_end or len(self._digests) != -(-total_bytes // PAGE_BYTES):
                 raise FormatError("its codes are not as long as it says.")
 
@@ -126,8 +132,26 @@ class DeltaFile:
         self.checksum = opened.checksum
         self.segments = segments_of(opened.entries.values(), opened.data.file.sums.block_bytes)
         self._starts = [*(segment.offset_bytes for segment in self.segments), self.data_bytes]
-        if len(self.segments) != len(self._code_bytes):
-            raise FormatError(f"it has {len(self._code_bytes)} codes for {len(self.segments)} segments.")
+        if len(self._starts) != len(self._code_starts):
+            raise FormatError(f"it has {len(self._code_starts) - 1} codes for {len(self.segments)} segments.")
+
+    def stand_behind(self, later: DeltaFile, source: Source) -> None:
+        """Let go of all that grows with the model, and read the pages from `source`.
+
+        `later` has the same segments, and the only header that a route needs.
+        """
+        assert self._held is not None
+        self._source = source
+        self.segments, self._starts, self.header = later.segments, later._starts, bytearray()
+        self._held_code_starts = self._held.put(self._code_starts.tobytes())
+        self._code_starts = array.array("Q")
+
+    def _code_bounds(self, numbers: range) -> Sequence[int]:
+        """Give where the code of each of these segments starts, and where the last one ends."""
+        if self._held is None or self._held_code_starts is None:
+            return self._code_starts[numbers.start : numbers.stop + 1]
+        at_bytes = self._held_code_starts + numbers.start * _OFFSET_BYTES
+        return array.array("Q", self._held.get(at_bytes, (len(numbers) + 1) * _OFFSET_BYTES))
 
     def _damaged(self, why: str) -> CorruptError:
         self._on_damage(message := f"{self.name} is damaged: {why}. Use another version.")
@@ -147,22 +171,29 @@ class DeltaFile:
 
     def pages_for(self, start_bytes: int, stop_bytes: int) -> range:
         """Number the pages that hold the codes for a range of the data. There are none if it has not changed."""
-        numbers = self._numbers(start_bytes, stop_bytes)
-        return _pages_of(self._code_starts[numbers.start], self._code_starts[numbers.stop])
+        bounds = self._code_bounds(self._numbers(start_bytes, stop_bytes))
+        return _pages_of(bounds[0], bounds[-1])
 
     def check_page(self, number: int) -> None:
-        self._page(number)
+        if self._held is None:
+            self._recent_page(number)
+        elif number not in self._held_pages:
+            self._held_pages[number] = self._held.put(self._fetch_page(number))
+
+    def _codes_in(self, number: int, start_bytes: int, stop_bytes: int) -> memoryview:
+        """Give as much of a range of the codes as lies in one page."""
+        low, high = max(start_bytes - number * PAGE_BYTES, 0), min(stop_bytes - number * PAGE_BYTES, PAGE_BYTES)
+        if self._held is None:
+            return memoryview(self._recent_page(number))[low:high]
+        self.check_page(number)
+        return memoryview(self._held.get(self._held_pages[number] + low, high - low))
 
     def _fetch_page(self, number: int) -> bytearray:
-        if self._held is not None and (page := self._held.get((self.name, number))) is not None:
-            return page
         start = number * PAGE_BYTES
         with self._blaming():
-            data = self._source.read(len(MAGIC) + start, min(PAGE_BYTES, self._code_starts[-1] - start))
+            data = self._source.read(len(MAGIC) + start, min(PAGE_BYTES, self._total_bytes - start))
         if f"{block_digest(data):016x}" != self._digests[number]:
             raise self._damaged(f"page {number} of its codes does not match its checksum")
-        if self._held is not None:
-            self._held.put((self.name, number), data)
         return data
 
     @contextlib.contextmanager
@@ -176,13 +207,13 @@ class DeltaFile:
     def add_to(self, data: Sequence[memoryview], start_bytes: int) -> None:
         """Turn whole segments of the base, which begin at this offset in the data, into those of the result."""
         numbers = self._numbers(start_bytes, start_bytes + sum(map(len, data)))
-        start, stop = self._code_starts[numbers.start], self._code_starts[numbers.stop]
+        bounds = self._code_bounds(numbers)
+        start, stop = bounds[0], bounds[-1]
         if start == stop:
             return
-        pages = {number * PAGE_BYTES: memoryview(self._page(number)) for number in _pages_of(start, stop)}
-        parts = [page[max(start - at, 0) : stop - at] for at, page in pages.items()]
-        segments, lengths = self.segments, self._code_bytes
-        patches = [Patch(segments[at].nbytes, segments[at].word_bytes, lengths[at]) for at in numbers]
+        parts = [self._codes_in(number, start, stop) for number in _pages_of(start, stop)]
+        coded = zip(self.segments[numbers.start : numbers.stop], bounds, bounds[1:])
+        patches = [Patch(segment.nbytes, segment.word_bytes, high - low) for segment, low, high in coded]
         if not differences.add(data, patches, parts[0] if len(parts) == 1 else memoryview(bytearray().join(parts))):
             raise self._damaged("one of its codes is malformed")
 

@@ -5,31 +5,35 @@ from __future__ import annotations
 import io
 import tempfile
 import threading
-from collections.abc import Hashable
 
 from warmstart.core.limits import MIB
+from warmstart.core.source import Source
 
 _IN_MEMORY_BYTES = 64 * MIB  # more go to a temporary file
 
 
-class HeldPages:
+class HeldPages(Source):
+    """All the deltas of a route share one, so their memory does not grow with their number."""
+
     def __init__(self) -> None:
+        self.name, self.size_bytes = "<checked deltas>", 0
         self._file = tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES)  # noqa: SIM115
-        self._places: dict[Hashable, range] = {}
         self._lock = threading.Lock()
 
-    def put(self, key: Hashable, page: bytearray) -> None:
+    def put(self, data: bytes | bytearray) -> int:
+        """Give the offset at which it can be read."""
         with self._lock:
             start = self._file.seek(0, io.SEEK_END)
-            self._file.write(page)
-            self._places[key] = range(start, start + len(page))
+            self.size_bytes = start + self._file.write(data)
+            return start
 
-    def get(self, key: Hashable) -> bytearray | None:
+    def get(self, offset_bytes: int, nbytes: int) -> bytes:
         with self._lock:
-            if (place := self._places.get(key)) is None:
-                return None
-            self._file.seek(place.start)
-            return bytearray(self._file.read(len(place)))
+            self._file.seek(offset_bytes)
+            return self._file.read(nbytes)
+
+    def read_into(self, offset_bytes: int, buffer: memoryview) -> None:
+        buffer[:] = self.get(offset_bytes, len(buffer))
 
     def close(self) -> None:
         self._file.close()

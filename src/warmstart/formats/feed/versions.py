@@ -43,6 +43,13 @@ class Stored:
     folder: ReadablePath
     index: FolderIndex
     manifest: FolderManifest
+    is_outline: bool = False
+
+    def outline(self) -> Stored:
+        """Keep only what a route needs of the versions that it passes, which is nothing for each tensor."""
+        whole = self.manifest
+        manifest = FolderManifest(shards=whole.shards, step=whole.step, time=whole.time, base=whole.base)
+        return Stored(self.form, self.folder, FolderIndex({}, manifest, {}), manifest, is_outline=True)
 
     @property
     def identity(self) -> BaseVersion:
@@ -92,20 +99,32 @@ class Versions:
     root: ReadablePath
     unusable: dict[Form, str] = field(default_factory=dict)  # what was found damaged or missing, and why
     _read: dict[Form, Stored | None] = field(default_factory=dict)
+    _highest: int = -1  # of the versions read so far
 
     def folder(self, version: int) -> ReadablePath:
         return self.root.child(names.name_of(version))
 
     def stored(self, form: Form) -> Stored | None:
-        """Give a form of a version, unless it is absent or unusable."""
+        """Give a form of a version, unless it is absent or unusable. Those before the highest so far are outlines."""
         if form not in self._read and form not in self.unusable:
             try:
-                self._read[form] = read_stored(self.folder(form.version), form)
+                found = read_stored(self.folder(form.version), form)
+                self._read[form] = found.outline() if form.version < self._highest else found
+                self._highest = max(self._highest, form.version)
             except (FileNotFoundError, NotADirectoryError):
                 self._read[form] = None
             except (CorruptError, FormatError) as error:
                 self.unusable[form] = str(error)
         return None if form in self.unusable else self._read[form]
+
+    def whole(self, stored: Stored) -> Stored:
+        """Read the index again if only its outline was kept."""
+        if not stored.is_outline:
+            return stored
+        again = read_stored(stored.folder, stored.form)
+        if again.outline().manifest != stored.manifest:
+            raise OSError(errno.ESTALE, "The version was replaced while it was being read", stored.folder.path)
+        return again
 
     def either(self, version: int) -> Stored | None:
         return self.stored(Form(version, is_delta=True)) or self.stored(Form(version, is_delta=False))
