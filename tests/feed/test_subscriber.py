@@ -95,10 +95,10 @@ def test_with_no_way_round_the_damage_it_stops_at_a_whole_version(harm, tmp_path
     subscriber = joined(tmp_path)
     publish(tmp_path, range(1, 4))
     HARMS[harm](tmp_path)
-    with pytest.warns(UserWarning, match="could not reach version 3"):
-        assert subscriber.update() == 1
-    with pytest.warns(UserWarning, match="stays at version 1"):
-        assert subscriber.update() is None
+    for _ in range(2):
+        with pytest.raises(ws.CorruptError, match="version 3 cannot be reached, and the state holds version 1"):
+            subscriber.update()
+        assert subscriber.version == 1
     with pytest.raises(ws.CorruptError, match="version-000002"):
         subscriber.update(3)
     assert_same(subscriber.state, weights(1))
@@ -296,7 +296,7 @@ def test_tensors_that_take_no_delta_are_named_checked_for_drift_and_not_lost_to_
         subscriber.update(1)
     publish_once(tmp_path, two_layers(), 2)
     flip(file_of(tmp_path, 0, ".safetensors"), -1)
-    with pytest.warns(UserWarning, match="stays at version 1"):
+    with pytest.raises(ws.CorruptError, match="holds version 1"):
         subscriber.update()
     assert torch.equal(live[0].weight.float(), source[0].weight)
 

@@ -11,7 +11,7 @@ import threading
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from warmstart.core.patterns import Globs
 from warmstart.core.tensor import Tensor
@@ -19,6 +19,7 @@ from warmstart.core.tree import Opaque
 from warmstart.errors import CorruptError, Error, FormatError, UnsupportedError, listing, printable, warn
 from warmstart.feed import patching
 from warmstart.feed.naming import tensors_by_name
+from warmstart.feed.newest import Newest, find_newest
 from warmstart.feed.receiver import Receiver
 from warmstart.formats.contracts import FolderListing
 from warmstart.formats.feed.versions import Form, Route, Versions
@@ -35,19 +36,15 @@ from warmstart.transforms.renaming import Rename
 
 _MOST_LOOKS = 20  # at a feed whose publisher prunes the route each time
 _REMEMBERED_S = 60
+_REMOVAL_S = 2  # a publisher that goes back removes a delta's index, and its first file within this time
 _MIXED = "The state holds no whole version now. Do not serve it until an update has returned."
-
-
-class _Newest(NamedTuple):
-    version: int
-    time: float | None  # of its publishing, which tells it from a version that has replaced it
 
 
 @dataclass(slots=True)
 class _Damage:
     """The full versions that failed on the way to one newest version. They are not downloaded again at each poll."""
 
-    newest: _Newest
+    newest: Newest
     forms: dict[Form, str] = field(default_factory=dict)
     until: float = field(default_factory=lambda: time.monotonic() + _REMEMBERED_S)
 
@@ -85,7 +82,7 @@ class Subscriber:
         self._series = Series(self._root, FEED)
         self._options = Options(at=at, rename=rename, cast=cast, ignore=ignore)
         self._receiver = Receiver(state, self._options)
-        self._damage = _Damage(_Newest(-1, None))
+        self._damage = _Damage(Newest(-1, None))
         self._turn = threading.RLock()
         self._is_updating = False
 
@@ -112,13 +109,13 @@ class Subscriber:
         `version` is by default the newest. Naming the one that the state holds checks the state against it.
 
         The deltas and the state are checked before anything changes. If a delta is damaged or missing, or the state has
-        drifted, this goes by way of a full version, with a warning. If no route leads to the newest version, it warns
-        and takes the newest that one does.
+        drifted, this goes by way of a full version, with a warning.
 
-        Raises FileNotFoundError if a version that is named does not exist, and CorruptError if it cannot be reached, or
-        if none can and the state holds none. Raises MismatchError if the version does not fit the state, and
-        FormatError if the source is not a feed. After any error the state still holds `self.version`. If that has
-        become None, the error says so.
+        Raises FileNotFoundError if a version that is named does not exist, and CorruptError if it cannot be reached.
+        Raises CorruptError too if the newest cannot be reached, after going as far towards it as any route leads, and
+        if the state holds a version of a feed that has vanished or cannot be listed. Raises MismatchError if the
+        version does not fit the state, and FormatError if the source is not a feed. After any error the state holds
+        `self.version`. If that has become None, the error says so.
         """
         version = None if version is None else operator.index(version)
         with self._turn:
@@ -141,6 +138,7 @@ class Subscriber:
         one again, and the rest.
 
         The iteration raises what `update` does, and UnsupportedError for a tensor whose class has not been imported.
+        If the update raises, nothing is yielded, and the next call makes up for it.
         """
         self.update(version)
         while self._receiver.held is not None:
@@ -179,49 +177,69 @@ class Subscriber:
 
     def _update(self, wanted: int | None, *, may_look_again: bool) -> int | None:
         versions, held = Versions(self._root), self._receiver.held
-        numbers = self._series.numbers() if wanted is None else [wanted]
-        newest: int | None = None
-        for version in filter(versions.is_committed, reversed(numbers)):
-            if newest is None:
-                newest = version
-                if wanted is None and self._receiver.holds(versions.either(version)):
-                    return None
-                self._recall_damage(versions, newest, wanted)
-            elif self._receiver.held is not None and version <= self._receiver.held.identity.version:
-                break
-            if self._reach(version, versions):
-                self._warn_of_detours(versions, version, newest)
-                return None if self._receiver.held is held else version
-            if may_look_again and wanted is None and self._series.numbers() != numbers:
-                raise _Outdated
-        if newest is None and may_look_again and wanted is None and numbers and self._series.numbers() != numbers:
-            raise _Outdated
-        self._give_up(versions, newest, wanted)
-        return None
+        numbers = self._numbers() if wanted is None else [wanted]
+        newest = find_newest(versions, numbers)
 
-    def _recall_damage(self, versions: Versions, newest: int, wanted: int | None) -> None:
-        stored = versions.either(newest)
-        seen = _Newest(newest, None if stored is None else stored.manifest.time)
-        if wanted is not None or self._damage.newest != seen or time.monotonic() > self._damage.until:
-            self._damage = _Damage(seen)
+        def check_is_current() -> None:
+            if may_look_again and wanted is None and self._has_changed(numbers, newest):
+                raise _Outdated
+
+        if newest is None:
+            if numbers or held is not None:
+                check_is_current()
+            self._check_may_be_empty(versions, wanted)
+            return None
+        if wanted is None and self._receiver.holds(versions.either(newest.version)):
+            return None
+        if newest.remains or (held is not None and newest.version < held.identity.version):
+            check_is_current()
+        self._recall_damage(versions, newest, wanted)
+        if self._reach(newest.version, versions):
+            if reasons := " ".join(versions.unusable.values()):
+                warn(f"{self._root.name}: this took another route to version {newest.version}. {reasons}")
+            return None if self._receiver.held is held else newest.version
+        check_is_current()
+        for version in reversed(numbers[: numbers.index(newest.version)]):
+            if self.version is not None and version <= self.version:
+                break
+            if versions.is_committed(version) and self._reach(version, versions):
+                break
+        raise self._out_of_reach(f"version {newest.version} cannot be reached", " ".join(versions.unusable.values()))
+
+    def _numbers(self) -> list[int]:
+        try:
+            return self._series.numbers()
+        except OSError as error:
+            if self.version is None:
+                raise
+            raise self._out_of_reach("the feed cannot be listed", str(error)) from error
+
+    def _has_changed(self, numbers: list[int], newest: Newest | None) -> bool:
+        """Look again. A publisher removes nothing that its newest version needs, so otherwise a fault is real."""
+        may_be_going = newest is not None and newest.remains and newest != self._damage.newest
+        deadline = time.monotonic() + (_REMOVAL_S if may_be_going else 0)
+        while self._numbers() == numbers and find_newest(Versions(self._root), numbers) == newest:
+            if time.monotonic() >= deadline:
+                return False
+            time.sleep(_REMOVAL_S / 20)
+        return True
+
+    def _recall_damage(self, versions: Versions, newest: Newest, wanted: int | None) -> None:
+        if wanted is not None or self._damage.newest != newest or time.monotonic() > self._damage.until:
+            self._damage = _Damage(newest)
         versions.unusable.update(self._damage.forms)
 
-    def _give_up(self, versions: Versions, newest: int | None, wanted: int | None) -> None:
-        if newest is None:
-            _check_is_no_checkpoint(self._root)
-        if newest is None and (wanted is not None or self._receiver.is_mixed):
+    def _check_may_be_empty(self, versions: Versions, wanted: int | None) -> None:
+        """Only a feed that is yet to begin has no version. A publisher never removes its last one."""
+        _check_is_no_checkpoint(self._root)
+        if wanted is not None or self._receiver.is_mixed:
             raise FileNotFoundError(errno.ENOENT, "No such version", versions.folder(wanted or 0).path)
-        if newest is None:
-            return
-        reasons = " ".join(versions.unusable.values())
-        if wanted is not None or self._receiver.held is None:
-            raise CorruptError(f"{self._root.name}: version {newest} cannot be reached. {reasons}")
-        warn(f"{self._root.name}: this stays at version {self.version}, because {newest} cannot be reached. {reasons}")
+        if self.version is not None:
+            raise self._out_of_reach("the feed has no version any more", "It has been removed, moved or unmounted.")
 
-    def _warn_of_detours(self, versions: Versions, reached: int, newest: int) -> None:
-        if reasons := " ".join(versions.unusable.values()):
-            how = "took another route" if reached == newest else f"could not reach version {newest}, and went"
-            warn(f"{self._root.name}: this {how} to version {reached}. {reasons}")
+    def _out_of_reach(self, what: str, why: str) -> CorruptError:
+        holds = "no version" if self.version is None else f"version {self.version}"
+        return CorruptError(f"{self._root.name}: {what}, and the state holds {holds}. {why}")
 
     def _reach(self, version: int, versions: Versions) -> bool:
         """Try the routes to a version, cheapest first, until one has held."""

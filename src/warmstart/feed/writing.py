@@ -21,6 +21,7 @@ from warmstart.formats.feed import delta, names, versions
 from warmstart.formats.feed.delta import Segment, Trailer
 from warmstart.formats.native import file as native
 from warmstart.formats.native.folder_index import FolderManifest, Shard
+from warmstart.formats.native.run_folder import MARKER
 from warmstart.formats.safetensors import LENGTH_BYTES
 from warmstart.memory import differences, staging
 from warmstart.memory.addresses import host_memory
@@ -167,6 +168,7 @@ class DeltaDraft(VersionDraft):
     def begin(self, *, sweeps: bool = True) -> Claim:
         self._suffix = unique_suffix()
         self._folder.make_folder()
+        self._folder.child(MARKER).write(b"")  # or a subscriber would take the index for lost
         return Claim(self._suffix)
 
     def _write_shards(self, writer: ShardWriter, groups: list[Group], part: Part) -> Written:
@@ -195,6 +197,8 @@ class DeltaDraft(VersionDraft):
         self._suffix = None  # whatever becomes of the index, its files stay
         self._folder.child(names.DELTA_INDEX).write(versions.packed_index(index.encoded()))
         self.manifest = msgspec.structs.replace(index.manifest, shards=shards)
+        with contextlib.suppress(OSError):  # beside an index, the marker means nothing
+            self._folder.child(MARKER).remove()
 
     def _check_all_are_here(self, shards: dict[str, Shard]) -> None:
         sizes = {name: entry.size_bytes for name, entry in self._folder.entries().items()}
@@ -211,4 +215,5 @@ class DeltaDraft(VersionDraft):
             with contextlib.suppress(OSError, Error):
                 for name in filter(names.DELTA_NAME.fullmatch, self._folder.entries()):
                     self._folder.child(name).remove()
+                self._folder.child(MARKER).remove()
                 self._folder.remove_folder()
