@@ -13,6 +13,7 @@ import warmstart as ws
 from warmstart import log
 from warmstart.cli import numbers, options, outline, output, sources
 from warmstart.cli.view import View, views
+from warmstart.core import secrets
 
 _MOST_VALUES = 40
 
@@ -49,10 +50,13 @@ def _report(view: View, stats: bool) -> dict[str, Any]:
                 done += info["nbytes"]
                 if advance:
                     advance(done, total)
+    details = dict(checkpoint.details)
+    if "config" in details:  # earlier releases recorded its secrets
+        details["config"] = secrets.hidden(details["config"])
     return {
         "format": checkpoint.format,
         "checksummed": checkpoint.checksummed,
-        **checkpoint.details,
+        **details,
         "metadata": checkpoint.metadata,
         "classes": checkpoint.classes,
         "tensors": tensors,

@@ -4,13 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import os
+import re
 from typing import Any
 
 import omegaconf
 from omegaconf import DictConfig, ListConfig, OmegaConf
 
+from warmstart.core import secrets
 from warmstart.core.tree import Opaque
 from warmstart.frameworks.contracts import Decoder, Framework, Parts
+
+_VARIABLE = re.compile(r"(?<!\\)\$\{ *oc\.env: *(\w+)")
 
 
 def _child(config: Any, key: Any) -> Any:
@@ -18,6 +23,34 @@ def _child(config: Any, key: Any) -> Any:
     node = config._get_node(key)
     raw = node._value()
     return node if OmegaConf.is_config(node) and isinstance(raw, (dict, list)) else raw
+
+
+def resolved(config: Any) -> Any:
+    """Give a config as containers, with its interpolations resolved, except those that bring in a secret variable."""
+    root = config
+    keys: list[Any] = []
+    while root._get_parent() is not None:
+        root, keys = root._get_parent(), [root._key(), *keys]
+    written = OmegaConf.to_container(root, resolve=False)
+    if (escaped := _with_secrets_escaped("", written)) != written:
+        config = OmegaConf.create(escaped, flags={"allow_objects": True})
+        for key in keys:
+            config = config[key]
+    return OmegaConf.to_container(config, resolve=True)
+
+
+def _with_secrets_escaped(name: object, value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _with_secrets_escaped(key, item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_with_secrets_escaped(name, item) for item in value]
+
+    def escape(found: re.Match[str]) -> str:
+        text = os.environ.get(found[1], "")
+        named = {name: text, found[1]: text}
+        return found[0] if secrets.hidden(named) == named else "\\" + found[0]
+
+    return _VARIABLE.sub(escape, value) if isinstance(value, str) else value
 
 
 class _ConfigParts(Parts):
@@ -44,7 +77,7 @@ class _ConfigParts(Parts):
         """A part of a config is resolved, because what it refers to may lie outside it and would not be saved."""
         if self.live._get_parent() is not None:
             with contextlib.suppress(omegaconf.errors.OmegaConfBaseException):
-                return Opaque(type_name, items=OmegaConf.to_container(self.live, resolve=True))
+                return Opaque(type_name, items=resolved(self.live))
         return Opaque(type_name, items=OmegaConf.to_container(self.live, resolve=False))
 
 

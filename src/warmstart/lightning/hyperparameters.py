@@ -76,8 +76,10 @@ def _items_of(config: Any) -> Any:
         return config
     import omegaconf
 
+    from warmstart.frameworks.omegaconf import resolved
+
     try:
-        return omegaconf.OmegaConf.to_container(config, resolve=True)
+        return resolved(config)
     except omegaconf.errors.OmegaConfBaseException:
         return omegaconf.OmegaConf.to_container(config, resolve=False)
 

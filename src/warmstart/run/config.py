@@ -1,11 +1,11 @@
-"""A run's config: recorded in each step as plain values, and compared at a resume."""
+"""A run's config: recorded in each step as plain values without its secrets, and compared at a resume."""
 
 from __future__ import annotations
 
 import functools
 from typing import Any
 
-from warmstart.core import values
+from warmstart.core import secrets, values
 from warmstart.core.limits import MAX_DEPTH
 from warmstart.core.tensor import Tensor
 from warmstart.core.tree import PLAIN, SEQUENCES, Node, Opaque, is_mapping, is_sequence, join, key_text
@@ -19,27 +19,31 @@ _MOST_LISTED = 20
 _ABSENT = "absent"
 
 
-def recorded(config: Any, within: tuple[int, ...] = ()) -> Node:
+def recorded(config: Any) -> Node:
     """Give a config as dicts, lists, numbers and text. It is never restored, so nothing in it stops a save."""
+    return secrets.hidden(_plain(config))  # type: ignore[no-any-return]
+
+
+def _plain(config: Any, within: tuple[int, ...] = ()) -> Node:
     if type(config) in PLAIN:
         return config  # type: ignore[no-any-return]
     if id(config) in within or len(within) > MAX_DEPTH // 2:
         return "..."
     within = (*within, id(config))
     if type(config) in SEQUENCES:
-        return [recorded(item, within) for item in config]
+        return [_plain(item, within) for item in config]
     if isinstance(config, functools.partial):
-        return recorded({"function": config.func, **dict(enumerate(config.args)), **config.keywords}, within)
+        return _plain({"function": config.func, **dict(enumerate(config.args)), **config.keywords}, within)
     if python.is_stateful(config):
         return python.type_name(type(config))
     if (parts := classes.split(config)) is not None:
-        entries = {key_text(recorded(key)): recorded(item, within) for key, item in parts.fields.items()}
+        entries = {key_text(_plain(key)): _plain(item, within) for key, item in parts.fields.items()}
         return list(entries.values()) if parts.is_sequence else entries
     try:
         return _described(capture(config, keeps_code=True).tree)
     except UnsupportedError:
         public = {name: item for name, item in getattr(config, "__dict__", {}).items() if not name.startswith("_")}
-        return recorded(public, within) if public else python.type_name(type(config))
+        return _plain(public, within) if public else python.type_name(type(config))
 
 
 def _described(node: Node) -> Node:
@@ -50,11 +54,11 @@ def _described(node: Node) -> Node:
     if is_sequence(node):
         return [_described(item) for item in node]
     if isinstance(node, (set, frozenset)):
-        return sorted(map(_described, node), key=repr)
+        return sorted((secrets.hidden(_described(item)) for item in node), key=repr)  # or a secret would set the order
     if type(node) is not Opaque:
         return node
     if node.type_name == "numpy.scalar":
-        return recorded(values.DECODERS[node.type_name](node).item())
+        return _plain(values.DECODERS[node.type_name](node).item())
     parts = [_described(part) for part in (*node.args, node.state, node.items) if part is not None]
     if not parts:  # code, by the name that stays when a script becomes a module
         return python.short_name(node.type_name)
@@ -62,12 +66,15 @@ def _described(node: Node) -> Node:
 
 
 def differences(then: Node, now: Node) -> str:
-    """List what differs between two recorded configs, a line each. Each line starts with a line break."""
-    before, after = _flat(then, None), _flat(now, None)
+    """List what differs between two recorded configs, a line each. Each line starts with a line break.
+
+    A secret is no difference. Earlier releases recorded them, so `then` may have some.
+    """
+    before, after = _flat(secrets.hidden(then), None), _flat(now, None)
     changes = [
         f"{printable(name)} was {printable(before.get(name, _ABSENT))}, is {printable(after.get(name, _ABSENT))}"
         for name in {**before, **after}
-        if before.get(name) != after.get(name)
+        if before.get(name) != after.get(name) and repr(secrets.HIDDEN) not in (before.get(name), after.get(name))
     ]
     if len(changes) > _MOST_LISTED:
         changes[_MOST_LISTED:] = [f"and {len(changes) - _MOST_LISTED} more"]
