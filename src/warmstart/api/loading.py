@@ -26,6 +26,7 @@ from warmstart.engine.reader import Reader
 from warmstart.errors import LimitError, MismatchError, listing, parsing, printable
 from warmstart.frameworks.allocate import Allocation, FrameworkName
 from warmstart.frameworks.classes import Classes
+from warmstart.kernels import trust
 from warmstart.restoring.build import Builder
 from warmstart.series.opening import Opened
 from warmstart.stores.locate import Location, with_options
@@ -89,7 +90,8 @@ def read_tree(
     counter = ProgressCounter(progress, sum([src.nbytes for src, _ in jobs]) if progress else 0)
     fill.read(jobs, reader, counter)
     counter.finish()
-    return Builder(index.name, allocation.value, known).build(tree)
+    with trust.reading(index.files):
+        return Builder(index.name, allocation.value, known).build(tree)
 
 
 @dataclass(frozen=True, slots=True)

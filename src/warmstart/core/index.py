@@ -64,6 +64,7 @@ class Index:
     own_bases: Collection[Base] = ()  # of the tensors that have other values on the other ranks
     has_text_keys: bool = False  # its format turns every key into text, and perhaps each list into a dict
     check_files: Callable[[], None] | None = None  # tests checksums that lie beside the files, before data is read
+    files: list[str] = field(default_factory=list)  # the origin of each that has been opened for it so far
 
     @property
     def top_level(self) -> NodeMapping:

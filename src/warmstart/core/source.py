@@ -33,6 +33,11 @@ class Source(abc.ABC):
     def allowance(self) -> Allowance:
         return Allowance(self.size_bytes)
 
+    @property
+    def origin(self) -> str:
+        """The exact path of a local file, or else the name."""
+        return str(getattr(self, "path", self.name))
+
     def packed_in(self, outer: Source) -> Source:
         """Note that these bytes come out of another file, whose size sets their limits."""
         self.allowance, self.wrappings = outer.allowance, outer.wrappings + 1

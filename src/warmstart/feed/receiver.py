@@ -59,8 +59,11 @@ class Receiver:
     def take(self, route: Route, versions: Versions) -> None:
         """Raise Drift, with nothing changed, if the route starts from a version that the state no longer holds."""
         with contextlib.ExitStack() as opened:
-            chain = Chain(versions, route, keeper(opened), opened.enter_context(contextlib.closing(HeldPages())))
+            files: list[str] = []
+            chain = Chain(versions, route, keeper(opened, files), opened.enter_context(contextlib.closing(HeldPages())))
             index = chain.index()
+            files += index.files
+            index.files = files
             if self._has_own_copy:
                 index.tree = naming.for_a_server(index, self._options)
             wait_for_snapshots()

@@ -36,6 +36,7 @@ class OpenedAsNamed:
         self.lenient, self.rank, self.keeps_configs = lenient, rank, keeps_configs
         self._closers: list[Callable[[], object]] = []
         self._sources: list[Source] = []
+        self._files: list[str] = []
         self.folders: list[ReadablePath] = []  # that have led to the checkpoint
         self._scratch: Scratch | None = None
         self._lock = threading.Lock()
@@ -43,6 +44,8 @@ class OpenedAsNamed:
         try:
             self.index = self._open(location)
             self.index.sequential |= self._is_sequential
+            self._files += self.index.files
+            self.index.files = self._files
         except BaseException:
             self.close()
             raise
@@ -64,6 +67,8 @@ class OpenedAsNamed:
     def keep(self, source: Source) -> Source:
         self.on_close(source.close)
         self._sources.append(source)
+        if source is not self._scratch:
+            self._files.append(source.origin)
         self._is_sequential |= source.sequential
         return source
 

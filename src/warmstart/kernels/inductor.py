@@ -15,6 +15,7 @@ from typing import Any
 from warmstart.core.tree import Node
 from warmstart.errors import FormatError, listing, printable, require, warn
 from warmstart.frameworks.contracts import Carried
+from warmstart.kernels import trust
 from warmstart.runtime import patches
 from warmstart.stores.local import LocalPath
 
@@ -75,12 +76,12 @@ class CompiledKernels(Carried):
         """Put the kernels of a `state` from `state_dict` into torch's cache. Call it before the first compiled call.
 
         Kernels for another torch, Python, compiler, processor or GPU are skipped with a warning, as they are if the
-        cache cannot be written.
+        cache cannot be written, or if the state was read from where others can write.
 
         Raises FormatError if a kernel's key could lead out of the cache, and UnsupportedError if there are kernels and
         torch is not installed.
         """
-        if not state["environment"]:
+        if not state["environment"] or trust.refuses(state):
             return
         here, then = _environment(), state["environment"]
         if changed := [f"{key} was {then.get(key)}" for key in here if here[key] != then.get(key)]:

@@ -17,7 +17,7 @@ from warmstart.errors import listing, require, warn
 from warmstart.formats import arm_cache
 from warmstart.frameworks.arrays import is_installed
 from warmstart.frameworks.contracts import Carried
-from warmstart.kernels import sources
+from warmstart.kernels import sources, trust
 from warmstart.kernels.store import KEY, BinaryStore
 from warmstart.runtime import exiting
 from warmstart.stores.locate import folder_of
@@ -196,7 +196,8 @@ class KernelCache(Carried):
         """Return the built programs of an Arm Compute Library cache file, by name.
 
         `context` is the pyopencl.Context to build them for. `path` is the file, which may have either width of size_t.
-        A missing file has no programs, and those that the driver rejects are left out with a warning.
+        A missing file has no programs, and those that the driver rejects are left out with a warning. So are all
+        of a file that others can write.
 
         Raises CorruptError if a record is cut short, and LimitError if there are too many records.
         """
@@ -205,6 +206,9 @@ class KernelCache(Carried):
         except FileNotFoundError:
             return {}
         with contextlib.closing(source):
+            if (place := trust.writable_place(source.origin)) is not None:
+                trust.warn_of(place)
+                return {}
             records = arm_cache.read_records(source)
             binaries = {name: bytes(source.read(where.offset_bytes, where.nbytes)) for name, where in records.items()}
         built = {name: _from_binaries(context, [binary] * len(context.devices)) for name, binary in binaries.items()}
@@ -230,8 +234,11 @@ class KernelCache(Carried):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Take in the binaries of a `state` from `state_dict`, so that `build` need not compile them.
 
-        Those for a driver that this machine lacks are skipped with one warning.
+        Those for a driver that this machine lacks are skipped with one warning, as are all of a state that was read
+        from where others can write.
         """
+        if not state["opencl"] or trust.refuses(state):
+            return
         drivers, foreign = _local_drivers(), set()
         for key, entry in state["opencl"].items():
             if entry["driver"] not in drivers or not KEY.fullmatch(key):

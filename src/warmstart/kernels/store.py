@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-import stat
 import time
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -13,12 +12,12 @@ from typing import NamedTuple
 import xxhash
 
 from warmstart.errors import printable, warn
+from warmstart.kernels.trust import others_may_write
 from warmstart.stores.draft import clear_abandoned
 from warmstart.stores.local import LocalPath
 
 KEY = re.compile(r"[0-9a-f]{64}")
 _LOCK_PATIENCE_S = 600
-_OTHERS_MAY_WRITE = stat.S_IWGRP | stat.S_IWOTH
 _CHECKSUM_BYTES = 16  # each file starts with its checksum
 
 
@@ -39,9 +38,7 @@ class BinaryStore:
         with self._tolerating():
             for folder in (directory, self._folder):
                 os.makedirs(folder, 0o700, exist_ok=True)
-            status = os.lstat(self._folder)
-            # Whoever can write here can run code in this process.
-            if hasattr(os, "geteuid") and (status.st_uid != os.geteuid() or status.st_mode & _OTHERS_MAY_WRITE):
+            if others_may_write(self._folder, os.lstat(self._folder)):
                 raise PermissionError("it belongs to another user, or others may write to it")
             self._trusted = True
 

@@ -11,6 +11,7 @@ from warmstart.core.tensor import Tensor
 from warmstart.core.tree import PLAIN, Node, Opaque, OptimizerState, is_mapping, is_sequence, like
 from warmstart.errors import parsing, printable
 from warmstart.frameworks import classes
+from warmstart.kernels import trust
 
 
 class Builder:
@@ -31,6 +32,7 @@ class Builder:
                 key if type(key) is str else self._key(key): array(item) if type(item) is Tensor else build(item)
                 for key, item in node.items()
             }
+            trust.mark(items)
             made: Any = items if type(node) is OptimizerState else like(node, items)
             if type(node) is OrderedDict and hasattr(node, "_metadata"):
                 made._metadata = build(node._metadata)

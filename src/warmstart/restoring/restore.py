@@ -23,6 +23,7 @@ from warmstart.frameworks.classes import Classes
 from warmstart.frameworks.plan.findings import Difference
 from warmstart.frameworks.plan.plan import Plan, RestoreRequest
 from warmstart.frameworks.torch.guard import wait_for_snapshots
+from warmstart.kernels import trust
 from warmstart.ranks.coordinator import SOLO, Coordinator
 from warmstart.report import Report
 from warmstart.restoring.advice import Advice
@@ -191,7 +192,8 @@ class Restoring:
     def finish(self) -> Any:
         plan, execution = self.plan, self._execution
         try:
-            state = execution.finish()
+            with trust.reading(self._index.files):
+                state = execution.finish()
         except Exception as error:  # an object's own, which comes out as it is
             if hasattr(error, "add_note"):
                 error.add_note(f"warmstart: this came while restoring {self._index.name}. {PARTLY}")

@@ -22,8 +22,13 @@ from warmstart.stores.reopening import open_one_of_many
 _MOST_KEPT_OPEN = 20  # of one shard's remote deltas, each of which has a buffer
 
 
-def keeper(opened: contextlib.ExitStack) -> Callable[[Source], Source]:
-    return lambda source: opened.enter_context(contextlib.closing(source))
+def keeper(opened: contextlib.ExitStack, origins: list[str] | None = None) -> Callable[[Source], Source]:
+    def keep(source: Source) -> Source:
+        if origins is not None:
+            origins.append(source.origin)
+        return opened.enter_context(contextlib.closing(source))
+
+    return keep
 
 
 class Chain:

@@ -6,7 +6,7 @@ import contextlib
 import errno
 import struct
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import xxhash
@@ -89,7 +89,7 @@ def read_delta_index(source: Source) -> FolderIndex:
     if data != names.MAGIC + stored + _CHECKSUM.pack(block_digest(stored)):
         raise CorruptError(f"{source.name} does not match its checksum, so it is damaged. Use another version.")
     with parsing(source.name, "the index"):
-        return folder_index.decode(delta.unpacked(stored, source), source.name)
+        return replace(folder_index.decode(delta.unpacked(stored, source), source.name), origin=source.origin)
 
 
 @dataclass(slots=True)

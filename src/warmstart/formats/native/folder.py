@@ -69,6 +69,7 @@ class FolderReader:
         assert index.manifest is not None
         self._name, self._weight_map, self._manifest = name, index.weight_map, index.manifest
         self._open_source, self._check_current = open_source, check_current
+        self._origins = [index.origin]
         self._opened: dict[str, OpenFile] = {}
         self._locks = {file: threading.Lock() for file in self._manifest.shards}
         self._files_of: dict[int, list[str]] = {}
@@ -101,14 +102,16 @@ class FolderReader:
                 details.ranks, details.per_rank_state = manifest.ranks, bool(manifest.own_trees)
         index.contents = [functools.partial(self._data, file) for file in manifest.shards]
         index.writers = [shard.rank for shard in manifest.shards.values()]
-        index.checksummed, index.own_bases = True, self._own_bases
+        index.checksummed, index.own_bases, index.files = True, self._own_bases, self._origins
         return index
 
     def _shard(self, file: str) -> OpenFile:
         with self._locks[file]:
             if file not in self._opened:
                 try:
-                    self._opened[file] = open_shard(self._open_source(file), self._manifest.shards[file].checksum)
+                    source = self._open_source(file)
+                    self._origins.append(source.origin)
+                    self._opened[file] = open_shard(source, self._manifest.shards[file].checksum)
                 except CorruptError:
                     self._check_current()
                     raise

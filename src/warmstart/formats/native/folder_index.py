@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import re
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import msgspec
@@ -98,6 +98,7 @@ class FolderIndex:
     manifest: FolderManifest | None  # None for another tool's index
     metadata: dict[str, Any]
     in_pieces: Collection[str] = ()
+    origin: str = field(default="<unread>", compare=False)  # of the file that it was read from
 
     @property
     def shards(self) -> dict[str, Shard]:
@@ -153,7 +154,7 @@ def read_from(source: Source) -> FolderIndex:
         raise LimitError(f"{source.name} has {source.size_bytes} bytes; the limit is {MAX_HEADER_BYTES}.")
     data = bytes(source.read(0, source.size_bytes))
     source.allowance.spend_on_json(data)
-    return decode(data, source.name)
+    return replace(decode(data, source.name), origin=source.origin)
 
 
 def decode(data: bytes, name: str) -> FolderIndex:
