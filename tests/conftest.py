@@ -2,6 +2,7 @@ import contextlib
 import gc
 import os
 import signal
+import warnings
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -146,3 +147,10 @@ def proxied(port, monkeypatch):
     with s3.Proxy(port) as proxy:
         yield proxy, s3.point_at(proxy.server_port, monkeypatch)
         proxy.shutdown()
+
+
+@pytest.fixture
+def no_other_warnings():
+    """Unlike a module's `filterwarnings`, this yields to a test's own."""
+    warnings.filterwarnings("ignore", "warmstart. the mirror .* has fallen behind", append=True)
+    warnings.filterwarnings("error", "warmstart", append=True)

@@ -98,9 +98,8 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc,name-defined]
                 self._write(ranks, draft, is_sharded=is_sharded)
                 project.iteration += 1
             is_needed_now = ranks.any(draft.is_blocking)  # which also waits for every rank's hooks
-        limit = project.total_limit if project.automatic_checkpoint_naming else None
-        self._unwaited = ranks
-        ranks.commit_later(draft, functools.partial(_commit, draft, limit))
+        self._unwaited, is_numbered = ranks, project.automatic_checkpoint_naming
+        ranks.commit_later(draft, functools.partial(_commit, draft, project.total_limit, is_numbered=is_numbered))
         if is_needed_now:
             self._wait_for_the_save()
         return final
@@ -324,14 +323,16 @@ def _sampler_of_stream(loader: Any) -> Any:
     return sampler if isinstance(sampler, accelerate.data_loader.SeedableRandomSampler) else None
 
 
-def _commit(draft: DraftFolder, limit: int | None) -> None:
+def _commit(draft: DraftFolder, limit: int | None, *, is_numbered: bool) -> None:
     final = draft.final
-    sealed.seal(draft.folder, draft.files, marked=not draft.files)
+    draft.seal(marked=not draft.files)
+    if is_numbered:
+        draft.make_way(ACCELERATE, int(final.name.rpartition("_")[2]))
     sealed.commit(draft.folder, final)
     if draft.files:  # the stock load_state would pair the files of an earlier save with the new weights
         others = {*os.listdir(final)} - sealed.checksums_of(final).keys()
         ownership.set_files_aside(LocalPath(str(final)), sorted(filter(_STOCK_FILES.fullmatch, others)))
-    if limit is not None:
+    if is_numbered and limit is not None:
         series = series_of(final.parent, ACCELERATE)
         pruning.rotate(series, [entry.name for entry in series.having(COMMITTED)], limit, [final.name])
 

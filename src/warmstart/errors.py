@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import importlib
 import sys
 import warnings
@@ -11,6 +12,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:  # start-up is quicker without dataclasses
     from warmstart.report import Report
+
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 
 
 class Error(Exception):

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 __all__ = ["Mode", "Policy", "best", "every", "last", "within"]
 
@@ -19,6 +19,23 @@ _Times = Mapping[int, float]  # when each was saved, in seconds since the epoch
 _Choose = Callable[[_MetricsByStep, _Times], set[int]]
 _LOWER_IS_BETTER = {"loss", "error", "err", "perplexity", "ppl", "nll", "mse", "mae", "rmse", "wer", "cer", "fid"}
 _HIGHER_IS_BETTER = {"accuracy", "acc", "reward", "f1", "auc", "auroc", "precision", "recall", "bleu", "rouge", "psnr"}
+_IN_DOUBT = {"neg", "negative", "minus", "inverse", "inv", "drop", "gap", "delta", "diff", "std", "var", "scale"}
+
+
+class _Ranking(NamedTuple):
+    metric: str
+    n: int
+    mode: Mode
+
+
+@dataclass(frozen=True, slots=True)
+class _Rule:
+    text: str
+    choose: _Choose
+    reason: str  # for a step that it keeps
+    is_a_contest: bool = False  # it keeps some steps in the place of others
+    is_for_good: bool = False  # what it has once kept, it always will
+    ranking: _Ranking | None = None
 
 
 @dataclass(frozen=True, slots=True, repr=False)
@@ -28,9 +45,7 @@ class Policy:
     Make one with `last`, `every`, `best` or `within`. `a | b` keeps what either would.
     """
 
-    _text: str
-    _choose: _Choose
-    _winners: _Choose = lambda steps, times: set()  # those kept in the place of others
+    _rules: tuple[_Rule, ...]
 
     def kept(self, steps: _MetricsByStep, times: _Times | None = None) -> set[int]:
         """Return the steps that this policy keeps, and change nothing.
@@ -38,19 +53,15 @@ class Policy:
         `steps` maps each step's number to its metrics. `times` maps it to when it was saved, in seconds since the
         epoch. Only `within` looks at those, and it keeps a step that has none.
         """
-        return self._choose(steps, times or {})
+        return set().union(*(rule.choose(steps, times or {}) for rule in self._rules))
 
     def __or__(self, other: Policy) -> Policy:
         if not isinstance(other, Policy):
             return NotImplemented
-        return Policy(
-            f"{self!r} | {other!r}",
-            lambda steps, times: self._choose(steps, times) | other._choose(steps, times),
-            lambda steps, times: self._winners(steps, times) | other._winners(steps, times),
-        )
+        return Policy(self._rules + other._rules)
 
     def __repr__(self) -> str:
-        return self._text
+        return " | ".join(rule.text for rule in self._rules)
 
 
 def _positive(n: int) -> None:
@@ -63,9 +74,10 @@ def _is_a_number(score: object) -> bool:
 
 
 def _mode_by_name(metric: str) -> Mode | None:
-    words = set(re.findall(r"f1|[a-z]+", metric.lower()))
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", metric)  # as in valLoss
+    words = {re.sub(r"(?<=ss)es$|(?<!s)s$", "", word) for word in re.findall(r"f1|[a-z]+", spaced.lower())}
     is_lower, is_higher = bool(words & _LOWER_IS_BETTER), bool(words & _HIGHER_IS_BETTER)
-    return None if is_lower == is_higher or words & {"neg", "negative"} else "min" if is_lower else "max"
+    return None if is_lower == is_higher or words & _IN_DOUBT else "min" if is_lower else "max"
 
 
 def last(n: int) -> Policy:
@@ -78,7 +90,7 @@ def last(n: int) -> Policy:
     def choose(steps: _MetricsByStep, times: _Times) -> set[int]:
         return set(sorted(steps)[-n:])
 
-    return Policy(f"keep.last({n})", choose, choose)
+    return Policy((_Rule(f"keep.last({n})", choose, f"one of the last {n}", is_a_contest=True),))
 
 
 def every(n: int) -> Policy:
@@ -87,19 +99,26 @@ def every(n: int) -> Policy:
     Raises ValueError unless `n` is a whole number from 1 up.
     """
     _positive(n)
-    return Policy(f"keep.every({n})", lambda steps, times: {step for step in steps if step % n == 0})
+
+    def choose(steps: _MetricsByStep, times: _Times) -> set[int]:
+        return {step for step in steps if step % n == 0}
+
+    return Policy((_Rule(f"keep.every({n})", choose, f"a multiple of {n}", is_for_good=True),))
 
 
-def best(metric: str, n: int = 1, mode: Mode = "min") -> Policy:
+def best(metric: str, n: int = 1, mode: Mode | None = None) -> Policy:
     """Keep the `n` steps that are best by a metric.
 
     `metric` is its name, as given to `Run.save` or `Run.note`. `mode` is "min" if the lowest value is the best, and
-    "max" if the highest is. NaN is never the best, and of equal steps the earlier wins. While no step has the metric at
+    "max" if the highest is. It may be left out where the name says which, as with loss, error and perplexity, or
+    accuracy, reward and f1. NaN is never the best, and of equal steps the earlier wins. While no step has the metric at
     all, every step is kept, so that a misspelt name deletes nothing.
 
-    Raises ValueError unless `n` is a whole number from 1 up, and `mode` is one of those two.
+    Raises ValueError unless `n` is a whole number from 1 up, and `mode` is one of those two or follows from the name.
     """
     _positive(n)
+    if mode is None and (mode := _mode_by_name(metric)) is None:
+        raise ValueError(f"is the lowest {metric!r} the best, or the highest? Pass mode='min' or mode='max'.")
     if mode not in ("min", "max"):
         raise ValueError(f"mode is 'min' or 'max', not {mode!r}")
 
@@ -111,7 +130,8 @@ def best(metric: str, n: int = 1, mode: Mode = "min") -> Policy:
         ranked = [(sign * score, step) for step, score in scores.items() if _is_a_number(score)]
         return {step for _, step in sorted(ranked)[:n]}
 
-    return Policy(f"keep.best({metric!r}, {n}, {mode!r})", choose, choose)
+    text, ranking = f"keep.best({metric!r}, {n}, {mode!r})", _Ranking(metric, n, mode)
+    return Policy((_Rule(text, choose, f"best {metric}", is_a_contest=True, ranking=ranking),))
 
 
 def within(age: timedelta) -> Policy:
@@ -128,4 +148,4 @@ def within(age: timedelta) -> Policy:
         oldest = time.time() - age.total_seconds()
         return {step for step in steps if times.get(step, math.inf) >= oldest}
 
-    return Policy(f"keep.within({age!r})", choose)
+    return Policy((_Rule(f"keep.within({age!r})", choose, f"saved within {age}"),))

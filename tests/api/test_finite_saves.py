@@ -1,4 +1,4 @@
-"""A draft that checks counts the entries that hold NaN or infinity, in the pass that hashes them."""
+"""A draft that checks counts the bytes of the entries that hold NaN or infinity, in the pass that hashes them."""
 
 import io
 
@@ -83,7 +83,8 @@ def test_each_type_is_counted_and_its_largest_value_is_not(compress, tmp_path, c
     assert counted(state | {"bits": np.full(99, -1)}, tmp_path, compress=compress) == 0
     state |= {f"bad {kind}": spoiled(1001, dtype=kind) for kind in kinds}
     state["halves"] = torch.tensor([1, torch.inf], dtype=torch.float16).view(torch.complex32)
-    assert counted(state, tmp_path, compress=compress, shard_bytes=9000) == len(kinds) + 1
+    bad_bytes = sum(1001 * kind.itemsize for kind in kinds) + 4
+    assert counted(state, tmp_path, compress=compress, shard_bytes=9000) == bad_bytes
 
 
 def test_large_strided_and_swapped_tensors_are_counted_on_any_store(root, checking):
@@ -95,20 +96,20 @@ def test_large_strided_and_swapped_tensors_are_counted_on_any_store(root, checki
         "swapped": spoiled(size).astype(">f4"),
         "lazy": ws.Lazy("float32", (9,), lambda: spoiled(9)),
     }
-    assert counted(state, root) == 4
+    assert counted(state, root) == 4 * (3 * size + 9)
 
 
 def test_views_count_by_their_own_type_and_values(tmp_path, checking):
     values = spoiled(100, 50)
-    assert counted({"a": values[:60], "b": values[40:]}, tmp_path) == 1
+    assert counted({"a": values[:60], "b": values[40:]}, tmp_path) == values.nbytes
     assert counted({"a": values[1::2], "b": values[1:50]}, tmp_path) == 0
-    assert counted({"bytes": values.view(np.uint8), "b": values[40:]}, tmp_path) == 1
-    assert counted({"a": values, "tied": values, "wide": torch.tensor([torch.nan]).expand(5, 5)}, tmp_path) == 2
+    assert counted({"bytes": values.view(np.uint8), "b": values[40:]}, tmp_path) == values.nbytes
+    assert counted({"a": values, "tied": values, "wide": torch.tensor([torch.nan]).expand(5, 5)}, tmp_path) == 404
 
 
 def test_four_bit_weights_in_a_floating_tensor_are_not_numbers(tmp_path, checking):
     state = {"w": spoiled((8, 1)), "w.quant_state.bitsandbytes__nf4": np.ones(3, np.uint8), "w.absmax": spoiled(2)}
-    assert counted(state, tmp_path) == 1
+    assert counted(state, tmp_path) == 8
 
 
 def test_a_stream_is_counted_and_has_the_same_bytes(monkeypatch):
@@ -117,10 +118,10 @@ def test_a_stream_is_counted_and_has_the_same_bytes(monkeypatch):
     ws.save(state, plain)
     monkeypatch.setattr(FileDraft, "checks_finite", True)
     ws.save(state, checked)
-    assert counts == [None, 1] and plain.getvalue() == checked.getvalue()
+    assert counts == [None, 4 * 99_999] and plain.getvalue() == checked.getvalue()
 
 
-def test_a_shard_is_linked_only_with_a_known_count_which_a_copy_keeps(tmp_path, monkeypatch):
+def test_a_linked_shard_gets_a_true_count_which_a_copy_keeps(tmp_path, monkeypatch):
     with ws.Run(tmp_path / "run", {"w": spoiled(9)}, keep=ws.keep.last(9)) as run:
         for step in (1, 2, 3):
             monkeypatch.setattr(StepDraft, "checks_finite", step > 1)
@@ -129,8 +130,8 @@ def test_a_shard_is_linked_only_with_a_known_count_which_a_copy_keeps(tmp_path, 
     for name in ("run", "copy"):
         manifests = [manifest_of(tmp_path / name / f"step-00000{step}") for step in (1, 2, 3)]
         shards = [(shard.linked, shard.not_finite) for each in manifests for shard in each.shards.values()]
-        assert [each.not_finite for each in manifests] == [None, 1, 1]
-        assert shards == [(False, 0), (False, 1), (True, 1)]
+        assert [each.not_finite for each in manifests] == [None, 36, 36]
+        assert shards == [(False, 0), (True, 36), (True, 36)]
 
 
 def save_pieces(folder):
@@ -148,7 +149,7 @@ def save_pieces(folder):
 
 def test_the_count_is_the_sum_over_all_ranks(tmp_path):
     assert forked.on_ranks(2, save_pieces, str(tmp_path)) == [0, 0]
-    assert manifest_of(tmp_path).not_finite == 4
+    assert manifest_of(tmp_path).not_finite == 4 * 4
 
 
 @pytest.mark.parametrize("name", ["a.safetensors", "a.pt"])
@@ -157,4 +158,4 @@ def test_a_checkpoint_that_recorded_nothing_is_counted_by_reading(name, tmp_path
     state = {"a": bad, "tied": bad, "b": bad.to(torch.float8_e4m3fnuz), "c": torch.ones(3), "d": torch.tensor([-1])}
     (torch.save if name == "a.pt" else ws.save)(state, tmp_path / name)
     with Opened(tmp_path / name) as index:
-        assert count_not_finite(index) == 2
+        assert count_not_finite(index) == 8 + 2

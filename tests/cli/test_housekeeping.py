@@ -91,7 +91,7 @@ def test_a_run_goes_to_any_store_and_back_with_its_metrics_and_links(compress, r
     assert ws.Run(f"{root}/copy").metrics() == run.metrics()
     report("cp", f"{root}/copy", tmp_path / "back")
     assert contents(tmp_path / "back") == contents(tmp_path / "run")
-    assert max((tmp_path / "back/step-000003").iterdir(), key=os.path.getsize).stat().st_nlink == 3
+    assert max((tmp_path / "back/step-000003").iterdir(), key=os.path.getsize).stat().st_nlink == 2
     assert report("cp", tmp_path / "run", f"{root}/copy")["sent_bytes"] == 0
 
 

@@ -15,8 +15,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:warmstart.*goes back")
 
 
 @pytest.fixture
-def feed(tmp_path, monkeypatch):
-    monkeypatch.setattr("warmstart.feed.subscriber._REMOVAL_S", 0.05)
+def feed(tmp_path):
     publish(tmp_path / "feed", [0])
     return tmp_path / "feed"
 

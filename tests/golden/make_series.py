@@ -5,10 +5,12 @@ PYTHONPATH=RELEASE/src python tests/golden/make_series.py /tmp/golden
 Each job goes on from what its folder holds, trains up to a step, and gives its live weights at the steps that it took.
 """
 
+import os
 import pathlib
 import shutil
 import sys
 
+import numpy as np
 import torch
 
 import warmstart as ws
@@ -122,6 +124,25 @@ def lightning_job(folder, stop):
 JOBS = {"run": run_job, "accelerate": accelerate_job, "transformers": transformers_job, "lightning": lightning_job}
 
 
+def killed_rollback(folder):
+    """It goes back from step 30 to 10, saves 11, and is killed once it has set one of the two later steps aside."""
+    state, renames = {"w": np.zeros(4)}, []
+
+    def die(event, args):
+        if event == "os.rename" and ".superseded" in str(args[1]) and renames.append(args) is None and renames[1:]:
+            os._exit(0)
+
+    with ws.Run(folder, state) as run:
+        for step in (10, 20, 30):
+            state["w"][:] = step
+            run.save(step)
+    sys.addaudithook(die)
+    with ws.Run(folder, state) as run:
+        run.resume(10)
+        state["w"][:] = -11
+        run.save(11)
+
+
 def make(folder):
     right = {name: job(folder / "unbroken" / name, NEXT) for name, job in JOBS.items()}
     shutil.rmtree(folder / "unbroken")
@@ -138,6 +159,7 @@ def make(folder):
             publisher.state = right["run"][step]
             publisher.publish(step)
     torch.save(right, folder / "right.pt")
+    killed_rollback(folder / "killed-rollback")  # which ends the process
 
 
 if __name__ == "__main__":

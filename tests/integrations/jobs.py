@@ -59,7 +59,7 @@ def lightning_job(
 
 
 def transformers_job(
-    folder, *, ours=True, steps=12, adapter=False, change=lambda model: model, callbacks=(), **options
+    folder, *, ours=True, steps=12, adapter=False, change=lambda model: model, callbacks=(), start=None, **options
 ):
     import torch
     import transformers
@@ -88,12 +88,13 @@ def transformers_job(
         "report_to": [],
     }
     args = transformers.TrainingArguments(
-        str(folder), max_steps=steps, save_steps=2, save_total_limit=2, **settings | options
+        str(folder), max_steps=steps, save_steps=2, **{"save_total_limit": 2} | settings | options
     )
     trainer = (warmstart.transformers if ours else transformers).Trainer(
         model, args, train_dataset=data, eval_dataset=data, callbacks=[Killer(), *callbacks]
     )
-    trainer.train(resume_from_checkpoint=any(name.startswith("checkpoint-") for name in os.listdir(folder)))
+    has_one = any(name.startswith("checkpoint-") for name in os.listdir(folder))
+    trainer.train(resume_from_checkpoint=has_one if start is None else start)
     return model.state_dict()
 
 

@@ -41,6 +41,27 @@ def test_the_stock_trainer_stops_instead_of_dropping_the_optimizer(tmp_path):
         transformers_job(tmp_path, ours=False, steps=4)
 
 
+@pytest.mark.parametrize("start", ["checkpoint-2", None], ids=["gone back", "run again"])
+def test_the_checkpoints_of_an_abandoned_training_are_set_aside_for_every_reader(start, tmp_path):
+    transformers_job(tmp_path, steps=8, save_total_limit=None)
+    with pytest.warns(UserWarning, match="another history, which are now .*superseded-checkpoint-8"):
+        options = {"save_total_limit": None, "learning_rate": 0.1, "start": bool(start) and str(tmp_path / start)}
+        weights = transformers_job(tmp_path, steps=4, **options)
+    assert transformers.trainer_utils.get_last_checkpoint(tmp_path) == str(tmp_path / "checkpoint-4")
+    assert_same(ws.load(tmp_path)["transformer.wte.weight"], weights["transformer.wte.weight"])
+    assert {f"superseded-checkpoint-{step}" for step in (4, 6, 8)} <= set(os.listdir(tmp_path))
+
+
+def test_the_trainers_limit_spares_the_newest_checkpoint_with_finite_weights(tmp_path):
+    class BlowsUp(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, model, **kwargs):
+            if state.global_step == 5:
+                model.lm_head.weight.data.fill_(float("nan"))
+
+    transformers_job(tmp_path, steps=10, callbacks=[BlowsUp()])
+    assert {folder.name for folder in tmp_path.glob("checkpoint-*")} == {f"checkpoint-{n}" for n in (4, 8, 10)}
+
+
 def test_a_mixin_in_the_wrong_order_is_an_error():
     with pytest.raises(TypeError, match="Put it first"):
         type("Mine", (transformers.Seq2SeqTrainer, ws.transformers.CheckpointMixin), {})
@@ -72,7 +93,7 @@ def test_a_crash_while_pruning_leaves_no_half_of_a_checkpoint(tmp_path, monkeypa
             raise OSError("the power is cut")
 
     remove = os.unlink
-    with monkeypatch.context() as patch, pytest.raises(OSError, match="power"):
+    with monkeypatch.context() as patch, pytest.warns(UserWarning, match="cannot be removed.*power"):
         patch.setattr(os, "unlink", remove_and_fail)
         transformers_job(tmp_path, steps=6)
     assert sorted(path.name for path in tmp_path.glob("checkpoint-*")) == ["checkpoint-4", "checkpoint-6"]

@@ -1,6 +1,7 @@
 """What each of four ranks does in test_cluster.py. Ranks 0 and 1 stand for one node, and 2 and 3 for another."""
 
 import contextlib
+import errno
 import functools
 import pathlib
 import random
@@ -17,6 +18,8 @@ from support import flip, ranks
 from torch.distributed.tensor import DeviceMesh, Shard, distribute_tensor
 
 import warmstart as ws
+from warmstart.saving.folder_draft import FolderDraft
+from warmstart.saving.shards import ShardWriter
 from warmstart.series import folder_copy
 
 
@@ -44,6 +47,110 @@ def on_rank_0(action):
     if not dist.get_rank():
         action()
     dist.barrier()
+
+
+def counting_run(folder, **options):
+    return ws.Run(folder, {"w": torch.zeros(2), "own": torch.zeros(2)}, group=dist.group.WORLD, **options)
+
+
+def train_once(run):
+    run.state["w"] += 1
+    run.state["own"] += dist.get_rank()
+    dist.all_reduce(torch.zeros(1))
+
+
+def metrics_of_all_ranks(folder):
+    rank = dist.get_rank()
+    with counting_run(folder, mirror=f"{folder}/far", keep=ws.keep.best("loss"), every=timedelta(hours=1)) as run:
+        for step in run.loop(9):
+            train_once(run)
+            if losses := {1: (4, 4, 4, 4), 3: (1, 9, 9, 9), 5: (6, 2, 2, 2)}.get(step):
+                run.note(loss=losses[rank], name=f"rank {rank}", **{"of the last": 7} if rank == 3 else {})
+        run.note(late=rank)
+    dist.barrier()
+    expected = {6: {"loss": 3.0, "name": "rank 0", "of the last": 7}, 9: {"late": 1.5}}
+    assert ws.Run(folder).metrics() == ws.Run(f"{folder}/far").metrics() == expected
+
+
+def rank_0_evaluates(folder):
+    with quietly(), counting_run(folder, keep=ws.keep.best("loss"), every=timedelta(hours=1)) as run:
+        for step in run.loop(22):
+            train_once(run)
+            if (step + 1) % 4 == 0 and not dist.get_rank():
+                time.sleep(0.05)  # while the others go on
+                run.note(loss=abs(step + 1 - 12))
+            if step == 21 and not dist.get_rank():
+                time.sleep(0.05)
+                run.finish()
+    dist.barrier()
+    assert run.best("loss") == 12 and run.finished
+
+
+def one_rank_finishes(folder):
+    with counting_run(folder) as run:
+        for step in run.loop(50):
+            if step == 3 and dist.get_rank() == 2:
+                run.finish()
+            train_once(run)
+    assert run.finished and not run.preempted and run.steps() == [all_have(step + 1)] and 3 <= step <= 5
+    with counting_run(folder) as run:
+        assert list(run.loop(50)) == [] and run.finished
+
+
+def going_back(folder, is_on_nodes):
+    rank, yielded = dist.get_rank(), []
+    local = f"{folder}/node{rank // 2 if is_on_nodes else 0}"
+    options = {"mirror": f"{folder}/far", "every": 1, "keep": ws.keep.last(1), "mirror_keep": ws.keep.every(2)}
+    with quietly(), counting_run(local, **options) as run:
+        for step in run.loop(6):
+            yielded.append(step)
+            if len(yielded) == 6:
+                run.wait()
+                run.rollback(2)
+                assert ws.Run(f"{folder}/far").steps() == [2] and run.state["own"][0] == 2 * rank
+                dist.barrier()
+                continue
+            train_once(run)
+    assert yielded == [0, 1, 2, 3, 4, 5, 2, 3, 4, 5]
+    with counting_run(f"{local}-new", start_from=f"{folder}/far/step-000004", mirror=f"{folder}/far-new") as run:
+        assert run.resume() == 4 and run.state["own"][0] == 4 * rank
+
+
+def fail(*args):
+    raise OSError("gone")
+
+
+def second_save_on_some_nodes(folder):
+    """One node fails to write the index of a step that it already has, after the other has written it."""
+    rank, local = dist.get_rank(), f"{folder}/node{dist.get_rank() // 2}"
+    with quietly(), pytest.MonkeyPatch.context() as patch, pytest.raises(OSError, match="gone"):
+        patch.setattr(folder_copy, "copy_shard", fail)
+        with counting_run(local, mirror=f"{folder}/far") as run:
+            run.save(run.resume() + 1).result()
+            train_once(run)
+            if rank == 2:
+                patch.setattr(FolderDraft, "_write_index", fail)
+            run.save(1).result()
+    with counting_run(local, mirror=f"{folder}/far") as run:
+        assert run.resume() == 1 and run.state["own"][0] == rank
+
+
+def full_on_one_rank(folder):
+    write, failures = ShardWriter.write, [OSError(errno.ENOSPC, "No space left on device")] * (dist.get_rank() == 1)
+
+    def write_or_fail(*args):
+        if failures:
+            raise failures.pop()
+        return write(*args)
+
+    state = {"sharded": distribute_tensor(torch.arange(8.0), mesh_of(0, 1, 2, 3), [Shard(0)])}
+    with ws.Run(folder, state, group=dist.group.WORLD) as run:
+        run.save(1), run.save(2)
+    run = ws.Run(folder, state, keep=ws.keep.last(1), group=dist.group.WORLD)
+    with pytest.MonkeyPatch.context() as patch, run:
+        patch.setattr(ShardWriter, "write", write_or_fail)
+        run.save(run.resume() + 1).result()
+    assert run.steps() == [3] and not failures and torch.equal(ws.load(folder)["sharded"], torch.arange(8.0))
 
 
 def signal_to_one(folder, victim, in_lockstep):

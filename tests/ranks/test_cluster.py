@@ -32,6 +32,31 @@ def test_a_save_by_the_clock_is_due_at_the_same_steps_on_all(in_lockstep, ranks,
     ranks.call("due_by_the_clock", tmp_path, in_lockstep)
 
 
+def test_metrics_are_averaged_and_only_a_new_best_of_the_mean_is_saved(ranks, tmp_path):
+    ranks.call("metrics_of_all_ranks", tmp_path)
+
+
+def test_the_best_step_is_saved_although_only_rank_0_evaluates(ranks, tmp_path):
+    ranks.call("rank_0_evaluates", tmp_path)
+
+
+def test_one_rank_can_finish_the_run_for_all(ranks, tmp_path):
+    ranks.call("one_rank_finishes", tmp_path)
+
+
+@pytest.mark.parametrize("is_on_nodes", [False, True])
+def test_ranks_roll_back_and_fork_together(is_on_nodes, ranks, tmp_path):
+    ranks.call("going_back", tmp_path, is_on_nodes)
+
+
+def test_a_second_save_of_a_step_that_reaches_only_some_nodes_loses_nothing(ranks, tmp_path):
+    ranks.call("second_save_on_some_nodes", tmp_path)
+
+
+def test_all_ranks_write_again_once_room_is_made_for_one(ranks, tmp_path):
+    ranks.call("full_on_one_rank", tmp_path)
+
+
 def test_a_signal_in_the_last_step_is_known_to_all(ranks, tmp_path):
     ranks.call("signal_in_the_last_step", tmp_path)
 

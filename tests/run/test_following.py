@@ -8,6 +8,7 @@ import warmstart as ws
 
 def fill(folder, losses, **options):
     with ws.Run(folder, {}, **options) as run:
+        run.resume()
         for step, loss in losses.items():
             run.save(step, {} if loss is None else {"loss": loss})
 

@@ -19,8 +19,10 @@ from warmstart.formats.native import folder_index
 INDEX = "model.safetensors.index.json"
 
 
-def fill(folder, steps, **options):
-    with ws.Run(folder, **options) as run:
+def fill(folder, steps, *, resumes=False, **options):
+    with ws.Run(folder, {"w": np.full(100, 0)}, **options) as run:
+        if resumes:
+            run.resume()
         for step in steps:
             run.state = {"w": np.full(100, step)}
             run.save(step, {"loss": torch.tensor(abs(step - 3.0))})
@@ -55,13 +57,13 @@ def test_policies_combine_and_pruning_spares_what_is_not_ours(tmp_path):
     (tmp_path / "step-000001/notes.txt").write_text("mine")
     ws.save({"w": np.ones(1)}, tmp_path / "step-000000", shard_bytes=99)
     keep = ws.keep.last(2) | ws.keep.every(5) | ws.keep.best("loss", 1, mode="min")
-    assert fill(tmp_path, range(3, 10), keep=keep).steps() == [0, 3, 5, 8, 9]
+    assert fill(tmp_path, range(3, 10), resumes=True, keep=keep).steps() == [0, 3, 5, 8, 9]
     assert os.listdir(tmp_path / "step-000001") == ["notes.txt"]
 
 
 def test_the_best_is_never_nan_and_a_misspelt_metric_deletes_nothing():
     steps = {1: {"x": float("nan")}, 2: {"x": 1}, 3: {"x": 2}, 4: {}}
-    assert ws.keep.best("x", 1, "max").kept(steps) == {3} and ws.keep.best("y").kept(steps) == set(steps)
+    assert ws.keep.best("x", 1, "max").kept(steps) == {3} and ws.keep.best("los", mode="min").kept(steps) == set(steps)
     with pytest.raises(ValueError, match="from 1 up"):
         ws.keep.last(0)
 

@@ -12,7 +12,7 @@ from warmstart.cli import listing, output, sources
 from warmstart.cli.listing import Row
 from warmstart.series import health, verifying
 from warmstart.series.health import Health
-from warmstart.series.kinds import COMMITTED, FEED
+from warmstart.series.kinds import COMMITTED, FEED, UNREADABLE
 from warmstart.series.series import Series
 from warmstart.stores import locate
 
@@ -81,10 +81,7 @@ def _show_first(what: str, row: Row) -> None:
 def _look_through(series: Series, found: Health, args: argparse.Namespace) -> Row | None:
     """None: it has been pruned meanwhile."""
     if found.health == health.NODES_PART:
-        found.health, found.message = (
-            health.UNREADABLE,
-            "this node has only a part of it. Look through the mirror's copy.",
-        )
+        found.health, found.message = (UNREADABLE, "this node has only a part of it. Look through the mirror's copy.")
     if found.health not in (health.OK, health.UNCHECKED):
         return listing.row_of(found)
     try:

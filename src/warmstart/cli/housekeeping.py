@@ -33,7 +33,7 @@ def _prune_options(parser: argparse.ArgumentParser) -> None:
     option("--best", "--keep-best", metavar="METRIC", help="keep the step with the best value of this metric")
     sources.add_mode(parser)
     option("--top", type=int, metavar="N", help="with --best, keep this many steps")
-    option("--dry-run", action="store_true", help="say what would be removed, and remove nothing")
+    option("--dry-run", action="store_true", help="say what would go and why the rest stays, and remove nothing")
 
 
 def _policy(args: argparse.Namespace) -> ws.keep.Policy:
@@ -57,24 +57,29 @@ def _policy(args: argparse.Namespace) -> ws.keep.Policy:
 def _prune(args: argparse.Namespace) -> int:
     """Remove the steps of a run or any other series, except those that any of the policies keeps. The newest stays,
     as does what the folder's own tool records as its best or latest."""
-    from warmstart.series import pruning
+    from warmstart.series import pruning_outside
 
     policy = _policy(args)
-    pruned = pruning.prune(sources.series_at(args.path), policy, dry_run=args.dry_run)
+    pruned = pruning_outside.prune(sources.series_at(args.path), policy, dry_run=args.dry_run)
+    status = output.UNREADABLE if pruned.stuck else 0
     if args.json:
         steps = {
             "removed": sorted({each.step for each in pruned.removed}),
             "kept": sorted({each.step for each in pruned.kept}),
         }
-        nbytes = sum(pruned.removed.values())
-        output.emit({"ok": True, "dry_run": args.dry_run, **steps, "nbytes": nbytes, "warnings": args.warnings})
-        return 0
+        reasons = {entry.name: each for entry, each in pruned.kept.items()}
+        report = {**steps, "reasons": reasons, "nbytes": sum(pruned.removed.values()), "warnings": args.warnings}
+        output.emit({"ok": not pruned.stuck, "dry_run": args.dry_run, **report})
+        return status
     verb = "would remove" if args.dry_run else "removed"
-    for entry in sorted(pruned.removed):
-        output.say(f"{verb} {entry.name}")
+    lines = {entry: f"{verb} {entry.name}" for entry in pruned.removed}
+    if args.dry_run:
+        lines |= {entry: f"would keep {entry.name}: {', '.join(each)}" for entry, each in pruned.kept.items()}
+    for entry in sorted(lines):
+        output.say(lines[entry])
     count = len(pruned.removed)
     output.say(f"{output.shown(args.path)}: {verb} {count} of {count + len(pruned.kept)} steps")
-    return 0
+    return status
 
 
 def _cp_options(parser: argparse.ArgumentParser) -> None:
@@ -102,7 +107,7 @@ def _cp(args: argparse.Namespace) -> int:
         output.emit({"ok": True, **report, "warnings": args.warnings})
         return 0
     for path in copied.left_out:
-        output.say(f"left out {path}, which is no committed step or file")
+        output.say(f"left out {path}, which is unfinished, of another history, or no file")
     steps = f"{len(copied.steps)} steps, " if copied.steps else ""
     sizes = f"{log.size(copied.sent_bytes)} sent, {log.size(copied.reused_bytes)} there already"
     output.say(f"copied {output.shown(source)} to {copied.target}: {steps}{sizes}")

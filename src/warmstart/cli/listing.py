@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import argparse
+import dataclasses
 import datetime
 from typing import Any, TypedDict
 
 from warmstart import log
 from warmstart.cli import options, output, sources
 from warmstart.errors import warn
-from warmstart.series import choosing
-from warmstart.series.health import DAMAGED, UNREADABLE, Examiner, Health
+from warmstart.series import choosing, forks
+from warmstart.series.health import DAMAGED, Examiner, Health
+from warmstart.series.kinds import RUN, UNREADABLE
 from warmstart.series.series import Series
 
 NOT_FINITE = "not finite"
@@ -59,15 +61,15 @@ def exit_code(rows: list[Row]) -> int:
     return output.UNREADABLE if UNREADABLE in healths else 0
 
 
-def show(rows: list[Row], as_json: bool = False) -> int:
+def show(rows: list[Row], as_json: bool = False, **more: object) -> int:
     if as_json:
-        output.emit({"ok": not exit_code(rows), "steps": rows})
+        output.emit({"ok": not exit_code(rows), "steps": rows, **more})
         return exit_code(rows)
     extras = [key for key in ("home", "stored_as") if any(key in row for row in rows)]
     lines = [["step", *(key.replace("_", " ") for key in extras), "time", "size", "new", "health", "metrics"]]
     for row in rows:
         time = row.get("time")
-        when = datetime.datetime.fromtimestamp(time).strftime("%Y-%m-%d %H:%M:%S") if time else ""
+        when = _clock(time) if time else ""
         sizes = ["" if size is None else log.size(size) for size in (row.get("stored_bytes"), row.get("new_bytes"))]
         metrics = " ".join(f"{key}={_brief(value)}" for key, value in (row.get("metrics") or {}).items())
         lines.append([row["name"], *(str(row.get(key, "")) for key in extras), when, *sizes, row["health"], metrics])
@@ -78,21 +80,48 @@ def show(rows: list[Row], as_json: bool = False) -> int:
     return exit_code(rows)
 
 
+def _clock(time: float) -> str:
+    return datetime.datetime.fromtimestamp(time).strftime("%Y-%m-%d %H:%M:%S")
+
+
+def _show_with_history(rows: list[Row], homes: list[Series], as_json: bool) -> int:
+    head, branches = forks.head_and_branches(homes)
+    has_finished = head is not None and head.finished
+    about = {"head": head and head.step, "finished": has_finished, "forks": list(map(dataclasses.asdict, branches))}
+    status = show(rows, as_json, **about)
+    for branch in () if as_json else branches:
+        where = "another history" if branch.after_step is None else f"fork after step {branch.after_step}"
+        when = "" if branch.time is None else f", {_clock(branch.time)}"
+        output.say(f"{where}{when}" + (f": left behind {', '.join(branch.left_behind)}" if branch.left_behind else ""))
+    if head is not None and (branches or has_finished) and not as_json:
+        output.say(f"head: step {head.step}" + (", at which the run has finished" if has_finished else ""))
+    return status
+
+
 def _brief(value: object) -> str:
     return f"{value:.6g}" if isinstance(value, float) else str(value)
 
 
 def _run(args: argparse.Namespace) -> int:
-    """List the steps of a run, a feed or another tool's folder, with time, size, new bytes, health and metrics."""
+    """List the steps of a run, a feed or another tool's folder, with time, size, new bytes, health and metrics.
+    Of a run, also show the forks."""
     far = None if args.mirror is None else choosing.series_at(args.mirror)
     near = sources.series_at(args.path) if far is None else choosing.series_at(args.path)
     if args.mirror is not None and far is None:
         warn(f"the mirror {output.shown(args.mirror)} has no steps, or is not there.")
     rows: list[Row] = []
     for home, series in (("local", near), ("mirror", far)):
-        for row in map(row_of, survey(series, quick=args.quick) if series else []):
+        found = survey(series, quick=args.quick) if series else []
+        counts = {each.entry: each.summary.not_finite or 0 for each in found if each.summary is not None}
+        fewest = min(counts.values(), default=0)
+        for each in found:
+            row = row_of(each)
+            if counts.get(each.entry, 0) > fewest:
+                row.setdefault("message", "some of its tensors have turned to NaN or infinity")
             rows.append(row if args.mirror is None else {**row, "home": home})
-    return show(rows if args.mirror is None else sorted(rows, key=lambda row: (row["step"], row["name"])), args.json)
+    rows = rows if args.mirror is None else sorted(rows, key=lambda row: (row["step"], row["name"]))
+    runs = [series for series in (near, far) if series is not None and series.kind is RUN]
+    return _show_with_history(rows, runs, args.json) if runs else show(rows, args.json)
 
 
 def _options(parser: argparse.ArgumentParser) -> None:

@@ -21,8 +21,9 @@ from warmstart.memory.probes import Probe
 
 
 def count_not_finite(index: Index) -> int:
-    """Count the tensors that hold NaN or infinity, tied ones once. Raise CorruptError if any byte is damaged."""
-    return len(find(scanning.without_ties(scanning.floats_of(index, index.tensors)), Reader(index), None))
+    """Count the bytes of the tensors that hold NaN or infinity, tied ones once. Raise CorruptError for damage."""
+    floats = scanning.without_ties(scanning.floats_of(index, index.tensors))
+    return sum(floats[name].nbytes for name in find(floats, Reader(index), None))
 
 
 def find(floats: Mapping[str, Tensor], reader: Reader, progress: Progress | None) -> dict[str, NotFinite]:

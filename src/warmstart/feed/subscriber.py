@@ -36,7 +36,6 @@ from warmstart.transforms.renaming import Rename
 
 _MOST_LOOKS = 20  # at a feed whose publisher prunes the route each time
 _REMEMBERED_S = 60
-_REMOVAL_S = 2  # a publisher that goes back removes a delta's index, and its first file within this time
 _MIXED = "The state holds no whole version now. Do not serve it until an update has returned."
 
 
@@ -216,13 +215,7 @@ class Subscriber:
 
     def _has_changed(self, numbers: list[int], newest: Newest | None) -> bool:
         """Look again. A publisher removes nothing that its newest version needs, so otherwise a fault is real."""
-        may_be_going = newest is not None and newest.remains and newest != self._damage.newest
-        deadline = time.monotonic() + (_REMOVAL_S if may_be_going else 0)
-        while self._numbers() == numbers and find_newest(Versions(self._root), numbers) == newest:
-            if time.monotonic() >= deadline:
-                return False
-            time.sleep(_REMOVAL_S / 20)
-        return True
+        return self._numbers() != numbers or find_newest(Versions(self._root), numbers) != newest
 
     def _recall_damage(self, versions: Versions, newest: Newest, wanted: int | None) -> None:
         if wanted is not None or self._damage.newest != newest or time.monotonic() > self._damage.until:

@@ -12,12 +12,12 @@ from warmstart.formats.feed import names
 from warmstart.formats.feed.versions import Versions, digest_of
 from warmstart.formats.native.folder_index import BaseVersion, FolderManifest
 from warmstart.keep import Policy
-from warmstart.series import pruning
 from warmstart.series.editing import WritableSeries
-from warmstart.series.history import Ledger, Summary
+from warmstart.series.history import Summary
 from warmstart.series.kinds import COMMITTED, FEED, RUN
 from warmstart.series.locking import RunLock
-from warmstart.series.series import Series
+from warmstart.series.pruning import Pruner
+from warmstart.series.series import Entry, Series
 from warmstart.stores.paths import StorePath
 
 
@@ -32,10 +32,11 @@ class Outlook(msgspec.Struct, array_like=True):
 
 class FeedUpkeep:
     def __init__(self, root: StorePath, keep: Policy | None, full_every: int | None) -> None:
-        self._root, self._keep, self._full_every = root, keep, full_every
+        self._root, self._full_every = root, full_every
         self.series = WritableSeries(root, FEED)
         self.lock = RunLock(root, "Stop that job or use another folder.", writer="Publisher")
-        self._ledger = Ledger()
+        self._pruner = Pruner(self.series, keep, names.name_of)
+        self._ledger = self._pruner.ledger
         self._known = self._ledger.summaries  # the committed versions, oldest first
         self._newest: FolderManifest | None = None  # if it can be rebuilt
         self._is_sure = False  # that those two are right
@@ -43,6 +44,7 @@ class FeedUpkeep:
     def claim(self) -> None:
         self._root.make_folder()
         if self.lock.take():
+            self.series.check_lock = self.lock.held.check
             self._is_sure = False
             if Series(self._root, RUN).named():
                 self.lock.release()
@@ -69,7 +71,8 @@ class FeedUpkeep:
         for entry, status in self.series.statuses().items():
             if status == COMMITTED and (summary := self.series.summary_of(entry)):
                 self._ledger.add(replace(summary, is_own=True))
-            self.series.clear_unfinished(entry.name)
+            with self.series.passing_over(entry.name, "cleared"):
+                self.series.clear_unfinished(entry.name)
         self._find_newest()
 
     def _find_newest(self) -> None:
@@ -102,12 +105,13 @@ class FeedUpkeep:
         self._newest = delta or Versions(self._root).route_from_full(version).end.manifest
         for later in [each for each in self._known if each > version]:
             self._remove(later)
-        self._ledger.add(Summary(version, is_own=True, time=time.time(), is_delta=not has_full))
-        for unneeded in self._ledger.unwanted(self._keep, [version]):
-            self._remove(unneeded)
+        full = self.series.summary_of(Entry(version, names.name_of(version))) if has_full else None
+        count = None if full is None else full.not_finite
+        self._ledger.add(Summary(version, is_own=True, time=time.time(), is_delta=not has_full, not_finite=count))
+        self._pruner.remove(self._pruner.unwanted())
         self._is_sure = True
         return BaseVersion(version, digest_of(self._newest))
 
     def _remove(self, version: int) -> None:
-        pruning.remove(self.series, names.name_of(version), self._known[version].nbytes, self.lock.held)
+        self.series.remove(names.name_of(version))
         self._ledger.drop(version)

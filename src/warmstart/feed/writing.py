@@ -51,6 +51,8 @@ class OwnShards:
 class VersionDraft(FolderDraft):
     """A version in full. It notes what it has written, which the next version's deltas are made against."""
 
+    checks_finite = True
+
     def __init__(self, folder: StorePath, about: FolderManifest, lock: Lock | None, written: OwnShards) -> None:
         super().__init__(folder, SaveOptions(shard_bytes=_SHARD_BYTES), lock)
         self.about, self._written = about, written

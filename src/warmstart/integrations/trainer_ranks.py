@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import json
 import os
 import shutil
 import sys
@@ -14,7 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from warmstart.api.restoring import opened_together
 from warmstart.core.index import Index
-from warmstart.errors import CorruptError, Error, UnsupportedError, printable, warn
+from warmstart.errors import CorruptError, Error, UnsupportedError, listing, printable, warn
 from warmstart.integrations.held import HeldFiles
 from warmstart.ranks.coordinator import SOLO, Coordinator
 from warmstart.ranks.groups import coordinator_for
@@ -25,6 +26,7 @@ from warmstart.runtime.threads import Latch
 from warmstart.saving.background import Saver
 from warmstart.saving.capture import capture
 from warmstart.saving.content import SaveOptions
+from warmstart.saving.draft import Draft
 from warmstart.saving.folder_draft import FolderDraft
 from warmstart.saving.pending import Pending
 from warmstart.saving.start import Save, draft_for
@@ -32,7 +34,7 @@ from warmstart.series import sealed
 from warmstart.series.choosing import newest_step_in
 from warmstart.series.editing import WritableSeries
 from warmstart.series.kinds import Kind
-from warmstart.series.names import PIECES, SAVED_AT_STEP, WEIGHTS
+from warmstart.series.names import NOT_FINITE, PIECES, SAVED_AT_STEP, WEIGHTS
 from warmstart.stores import locate
 from warmstart.stores.local import LocalPath
 
@@ -69,12 +71,23 @@ class DraftFolder:
     hidden: Path  # the folder that has only drafts in it
     is_blocking: bool = False  # its files are written at once, and need no snapshot
     files: list[str] = field(default_factory=list)  # of ours
+    drafts: list[Draft] = field(default_factory=list)
     saves: list[Pending] = field(default_factory=list)
     is_filled: Latch = field(default_factory=Latch)
 
     def is_in_place(self) -> bool:
         """False if the folder has gone since it was made. A file that was written afterwards has made another."""
         return self.folder.is_dir() and self.folder.stat().st_ino == self.inode
+
+    def seal(self, *, marked: bool = False) -> None:
+        if count := sum(draft.not_finite or 0 for draft in self.drafts):
+            (self.folder / NOT_FINITE).write_text(json.dumps({"bytes": count}))
+        sealed.seal(self.folder, self.files, marked=marked)
+
+    def make_way(self, kind: Kind, last_kept: int) -> None:
+        """Set aside the checkpoints of a training that this one has gone back on, so that nothing resumes those."""
+        if aside := series_of(self.final.parent, kind).set_later_aside(last_kept):
+            warn(f"{printable(self.final.parent)} had checkpoints of another history, which are now {listing(aside)}.")
 
     def clear(self) -> None:
         """Remove whatever has not been committed."""
@@ -193,6 +206,8 @@ class TrainerRanks:
         self._save(draft, PIECES, self._save_of_pieces(draft.folder / PIECES, compress=False), state)
 
     def _save(self, draft: DraftFolder, name: str, save: Save, state: Any) -> None:
+        save.draft.checks_finite = True
+        draft.drafts.append(save.draft)
         if draft.is_blocking:
             save.now(state)
         else:

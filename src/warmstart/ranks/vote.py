@@ -33,6 +33,8 @@ class Wish(enum.Flag):
     NONE = 0
     SAVE = enum.auto()
     STOP = enum.auto()
+    FINISH = enum.auto()
+    COMPARE = enum.auto()  # a metric has been noted, which may be a new best
 
 
 class SaveVote:

@@ -2,33 +2,59 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import TypedDict
 
 from warmstart.core.patterns import Globs
 from warmstart.transforms.renaming import Rename
 
 
-class ResumeOptions(TypedDict, total=False):
-    """The arguments of `Run.resume`. They have no defaults here, because a loop acts on whether any was given."""
+class RestoreOptions(TypedDict, total=False):
+    """They have no defaults here, because a loop acts on whether any was given."""
 
-    step: int | None
     strict: bool
     cast: bool
     ignore: Globs
     rename: Rename | None
 
 
+class ResumeOptions(RestoreOptions, total=False):
+    step: int | None
+
+
+@dataclass(slots=True)
+class Position:
+    """Where a loop is."""
+
+    step: int  # the one that has been yielded, or is to be
+    is_in_a_step: bool = False
+    went_back: bool = False  # in this step, which is then not counted
+    is_running: bool = False  # a `for` is in it, and has not been left
+    has_ended: bool = False
+
+
 class Loop(Iterator[int]):
     """The steps that are left. Its length is for progress bars: a preemption ends it sooner."""
 
-    def __init__(self, steps: Iterator[int], count: int) -> None:
-        self._steps, self._count = steps, max(count, 0)
+    def __init__(self, steps: Iterator[int], position: Position, stop: int, when_left: Callable[[], None]) -> None:
+        self._steps, self._position, self._stop, self._when_left = steps, position, stop, when_left
+
+    def __iter__(self) -> Iterator[int]:
+        """Python closes this at a `break` or an exception, whoever may still hold the loop itself."""
+        try:
+            self._position.is_running = True
+            for step in self._steps:  # noqa: UP028  # `yield from` would close the steps too
+                yield step
+        except GeneratorExit:
+            self._when_left()
+            raise
+        finally:
+            self._position.is_running = False
 
     def __next__(self) -> int:
-        step = next(self._steps)
-        self._count -= 1
-        return step
+        return next(self._steps)
 
     def __len__(self) -> int:
-        return self._count
+        position = self._position
+        return max(self._stop - position.step - (position.is_in_a_step and not position.went_back), 0)

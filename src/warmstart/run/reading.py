@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from warmstart.errors import warn
-from warmstart.formats.native.folder_index import Fork
-from warmstart.series.history import Kinship, Summary, forks_of, head_of
+from warmstart.series import head
+from warmstart.series.history import History, Summary
 from warmstart.series.runs import RunFolder
 
 _FIRST_PAUSE_S = 0.02
@@ -27,23 +27,27 @@ class RunCopies:
     def __init__(self, local: RunFolder, mirror: RunFolder | None) -> None:
         self._homes = [local]
         self._has_mirror = mirror is not None
-        self._forks: set[Fork] = set()
-        self._head: Summary | None = None
-        if mirror is not None:
-            try:
-                newest = [mirror.newest()]
-                self._homes.append(mirror)
-            except OSError as error:
-                warn(f"this leaves out the mirror {mirror.root.name}, which cannot be read: {error}")
-                newest = []
-            tops = list(filter(None, [*newest, local.newest()]))
-            self._forks, self._head = forks_of(tops), head_of(tops)
+        self._history = History()  # is needed only to compare two homes
+        self._strays: dict[RunFolder, Collection[int]] = {}
+        self.records = [head.read_record(local)]  # they change when a step may have been saved anew
+        if mirror is None:
+            self._strays[local] = head.strays_in(local)
+            return
+        self._history, self._strays[local], _ = head.standing_of(local)
+        try:
+            mirror.root.check_is_mounted()
+            self.records.append(head.read_record(mirror))
+            history, self._strays[mirror], _ = head.standing_of(mirror)
+            self._history |= history
+            self._homes.append(mirror)
+        except OSError as error:
+            warn(f"this leaves out the mirror {mirror.root.name}, which cannot be read: {error}")
 
     def numbers(self) -> list[int]:
         return sorted({step for home in self._homes for step in home.numbers()})
 
     def find(self, step: int) -> Found | None:
-        return self._best_of([Found(summary, home) for home in self._homes if (summary := home.summary(step))])
+        return self._best_of([Found(summary, home) for home in self._homes if (summary := home.summary_at(step))])
 
     def find_all(self) -> dict[int, Found]:
         copies: dict[int, list[Found]] = {}
@@ -54,22 +58,17 @@ class RunCopies:
 
     def _best_of(self, copies: list[Found]) -> Found | None:
         """Take the latest save that is whole in one place. Of equals, the local one is first."""
-        live = [copy for copy in copies if self._is_of_this_history(copy.summary)]
+        live = [copy for copy in copies if copy.summary.step not in self._strays[copy.home]]
+        live = [copy for copy in live if self._history.includes(copy.summary)]
         if self._has_mirror and live and live[0].home is self._homes[0]:
             local = live[0]
-            if (len(live) > 1 or local.summary.node_local) and local.home.lacks_shards(local.summary):
+            if (len(live) > 1 or local.summary.node_local) and not local.home.is_whole(local.summary):
                 live.remove(local)
-        return max(live, key=lambda copy: copy.summary.time, default=None)
-
-    def _is_of_this_history(self, summary: Summary) -> bool:
-        if summary.is_left_behind(self._forks):
-            return False
-        head = self._head
-        return head is None or summary.step > head.step or summary.kinship(head) is not Kinship.STRANGER
+        return max(live, key=lambda copy: (copy.summary.time, copy.summary.revision), default=None)
 
     def latest(self) -> int | None:
         if not self._has_mirror:
-            newest = self._homes[0].newest_entry()
+            newest = head.head_entry(self._homes[0])
             return None if newest is None else newest.step
         while True:  # a step is pruned only after a later one has come
             numbers = self.numbers()
@@ -84,16 +83,16 @@ class RunCopies:
 def follow(local: RunFolder, mirror: RunFolder | None, timeout_s: float = math.inf) -> Iterator[int]:
     """Yield each step once, oldest first. After a run has gone back, one number may stand for a new step."""
     seen: dict[int, str] = {}  # fingerprints
-    aside: set[str] = set()
+    signs: object = None  # that the run has gone back
     is_far = not all(home.root.can_link for home in (local, mirror) if home)
     longest_pause_s = _LONGEST_PAUSE_WITH_A_BUCKET_S if is_far else _LONGEST_PAUSE_S
     deadline, pause_s = time.monotonic() + timeout_s, _FIRST_PAUSE_S
     while True:
         homes, has_yielded = RunCopies(local, mirror), False
-        aside, aside_before = homes.set_aside_names(), aside
+        signs, signs_before = (homes.records, homes.set_aside_names()), signs
         numbers = homes.numbers()
         for step in numbers:
-            if step in seen and aside <= aside_before:
+            if step in seen and signs == signs_before:
                 continue
             found = homes.find(step)  # only now, since the reader may have been busy for long
             if found is None:
@@ -101,7 +100,7 @@ def follow(local: RunFolder, mirror: RunFolder | None, timeout_s: float = math.i
             elif seen.get(step) != found.summary.fingerprint:
                 seen[step], has_yielded = found.summary.fingerprint, True
                 yield step
-        if aside - aside_before:
+        if signs != signs_before:
             seen = {step: seen[step] for step in numbers if step in seen}
         if has_yielded:
             deadline, pause_s = time.monotonic() + timeout_s, _FIRST_PAUSE_S

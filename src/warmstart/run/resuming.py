@@ -7,20 +7,26 @@ import enum
 import errno
 import platform
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
+
+import msgspec
 
 from warmstart.api.restoring import opened_together
 from warmstart.core.index import Index
 from warmstart.engine import holding
 from warmstart.engine.reader import contents_of
 from warmstart.engine.snapshot import Buffers
-from warmstart.errors import CorruptError, listing, warn
+from warmstart.errors import CorruptError, Error, listing, warn
+from warmstart.formats.native import folder_index
+from warmstart.formats.native.folder_index import INDEX_NAME
 from warmstart.formats.native.run_folder import name_of
 from warmstart.ranks.coordinator import Coordinator
 from warmstart.run.writer import RunWriter
-from warmstart.series.history import Lineage
-from warmstart.series.kinds import COMMITTED
+from warmstart.series import links
+from warmstart.series.head import standing_of
+from warmstart.series.history import History, Summary
+from warmstart.series.kinds import COMMITTED, UNREADABLE
 from warmstart.series.runs import RunFolder
 
 
@@ -34,6 +40,22 @@ class Flaw(enum.Enum):
 class Refusal(NamedTuple):
     flaw: Flaw
     error: Exception | None = None
+
+
+class Survey(msgspec.Struct, array_like=True):
+    """What all the homes have between them."""
+
+    numbers: list[int]  # of the steps, oldest first. Some may turn out to be absent
+    history: History
+    is_mirror_away: bool = False
+
+
+class Resumed(NamedTuple):
+    head: Summary | None  # the step that was restored, or None for a new run
+    history: History
+    goes_back: bool = False  # it was named, and is not the run's head
+    later: Sequence[int] = ()  # the steps that the next save will set aside for that reason
+    is_another_runs_end: bool = False
 
 
 class _MemoryNeed(NamedTuple):
@@ -51,47 +73,82 @@ class Resumption:
     ) -> None:
         self._writer, self._steps, self._ranks = writer, writer.steps, ranks
         self._buffers, self._restore = buffers, restore
-        self._lineage = Lineage()  # on rank 0
+        self._strays: Collection[int] = ()  # in this leader's folder
 
-    def carry_out(self, step: int | None) -> int | None:
-        """Give the step that was restored, or None for a new run."""
-        present = self._numbers(exact=step is not None)
-        if step is not None and step not in present:
-            known = listing(present) or "none"
-            raise FileNotFoundError(errno.ENOENT, f"No such step (the run has: {known})", self._steps.folder(step).path)
+    def carry_out(self, step: int | None) -> Resumed:
+        survey = self._survey(exact=step is not None)
+        if step is not None:
+            return self._take_named(step, survey)
         refused: dict[int, Refusal] = {}
-        for candidate in reversed(present) if step is None else [step]:
-            refusal = self._try(candidate, is_named=step is not None)
-            if refusal is None:
-                self._writer.position, self._writer.knows_folder = candidate, False
-                self._note_restored(candidate)
+        waiting = list(survey.numbers)
+        while waiting:
+            found = self._try(candidate := waiting.pop(), survey.history, is_named=False)
+            if isinstance(found, Summary):
                 self._tell_of(refused)
-                later = [name_of(number) for number in present if number > candidate and number not in refused]
-                if later:
-                    warn(f"resumed from {name_of(candidate)}. The next save sets the later {listing(later)} aside.")
-                return candidate
-            if step is not None:
-                raise refusal.error or FileNotFoundError(errno.ENOENT, "No such step", self._steps.folder(step).path)
-            refused[candidate] = refusal
-        self._check_may_start_afresh(refused)
-        if any(refusal.flaw is Flaw.INCOMPLETE for refusal in refused.values()):
-            self._writer.position, self._writer.knows_folder = -1, False  # so that no step leads up to the next
-            self._writer.lineage = self._lineage
+                return self._settle(Resumed(found.in_turn_of(survey.history.latest), survey.history))
+            refused[candidate] = found
+            if self._has_moved_on(survey):
+                return self.carry_out(None)
+        if not refused and self._has_moved_on(survey):  # a listing can miss both the old step and the new
+            return self.carry_out(None)
+        self._check_may_start_afresh(refused, survey)
         self._tell_of(refused)
-        return None
+        self._writer.strangers = set()
+        return Resumed(None, survey.history)
 
-    def _note_restored(self, step: int) -> None:
-        if not self._ranks.rank:
-            self._lineage.head = self._steps.summary(step)
-            self._lineage.learn(list(filter(None, [self._steps.newest()])))
-            self._writer.lineage = self._lineage
+    def _take_named(self, step: int, survey: Survey) -> Resumed:
+        found = self._try(step, survey.history, is_named=True) if step in survey.numbers else Refusal(Flaw.ABSENT)
+        if isinstance(found, Refusal):
+            raise self._failure_of(step, found, survey)
+        head = survey.history.head
+        later = [number for number in survey.numbers if number > step]
+        is_the_head = (head is not None and head.save == found.save) if found.is_own else not later
+        goes_back, later = not is_the_head, [] if is_the_head else later
+        return self._settle(Resumed(found.in_turn_of(survey.history.latest), survey.history, goes_back, later))
 
-    def _numbers(self, *, exact: bool) -> list[int]:
-        """List the steps, oldest first. Unless exact, some may turn out to be absent."""
-        return self._ranks.broadcast(self._steps.saved, list[int])
+    def _failure_of(self, step: int, refusal: Refusal, survey: Survey) -> Exception:
+        known = listing(survey.numbers) or "none"
+        aside = [entry.name for entry in self._steps.set_aside_entries() if entry.step == step]
+        hint = f". To use {aside[-1]}, rename it to {name_of(step)} first" if aside else ""
+        absent = FileNotFoundError(
+            errno.ENOENT, f"No such step (the run has: {known}){hint}", self._steps.folder(step).path
+        )
+        return refusal.error or absent
 
-    def _try(self, step: int, *, is_named: bool) -> Refusal | None:
-        return self._try_folder(self._steps, step)
+    def _has_moved_on(self, survey: Survey) -> bool:
+        """Nobody else writes to this folder."""
+        return False
+
+    def _settle(self, resumed: Resumed) -> Resumed:
+        """Make the step this run's own, and finish any turn that this folder has not made whole."""
+        head, is_adopted = resumed.head, False
+        assert head is not None
+        if self._writer.is_leader:
+            with self._steps.passing_over(name_of(head.step), "given files of its own"):
+                is_adopted = links.adopt(self._steps, head.step)
+            strangers, left_behind = self._strangers_to(head, resumed.history)
+            if left_behind and not resumed.goes_back:
+                with self._steps.passing_over("the record of the head", "written"):
+                    strangers -= self._steps.turn_to(head, left_behind).keys()
+            self._writer.strangers = strangers - {head.step} if resumed.goes_back else strangers
+        return resumed._replace(is_another_runs_end=head.finished and self._ranks.any(is_adopted))
+
+    def _strangers_to(self, head: Summary, history: History) -> tuple[set[int], set[int]]:
+        """Give this folder's steps of other histories, and those of them that are left behind."""
+        return set(self._strays), set(self._strays)
+
+    def _survey(self, *, exact: bool) -> Survey:
+        """Only an exact one has the steps of other histories, and none that is unfinished."""
+
+        def look() -> Survey:
+            history, self._strays, _ = standing_of(self._steps)
+            return Survey([step for step in self._steps.saved() if exact or step not in self._strays], history)
+
+        return self._ranks.broadcast(look, Survey)
+
+    def _try(self, step: int, history: History, *, is_named: bool) -> Summary | Refusal:
+        refusal = self._try_folder(self._steps, step)
+        return refusal or self._ranks.broadcast(lambda: self._steps.summary_at(step) or Summary(step), Summary)
 
     def _try_folder(self, steps: RunFolder, step: int) -> Refusal | None:
         with contextlib.ExitStack() as held:
@@ -116,17 +173,36 @@ class Resumption:
                 warn(f"passed over {name_of(step)}, which the next save sets aside: {error}")
 
     def _set_aside(self, step: int) -> str:
-        return self._ranks.broadcast(lambda: self._steps.set_aside(name_of(step), "damaged", self._writer.lock), str)
+        return self._ranks.broadcast(lambda: self._steps.set_aside(name_of(step), "damaged"), str)
 
-    def _check_may_start_afresh(self, refused: dict[int, Refusal]) -> None:
+    def _check_may_start_afresh(self, refused: dict[int, Refusal], survey: Survey) -> None:
         if any(refusal.flaw in (Flaw.DAMAGED, Flaw.OUT_OF_REACH) for refusal in refused.values()):
             raise self._no_sound_step(refused, "nothing was changed")
+        is_all_lost_with_nodes = any(refusal.flaw is Flaw.INCOMPLETE for refusal in refused.values())
+        if not is_all_lost_with_nodes and (survey.history.tips or self._ranks.any(bool(self._strays))):
+            raise CorruptError(
+                f"{self._steps.root.name} has only steps that the run has left behind, and the one that it went back "
+                "to is gone. Bring that back from a copy, or call rollback with the step to go on from."
+            )
 
     def _no_sound_step(self, refused: dict[int, Refusal], consequence: str) -> CorruptError:
         reasons = "".join(f"\n  {name_of(step)}: {error}" for step, (_, error) in refused.items() if error)
         return CorruptError(
             f"{self._steps.root.name} has no sound step, and {consequence}:{reasons}\n"
             "Bring a step back from a copy, or move these away to start afresh."
+        )
+
+
+def check_is_no_step(steps: RunFolder) -> None:
+    """A run there would start from nothing, beside the very checkpoint that it was meant to go on from."""
+    step = None
+    with contextlib.suppress(OSError, Error):
+        manifest = folder_index.read(steps.root.child(INDEX_NAME)).manifest
+        step = None if manifest is None else manifest.step
+    if step is not None and not steps.numbers():
+        raise Error(
+            f"{steps.root.name} is step {step} of a run, and not a run's folder. To go on from it, give the new run "
+            f"a folder of its own: Run('new-run', state, start_from={steps.root.name!r})."
         )
 
 
@@ -140,7 +216,7 @@ def check_together(index: Index, ranks: Coordinator, buffers: Buffers, held: con
 
 
 def _check_has_index(steps: RunFolder, step: int) -> None:
-    if steps.status(step) != COMMITTED:
+    if steps.status(step) not in (COMMITTED, UNREADABLE):  # of which opening it says why
         folder = steps.folder(step)
         if folder.is_link() or steps.index(step).is_link():
             raise CorruptError(f"{folder.name} links to a checkpoint that is gone.")

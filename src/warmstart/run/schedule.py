@@ -1,10 +1,11 @@
-"""When a run's next save is due: by steps, by the clock, or because it has been told to stop."""
+"""When a run's next save is due: by steps, by the clock, for a new best, or because it has been told to stop."""
 
 from __future__ import annotations
 
 import math
 import operator
 import time
+from collections.abc import Callable
 from datetime import timedelta
 
 from warmstart.ranks.coordinator import Coordinator
@@ -16,6 +17,7 @@ Every = int | timedelta | None
 class Schedule:
     def __init__(self, every: Every, ranks: Coordinator) -> None:
         self._every_steps, self._every_s = _periods(every)
+        self.is_by_the_clock = self._every_s < math.inf
         if ranks.rank:  # one clock decides
             self._every_s = math.inf
         self._ranks = ranks
@@ -26,10 +28,17 @@ class Schedule:
         self._last_answer = False
         self.is_signalled = False  # this process has been told to stop
         self.is_stopping = False  # all the ranks know of it
+        self.is_finishing = False  # this process has called `finish`
+        self.has_finished = False  # all the ranks know that the run has ended
+        self._has_a_score = False
+        self._last_score: int | None = None  # the step that was last judged
+        self._next_score: int | None = None  # and the next, if it is to be saved whatever its score
         self.is_shared = False  # the ranks are agreeing through `due`
 
-    def start_from(self, step: int) -> None:
+    def start_from(self, step: int, *, has_finished: bool) -> None:
         self.pause()
+        self.is_finishing, self.has_finished = False, has_finished
+        self._last_score, self._next_score = None, None
         self._last_step, self._last_answer = step, False
         self.restart_clock()
 
@@ -54,25 +63,39 @@ class Schedule:
             self._vote, self.is_shared = None, False
 
     def conclude(self) -> None:
-        """End a loop. A signal that came too late for its last step still reaches every rank."""
+        """End a loop. A signal or a finish that came too late for its last step still reaches every rank."""
         with self._ranks.together("end of a loop"):
-            is_signalled = self._ranks.any(self.is_signalled)
+            is_signalled, is_finishing = self._ranks.any(self.is_signalled), self._ranks.any(self.is_finishing)
+        self.has_finished |= is_finishing
         self.is_stopping |= is_signalled
         self.pause()
 
-    def due(self, step: int) -> bool:
+    def due(self, step: int, has_a_score: bool, is_a_new_best: Callable[[], bool]) -> bool:
+        """Every rank is asked `is_a_new_best` at the same step, if any has a score."""
         assert self._vote is not None
-        if step == self._last_step and (self.is_shared or not self.is_signalled):
+        is_urgent = self.is_signalled or (self.is_finishing and not self.has_finished) or has_a_score
+        if step == self._last_step and (self.is_shared or not is_urgent):
             return self._last_answer
-        granted = self._vote.granted_at(step, is_urgent=self.is_signalled)
-        is_wished = granted is not Wish.NONE
-        if is_wished and Wish.STOP in granted:
-            self.is_stopping = True
-        answer = is_wished or self.is_stopping or self._completes_a_period(step)
+        try:
+            self._has_a_score = has_a_score
+            granted = self._vote.granted_at(step, is_urgent=is_urgent)
+        finally:
+            self._has_a_score = False
+        answer = self.is_stopping or step == self._next_score or self._completes_a_period(step)
+        if granted is not Wish.NONE:
+            self.is_stopping |= Wish.STOP in granted
+            self.has_finished |= Wish.FINISH in granted
+            answer |= (Wish.COMPARE in granted and is_a_new_best()) or granted is not Wish.COMPARE
         if answer:
             self.restart_clock()
         self._last_step, self._last_answer = step, answer
         return answer
+
+    def note_score(self, step: int, *, is_in_time: bool) -> None:
+        """Where scores come only after training has gone on, save the step that looks like being judged next."""
+        if not is_in_time or self._next_score is not None:
+            self._next_score = 2 * step - (self._last_score or 0)
+        self._last_score = step
 
     def _completes_a_period(self, step: int) -> bool:
         """Steps may go up by more than one, and then pass a multiple without being one."""
@@ -82,10 +105,13 @@ class Schedule:
         return step // self._every_steps > before // self._every_steps
 
     def _wishes(self) -> Wish:
-        if self.is_signalled and not self.is_stopping:
-            return Wish.STOP
         assert self._clock_started is not None
-        return Wish.SAVE if time.monotonic() - self._clock_started >= self._every_s else Wish.NONE
+        wishes = Wish.SAVE if time.monotonic() - self._clock_started >= self._every_s else Wish.NONE
+        if self.is_signalled and not self.is_stopping:
+            wishes |= Wish.STOP
+        if self.is_finishing and not self.has_finished:
+            wishes |= Wish.FINISH
+        return wishes | Wish.COMPARE if self._has_a_score else wishes
 
 
 def _periods(every: Every) -> tuple[int | None, float]:

@@ -16,6 +16,7 @@ from warmstart.engine.writer import FileWrite
 from warmstart.formats.native import file as native
 from warmstart.formats.native import folder_index
 from warmstart.formats.native.folder_index import FolderManifest, Shard
+from warmstart.ranks.coordinator import Coordinator
 from warmstart.saving import ownership
 from warmstart.saving.content import Content, SaveOptions
 from warmstart.saving.finite import FiniteCheck
@@ -88,7 +89,7 @@ class Draft(abc.ABC):
     topic = "save"  # ranks whose topics differ are not making the same save
     leaders: Sequence[int] = ()  # by rank, where the nodes have their own folders
     links = False  # it shares the shards that have not changed with an earlier checkpoint
-    checks_finite = False  # it counts the entries that hold NaN or infinity
+    checks_finite = False  # it counts the bytes of the entries that hold NaN or infinity
     not_finite: int | None = None  # that count over all ranks, once this rank has committed
     is_overtaken = False  # a signal handler has since saved to the same place, and that save is to stand
 
@@ -99,6 +100,9 @@ class Draft(abc.ABC):
 
     def leader_of(self, rank: int) -> int:
         return self.leaders[rank] if self.leaders else 0
+
+    def confer(self, ranks: Coordinator) -> None:  # noqa: B027
+        """Settle among all the ranks what the index is to say about the checkpoint."""
 
     def begin(self) -> Claim:
         return Claim()

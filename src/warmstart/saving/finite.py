@@ -1,4 +1,4 @@
-"""Counts the entries of a file that hold NaN or infinity, while it is written."""
+"""Counts the bytes of a file's entries that hold NaN or infinity, while it is written."""
 
 from __future__ import annotations
 
@@ -48,9 +48,9 @@ class FiniteCheck:
         for entry, tensor in entries.items():
             name = entry.removesuffix(OWN)
             if tensor in found:
-                count += name.partition(piece_name(""))[0] not in self._bits
+                count += 0 if name.partition(piece_name(""))[0] in self._bits else tensor.nbytes
             elif name in self._views:
-                count += not self._are_finite(tensor, self._views[name])
+                count += 0 if self._are_finite(tensor, self._views[name]) else tensor.nbytes
         return count
 
     def _are_finite(self, entry: Tensor, views: list[Tensor]) -> bool:

@@ -55,13 +55,14 @@ class FolderDraft(Draft):
         self._suffix: str | None = None
         self._old_shards: Collection[str] = ()  # of our index that this replaces
         self._committed: dict[str, Shard] | None = None
-        self.may_yet_commit = False  # a bucket never answered the request that holds the index
+        self.may_yet_commit = False  # as when a bucket never answered the request that holds the index
         self._is_contended = False  # another save's shards or index may still arrive
         self._wants_sweep = False
         self._is_letting_go = False
 
     def begin(self, *, sweeps: bool = True) -> Claim:
         folder, run_lock = self._folder, self.series_lock
+        self._committed, self._is_letting_go = None, False  # a draft that has failed may be begun again
         self._identity = folder.identity()
         outer = next((write for write in _here.writes if write._identity == self._identity), None)
         if outer is None and is_named_as_step(folder):
@@ -158,7 +159,7 @@ class FolderDraft(Draft):
             sink.commit()
         except OSError as error:
             if error.errno == errno.EIO and not isinstance(self._folder, LocalPath):
-                self.may_yet_commit, self._wants_sweep = True, False
+                self.may_yet_commit = True
             raise
         finally:
             sink.abort()
@@ -214,7 +215,7 @@ class FolderDraft(Draft):
         if self._lock is None:
             return
         try:
-            if self._wants_sweep:
+            if self._wants_sweep and (self._committed is not None or not self.may_yet_commit):
                 self._wants_sweep = False
                 with contextlib.suppress(OSError, Error):
                     self._sweep()

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from warmstart.core.index import Index
 from warmstart.core.tensor import Tensor
 from warmstart.engine.digests import digest_each
+from warmstart.engine.finite import count_not_finite
 from warmstart.engine.gather import Gatherer
 from warmstart.engine.progress import ProgressCounter
 from warmstart.engine.reader import Reader
@@ -38,7 +39,7 @@ class EarlierShard:
     checksum: str
     digests: dict[str, str]  # of its entries
     is_linkable: bool
-    not_finite: int
+    not_finite: int | None
 
 
 @dataclass(slots=True, eq=False)
@@ -91,14 +92,15 @@ class ShardWriter:
         if linking.previous is not None:
             with contextlib.suppress(Error, OSError):  # whatever cannot be read is written anew
                 manifest = folder_index.read(linking.previous.child(INDEX_NAME)).manifest
-                lacks_counts = self.finite_check is not None and (manifest is None or manifest.not_finite is None)
+                has_counts = manifest is not None and manifest.not_finite is not None
                 for name, shard in manifest.shards.items() if manifest else ():
                     if shard.rank == linking.rank:
                         place = linking.previous.child(name)
                         with contextlib.suppress(Error, OSError), contextlib.closing(place.open()) as source:
                             digests = open_shard(source, shard.checksum).manifest.digests
-                            is_linkable = native.is_compressed(source) == self.compress and not lacks_counts
-                            found.append(EarlierShard(place, shard.checksum, digests, is_linkable, shard.not_finite))
+                            is_linkable = native.is_compressed(source) == self.compress
+                            count = shard.not_finite if has_counts else None
+                            found.append(EarlierShard(place, shard.checksum, digests, is_linkable, count))
         return found
 
     def write(self, groups: list[Group], listed: Collection[str], suffix: str, rank: int | None = None) -> Written:
@@ -118,9 +120,10 @@ class ShardWriter:
 
     def write_shard(self, position: int, group: Group, place: StorePath, rank: int) -> Shard:
         twin = group.twin
-        if twin is not None and _is_sound(twin.place, twin.checksum) and twin.place.link_to(place):
+        count = None if twin is None else _read_back(twin, counts=self.finite_check is not None)
+        if twin is not None and count is not None and twin.place.link_to(place):
             self.counter.advance(group.nbytes)
-            return Shard(twin.checksum, rank, linked=True, not_finite=twin.not_finite if self.finite_check else 0)
+            return Shard(twin.checksum, rank, linked=True, not_finite=count)
         plan = native.plan_file(group.entries, group.manifest, {}, compress=self.compress, block_bytes=self.block_bytes)
         nbytes = 0 if self.compress else len(plan.header) + plan.data_bytes  # for the commit to check
         if self.finite_check:
@@ -157,15 +160,19 @@ def _pack(entries: Mapping[str, Tensor], shard_bytes: int) -> list[dict[str, Ten
     return shards
 
 
-def _is_sound(place: StorePath, checksum: str) -> bool:
-    """Read a shard through. Its size and times would miss decay, and a link would spread that to every step."""
+def _read_back(shard: EarlierShard, *, counts: bool) -> int | None:
+    """Give the bytes of a shard's entries that are not finite, if that is asked for, or None if it is damaged.
+
+    It is read through. Its size and times would miss decay, and a link would spread that to every step.
+    """
     try:
-        with contextlib.closing(place.open()) as source:
-            opened = open_shard(source, checksum)
-            Reader(Index(source.name, "", None, opened.entries, contents=[lambda: opened.data])).verify(
-                ProgressCounter()
-            )
+        with contextlib.closing(shard.place.open()) as source:
+            opened = open_shard(source, shard.checksum)
+            index = Index(source.name, "", dict(opened.entries), opened.entries, contents=[lambda: opened.data])
+            if counts and shard.not_finite is None:
+                return count_not_finite(index)
+            Reader(index).verify(ProgressCounter())
     except (Error, OSError) as error:
         warn(f"an earlier step's shard is written anew and not linked, because it no longer reads back: {error}")
-        return False
-    return True
+        return None
+    return (shard.not_finite or 0) if counts else 0

@@ -17,6 +17,7 @@ def write_checkpoint(content: Content, draft: Draft, ranks: Coordinator) -> None
     try:
         try:
             with ranks.together(draft.topic):
+                draft.confer(ranks)
                 inventory = inventory_of(content, ranks)
                 claim = draft.begin() if is_leader else None
                 offers = ranks.gather(Offer(inventory, claim, folder), Offer)

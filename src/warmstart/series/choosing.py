@@ -13,8 +13,8 @@ from warmstart.errors import FormatError, listing, printable
 from warmstart.formats import model_files
 from warmstart.formats.contracts import FolderListing, listing_of
 from warmstart.formats.model_files import USUAL_NAMES
-from warmstart.series import kinds, recorded
-from warmstart.series.kinds import COMMITTED
+from warmstart.series import head, kinds, recorded
+from warmstart.series.kinds import COMMITTED, UNREADABLE
 from warmstart.series.names import SAVED_AT_STEP
 from warmstart.series.series import Entry, Series, series_in
 from warmstart.series.weights import OpenedEntry, model_file_among, several
@@ -34,9 +34,9 @@ def choose(series: Series, step: int | None = None, best: str | None = None, mod
     """Give the checkpoint of a step, or the best by a metric, or else what the series' folder stands for."""
     if step is None and best is None:
         return standing_for(series, listing_of(series.root))
-    entries = series.having(COMMITTED)
+    entries = head.live_entries(series)
     if best is not None:
-        metrics = {entry: summary.metrics() for entry in entries if (summary := series.summary_of(entry))}
+        metrics = {entry: summary.scores() for entry in entries if (summary := series.summary_of(entry))}
         entries = [entry for entry in metrics if best in metrics[entry]]
         winners = keep.best(best, 1, mode).kept({at: metrics[entry] for at, entry in enumerate(entries)})
         if not winners:
@@ -85,10 +85,10 @@ def standing_for(series: Series, folder: FolderListing) -> Entry:
 
 def _newest(series: Series, folder: FolderListing) -> Entry | None:
     if series.kind.is_ours:
-        return series.newest_entry(folder.entries)
+        return head.head_entry(series, folder.entries)
     if (tag := recorded.latest(folder)) is not None:
         return next((entry for entry in series.named(folder.entries) if entry.name == tag), Entry(-1, tag))
-    entries = series.having(COMMITTED)
+    entries = series.having(COMMITTED, UNREADABLE)
     last = {text for name, text in recorded.pointers(folder).items() if not name.startswith("best")}
     entries = [entry for entry in entries if last & {entry.name, str(entry.step)}] or entries
     _check_one_family(series, entries)
@@ -154,9 +154,18 @@ def _has_weights_of(series: Series, name: str, other: str) -> bool:
     return False
 
 
+def step_by_name(location: object) -> int:
+    """Give the step that a checkpoint has in the series around it, or 0."""
+    place = locate.readable_of(location)
+    with contextlib.suppress(OSError):
+        if place is not None and place.can_list and (series := series_in(listing_of(place.parent()))) is not None:
+            return next((entry.step for entry in series.named() if entry.name == place.base_name), 0)
+    return 0
+
+
 def newest_step_in(folder: ReadablePath) -> int | None:
     if (series := series_in(listing_of(folder))) is None:
         return None
     underway.settle(folder)
-    newest = series.newest_entry()
+    newest = head.head_entry(series)
     return None if newest is None else newest.step

@@ -5,24 +5,29 @@ from __future__ import annotations
 import errno
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Container
 
 from warmstart import log
 from warmstart.engine.file_copy import has_copy
 from warmstart.errors import CorruptError, Error, warn
 from warmstart.formats.contracts import listing_of
 from warmstart.formats.model_files import SUFFIXES
-from warmstart.formats.native import folder_index
 from warmstart.formats.native.folder_index import INDEX_NAME, FolderIndex
-from warmstart.series import verifying
+from warmstart.series import head, verifying
 from warmstart.series.checkpoint_copy import CheckpointCopy, Copied, copy_mode, lies_in, names_in, our_index
 from warmstart.series.editing import WritableSeries
-from warmstart.series.kinds import COMMITTED, FEED, NO_INDEX, RUN
+from warmstart.series.history import History, Summary
+from warmstart.series.kinds import COMMITTED, FEED, NO_INDEX, RUN, UNREADABLE
 from warmstart.series.replica import Replica
 from warmstart.series.runs import RunFolder
 from warmstart.series.series import Entry, Series, files_under, series_in
 from warmstart.stores import locate
 from warmstart.stores.paths import ReadablePath, StorePath
+
+_STAYS = (
+    "{target} already has {entry}, which is later than any step of {source}. It stays, and is the step that a resume "
+    "takes."
+)
 
 
 def copy(source: str, target: str, advance: Callable[[int], object] = lambda nbytes: None) -> Copied:
@@ -59,11 +64,14 @@ class _SeriesCopy(CheckpointCopy):
         try:
             if series.kind.is_ours:
                 replica.claim()
-                _deal_with_later_entries(series, WritableSeries(target, series.kind))
+            if series.kind is FEED:
+                _withdraw_later_versions(series, WritableSeries(target, FEED))
             self._entries(series, replica, done, depth + 1)
+            if series.kind is RUN:
+                _conclude(series, replica)
             aside = [entry.name for entry in series.set_aside_entries() if source.child(entry.name).is_folder()]
             named = [entry.name for entry in series.statuses()]
-            self._others(source, target, names_in(source, but={*named, *aside}), depth)
+            self._others(source, target, names_in(source, but={*named, *aside, head.RECORD_NAME}), depth)
             if not series.kind.is_ours:  # a file that names the latest may by now name a later one
                 self._entries(series, replica, done, depth + 1)
         finally:
@@ -77,20 +85,20 @@ class _SeriesCopy(CheckpointCopy):
 
     def _entries(self, series: Series, replica: Replica, done: dict[Entry, str], depth: int) -> None:
         """Copy the committed entries, oldest first."""
-        statuses = series.statuses()
-        done.update({entry: "it has no index" for entry in statuses if statuses[entry] == NO_INDEX})
-        waiting = deque(entry for entry in statuses if statuses[entry] == COMMITTED and entry not in done)
+        done.update(dict.fromkeys(series.having(NO_INDEX), "it has no index"))
+        done.update(dict.fromkeys(series.having(UNREADABLE), "it cannot be read"))
+        waiting = _yet_to_copy(series, replica, done)
         while waiting:
             entry = waiting.popleft()
             try:
                 self._entry(series, entry, replica, depth)
                 done[entry] = ""
-            except (CorruptError, FileNotFoundError) as error:
+            except (CorruptError, OSError) as error:
                 if series.status_of(entry.name) != COMMITTED:  # its writer has pruned it, so there is a later one
                     _clear_cut_short(WritableSeries(replica.steps.root, series.kind), entry.name)
                     if not waiting:
-                        waiting.extend(each for each in series.having(COMMITTED) if each not in done)
-                elif isinstance(error, CorruptError):
+                        waiting = _yet_to_copy(series, replica, done)
+                elif isinstance(error, CorruptError) or _is_unreadable(series, entry):
                     done[entry] = str(error)
                 else:
                     raise
@@ -117,11 +125,12 @@ class _SeriesCopy(CheckpointCopy):
     def _step(self, source: ReadablePath, index: FolderIndex, replica: Replica, step: int, depth: int) -> None:
         assert index.manifest is not None
         target = replica.steps.folder(step)
-        replica.begin(step, folder_index.fingerprint(index.manifest))
+        replica.begin(Summary.of(step, index.manifest))
         try:
             transfers = replica.plan(step, index)
             late = self._send(source, target, index, transfers, depth)
             replica.commit(step, index, transfers)
+            replica.double_shared_shards(step)
         except CorruptError:
             replica.steps.clear_unfinished(target.base_name)
             raise
@@ -129,20 +138,50 @@ class _SeriesCopy(CheckpointCopy):
         self._others(source, target, late, depth)
 
 
-def _deal_with_later_entries(source: Series, target: WritableSeries) -> None:
-    """A later entry in the target would be the one that readers take. A feed that goes back withdraws its own."""
+def _yet_to_copy(series: Series, replica: Replica, done: Container[Entry]) -> deque[Entry]:
+    """Two copies of one run end with the head that they would agree on. Another run's steps stay in the target."""
+    entries = [entry for entry in head.live_entries(series) if entry not in done]
+    ours = head.standing_of(series).history if series.kind is RUN else History()
+    if (tip := ours.head) is not None:
+        theirs = replica.survey()
+        if theirs.head is None or theirs.head.is_related_to(tip):
+            both = ours | theirs
+            replica.follow(both.head or tip)
+            summaries = series.summaries(entry.step for entry in entries)
+            left_out = {step for step, summary in summaries.items() if not both.includes(summary)}
+            entries = [entry for entry in entries if entry.step not in left_out]
+    return deque(entries)
+
+
+def _conclude(source: Series, replica: Replica) -> None:
+    """Record a turn that came with no new step, and tell if the target does not stand for the source's head."""
+    if replica.pruner.ledger.summaries:
+        replica.turn()
+    ours, theirs = head.head_entry(source), head.head_entry(replica.steps)
+    if ours is not None and theirs is not None and theirs.step != ours.step and theirs.step not in source.numbers():
+        warn(_STAYS.format(target=replica.steps.root.name, entry=theirs.name, source=source.root.name))
+
+
+def _is_unreadable(series: Series, entry: Entry) -> bool:
+    """Tell whether it is the source that has failed, and only this entry of it."""
+    try:
+        verifying.check_whole(series.root.child(entry.name))
+    except OSError:
+        return bool(series.root.entries())
+    return False
+
+
+def _withdraw_later_versions(source: Series, target: WritableSeries) -> None:
+    """A later version in the target would be the one that readers take. A feed that goes back withdraws its own."""
     newest = source.newest_entry()
     summary = None if newest is None else source.summary_of(newest)
     for entry in reversed(target.having(COMMITTED)):
         if summary is None or entry.step <= summary.step:
             return
-        if source.kind is FEED and (later := target.summary_of(entry)) and later.time < summary.time:
+        if (later := target.summary_of(entry)) and later.time < summary.time:
             _supersede(target, entry)
             continue
-        warn(
-            f"{target.root.name} already has {entry.name}, which is later than any step of {source.root.name}. It "
-            "stays, and is the step that a resume takes."
-        )
+        warn(_STAYS.format(target=target.root.name, entry=entry.name, source=source.root.name))
         return
 
 

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 from warmstart.core import workers
 from warmstart.core.tree import unused_name
 from warmstart.formats.feed import names as feed
-from warmstart.formats.native.folder_index import INDEX_NAME
+from warmstart.formats.native.folder_index import INDEX_NAME, SHARD_NAME
 from warmstart.formats.native.run_folder import MARKER
 from warmstart.saving import ownership
 from warmstart.series import names
 from warmstart.series.kinds import FEED, UNFINISHED, Kind, status_by_index
 from warmstart.series.series import Series, files_under
-from warmstart.stores.locks import Lock
 from warmstart.stores.paths import StorePath
 
 _LAST_FILES = (
@@ -29,12 +28,16 @@ def goes_last(name: str) -> bool:
 
 
 class WritableSeries(Series):
-    """For a kind of ours, the caller holds the lock."""
+    """For a kind of ours, the caller holds the lock.
+
+    That is checked before each stage of a removal, since a writer that was frozen may have lost it at any moment.
+    """
 
     root: StorePath
 
     def __init__(self, root: StorePath, kind: Kind) -> None:
         super().__init__(root, kind)
+        self.check_lock: Callable[[], None] = lambda: None
 
     def begin(self, name: str) -> None:
         folder = self.root.child(name)
@@ -46,21 +49,28 @@ class WritableSeries(Series):
         with contextlib.suppress(OSError):  # beside an index, the marker means nothing
             self.root.child(name).child(MARKER).remove()
 
-    def set_aside(self, name: str, reason: str, lock: Lock | None = None) -> str:
+    def set_aside(self, name: str, reason: str) -> str:
         """Give an entry a name that no tool resumes from or prunes."""
         place, aside = self.root.child(name), self.root.child(self._unused(name, reason))
-        if lock is not None:
-            lock.check()
+        self.check_lock()
         if not place.is_folder() and not place.is_link():
             place.move_file(aside)
             self.root.flush_folder()
         elif not place.rename_folder(aside):
             files = [file for file, _ in files_under(place) if file != MARKER]
             _copy(place, aside, files)
-            if lock is not None:
-                lock.check()
+            self.check_lock()
             self._remove_files(name, files)
         return aside.base_name
+
+    def set_later_aside(self, step: int) -> list[str]:
+        """Make way for a trainer that has gone back to a step. The highest goes last, so it is the head until then."""
+        later = [entry.name for entry in self.named() if entry.step > step]
+        aside = []
+        for name in later:
+            with self.passing_over(name, "set aside"):
+                aside.append(self.set_aside(name, "superseded"))
+        return aside
 
     def copy_aside(self, name: str, reason: str) -> str:
         """Keep a step that is about to be overwritten. Readers, and a save that fails, still find it in place."""
@@ -74,7 +84,9 @@ class WritableSeries(Series):
         return unused_name(f"{name}.{reason}" if self.kind.is_ours else f"{reason}-{name}", self.root.entries())
 
     def remove(self, name: str) -> None:
+        """On a disk this needs no free space. It also finishes a removal that has failed half way."""
         place = self.root.child(name)
+        self.check_lock()
         if place.is_link() or not (self.kind.is_ours or place.is_folder()):  # a link leads to another checkpoint
             place.remove()
         elif not self.kind.is_ours:
@@ -84,23 +96,26 @@ class WritableSeries(Series):
             if (listed := ownership.listed_shards(place)) is not None:
                 self._withdraw(name, [INDEX_NAME])
                 self.clear(name, listed)
-            elif self.kind is FEED:
+            else:
                 self.clear_unfinished(name)
 
     def remove_delta(self, name: str) -> None:
         folder = self.root.child(name)
         present = folder.entries() if self.kind is FEED else {}
         if feed.DELTA_INDEX in present:
-            folder.child(feed.DELTA_INDEX).remove()
-            folder.flush_folder()
-        for file in filter(feed.DELTA_NAME.fullmatch, present):
+            self._withdraw(name, [feed.DELTA_INDEX])
+        if files := list(filter(feed.DELTA_NAME.fullmatch, present)):
+            self.check_lock()
+        for file in files:
             folder.child(file).remove()
 
     def _remove_whole(self, name: str) -> None:
         """It is first hidden where it can be, because its own tool goes by the name alone."""
         for left_by_a_crash in [each for each in self.root.entries() if each.startswith(names.DISCARDED)]:
-            remove_tree(self.root.child(left_by_a_crash))
+            with self.passing_over(left_by_a_crash, "removed"):
+                remove_tree(self.root.child(left_by_a_crash))
         place, hidden = self.root.child(name), self.root.child(names.DISCARDED + name)
+        place.check_may_empty()  # or a checkpoint that someone has write-protected would be hidden
         if place.rename_folder(hidden):
             remove_tree(hidden)
         else:
@@ -109,14 +124,23 @@ class WritableSeries(Series):
     def _remove_files(self, name: str, files: list[str]) -> None:
         place = self.root.child(name)
         self._withdraw(name, filter(goes_last, files))
+        self.check_lock()
         workers.run_tasks(lambda file: place.child(file).remove(), files)
         remove_tree(place)
 
     def _withdraw(self, name: str, last_files: Iterable[str]) -> None:
-        self.begin(name)
-        for file in last_files:
-            self.root.child(name).child(file).remove()
-        self.root.child(name).flush_folder()
+        folder, files = self.root.child(name), list(last_files)
+        if (
+            files in ([INDEX_NAME], [feed.DELTA_INDEX]) and folder.can_link
+        ):  # it becomes the marker, for which there may be no room
+            self.check_lock()
+            folder.child(files[0]).move_file(folder.child(MARKER))
+        else:
+            self.begin(name)
+            self.check_lock()
+            for file in files:
+                folder.child(file).remove()
+        folder.flush_folder()
 
     def clear_unfinished(self, name: str) -> None:
         """Remove what a failed save of ours has left."""
@@ -126,15 +150,19 @@ class WritableSeries(Series):
         if self.kind is FEED and not place.child(feed.DELTA_INDEX).is_file():
             self.remove_delta(name)
         if status_by_index(place) == UNFINISHED:
+            if any(map(SHARD_NAME.fullmatch, place.entries())):
+                place.flush_folder()  # or an index whose removal was cut short could come back without them
             self.clear(name)
 
     def clear(self, name: str, listed: Collection[str] = ()) -> None:
         folder = self.root.child(name)
         present = folder.entries()
+        self.check_lock()
         ownership.remove_shards(folder, {*present, *listed}, listed)
         if MARKER in present:
             folder.flush_folder()  # or shards could outlive the marker that explains them
         folder.clear_drafts()
+        self.check_lock()
         folder.child(MARKER).remove()
         folder.remove_folder()
 

@@ -16,14 +16,14 @@ from warmstart.formats.feed.chain import Chain, keeper
 from warmstart.formats.feed.versions import Form, Route, Versions
 from warmstart.formats.native import folder_index
 from warmstart.formats.native.folder_index import INDEX_NAME, BaseVersion
-from warmstart.series import sealed, verifying
+from warmstart.series import head, sealed, verifying
 from warmstart.series.choosing import exports_in
 from warmstart.series.history import Summary
-from warmstart.series.kinds import COMMITTED, FEED, NO_INDEX, SET_ASIDE
+from warmstart.series.kinds import COMMITTED, FEED, NO_INDEX, SET_ASIDE, UNREADABLE
 from warmstart.series.opening import Opened
 from warmstart.series.series import Entry, Series
 
-OK, UNCHECKED, DAMAGED, UNREADABLE, NODES_PART = "ok", "unchecked", "damaged", "unreadable", "this node's part"
+OK, UNCHECKED, DAMAGED, NODES_PART = "ok", "unchecked", "damaged", "this node's part"
 
 
 @dataclass(slots=True)
@@ -49,13 +49,16 @@ class Examiner:
     def survey(self) -> Iterator[Health]:
         """Go through the entries, oldest first. If the newest is pruned meanwhile, go on to those that came after."""
         waiting, seen = self._series.statuses(), set[Entry]()
+        strays = head.strays_in(self._series)
         while waiting:
             newest = max((entry for entry, status in waiting.items() if status == COMMITTED), default=None)
             is_outdated = False
             for entry, status in waiting.items():
-                if status == NO_INDEX:
+                if entry.step in strays:
+                    yield Health(entry, SET_ASIDE)
+                elif status == NO_INDEX:
                     yield Health(entry, DAMAGED, "it has shards but no index")
-                elif status != COMMITTED:
+                elif status not in (COMMITTED, UNREADABLE):
                     yield Health(entry, status)
                 elif (found := self.examine(entry, is_newest=entry == newest)) is not None:
                     seen.add(entry)
@@ -79,7 +82,7 @@ class Examiner:
         except (Error, OSError) as error:
             found.note_failure(error)
         is_sound = found.summary is not None and not found.message
-        return found if is_sound or self._series.status_of(entry.name) == COMMITTED else None
+        return found if is_sound or self._series.status_of(entry.name) in (COMMITTED, UNREADABLE) else None
 
     def _check(self, found: Health) -> None:
         place = self._series.root.child(found.entry.name)

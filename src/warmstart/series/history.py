@@ -1,33 +1,34 @@
 """What is known of a step from its index, and how the steps of a run's homes are related.
 
-In one folder a step that does not lead up to the newest is set aside at once. Another home hears of that later or
-never, and may have steps that the run went on without. So each step lists its legs, which tell its ancestors from
-strangers, and its forks, which tell of steps that were left behind on purpose and must never be resumed.
+Each step lists its *legs*, which tell its ancestors from strangers. It also lists the *forks* on the way to it, at
+which someone went back on purpose. The time of the last of those is its *turn*. The head of a run is the highest step
+of the latest turn. A step of an earlier turn that does not lead up to the latest is left behind, wherever it lies and
+whenever it was saved.
 """
 
 from __future__ import annotations
 
 import enum
-from collections.abc import Collection, Iterable
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from warmstart.core.tree import as_mapping
 from warmstart.formats.native import folder_index
 from warmstart.formats.native.folder import plain_values
 from warmstart.formats.native.folder_index import FolderManifest, Fork, Leg
-from warmstart.keep import Policy
 
 _MOST_FORKS, _MOST_LEGS = 32, 256
 _ANY_LEG = 0.0  # stands for the legs that were not recorded, or have been dropped
-_UNKNOWN_LEG = -1.0  # the job saved without resuming, in an empty folder
+_UNKNOWN_LEG = -1.0  # the job saved without resuming
 
 
 class Kinship(enum.Enum):
     FAMILY = enum.auto()
-    UNKNOWN = enum.auto()  # such a step is neither pruned nor set aside
+    UNKNOWN = enum.auto()  # a Run neither prunes such a step nor sets it aside
     STRANGER = enum.auto()
 
 
@@ -45,6 +46,11 @@ class Summary(msgspec.Struct, array_like=True):
     legs: list[Leg] = []
     new_bytes: int | None = None  # that it shares with no earlier step
     is_delta: bool = False  # it needs the one before it
+    not_finite: int | None = None  # the bytes of its tensors that hold NaN or infinity, if that is known
+    finished: bool = False
+    unranked: list[str] = []
+    revision: int = 0
+    is_unreadable: bool = False  # the store has failed to give its index, which may be sound
 
     @classmethod
     def of(cls, step: int, manifest: FolderManifest) -> Summary:
@@ -61,10 +67,31 @@ class Summary(msgspec.Struct, array_like=True):
             began=manifest.began,
             legs=manifest.legs,
             new_bytes=sum(shard.nbytes for shard in manifest.shards.values() if not shard.linked),
+            not_finite=manifest.not_finite,
+            finished=manifest.finished,
+            unranked=manifest.unranked,
+            revision=manifest.revision,
         )
 
     def metrics(self) -> dict[str, Any]:
         return as_mapping(plain_values(msgspec.Raw(self.encoded_metrics))) if self.encoded_metrics else {}
+
+    def scores(self) -> dict[str, Any]:
+        """Give the metrics that are of this step's very weights, which alone may rank it."""
+        return {name: value for name, value in self.metrics().items() if name not in self.unranked}
+
+    @property
+    def turn(self) -> float:
+        return max([fork.time for fork in self.forks], default=0.0)
+
+    @property
+    def save(self) -> tuple[int, float]:
+        """What tells one save from any other, and orders those of one turn."""
+        return self.step, self.time
+
+    def in_turn_of(self, other: Summary) -> Summary:
+        """Give this step as the run has come back to it. That undoes a finish."""
+        return self if self.turn >= other.turn else replace(self, forks=other.forks, finished=False)
 
     def kinship(self, other: Summary) -> Kinship:
         """Tell whether one of two steps leads up to the other."""
@@ -77,64 +104,57 @@ class Summary(msgspec.Struct, array_like=True):
             return Kinship.FAMILY
         return Kinship.UNKNOWN if _UNKNOWN_LEG in began else Kinship.STRANGER
 
-    def is_left_behind(self, forks: Iterable[Fork]) -> bool:
-        return self.is_own and any(
-            self.step > fork.after_step and self.time <= fork.time and fork not in self.forks for fork in forks
-        )
+    def belongs_with(self, head: Summary) -> bool:
+        """Tell whether this step may lead up to a head, or has come after it in the same turn or a later one."""
+        is_abandoned = self.is_own and self.save > head.save and self.turn < head.turn
+        return not is_abandoned and self.kinship(head) is not Kinship.STRANGER
+
+    def last_in_common(self, other: Summary) -> int | None:
+        """Give the number of the last step that leads up to both, if any does."""
+        ours, theirs = ([*each.legs, Leg(each.began, each.step)] for each in (self, other))
+        ends = {leg.began: leg.last_step for leg in theirs if leg.began != _UNKNOWN_LEG}
+        return max((min(leg.last_step, ends[leg.began]) for leg in ours if leg.began in ends), default=None)
+
+    def is_related_to(self, other: Summary) -> bool:
+        return self.last_in_common(other) is not None
+
+    def forks_on_the_way(self) -> list[Fork]:
+        """Leave out the one with which a job that had not resumed began this history."""
+        began_unresumed = bool(self.legs) and self.legs[0].began == _UNKNOWN_LEG
+        return [fork for fork in self.forks[began_unresumed:] if fork.after_step >= 0]
 
 
-def forks_of(summaries: Iterable[Summary]) -> set[Fork]:
-    return {fork for summary in summaries for fork in summary.forks}
+class History(msgspec.Struct, array_like=True):
+    """What some of a run's homes say of its head. `a | b` is what two say together."""
 
+    tips: list[Summary] = []  # the head of each home by itself
+    marks: list[Summary] = []  # where each home has recorded a turn. That step need not be there
 
-def head_of(summaries: Collection[Summary]) -> Summary | None:
-    """Give the step that a resume would try first."""
-    forks = forks_of(summaries)
-    live = [summary for summary in summaries if not summary.is_left_behind(forks)]
-    return max(live, key=lambda summary: (summary.step, summary.time), default=None)
+    def __or__(self, other: History) -> History:
+        return History(self.tips + other.tips, self.marks + other.marks)
 
+    @property
+    def latest(self) -> Summary:
+        """Something that is of the latest turn."""
+        return max([*self.tips, *self.marks], key=lambda each: each.turn, default=Summary(-1))
 
-class Ledger:
-    """A series' own steps, in the form that policies take."""
+    @property
+    def head(self) -> Summary | None:
+        tips = [tip.in_turn_of(self.latest) for tip in self.tips if not self.has_left(tip)]
+        return max(tips, key=lambda tip: tip.save, default=None)
 
-    def __init__(self, summaries: Iterable[Summary] = ()) -> None:
-        self.summaries: dict[int, Summary] = {}
-        self._metrics: dict[int, dict[str, Any]] = {}
-        self._times: dict[int, float] = {}
-        self._has_deltas = False
-        for summary in summaries:
-            self.add(summary)
+    def has_left(self, summary: Summary) -> bool:
+        """Tell whether a step has been left behind."""
+        turn = self.latest.turn
+        if not summary.is_own or summary.turn >= turn:
+            return False
+        return not any(summary.belongs_with(each) for each in [*self.tips, *self.marks] if each.turn == turn)
 
-    def add(self, summary: Summary) -> None:
-        self.drop(summary.step)
-        if summary.is_own:
-            self.summaries[summary.step] = summary
-            self._metrics[summary.step] = summary.metrics()
-            self._times[summary.step] = summary.time
-            self._has_deltas |= summary.is_delta
-
-    def drop(self, step: int) -> None:
-        for table in (self.summaries, self._metrics, self._times):
-            table.pop(step, None)
-
-    def kept_by(self, policy: Policy | None) -> set[int]:
-        return set(self.summaries) if policy is None else policy.kept(self._metrics, self._times)
-
-    def unwanted(self, policy: Policy | None, spared: Collection[int]) -> list[int]:
-        """Give the steps to remove, in an order in which each that is left can be read at any moment."""
-        unwanted = self.summaries.keys() - self.kept_by(policy) - set(spared)
-        if not self._has_deltas:
-            return sorted(unwanted)
-        is_a_base, newest_first = False, []
-        for step in sorted(self.summaries, reverse=True):
-            if is_a_base or step not in unwanted:
-                is_a_base = self.summaries[step].is_delta
-            else:
-                newest_first.append(step)
-        return newest_first
-
-    def winners_of(self, policy: Policy) -> set[int]:
-        return policy._winners(self._metrics, self._times)
+    def includes(self, summary: Summary) -> bool:
+        """Tell whether a step is neither left behind, nor one that the run has gone on without."""
+        head = self.head
+        is_outrun = head is not None and summary.step <= head.step and summary.kinship(head) is Kinship.STRANGER
+        return not is_outrun and not self.has_left(summary)
 
 
 @dataclass(slots=True)
@@ -142,26 +162,34 @@ class Lineage:
     """What the next step is to record of the run's history."""
 
     head: Summary | None = None  # the step that the state came from, or last went to
+    forks: list[Fork] = field(default_factory=list)
+    goes_back: bool = True  # the state is not the run's head, so that going on from it is a new turn
     is_own_leg: bool = False  # this job has saved the head
-    forks: set[Fork] = field(default_factory=set)
-    highest_step: int = -1  # in any home
-    latest_time: float = 0.0
+    latest_time: float = 0.0  # of any turn or step that has been seen
 
-    def learn(self, newest: Collection[Summary]) -> None:
-        """Take in the newest step of each home."""
-        self.forks |= forks_of(newest)
-        for summary in newest:
-            if not summary.is_left_behind(self.forks):
-                self.highest_step = max(self.highest_step, summary.step)
-                self.latest_time = max(self.latest_time, summary.time)
+    def learn(self, history: History) -> None:
+        seen = [time for each in (*history.tips, *history.marks) for time in (each.time, each.turn)]
+        self.latest_time = max([self.latest_time, *seen])
+
+    def _forks_after(self, step: int, now: float) -> list[Fork]:
+        """A new turn is later than all that are known, even if this machine's clock is behind."""
+        self.latest_time = max(now, math.nextafter(self.latest_time, math.inf))
+        return [*self.forks, Fork(step, self.latest_time)][-_MOST_FORKS:]
+
+    def turned(self, now: float) -> Summary:
+        """Give the step that the state came from, as the head of a new turn."""
+        assert self.head is not None
+        return replace(self.head, is_own=True, finished=False, forks=self._forks_after(self.head.step, now))
 
     def describe(self, about: FolderManifest, last_kept: int) -> None:
         """Put in a new step's manifest the history that goes up to `last_kept`."""
         assert about.time is not None
-        new = {Fork(last_kept, self.latest_time)} if self.highest_step > last_kept else set()
-        about.forks = sorted(self.forks | new, key=lambda fork: (fork.time, fork.after_step))[-_MOST_FORKS:]
         head = self.head
-        if head is not None and self.is_own_leg and last_kept >= head.step:
+        if head is not None and head.step == about.step:  # of two saves of one step, the later stands
+            about.time = max(about.time, math.nextafter(head.time, math.inf))
+        goes_back = self.goes_back or (head is not None and last_kept < head.step)
+        about.forks = self._forks_after(last_kept, about.time) if goes_back else self.forks
+        if head is not None and self.is_own_leg and not goes_back:
             about.began, about.legs = head.began, head.legs
             return
         legs = [Leg(_UNKNOWN_LEG, last_kept)] if head is None else [*head.legs, Leg(head.began, head.step)]
@@ -170,7 +198,6 @@ class Lineage:
             legs[: -_MOST_LEGS + 1] = [Leg(_ANY_LEG, legs[-_MOST_LEGS].last_step)]
         about.began, about.legs = about.time, legs
 
-    def advance(self, head: Summary) -> None:
-        self.head, self.is_own_leg = head, True
-        self.forks, self.highest_step = set(head.forks), head.step
-        self.latest_time = max(self.latest_time, head.time)
+    def advance(self, head: Summary, *, is_own_leg: bool) -> None:
+        self.head, self.forks, self.goes_back, self.is_own_leg = head, head.forks, False, is_own_leg
+        self.learn(History([head]))

@@ -17,6 +17,7 @@ from warmstart.stores.draft import DRAFT_SUFFIX
 from warmstart.stores.paths import Listed, ReadablePath
 
 COMMITTED, UNFINISHED, NO_INDEX, SET_ASIDE = "committed", "unfinished", "no index", "set aside"
+UNREADABLE = "unreadable"  # the store does not let us see what it is
 _MOST_LOOKED_INTO = 16  # of the folders in one
 
 
@@ -30,6 +31,7 @@ class Kind:
     step: Callable[[ReadablePath], int | None] = lambda place: None  # that an entry records, if its name has none
     metrics: Callable[[ReadablePath, int], recorded.Metrics] = lambda place, step: {}
     best: Callable[[ReadablePath], Collection[str]] = lambda newest: ()  # the names that the tool holds on to
+    not_finite: Callable[[ReadablePath], int | None] = lambda place: None  # the count that our trainers record
     descends: Callable[[ReadablePath, ReadablePath], bool | None] = lambda later, earlier: None  # None is not known
 
 
@@ -143,9 +145,10 @@ TRANSFORMERS = Kind(
     last_files=_SEALS,
     metrics=recorded.trainer_metrics,
     best=recorded.trainer_best,
+    not_finite=recorded.not_finite,
     descends=recorded.trainer_descends,
 )
-ACCELERATE = Kind("accelerate", rf"checkpoint_{STEP}", by_contents, last_files=_SEALS)
+ACCELERATE = Kind("accelerate", rf"checkpoint_{STEP}", by_contents, last_files=_SEALS, not_finite=recorded.not_finite)
 LIGHTNING = Kind(
     "Lightning",
     rf"(?:.*(?<![a-zA-Z])step={STEP}(?!\d).*|.*\.ckpt|.*=\d.*)",

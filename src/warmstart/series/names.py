@@ -9,6 +9,7 @@ OF_A_RANK = "rank_{}.warmstart"  # its random state and data position, where the
 PIECES = "pieces"  # a folder in place of that file and the weights, if those are sharded
 TRAINER_STATE = "trainer_state.json"
 CHECKSUMS = "checksums.json"
+NOT_FINITE = "not_finite.json"  # the bytes of the tensors that hold NaN or infinity, if there are any
 MARK = "checksummed-by-warmstart"  # an empty file, in a folder whose other files are all a strategy's own
 DRAFT = ".unfinished-checkpoint"
 COMMITTING = ".committing"

@@ -22,7 +22,7 @@ from warmstart.formats.model_files import has_weights
 from warmstart.formats.native.folder_index import INDEX_NAME, check_inside
 from warmstart.formats.opening import OpenedAsNamed
 from warmstart.keep import _mode_by_name
-from warmstart.series.names import LATEST, TRAINER_STATE
+from warmstart.series.names import LATEST, NOT_FINITE, TRAINER_STATE
 from warmstart.stores.paths import ReadablePath
 
 Metrics = dict[str, Any]
@@ -31,8 +31,7 @@ _TIMINGS = ("_runtime", "_per_second", "_time")
 
 
 def small_file(place: ReadablePath) -> bytes:
-    with contextlib.closing(place.open()) as source:
-        return bytes(source.read(0, min(source.size_bytes, MAX_HEADER_BYTES)))
+    return place.read_with(lambda source: bytes(source.read(0, min(source.size_bytes, MAX_HEADER_BYTES))))
 
 
 def _text(place: ReadablePath) -> str:
@@ -106,6 +105,12 @@ def trainer_descends(later: ReadablePath, earlier: ReadablePath) -> bool | None:
         after, before = ([repr(sorted(each.items())) for each in log if "loss" in each] for log in logs)
         return after[: len(before)] == before if before else None
     return None
+
+
+def not_finite(folder: ReadablePath) -> int:
+    with contextlib.suppress(OSError), _if_readable(folder):
+        return int(_json(folder.child(NOT_FINITE))["bytes"])
+    return 0
 
 
 def trainer_best(newest: ReadablePath) -> list[str]:

@@ -6,21 +6,24 @@ import contextlib
 import functools
 import itertools
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
+from warmstart.core import workers
 from warmstart.core.tensor import NO_TRAITS
 from warmstart.core.tree import PLAIN
-from warmstart.errors import Error, parsing
+from warmstart.errors import Error, parsing, printable, warn
 from warmstart.formats import model_files, table
 from warmstart.formats.contracts import FolderListing
 from warmstart.formats.feed.versions import Form, read_stored
 from warmstart.formats.native import codec, folder_index
 from warmstart.formats.native.folder_index import INDEX_NAME
+from warmstart.formats.native.run_folder import name_of
 from warmstart.series import kinds
 from warmstart.series.history import Summary
-from warmstart.series.kinds import COMMITTED, UNFINISHED, Kind
+from warmstart.series.kinds import COMMITTED, UNFINISHED, UNREADABLE, Kind
 from warmstart.series.names import OF_A_TRAINER
+from warmstart.stores.local import LocalPath
 from warmstart.stores.paths import Listed, ReadablePath
 
 _ASIDE = re.compile(r"(?:damaged|superseded)-(.*?)(~\d+)?")
@@ -40,6 +43,19 @@ class Series:
         self._pattern = re.compile(kind.pattern)
         self._listed: Mapping[str, Listed] = {}  # at the last look
         self._recorded_step = functools.cache(lambda name, listed: kind.step(root.child(name)))  # which takes a read
+        self._reported: set[str] = set()
+
+    @contextlib.contextmanager
+    def passing_over(self, name: str, verb: str, also: type[Exception] = OSError) -> Iterator[None]:
+        """Report once that an entry cannot be dealt with, and go on. If it is the whole store that fails, raise."""
+        try:
+            yield
+        except (OSError, also) as error:
+            if isinstance(error, OSError):
+                self.root.entries()
+            if name not in self._reported:
+                self._reported.add(name)
+                warn(f"{printable(name)} in {self.root.name} cannot be {verb}, and is passed over: {error}")
 
     def named(self, listed: Mapping[str, Listed] | None = None) -> list[Entry]:
         """List what is named as an entry, oldest first, whatever is in it."""
@@ -78,9 +94,13 @@ class Series:
         return sorted(found)
 
     def status_of(self, name: str) -> str | None:
-        with contextlib.suppress(FileNotFoundError):
+        try:
             return self.kind.status(self.root.child(name))
-        return None
+        except FileNotFoundError:
+            return None
+        except OSError:
+            self.root.entries()  # which raises if it is the whole store that fails
+            return UNREADABLE
 
     def statuses(self) -> dict[Entry, str]:
         """Give each entry's status, oldest first, including one at least as new as any committed before the call.
@@ -107,7 +127,9 @@ class Series:
         return []
 
     def _has_last_file(self, entry: Entry) -> bool:
-        return any(self.root.child(entry.name).child(name).is_file() for name in self.kind.last_files)
+        with self.passing_over(entry.name, "read"):
+            return any(self.root.child(entry.name).child(name).is_file() for name in self.kind.last_files)
+        return True
 
     def having(self, *statuses: str) -> list[Entry]:
         return [entry for entry, status in self.statuses().items() if status in statuses]
@@ -116,10 +138,26 @@ class Series:
         for entry in self.named(listed)[-1:]:  # the usual case, with no look at the older ones
             if self.status_of(entry.name) == COMMITTED and (not self.kind.last_files or self._has_last_file(entry)):
                 return entry
-        return max(self.having(COMMITTED), default=None)
+        return max(self.having(COMMITTED, UNREADABLE), default=None)
+
+    def summary_at(self, step: int) -> Summary | None:
+        """Only for a run."""
+        return self.summary_of(Entry(step, name_of(step)))
+
+    def summaries(self, steps: Iterable[int]) -> dict[int, Summary]:
+        """Only for a run."""
+        found: dict[int, Summary | None] = dict.fromkeys(steps)
+        threads = 1 if isinstance(self.root, LocalPath) else workers.THREADS  # only a bucket gains by them
+        workers.run_tasks(lambda step: found.update({step: self.summary_at(step)}), list(found), threads)
+        return {step: summary for step, summary in found.items() if summary is not None}
 
     def summary_of(self, entry: Entry) -> Summary | None:
         """Give what an entry records of itself, or None if it has gone."""
+        with self.passing_over(entry.name, "read"):
+            return self._read_summary(entry)
+        return Summary(entry.step, is_unreadable=True)
+
+    def _read_summary(self, entry: Entry) -> Summary | None:
         place = self.root.child(entry.name)
         if self.kind.is_ours:
             return _summary_by_index(place, entry.step, is_version=self.kind is kinds.FEED)

@@ -6,18 +6,21 @@ import contextlib
 import errno
 import os
 import pathlib
+import shutil
 import stat
 from typing import final
 
 from warmstart.core.platform import tuned
 from warmstart.core.source import Sink, Source
+from warmstart.errors import printable
 from warmstart.stores import descriptors, draft
 from warmstart.stores.file_lock import FileLock
 from warmstart.stores.local_source import LocalSource
 from warmstart.stores.locks import Lock
-from warmstart.stores.paths import Listed, StorePath
+from warmstart.stores.paths import DETACHING, Listed, StorePath
 from warmstart.stores.stream import StreamSink
 
+_FSTAB = "/etc/fstab"
 _FICLONE = 0x40049409
 _NO_LINK = descriptors.NOT_SUPPORTED | {errno.EPERM, errno.EXDEV, errno.EMLINK, errno.EACCES, errno.ENOENT}
 
@@ -67,10 +70,10 @@ class LocalPath(StorePath):
                 try:
                     status = entry.stat()
                 except OSError as error:
-                    if error.errno not in (errno.ENOENT, errno.ESTALE, errno.ELOOP, errno.ENOTDIR):
-                        raise
-                    if os.path.islink(entry.path):  # or it has been removed since
+                    if os.path.islink(entry.path):
                         found[entry.name] = Listed(False, is_broken_link=True)
+                    elif error.errno not in (errno.ENOENT, errno.ESTALE):  # or it has been removed since
+                        found[entry.name] = Listed(entry.is_dir(follow_symlinks=False))
                     continue
                 found[entry.name] = Listed(stat.S_ISDIR(status.st_mode), status.st_size, status.st_mtime)
         return found
@@ -108,7 +111,7 @@ class LocalPath(StorePath):
 
     def _rename(self, target: StorePath) -> bool:
         try:
-            os.rename(self.path, target.path)
+            os.replace(self.path, target.path)
         except OSError as error:
             if error.errno not in draft.NO_RENAME:
                 raise
@@ -116,19 +119,36 @@ class LocalPath(StorePath):
         return True
 
     def detach(self) -> None:
-        if not self.is_link():
-            return
-        link, real = str(pathlib.PurePath(self.path)), os.path.realpath(self.path)
-        parent = os.path.dirname(link) or os.curdir
-        made = os.path.join(parent, f".{os.path.basename(link)}.{os.urandom(6).hex()}")
-        os.mkdir(made)
-        for name, entry in self.entries().items():
-            if not entry.is_folder and not name.startswith("."):
-                os.symlink(os.path.join(real, name), os.path.join(made, name))
-        draft.flush_folder(made)
-        os.unlink(link)  # a folder cannot be renamed over a link
-        os.rename(made, link)
-        draft.flush_folder(parent)
+        link = str(pathlib.PurePath(self.path))
+        parent, name = os.path.dirname(link) or os.curdir, os.path.basename(link)
+        made = os.path.join(parent, f".{name}{DETACHING}")
+        if self.is_link():
+            real = os.path.realpath(link)
+            shutil.rmtree(made, ignore_errors=True)
+            os.mkdir(made)
+            for file, entry in self.entries().items():
+                if not entry.is_folder and not file.startswith("."):
+                    os.symlink(os.path.join(real, file), os.path.join(made, file))
+            draft.flush_folder(made)
+            os.unlink(link)  # a folder cannot be renamed over a link
+        if not os.path.lexists(link) and os.path.isdir(made):
+            os.rename(made, link)
+            draft.flush_folder(parent)
+
+    def check_may_empty(self) -> None:
+        if not os.access(self.path, os.W_OK, effective_ids=os.access in os.supports_effective_ids):
+            raise PermissionError(errno.EACCES, "Is write-protected", self.path)
+
+    def check_is_mounted(self) -> None:
+        path = pathlib.Path(os.path.realpath(self.path))
+        nearest = next(each for each in path.parents if each.exists()) if path.parents else path
+        is_suspect = nearest != path.parent or str(nearest) in _mount_points()
+        if is_suspect and not os.path.ismount(nearest) and not os.listdir(nearest):
+            raise OSError(
+                errno.ENODEV,
+                f"{printable(nearest)} is empty and no mount, which is how a file system looks that is not mounted. "
+                f"Mount it, or if this is a new place, make the folder {printable(path)}",
+            )
 
     def as_lock(self) -> Lock:
         return FileLock(self.path)
@@ -156,6 +176,8 @@ class LocalPath(StorePath):
             except OSError:
                 os.unlink(target)
                 return False
+            status = os.fstat(old.fileno())
+            os.utime(new.fileno(), ns=(status.st_atime_ns, status.st_mtime_ns))  # by which shared blocks are known
             descriptors.flush(new.fileno())
         return True
 
@@ -171,3 +193,10 @@ class LocalPath(StorePath):
 
     def clear_drafts(self) -> None:
         draft.clear_abandoned(self.path)
+
+
+def _mount_points() -> list[str]:
+    with contextlib.suppress(OSError):
+        rows = map(str.split, pathlib.Path(_FSTAB).read_text(errors="replace").splitlines())
+        return [row[1].rstrip("/") for row in rows if len(row) > 1 and not row[0].startswith("#")]
+    return []

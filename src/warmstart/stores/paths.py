@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import errno
 import functools
 import pathlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from warmstart.core.limits import MIB
 from warmstart.core.source import Sink, Source
@@ -18,7 +19,10 @@ from warmstart.stores.locks import Lock
 if TYPE_CHECKING:
     from typing_extensions import Self
 
+T = TypeVar("T")
+_MOST_READS = 3
 StorageOptions = Mapping[str, Any]
+DETACHING = ".detaching"  # ends the hidden name of the folder that is about to take the place of a link
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,6 +75,18 @@ class ReadablePath(abc.ABC):
     def open(self) -> Source:
         """Open a file as it is now, or raise FileNotFoundError."""
 
+    def read_with(self, read: Callable[[Source], T]) -> T:
+        """Read a small file, and again if it is replaced meanwhile."""
+        for _ in range(_MOST_READS - 1):
+            try:
+                with contextlib.closing(self.open()) as source:
+                    return read(source)
+            except OSError as error:
+                if error.errno != errno.ESTALE:
+                    raise
+        with contextlib.closing(self.open()) as source:
+            return read(source)
+
 
 class StorePath(ReadablePath):
     """A path in a store that can also be saved to."""
@@ -90,7 +106,7 @@ class StorePath(ReadablePath):
 
     @abc.abstractmethod
     def move_file(self, target: StorePath) -> None:
-        """Give a file or a link a name that is not in use. Flush its folder after."""
+        """Give a file or a link another name, in place of any file that has it. Flush its folder after."""
 
     @abc.abstractmethod
     def as_lock(self) -> Lock:
@@ -113,10 +129,22 @@ class StorePath(ReadablePath):
         return False
 
     def detach(self) -> None:
-        """If this is a link to a folder, put a folder of links to the same files in its place."""
+        """If this is a link to a folder, put a folder of links to the same files in its place.
+
+        If a crash has cut that short, finish it.
+        """
+
+    def check_may_empty(self) -> None:
+        """Raise PermissionError if a folder is write-protected."""
+
+    def check_is_mounted(self) -> None:
+        """Raise OSError if this seems to lie on a file system that is not there."""
 
     def link_to(self, target: StorePath) -> bool:
-        """Make target the same file without writing it again, if the store can. Flush its folder after."""
+        """Make target the same file without writing it again, if the store can. Flush its folder after.
+
+        Files that share their bytes in this way are listed with the same time.
+        """
         return False
 
     def duplicate(self, target: StorePath) -> bool:

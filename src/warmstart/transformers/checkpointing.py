@@ -33,6 +33,7 @@ class Saving:
     _draft: DraftFolder | None = None
     _writes_its_own = False  # under the strategy of the save in hand
     _is_in_pieces = _joins_the_pieces = False
+    _began_at: int | None = None  # the step that this training has resumed from, until its first save
     _after_callbacks: contextlib.ExitStack | None = None
 
     @functools.cached_property
@@ -117,13 +118,16 @@ class Saving:
         best, limit = self.state.best_model_checkpoint, self.args.save_total_limit
         arguments, is_saved_again = self.args.to_json_string(), draft.final in self._saved_folders
         self._saved_folders.add(draft.final)
-        joins_the_pieces = self._joins_the_pieces
+        joins_the_pieces, step = self._joins_the_pieces, self.state.global_step
+        last_kept = step if self._began_at is None else min(self._began_at, step)
+        self._began_at = None
 
         def commit() -> None:
             if joins_the_pieces:
                 convert(draft.folder / PIECES, draft.folder / WEIGHTS, at="model")
                 draft.files.append(WEIGHTS)
             _finish(draft, best, arguments)
+            draft.make_way(TRANSFORMERS, last_kept)
             _commit(draft, is_saved_again)
             _rotate(draft.final, limit, best)
 
@@ -234,7 +238,7 @@ def _finish(draft: DraftFolder, best: str | None, arguments: str) -> None:
         (folder / TRAINER_STATE).write_text(json.dumps(state, indent=2, sort_keys=True) + "\n")
         (folder / "training_args.bin").unlink(missing_ok=True)
         (folder / "training_args.json").write_text(arguments)
-    sealed.seal(folder, draft.files)
+    draft.seal()
 
 
 def _rotate(newest: Path, limit: int | None, best: str | None) -> None:

@@ -14,10 +14,11 @@ from warmstart.errors import MismatchError, UnsupportedError, listing, printable
 from warmstart.frameworks.rng import RandomState
 from warmstart.integrations.trainer_ranks import Restorable, has_dtensors
 from warmstart.restoring.restore import Options, restore_from
-from warmstart.series import sealed
+from warmstart.series import recorded, sealed
 from warmstart.series.kinds import TRANSFORMERS
 from warmstart.series.names import OPTIMIZER, PIECES, TRAINING_STATE, WEIGHTS
 from warmstart.series.opening import Opened
+from warmstart.stores.local import LocalPath
 from warmstart.transformers import weights
 from warmstart.transformers.checkpointing import Saving
 
@@ -71,6 +72,8 @@ class CheckpointMixin(Saving):
                 ranks.check(Path(resume_from_checkpoint))
             if isinstance(resume_from_checkpoint, (str, Path)) and self._has_own_format():
                 _check_is_in_the_strategys_format(Path(resume_from_checkpoint))
+            is_named = isinstance(resume_from_checkpoint, (str, Path))
+            self._began_at = recorded.trainer_step(LocalPath(str(resume_from_checkpoint))) if is_named else None
             result = super().train(resume_from_checkpoint, *args, **kwargs)  # type: ignore[misc]
             ranks.wait()
             return result

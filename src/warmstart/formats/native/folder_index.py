@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import re
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
@@ -32,7 +31,7 @@ class Shard(msgspec.Struct, omit_defaults=True):
     rank: int = 0
     linked: bool = False  # shares its bytes with an earlier step
     nbytes: int = 0
-    not_finite: int = 0  # how many of its entries hold NaN or infinity
+    not_finite: int = 0  # the bytes of its entries that hold NaN or infinity
 
 
 class Piece(msgspec.Struct, array_like=True, frozen=True):
@@ -145,8 +144,7 @@ def encode(
 
 
 def read(place: ReadablePath) -> FolderIndex:
-    with contextlib.closing(place.open()) as source:
-        return read_from(source)
+    return place.read_with(read_from)
 
 
 def read_from(source: Source) -> FolderIndex:

@@ -5,11 +5,19 @@ from __future__ import annotations
 from typing import Any
 
 from warmstart.core.tree import Node
+from warmstart.errors import Error
 from warmstart.frameworks.contracts import Carried
 from warmstart.frameworks.plan.records import Stage
 from warmstart.frameworks.rng import RandomState
 
 _GENERATOR, _EPOCH = "warmstart.generator", "warmstart.epoch"
+
+
+def _refuse_old_iterator() -> None:
+    raise Error(
+        "this iterator was made before its loader was restored, so it would give the wrong batches. Make a new one "
+        "after each resume or rollback, and take batches from it with next()."
+    )
 
 
 class StatefulLoader(Carried):
@@ -38,6 +46,7 @@ class StatefulLoader(Carried):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         generator = state.pop(_GENERATOR, None)
+        self._retire_iterator()
         self._loader.load_state_dict(state)
         vars(self._loader).pop("_get_iterator", None)  # of an earlier restore
         if self._is_told_its_epoch():
@@ -46,6 +55,11 @@ class StatefulLoader(Carried):
             self._loader.state_dict()  # builds the iterator that the next iter() returns
         if generator is not None and self._loader.generator is not None:
             self._loader.generator.set_state(generator)
+
+    def _retire_iterator(self) -> None:
+        """It would go on from its old place, and the loader would no longer hear how far it has got."""
+        if (iterator := self._loader._iterator) is not None:
+            iterator._next_data = _refuse_old_iterator
 
     def _is_told_its_epoch(self) -> bool:
         """Its order then rests on a call of set_epoch, which the program makes only after the restore."""
@@ -86,6 +100,9 @@ class PreparedLoader(StatefulLoader):
             self._prepared.set_epoch(epoch)
         super().load_state_dict(state)
         self._prepared.dl_state_dict = dict(state)
+
+    def _retire_iterator(self) -> None:
+        """accelerate's own `load_state` leaves it alone."""
 
     def _is_told_its_epoch(self) -> bool:
         return True

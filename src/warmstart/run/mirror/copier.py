@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import time
 from collections.abc import Callable, Sequence
@@ -9,14 +10,17 @@ from collections.abc import Callable, Sequence
 import msgspec
 
 from warmstart import log
-from warmstart.errors import CorruptError
+from warmstart.engine.file_copy import measure
+from warmstart.errors import CorruptError, Error
 from warmstart.formats.native import folder_index
 from warmstart.formats.native.folder_index import FolderIndex
+from warmstart.keep import Policy
 from warmstart.ranks.coordinator import Coordinator
 from warmstart.series.folder_copy import ShardCopier, Transfer
 from warmstart.series.history import Summary
 from warmstart.series.replica import Replica
 from warmstart.series.runs import RunFolder
+from warmstart.stores.paths import StorePath
 
 GivesUp = Callable[[float], bool]  # is told what share of this rank's part has been done
 
@@ -40,14 +44,20 @@ class _GivenUp(Exception):
 
 
 class Copier:
-    def __init__(self, local: RunFolder, mirror: RunFolder, leaders: Sequence[int]) -> None:
+    def __init__(self, local: RunFolder, mirror: RunFolder, leaders: Sequence[int], policy: Policy | None) -> None:
         self.local, self.leaders = local, leaders
-        self.replica = Replica(mirror)  # which only rank 0 changes
+        self.replica = Replica(mirror, policy)  # which only rank 0 changes
         self._shards = ShardCopier()
 
     def copy(self, ranks: Coordinator, summary: Summary, gives_up: GivesUp = lambda done: False) -> Outcome:
         """Call this within `together`. Trouble with the mirror is raised."""
-        return _StepCopy(self, ranks, summary, gives_up).carry_out(self._shards)
+        copy = _StepCopy(self, ranks, summary, gives_up)
+        try:
+            return copy.carry_out(self._shards)
+        except (Error, FileNotFoundError):  # as when the lock has been lost
+            if copy.has_begun:
+                self.replica.steps.disclaim(summary.step)
+            raise
 
 
 class _StepCopy:
@@ -60,11 +70,15 @@ class _StepCopy:
         # Rank 0 alone fills these in.
         self._index: FolderIndex | None = None
         self._transfers: list[Transfer] = []
+        self.has_begun = False
 
     def carry_out(self, shards: ShardCopier) -> Outcome:
         ranks, started = self._ranks, time.monotonic()
         self._index_here = self._local.index_of(self._summary)
         held = None if self._index_here is None else self._local.held(self._step, self._index_here)
+        is_in_part = held is not None and len(held) < self._summary.shard_count
+        if is_in_part and self._local.index_of(self._summary) is None:  # it has just been pruned, or saved again
+            held = None
         holdings = ranks.gather(held, list[int] | None)
         providers = [rank for rank, each in enumerate(holdings) if each is not None]
         provider = ranks.broadcast(lambda: min(providers, default=None), int | None)
@@ -93,7 +107,8 @@ class _StepCopy:
         # Look before waiting for a lock that would not help.
         if not is_whole and (lost := _lost(index, self._replica.plan(self._step, index), holders)):
             return [lost] * len(holdings)
-        self._replica.begin(self._step, self._summary.fingerprint)
+        self._replica.begin(self._summary)
+        self.has_begun = True
         self._transfers = self._replica.plan(self._step, index)
         shares: list[list[Transfer]] = [[] for _ in holdings]
         for turn, transfer in enumerate(self._transfers):
@@ -122,11 +137,11 @@ class _StepCopy:
                     self._sent_bytes += transfer.shard.nbytes
         except _GivenUp:
             return Outcome(End.DROPPED)
-        except (CorruptError, FileNotFoundError) as error:
+        except (CorruptError, OSError) as error:
             if names and self._local.index_of(self._summary) is None:
                 return Outcome(End.DROPPED)
-            if isinstance(error, FileNotFoundError) and source is not None and source.is_file():
-                raise  # it is the mirror that is not there
+            if isinstance(error, OSError) and (source is None or _can_read(source)):
+                raise  # it is the mirror that has failed
             return Outcome(End.DAMAGED, str(error))
         return Outcome()
 
@@ -136,6 +151,15 @@ class _StepCopy:
             assert self._index is not None
             self._replica.commit(self._step, self._index, self._transfers)
         return worst
+
+
+def _can_read(file: StorePath) -> bool:
+    try:
+        with contextlib.closing(file.open()) as source:
+            measure(source)
+    except OSError:
+        return False
+    return True
 
 
 def _holders(holdings: list[list[int] | None]) -> dict[int, list[int]]:

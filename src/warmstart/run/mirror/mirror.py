@@ -39,9 +39,10 @@ class Mirror:
             with self._ranks.together("start of a mirror"):
                 self._has_lane = True
         self._leaders = leaders
-        rounds = Rounds(Copier(self._writer.steps, self.steps, leaders), self._ranks, self._policy)
+        copier = Copier(self._writer.steps, self.steps, leaders, self._policy)
+        rounds = Rounds(copier, self._ranks, self._policy, is_like_keep=self._policy is self._writer.keep)
         thread = self._thread = MirrorThread(rounds, self._ranks, self._saver)
-        self._writer.held_back, self._writer.after_commit = rounds.held_back, thread.note_commit
+        self._writer.listener = thread
         weakref.finalize(self._writer, thread.retire).atexit = False
 
     @property
@@ -56,13 +57,23 @@ class Mirror:
     def is_open(self) -> bool:
         return self._thread is not None and not self._thread.is_inherited
 
-    def make_still(self) -> None:
+    def make_still(self, wanted: int | None) -> None:
         """End the copying, so that neither home changes under a resume. What has failed is tried again afterwards."""
         if self.thread.is_started:
+            self.thread.rounds.copier.replica.spared = () if wanted is None else [wanted]
             with contextlib.suppress(OSError, Error):
                 self.thread.wait(is_final=True)
             self.close()
             self.open(self._leaders)
+
+    def wait(self, *, is_final: bool) -> None:
+        """Return when the mirror is up to date. As a lone job ends, see that the newest copies are still whole."""
+        if self.is_open:
+            self.thread.wait(is_final=is_final)
+            if is_final and self._ranks.size == 1:  # one of several cannot know that the others will come
+                self.thread.look_again()
+                with contextlib.suppress(OSError):  # it had all that was saved
+                    self.thread.wait(is_final=True)
 
     def close(self) -> None:
         if self._thread is not None:

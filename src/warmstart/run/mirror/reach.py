@@ -36,7 +36,12 @@ class Reach:
 
     @functools.cached_property
     def _near(self) -> _StepInHome | None:
-        return self._copy_in(self._local)
+        try:
+            return self._copy_in(self._local)
+        except OSError:
+            if self._far is None:
+                raise
+            return None
 
     @functools.cached_property
     def _far(self) -> _StepInHome | None:

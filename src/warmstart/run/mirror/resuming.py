@@ -3,35 +3,29 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+import errno
+import functools
+import operator
+from collections.abc import Callable, Collection
 
 import msgspec
 
 from warmstart.core.index import Index
 from warmstart.engine.snapshot import Buffers
 from warmstart.errors import CorruptError, Error, warn
+from warmstart.formats.native import folder_index
 from warmstart.formats.native.run_folder import name_of
 from warmstart.ranks.coordinator import SOLO, Coordinator
 from warmstart.run.mirror.copier import End
 from warmstart.run.mirror.reach import Reach
 from warmstart.run.mirror.rounds import Rounds
-from warmstart.run.resuming import Flaw, Refusal, Resumption
+from warmstart.run.resuming import Flaw, Refusal, Resumed, Resumption, Survey
 from warmstart.run.writer import RunWriter
-from warmstart.series.history import Kinship, Summary
+from warmstart.series.head import standing_of
+from warmstart.series.history import History, Summary
 from warmstart.series.kinds import NO_INDEX
+from warmstart.series.recorded import small_file
 from warmstart.series.runs import RunFolder
-
-
-class _Listing(msgspec.Struct, array_like=True):
-    numbers: list[int] = []
-    newest: Summary | None = None
-
-
-class _Survey(msgspec.Struct, array_like=True):
-    """What all the homes have between them."""
-
-    numbers: list[int]
-    is_mirror_away: bool
 
 
 class _Candidate(msgspec.Struct, array_like=True):
@@ -57,52 +51,75 @@ class MirroredResumption(Resumption):
         self._mirror: RunFolder | None = rounds.copier.replica.steps  # None once it is found to be away
         self._mirror_name = rounds.copier.replica.steps.root.name
         self._outage: OSError | None = None  # on rank 0
+        self._mirror_strays: Collection[int] = ()
         self._damaged_in_mirror: list[Summary] = []
         self._has_begun_to_restore = False
+        self._history = History()
 
-    def carry_out(self, step: int | None) -> int | None:
-        found = super().carry_out(step)
-        self._rounds.damaged += self._damaged_in_mirror
+    def _settle(self, resumed: Resumed) -> Resumed:
+        assert resumed.head is not None
+        self._rounds.note_damaged(self._damaged_in_mirror)
         if self._outage is not None:
             warn(
-                f"resumed from the local {name_of(found or 0)}, though the mirror may have a newer step, because "
-                f"{self._mirror_name} cannot be read: {self._outage}"
+                f"resumed from the local {name_of(resumed.head.step)}, though the mirror may have a newer step, "
+                f"because {self._mirror_name} cannot be read: {self._outage}"
             )
-        return found
+        return super()._settle(resumed)
 
-    def _note_restored(self, step: int) -> None:
-        head = self._rounds.head = self._lineage.head
-        assert head is not None
-        self._rounds.copier.replica.own.add(head.fingerprint)
-        if not self._ranks.rank:
-            self._writer.lineage = self._lineage
+    def _strangers_to(self, head: Summary, history: History) -> tuple[set[int], set[int]]:
+        here = self._steps.summaries(self._steps.numbers()).values()
+        strangers = {each.step for each in here if not each.belongs_with(head)}
+        left_behind = {each.step for each in here if history.has_left(each)}
+        return strangers, strangers & {*left_behind, *self._strays}
+
+    def _survey(self, *, exact: bool) -> Survey:
+        own = Survey([], History())
         if self._writer.is_leader:
-            here = self._steps.summaries(self._steps.numbers())
-            self._writer.strangers = {number for number in here if here[number].kinship(head) is Kinship.STRANGER}
+            own.history, self._strays, _ = standing_of(self._steps)
+            own.numbers = self._steps.saved()
+        homes = self._ranks.gather(own, Survey)
 
-    def _numbers(self, *, exact: bool) -> list[int]:
-        own = _Listing(self._steps.saved(), self._steps.newest()) if self._writer.is_leader else _Listing()
-        listings = self._ranks.gather(own, _Listing)
-        if self._ranks.is_first:
-            listings.append(self._list_mirror(exact))
-            self._lineage.learn([listing.newest for listing in listings if listing.newest])
-        numbers = sorted({step for listing in listings for step in listing.numbers})
-        survey = self._ranks.broadcast(lambda: _Survey(numbers, self._outage is not None), _Survey)
+        def together() -> Survey:
+            homes.append(self._survey_mirror(exact))
+            numbers = sorted({step for home in homes for step in home.numbers})
+            history = functools.reduce(operator.or_, [home.history for home in homes])
+            return Survey(numbers, history, self._outage is not None)
+
+        survey = self._ranks.broadcast(together, Survey)
         if survey.is_mirror_away:
             self._mirror = None
-        return survey.numbers
+        return survey
 
-    def _list_mirror(self, exact: bool) -> _Listing:
-        assert self._mirror is not None
-        try:
-            numbers = self._mirror.saved() if exact else self._mirror.numbers()
-            return _Listing(numbers, self._mirror.newest())
-        except OSError as error:
-            self._outage = error
-            return _Listing()
+    def _survey_mirror(self, exact: bool) -> Survey:
+        if self._mirror is not None:
+            try:
+                self._mirror.root.check_is_mounted()
+                history, self._mirror_strays, _ = standing_of(self._mirror)
+                return Survey(self._mirror.saved() if exact else self._mirror.numbers(), history)
+            except OSError as error:
+                self._outage = error
+        return Survey([], History())
 
-    def _try(self, step: int, *, is_named: bool) -> Refusal | None:
-        found = self._ranks.gather(_found_in(self._steps, step) if self._writer.is_leader else None, Summary | None)
+    def _has_moved_on(self, survey: Survey) -> bool:
+        """The job before this one may still be copying, and pruning what was listed."""
+        if self._has_begun_to_restore:
+            return False
+        now = self._survey(exact=False)
+        if now == survey or now.is_mirror_away:
+            return False
+        self._damaged_in_mirror.clear()
+        return True
+
+    def _failure_of(self, step: int, refusal: Refusal, survey: Survey) -> Exception:
+        if survey.is_mirror_away and refusal.flaw is Flaw.ABSENT:
+            self._ranks.broadcast(lambda: self._raise_outage(f"has no {name_of(step)}", "that may be there"), None)
+        return super()._failure_of(step, refusal, survey)
+
+    def _try(self, step: int, history: History, *, is_named: bool) -> Summary | Refusal:
+        self._history = history
+        self._finish_commit(step)
+        is_here = self._writer.is_leader and (is_named or step not in self._strays)
+        found = self._ranks.gather(_found_in(self._steps, step) if is_here else None, Summary | None)
         refusals = []
         for candidate in self._ranks.broadcast(lambda: self._candidates(step, found, is_named), list[_Candidate]):
             if candidate.summary.fingerprint:
@@ -110,21 +127,41 @@ class MirroredResumption(Resumption):
             else:
                 refusal = self._try_folder(self._steps if candidate.is_local else self._mirror or self._steps, step)
             if refusal is None:
-                self._lineage.head = candidate.summary
-                return None
+                return candidate.summary
             if refusal.flaw is Flaw.DAMAGED and candidate.is_mirrored and not self._ranks.rank:
                 self._damaged_in_mirror.append(candidate.summary)
             refusals.append(refusal)
         return refusals[0] if refusals else Refusal(Flaw.ABSENT)
 
+    def _finish_commit(self, step: int) -> None:
+        """A job that died as it saved a step again may have given the new index to only some of its nodes."""
+        if not any(self._leaders):
+            return
+        own = self._steps.summary_at(step) if self._writer.is_leader else None
+        found = self._ranks.gather(own, Summary | None)
+        saves = {each.save: rank for rank, each in enumerate(found) if each is not None and each.node_local}
+        holder = self._ranks.broadcast(lambda: saves[max(saves)] if len(saves) > 1 else None, int | None)
+        if holder is None:
+            return
+        texts = self._ranks.gather(small_file(self._steps.index(step)) if holder == self._ranks.rank else b"", bytes)
+        index = folder_index.decode(self._ranks.broadcast(lambda: texts[holder], bytes), self._steps.index(step).name)
+        if own is not None and self._steps.held(step, index):
+            self._steps.rewrite_index(step, index)
+
     def _candidates(self, step: int, local: list[Summary | None], is_named: bool) -> list[_Candidate]:
         """List the saves under this number, the latest first."""
         candidates = {summary.fingerprint: _Candidate(summary, is_local=True) for summary in local if summary}
-        if self._mirror is not None and (summary := _found_in(self._mirror, step)) is not None:
+        is_there = is_named or step not in self._mirror_strays
+        if self._mirror is not None and is_there and (summary := _found_in(self._mirror, step)) is not None:
             candidates.setdefault(summary.fingerprint, _Candidate(summary)).is_mirrored = True
-        live = [each for each in candidates.values() if not each.summary.is_left_behind(self._lineage.forks)]
+        live = [each for each in candidates.values() if not self._history.has_left(each.summary)]
         found = live or (list(candidates.values()) if is_named else [])
-        return sorted(found, key=lambda each: (bool(each.summary.fingerprint), each.summary.time), reverse=True)
+
+        def order(candidate: _Candidate) -> tuple[bool, bool, float]:
+            summary = candidate.summary
+            return bool(summary.fingerprint), self._history.includes(summary), summary.time
+
+        return sorted(found, key=order, reverse=True)
 
     def _try_candidate(self, candidate: _Candidate) -> Refusal | None:
         damaged: dict[int, str] = {}
@@ -174,6 +211,8 @@ class MirroredResumption(Resumption):
             return Refusal(Flaw.OUT_OF_REACH, failure)
         try:
             with self._ranks.stage():
+                is_left = self._history.has_left(summary)
+                self._rounds.copier.replica.follow(summary if is_left else summary.in_turn_of(self._history.latest))
                 outcome = self._rounds.copier.copy(self._ranks, summary)
         except (OSError, Error) as error:
             return Refusal(Flaw.OUT_OF_REACH, Error(f"{failure} It could not be copied there: {error}"))
@@ -188,26 +227,27 @@ class MirroredResumption(Resumption):
         """The mirror's copy follows in the background."""
         aside = None
         if self._writer.is_leader and self._steps.has(step):
-            aside = self._steps.set_aside(name_of(step), "damaged", self._writer.lock)
+            aside = self._steps.set_aside(name_of(step), "damaged")
         names = self._ranks.gather(aside, str | None)
         return self._ranks.broadcast(lambda: next(filter(None, names), f"{name_of(step)}.damaged"), str)
 
-    def _check_may_start_afresh(self, refused: dict[int, Refusal]) -> None:
+    def _check_may_start_afresh(self, refused: dict[int, Refusal], survey: Survey) -> None:
         if self._mirror is None:
-            self._ranks.broadcast(self._raise_outage, None)
+            lack, doubt = "has no step to resume from by itself", "this may not be a new run"
+            self._ranks.broadcast(lambda: self._raise_outage(lack, doubt), None)
         if self._has_begun_to_restore:
             raise self._no_sound_step(refused, "the state may be partly overwritten")
-        super()._check_may_start_afresh(refused)
+        super()._check_may_start_afresh(refused, survey)
 
-    def _raise_outage(self) -> None:
+    def _raise_outage(self, lack: str, doubt: str) -> None:
         assert self._outage is not None
         raise OSError(
-            self._outage.errno,
-            f"{self._steps.root.name} has no step to resume from by itself, and the mirror {self._mirror_name} cannot "
-            f"be read, so this may not be a new run. Try again when it can: {self._outage}",
+            errno.EIO if self._outage.errno == errno.ENOENT else self._outage.errno,  # no step is known to be missing
+            f"{self._steps.root.name} {lack}, and the mirror {self._mirror_name} cannot be read, so {doubt}. Try again "
+            f"when it can: {self._outage}",
         ) from self._outage
 
 
 def _found_in(steps: RunFolder, step: int) -> Summary | None:
-    summary = steps.summary(step)
+    summary = steps.summary_at(step)
     return Summary(step) if summary is None and steps.status(step) == NO_INDEX else summary

@@ -6,6 +6,7 @@ import contextlib
 import os
 import sys
 import traceback
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 import msgspec
@@ -15,11 +16,14 @@ from warmstart.errors import CorruptError, Error, warn
 from warmstart.ranks.coordinator import Coordinator
 from warmstart.run.mirror.choosing import Choice
 from warmstart.run.mirror.rounds import Rounds
+from warmstart.run.writer import Listener
 from warmstart.runtime import exiting
 from warmstart.runtime.forking import on_fork
 from warmstart.runtime.threads import Latch, start_thread
 from warmstart.saving.background import Saver, settle_all
 from warmstart.series.history import Summary
+from warmstart.series.ledger import Ledger
+from warmstart.series.replica import LeftBehind
 
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.5, 15.0
 _PARTING_S = 2.0  # for the thread to let go of the mirror, when nobody wants to wait for it
@@ -43,7 +47,7 @@ class _Mood(msgspec.Struct, array_like=True):
     is_leaving: bool
 
 
-class MirrorThread:
+class MirrorThread(Listener):
     def __init__(self, rounds: Rounds, ranks: Coordinator, saver: Saver) -> None:
         self.rounds, self._ranks, self._saver = rounds, ranks, saver
         self._name = rounds.copier.replica.steps.root.name
@@ -69,7 +73,31 @@ class MirrorThread:
             self._has_thread = start_thread(self._serve)
 
     def note_commit(self, saved: Summary) -> None:
-        self.rounds.note_commit(saved)
+        self.rounds.note_head(saved, is_saved=True)
+        self._ask_for_a_round()
+
+    def note_rollback(self, head: Summary) -> None:
+        self.rounds.note_head(head, is_saved=False)
+        self._ask_for_a_round()
+
+    def note_change(self, step: int, *, is_known_to_all: bool) -> None:
+        self.rounds.look_again([step])
+        if is_known_to_all:
+            self._ask_for_a_round()
+
+    def note_far_change(self, summary: Summary) -> None:
+        self.rounds.note_far_change(summary)
+
+    def held_back(self, unwanted: Sequence[int], ledger: Ledger) -> Collection[int]:
+        return self.rounds.held_back(unwanted, ledger)
+
+    def look_again(self, steps: Collection[int] | None = None) -> None:
+        """Have some copies looked at, by default the newest, and any that wait for it. Every rank calls this."""
+        self.rounds.look_again(steps)
+        self._ask_for_a_round()
+
+    def _ask_for_a_round(self) -> None:
+        """Every rank asks equally often."""
         self._commits += 1
         self.start()
         self._woken.set()
@@ -181,10 +209,8 @@ class MirrorThread:
 
     def _explained(self, error: Exception) -> Exception:
         traceback.clear_frames(error.__traceback__)
-        text = (
-            f"the copy to the mirror {self._name} failed: {str(error).rstrip('.')}. The local steps are intact, and "
-            "the next Run on them finishes the copy."
-        )
+        text = f"the copy to the mirror {self._name} failed: {str(error).rstrip('.')}. The local steps are intact"
+        text += "." if isinstance(error, LeftBehind) else ", and the next Run on them finishes the copy."
         if isinstance(error, OSError):
             failure: Exception = OSError(text) if error.errno is None else OSError(error.errno, text)
         else:
