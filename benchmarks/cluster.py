@@ -1,6 +1,8 @@
 """What a mirror and a schedule cost the training loop."""
 
+import contextlib
 import dataclasses
+import itertools
 import json
 import os
 import pathlib
@@ -76,6 +78,53 @@ def mirror():
         ours, alone = (statistics.median(each[column] for each in times[name]) for name in ("with", "without"))
         job += f", beside a mirror of {bytes_per_s / MB:.0f} MB/s"
         yield Row(job, seconds(ours), f"no mirror {seconds(alone)}", f"{ours / alone:.0%} of the time")
+
+
+def mirror_growth():
+    """The state is tiny, so that only the upkeep is measured. Each run is open throughout, and they take turns."""
+    import numpy as np
+
+    def filled(name, count, **options):
+        run = ws.Run(folder / name, {"w": np.zeros(10)}, **options)
+        for step in range(count):
+            run.state["w"] += 1
+            run.save(step, {"loss": 1 / (step + 1)})
+        run.close()
+        return run
+
+    def saves_of(run):
+        steps = itertools.count(run.resume() + 1)
+
+        def save_and_copy():
+            start, step = time.process_time(), next(steps)
+            run.state["w"] += 1
+            run.save(step, {"loss": 1 / (step + 1)}), run.wait()
+            return harness.Measured(time.process_time() - start)
+
+        save_and_copy()
+        return save_and_copy
+
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as name:
+        folder, backlog_s = pathlib.Path(name), {}
+        for count in (20, 500, 5000):
+            filled(f"{count}", count)
+            start = time.process_time()
+            with ws.Run(folder / f"{count}", mirror=folder / f"far{count}"):
+                pass
+            backlog_s[count] = (time.process_time() - start) / count
+        ours, theirs = (f"{backlog_s[count] * 1000:.1f} ms" for count in (5000, 500))
+        job = "processor time for each step of a backlog of 5,000"
+        yield Row(job, ours, f"of 500 {theirs}", f"{backlog_s[5000] / backlog_s[500]:.0%} of the time")
+        for keep in (None, ws.keep.every(1) | ws.keep.last(2) | ws.keep.best("loss")):
+            with contextlib.ExitStack() as runs:
+                contestants = {}
+                for count in (5000, 20):
+                    run = ws.Run(folder / f"{count}", {"w": np.zeros(10)}, mirror=folder / f"far{count}", keep=keep)
+                    contestants[count] = saves_of(runs.enter_context(run))
+                times = harness.race(contestants, repeats=40, ours=2)
+            job = f"processor time of a save and its copy at 5,000 kept steps, {'with' if keep else 'without'} `keep`"
+            ours, theirs = (f"{times[count] * 1000:.1f} ms" for count in (5000, 20))
+            yield Row(job, ours, f"at 20 steps {theirs}", f"{times[5000] / times[20]:.0%} of the time")
 
 
 def mirror_memory():

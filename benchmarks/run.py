@@ -24,7 +24,7 @@ BENCHMARKS = {
     "on_devices": ["opencl", "compiled", "opencl_state"],
     "background": ["stalls", "snapshot", "unchanged"],
     "finite": ["finite_check"],
-    "cluster": ["mirror", "mirror_memory", "due"],
+    "cluster": ["mirror", "mirror_growth", "mirror_memory", "due"],
     "feeds": ["deltas", "feed_latency"],
     "compressed": ["compression"],
     "editing": ["editing"],
