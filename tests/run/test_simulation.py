@@ -8,7 +8,6 @@ import sys
 import pytest
 
 
-
 def simulated(first_seed, count):
     return subprocess.Popen(
         [sys.executable, "-m", "simulation", str(first_seed), str(count)],

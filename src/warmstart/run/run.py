@@ -7,11 +7,9 @@ import functools
 import operator
 import os
 import secrets
-import sys
 import time
-import weakref
-from collections.abc import Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any, Generic
 
 from warmstart import log
 from warmstart.api.restoring import opened_together
@@ -25,28 +23,23 @@ from warmstart.formats.native import codec
 from warmstart.formats.native.file import NO_TREE
 from warmstart.formats.native.folder_index import FolderManifest
 from warmstart.formats.native.run_folder import name_of
-from warmstart.frameworks.glimpse import Glimpse, glimpse_of
 from warmstart.keep import Policy
 from warmstart.ranks.coordinator import SOLO
 from warmstart.ranks.groups import Timeout, coordinator_for
 from warmstart.ranks.nodes import find_leaders
 from warmstart.restoring.restore import Options, restore_from, warn_of_ranks
 from warmstart.run import config as configs
-from warmstart.run.loop import Loop, Position, RestoreOptions, ResumeOptions
+from warmstart.run.loop import RestoreOptions
 from warmstart.run.mirror.mirror import Mirror
 from warmstart.run.mirror.resuming import MirroredResumption
-from warmstart.run.notes import Notes, Score
-from warmstart.run.reader import RunReader
 from warmstart.run.resuming import Resumed, Resumption, check_is_no_step
 from warmstart.run.room import write_making_room
-from warmstart.run.schedule import Every, Schedule
+from warmstart.run.schedule import Every
 from warmstart.run.scores import BestScores
 from warmstart.run.step_draft import StepDraft
+from warmstart.run.training import USE_ROLLBACK, LastSave, RunTraining, finishing
 from warmstart.run.writer import RunWriter
-from warmstart.runtime import exiting
-from warmstart.runtime.forking import on_fork
 from warmstart.runtime.signals import Listening, is_main_thread
-from warmstart.saving.background import Saver
 from warmstart.saving.content import SaveOptions
 from warmstart.saving.pending import Pending
 from warmstart.saving.start import Save
@@ -71,16 +64,9 @@ _PARTING_S = 10.0  # that a rank waits for the others' notes of the last step
 _MISSES_BEFORE_A_WARNING = 3
 _NO_CALL = -1
 _PLAIN = Options(takes_at=False)
-_USE_ROLLBACK = "To go back within a loop, call rollback(step), after which the loop yields that step."
-_USE_CONTINUE = "That training is in no step's number. To skip the rest of the loop's body, put `continue` after it."
 
 
-class _LastSave(NamedTuple):
-    step: int
-    is_final: bool
-
-
-class Run(RunReader, Generic[State]):
+class Run(RunTraining, Generic[State]):
     """A training run's checkpoints. Killed at any instant, it resumes from its last acknowledged step.
 
     Making one changes nothing, so readers can use one while another process writes. `with`, `loop`, `due`, `resume` and
@@ -144,179 +130,19 @@ class Run(RunReader, Generic[State]):
         if start_from == "":
             raise ValueError("start_from is the path or URL of a checkpoint, and not ''")
         far = None if mirror is None else RunFolder.at(mirror, storage_options)
-        super().__init__(RunFolder.at(directory, storage_options), far)
+        steps, ranks = RunFolder.at(directory, storage_options), coordinator_for(group, timeout, own_lane=True)
+        super().__init__(RunWriter(steps, keep, BestScores([keep, mirror_keep])), far, ranks, every)
         self.state: State = state  # type: ignore[assignment]  # None only for a reader, whose State is Any
         self._config = config
         self._origin = None if start_from is None else locate.anchored(locate.with_options(start_from, storage_options))
         self._compress, self._overlap, self._link = compress, overlap, link
-        self._ranks = coordinator_for(group, timeout, own_lane=True)
         self._parting_ranks = coordinator_for(group, _PARTING_S, own_lane=True)
-        self._saver, self._writer = Saver(), RunWriter(self._steps, keep, BestScores([keep, mirror_keep]))
         self._mirror = None if far is None else Mirror(far, mirror_keep or keep, self._writer, self._saver, group)
-        self._schedule = Schedule(every, self._ranks)
-        weakref.finalize(self, self._schedule.pause).atexit = False
-        self._notes = Notes()
-        self._score: Score | None = None  # that the ranks have yet to compare
-        self._last_saved: _LastSave | None = None
-        self._last_heard: int | None = None  # the step that was last resumed, asked about or saved
-        self._rests_at: int | None = None  # the state is known to have done exactly this many steps
-        self._position: Position | None = None  # of the last loop
         self._has_begun = start_from is None  # or the state has yet to come from there, or from a step
-        self._weights_at_finish: Glimpse | None = None
         self._misses = 0  # the saves that a note has failed to rank
-        self._is_writing = False
-        self._session = ""
         self._leaders = [0] * self._ranks.size
         self._listening = Listening(signals)
         self._listening.start(self._note_signal)
-
-    # The schedule
-
-    @property
-    def preempted(self) -> bool:
-        """Whether one of `signals` has come. While ranks use `due` or `loop`, it turns true on all at one step."""
-        schedule = self._schedule
-        return schedule.is_stopping or (schedule.is_signalled and not schedule.is_shared)
-
-    @preempted.setter
-    def preempted(self, value: bool) -> None:
-        self._schedule.is_signalled = value
-        self._schedule.is_stopping &= bool(value)
-
-    def _note_signal(self) -> bool:
-        knew_already, self._schedule.is_signalled = self._schedule.is_signalled, True
-        return knew_already
-
-    @property
-    def finished(self) -> bool:
-        """Whether `finish` has ended the run, in this job or in the one whose last step it has resumed."""
-        schedule = self._schedule
-        return schedule.has_finished or (schedule.is_finishing and not schedule.is_shared)
-
-    def finish(self) -> None:
-        """End the run: `loop` saves after this training step and stops, and so does a restarted job's, before any step.
-
-        In a loop of your own, `due` turns true, and the next save is the last. If none is made, a `break` or
-        `close` makes it. `rollback` undoes a finish. With `group`, it is enough that one rank calls this within `loop`.
-
-        After a loop has come to its end this saves at once, and raises what `save` does. If that loop was preempted,
-        the run has not reached this call, which then does nothing.
-        """
-        is_after_a_loop = self._position is not None and self._position.has_ended and self._rests_at is not None
-        if is_after_a_loop and (self._schedule.is_stopping or self._schedule.has_finished):
-            return
-        self._schedule.is_finishing, self._weights_at_finish = True, glimpse_of(self.state)
-        _finishing.add(self)
-        if is_after_a_loop:
-            self._save_the_end()
-
-    def _note_loop_left(self) -> None:
-        """What follows a `break` may change the state. An exception looks the same, so the step must have been over."""
-        at_finish = self._weights_at_finish
-        if self in _finishing and at_finish is not None and at_finish.is_like(glimpse_of(self.state)):
-            self._saver.run_here(self._save_the_end, self._steps.root)
-
-    def _save_the_end(self) -> None:
-        """Make the save that `finish` has asked for, if nothing else has."""
-        _finishing.discard(self)
-        position, saved, step = self._position, self._last_saved, self._last_heard or 0
-        if not self._schedule.is_finishing or (saved is not None and saved.is_final):
-            return
-        if self._last_heard is None:
-            raise Error(f"{self!r} has neither resumed nor saved, so there is no step to finish at. Nothing was saved.")
-        is_at_rest = step == self._rests_at or (saved is not None and step == saved.step)
-        if is_at_rest and not self._notes.has_moved(self.state):
-            self._notes.carry_over()
-        elif position is not None and position.is_in_a_step and not position.went_back:
-            step = position.step + 1
-        elif is_at_rest:  # that step keeps its own weights
-            step += 1
-        self.save(step)
-
-    def due(self, step: int) -> bool:
-        """Tell whether to save now that `step` steps are done.
-
-        That is so when `every` has come round, after a signal, and after `finish`. Where saves go by the clock, it is
-        also so for a new best of a metric that `keep` ranks by, if that is not noted in every step.
-
-        With `group`, every rank asks after each step, and all get the same answer. Raises Error if another Run writes
-        to the folder, or the ranks cannot reach one another.
-        """
-        self._rests_at, self._last_heard = None, operator.index(step)
-        if not self._schedule.is_open:
-            self._become_writer()
-            self._schedule.open(self._session)
-        watched = self._writer.best.metrics if self._schedule.is_by_the_clock else ()
-        if (score := self._notes.end_step(self._last_heard, self.state, watched)) is not None:
-            self._score = score
-        return self._schedule.due(self._last_heard, score is not None, lambda: self._is_a_new_best(step))
-
-    def _is_a_new_best(self, step: int) -> bool:
-        """The ranks may hear of a score only after its step, as when one has noted it while the others went on."""
-        self._saver.settle()
-        own, self._score = self._score, None
-        with self._ranks.together("comparison with the best step"):
-            self._writer.add_together(self._notes.take_late(), self._ranks)
-            scores = list(filter(None, self._ranks.gather(own, Score | None)))
-            verdict = self._ranks.broadcast(lambda: self._writer.judge(scores, step), tuple[int, bool] | None)
-        if verdict is None:
-            return False
-        judged, is_best = verdict
-        self._schedule.note_score(judged, is_in_time=judged == step)
-        return is_best and judged == step
-
-    def note(self, **metrics: Any) -> None:
-        """Record metrics of the weights as they are now, for the save that has those weights.
-
-        That is the next save, or the last one if the weights have not changed since. A number ranks no other weights.
-        With `group`, it is averaged over the ranks that note it.
-
-        Each of `metrics` is a number, a string, or an array with one element. Anything else raises TypeError.
-        """
-        self._notes.add(metrics, self.state)
-        if self._ranks.size == 1 and self._is_writing and (late := self._notes.take_late()) is not None:
-            self._saver.submit(functools.partial(self._writer.add_together, late, SOLO), self._steps.root)
-
-    def loop(self, stop: int, **resume_options: Unpack[ResumeOptions]) -> Iterator[int]:
-        """Resume at once, and then yield the number of each step that is left, up to but without `stop`.
-
-        After step n, the state is saved as step n + 1 if that is due or is the last. When preempted, or after `finish`,
-        it saves and stops. An exception or a `break` saves nothing more.
-
-        `resume_options` are the arguments of `resume`. Without any, it goes on from the state as it is if this Run has
-        just resumed, or has just come to the end of another loop. The call raises what `resume` does, and the iteration
-        what `save` does.
-        """
-        stop, self._position = operator.index(stop), None
-        # Not in the generator: `zip` would make a loader's iterator before the loader had been restored.
-        start = self.resume(**resume_options) if self._rests_at is None or resume_options else self._rests_at
-        position = self._position = Position(start)
-        return Loop(self._steps_from(position, stop), position, stop, self._note_loop_left)
-
-    def _steps_from(self, position: Position, stop: int) -> Iterator[int]:
-        schedule = self._schedule
-        while position.step < stop and not schedule.is_stopping and not schedule.has_finished:
-            self._rests_at, position.is_in_a_step, position.went_back = None, True, False
-            yield position.step
-            position.is_in_a_step = False
-            if self._position is not position:
-                raise Error(f"{self!r} has resumed since this loop began, so its numbers are wrong. {_USE_ROLLBACK}")
-            if position.went_back:
-                if self._notes.has_moved(self.state):
-                    warn(f"the weights have changed since the rollback to step {position.step}. {_USE_CONTINUE}")
-                if not schedule.is_finishing:
-                    continue
-                self._notes.carry_over()
-            position.step += not position.went_back
-            if self.due(position.step) or position.step == stop:
-                if self._last_saved is not None and self._last_saved.step == position.step:  # it has saved by itself
-                    self._notes.carry_over()
-                self.save(position.step)
-        self._saver.wait()
-        schedule.conclude()
-        self._rests_at, position.has_ended = position.step, True
-
-    # For the writer
 
     def _become_writer(self) -> None:
         if is_main_thread():
@@ -361,7 +187,7 @@ class Run(RunReader, Generic[State]):
         the mirror cannot be read, and Error within a `loop`. None of these moves a step.
         """
         if self._position is not None and self._position.is_running and self._position.is_in_a_step:
-            raise Error(f"resume was called within a loop, which would go on with the wrong numbers. {_USE_ROLLBACK}")
+            raise Error(f"resume was called within a loop, which would go on with the wrong numbers. {USE_ROLLBACK}")
         options = Options(strict=strict, rename=rename, cast=cast, ignore=ignore, takes_at=False)
         self._save_the_end()
         resumed = self._restore(step, options)
@@ -506,9 +332,9 @@ class Run(RunReader, Generic[State]):
         write = functools.partial(write_making_room, self._writer, thread)
         pending = Save(draft, self._ranks, self._saver, started, write=write).later(self.state, overlap=self._overlap)
         self._notes.note_save(step, call, noted, weights)
-        self._last_saved, self._last_heard = _LastSave(step, about.finished), step
+        self._last_saved, self._last_heard = LastSave(step, about.finished), step
         if about.finished:
-            _finishing.discard(self)
+            finishing.discard(self)
         if step != self._rests_at:
             self._rests_at = None
         self._schedule.restart_clock()
@@ -582,7 +408,7 @@ class Run(RunReader, Generic[State]):
     def _let_go(self) -> None:
         self._saver.settle()
         self._is_writing, self._rests_at = False, None
-        _finishing.discard(self)
+        finishing.discard(self)
         self._schedule.pause()
         if self._mirror is not None:
             self._mirror.close()
@@ -613,16 +439,3 @@ class Run(RunReader, Generic[State]):
 
     def __repr__(self) -> str:
         return f"Run({self._steps.root.name!r})"
-
-
-_finishing: set[Run[Any]] = set()  # those whose last save is yet to be made
-
-
-def _finish_all() -> None:
-    """A Run that is never closed still ends where it was told to, unless the program has failed since."""
-    for run in [] if hasattr(sys, "last_value") else list(_finishing):
-        run._saver.run_here(run._save_the_end, run._steps.root)
-
-
-exiting.first_hooks.insert(0, _finish_all)
-on_fork(after_in_child=_finishing.clear)
