@@ -194,3 +194,17 @@ def test_a_folder_with_an_unfinished_later_save_says_that_it_gives_the_earlier_o
     (tmp_path / ".unfinished-checkpoint").mkdir()
     with pytest.warns(UserWarning, match="later save that has not finished"):
         job.accelerator.load_state(tmp_path)
+
+
+def test_numbering_that_has_gone_back_sets_the_later_checkpoints_aside(tmp_path):
+    first = Job(project=str(tmp_path), total_limit=2)
+    for _ in range(4):
+        first.train(1)
+        first.accelerator.save_state()
+    first.accelerator.wait_for_everyone()
+    again = Job(project=str(tmp_path), total_limit=2)
+    again.accelerator.load_state(tmp_path / "checkpoints/checkpoint_2")
+    with pytest.warns(UserWarning, match="another history.*superseded-checkpoint_3"):
+        again.accelerator.save_state()
+        again.accelerator.wait_for_everyone()
+    assert [folder.name for folder in tmp_path.glob("checkpoints/checkpoint_*")] == ["checkpoint_0"]

@@ -149,6 +149,27 @@ def test_a_frozen_writer_that_wakes_after_a_takeover_harms_nothing(frozen_at, st
         run.save(6)
 
 
+@pytest.mark.parametrize("frozen_at", ["PUT", "GET"])
+def test_a_writer_that_is_frozen_as_it_prunes_removes_nothing_on_waking(frozen_at, proxied):
+    proxy, url = proxied
+    process, frozen = holder(url), threading.Event()
+
+    def freeze(method, path):
+        is_pruning = "step-000001/" in path and any("step-000002/model.s" in each[1] for each in list(proxy.log))
+        if method == frozen_at and is_pruning and not frozen.is_set():
+            process.send_signal(signal.SIGSTOP)
+            frozen.set()
+
+    proxy.log.clear()
+    proxy.fault = freeze
+    print(2, file=process.stdin, flush=True)
+    assert frozen.wait(60)
+    with ws.Run(url) as run:
+        process.send_signal(signal.SIGCONT)
+        assert "taken over" in process.communicate()[0]
+        assert run.steps() == [1, 2] and ws.load(run.path(1))["w"][0] == -1
+
+
 def test_a_lease_survives_lost_replies_and_an_outage_longer_than_its_expiry(proxied):
     proxy, url = proxied
     losses = iter(["lose", None] * 4)
