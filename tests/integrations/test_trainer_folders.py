@@ -52,6 +52,27 @@ def test_the_checkpoints_of_an_abandoned_training_are_set_aside_for_every_reader
     assert {f"superseded-checkpoint-{step}" for step in (4, 6, 8)} <= set(os.listdir(tmp_path))
 
 
+def test_what_an_earlier_release_left_of_an_abandoned_training_is_known_by_its_losses(tmp_path):
+    options = {"save_total_limit": None, "logging_steps": 1}
+    transformers_job(tmp_path, steps=6, **options)
+    with pytest.warns(UserWarning, match="another history"):
+        transformers_job(tmp_path, steps=4, start=str(tmp_path / "checkpoint-2"), **options, label_smoothing_factor=0.5)
+    (tmp_path / "superseded-checkpoint-6").rename(tmp_path / "checkpoint-6")
+    assert ws.open(tmp_path).details["step"] == 4
+    with pytest.warns(UserWarning, match="another history"):
+        transformers_job(tmp_path, steps=5, **options)
+    assert {folder.name for folder in tmp_path.glob("checkpoint-*")} == {f"checkpoint-{n}" for n in (2, 4, 5)}
+
+
+def test_a_stock_trainers_folder_that_holds_two_trainings_is_refused(tmp_path):
+    options = {"ours": False, "save_total_limit": None, "logging_steps": 1, "start": False}
+    transformers_job(tmp_path, steps=6, **options)
+    assert ws.open(tmp_path).details["step"] == 6
+    transformers_job(tmp_path, steps=4, learning_rate=0.1, **options)
+    with pytest.raises(ws.FormatError, match="two trainings.*checkpoint-4.*checkpoint-6"):
+        ws.load(tmp_path)
+
+
 def test_the_trainers_limit_spares_the_newest_checkpoint_with_finite_weights(tmp_path):
     class BlowsUp(transformers.TrainerCallback):
         def on_step_end(self, args, state, control, model, **kwargs):

@@ -33,6 +33,7 @@ from warmstart.saving.start import Save, draft_for
 from warmstart.series import sealed
 from warmstart.series.choosing import newest_step_in
 from warmstart.series.editing import WritableSeries
+from warmstart.series.head import strays_in
 from warmstart.series.kinds import Kind
 from warmstart.series.names import NOT_FINITE, PIECES, SAVED_AT_STEP, WEIGHTS
 from warmstart.stores import locate
@@ -264,7 +265,13 @@ class TrainerRanks:
     def newest_sound(self, parent: Path, kind: Kind) -> Path | None:
         """Find the checkpoint to resume from, and set aside the newer ones that are damaged or half-written."""
         series = series_of(parent, kind)
-        names = self.lead(lambda: [entry.name for entry in reversed(series.named()) if (parent / entry.name).is_dir()])
+
+        def newest_first() -> list[str]:
+            strays = strays_in(series)
+            entries = [entry for entry in reversed(series.named()) if entry.step not in strays]
+            return [entry.name for entry in entries if (parent / entry.name).is_dir()]
+
+        names = self.lead(newest_first)
         damaged: dict[Path, CorruptError] = {}
         for folder in (parent / name for name in names):
             try:

@@ -15,7 +15,7 @@ from warmstart.formats.contracts import FolderListing, listing_of
 from warmstart.formats.model_files import USUAL_NAMES
 from warmstart.series import head, kinds, recorded
 from warmstart.series.kinds import COMMITTED, UNREADABLE
-from warmstart.series.names import SAVED_AT_STEP
+from warmstart.series.names import CHECKSUMS, SAVED_AT_STEP
 from warmstart.series.series import Entry, Series, series_in
 from warmstart.series.weights import OpenedEntry, model_file_among, several
 from warmstart.stores import locate, underway
@@ -77,10 +77,24 @@ def standing_for(series: Series, folder: FolderListing) -> Entry:
         return Entry(-1, export)
     if exports and folder.place.path.startswith("hf://"):  # which is a model's folder, whatever else was pushed
         return Entry(-1, exports[0])
+    if not exports:
+        _check_was_not_run_again(series, folder, newest)
     stands = {export: _is_as_new(series, export, newest) for export in exports}
     if unplaced := [export for export in exports if stands[export] is None]:
         raise several(folder, [*unplaced, newest.name], "different weights, and nothing records which are the later")
     return next((Entry(-1, export) for export in exports if stands[export]), newest)
+
+
+def _check_was_not_run_again(series: Series, folder: FolderListing, newest: Entry) -> None:
+    """The stock Trainer saves over an earlier training's checkpoints, and leaves those that it has not come to."""
+    place = series.root.child(newest.name)
+    if series.kind is not kinds.TRANSFORMERS or place.child(CHECKSUMS).is_file():
+        return
+    interval = recorded.trainer_interval(place)
+    earlier = [entry for entry in series.named(folder.entries) if entry < newest]
+    for entry in [entry for entry in reversed(earlier) if interval and entry.step % interval == 0]:
+        if series.kind.descends(place, series.root.child(entry.name)) is False:
+            raise several(folder, [entry.name, newest.name], "checkpoints of two trainings, whose last are")
 
 
 def _newest(series: Series, folder: FolderListing) -> Entry | None:
@@ -88,7 +102,7 @@ def _newest(series: Series, folder: FolderListing) -> Entry | None:
         return head.head_entry(series, folder.entries)
     if (tag := recorded.latest(folder)) is not None:
         return next((entry for entry in series.named(folder.entries) if entry.name == tag), Entry(-1, tag))
-    entries = series.having(COMMITTED, UNREADABLE)
+    entries = head.live_entries(series, COMMITTED, UNREADABLE)
     last = {text for name, text in recorded.pointers(folder).items() if not name.startswith("best")}
     entries = [entry for entry in entries if last & {entry.name, str(entry.step)}] or entries
     _check_one_family(series, entries)

@@ -16,7 +16,7 @@ import xxhash
 from warmstart.errors import UnsupportedError
 from warmstart.formats.native.folder_index import Fork, Leg
 from warmstart.series.history import History, Summary
-from warmstart.series.kinds import COMMITTED, RUN, UNREADABLE
+from warmstart.series.kinds import COMMITTED, RUN, TRANSFORMERS, UNREADABLE
 from warmstart.series.recorded import small_file
 from warmstart.series.series import Entry, Series
 from warmstart.stores.paths import Listed
@@ -141,7 +141,23 @@ def _by_descent(series: Series, record: Record) -> Standing:
 
 
 def strays_in(series: Series) -> frozenset[int]:
-    return frozenset() if series.kind is not RUN else standing_of(series).strays
+    return standing_of(series).strays if series.kind is RUN else _strays_by_logs(series)
+
+
+def _strays_by_logs(series: Series) -> frozenset[int]:
+    """An earlier release's Trainer that went back set aside only the checkpoints that it saved over.
+
+    A later one that went on from such a checkpoint, and not from the one that has taken its place, was abandoned.
+    """
+    aside = series.set_aside_entries() if series.kind is TRANSFORMERS else []
+    replaced = [entry for entry in aside if entry.name.startswith("superseded-")]
+    places = {entry.step: series.root.child(entry.name) for entry in series.named()} if replaced else {}
+    descends, strays = series.kind.descends, set[int]()
+    for old in [entry for entry in replaced if entry.step in places]:
+        for step in places.keys() - strays:
+            if step > old.step and descends(places[step], places[old.step]) is False:
+                strays |= {step} if descends(places[step], series.root.child(old.name)) else set()
+    return frozenset(strays)
 
 
 def live_entries(series: Series, *statuses: str) -> list[Entry]:
@@ -149,7 +165,7 @@ def live_entries(series: Series, *statuses: str) -> list[Entry]:
     while True:
         record = read_record(series) if series.kind is RUN else None
         entries = series.having(*statuses or [COMMITTED])
-        strays = () if record is None else _standing_by(series, record).strays
+        strays = _strays_by_logs(series) if record is None else _standing_by(series, record).strays
         if record is None or read_record(series) == record:
             return [entry for entry in entries if entry.step not in strays]
 
@@ -157,7 +173,7 @@ def live_entries(series: Series, *statuses: str) -> list[Entry]:
 def head_entry(series: Series, listed: Mapping[str, Listed] | None = None) -> Entry | None:
     """Give the entry that a resume would try first."""
     if series.kind is not RUN:
-        return series.newest_entry(listed)
+        return max(live_entries(series), default=None) if _strays_by_logs(series) else series.newest_entry(listed)
     is_alone = listed is not None and RECORD_NAME not in listed and len(series.named(listed)) == 1
     if is_alone or _standing_by(series, read_record(series)).is_plain:
         return series.newest_entry(listed)

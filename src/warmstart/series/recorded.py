@@ -90,6 +90,12 @@ def trainer_step(folder: ReadablePath) -> int | None:
     return None
 
 
+def trainer_interval(folder: ReadablePath) -> int | None:
+    with _if_readable(folder):
+        return int(_json(folder.child(TRAINER_STATE))["save_steps"])
+    return None
+
+
 def trainer_metrics(folder: ReadablePath, step: int) -> Metrics:
     with _if_readable(folder):
         logged = [each for each in _json(folder.child(TRAINER_STATE))["log_history"] if each.get("step") == step]
