@@ -24,7 +24,7 @@ _MOST_PARTS, _MOST_SAMPLED, _DEEPEST = 2048, 16, 12
 _TORCH_VALUES, _NUMPY_VALUES = 2**10, 2**12  # that are taken of each array
 _HASHED_BYTES = 2**22  # of NumPy's arrays, which count no writes, this much is looked at whole
 # What stands for the weights: the first of these that the state has. The rest may change without any training.
-_OPTIMIZED, _TRAINABLE, _FLOATS, _OTHER_ARRAY, _NUMBER = range(5)
+_OPTIMIZED, _TRAINABLE, _FLOATS, _OTHER_ARRAY, _NUMBER, _MODULE = range(6)
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,6 +49,10 @@ def glimpse_of(state: Any) -> Glimpse:
     found: dict[int, list[Any]] = defaultdict(list)
     for rank, leaf in _leaves(state, set(), _DEEPEST, is_inside_an_object=False):
         found[rank].append(leaf)
+    modules = found.pop(_MODULE, [])
+    for module in [] if _OPTIMIZED in found else modules:  # which are slow to walk
+        for each in module.parameters():
+            found[_TRAINABLE if each.requires_grad else _FLOATS].append(each)
     weights, glimpse = found[min(found, default=_NUMBER)], Glimpse([], [], [])
     tensors, room_bytes = [], _HASHED_BYTES
     for each in weights:
@@ -109,7 +113,7 @@ def _leaves(value: Any, seen: set[int], depth: int, *, is_inside_an_object: bool
     if _is_a(value, "torch.optim", "Optimizer"):
         yield from ((_OPTIMIZED, each) for group in value.param_groups for each in group["params"])
     elif _is_a(value, "torch.nn", "Module"):
-        yield from ((_TRAINABLE if each.requires_grad else _FLOATS, each) for each in value.parameters())
+        yield _MODULE, value
     elif (rank := _rank_of(value)) is not None:
         yield from () if is_inside_an_object else [(rank, value)]
     elif depth and id(value) not in seen and not is_code(value):
