@@ -10,6 +10,7 @@ from harness import WORK, Measured, Row
 
 import warmstart as ws
 from warmstart.run.step_draft import StepDraft
+from warmstart.series import pruning
 
 STATES = {
     "512 MB of float32": (64, 2_000_000, np.float32),
@@ -40,6 +41,7 @@ def with_and_without(state):
         run.save(next(steps)).result()
         return Measured(time.process_time() - start)
 
+    pruning.count_not_finite_in = lambda place: 0  # or each step that has no count would be read through for one
     harness.remove(WORK / "finite")
     with ws.Run(WORK / "finite", state, keep=ws.keep.last(1)) as run:
         return harness.race({"with": save, "without": save}, before, repeats=60, ours=2, summary=min)
