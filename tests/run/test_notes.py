@@ -8,6 +8,7 @@ import torch
 from support import commands, need
 
 import warmstart as ws
+from warmstart.frameworks.glimpse import glimpse_of
 
 pytestmark = pytest.mark.usefixtures("no_other_warnings")
 BY_THE_CLOCK = timedelta(hours=1)
@@ -76,6 +77,36 @@ def test_a_note_goes_to_the_save_that_has_its_weights(kind, tmp_path):
     ranked = {name: run.best(name, "min") for name in ("after 0", "after 2", "before 3", "after 3", "before 5")}
     assert ranked == {"after 0": None, "after 2": 3, "before 3": 3, "after 3": None, "before 5": None}
     assert run.metrics() == {3: {"after 2": 2, "before 3": 3}, 6: {"before 5": 5}}
+
+
+def in_inference_mode():
+    with torch.inference_mode():
+        return torch.ones(5000)
+
+
+ODD_VALUES = {
+    "lazy module": lambda: torch.nn.LazyLinear(2),
+    "lazy parameter": torch.nn.UninitializedParameter,
+    "meta": lambda: torch.ones(2, device="meta"),
+    "inference": in_inference_mode,
+    "nested": lambda: torch.nested.nested_tensor([torch.ones(1), torch.ones(2)]),
+    "sparse": lambda: torch.eye(3).to_sparse(),
+    "conjugate": lambda: torch.ones(3, dtype=torch.complex64).conj(),
+    "packed": lambda: torch.zeros(5000, dtype=torch.uint8).view(torch.float4_e2m1fn_x2),
+    "bits": lambda: torch.zeros(5000, dtype=torch.uint8).view(torch.uint4),
+    "empty": lambda: [torch.ones(0), np.ones((0, 2))],
+    "NaN": lambda: [torch.full((2,), torch.nan), np.full(2, np.nan)],
+    "masked": lambda: np.ma.masked_equal([1.0, 2.0], 2.0),
+    "keys": lambda: need("jax").random.split(need("jax").random.key(0)),
+    "a circle": lambda: (circle := []).append(circle) or circle,
+}
+
+
+@pytest.mark.parametrize("kind", ODD_VALUES)
+@pytest.mark.filterwarnings("ignore:.*prototype")
+def test_any_value_can_be_glimpsed_and_is_like_itself(kind):
+    state = {"odd": ODD_VALUES[kind]()}
+    assert glimpse_of(state).is_like(glimpse_of(state)) and not glimpse_of(state).is_like(glimpse_of(np.ones(2)))
 
 
 def test_a_note_after_a_save_ranks_it_in_both_homes_and_for_every_reader(tmp_path, root):

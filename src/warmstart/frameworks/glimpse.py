@@ -6,6 +6,7 @@ collective.
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
 import sys
@@ -21,6 +22,8 @@ import xxhash
 from warmstart.frameworks.python import is_code, is_stateful
 
 _MOST_PARTS, _MOST_SAMPLED, _DEEPEST = 2048, 16, 12
+_MOST_ITEMS = 256  # of a list, which may be a replay buffer
+_EAGER_DEVICES = ("cpu", "cuda", "mps", "xpu")
 _TORCH_VALUES, _NUMPY_VALUES = 2**10, 2**12  # that are taken of each array
 _HASHED_BYTES = 2**22  # of NumPy's arrays, which count no writes, this much is looked at whole
 # What stands for the weights: the first of these that the state has. The rest may change without any training.
@@ -78,8 +81,9 @@ def _add_tensors(glimpse: Glimpse, tensors: list[Any]) -> None:
         sample = _sample_of(tensor) if id(tensor) in sampled else None
         if sample is not None:
             glimpse._samples.append(sample)
-        if (sample is None or tensor.numel() > _TORCH_VALUES) and not tensor.is_inference():
-            glimpse._facts.append(tensor._version)
+        if sample is None or tensor.numel() > _TORCH_VALUES:
+            with contextlib.suppress(RuntimeError, ValueError):  # a tensor of inference mode, or one yet to be made
+                glimpse._facts.append(tensor._version)
 
 
 def _sample_of(tensor: Any) -> Any:
@@ -87,10 +91,14 @@ def _sample_of(tensor: Any) -> Any:
     plain = getattr(tensor, "_local_tensor", tensor)
     if type(plain) not in (torch.Tensor, torch.nn.Parameter) or plain.layout != torch.strided:
         return None
-    if plain.is_meta or plain.is_quantized or plain.is_nested or not plain.untyped_storage().nbytes():
+    if plain.device.type not in _EAGER_DEVICES or plain.is_quantized or plain.is_nested:
         return None
-    values = plain.detach()[_spread(plain.shape, _TORCH_VALUES)].clone(memory_format=torch.contiguous_format)
-    return values.reshape(-1).view(torch.uint8)  # in which NaN equals itself
+    if not plain.untyped_storage().nbytes():  # it has been freed, as FSDP does
+        return None
+    with contextlib.suppress(RuntimeError):  # torch cannot copy every dtype
+        values = plain.detach()[_spread(plain.shape, _TORCH_VALUES)].clone(memory_format=torch.contiguous_format)
+        return values.reshape(-1).view(torch.uint8)  # in which NaN equals itself
+    return None
 
 
 def _spread(shape: Sequence[int], most: int) -> tuple[slice, ...]:
@@ -129,14 +137,16 @@ def _rank_of(value: Any) -> int | None:
         return _NUMBER
     if not (isinstance(value, np.ndarray) or _is_a(value, "torch", "Tensor") or _is_a(value, "jax", "Array")):
         return None
-    return _FLOATS if "float" in str(value.dtype) and math.prod(value.shape) > 1 else _OTHER_ARRAY
+    with contextlib.suppress(RuntimeError):  # a nested tensor has no shape, nor has one that is yet to be made
+        return _FLOATS if "float" in str(value.dtype) and math.prod(value.shape) > 1 else _OTHER_ARRAY
+    return _OTHER_ARRAY
 
 
 def _parts_of(value: Any) -> Any:
     if isinstance(value, dict):
         return value.values()
     if isinstance(value, (list, tuple)):
-        return value
+        return value[:: max(1, math.ceil(len(value) / _MOST_ITEMS))]
     if type(value).__module__.partition(".")[0] in ("flax", "equinox", "optax") and "jax" in sys.modules:
         leaves = sys.modules["jax"].tree_util.tree_leaves(value)
         if not any(leaf is value for leaf in leaves):
