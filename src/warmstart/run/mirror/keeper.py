@@ -85,11 +85,8 @@ class Keeper:
         """Tell the mirror whose history goes on. If that is another than before, give the steps to judge again."""
         history, again = self._replica.survey(), []
         if self._has_a_new_leg():
-            again, self._strangers, self._trouble = (
-                [*self._strangers.values(), *self._backlog.lacking.values()],
-                {},
-                _NO_TROUBLE,
-            )
+            again = [*self._strangers.values(), *self._backlog.lacking.values()]
+            self._strangers, self._trouble = {}, _NO_TROUBLE
         self._followed = self.head or (self._local_history | history).head
         if self._followed is not None:
             self._replica.follow(self._followed, is_last_word=self.head is not None)
@@ -134,16 +131,13 @@ class Keeper:
         for step, summary in latest.items():
             lacking.pop(step, None)
             copy = self._replica.copy_of(step)
+            is_the_same = copy is not None and copy.fingerprint == summary.fingerprint
             if step == self._trouble[0]:  # it may have been saved again
                 self._trouble = _NO_TROUBLE
             if head is not None and (not summary.belongs_with(head) or summary.turn > head.turn):
                 self._strangers[step] = summary
-            elif (
-                copy is not None
-                and step in whole
-                and (copy.fingerprint == summary.fingerprint or copy.time > summary.time)
-            ):
-                if copy.fingerprint == summary.fingerprint and copy.revision < summary.revision:
+            elif copy is not None and step in whole and (is_the_same or copy.time > summary.time):
+                if is_the_same and copy.revision < summary.revision:
                     self._replica.revise(summary)
                 settled.append(step)
             elif copy is not None and copy.is_unreadable and head is not None and step != head.step:
