@@ -70,7 +70,7 @@ def listing(names: Iterable[object], most: int = 8) -> str:
 def warn(message: str | Warning) -> None:
     """Warn at the caller's own line, however deep inside warmstart this is."""
     frame, level = sys._getframe(), 1
-    while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith("warmstart."):
+    while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith(("warmstart.", "contextlib")):
         frame, level = frame.f_back, level + 1
     warnings.warn(f"warmstart: {message}" if isinstance(message, str) else message, stacklevel=level)
 

@@ -181,13 +181,16 @@ def test_a_step_that_is_put_back_by_hand_stays_left_behind(tmp_path):
         train(tmp_path, 5)
 
 
-def test_a_damaged_record_is_passed_over(tmp_path):
+def test_the_steps_stand_in_for_a_damaged_record_until_a_save_writes_it_anew(tmp_path):
     train(tmp_path, 4)
     with ws.Run(tmp_path, state_of()) as run:
-        run.rollback(2)
+        run.rollback(1)
+    train(tmp_path, 2)
+    (tmp_path / "step-000004.superseded").rename(tmp_path / "step-000004")
     flip(tmp_path / RECORD, 40)
-    with pytest.warns(UserWarning, match="head.json .* cannot be read"):
+    with pytest.warns(UserWarning, match="head.json .* cannot be read") as heard:
         assert heads(tmp_path) == {2}
+    assert heard[0].filename == __file__ and train(tmp_path, 3).steps() == [1, 2, 3]
 
 
 def test_steps_of_the_release_before_tell_the_head_by_themselves(tmp_path):

@@ -59,6 +59,9 @@ class Record(msgspec.Struct, omit_defaults=True):
         return msgspec.json.encode(_File(_VERSION, msgspec.Raw(text), xxhash.xxh3_64_hexdigest(text))) + b"\n"
 
 
+LOST = Record(is_tidy=True)  # no real one is tidy without a mark
+
+
 class _File(msgspec.Struct):
     version: int
     record: msgspec.Raw
@@ -72,13 +75,13 @@ class Standing(NamedTuple):
 
 
 def read_record(series: Series) -> Record:
-    """Give the record as it stands now. One that is lost is an empty one, and the steps then speak for themselves."""
-    place, record = series.root.child(RECORD_NAME), Record()
+    """Give the record as it stands now. If it is lost, the steps speak for themselves."""
+    place, record = series.root.child(RECORD_NAME), LOST
     with series.passing_over(RECORD_NAME, "read", also=msgspec.DecodeError):
         try:
             file = msgspec.json.decode(small_file(place), type=_File)
         except FileNotFoundError:
-            return record
+            return Record()
         found = msgspec.json.decode(file.record, type=Record if file.version == _VERSION else dict)
         if xxhash.xxh3_64_hexdigest(msgspec.json.encode(found)) != file.xxh3:
             raise msgspec.DecodeError("it does not match its checksum")
@@ -105,7 +108,7 @@ def _standing_by(series: Series, record: Record) -> Standing:
     tip = highest_own(series)
     if record.mark is None:
         # A release that counts the tensors which are not finite also records each fork before it makes one.
-        is_plain = tip is None or tip.not_finite is not None
+        is_plain = tip is None or (tip.not_finite is not None and record != LOST)
         return Standing(History([tip] if tip else []), is_plain=True) if is_plain else _by_descent(series, record)
     mark = record.mark.summary()
     is_put_back = tip is not None and tip.turn < mark.turn and tip.save > mark.save and tip.is_related_to(mark)

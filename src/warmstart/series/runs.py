@@ -78,7 +78,7 @@ class RunFolder(WritableSeries):
     def _needs_a_record_of(self, mark: Summary) -> bool:
         record, highest = head.read_record(self), head.highest_own(self)
         is_under_way = record.coming is not None or (record.mark is not None and not record.is_tidy)
-        return is_under_way or highest is None or highest.turn < mark.turn
+        return is_under_way or record == head.LOST or highest is None or highest.turn < mark.turn
 
     def _record(self, record: head.Record) -> None:
         self._replace(self.root.child(head.RECORD_NAME), record.encoded())
