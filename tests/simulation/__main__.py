@@ -48,6 +48,7 @@ def a_job(world, rng):
         job.note_rollback()
         with under(world):
             Job(world, rng, other, has_mirror=True).live(is_plain=True)
+        job.note_call()  # which now goes on
 
     def between():
         if kind == "outage" and rng.random() < 0.4:

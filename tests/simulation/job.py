@@ -63,13 +63,11 @@ class Job:
             self.run.__exit__(KeyboardInterrupt, None, None)
 
     @contextlib.contextmanager
-    def _call(self, text, turns=()):
+    def _call(self, text):
         """Nothing fails without a reason, and nothing is deleted that must stay."""
         world = self.world
         world.story.append(f"  {text}")
-        world.share_turns(self.homes, {*self.turns, *turns} - {NEW})
-        if len(self.homes) > 1:
-            world.takers["mirror"] |= ({self.head} if self.leads else world.heads(*self.homes)) - {None}
+        self.note_call()
         try:
             with world.watching(*self.homes):
                 yield
@@ -79,17 +77,25 @@ class Job:
             assert faults.current.happened or is_left_behind, f"failed: {text} has raised {error!r}"
             raise Killed from error
 
+    def note_call(self):
+        """Any call may tell the homes of this job's turn, and take the mirror over."""
+        world = self.world
+        world.share_turns(self.homes, self.turns - {NEW})
+        if len(self.homes) > 1:
+            world.takers["mirror"] |= ({self.head} if self.leads else world.heads(*self.homes)) - {None}
+
     def _restored(self):
         number = self.run.state["save"][0]
         return self.world.saves[number] if number >= 0 else None
 
     def resume(self, named):
         homes = self._in_reach()
-        heads, turns = self.world.heads(*homes), self.world.turns_in(*homes)
+        heads, turns, count = self.world.heads(*homes), self.world.turns_in(*homes), len(self.world.saves)
         with self._call(f"resume({named})"):
             step = self.run.resume(named)
         if "freeze" in faults.current.happened:  # the other job has come in between
             heads, turns = heads | self.world.heads(*homes), turns | self.world.turns_in(*homes)
+            heads |= set(self.world.saves[count:])
         self.head, self.has_resumed, self.leads = self._restored(), True, False
         assert step == (self.head.step if self.head else 0)
         assert self.head or homes == self.homes, "afresh: the mirror was out of sight"

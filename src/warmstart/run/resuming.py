@@ -130,7 +130,8 @@ class Resumption:
             if left_behind and not resumed.goes_back:
                 with self._steps.passing_over("the record of the head", "written"):
                     strangers -= self._steps.turn_to(head, left_behind).keys()
-            self._writer.strangers = strangers - {head.step} if resumed.goes_back else strangers
+            is_here = head.step in strangers and self._steps.index_of(head) is not None  # though left behind
+            self._writer.strangers = strangers - {head.step} if is_here else strangers
         return resumed._replace(is_another_runs_end=head.finished and self._ranks.any(is_adopted))
 
     def _strangers_to(self, head: Summary, history: History) -> tuple[set[int], set[int]]:

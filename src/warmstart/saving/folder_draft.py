@@ -156,6 +156,8 @@ class FolderDraft(Draft):
             sink.flush()
             if self.is_overtaken:
                 return False
+            if self._lock is not None and isinstance(index, LocalPath):  # a rename, unlike an upload, has no condition
+                self._lock.check()
             sink.commit()
         except OSError as error:
             if error.errno == errno.EIO and not isinstance(self._folder, LocalPath):

@@ -149,8 +149,14 @@ def _yet_to_copy(series: Series, replica: Replica, done: Container[Entry]) -> de
             replica.follow(both.head or tip)
             summaries = series.summaries(entry.step for entry in entries)
             left_out = {step for step, summary in summaries.items() if not both.includes(summary)}
+            left_out |= {step for step, each in summaries.items() if _is_outdated(each, replica.copy_of(step))}
             entries = [entry for entry in entries if entry.step not in left_out]
     return deque(entries)
+
+
+def _is_outdated(summary: Summary, copy: Summary | None) -> bool:
+    """Tell whether the target has a later save of the same step."""
+    return copy is not None and copy.time > summary.time and copy.is_related_to(summary)
 
 
 def _conclude(source: Series, replica: Replica) -> None:
