@@ -221,6 +221,32 @@ def test_cp_takes_a_rollback_along_and_a_stale_source_never_undoes_one(tmp_path,
         assert heads(f"{root}/copy") == {2}
 
 
+def test_cp_puts_no_earlier_save_of_a_step_over_a_later_one(tmp_path):
+    train(tmp_path / "run", 2)
+    shutil.copytree(tmp_path / "run", tmp_path / "stale")
+    with ws.Run(tmp_path / "run", state_of()) as run:
+        run.resume()
+        run.state["w"][:] = -2
+        run.save(2)
+    commands.run("cp", tmp_path / "stale", tmp_path / "run")
+    assert heads(tmp_path / "run") == {-2}
+
+
+@pytest.mark.filterwarnings("ignore:warmstart")
+def test_a_save_that_was_left_behind_is_set_aside_and_not_saved_over(tmp_path):
+    train(tmp_path / "a", 2, mirror=tmp_path / "far")
+    with ws.Run(tmp_path / "a", state_of()) as run:
+        run.resume()
+        run.state["w"][:] = -2
+        run.save(2)
+    with ws.Run(tmp_path / "b", state_of(), mirror=tmp_path / "far") as run:
+        run.rollback(2)
+        run.save(3)
+    with ws.Run(tmp_path / "a", state_of(), mirror=tmp_path / "far") as run:
+        run.save(run.resume(2))
+    assert [ws.load(tmp_path / "a" / name)["w"][0] for name in ("step-000002", "step-000002.superseded")] == [2, -2]
+
+
 def test_ls_shows_the_forks_and_the_head(tmp_path):
     train(tmp_path, 4)
     with ws.Run(tmp_path, state_of()) as run:
