@@ -16,15 +16,21 @@ def simulate(first_seed, count):
     tests = os.path.dirname(os.path.dirname(__file__))
     done = subprocess.run(command, cwd=tests, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
-    assert json.loads(done.stdout)["seen"].keys() >= TROUBLES
+    return json.loads(done.stdout)["seen"].keys()
 
 
 def test_seeded_histories_agree_with_the_oracle():
-    simulate(0, 600)
+    assert simulate(0, 600) >= TROUBLES
+
+
+@pytest.mark.parametrize("seed", [455, 696])
+def test_a_resume_takes_no_earlier_save_for_a_head_that_another_job_prunes_meanwhile(seed):
+    assert "freeze" in simulate(seed, 50)
 
 
 @pytest.mark.slow
 @pytest.mark.timeout(7200)
 def test_a_hundred_thousand_histories_agree_with_the_oracle():
     with ThreadPoolExecutor(2) as pool:
-        list(pool.map(simulate, range(0, 2000, 50), [2500] * 40))  # a seed has fifty histories
+        seen = pool.map(simulate, range(0, 2000, 50), [2500] * 40)  # a seed has fifty histories
+        assert all(each >= TROUBLES for each in seen)

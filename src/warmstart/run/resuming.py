@@ -82,7 +82,7 @@ class Resumption:
         refused: dict[int, Refusal] = {}
         waiting = list(survey.numbers)
         while waiting:
-            found = self._try(candidate := waiting.pop(), survey.history, is_named=False)
+            found = self._try(candidate := waiting.pop(), survey, is_named=False)
             if isinstance(found, Summary):
                 self._tell_of(refused)
                 return self._settle(Resumed(found.in_turn_of(survey.history.latest), survey.history))
@@ -97,7 +97,7 @@ class Resumption:
         return Resumed(None, survey.history)
 
     def _take_named(self, step: int, survey: Survey) -> Resumed:
-        found = self._try(step, survey.history, is_named=True) if step in survey.numbers else Refusal(Flaw.ABSENT)
+        found = self._try(step, survey, is_named=True) if step in survey.numbers else Refusal(Flaw.ABSENT)
         if isinstance(found, Refusal):
             raise self._failure_of(step, found, survey)
         head = survey.history.head
@@ -147,7 +147,7 @@ class Resumption:
 
         return self._ranks.broadcast(look, Survey)
 
-    def _try(self, step: int, history: History, *, is_named: bool) -> Summary | Refusal:
+    def _try(self, step: int, survey: Survey, *, is_named: bool) -> Summary | Refusal:
         refusal = self._try_folder(self._steps, step)
         return refusal or self._ranks.broadcast(lambda: self._steps.summary_at(step) or Summary(step), Summary)
 

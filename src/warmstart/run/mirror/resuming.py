@@ -115,13 +115,18 @@ class MirroredResumption(Resumption):
             self._ranks.broadcast(lambda: self._raise_outage(f"has no {name_of(step)}", "that may be there"), None)
         return super()._failure_of(step, refusal, survey)
 
-    def _try(self, step: int, history: History, *, is_named: bool) -> Summary | Refusal:
-        self._history = history
+    def _try(self, step: int, survey: Survey, *, is_named: bool) -> Summary | Refusal:
+        history = self._history = survey.history
         self._finish_commit(step)
         is_here = self._writer.is_leader and (is_named or step not in self._strays)
         found = self._ranks.gather(_found_in(self._steps, step) if is_here else None, Summary | None)
         refusals = []
-        for candidate in self._ranks.broadcast(lambda: self._candidates(step, found, is_named), list[_Candidate]):
+        candidates = self._ranks.broadcast(lambda: self._candidates(step, found, is_named), list[_Candidate])
+        head = None if is_named else history.head
+        has_gone = head is not None and head.step == step and all(each.summary.save != head.save for each in candidates)
+        if has_gone and self._has_moved_on(survey):  # so an earlier save of this step must not stand in for the head
+            return Refusal(Flaw.ABSENT)
+        for candidate in candidates:
             if candidate.summary.fingerprint:
                 refusal = self._try_candidate(candidate)
             else:
@@ -131,6 +136,8 @@ class MirroredResumption(Resumption):
             if refusal.flaw is Flaw.DAMAGED and candidate.is_mirrored and not self._ranks.rank:
                 self._damaged_in_mirror.append(candidate.summary)
             refusals.append(refusal)
+            if not is_named and self._has_moved_on(survey):  # likewise if it has gone while it was being read
+                break
         return refusals[0] if refusals else Refusal(Flaw.ABSENT)
 
     def _finish_commit(self, step: int) -> None:
