@@ -48,7 +48,7 @@ def remove_shards(folder: StorePath, names: Iterable[str], listed: Collection[st
             folder.child(name).remove()
 
     shards = [name for name in names if SHARD_NAME.fullmatch(name)]
-    workers.run_tasks(remove, shards, 1 if folder.can_link else workers.THREADS)  # only a bucket gains by threads
+    workers.run_tasks(remove, shards, folder.request_threads)
 
 
 def set_files_aside(folder: StorePath, names: Collection[str], copied: Collection[str] = ()) -> None:

@@ -24,6 +24,7 @@ from warmstart.series.series import Entry, Series, files_under, series_in
 from warmstart.stores import locate
 from warmstart.stores.paths import ReadablePath, StorePath
 
+_FAULTS = {NO_INDEX: "it has no index", UNREADABLE: "it cannot be read"}
 _STAYS = (
     "{target} already has {entry}, which is later than any step of {source}. It stays, and is the step that a resume "
     "takes."
@@ -85,8 +86,7 @@ class _SeriesCopy(CheckpointCopy):
 
     def _entries(self, series: Series, replica: Replica, done: dict[Entry, str], depth: int) -> None:
         """Copy the committed entries, oldest first."""
-        done.update(dict.fromkeys(series.having(NO_INDEX), "it has no index"))
-        done.update(dict.fromkeys(series.having(UNREADABLE), "it cannot be read"))
+        done.update({entry: _FAULTS[status] for entry, status in series.statuses().items() if status in _FAULTS})
         waiting = _yet_to_copy(series, replica, done)
         while waiting:
             entry = waiting.popleft()

@@ -114,7 +114,8 @@ class Ledger:
         """Say why each step stays. A step that may go has no reason."""
         assert self._policy is not None
         scores = {step: summary.scores() for step, summary in self.summaries.items()}
-        reasons: dict[int, list[str]] = {step: [NEWEST] if step == max(scores) else [] for step in scores}
+        newest = max(scores, default=None)
+        reasons: dict[int, list[str]] = {step: [NEWEST] if step == newest else [] for step in scores}
         for rule in self._policy._rules:
             metric = None if rule.ranking is None else rule.ranking.metric
             for step in rule.choose(scores, self._times):

@@ -89,12 +89,13 @@ def _check_is_sound(series: Series, entry: Entry) -> None:
 
 def plan_pruning(series: WritableSeries, policy: Policy) -> Pruning:
     """Each family is judged by itself. The entries of one step stay or go together."""
-    strays, statuses = head.strays_in(series), series.statuses()
+    standing = head.standing_of(series) if series.kind is RUN else None
+    strays, statuses = head.strays_in(series) if standing is None else standing.strays, series.statuses()
     entries = [entry for entry in statuses if statuses[entry] == COMMITTED]
     summaries = {
         entry: summary for entry in entries if entry.step not in strays and (summary := series.summary_of(entry))
     }
-    if series.kind is RUN and (tip := head.standing_of(series).history.head) is not None:
+    if standing is not None and (tip := standing.history.head) is not None:
         summaries = {
             entry: each for entry, each in summaries.items() if each.belongs_with(tip) or not each.is_related_to(tip)
         }

@@ -72,14 +72,16 @@ class Replica:
     def _sort_out(self) -> None:
         assert self._standing is not None
         head, self.pruner, self._strays = self._head, Pruner(self.steps, self._policy), set()
-        for step, summary in self.known.items() if head else ():
-            assert head is not None
+        if head is None:
+            self._is_recorded = True
+            return
+        for step, summary in self.known.items():
             if not summary.belongs_with(head) or (self._is_last_word and step > head.step):
                 self._strays.add(step)
             elif summary.kinship(head) is Kinship.FAMILY:
                 self.pruner.ledger.add(summary)
-        is_up_to_date = self._standing.is_plain and head is not None and self._standing.history.latest.turn >= head.turn
-        self._is_recorded = head is None or (is_up_to_date and not self._strays)
+        is_up_to_date = self._standing.is_plain and self._standing.history.latest.turn >= head.turn
+        self._is_recorded = is_up_to_date and not self._strays
 
     def copy_of(self, step: int) -> Summary | None:
         """Give the step of this number, if it is of the history that is followed."""

@@ -23,7 +23,6 @@ from warmstart.series import kinds
 from warmstart.series.history import Summary
 from warmstart.series.kinds import COMMITTED, UNFINISHED, UNREADABLE, Kind
 from warmstart.series.names import OF_A_TRAINER
-from warmstart.stores.local import LocalPath
 from warmstart.stores.paths import Listed, ReadablePath
 
 _ASIDE = re.compile(r"(?:damaged|superseded)-(.*?)(~\d+)?")
@@ -147,7 +146,7 @@ class Series:
     def summaries(self, steps: Iterable[int]) -> dict[int, Summary]:
         """Only for a run."""
         found: dict[int, Summary | None] = dict.fromkeys(steps)
-        threads = 1 if isinstance(self.root, LocalPath) else workers.THREADS  # only a bucket gains by them
+        threads = self.root.request_threads
         workers.run_tasks(lambda step: found.update({step: self.summary_at(step)}), list(found), threads)
         return {step: summary for step, summary in found.items() if summary is not None}
 

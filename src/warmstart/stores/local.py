@@ -27,6 +27,8 @@ _NO_LINK = descriptors.NOT_SUPPORTED | {errno.EPERM, errno.EXDEV, errno.EMLINK, 
 
 @final
 class LocalPath(StorePath):
+    request_threads = 1
+
     def __init__(self, path: str, *, through_link: bool = True, like: str | None = None) -> None:
         self.path, self._through_link, self._like = path, through_link, like
 

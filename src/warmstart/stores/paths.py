@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from warmstart.core import workers
 from warmstart.core.limits import MIB
 from warmstart.core.source import Sink, Source
 from warmstart.errors import printable
@@ -38,6 +39,7 @@ class ReadablePath(abc.ABC):
 
     path: str  # as the user would write it, less any secret
     can_list = True  # if not, a folder's files can only be asked for by name
+    request_threads = workers.THREADS  # for many small requests, each of which mostly waits
 
     @property
     def name(self) -> str:

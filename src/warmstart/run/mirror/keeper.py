@@ -151,6 +151,6 @@ class Keeper:
     def _whole_in_the_mirror(self, steps: dict[int, Summary]) -> set[int]:
         mirror, whole = self._replica.steps, set[int]()
         copies = [copy for copy in map(self._replica.copy_of, steps) if copy is not None and copy.fingerprint]
-        threads = 1 if mirror.root.can_link else workers.THREADS  # only a bucket gains by them
+        threads = mirror.root.request_threads
         workers.run_tasks(lambda copy: whole.add(copy.step) if mirror.is_whole(copy) else None, copies, threads)
         return whole
