@@ -105,13 +105,14 @@ def test_a_rollback_within_the_loop_goes_on_with_that_number(tmp_path):
     assert {step: ws.load(run.path(step))["w"][0] for step in run.steps()} == {2: 2, 4: 4, 6: 6, 8: 8}
 
 
-def test_training_on_after_a_rollback_in_the_same_step_is_warned_of(tmp_path):
+def test_training_on_after_a_rollback_in_the_same_step_is_refused(tmp_path):
     train(tmp_path, 2)
-    with ws.Run(tmp_path, state_of()) as run, pytest.warns(UserWarning, match="put `continue`"):
+    with ws.Run(tmp_path, state_of()) as run, pytest.raises(ws.Error, match="Put `continue`"):
         for step in run.loop(3):
             if step == 2 and run.steps() == [1, 2]:
                 run.rollback(1)
             run.state["w"] += 1
+    assert run.steps() == [1] and heads(tmp_path) == {1}
 
 
 @pytest.mark.parametrize("step", [None, 1])

@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from warmstart.errors import Error, warn
+from warmstart.errors import Error
 from warmstart.frameworks.glimpse import Glimpse, glimpse_of
 from warmstart.ranks.coordinator import SOLO, Coordinator
 from warmstart.run.loop import Loop, Position, ResumeOptions
@@ -28,7 +28,10 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 USE_ROLLBACK = "To go back within a loop, call rollback(step), after which the loop yields that step."
-_USE_CONTINUE = "That training is in no step's number. To skip the rest of the loop's body, put `continue` after it."
+_USE_CONTINUE = (
+    "That training would be in no step's number. The rollback stands. Put `continue` after it, and make any change to "
+    "the weights in the step that follows."
+)
 
 
 class LastSave(NamedTuple):
@@ -192,7 +195,7 @@ class RunTraining(RunReader, abc.ABC):
                 raise Error(f"{self!r} has resumed since this loop began, so its numbers are wrong. {USE_ROLLBACK}")
             if position.went_back:
                 if self._notes.has_moved(self.state):
-                    warn(f"the weights have changed since the rollback to step {position.step}. {_USE_CONTINUE}")
+                    raise Error(f"the weights have changed since the rollback to step {position.step}. {_USE_CONTINUE}")
                 if not schedule.is_finishing:
                     continue
                 self._notes.carry_over()
