@@ -2,8 +2,10 @@ import os
 import pathlib
 import random
 import signal
+import threading
 import time
 
+import psutil
 import pytest
 import support
 import torch
@@ -11,7 +13,9 @@ from support import assert_same, flip, forked, python
 
 import warmstart as ws
 from warmstart.core.tensor import NO_TRAITS
+from warmstart.ranks.network import Broken
 from warmstart.ranks.planner import Inventory, RankPart, plan_shares
+from warmstart.ranks.torch_network import TorchNetwork
 
 pytestmark = pytest.mark.filterwarnings("ignore:warmstart.*rank 0's")
 JOBS = pathlib.Path(__file__).with_name("jobs.py")
@@ -134,6 +138,30 @@ def test_killing_a_rank_gives_the_others_an_error_and_never_loses_a_step(kills, 
             )
     parent.communicate()
     assert acknowledged
+
+
+def die_once_bytes_flow():
+    before = psutil.net_io_counters(pernic=True)["lo"].bytes_sent
+    while psutil.net_io_counters(pernic=True)["lo"].bytes_sent < before + 2**22:
+        time.sleep(0.001)
+    os._exit(0)
+
+
+def long_message(victim):
+    torch.distributed.init_process_group("gloo")
+    network = TorchNetwork(torch.distributed.group.WORLD)
+    link, deadline = network.line("test").connect("", 30), time.monotonic() + 30
+    if network.rank == victim:
+        threading.Thread(target=die_once_bytes_flow).start()
+    with pytest.raises(Broken) as broken:
+        while True:
+            link.receive(0, deadline) if network.rank else link.send(1, bytes(2**26), deadline)
+    assert not broken.value.timed_out
+
+
+@pytest.mark.parametrize("victim", [0, 1], ids=["sender", "receiver"])
+def test_a_rank_that_dies_in_the_middle_of_a_message_is_noticed_at_once(victim):
+    assert forked.on_ranks(2, long_message, victim) == [0, 0]
 
 
 @pytest.mark.parametrize("boxes", [[(0, 2), (3, 1)], [(0, 3), (2, 2)], [(0, 2), (1, 2)], [(0, 2), (0, 2)]])

@@ -20,6 +20,8 @@ from warmstart.ranks.network import DEFAULT_TIMEOUT_S, Broken, KeyStore, Line, L
 
 _LEAST_TIMEOUT_S = 30  # for making a connection
 _LEAST_WAIT_S = 0.05  # for a transfer whose deadline has passed
+_LENGTH_BYTES = 8
+_MESSAGE, _RECEIPT = range(2)  # gloo's tags
 
 
 class TorchNetwork(Network):
@@ -50,28 +52,49 @@ class TorchNetwork(Network):
 
 
 class _Gloo(Link):
+    """When a peer dies, gloo fails only the transfers that have not begun. One that is under way would wait for ever.
+
+    So each side waits for a small message that comes last: the receiver for an end, and the sender for a receipt.
+    """
+
     def __init__(self, store: Any, rank: int, size: int, prefix: str, timeout_s: float) -> None:
         timeout = timedelta(seconds=max(timeout_s, _LEAST_TIMEOUT_S))
         self._gloo = dist.ProcessGroupGloo(dist.PrefixStore(f"{prefix}gloo", store), rank, size, timeout)
+        # By peer. They hold the connection open, so no frame that a traceback may keep has one.
+        self._transfers: dict[int, list[Any]] = {}
 
     def send(self, rank: int, data: bytes, deadline: float) -> None:
-        self._transfer("send", torch.tensor([len(data)], device="cpu"), rank, deadline)
-        self._transfer("send", torch.frombuffer(bytearray(data), dtype=torch.uint8), rank, deadline + DEFAULT_TIMEOUT_S)
+        self._transfers[rank] = []
+        self._post("recv", bytearray(1), rank, _RECEIPT)
+        for part in (len(data).to_bytes(_LENGTH_BYTES, "little"), data, b"."):
+            self._post("send", bytearray(part), rank, _MESSAGE)
+        self._wait(rank, 0, deadline)
 
     def receive(self, rank: int, deadline: float) -> bytearray:
-        length = torch.zeros(1, dtype=torch.int64, device="cpu")
-        self._transfer("recv", length, rank, deadline)
-        data = bytearray(int(length))
-        self._transfer("recv", torch.frombuffer(data, dtype=torch.uint8), rank, deadline + DEFAULT_TIMEOUT_S)
+        self._transfers[rank], length = [], bytearray(_LENGTH_BYTES)
+        self._post("recv", length, rank, _MESSAGE)
+        self._wait(rank, -1, deadline)
+        data = bytearray(int.from_bytes(length, "little"))
+        self._post("recv", data, rank, _MESSAGE)
+        self._post("recv", bytearray(1), rank, _MESSAGE)
+        self._wait(rank, -1, deadline + DEFAULT_TIMEOUT_S)
+        self._transfers[rank] = []
+        self._post("send", bytearray(1), rank, _RECEIPT)
         return data
 
     def close(self) -> None:
-        self._gloo = None
+        self._gloo, self._transfers = None, {}
 
-    def _transfer(self, verb: str, tensor: Any, rank: int, deadline: float) -> None:
+    def _post(self, verb: str, data: bytearray, rank: int, tag: int) -> None:
+        with contextlib.suppress(RuntimeError):
+            tensor = torch.frombuffer(data, dtype=torch.uint8)
+            return self._transfers[rank].append(getattr(self._gloo, verb)([tensor], rank, tag))
+        raise Broken(timed_out=False, absent=[rank])
+
+    def _wait(self, rank: int, position: int, deadline: float) -> None:
         left_s = max(deadline - time.monotonic(), _LEAST_WAIT_S)
         try:
-            getattr(self._gloo, verb)([tensor], rank, 0).wait(timedelta(seconds=left_s))
+            self._transfers[rank][position].wait(timedelta(seconds=left_s))
         except RuntimeError as error:
             timed_out = "Timed out waiting" in str(error)
         else:
