@@ -7,7 +7,7 @@ import shutil
 
 import pytest
 from integrations.jobs import transformers_job
-from support import assert_same, cli, flip, need
+from support import assert_same, cli, contents, flip, need
 
 import warmstart as ws
 
@@ -50,6 +50,18 @@ def test_the_checkpoints_of_an_abandoned_training_are_set_aside_for_every_reader
     assert transformers.trainer_utils.get_last_checkpoint(tmp_path) == str(tmp_path / "checkpoint-4")
     assert_same(ws.load(tmp_path)["transformer.wte.weight"], weights["transformer.wte.weight"])
     assert {f"superseded-checkpoint-{step}" for step in (4, 6, 8)} <= set(os.listdir(tmp_path))
+
+
+def test_a_trainer_does_not_save_beneath_an_abandoned_checkpoint_that_would_be_resumed(tmp_path, monkeypatch):
+    def refuse(*args):
+        raise PermissionError(1, "Operation not permitted")
+
+    transformers_job(tmp_path, steps=6, save_total_limit=None)
+    before = contents(tmp_path)
+    monkeypatch.setattr("warmstart.stores.local.LocalPath.rename_folder", refuse)
+    with pytest.raises(PermissionError, match="checkpoint-4 .* another history .* Move it away"):
+        transformers_job(tmp_path, steps=4, start=str(tmp_path / "checkpoint-2"), save_total_limit=None)
+    assert contents(tmp_path) == before
 
 
 def test_what_an_earlier_release_left_of_an_abandoned_training_is_known_by_its_losses(tmp_path):

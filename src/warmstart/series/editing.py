@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Iterable
 
 from warmstart.core import workers
 from warmstart.core.tree import unused_name
+from warmstart.errors import printable
 from warmstart.formats.feed import names as feed
 from warmstart.formats.native.folder_index import INDEX_NAME, SHARD_NAME
 from warmstart.formats.native.run_folder import MARKER
@@ -65,11 +66,17 @@ class WritableSeries(Series):
 
     def set_later_aside(self, step: int) -> list[str]:
         """Make way for a trainer that has gone back to a step. The highest goes last, so it is the head until then."""
-        later = [entry.name for entry in self.named() if entry.step > step]
         aside = []
-        for name in later:
-            with self.passing_over(name, "set aside"):
+        for name in [entry.name for entry in self.named() if entry.step > step]:
+            try:
                 aside.append(self.set_aside(name, "superseded"))
+            except OSError as error:
+                raise OSError(
+                    error.errno,
+                    f"{printable(name)} in {self.root.name} is of another history and cannot be renamed, so it would "
+                    f"be resumed in place of the new checkpoint, which was not committed: {error}. Move it away, or "
+                    "train into another folder",
+                ) from error
         return aside
 
     def copy_aside(self, name: str, reason: str) -> str:
