@@ -72,7 +72,9 @@ class _SeriesCopy(CheckpointCopy):
                 _conclude(series, replica)
             aside = [entry.name for entry in series.set_aside_entries() if source.child(entry.name).is_folder()]
             named = [entry.name for entry in series.statuses()]
-            self._others(source, target, names_in(source, but={*named, *aside, head.RECORD_NAME}), depth)
+            self._others(
+                source, target, names_in(source, but={*named, *aside, head.RECORD_NAME, head.SPARE_NAME}), depth
+            )
             if not series.kind.is_ours:  # a file that names the latest may by now name a later one
                 self._entries(series, replica, done, depth + 1)
         finally:

@@ -22,6 +22,7 @@ from warmstart.series.series import Entry, Series
 from warmstart.stores.paths import Listed
 
 RECORD_NAME = ".head.json"
+SPARE_NAME = ".head-spare.json"  # a second copy, if steps that were left behind could not be set aside
 _VERSION = 1
 
 
@@ -76,23 +77,30 @@ class Standing(NamedTuple):
 
 def read_record(series: Series) -> Record:
     """Give the record as it stands now. If it is lost, the steps speak for themselves."""
-    place, record = series.root.child(RECORD_NAME), LOST
-    with series.passing_over(RECORD_NAME, "read", also=msgspec.DecodeError):
-        try:
-            file = msgspec.json.decode(small_file(place), type=_File)
-        except FileNotFoundError:
-            return Record()
-        found = msgspec.json.decode(file.record, type=Record if file.version == _VERSION else dict)
-        if xxhash.xxh3_64_hexdigest(msgspec.json.encode(found)) != file.xxh3:
-            raise msgspec.DecodeError("it does not match its checksum")
-        if not isinstance(found, Record):
-            raise UnsupportedError(f"{place.name} has version {file.version}. Upgrade warmstart to read this run.")
-        record = found
+    record = _read_file(series, RECORD_NAME, if_absent=Record())
+    if record == LOST:
+        record = _read_file(series, SPARE_NAME, if_absent=LOST)
     if (coming := record.coming) is not None:
         summary = series.summary_at(coming.save[0])
         if summary is not None and summary.save == coming.save:
             return Record(coming.mark)
     return record
+
+
+def _read_file(series: Series, name: str, *, if_absent: Record) -> Record:
+    place = series.root.child(name)
+    with series.passing_over(name, "read", also=msgspec.DecodeError):
+        try:
+            file = msgspec.json.decode(small_file(place), type=_File)
+        except FileNotFoundError:
+            return if_absent
+        found = msgspec.json.decode(file.record, type=Record if file.version == _VERSION else dict)
+        if xxhash.xxh3_64_hexdigest(msgspec.json.encode(found)) != file.xxh3:
+            raise msgspec.DecodeError("it does not match its checksum")
+        if not isinstance(found, Record):
+            raise UnsupportedError(f"{place.name} has version {file.version}. Upgrade warmstart to read this run.")
+        return found
+    return LOST
 
 
 def standing_of(series: Series) -> Standing:

@@ -73,6 +73,8 @@ class RunFolder(WritableSeries):
                 aside[step] = self.set_aside(name_of(step), "superseded")
         if len(aside) == len(present):
             self._record(head.Record(head.Mark.of(mark), is_tidy=True))
+        else:  # the record is all that tells them from the run's own
+            self._replace(self.root.child(head.SPARE_NAME), head.Record(head.Mark.of(mark)).encoded())
         return aside
 
     def _needs_a_record_of(self, mark: Summary) -> bool:
