@@ -194,6 +194,20 @@ def test_the_steps_stand_in_for_a_damaged_record_until_a_save_writes_it_anew(tmp
     assert heard[0].filename == __file__ and train(tmp_path, 3).steps() == [1, 2, 3]
 
 
+def test_steps_that_cannot_be_set_aside_stay_left_behind_though_the_record_is_damaged(tmp_path, monkeypatch):
+    def refuse(*args):
+        raise PermissionError(errno.EPERM, "Operation not permitted")
+
+    train(tmp_path, 4)
+    with monkeypatch.context() as patch, pytest.warns(UserWarning, match="cannot be set aside"):
+        patch.setattr("warmstart.stores.local.LocalPath.rename_folder", refuse)
+        with ws.Run(tmp_path, state_of()) as run:
+            run.rollback(1)
+    flip(tmp_path / RECORD, 40)
+    with pytest.warns(UserWarning, match="head.json .* cannot be read"):
+        assert heads(tmp_path) == {1}
+
+
 def test_steps_of_the_release_before_tell_the_head_by_themselves(tmp_path):
     """It was killed after it had gone back to step 10 and saved 11, with one of the later steps yet to be set aside."""
     shutil.copytree(pathlib.Path(__file__).parents[1] / "golden/3a175f0/killed-rollback", tmp_path / "run")
@@ -291,6 +305,15 @@ def test_the_options_that_start_from_needs_do_not_spoil_later_resumes(options, t
                 state["model"]["w"] += 1
                 state["moments"] += 1
     assert run.steps() == [30, 32, 34] and (state["model"]["w"][0], state["moments"][0]) == (9, 4)
+
+
+def test_the_options_that_start_from_needs_do_not_hide_a_later_change_of_the_state(tmp_path):
+    ws.save(state_of(5), origin := tmp_path / "weights.safetensors")
+    with ws.Run(tmp_path / "new", state_of(), start_from=origin) as run:
+        run.resume(strict=False)
+    run = ws.Run(tmp_path / "new", {"renamed": np.zeros(4)}, start_from=origin)
+    with run, pytest.raises(ws.MismatchError, match="are for start_from"):
+        run.resume(strict=False)
 
 
 @pytest.mark.parametrize("origin", ["old", "old/step-000002", "weights.safetensors"])

@@ -8,7 +8,7 @@ import operator
 import os
 import secrets
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Generic
 
 from warmstart import log
@@ -64,6 +64,10 @@ _PARTING_S = 10.0  # that a rank waits for the others' notes of the last step
 _MISSES_BEFORE_A_WARNING = 3
 _NO_CALL = -1
 _PLAIN = Options(takes_at=False)
+_OPTIONS_ARE_THE_ORIGINS = (
+    "The options that were passed are for start_from, and this is a step of the run's own. The run no longer reads "
+    "start_from. Take that and its options out of the script, and pass those that this step needs."
+)
 
 
 class Run(RunTraining, Generic[State]):
@@ -78,8 +82,8 @@ class Run(RunTraining, Generic[State]):
     each step and never restored: `resume` warns of what differs from it.
 
     `start_from` is a checkpoint to begin from while this run has no step. The first resume restores it, and saves it as
-    this run's own step, under the number that it has or else 0. The options of `resume` are then for that checkpoint,
-    and for a step of the run's own only if it does not fit without them.
+    this run's own step, under the number that it has or else 0. The options of `resume` are then for that checkpoint
+    alone.
 
     `every` is a number of steps or a timedelta, after which a save is due. One is also due after any of `signals`,
     which are handled from now until `close`. `keep` is a policy from `warmstart.keep` for which steps stay. By default
@@ -190,7 +194,8 @@ class Run(RunTraining, Generic[State]):
             raise Error(f"resume was called within a loop, which would go on with the wrong numbers. {USE_ROLLBACK}")
         options = Options(strict=strict, rename=rename, cast=cast, ignore=ignore, takes_at=False)
         self._save_the_end()
-        resumed = self._restore(step, options)
+        with self._explaining_whose(options):
+            resumed = self._restore(step, options if self._origin is None else _PLAIN)
         self._position = None
         if resumed.is_another_runs_end and not resumed.goes_back:
             self._turn()
@@ -239,9 +244,7 @@ class Run(RunTraining, Generic[State]):
         is_whole = options.strict and not options.ignore  # or a note is not of that step's weights
 
         def restore(index: Index) -> None:
-            nonlocal is_whole
-            if self._origin is None or options == _PLAIN or not (is_whole := self._fits_as_it_is(index)):
-                self._restore_from(index, options)
+            self._restore_from(index, options)
             restored.append(index)
 
         self._saver.wait()
@@ -272,12 +275,14 @@ class Run(RunTraining, Generic[State]):
         self.state = restore_from(self.state, index, options, self._ranks)
         self._has_begun = True
 
-    def _fits_as_it_is(self, index: Index) -> bool:
-        """Restore one of the run's own steps without the options, which were meant for `start_from`, if it fits."""
-        with contextlib.suppress(MismatchError), self._ranks.stage():
-            self._restore_from(index, _PLAIN)
-            return True
-        return False
+    @contextlib.contextmanager
+    def _explaining_whose(self, options: Options) -> Iterator[None]:
+        try:
+            yield
+        except MismatchError as error:
+            if self._origin is not None and options != _PLAIN:
+                error.args = (f"{error}\n{_OPTIONS_ARE_THE_ORIGINS}",)
+            raise
 
     def _begin_from(self, origin: Any, options: Options) -> int:
         """The new run's first step is a save of its own, which needs nothing of the other's."""
