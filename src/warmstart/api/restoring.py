@@ -13,7 +13,8 @@ from warmstart.errors import Error
 from warmstart.ranks.coordinator import SOLO, Coordinator
 from warmstart.ranks.groups import Timeout, coordinator_for
 from warmstart.report import Report
-from warmstart.restoring.restore import Options, Restoring, restore_from, warn_of_ranks
+from warmstart.restoring.ranks import warn_of_ranks
+from warmstart.restoring.restore import Options, Restoring, restore_from
 from warmstart.saving.start import SHARED_SAVER
 from warmstart.series.opening import Opened
 from warmstart.stores.locate import Location, with_options

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from warmstart.core.fields import TEXT_KEYS, WHOLE_MODULE, leaves
-from warmstart.core.index import Index, warn_of_other_ranks
+from warmstart.core.index import Index
 from warmstart.core.patterns import Globs, Patterns, parents
 from warmstart.core.tensor import ReadRequest, Tensor
 from warmstart.core.tree import Node, children, key_text
@@ -30,6 +30,7 @@ from warmstart.restoring.advice import Advice
 from warmstart.restoring.advising import Adviser
 from warmstart.restoring.execution import Execution
 from warmstart.restoring.planning import plan_restore, take_plain_views
+from warmstart.restoring.ranks import check_replicas, note_dropped_ranks
 from warmstart.restoring.report import differences, explanation, report_of
 from warmstart.runtime.collector import without_collections
 from warmstart.transforms.configs import with_plain_configs
@@ -51,18 +52,6 @@ class Options:
     takes_at: bool = True
 
 
-def warn_of_ranks(index: Index, coordinator: Coordinator) -> None:
-    if coordinator is SOLO:
-        warn_of_other_ranks(index)
-    elif index.details.per_rank_state and index.details.ranks != coordinator.size:
-        saved = index.details.ranks
-        warn(
-            f"{index.name} was saved by {saved} ranks and is restored on {coordinator.size}. Rank r gets the "
-            f"per-rank state (random state, data position) of saved rank r % {saved}, so the job will not "
-            "repeat exactly."
-        )
-
-
 def restore_from(
     state: Any, index: Index, options: Options, coordinator: Coordinator = SOLO, progress: Progress | None = None
 ) -> Any:
@@ -73,6 +62,7 @@ def restore_from(
     try:
         with coordinator.stage():
             job.check()
+            check_replicas(job.plan, state, index, coordinator)
         with coordinator.stage():
             job.read(progress)
         with coordinator.stage():
@@ -162,6 +152,7 @@ class Restoring:
         plan = plan_restore(state, request, self._known)
         if callable(options.rename):
             _refuse_lost_values(plan, trail)
+        note_dropped_ranks(plan, state, index, coordinator)
         return plan
 
     def report(self) -> Report:

@@ -27,7 +27,8 @@ from warmstart.keep import Policy
 from warmstart.ranks.coordinator import SOLO
 from warmstart.ranks.groups import Timeout, coordinator_for
 from warmstart.ranks.nodes import find_leaders
-from warmstart.restoring.restore import Options, restore_from, warn_of_ranks
+from warmstart.restoring.ranks import warn_of_ranks
+from warmstart.restoring.restore import Options, restore_from
 from warmstart.run import config as configs
 from warmstart.run.loop import RestoreOptions
 from warmstart.run.mirror.mirror import Mirror
