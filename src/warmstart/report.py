@@ -12,7 +12,7 @@ class Report:
     cannot be restored. `match` returns a report, and MismatchError and PartialRestoreWarning have one as `.report`.
 
     Names are the state's own, and a name that only the file has is given after `at` and `rename`. Names that
-    `ignore` covers are in no list.
+    `ignore` covers are in no list, nor are those of `optional` that are left alone.
     """
 
     restored: list[str]

@@ -36,7 +36,7 @@ CHANGES = {
 }
 
 
-@pytest.mark.parametrize("how", ["strict=False", "ignore"])
+@pytest.mark.parametrize("how", ["strict=False", "optional"])
 @pytest.mark.parametrize("change", CHANGES)
 def test_each_parameter_that_is_still_there_keeps_its_moments(change, how, path):
     names, groups, kept = CHANGES[change]
@@ -87,7 +87,7 @@ def test_a_resized_layer_starts_afresh_when_it_is_ignored(save, path):
     live["optim"] = AdamW(live["model"].parameters())
     step(saved["optim"])
     save(saved, path)
-    assert suggested(refusal(live, path)) == {"ignore": ["model.b.*"]}
+    assert suggested(refusal(live, path)) == {"optional": ["model.b.*"]}
     ws.restore(live, path, ignore="model.b.*")
     assert_same(moments(live, "ab"), [*moments(saved, "a"), {}, {}])
 

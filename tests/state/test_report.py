@@ -46,7 +46,7 @@ def test_alike_differences_share_a_line(path):
     safetensors.torch.save_file({**blocks(torch.bfloat16).state_dict(), **masks}, path)
     error = refusal(blocks(torch.float32), path)
     assert len(str(error).splitlines()) <= 6 and "48 tensors are bfloat16 in the file and float32 here" in str(error)
-    assert suggested(error) == {"cast": True, "ignore": ["h.*.attn.mask"]}
+    assert suggested(error) == {"cast": True, "optional": ["h.*.attn.mask"]}
 
 
 @pytest.mark.parametrize(
@@ -80,7 +80,7 @@ SIDES = st.dictionaries(NAMES, st.sampled_from([(1, "f4"), (1, "f8"), (2, "f4")]
 
 @given(SIDES, SIDES)
 @settings(max_examples=150)
-def test_the_suggested_ignore_leaves_out_what_differs_and_nothing_else(tmp_path_factory, saved, live):
+def test_the_suggested_optional_leaves_out_what_differs_and_nothing_else(tmp_path_factory, saved, live):
     path = tmp_path_factory.getbasetemp() / "advice"
     ws.save({"same": np.ones(1), **{name: np.ones(*kind) for name, kind in saved.items()}}, path)
     state = {"same": np.zeros(1), **{name: np.zeros(*kind) for name, kind in live.items()}}
@@ -191,11 +191,11 @@ def weights(*names):
     return {name: np.full(2, float(at)) for at, name in enumerate(names, 1)}
 
 
-def test_a_suggested_ignore_spares_what_the_suggested_rename_moves(path):
+def test_a_suggested_optional_spares_what_the_suggested_rename_moves(path):
     ws.save(weights("net.encoder.w", "net.encoder.b", "net.pool.x", "net.pool.y"), path)
     live = {"backbone.w": np.zeros(2), "backbone.b": np.zeros(2)}
     advice = suggested(refusal(live, path))
-    assert advice == {"rename": {"net.encoder": "backbone"}, "ignore": ["net.pool.*"]}
+    assert advice == {"rename": {"net.encoder": "backbone"}, "optional": ["net.pool.*"]}
     assert ws.restore(live, path, **advice)["backbone.b"][0] == 2
 
 

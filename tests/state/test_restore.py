@@ -244,7 +244,7 @@ def test_a_mismatch_names_the_remedy_that_fits(path, tmp_path):
     with ws.Run(tmp_path / "run", state) as run:
         run.save(3)
         run.state = {"model": model}
-        with pytest.raises(ws.MismatchError, match=r'ignore=\["other.\*", "optim"\]'):
+        with pytest.raises(ws.MismatchError, match=r'optional=\["other.\*", "optim"\]'):
             run.resume()
         run.state = None
         with pytest.raises(TypeError, match="no state to save"):

@@ -53,7 +53,7 @@ def refusal(state, path, **options):
 
 def suggested(error):
     """Give the arguments that an error tells its reader to pass."""
-    found = re.findall(r'\b(at|cast|ignore|rename)=(True|"[^"]*"|\[".*"\]|\{.*\})', str(error))
+    found = re.findall(r'\b(at|cast|optional|rename)=(True|"[^"]*"|\[".*"\]|\{.*\})', str(error))
     return {name: ast.literal_eval(text) for name, text in found}
 
 

@@ -33,6 +33,7 @@ def restore(
     rename: Rename | None = None,
     cast: bool = False,
     ignore: Globs = (),
+    optional: Globs = (),
     group: Any = None,
     timeout: Timeout = None,
     progress: Progress | None = None,
@@ -47,9 +48,10 @@ def restore(
     PartialRestoreWarning lists the rest.
 
     `at` reads from a branch of the file, and `rename` maps the names under it to the state's. `cast`
-    converts floating tensors to the live ones' dtypes, as `copy_` rounds, except counters. `ignore` is globs
-    over names on either side: those need no partner, and are left alone. With `group`, every rank calls this
-    and reads only what it holds, waiting up to `timeout` for the others to come.
+    converts floating tensors to the live ones' dtypes, as `copy_` rounds, except counters. `optional` is globs
+    over names on either side: those need no partner, and are restored if they have one that fits. The names that
+    `ignore` covers are always left alone. With `group`, every rank calls this and reads only what it holds, waiting
+    up to `timeout` for the others to come.
     `progress(done_bytes, total_bytes)` is called from the calling thread. `storage_options` are for the store of a URL.
 
     Raises CorruptError if the data is damaged. That may come midway, and the error then says so.
@@ -57,7 +59,7 @@ def restore(
     source, coordinator = with_options(source, storage_options), _coordinator(group, timeout)
     with coordinator.together("restore"), opened_together(source, coordinator) as index:
         warn_of_ranks(index, coordinator)
-        options = Options(at, strict, rename, cast, ignore)
+        options = Options(at, strict, rename, cast, ignore, optional)
         restored: StateT = restore_from(state, index, options, coordinator, progress)
         return restored
 
@@ -70,16 +72,17 @@ def match(
     rename: Rename | None = None,
     cast: bool = False,
     ignore: Globs = (),
+    optional: Globs = (),
     group: Any = None,
     timeout: Timeout = None,
     storage_options: StorageOptions | None = None,
 ) -> Report:
     """Return what `restore` would do with these arguments, and change nothing.
 
-    `state`, `source`, `at`, `rename`, `cast`, `ignore`, `timeout` and `storage_options` are as in `restore`. With
-    `group`, every rank calls this and gets the report of its own state.
+    `state`, `source`, `at`, `rename`, `cast`, `ignore`, `optional`, `timeout` and `storage_options` are as in
+    `restore`. With `group`, every rank calls this and gets the report of its own state.
     """
-    options, coordinator = Options(at, True, rename, cast, ignore), _coordinator(group, timeout)
+    options, coordinator = Options(at, True, rename, cast, ignore, optional), _coordinator(group, timeout)
     source = with_options(source, storage_options)
     with coordinator.together("match"), opened_together(source, coordinator) as index:
         return Restoring(state, index, options, coordinator).report()

@@ -25,10 +25,13 @@ class Patterns:
         wild = [fnmatch.translate(glob) for glob in self.globs if re.search(r"[*?[]", glob)]
         self._wild = re.compile("|".join(wild) or "(?!)")
 
+    def __bool__(self) -> bool:
+        return bool(self._exact)
+
     def with_names(self, names: Iterable[str]) -> Patterns:
         """Return patterns that also match these names, and are still spelled as the caller gave them."""
         wider = Patterns(self.globs)
-        wider._exact.update(names)
+        wider._exact.update(self._exact, names)
         return wider
 
     def match(self, name: str) -> bool:
@@ -36,7 +39,7 @@ class Patterns:
 
     def cover(self, name: str | None) -> bool:
         """Tell whether a pattern matches this name, a branch that it lies in, or all that lies in it."""
-        if name is None or not self.globs:
+        if name is None or not self._exact:
             return False
         return self.match(name) or self.match(name + ".") or any(map(self.match, parents(name)))
 

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from warmstart.core.patterns import Globs
+from warmstart.core.patterns import Globs, Patterns
 from warmstart.core.tensor import Tensor
 from warmstart.core.tree import Opaque
 from warmstart.errors import CorruptError, Error, FormatError, UnsupportedError, listing, printable, warn
@@ -57,8 +57,8 @@ class Subscriber:
     one subscriber take turns.
 
     The rest are as in `restore`: `at` reads from a branch of each version, `rename` maps the names under it to the
-    state's, `ignore` is globs over names that need no partner, and `cast` converts floating tensors to the live ones'
-    dtypes.
+    state's, `optional` is globs over names that need no partner, `ignore` over those that are always left alone, and
+    `cast` converts floating tensors to the live ones' dtypes.
 
     Raises TypeError if `source` is a stream, or in a store that cannot list a folder.
     """
@@ -71,6 +71,7 @@ class Subscriber:
         at: str | None = None,
         rename: Rename | None = None,
         ignore: Globs = (),
+        optional: Globs = (),
         cast: bool = False,
         storage_options: StorageOptions | None = None,
     ) -> None:
@@ -79,7 +80,9 @@ class Subscriber:
             raise TypeError("a feed is a folder, or a URL of a store that can list one")
         self._root = root.absolute() if isinstance(root, LocalPath) else root
         self._series = Series(self._root, FEED)
-        self._options = Options(at=at, rename=rename, cast=cast, ignore=ignore)
+        self._options = Options(
+            at=at, rename=rename, cast=cast, ignore=Patterns(ignore).globs, optional=Patterns(optional).globs
+        )
         self._receiver = Receiver(state, self._options)
         self._damage = _Damage(Newest(-1, None))
         self._turn = threading.RLock()

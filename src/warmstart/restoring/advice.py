@@ -36,7 +36,7 @@ class Advice:
     guess: Guess | None = None
     cast: bool = False
     lookalikes: Lookalikes | None = None
-    ignore: list[str] | None = None
+    optional: list[str] | None = None
 
 
 def sentences(plan: Plan, advice: Advice) -> list[str]:
@@ -52,13 +52,13 @@ def sentences(plan: Plan, advice: Advice) -> list[str]:
     if advice.lookalikes is not None:
         theirs, ours = printable(advice.lookalikes.saved), printable(advice.lookalikes.live)
         found.append(f"The file's {theirs} may be the state's {ours}. Map all names that have changed with `rename`.")
-    if advice.ignore is not None:
+    if advice.optional is not None:
         opening = (
             "Only if they have not, leave what differs as it is:"
             if advice.lookalikes
             else "To leave what differs as it is,"
         )
-        found.append(f"{opening} {'also pass' if guess else 'pass'} ignore={as_source(advice.ignore)}.")
+        found.append(f"{opening} {'also pass' if guess else 'pass'} optional={as_source(advice.optional)}.")
     if guess is None and plan.request.strict and plan.usable_names() and plan.lasting_findings():
         tensors = {record.name for record in plan.records if isinstance(record, (FillArray, NewArray, HandOver))}
         rest = f"the other {len(tensors)} tensors" if len(tensors) > 1 else "the rest"

@@ -51,7 +51,7 @@ class Adviser:
         guess = self._guess(plan) if may_guess else None
         plan = plan if guess is None else guess.plan
         cast = any(finding.dtypes for finding in plan.findings)
-        return Advice(guess, cast, _lookalikes(plan), self._ignore(plan, cast))
+        return Advice(guess, cast, _lookalikes(plan), self._optional(plan, cast))
 
     def _plan(self, request: RestoreRequest) -> Plan | None:
         try:
@@ -91,7 +91,7 @@ class Adviser:
         plan = self._plan(dataclasses.replace(request, tree=tree, at=at, origins=trail.origins))
         return None if plan is None else _Trial(old, new, plan, len(plan.usable_names()))
 
-    def _ignore(self, plan: Plan, cast: bool) -> list[str] | None:
+    def _optional(self, plan: Plan, cast: bool) -> list[str] | None:
         """Find globs with which a strict restore goes ahead, and loses nothing that fits."""
         request, usable = plan.request, plan.usable_names()
         left = [finding.name for finding in plan.lasting_findings()]
@@ -103,10 +103,10 @@ class Adviser:
             is_left = Patterns(map(glob.escape, left)).cover
             spared = {name for name in usable if not is_left(name)}
             old_names = {old for new, old in request.origins.items() if not is_left(new)}
-            globs = [*request.ignore.globs, *globs_for(left, spared | old_names)]
-            if len(globs) > len(request.ignore.globs) + _MOST_GLOBS:
+            globs = [*request.optional.globs, *globs_for(left, spared | old_names)]
+            if len(globs) > len(request.optional.globs) + _MOST_GLOBS:
                 return None
-            tried = self._plan(dataclasses.replace(request, cast=cast or request.cast, ignore=Patterns(globs)))
+            tried = self._plan(dataclasses.replace(request, cast=cast or request.cast, optional=Patterns(globs)))
             if tried is None:
                 return None
             if not tried.findings:
@@ -180,7 +180,7 @@ def _prefixes(theirs: str, ours: str) -> tuple[str, str]:
 
 
 def _lookalikes(plan: Plan) -> Lookalikes | None:
-    """Find a tensor that may only have been renamed, which `ignore` would leave untrained."""
+    """Find a tensor that may only have been renamed, which `optional` would leave untrained."""
     theirs, ours = _loose_tensors(plan)
     for part in ("owner", "last"):
         firsts = {(getattr(saved, part), saved.shape): saved.name for saved in reversed(theirs)}

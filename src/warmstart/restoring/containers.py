@@ -143,7 +143,7 @@ def _open_entries(
         name, value = join(path, key), live[own]
         if python.is_code(value):
             entries.append(KeyedEntry(Keep(own), walk.keep(value, scope)))
-        elif not plan.request.strict or plan.ignores(name):
+        elif not plan.request.strict or plan.needs_no_partner(name):
             entries.append(KeyedEntry(Keep(own), walk.keep(value, scope)))
             plan.missing(name)
         elif scope.lenient and arrays.for_type(type(value)) is not None:
@@ -152,7 +152,7 @@ def _open_entries(
 
 
 def _new_entry(walk: ContainerWalk, node: Node, name: str, scope: Scope) -> Step | None:
-    if walk.plan.request.ignore.globs and type(node) is dict and not walk.plan.ignores(name):
+    if walk.plan.ignores_any and type(node) is dict and not walk.plan.ignores(name):
         return _open_entries(walk, {}, node, name, scope)  # `ignore` may name a part of it
     return _replaced(walk, node, name)
 

@@ -26,18 +26,22 @@ _ANOTHER_LAYOUT = (
 def plan_restore(state: Any, request: RestoreRequest, known: Classes) -> Plan:
     """Walk the state, and again if the end of the first walk showed something that its start needed to know."""
     barred: dict[str, Finding] = {}
+    left_out: frozenset[str] = frozenset()
     while True:
-        plan = Plan(request, barred)
+        plan = Plan(request, barred, left_out)
         walk = StateWalk(plan, known)
         classes_before = len(known.known)
         walk.run(state)
         take_plain_views(plan)
         contested = aliases.conflicts(plan) | _defective(plan) | _on_other_submeshes(plan)
         has_learnt = walk.lacked_a_class and len(known.known) > classes_before
-        if contested.keys() <= barred.keys() and not has_learnt:
+        if has_learnt or not contested.keys() <= barred.keys():
+            barred = {**barred, **contested}
+        elif misfits := plan.optional_misfits() - left_out:
+            left_out |= misfits
+        else:
             _warn_of_views_cut_loose(plan)
             return plan
-        barred = {**barred, **contested}
 
 
 def take_plain_views(plan: Plan) -> None:

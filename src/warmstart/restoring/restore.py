@@ -49,6 +49,7 @@ class Options:
     rename: Rename | None = None
     cast: bool = False
     ignore: Globs = ()
+    optional: Globs = ()
     takes_at: bool = True
 
 
@@ -90,7 +91,8 @@ def _refuse_lost_values(plan: Plan, trail: Trail) -> None:
     """A rename function is easily written with only tensors in mind, and must not cost a job its step or moments."""
     missing = [finding.name for finding in plan.findings if finding.difference is Difference.MISSING]
     wanted = {name for leaf in missing for name in (leaf, *parents(leaf))}
-    lost = [old for old, new in trail.values.items() if (new is None or old in wanted) and not plan.ignores(old)]
+    lost = [old for old, new in trail.values.items() if new is None or old in wanted]
+    lost = [old for old in lost if not plan.needs_no_partner(old)]
     if lost:
         raise MismatchError(
             f"{plan.request.file_name}: the rename function drops {listing(lost)}, or moves that away from where the "
@@ -141,8 +143,9 @@ class Restoring:
             strict=options.strict,
             cast=options.cast,
             ignore=Patterns(options.ignore),
+            optional=Patterns(options.optional),
             origins=trail.origins,
-            optional=frozenset() if options.at else _extra_names(index),
+            extras=frozenset() if options.at else _extra_names(index),
             takes_at=options.takes_at,
             is_whole_module=WHOLE_MODULE.items() <= index.metadata.items(),
             has_text_keys=index.has_text_keys or TEXT_KEYS.items() <= index.metadata.items(),

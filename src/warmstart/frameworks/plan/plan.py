@@ -42,9 +42,10 @@ class RestoreRequest:
     strict: bool = True
     cast: bool = False
     ignore: Patterns = field(default_factory=lambda: Patterns(()))
+    optional: Patterns = field(default_factory=lambda: Patterns(()))
     origins: dict[str, str] = field(default_factory=dict)  # the old name of each value that has been renamed
     has_text_keys: bool = False  # the file's format lost the keys' types, so the state has to tell them
-    optional: frozenset[str] = frozenset()  # values of the file that need no place in the state
+    extras: frozenset[str] = frozenset()  # values of the file that need no place in the state
     takes_at: bool = True  # whether the function that was called has that argument, for an error to suggest
     is_whole_module: bool = False  # the file was converted from one that held modules with all their attributes
     own_bases: Collection[Base] = ()  # as in the index
@@ -60,10 +61,13 @@ class Pairing(msgspec.Struct, gc=False):
 
 
 class Plan:
-    """`barred` holds what an earlier walk found out too late to leave it out itself."""
+    """`barred` holds what an earlier walk found out too late to leave it out itself.
 
-    def __init__(self, request: RestoreRequest, barred: dict[str, Finding]) -> None:
-        self.request, self.barred = request, barred
+    `left_out` is the optional names for which an earlier walk found no partner that fits. They count as ignored.
+    """
+
+    def __init__(self, request: RestoreRequest, barred: dict[str, Finding], left_out: Collection[str] = ()) -> None:
+        self.request, self.barred, self.left_out = request, barred, left_out
         self.records: list[Record] = []
         self.calls: list[Call] = []
         self.result: Step = Keep(None)
@@ -71,10 +75,13 @@ class Plan:
         self.warnings: list[str] = []
         self.pairings: list[Pairing] = []
         self.strays: dict[Tensor, str] = {}  # the file's tensors that have no place, with their names here
-        self._ignore = request.ignore.with_names(
-            new for new, old in request.origins.items() if request.ignore.cover(old)
-        )
+        self._ignore = self._with_new_names(request.ignore).with_names(left_out)
+        self._optional = self._with_new_names(request.optional)
+        self.ignores_any = bool(self._ignore)
         self._casts: dict[object, Tensor] = {}
+
+    def _with_new_names(self, patterns: Patterns) -> Patterns:
+        return patterns.with_names(new for new, old in self.request.origins.items() if patterns.cover(old))
 
     def add(self, record: R) -> R:
         self.records.append(record)
@@ -103,12 +110,28 @@ class Plan:
 
     def ignores(self, name: str | None, node: Node = None) -> bool:
         """Tell whether `ignore` covers a name of the state's, or the name that its tensor has in the file."""
-        ignore, at = self._ignore, self.request.at
-        if not ignore.globs:
-            return False
-        if ignore.cover(name):
+        return self.ignores_any and self._covers(self._ignore, name, node)
+
+    def needs_no_partner(self, name: str) -> bool:
+        return self.ignores(name) or self._optional.cover(name)
+
+    def optional_misfits(self) -> set[str]:
+        """Name the findings that `optional` covers. One that a cast would settle has a partner, and still stands."""
+        if not self._optional:
+            return set()
+        saved = {name: tensor for tensor, name in self.strays.items()}
+        saved.update({pairing.name: pairing.saved for pairing in self.pairings if pairing.saved is not None})
+        findings = [finding for finding in self.findings if not finding.dtypes]
+        covered = [each for each in findings if self._covers(self._optional, each.name, saved.get(each.name))]
+        # An echo may end with its cause, and then has a partner after all.
+        causes = {finding.name for finding in covered if not finding.is_echo}
+        return causes or {finding.name for finding in covered}
+
+    def _covers(self, patterns: Patterns, name: str | None, node: Node) -> bool:
+        if patterns.cover(name):
             return True
-        return type(node) is Tensor and ignore.cover(node.name.removeprefix(f"{at}.") if at else node.name)
+        at = self.request.at
+        return type(node) is Tensor and patterns.cover(node.name.removeprefix(f"{at}.") if at else node.name)
 
     def note(self, finding: Finding) -> None:
         if not self.ignores(finding.name):
@@ -125,7 +148,7 @@ class Plan:
             assert name is not None
             if type(leaf) is Tensor:
                 self.strays[leaf] = name
-            if not self.ignores(name, leaf) and name not in self.request.optional:
+            if not self.ignores(name, leaf) and name not in self.request.extras:
                 self.findings.append(Finding(name, Difference.UNEXPECTED, summary(leaf)))
 
     def is_barred(self, name: str) -> bool:

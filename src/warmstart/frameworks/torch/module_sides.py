@@ -55,7 +55,7 @@ class Sides:
 
     def ignores(self, key: str) -> bool:
         plan = self._plan
-        if not plan.request.ignore.globs:
+        if not plan.ignores_any:
             return False
         in_the_file = self.path(self.file_keys.get(key, key))
         return plan.ignores(self.path(key), self.saved.get(key)) or plan.ignores(in_the_file)
