@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import os
 from typing import TYPE_CHECKING
 
 from warmstart.errors import CorruptError as CorruptError
@@ -113,3 +114,7 @@ if not TYPE_CHECKING:  # or a type checker would let any misspelt name pass
 
     def __dir__() -> list[str]:
         return [*__all__, "__version__"]
+
+
+if "WARMSTART_CHECK" in os.environ:  # this process is being tried by `warmstart check`
+    importlib.import_module(f"{__name__}.checking.startup")

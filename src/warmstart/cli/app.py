@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 
 import warmstart as ws
-from warmstart.cli import diff, editing, history, housekeeping, inspect, listing, output, verify
+from warmstart.cli import check, diff, editing, history, housekeeping, inspect, listing, output, verify
 from warmstart.memory import core
 
 _COMMANDS = [
@@ -21,6 +21,7 @@ _COMMANDS = [
     editing.AVERAGE,
     housekeeping.PRUNE,
     housekeeping.CP,
+    check.COMMAND,
 ]
 _KILLED_BY_SIGINT, _KILLED_BY_SIGPIPE = 130, 141  # as a shell reports them
 
@@ -36,9 +37,11 @@ class _Formatter(argparse.HelpFormatter):
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "warmstart",
-        description="Look into, check, compare, edit, copy and prune checkpoints, without running their code.",
+        description="Look into, verify, compare, edit, copy and prune checkpoints, without running their code. "
+        "Check that a training script resumes exactly.",
         epilog="For a command's options and examples, run: warmstart COMMAND --help\n"
-        "Exit status: 0 for success, 1 for damaged, different or not finite, 2 for usage or unreadable input.",
+        "Exit status: 0 for success, 1 for damaged, different or not finite, 2 for usage, unreadable input, or a "
+        "check that cannot tell.",
         formatter_class=_Formatter,
         allow_abbrev=False,
     )

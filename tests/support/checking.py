@@ -1,0 +1,17 @@
+"""Writes a script into the working folder, and runs `warmstart check` on it."""
+
+import pathlib
+import sys
+import textwrap
+
+from support.commands import run
+
+
+def write(*parts):
+    pathlib.Path("train.py").write_text("\n".join(map(textwrap.dedent, parts)) + "\n")
+
+
+def check(*parts, status, options=(), launcher=(sys.executable,)):
+    """Give the report."""
+    write(*parts)
+    return run("check", "--json", *options, "--", *launcher, "train.py", code=status)
