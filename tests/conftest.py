@@ -2,6 +2,7 @@ import contextlib
 import gc
 import os
 import signal
+import sys
 import warnings
 
 import pytest
@@ -64,6 +65,14 @@ def _collect_only_this_files_objects():
     """The libraries are millions of objects, which every full collection would go through, and every fork copy."""
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def _keep_the_exit_status():
+    """A test that preempts a Run and never asks would make pytest itself exit with 75."""
+    yield
+    if preemption := sys.modules.get("warmstart.run.preemption"):
+        preemption.unnoticed.clear()
 
 
 @pytest.fixture

@@ -7,6 +7,7 @@ import os
 from typing import TYPE_CHECKING
 
 from warmstart.errors import CorruptError as CorruptError
+from warmstart.errors import DivergenceWarning as DivergenceWarning
 from warmstart.errors import Error as Error
 from warmstart.errors import FormatError as FormatError
 from warmstart.errors import LimitError as LimitError

@@ -43,6 +43,10 @@ class PartialRestoreWarning(UserWarning):
     report: Report
 
 
+class DivergenceWarning(UserWarning):
+    """The first step after a resume did not repeat what the stopped job computed."""
+
+
 class UnsupportedError(Error):
     """The value, format version or request is one that this release cannot handle."""
 

@@ -7,6 +7,16 @@ import logging
 logger = logging.getLogger("warmstart")
 
 
+def _with_figures(record: logging.LogRecord) -> bool:
+    """A formatter may count on them in every record."""
+    for name, value in {"event": "note", "nbytes": 0, "stall_s": 0.0, "duration_s": 0.0}.items():
+        vars(record).setdefault(name, value)
+    return True
+
+
+logger.addFilter(_with_figures)
+
+
 def size(nbytes: float) -> str:
     for unit in ("B", "kB", "MB", "GB"):
         if nbytes < 1000:

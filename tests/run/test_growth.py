@@ -19,7 +19,7 @@ def test_tensors_that_freeze_one_by_one_share_few_shards_and_are_seldom_rewritte
     state = {f"t{at}": np.zeros(size(at)) for at in range(80)}
     frozen_bytes = sum(array.nbytes for array in state.values())
     rewritten_bytes = 0
-    with ws.Run(tmp_path, state, keep=ws.keep.last(1)) as run:
+    with ws.Run(tmp_path, state, keep=ws.keep.last(1), leave_out=[ws.RandomState]) as run:
         for step in range(83):
             moving = list(state.values())[step:]
             for array in moving:

@@ -173,7 +173,7 @@ def test_still_arrays_are_found_by_content_and_a_damaged_shard_is_never_linked(t
             state["moving"] += 1
             run.save(step).result()
         largest = max((tmp_path / "step-000003").iterdir(), key=os.path.getsize)
-        assert ws.open(run.path(3)).details["new_bytes"] < 10_000
+        assert ws.open(run.path(3)).details["new_bytes"] < 40_000
         times = largest.stat()
         flip(largest, -1)
         os.utime(largest, ns=(times.st_atime_ns, times.st_mtime_ns))

@@ -76,7 +76,7 @@ def test_loader_workers_outlast_a_signal_to_every_process_and_end_with_the_job(m
     time.sleep(0.2)
     errors = job.communicate("\n\n")[1]
     has_older_tracker = when == "before" and method != "fork" and number == signal.SIGUSR1  # whose heir complains
-    assert job.returncode == 0 and ("Traceback" not in errors or has_older_tracker), errors
+    assert job.returncode == 75 and ("Traceback" not in errors or has_older_tracker), errors
     assert ws.Run(tmp_path / "run").steps() == [1 if when == "starting" else 3]
     assert_all_end(children)
 

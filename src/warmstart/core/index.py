@@ -28,6 +28,7 @@ class Details(msgspec.Struct):
     config: Any = None
     ranks: int | None = None
     per_rank_state: bool | None = None  # the ranks saved different values under one name
+    partial: bool | None = None  # a resume passes over this step
     compressed: bool | None = None
     zero_stage: int | None = None
     unread: list[str] | None = None  # the other files of an archive
@@ -64,6 +65,7 @@ class Index:
     own_bases: Collection[Base] = ()  # of the tensors that have other values on the other ranks
     has_text_keys: bool = False  # its format turns every key into text, and perhaps each list into a dict
     check_files: Callable[[], None] | None = None  # tests checksums that lie beside the files, before data is read
+    job_state: Callable[[int], Index | None] | None = None  # gives what a Run saved by itself on one of its ranks
     files: list[str] = field(default_factory=list)  # the origin of each that has been opened for it so far
 
     @property

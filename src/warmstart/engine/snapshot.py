@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections import defaultdict
+from collections.abc import Collection, Iterable
 
 from msgspec.structs import replace
 
@@ -54,18 +55,12 @@ class Buffers:
 class Snapshot:
     """Swaps each entry for a place in one buffer. The places are filled by `copy`, at once or in two goes."""
 
-    def __init__(self, entries: dict[str, Tensor], buffers: Buffers) -> None:
+    def __init__(self, tables: Iterable[dict[str, Tensor]], buffers: Buffers) -> None:
         self._buffers = buffers
-        self._copies: dict[str, list[tuple[Tensor, Tensor]]] = {name: [] for name in entries}
+        self._copies: dict[str, list[tuple[Tensor, Tensor]]] = defaultdict(list)
         self._nbytes = 0
-        for name, tensor in entries.items():
-            if type(tensor.base) is Sharded:
-                sharded = tensor.base
-                pieces = [self._place(name, sharded.values(at)) for at in range(len(sharded.boxes))]
-                copied = Sharded(sharded.nbytes, sharded.boxes, pieces.__getitem__, ranks=sharded.ranks)
-                entries[name] = replace(tensor, base=copied)
-            else:
-                entries[name] = self._place(name, tensor)
+        for entries in tables:
+            entries.update({name: self._swapped(name, tensor) for name, tensor in entries.items()})
         pairs = [pair for copies in self._copies.values() for pair in copies]
         pinned = registry.staging_for(src.base for src, _ in pairs)
         self._buffer = buffers.take(self._nbytes, pinned)
@@ -73,6 +68,12 @@ class Snapshot:
         self._task_bytes = _PINNED_TASK_BYTES if pinned else min(share_bytes, _HOST_TASK_BYTES)
         for _, dst in pairs:
             dst.base = self._buffer
+
+    def _swapped(self, name: str, tensor: Tensor) -> Tensor:
+        if type(sharded := tensor.base) is not Sharded:
+            return self._place(name, tensor)
+        pieces = [self._place(name, sharded.values(at)) for at in range(len(sharded.boxes))]
+        return replace(tensor, base=Sharded(sharded.nbytes, sharded.boxes, pieces.__getitem__, ranks=sharded.ranks))
 
     def _place(self, name: str, src: Tensor) -> Tensor:
         dst = replace(dense(NOWHERE, src.dtype, src.shape, self._nbytes), traits=src.traits, name=src.name)

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from typing import TypedDict
 
 from warmstart.core.patterns import Globs
+from warmstart.frameworks.pulse import Pulse
+from warmstart.runtime import frames
 from warmstart.transforms.renaming import Rename
 
 
@@ -28,33 +30,39 @@ class Position:
     """Where a loop is."""
 
     step: int  # the one that has been yielded, or is to be
+    stop: int
+    pulse: Pulse  # as that step began
     is_in_a_step: bool = False
     went_back: bool = False  # in this step, which is then not counted
     is_running: bool = False  # a `for` is in it, and has not been left
     has_ended: bool = False
+    has_failed: bool = False  # an exception has left it
+    was_trained: bool | None = None  # the step in which it was left, if it is known to have been left
 
 
 class Loop(Iterator[int]):
     """The steps that are left. Its length is for progress bars: a preemption ends it sooner."""
 
-    def __init__(self, steps: Iterator[int], position: Position, stop: int, when_left: Callable[[], None]) -> None:
-        self._steps, self._position, self._stop, self._when_left = steps, position, stop, when_left
+    def __init__(self, steps: Iterator[int], position: Position, when_left: Callable[[Position], None]) -> None:
+        self._steps, self._position, self._when_left = steps, position, when_left
 
     def __iter__(self) -> Iterator[int]:
         """Python closes this at a `break` or an exception, whoever may still hold the loop itself."""
+        position, entered = self._position, frames.place_of_the_loop()
         try:
-            self._position.is_running = True
+            position.is_running, position.has_failed, position.was_trained = True, False, None
             for step in self._steps:  # noqa: UP028  # `yield from` would close the steps too
                 yield step
         except GeneratorExit:
-            self._when_left()
+            position.has_failed = not frames.is_left_in_order(entered, frames.place_of_the_loop())
+            self._when_left(position)
             raise
         finally:
-            self._position.is_running = False
+            position.is_running = False
 
     def __next__(self) -> int:
         return next(self._steps)
 
     def __len__(self) -> int:
         position = self._position
-        return max(self._stop - position.step - (position.is_in_a_step and not position.went_back), 0)
+        return max(position.stop - position.step - (position.is_in_a_step and not position.went_back), 0)

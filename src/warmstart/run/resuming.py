@@ -56,6 +56,7 @@ class Resumed(NamedTuple):
     goes_back: bool = False  # it was named, and is not the run's head
     later: Sequence[int] = ()  # the steps that the next save will set aside for that reason
     is_another_runs_end: bool = False
+    partial: int | None = None  # the head, which was passed over
 
 
 class _MemoryNeed(NamedTuple):
@@ -80,12 +81,15 @@ class Resumption:
         if step is not None:
             return self._take_named(step, survey)
         refused: dict[int, Refusal] = {}
-        waiting = list(survey.numbers)
+        head = survey.history.head
+        partial = head.step if head is not None and head.is_partial else None
+        waiting = [number for number in survey.numbers if partial is None or number < partial]
         while waiting:
             found = self._try(candidate := waiting.pop(), survey, is_named=False)
             if isinstance(found, Summary):
                 self._tell_of(refused)
-                return self._settle(Resumed(found.in_turn_of(survey.history.latest), survey.history))
+                restored = found.in_turn_of(survey.history.latest)
+                return self._settle(Resumed(restored, survey.history, partial is not None, partial=partial))
             refused[candidate] = found
             if self._has_moved_on(survey):
                 return self.carry_out(None)
@@ -94,7 +98,7 @@ class Resumption:
         self._check_may_start_afresh(refused, survey)
         self._tell_of(refused)
         self._writer.strangers = set()
-        return Resumed(None, survey.history)
+        return Resumed(None, survey.history, partial is not None, partial=partial)
 
     def _take_named(self, step: int, survey: Survey) -> Resumed:
         found = self._try(step, survey, is_named=True) if step in survey.numbers else Refusal(Flaw.ABSENT)
@@ -180,7 +184,10 @@ class Resumption:
         if any(refusal.flaw in (Flaw.DAMAGED, Flaw.OUT_OF_REACH) for refusal in refused.values()):
             raise self._no_sound_step(refused, "nothing was changed")
         is_all_lost_with_nodes = any(refusal.flaw is Flaw.INCOMPLETE for refusal in refused.values())
-        if not is_all_lost_with_nodes and (survey.history.tips or self._ranks.any(bool(self._strays))):
+        has_only_a_partial_step = survey.history.head is not None and survey.history.head.is_partial
+        if is_all_lost_with_nodes or has_only_a_partial_step:
+            return
+        if survey.history.tips or self._ranks.any(bool(self._strays)):
             raise CorruptError(
                 f"{self._steps.root.name} has only steps that the run has left behind, and the one that it went back "
                 "to is gone. Bring that back from a copy, or call rollback with the step to go on from."

@@ -8,7 +8,7 @@ import operator
 import os
 import secrets
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Generic
 
 from warmstart import log
@@ -27,10 +27,10 @@ from warmstart.keep import Policy
 from warmstart.ranks.coordinator import SOLO
 from warmstart.ranks.groups import Timeout, coordinator_for
 from warmstart.ranks.nodes import find_leaders
-from warmstart.restoring.ranks import warn_of_ranks
-from warmstart.restoring.restore import Options, restore_from
+from warmstart.restoring.restore import Options
 from warmstart.run import config as configs
-from warmstart.run.loop import RestoreOptions
+from warmstart.run.holder import Holder
+from warmstart.run.loop import RestoreOptions, ResumeOptions
 from warmstart.run.mirror.mirror import Mirror
 from warmstart.run.mirror.resuming import MirroredResumption
 from warmstart.run.resuming import Resumed, Resumption, check_is_no_step
@@ -40,6 +40,7 @@ from warmstart.run.scores import BestScores
 from warmstart.run.step_draft import StepDraft
 from warmstart.run.training import USE_ROLLBACK, LastSave, RunTraining, finishing
 from warmstart.run.writer import RunWriter
+from warmstart.runtime import steps
 from warmstart.runtime.signals import Listening, is_main_thread
 from warmstart.saving.content import SaveOptions
 from warmstart.saving.pending import Pending
@@ -64,6 +65,7 @@ _SHARD_BYTES = 1024 * MIB
 _PARTING_S = 10.0  # that a rank waits for the others' notes of the last step
 _MISSES_BEFORE_A_WARNING = 3
 _NO_CALL = -1
+_EPOCHS = "scheduler_epochs"
 _PLAIN = Options(takes_at=False)
 _OPTIONS_ARE_THE_ORIGINS = (
     "The options that were passed are for start_from, and this is a step of the run's own. The run no longer reads "
@@ -81,6 +83,10 @@ class Run(RunTraining, Generic[State]):
     `directory` is the folder or URL that holds the steps. `state` is what is saved and restored, and a reader needs
     none. A resume fills it in place where it can, and puts the whole result in `run.state`. `config` is recorded in
     each step and never restored: `resume` warns of what differs from it.
+
+    A Run also saves the global generators, pending gradients, and changes to `requires_grad` and `train()`. It refuses
+    an optimizer or a scheduler that drives the state's model and is not in the state. `leave_out` lists the live
+    objects that are left out on purpose, or their classes. `RandomState` among them leaves the generators out.
 
     `start_from` is a checkpoint to begin from while this run has no step. The first resume restores it, and saves it as
     this run's own step, under the number that it has or else 0. The options of `resume` are then for that checkpoint
@@ -112,6 +118,7 @@ class Run(RunTraining, Generic[State]):
         state: State | None = None,
         *,
         start_from: str | os.PathLike[str] | None = None,
+        leave_out: Collection[object] = (),
         keep: Policy | None = None,
         every: Every = None,
         mirror: str | os.PathLike[str] | None = None,
@@ -134,10 +141,13 @@ class Run(RunTraining, Generic[State]):
             raise ValueError("mirror_keep needs a mirror")
         if start_from == "":
             raise ValueError("start_from is the path or URL of a checkpoint, and not ''")
+        left_out = tuple(leave_out) if isinstance(leave_out, (list, tuple, set, frozenset)) else (leave_out,)
+        if any(isinstance(each, str) for each in left_out):
+            raise TypeError(f"leave_out lists live objects or their classes, and not names: {leave_out!r}")
         far = None if mirror is None else RunFolder.at(mirror, storage_options)
-        steps, ranks = RunFolder.at(directory, storage_options), coordinator_for(group, timeout, own_lane=True)
-        super().__init__(RunWriter(steps, keep, BestScores([keep, mirror_keep])), far, ranks, every)
-        self.state: State = state  # type: ignore[assignment]  # None only for a reader, whose State is Any
+        folder, ranks = RunFolder.at(directory, storage_options), coordinator_for(group, timeout, own_lane=True)
+        writer = RunWriter(folder, keep, BestScores([keep, mirror_keep]))
+        super().__init__(writer, far, ranks, every, Holder(state, left_out))
         self._config = config
         self._origin = None if start_from is None else locate.anchored(locate.with_options(start_from, storage_options))
         self._compress, self._overlap, self._link = compress, overlap, link
@@ -149,7 +159,19 @@ class Run(RunTraining, Generic[State]):
         self._listening = Listening(signals)
         self._listening.start(self._note_signal)
 
+    @property
+    def state(self) -> State:
+        """What is saved. A resume puts its whole result here, and a JAX program assigns each new tree."""
+        self._holder.is_used = True
+        state: State = self._holder.state
+        return state
+
+    @state.setter
+    def state(self, state: State) -> None:
+        self._holder.state, self._holder.is_used = state, True
+
     def _become_writer(self) -> None:
+        self._listen()
         if is_main_thread():
             self._listening.start(self._note_signal)
         if self._is_writing:
@@ -193,10 +215,14 @@ class Run(RunTraining, Generic[State]):
         """
         if self._position is not None and self._position.is_running and self._position.is_in_a_step:
             raise Error(f"resume was called within a loop, which would go on with the wrong numbers. {USE_ROLLBACK}")
-        options = Options(strict=strict, rename=rename, cast=cast, ignore=ignore, takes_at=False)
+        return self._resume(ResumeOptions(step=step, strict=strict, rename=rename, cast=cast, ignore=ignore))
+
+    def _resume(self, given: ResumeOptions, *, has_a_loop: bool = False) -> int:
+        rest: dict[str, Any] = dict(given)
+        step, options = rest.pop("step", None), Options(takes_at=False, **rest)
         self._save_the_end()
         with self._explaining_whose(options):
-            resumed = self._restore(step, options if self._origin is None else _PLAIN)
+            resumed = self._restore(step, options if self._origin is None else _PLAIN, has_a_loop=has_a_loop)
         self._position = None
         if resumed.is_another_runs_end and not resumed.goes_back:
             self._turn()
@@ -205,12 +231,20 @@ class Run(RunTraining, Generic[State]):
             warn(f"resumed from {name_of(step or 0)}. The next save sets the later {later} aside.")
         if self._mirror is not None:
             self._mirror.thread.start()
+        if resumed.partial is not None:
+            log.logger.info("passed over %s, which is partial. The next save sets it aside", name_of(resumed.partial))
         if resumed.head is not None:
+            self._check_the_resume(resumed, is_named=step is not None)
             return resumed.head.step
         if self._origin is not None:
             return self._begin_from(self._origin, options)
         log.logger.info("resume of %s: it has no step yet", self._steps.root.name)
         return 0
+
+    def _check_the_resume(self, resumed: Resumed, *, is_named: bool) -> None:
+        head, is_meant_to_differ = resumed.head, self._job.may_differ or (is_named and resumed.goes_back)
+        if head is not None and self._ranks.is_first and not is_meant_to_differ and not head.finished:
+            self._watch.self_check.compare(head.step, head.next_step)
 
     def rollback(self, step: int, **options: Unpack[RestoreOptions]) -> None:
         """Restore a step and make it the run's head, on stable storage and in the mirror too, before this returns.
@@ -227,6 +261,7 @@ class Run(RunTraining, Generic[State]):
         assert resumed.head is not None
         if self._position is not None and not self._position.has_ended:
             self._position.step, self._position.went_back = resumed.head.step, True
+            self._position.pulse.take(self._holder.state)
         self._turn()
         if self._mirror is not None:
             self._mirror.wait(is_final=False)
@@ -240,16 +275,18 @@ class Run(RunTraining, Generic[State]):
         if self._mirror is not None:
             self._mirror.thread.note_rollback(head)
 
-    def _restore(self, step: int | None, options: Options) -> Resumed:
+    def _restore(self, step: int | None, options: Options, *, has_a_loop: bool = False) -> Resumed:
         started, restored = time.monotonic(), list[Index]()
         is_whole = options.strict and not options.ignore  # or a note is not of that step's weights
 
         def restore(index: Index) -> None:
-            self._restore_from(index, options)
+            self._restore_from(index, options, is_own=True)
             restored.append(index)
 
         self._saver.wait()
         self._become_writer()
+        self._job.begin_resume(has_a_loop=has_a_loop)
+        self._watch.before_resume()
         parts = (self._writer, self._ranks, self._saver.buffers, restore)
         if self._mirror is None:
             resumption = Resumption(*parts)
@@ -260,20 +297,22 @@ class Run(RunTraining, Generic[State]):
             self._writer.add_together(self._notes.take_late(), self._ranks, are_all_here=False)
             resumed = resumption.carry_out(step)
         call = self._writer.go_on_from(resumed.head, resumed.history, goes_back=resumed.goes_back)
-        head = resumed.head or Summary(0)
+        head, self._writer.partial = resumed.head or Summary(0), resumed.partial
         self._schedule.start_from(head.step, has_finished=head.finished and not resumed.goes_back)
-        self._notes.start_from(head.step, call if is_whole else _NO_CALL, self.state, resumed.head)
+        self._notes.start_from(head.step, call if is_whole else _NO_CALL, self._holder.state, resumed.head)
         self._score = None
         self._last_saved, self._rests_at, self._last_heard = None, head.step, head.step
         if restored:
             index, duration_s = restored[-1], time.monotonic() - started
             self._compare_config(head.step, index.details.config)
             log.done("resume", f"from {index.name}", index.details.stored_bytes or 0, duration_s, duration_s)
+        if self._has_begun:
+            self._watch.after_resume()
         return resumed
 
-    def _restore_from(self, index: Index, options: Options) -> None:
-        warn_of_ranks(index, self._ranks)
-        self.state = restore_from(self.state, index, options, self._ranks)
+    def _restore_from(self, index: Index, options: Options, *, is_own: bool) -> None:
+        self._job.restore(index, options, is_own=is_own)
+        self._watch.outsiders.expect(self._job.carried.get(_EPOCHS, []))
         self._has_begun = True
 
     @contextlib.contextmanager
@@ -289,10 +328,11 @@ class Run(RunTraining, Generic[State]):
         """The new run's first step is a save of its own, which needs nothing of the other's."""
         self._rests_at, self._last_heard = None, None
         with self._ranks.together("start from a checkpoint"), opened_together(origin, self._ranks) as index:
-            self._restore_from(index, options)
+            self._restore_from(index, options, is_own=False)
             step = self._last_heard = self._ranks.broadcast(lambda: index.details.step or step_by_name(origin), int)
         self._schedule.start_from(step, has_finished=False)
         self.save(step).result()
+        self._watch.after_resume()
         self._rests_at = step
         log.logger.info("%s starts from %s, at step %d", self._steps.root.name, index.name, step)
         return step
@@ -301,6 +341,7 @@ class Run(RunTraining, Generic[State]):
         if self._config is None or then is None or self._ranks.rank:  # a step has rank 0's
             return
         if changes := configs.differences(then, configs.recorded(self._config)):
+            self._job.may_differ = True
             warn(f"the config differs from the one that {name_of(step)} was saved with, and is not restored:{changes}")
 
     def save(self, step: int, metrics: Mapping[str, Any] | None = None) -> Pending:
@@ -313,17 +354,23 @@ class Run(RunTraining, Generic[State]):
         UnsupportedError if the state holds something that cannot be stored. If an earlier save has failed unseen, that
         failure is raised once this save is under way.
         """
+        return self._save(step, metrics)
+
+    def _save(self, step: int, metrics: Mapping[str, Any] | None = None, *, is_partial: bool = False) -> Pending:
         started, call = time.monotonic(), next(self._writer.calls)
         step = operator.index(step)
         if step < 0:
             raise ValueError(f"a step is a number from 0 up, not {step}")
-        if self.state is None:
+        if self._holder.state is None:
             raise TypeError(f"{self!r} has no state to save. Pass one to Run, or assign run.state.")
         if not self._has_begun:
             raise Error(f"{self!r} has not been given its start_from yet. Call resume or loop before you save.")
-        noted, weights = self._notes.for_a_save(self.state, metrics or {})
+        self._watch.before_save()
+        noted, weights = self._notes.for_a_save(self._holder.state, metrics or {})
         config = NO_TREE if self._config is None else codec.encode(configs.recorded(self._config), {}, NO_TRAITS)
         about = FolderManifest(step=step, config=config, finished=self._schedule.is_finishing or self.finished)
+        about.partial = is_partial
+        self._job.carried[_EPOCHS] = self._watch.outsiders.epochs()
         self._saver.settle()
         self._become_writer()
         thread = None if self._mirror is None else self._mirror.thread
@@ -336,7 +383,9 @@ class Run(RunTraining, Generic[State]):
         draft.metrics, draft.late_notes = noted, self._notes.take_late()
         self._warn_of_notes_that_never_rank()
         write = functools.partial(write_making_room, self._writer, thread)
-        pending = Save(draft, self._ranks, self._saver, started, write=write).later(self.state, overlap=self._overlap)
+        save = Save(draft, self._ranks, self._saver, started, write=write, job_state=self._job.for_a_save)
+        pending = save.later(self._holder.state, overlap=self._overlap)
+        self._record_the_next_step(call)
         self._notes.note_save(step, call, noted, weights)
         self._last_saved, self._last_heard = LastSave(step, about.finished), step
         if about.finished:
@@ -348,6 +397,12 @@ class Run(RunTraining, Generic[State]):
             thread.warn_if_behind()
         self._saver.raise_unseen(but=[pending])
         return pending
+
+    def _record_the_next_step(self, call: int) -> None:
+        add = functools.partial(self._writer.add_sketch, call, is_alone=self._ranks.size == 1)
+        saver, root = self._saver, self._steps.root
+        if self._ranks.is_first:
+            self._watch.self_check.record(lambda sketch: saver.submit(functools.partial(add, sketch), root))
 
     def _warn_of_notes_that_never_rank(self) -> None:
         if self._ranks.is_first and (missed := self._notes.dropped & self._writer.best.unscored):
@@ -372,6 +427,9 @@ class Run(RunTraining, Generic[State]):
     def close(self) -> None:
         """Wait for the last save and its copy, then give up the lock, the signals and the snapshot's memory.
 
+        If a loop was left early without an error, and the weights are finite, they are first saved as a step that is
+        marked partial. `load` gives that step, and `resume` passes over it.
+
         A failure of either that nobody has seen is raised, after all of those have been given up.
         """
         self._close(waits_for_mirror=True, is_in_order=True)
@@ -390,6 +448,9 @@ class Run(RunTraining, Generic[State]):
         try:
             if is_in_order:
                 self._save_the_end()
+                self._saver.settle()
+                if (step := self._step_left_unsaved(self._parting_ranks)) is not None:
+                    self._save(step, is_partial=True)
             self._add_the_last_notes(is_in_order)
             self._saver.close()
         except Exception:
@@ -413,7 +474,10 @@ class Run(RunTraining, Generic[State]):
 
     def _let_go(self) -> None:
         self._saver.settle()
-        self._is_writing, self._rests_at = False, None
+        self._is_writing, self._rests_at, self._position = False, None, None
+        self._job.close()
+        self._watch.close()
+        steps.stop(self._listener)
         finishing.discard(self)
         self._schedule.pause()
         if self._mirror is not None:
@@ -440,7 +504,7 @@ class Run(RunTraining, Generic[State]):
         if has_missed_a_save:
             warn(
                 f"{self!r} was preempted, but its loop was left in the middle of a step, by `break` or by `zip`, so "
-                "that step was not saved. Let the step end: the loop then saves and stops by itself."
+                "a resume will not go on from that step. Let the step end: the loop then saves and stops by itself."
             )
 
     def __repr__(self) -> str:

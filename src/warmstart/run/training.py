@@ -3,22 +3,28 @@
 from __future__ import annotations
 
 import abc
+import contextlib
 import functools
 import operator
 import sys
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from warmstart.errors import Error
-from warmstart.frameworks.glimpse import Glimpse, glimpse_of
+from warmstart.frameworks.glimpse import Glimpse, are_finite, glimpse_of
+from warmstart.frameworks.pulse import Pulse
 from warmstart.ranks.coordinator import SOLO, Coordinator
+from warmstart.run import preemption
+from warmstart.run.holder import Holder
+from warmstart.run.job_state import JobState
 from warmstart.run.loop import Loop, Position, ResumeOptions
 from warmstart.run.notes import Notes, Score
 from warmstart.run.reader import RunReader
 from warmstart.run.schedule import Every, Schedule
+from warmstart.run.watch import Watch
 from warmstart.run.writer import RunWriter
-from warmstart.runtime import exiting
+from warmstart.runtime import exiting, steps
 from warmstart.runtime.forking import on_fork
 from warmstart.saving.background import Saver
 from warmstart.saving.pending import Pending
@@ -28,6 +34,12 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 USE_ROLLBACK = "To go back within a loop, call rollback(step), after which the loop yields that step."
+_COUNT_ON = (
+    "Its argument counts the steps from the start of the run. Use one loop for all the epochs, or give each the step "
+    "at which it ends, as in loop((epoch + 1) * steps_per_epoch)."
+)
+_ONE_LOOP = f"Let one loop end or leave it before the next begins, and call resume only outside it. {USE_ROLLBACK}"
+_IS_SPLIT = "is_split"  # the script's loops go on from one another, so some may be left over at the end
 _USE_CONTINUE = (
     "That training would be in no step's number. The rollback stands. Put `continue` after it, and make any change to "
     "the weights in the step that follows."
@@ -40,14 +52,17 @@ class LastSave(NamedTuple):
 
 
 class RunTraining(RunReader, abc.ABC):
-    state: Any
-    resume: Callable[..., int]
-
-    def __init__(self, writer: RunWriter, mirror: RunFolder | None, ranks: Coordinator, every: Every) -> None:
+    def __init__(
+        self, writer: RunWriter, mirror: RunFolder | None, ranks: Coordinator, every: Every, holder: Holder
+    ) -> None:
         super().__init__(writer.steps, mirror)
         self._writer, self._ranks, self._saver = writer, ranks, Saver()
         self._schedule = Schedule(every, self._ranks)
         weakref.finalize(self, self._schedule.pause).atexit = False
+        self._holder, self._job, self._watch = holder, JobState(holder, ranks), Watch(holder, ranks, repr(self))
+        self._listener = object()  # for which torch's steps are heard
+        weakref.finalize(self, steps.stop, self._listener).atexit = False
+        self._listen()
         self._notes = Notes()
         self._score: Score | None = None  # that the ranks have yet to compare
         self._last_saved: LastSave | None = None
@@ -57,22 +72,38 @@ class RunTraining(RunReader, abc.ABC):
         self._weights_at_finish: Glimpse | None = None
         self._is_writing = False
         self._session = ""
+        self._knows_of_preemption = False  # the program does
+
+    def _listen(self) -> None:
+        if self._holder.state is not None:
+            steps.listen(self._listener)
 
     @abc.abstractmethod
     def _become_writer(self) -> None: ...
+
+    @abc.abstractmethod
+    def _resume(self, options: ResumeOptions, *, has_a_loop: bool) -> int: ...
 
     @abc.abstractmethod
     def save(self, step: int, metrics: Mapping[str, Any] | None = None) -> Pending: ...
 
     @property
     def preempted(self) -> bool:
-        """Whether one of `signals` has come. While ranks use `due` or `loop`, it turns true on all at one step."""
+        """Whether one of `signals` has come. While ranks use `due` or `loop`, it turns true on all at one step.
+
+        If a signal cuts `loop` short and the program never finds this true, it exits with status 75.
+        """
         schedule = self._schedule
-        return schedule.is_stopping or (schedule.is_signalled and not schedule.is_shared)
+        is_preempted = schedule.is_stopping or (schedule.is_signalled and not schedule.is_shared)
+        if is_preempted:
+            self._knows_of_preemption = True
+            preemption.unnoticed.pop(self._steps.root.name, None)
+        return is_preempted
 
     @preempted.setter
     def preempted(self, value: bool) -> None:
-        self._schedule.is_signalled = value
+        self._schedule.is_signalled = self._knows_of_preemption = value
+        preemption.unnoticed.pop(self._steps.root.name, None)
         self._schedule.is_stopping &= bool(value)
 
     def _note_signal(self) -> bool:
@@ -97,15 +128,18 @@ class RunTraining(RunReader, abc.ABC):
         is_after_a_loop = self._position is not None and self._position.has_ended and self._rests_at is not None
         if is_after_a_loop and (self._schedule.is_stopping or self._schedule.has_finished):
             return
-        self._schedule.is_finishing, self._weights_at_finish = True, glimpse_of(self.state)
+        self._schedule.is_finishing, self._weights_at_finish = True, glimpse_of(self._holder.state)
         finishing.add(self)
         if is_after_a_loop:
             self._save_the_end()
 
-    def _note_loop_left(self) -> None:
-        """What follows a `break` may change the state. An exception looks the same, so the step must have been over."""
+    def _note_loop_left(self, position: Position) -> None:
+        """What follows a `break` may change the state, so this is the time to look at it."""
+        if position is not self._position:
+            return
+        position.was_trained = position.pulse.has_beaten(self._holder.state)
         at_finish = self._weights_at_finish
-        if self in finishing and at_finish is not None and at_finish.is_like(glimpse_of(self.state)):
+        if self in finishing and at_finish is not None and at_finish.is_like(glimpse_of(self._holder.state)):
             self._saver.run_here(self._save_the_end, self._steps.root)
 
     def _save_the_end(self) -> None:
@@ -117,7 +151,7 @@ class RunTraining(RunReader, abc.ABC):
         if self._last_heard is None:
             raise Error(f"{self!r} has neither resumed nor saved, so there is no step to finish at. Nothing was saved.")
         is_at_rest = step == self._rests_at or (saved is not None and step == saved.step)
-        if is_at_rest and not self._notes.has_moved(self.state):
+        if is_at_rest and not self._notes.has_moved(self._holder.state):
             self._notes.carry_over()
         elif position is not None and position.is_in_a_step and not position.went_back:
             step = position.step + 1
@@ -132,16 +166,20 @@ class RunTraining(RunReader, abc.ABC):
         also so for a new best of a metric that `keep` ranks by, if that is not noted in every step.
 
         With `group`, every rank asks after each step, and all get the same answer. Raises Error if another Run writes
-        to the folder, or the ranks cannot reach one another.
+        to the folder, or the ranks cannot reach one another. The first call raises UnsupportedError if the state holds
+        something that cannot be stored.
         """
         self._rests_at, self._last_heard = None, operator.index(step)
         if not self._schedule.is_open:
             self._become_writer()
             self._schedule.open(self._session)
         watched = self._writer.best.metrics if self._schedule.is_by_the_clock else ()
-        if (score := self._notes.end_step(self._last_heard, self.state, watched)) is not None:
+        if (score := self._notes.end_step(self._last_heard, self._holder.state, watched)) is not None:
             self._score = score
-        return self._schedule.due(self._last_heard, score is not None, lambda: self._is_a_new_best(step))
+        is_due = self._schedule.due(self._last_heard, score is not None, lambda: self._is_a_new_best(step))
+        self._job.is_training = True
+        self._watch.end_step(is_saved=is_due, is_in_a_loop=self._position is not None)
+        return is_due
 
     def _is_a_new_best(self, step: int) -> bool:
         """The ranks may hear of a score only after its step, as when one has noted it while the others went on."""
@@ -165,7 +203,7 @@ class RunTraining(RunReader, abc.ABC):
 
         Each of `metrics` is a number, a string, or an array with one element. Anything else raises TypeError.
         """
-        self._notes.add(metrics, self.state)
+        self._notes.add(metrics, self._holder.state)
         if self._ranks.size == 1 and self._is_writing and (late := self._notes.take_late()) is not None:
             self._saver.submit(functools.partial(self._writer.add_together, late, SOLO), self._steps.root)
 
@@ -173,40 +211,102 @@ class RunTraining(RunReader, abc.ABC):
         """Resume at once, and then yield the number of each step that is left, up to but without `stop`.
 
         After step n, the state is saved as step n + 1 if that is due or is the last. When preempted, or after `finish`,
-        it saves and stops. An exception or a `break` saves nothing more.
+        it saves and stops. `stop` counts from the start of the run, so a later call needs a higher one, unless this
+        loop is left early. That later call goes on from the state as it is, but after an exception it resumes.
 
-        `resume_options` are the arguments of `resume`. Without any, it goes on from the state as it is if this Run has
-        just resumed, or has just come to the end of another loop. The call raises what `resume` does, and the iteration
-        what `save` does.
+        `resume_options` are the arguments of `resume`. Without any, a Run that has just resumed does not do so again.
+        The call raises what `resume` does, and the iteration what `save` does. It also raises Error for an optimizer or
+        a scheduler that drives the state's model and is not in the state.
         """
-        stop, self._position = operator.index(stop), None
+        stop = operator.index(stop)
         # Not in the generator: `zip` would make a loader's iterator before the loader had been restored.
-        start = self.resume(**resume_options) if self._rests_at is None or resume_options else self._rests_at
-        position = self._position = Position(start)
-        return Loop(self._steps_from(position, stop), position, stop, self._note_loop_left)
+        start = self._start_of_a_loop(stop, resume_options)
+        position = self._position = Position(start, stop, Pulse(self._holder.state))
+        return Loop(self._steps_from(position), position, self._note_loop_left)
 
-    def _steps_from(self, position: Position, stop: int) -> Iterator[int]:
-        schedule = self._schedule
-        while position.step < stop and not schedule.is_stopping and not schedule.has_finished:
-            self._rests_at, position.is_in_a_step, position.went_back = None, True, False
+    def _start_of_a_loop(self, stop: int, options: ResumeOptions) -> int:
+        earlier, schedule = self._position, self._schedule
+        is_to_resume = bool(options) if earlier is None else options.get("step") is not None
+        if self._rests_at is not None and not is_to_resume:
+            is_repeated = earlier is not None and earlier.has_ended and stop <= min(earlier.stop, self._rests_at)
+            if is_repeated and not (schedule.is_stopping or schedule.has_finished or self._job.carried.get(_IS_SPLIT)):
+                raise Error(f"{self!r} is at step {self._rests_at}, so loop({stop}) trains nothing. {_COUNT_ON}")
+            if earlier is not None and earlier.has_ended:
+                self._watch.outsiders.start()
+            return self._rests_at
+        if is_to_resume or earlier is None or earlier.has_failed or not earlier.is_in_a_step:
+            self._position = None
+            return self._resume(options, has_a_loop=True)
+        if earlier.was_trained is None and earlier.pulse.has_beaten(self._holder.state):
+            raise Error(f"a loop of {self!r} is in the middle of step {earlier.step}. {_ONE_LOOP}")
+        self._job.carried[_IS_SPLIT], earlier.is_in_a_step = True, False
+        if earlier.was_trained:
+            earlier.went_back = False
+            self._end_step(earlier)
+        self._rests_at = earlier.step
+        return earlier.step
+
+    def _steps_from(self, position: Position) -> Iterator[int]:
+        schedule, job = self._schedule, self._job
+        job.has_ended = False
+        self._watch.outsiders.begin_step()
+        while position.step < position.stop and not schedule.is_stopping and not schedule.has_finished:
+            self._rests_at, position.is_in_a_step, position.went_back, job.is_training = None, True, False, True
+            position.pulse.take(self._holder.state)
             yield position.step
             position.is_in_a_step = False
             if self._position is not position:
-                raise Error(f"{self!r} has resumed since this loop began, so its numbers are wrong. {USE_ROLLBACK}")
-            if position.went_back:
-                if self._notes.has_moved(self.state):
-                    raise Error(f"the weights have changed since the rollback to step {position.step}. {_USE_CONTINUE}")
-                if not schedule.is_finishing:
-                    continue
-                self._notes.carry_over()
-            position.step += not position.went_back
-            if self.due(position.step) or position.step == stop:
-                if self._last_saved is not None and self._last_saved.step == position.step:  # it has saved by itself
-                    self._notes.carry_over()
-                self.save(position.step)
+                raise Error(f"{self!r} has resumed or begun another loop since this one began. {_ONE_LOOP}")
+            self._end_step(position)
         self._saver.wait()
         schedule.conclude()
-        self._rests_at, position.has_ended = position.step, True
+        self._rests_at, position.has_ended, job.has_ended = position.step, True, True
+        self._watch.outsiders.pause()
+        preemption.unnoticed.pop(self._steps.root.name, None)
+        if position.step < position.stop and not schedule.has_finished and not self._knows_of_preemption:
+            preemption.unnoticed[self._steps.root.name] = position.step, position.stop
+
+    def _end_step(self, position: Position) -> None:
+        if position.went_back:
+            if self._notes.has_moved(self._holder.state):
+                raise Error(f"the weights have changed since the rollback to step {position.step}. {_USE_CONTINUE}")
+            if not self._schedule.is_finishing:
+                return
+            self._notes.carry_over()
+        position.step += not position.went_back
+        if self.due(position.step) or position.step == position.stop:
+            if self._last_saved is not None and self._last_saved.step == position.step:  # it has saved by itself
+                self._notes.carry_over()
+            self.save(position.step)
+
+    def _step_left_unsaved(self, ranks: Coordinator) -> int | None:
+        """Give a number for the weights, if every rank has left its loop early and in order, and they are finite."""
+        position, state = self._position, self._holder.state
+        if position is None or not position.is_in_a_step or position.has_failed or self._rests_at is not None:
+            return None
+        if self._schedule.is_finishing or self._schedule.has_finished:  # its last step has been saved
+            return None
+        was_trained = position.pulse.has_beaten(state) if position.was_trained is None else position.was_trained
+        has_news = self._notes.has_moved(state) and (was_trained or position.step > 0)
+        own = _Leaving(position.step, was_trained, has_news, are_finite(state))
+        with contextlib.suppress(Error), ranks.together("save of a loop that was left early"):
+            views = ranks.gather(own, _Leaving)
+            return ranks.broadcast(lambda: _number_for(views, self._writer.position), int | None)
+        return None
+
+
+class _Leaving(NamedTuple):
+    step: int
+    was_trained: bool
+    has_news: bool
+    is_finite: bool
+
+
+def _number_for(views: list[_Leaving], last_saved: int | None) -> int | None:
+    is_sound = len({view.step for view in views}) == 1 and all(view.is_finite for view in views)
+    if not is_sound or not any(view.has_news for view in views):
+        return None
+    return max(views[0].step + any(view.was_trained for view in views), 0 if last_saved is None else last_saved + 1)
 
 
 finishing: set[RunTraining] = set()  # those whose last save is yet to be made

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
@@ -9,7 +10,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from warmstart import log
-from warmstart.errors import listing, warn
+from warmstart.errors import Error, listing, warn
 from warmstart.formats.native.folder_index import FolderManifest
 from warmstart.formats.native.run_folder import name_of
 from warmstart.keep import Policy
@@ -69,6 +70,7 @@ class RunWriter:
         self.last_committed_call = 0
         self.lineage = Lineage()
         self.strangers: set[int] = set()  # other steps here that do not lead up to the position
+        self.partial: int | None = None  # the step that the last resume has passed over for being so
         self.listener = Listener()
         self.run_lock = RunLock(steps.root)
         self._pruner: Pruner | None = None  # once the folder has been listed
@@ -174,9 +176,9 @@ class RunWriter:
         self.listener.note_commit(saved)
 
     def warn_of(self, displaced: list[int], step: int) -> None:
-        if displaced:
+        if others := [number for number in displaced if number != self.partial]:
             warn(
-                f"{listing(map(name_of, displaced))} in {self.steps.root.name} came from another history than "
+                f"{listing(map(name_of, others))} in {self.steps.root.name} came from another history than "
                 f"the new step {step}, and will be set aside as *.superseded."
             )
 
@@ -266,8 +268,17 @@ class RunWriter:
         if head is None or head.step != step:
             return
         metrics = Metrics.of(head.metrics() | values, {*head.unranked} - values.keys())
-        new = replace(head, encoded_metrics=metrics.encoded, unranked=metrics.unranked, revision=head.revision + 1)
-        self.lineage.head = new
+        self._revise(replace(head, encoded_metrics=metrics.encoded, unranked=metrics.unranked))
+
+    def add_sketch(self, call: int, sketch: bytes, *, is_alone: bool) -> None:
+        """Give the step that a call has saved the sketch of the next. Without it, a resume is only not checked."""
+        if (head := self.lineage.head) is not None and call == self.last_committed_call:
+            with contextlib.suppress(OSError, Error):
+                self._revise(replace(head, next_step=sketch))
+                self.listener.note_change(head.step, is_known_to_all=is_alone)
+
+    def _revise(self, head: Summary) -> None:
+        new = self.lineage.head = replace(head, revision=head.revision + 1)
         self.best.add(new)
         if not self.steps.revise(new):
             self.listener.note_far_change(new)

@@ -13,6 +13,7 @@ from warmstart.runtime import patches
 
 has_begun = False  # from here on nothing would wait for a background thread
 has_failed = False  # a hook sets this, to make the status 1
+other_status = 0  # a hook sets this, for a program that has not failed and is not done either
 
 first_hooks: list[Callable[[], None]] = []  # before other threads are joined, and again before the last hooks
 last_hooks: list[Callable[[], None]] = []  # after those threads have ended, and all of atexit's handlers have run
@@ -43,7 +44,7 @@ def _ending_first(stock_exit: Callable[[int], None]) -> Callable[[int], None]:
                 patches.undo(__name__)
                 _end()
         finally:
-            stock_exit(1 if has_failed else status)
+            stock_exit(1 if has_failed else status or other_status)
 
     return end_and_exit
 
@@ -54,19 +55,19 @@ def _end() -> None:
             hooks.callback(hook)
 
 
-def _set_status() -> None:
+def _set_status(status: int) -> None:
     """Python has no way to change it by now. The C library does so once Python has closed the program's files."""
     try:
         import ctypes
 
         libc = ctypes.CDLL(None)
-        is_set = libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(1), None) == 0
+        is_set = libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(status), None) == 0
     except (AttributeError, ImportError, OSError, TypeError):
         is_set = False
     if not is_set:
         with contextlib.suppress(AttributeError, OSError, ValueError):
             sys.stdout.flush()
-        os._exit(1)
+        os._exit(status)
 
 
 class _LastHandler:
@@ -81,8 +82,8 @@ class _LastHandler:
             if has_begun:  # or a forked child is only dropping its parent's handlers
                 _end()
         finally:
-            if has_failed:
-                _set_status()
+            if has_failed or other_status:
+                _set_status(1 if has_failed else other_status)
 
 
 try:

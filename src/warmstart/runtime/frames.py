@@ -2,8 +2,20 @@
 
 from __future__ import annotations
 
+import inspect
+import opcode
 import sys
 import traceback
+from typing import NamedTuple
+
+# The instructions at which Python lets go of a loop's iterator, if no exception makes it do so.
+_LETTING_GO = ("POP_TOP", "POP_ITER", "END_FOR", "RETURN_", "STORE_FAST", "STORE_NAME", "STORE_GLOBAL", "DELETE_")
+
+
+class Place(NamedTuple):
+    frame: int
+    offset: int
+    instruction: str
 
 
 def local_of_caller(module: str, name: str) -> object:
@@ -12,3 +24,17 @@ def local_of_caller(module: str, name: str) -> object:
         if frame.f_globals.get("__name__") == module and name in frame.f_locals:
             return frame.f_locals[name]
     return None
+
+
+def place_of_the_loop() -> Place | None:
+    """Tell where the program is that has called, or is closing, the generator that calls this."""
+    for frame, _ in traceback.walk_stack(sys._getframe(1)):
+        code, offset = frame.f_code, frame.f_lasti
+        if not code.co_flags & inspect.CO_GENERATOR:  # as is a progress bar's, which only passes the steps on
+            return Place(id(frame), offset, opcode.opname[code.co_code[offset]])
+    return None
+
+
+def is_left_in_order(entered: Place | None, left: Place | None) -> bool:
+    """Tell a `break`, a `return` or the end of a `zip` from an exception. The generator is closed alike for all."""
+    return left is not None and (left == entered or left.instruction.startswith(_LETTING_GO))

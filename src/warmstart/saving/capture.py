@@ -40,12 +40,16 @@ _MOST_BRANCHES = 5_000_000
 
 
 @without_collections
-def capture(state: Any, *, keeps_code: bool = False, takes_lazy: bool = False) -> Captured:
+def capture(
+    state: Any, *, keeps_code: bool = False, takes_lazy: bool = False, skips: type | tuple[type, ...] = ()
+) -> Captured:
     """With `keeps_code`, a function anywhere is left to the live state, as one inside an object always is.
 
-    With `takes_lazy`, the caller sees to it that promised tensors are made.
+    With `takes_lazy`, the caller sees to it that promised tensors are made. A trial `skips` some classes, whose
+    objects are not asked for their state_dict.
     """
     walk = _CaptureWalk(keeps_code, takes_lazy)
+    walk.skips = skips
     try:
         tree = walk.node(state, 0)
     except _Refused as refusal:
@@ -85,6 +89,8 @@ class _Refused(Exception):
 
 
 class _CaptureWalk:
+    skips: type | tuple[type, ...] = ()
+
     def __init__(self, keeps_code: bool, takes_lazy: bool) -> None:
         self._keeps_code, self._takes_lazy = keeps_code, takes_lazy
         self.live: list[tuple[Any, Tensor]] = []
@@ -184,6 +190,8 @@ class _CaptureWalk:
             value = holder_of_state(value)
         except UnsupportedError as error:
             raise _Refused(str(error)) from None
+        if isinstance(value, self.skips):
+            return None
         if isinstance(value, Carried) and value.stage is Stage.RANDOM:
             node: dict[str, Any] = {}  # filled last: asking a data loader for its state can draw numbers
             self.last.append(functools.partial(self._fill, node, value, depth))

@@ -30,6 +30,7 @@ class Content:
     frozen: frozenset[str] = frozenset()  # entries that training is not expected to change
     reader: Reader | None = None  # serves the entries that lie in a file
     is_snapshot: bool = False
+    job: Content | None = None  # what a Run saves by itself. Each rank writes all of its own
 
     @classmethod
     def of(cls, tree: Node, tensors: Mapping[str, Tensor]) -> Content:

@@ -53,7 +53,8 @@ class Part:
 
     @property
     def nbytes(self) -> int:
-        return sum([tensor.nbytes for entries in (self.entries, self.own or {}) for tensor in entries.values()])
+        tables = (self.entries, self.own or {}, self.content.job.layout.entries if self.content.job else {})
+        return sum([tensor.nbytes for entries in tables for tensor in entries.values()])
 
 
 class Written(msgspec.Struct, array_like=True):

@@ -19,7 +19,7 @@ from warmstart.saving import ownership
 from warmstart.saving.content import SaveOptions
 from warmstart.saving.draft import Claim, Draft, NewIndex, Part, Written, unique_suffix
 from warmstart.saving.finite import FiniteCheck
-from warmstart.saving.shards import Group, Linking, ShardWriter
+from warmstart.saving.shards import Group, Linking, ShardWriter, add_job_state
 from warmstart.stores import locate
 from warmstart.stores.local import LocalPath
 from warmstart.stores.locks import Lock
@@ -100,6 +100,8 @@ class FolderDraft(Draft):
         writer.finite_check = FiniteCheck(part.content.layout, gatherer) if self.checks_finite else None
         groups = [] if part.own is None else [Group(part.own, Manifest(part.tree, part.content.traits))]
         groups += writer.group(part.entries, self.options.shard_bytes, part.frozen)
+        if part.content.job is not None:
+            add_job_state(groups, part.content.job)
         written = self._write_shards(writer, groups, part)
         if self.leaders:  # the other leaders cannot look
             for name, entry in self._folder.entries().items():

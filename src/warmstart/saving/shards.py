@@ -19,6 +19,7 @@ from warmstart.formats.native import file as native
 from warmstart.formats.native import folder_index
 from warmstart.formats.native.folder import open_shard
 from warmstart.formats.native.folder_index import INDEX_NAME, Shard
+from warmstart.saving.content import Content
 from warmstart.saving.draft import Written
 from warmstart.saving.finite import FiniteCheck
 from warmstart.stores.paths import StorePath
@@ -47,6 +48,7 @@ class Group:
     entries: dict[str, Tensor]
     manifest: native.Manifest = field(default_factory=native.Manifest)
     twin: EarlierShard | None = None  # one with the same content
+    is_state: bool = True  # or its entries are a job's pending gradients
 
     @property
     def nbytes(self) -> int:
@@ -111,7 +113,8 @@ class ShardWriter:
             name = f"{stem}{suffix}{self.extension}"
             place = self.folder.child(name).with_access_of(self.folder.child(self.replaced) if self.replaced else None)
             shard = written.shards[name] = self.write_shard(number - 1, group, place, rank or 0)
-            written.weight_map.update((entry, name) for entry in group.entries if entry in listed)
+            shard.has_job = bool(group.manifest.job)
+            written.weight_map.update((entry, name) for entry in group.entries if group.is_state and entry in listed)
             written.nbytes += group.nbytes
             linked = shard.linked
         if linked:  # or the last shard's own commit has flushed the links too
@@ -126,11 +129,21 @@ class ShardWriter:
             return Shard(twin.checksum, rank, linked=True, not_finite=count)
         plan = native.plan_file(group.entries, group.manifest, {}, compress=self.compress, block_bytes=self.block_bytes)
         nbytes = 0 if self.compress else len(plan.header) + plan.data_bytes  # for the commit to check
-        if self.finite_check:
-            self.finite_check.watch(plan)
+        finite_check = self.finite_check if group.is_state else None
+        if finite_check:
+            finite_check.watch(plan)
         checksum = write_file(plan, place, self.gatherer, self.counter)
-        not_finite = self.finite_check.count(plan, group.entries) if self.finite_check else 0
+        not_finite = finite_check.count(plan, group.entries) if finite_check else 0
         return Shard(checksum, rank, nbytes=nbytes, not_finite=not_finite)
+
+
+def add_job_state(groups: list[Group], job: Content) -> None:
+    """Plain values go in the header of a shard that is written anyway, since one more file costs one more flush."""
+    fresh = [group for group in groups if group.twin is None]
+    if job.layout.entries or not fresh:
+        groups.append(Group(job.layout.entries, native.Manifest(job=job.encoded_tree()), is_state=False))
+    else:
+        fresh[-1].manifest.job = job.encoded_tree()
 
 
 def _worth_merging(unchanged: list[Group], shard_bytes: int) -> list[Group]:

@@ -13,9 +13,11 @@ from msgspec.structs import replace
 
 from warmstart import log
 from warmstart.core.storage import NOWHERE
+from warmstart.core.tensor import NO_TRAITS
 from warmstart.core.tree import Node, map_tensors, name_tensors
 from warmstart.engine.making import make_now
 from warmstart.engine.snapshot import Snapshot
+from warmstart.formats.native.layout import plan_layout
 from warmstart.frameworks.contracts import Captured
 from warmstart.frameworks.torch.frozen import frozen_names
 from warmstart.frameworks.torch.guard import StepGuard
@@ -80,6 +82,7 @@ class Save:
     started: float = field(default_factory=time.monotonic)
     cast: Callable[[Node], Node] | None = None  # is applied before the snapshot
     write: Callable[[Content, Draft, Coordinator], None] = write_checkpoint
+    job_state: Callable[[], Any] | None = None  # is called last, since capturing a state can draw random numbers
     turn: Latch = field(default_factory=Latch)
 
     @_noted_here
@@ -147,16 +150,20 @@ class Save:
             check_whole(content)
         if self.draft.links:
             content.frozen = frozen_names(captured)
+        if self.job_state is not None and (parts := self.job_state()):
+            job = capture(parts)
+            content.job = Content(job.tree, plan_layout(job.tensors), NO_TRAITS)
         return content
 
     def _take_snapshot(self, state: Any, overlap: bool) -> _Taken:
         captured = self._capture(state, streams=False)
         content = self._content_of(captured)
         guard = StepGuard(captured) if overlap else None
-        snapshot = Snapshot(content.layout.entries, self.saver.buffers)
+        contents = [content] if content.job is None else [content, content.job]
+        snapshot = Snapshot([each.layout.entries for each in contents], self.saver.buffers)
         snapshot.copy(skip=guard.deferred if guard else ())
-        # The tree only names the entries from here on, and must not keep the live memory.
-        content.tree = map_tensors(content.tree, lambda tensor: replace(tensor, base=NOWHERE, lease=None))
+        for each in contents:  # the tree only names the entries from here on, and must not keep the live memory
+            each.tree = map_tensors(each.tree, lambda tensor: replace(tensor, base=NOWHERE, lease=None))
         content.is_snapshot = True
         return _Taken(content, snapshot, guard)
 

@@ -51,6 +51,8 @@ class Summary(msgspec.Struct, array_like=True):
     unranked: list[str] = []
     revision: int = 0
     is_unreadable: bool = False  # the store has failed to give its index, which may be sound
+    is_partial: bool = False
+    next_step: bytes = b""
 
     @classmethod
     def of(cls, step: int, manifest: FolderManifest) -> Summary:
@@ -71,6 +73,8 @@ class Summary(msgspec.Struct, array_like=True):
             finished=manifest.finished,
             unranked=manifest.unranked,
             revision=manifest.revision,
+            is_partial=manifest.partial,
+            next_step=bytes(manifest.next_step),
         )
 
     def metrics(self) -> dict[str, Any]:
@@ -90,8 +94,12 @@ class Summary(msgspec.Struct, array_like=True):
         return self.step, self.time
 
     def in_turn_of(self, other: Summary) -> Summary:
-        """Give this step as the run has come back to it. That undoes a finish."""
-        return self if self.turn >= other.turn else replace(self, forks=other.forks, finished=False)
+        """Give this step as the run has come back to it."""
+        return self if self.turn >= other.turn else self.gone_back_to(other.forks)
+
+    def gone_back_to(self, forks: list[Fork]) -> Summary:
+        """Going back undoes a finish, makes even a partial step one to resume, and is meant to train another way."""
+        return replace(self, forks=forks, finished=False, is_partial=False, next_step=b"")
 
     def kinship(self, other: Summary) -> Kinship:
         """Tell whether one of two steps leads up to the other."""
@@ -179,7 +187,7 @@ class Lineage:
     def turned(self, now: float) -> Summary:
         """Give the step that the state came from, as the head of a new turn."""
         assert self.head is not None
-        return replace(self.head, is_own=True, finished=False, forks=self._forks_after(self.head.step, now))
+        return replace(self.head.gone_back_to(self._forks_after(self.head.step, now)), is_own=True)
 
     def describe(self, about: FolderManifest, last_kept: int) -> None:
         """Put in a new step's manifest the history that goes up to `last_kept`."""

@@ -9,6 +9,7 @@ from warmstart.keep import Policy
 from warmstart.series.history import Summary
 
 NEWEST, FINITE, A_BASE = "newest", "newest with finite weights", "a kept delta needs it"
+PARTIAL = "partial"
 CountNotFinite = Callable[[int], int | None]  # reads a step that has recorded no count
 
 
@@ -29,6 +30,8 @@ def last_finite(newest_first: Iterable[tuple[int, int | None]]) -> Iterator[int]
 
 class Ledger:
     """A series' own steps, and what a policy makes of them. The newest always stays, as does the newest finite one.
+
+    A partial step stays too, and takes the place of no other, since a resume passes over it.
 
     A step that is kept for good and has lost every contest is no longer looked at. So a verdict takes no longer as
     such steps pile up.
@@ -52,7 +55,9 @@ class Ledger:
         step, old = summary.step, self.summaries.get(summary.step)
         if old is not None and old.save != summary.save:
             self.drop(step)
-        if summary.is_own:
+        if summary.is_own and summary.is_partial:
+            self.summaries[step] = summary
+        elif summary.is_own:
             self.summaries[step], self._times[step], self._scores[step] = summary, summary.time, summary.scores()
             self._has_deltas |= summary.is_delta
             self._kept = None
@@ -61,19 +66,20 @@ class Ledger:
         for table in (self.summaries, self._scores, self._times, self._counts):
             table.pop(step, None)
         if step in self.winners:  # one that had lost to it may win now
-            self._scores = {step: summary.scores() for step, summary in self.summaries.items()}
+            self._scores = _scores_of(self.summaries)
             self.winners = set()
         if self._kept is not None and step in self._kept:
             self._kept = None
 
     def wanted_among(self, newcomers: Mapping[int, Summary]) -> set[int]:
         """Tell which of some steps would stay if they were added."""
-        if self._policy is None or not newcomers:
+        rivals = _scores_of(newcomers)
+        if self._policy is None or not rivals:
             return set(newcomers)
-        scores = self._scores | {step: summary.scores() for step, summary in newcomers.items()}
+        scores = self._scores | rivals
         times = {step: (newcomers.get(step) or self.summaries[step]).time for step in scores}
         kept = {*self._policy.kept(scores, times), max(scores), *self._last_finite(scores, newcomers, may_read=False)}
-        return kept & newcomers.keys()
+        return newcomers.keys() - (rivals.keys() - kept)
 
     def unwanted(self, spared: Collection[int] = ()) -> list[int]:
         """Give the steps to remove, in an order in which each that is left can be read at any moment."""
@@ -113,7 +119,7 @@ class Ledger:
     def reasons(self) -> dict[int, list[str]]:
         """Say why each step stays. A step that may go has no reason."""
         assert self._policy is not None
-        scores = {step: summary.scores() for step, summary in self.summaries.items()}
+        scores = _scores_of(self.summaries)
         newest = max(scores, default=None)
         reasons: dict[int, list[str]] = {step: [NEWEST] if step == newest else [] for step in scores}
         for rule in self._policy._rules:
@@ -128,4 +134,8 @@ class Ledger:
         unwanted = set(self.unwanted())
         for step in reasons.keys() - unwanted:
             reasons[step] = reasons[step] or [FINITE if step in self.winners else A_BASE]
-        return reasons
+        return {step: reasons.get(step, [PARTIAL]) for step in self.summaries}
+
+
+def _scores_of(summaries: Mapping[int, Summary]) -> dict[int, dict[str, Any]]:
+    return {step: summary.scores() for step, summary in summaries.items() if not summary.is_partial}

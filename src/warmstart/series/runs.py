@@ -9,6 +9,7 @@ from msgspec import Raw
 from msgspec.structs import replace
 
 from warmstart.errors import Error
+from warmstart.formats.native.file import NO_TREE
 from warmstart.formats.native import folder_index
 from warmstart.formats.native.folder_index import INDEX_NAME, FolderIndex
 from warmstart.formats.native.run_folder import MARKER, name_of
@@ -93,11 +94,11 @@ class RunFolder(WritableSeries):
             self.check_lock()
 
     def revise(self, summary: Summary) -> bool:
-        """Give this very save the metrics of a summary. False: it is not here."""
+        """Give this very save what a summary has been given since. False: it is not here."""
         if (index := self.index_of(summary)) is None or (manifest := index.manifest) is None:
             return False
         manifest.metrics, manifest.unranked = Raw(summary.encoded_metrics), summary.unranked
-        manifest.revision = summary.revision
+        manifest.next_step, manifest.revision = Raw(summary.next_step) or NO_TREE, summary.revision
         self.rewrite_index(summary.step, index)
         return True
 

@@ -37,6 +37,7 @@ class Manifest(msgspec.Struct, omit_defaults=True):
     traits: Traits = NO_TRAITS
     own_format: bool = False  # the `format` key is the user's
     digests: dict[str, str] = {}  # of each entry, in a run's shards
+    job: msgspec.Raw = NO_TREE  # the tree of what a Run saves by itself, if the index says that it is this step's
 
 
 @dataclass(slots=True)

@@ -96,6 +96,7 @@ class FolderReader:
             if manifest.step is not None:
                 details.step, details.metrics, details.time = manifest.step, metrics_of(manifest), manifest.time
                 details.new_bytes = sum(shard.nbytes for shard in shards if not shard.linked)
+                details.partial = manifest.partial or None
             if manifest.config:
                 details.config = plain_values(manifest.config)
             if manifest.ranks > 1:
@@ -103,7 +104,24 @@ class FolderReader:
         index.contents = [functools.partial(self._data, file) for file in manifest.shards]
         index.writers = [shard.rank for shard in manifest.shards.values()]
         index.checksummed, index.own_bases, index.files = True, self._own_bases, self._origins
+        if any(shard.has_job for shard in manifest.shards.values()):
+            index.job_state = self._job_state
         return index
+
+    def _job_state(self, rank: int) -> Index | None:
+        files = [file for file in self._files_of.get(rank, ()) if self._manifest.shards[file].has_job]
+        if not files:
+            return None
+        shard = self._shard(files[0])
+
+        def find(name: str, note: codec.Note) -> Tensor:
+            if name not in shard.entries:
+                raise missing_entry(name)
+            return shard.entries[name]
+
+        with parsing(self._name, "the job state"):
+            decoder = codec.TreeDecoder(find, NO_TRAITS)
+            return Index(self._name, "warmstart", decoder.decode(shard.manifest.job), decoder.tensors)
 
     def _shard(self, file: str) -> OpenFile:
         with self._locks[file]:

@@ -32,6 +32,7 @@ class Shard(msgspec.Struct, omit_defaults=True):
     linked: bool = False  # shares its bytes with an earlier step
     nbytes: int = 0
     not_finite: int = 0  # the bytes of its entries that hold NaN or infinity
+    has_job: bool = False  # its header has its rank's job state
 
 
 class Piece(msgspec.Struct, array_like=True, frozen=True):
@@ -81,8 +82,10 @@ class FolderManifest(msgspec.Struct, omit_defaults=True):
     legs: list[Leg] = []  # the earlier ones that lead up to it
     not_finite: int | None = None  # the sum over the shards, or None if the save did not look
     finished: bool = False  # the run ends with this step
+    partial: bool = False  # it was saved after its loop had been left early, and a resume passes over it
+    next_step: msgspec.Raw = NO_TREE  # a sketch of what training then did to the weights
     unranked: list[str] = []  # the metrics that were noted before the weights had their saved values
-    revision: int = 0  # how often metrics have been added since the save
+    revision: int = 0  # how often metrics or the sketch have been added since the save
     base: BaseVersion | None = None  # only in a delta's index
 
 
@@ -111,12 +114,12 @@ class FolderIndex:
 def fingerprint(manifest: FolderManifest) -> str:
     """Give text that is the same for all copies of one save, whatever their shards are called.
 
-    The metrics are left out, since a note may add to them afterwards.
+    The metrics and the sketch of the next step are left out, since they may be added afterwards.
     """
     shards = {
         str(position): Shard(shard.checksum, shard.rank) for position, shard in enumerate(manifest.shards.values())
     }
-    bare = msgspec.structs.replace(manifest, shards=shards, metrics=NO_TREE, unranked=[], revision=0)
+    bare = msgspec.structs.replace(manifest, shards=shards, metrics=NO_TREE, unranked=[], next_step=NO_TREE, revision=0)
     return xxhash.xxh3_128_hexdigest(msgspec.json.encode(bare))
 
 

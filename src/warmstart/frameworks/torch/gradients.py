@@ -1,0 +1,176 @@
+"""The gradients that a later optimizer's step will use, as in the middle of an accumulation.
+
+Most scripts leave the last step's gradients in place until the next begins. Those are spent, and are not saved.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from warmstart.errors import MismatchError, printable
+from warmstart.runtime import steps
+
+_UNREDUCED = "#unreduced"  # ends the name of a gradient that FSDP holds back while its reduction is switched off
+
+
+@dataclass(slots=True)
+class _LastStep:
+    """An optimizer's first and last gradient as its step left them. They stand for all, so that a step stays quick."""
+
+    parameters: list[Any]
+    clearings: int
+    gradients: list[tuple[weakref.ref[Any], int]] = field(default_factory=list)  # each with its count of writes
+    keeps_tensors: bool = False  # the step before had the same ones
+    was_cleared: bool = False  # since the step before, so the script does not add to spent gradients
+
+    def is_untouched(self) -> bool:
+        pairs = zip([each.grad for each in self.parameters], self.gradients)
+        return all(grad is not None and grad is old() and _writes(grad) == writes for grad, (old, writes) in pairs)
+
+
+_last_steps: weakref.WeakKeyDictionary[Any, _LastStep] = weakref.WeakKeyDictionary()
+
+
+def _local(tensor: Any) -> Any:
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def _writes(grad: Any) -> int:
+    local = _local(grad)
+    return 0 if local.is_inference() else int(grad._version + local._version)
+
+
+def _parameters_of(optimizer: Any) -> list[Any]:
+    return [each for group in optimizer.param_groups for each in group["params"]]
+
+
+def _note_step(optimizer: Any) -> None:
+    last = _last_steps.get(optimizer)
+    now = [None] if last is None else [each.grad for each in last.parameters]
+    if last is None or now[0] is None or now[-1] is None:
+        used = [each for each in _parameters_of(optimizer) if each.grad is not None]
+        if not used:
+            return
+        last = _last_steps[optimizer] = _LastStep([used[0], used[-1]], 0 if last is None else last.clearings)
+        now = [each.grad for each in last.parameters]
+    if last.gradients and last.is_untouched():  # it has stepped twice, as a subclass does through its base class
+        return
+    last.keeps_tensors = bool(last.gradients) and last.gradients[0][0]() is now[0]
+    last.was_cleared = last.clearings != steps.counts.clearings or (bool(last.gradients) and not last.keeps_tensors)
+    last.clearings, last.gradients = steps.counts.clearings, [(weakref.ref(grad), _writes(grad)) for grad in now]
+
+
+steps.after_optimizer.append(_note_step)
+
+
+def pending(parameters: Mapping[str, Any], modules: Mapping[str, Any]) -> dict[str, Any]:
+    """Give this rank's pending gradients by name. For one of zeros, give None."""
+    unreduced = {name: grad for name, each in _of_fsdp(parameters, modules) if (grad := _unreduced(each)) is not None}
+    present = {name: each for name, each in parameters.items() if each.grad is not None}
+    spent: dict[int, _LastStep] = {}
+    for optimizer, last in list(_last_steps.items()) if present else ():
+        if last.was_cleared and last.is_untouched():
+            spent.update(dict.fromkeys(map(id, _parameters_of(optimizer)), last))
+    found: dict[str, Any] = {name: _stored(grad) for name, grad in unreduced.items()}
+    for name, parameter in present.items():
+        if id(parameter) not in spent:
+            found[name] = None if _is_zero(_local(parameter.grad)) else _stored(parameter.grad)
+        elif spent[id(parameter)].keeps_tensors:  # which are cleared in place, and an optimizer tells zeros from None
+            found[name] = None
+    return found
+
+
+def _is_zero(local: Any) -> bool:
+    return not (local.is_sparse or local.reshape(-1)[:64].any() or local.any())
+
+
+def _stored(grad: Any) -> dict[str, Any]:
+    """A DTensor's local part goes with its place in the whole, unless it is a term of a sum."""
+    if not hasattr(grad, "_local_tensor"):
+        return {"values": grad.detach()}
+    from warmstart.frameworks.torch.sharding import local_boxes
+
+    partial = [axis for axis, placement in enumerate(grad.placements) if placement.is_partial()]
+    boxes = None if partial else [(box.starts, box.sizes, box.local_starts) for box in local_boxes(grad)]
+    return {"values": grad._local_tensor.detach(), "boxes": boxes, "partial": partial}
+
+
+def _of_fsdp(parameters: Mapping[str, Any], modules: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    states = [module._get_fsdp_state() for module in modules.values() if hasattr(type(module), "_get_fsdp_state")]
+    names = {id(each): name for name, each in parameters.items()} if states else {}
+    for state in states:
+        groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+        for each in [each for group in groups if group is not None for each in group.fsdp_params]:
+            whole = getattr(each, "_unsharded_param", None)
+            if (name := names.get(id(each.sharded_param), names.get(id(whole)))) is not None:
+                yield name + _UNREDUCED, each
+
+
+def _unreduced(of_fsdp: Any) -> Any:
+    accumulated = of_fsdp.unsharded_accumulated_grad
+    return getattr(getattr(of_fsdp, "_unsharded_param", None), "grad", None) if accumulated is None else accumulated
+
+
+def restore(parameters: Mapping[str, Any], modules: Mapping[str, Any], saved: Sequence[Mapping[str, Any]]) -> None:
+    """`saved` has this rank's own `pending`, or else that of every rank of a job that had another number."""
+    import torch
+
+    def gradient(name: str, like: Any) -> Any:
+        parts = [each[name] for each in saved if each.get(name) is not None]
+        return _joined(name, parts, len(saved), like) if parts else None
+
+    names = {name for each in saved for name in each}
+    for name, parameter in parameters.items():
+        if name in names:
+            grad = gradient(name, parameter)
+            dtype = getattr(parameter, "grad_dtype", parameter.dtype)
+            parameter.grad = torch.zeros_like(parameter) if grad is None else grad.to(dtype or grad.dtype)
+        elif parameter.grad is not None:
+            parameter.grad = None
+    for name, of_fsdp in _of_fsdp(parameters, modules):
+        with contextlib.suppress(AttributeError):
+            of_fsdp._unsharded_param.grad = None
+        whole = torch.empty(0, device=of_fsdp.sharded_param.device)
+        of_fsdp.unsharded_accumulated_grad = gradient(name, whole)
+
+
+def _joined(name: str, parts: list[dict[str, Any]], ranks: int, like: Any) -> Any:
+    """Ranks average their gradients in the end, so each of another number of them can go on from the mean."""
+    import torch
+
+    first = parts[0]
+    if "boxes" not in first:
+        mean = first["values"] if ranks == 1 else sum((part["values"] for part in parts[1:]), first["values"]) / ranks
+        return _placed_as(mean.to(like.device), like)
+    if ranks == 1 and hasattr(like, "_local_tensor") and like._local_tensor.shape == first["values"].shape:
+        placements = list(like.placements)
+        for axis in first["partial"]:
+            placements[axis] = torch.distributed.tensor.Partial()
+        local = first["values"].to(like.device)
+        return type(like).from_local(local, like.device_mesh, placements, shape=like.shape, stride=like.stride())
+    if ranks == 1 or first["partial"] or name.endswith(_UNREDUCED):
+        raise MismatchError(
+            f"the step was saved between two updates, and the gradient of {printable(name)} cannot be laid out as the "
+            "model now is. Resume once with the saved layout and stop at an update, or resume an earlier step."
+        )
+    whole = torch.zeros(like.shape, dtype=first["values"].dtype)
+    for part in parts:
+        for starts, sizes, local_starts in part["boxes"]:
+            whole[_box(starts, sizes)] = part["values"][_box(local_starts, sizes)]
+    return _placed_as(whole.to(like.device), like)
+
+
+def _placed_as(whole: Any, like: Any) -> Any:
+    if not hasattr(like, "_local_tensor"):
+        return whole
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(whole, like.device_mesh, like.placements, src_data_rank=None)
+
+
+def _box(starts: Sequence[int], sizes: Sequence[int]) -> tuple[slice, ...]:
+    return tuple(slice(start, start + size) for start, size in zip(starts, sizes))

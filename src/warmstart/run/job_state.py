@@ -1,0 +1,134 @@
+"""What a Run saves by itself, apart from the user's tree, because every job needs it.
+
+That is the global generators, the gradients that are pending, and the switches that training has flipped.
+"""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+from warmstart import log
+from warmstart.api.loading import read_tree
+from warmstart.core.index import Index
+from warmstart.core.tree import as_mapping, tensors_in
+from warmstart.engine.reader import Reader
+from warmstart.errors import parsing, warn
+from warmstart.frameworks.allocate import Allocation
+from warmstart.frameworks.contents import Contents, Kind
+from warmstart.frameworks.rng import RandomState
+from warmstart.frameworks.torch import gradients
+from warmstart.frameworks.torch.switches import Switches
+from warmstart.ranks.coordinator import Coordinator
+from warmstart.restoring.ranks import warn_of_ranks
+from warmstart.restoring.restore import Options, restore_from
+from warmstart.run.holder import Holder
+from warmstart.runtime.forking import on_fork
+
+
+class JobState:
+    def __init__(self, holder: Holder, ranks: Coordinator) -> None:
+        self._holder, self._ranks = holder, ranks
+        self._switches = Switches()
+        self._is_new = True  # it has neither saved nor resumed
+        self._trains = False  # its state has an optimizer, or it has a loop
+        self.is_training = self.has_ended = False
+        self.may_differ = False  # the last restore is not meant to repeat the job that saved
+        self.carried: dict[str, Any] = {}  # plain values of the Run's own, which come back with each step
+        self._note_as_made()
+
+    def _note_as_made(self) -> None:
+        """The objects are as the script has made them. This is called when the Run is made, and at its first resume."""
+        contents = Contents(self._holder.state)
+        modules = contents.submodules()
+        self._switches.note_as_made(contents.parameters(modules), modules)
+        # EDITS: note the hyperparameters here.
+
+    def for_a_save(self) -> dict[str, Any]:
+        self._is_new, contents = False, Contents(self._holder.state)
+        modules = contents.submodules()
+        parameters = contents.parameters(modules)
+        parts = {
+            "generators": RandomState().state_dict() if self._keeps_generators(contents) else None,
+            "gradients": gradients.pending(parameters, modules),
+            "switches": self._switches.flipped(parameters, modules),
+            # BUCKETS: "buckets": ...(contents.named(Kind.MODULE)),
+            # EDITS: "hyperparameters": ...,
+            "run": {name: value for name, value in self.carried.items() if value},
+        }
+        return {name: part for name, part in parts.items() if part}
+
+    def begin_resume(self, *, has_a_loop: bool) -> None:
+        if self._is_new:
+            self._note_as_made()
+        self._is_new, self.may_differ, self.has_ended = False, False, False
+        self._trains |= has_a_loop or bool(Contents(self._holder.state).values(Kind.OPTIMIZER))
+        if all(self._comes_before(other) for other in _owners if other is not self):
+            _owners.clear()
+            _owners.add(self)
+
+    def _comes_before(self, other: JobState) -> bool:
+        """The generators belong to the first Run to resume, unless that only holds weights, or has ended its loop."""
+        return self._trains and (other.has_ended or not (other._trains or other.is_training))
+
+    def close(self) -> None:
+        self.is_training = False
+        _owners.discard(self)
+
+    def _keeps_generators(self, contents: Contents) -> bool:
+        has_its_own = any(isinstance(each, RandomState) for each in contents.values(Kind.OBJECT))
+        return not has_its_own and not any(_is_random_state(each) for each in self._holder.left_out)
+
+    def restore(self, index: Index, options: Options, *, is_own: bool) -> None:
+        """Restore the state and then the job. Another run's job comes along only with the whole of its state."""
+        ranks, saved_ranks = self._ranks, index.details.ranks or 1
+        with ranks.stage():
+            saved = _read(index, ranks.rank % saved_ranks)
+            of_all = [saved] if saved_ranks == ranks.size else [_read(index, rank) for rank in range(saved_ranks)]
+        warn_of_ranks(index, ranks)
+        # EDITS: wrap this restore, with saved.get("hyperparameters"), and set self.may_differ if there was an edit.
+        self._holder.state = restore_from(self._holder.state, index, options, ranks)
+        is_whole = options.strict and not (options.ignore or options.rename or options.cast)
+        self.may_differ |= not is_whole or saved_ranks != ranks.size or bool(self._holder.left_out)
+        if not (is_own or (is_whole and index.job_state is not None)):
+            return
+        pending = [each.get("gradients", {}) for each in of_all]
+        if options.rename and any(pending):
+            warn(f"{index.name} was saved between two updates. Its gradients are dropped, as its names change.")
+            pending = []
+        with ranks.stage(), parsing(index.name, "the job state"):
+            self._put_back(saved, pending, has_own_generators=ranks.rank < saved_ranks)
+
+    def _put_back(self, saved: dict[str, Any], pending: list[dict[str, Any]], *, has_own_generators: bool) -> None:
+        contents = Contents(self._holder.state)
+        modules = contents.submodules()
+        parameters = contents.parameters(modules)
+        self.carried = saved.get("run", {})
+        self._switches.restore(saved.get("switches", {}), parameters, modules)
+        # BUCKETS: replay saved.get("buckets") here.
+        if parameters:
+            gradients.restore(parameters, modules, pending)
+        if "generators" not in saved or not has_own_generators or not self._keeps_generators(contents):
+            return
+        if self in _owners:
+            RandomState().load_state_dict(saved["generators"])
+        else:
+            self.may_differ = True
+            log.logger.info("the global generators stay as they are, since they belong to another Run that is open")
+
+
+def _is_random_state(value: object) -> bool:
+    return value is RandomState or isinstance(value, RandomState)
+
+
+def _read(index: Index, rank: int) -> dict[str, Any]:
+    if index.job_state is None or (job := index.job_state(rank)) is None:
+        return {}
+    with parsing(index.name, "the job state"):
+        tree = as_mapping(job.tree)
+    saved: dict[str, Any] = read_tree(job, Reader(job), tree, tensors_in(tree), Allocation())
+    return saved
+
+
+_owners: weakref.WeakSet[JobState] = weakref.WeakSet()  # the one whose generators the process has
+on_fork(after_in_child=_owners.clear)
