@@ -182,7 +182,7 @@ def test_a_second_loop_keeps_what_was_done_since_the_first(tmp_path):
 
 
 def test_leaving_a_preempted_loop_without_its_save_is_warned_of(tmp_path):
-    with pytest.warns(UserWarning, match="will not go on from that step"), counter(tmp_path, signals=[signal.SIGUSR1]) as run:
+    with pytest.warns(UserWarning, match="not go on"), counter(tmp_path, signals=[signal.SIGUSR1]) as run:
         for _ in run.loop(6):
             signal.raise_signal(signal.SIGUSR1)
             if run.preempted:

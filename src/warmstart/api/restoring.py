@@ -60,7 +60,7 @@ def restore(
     with coordinator.together("restore"), opened_together(source, coordinator) as index:
         warn_of_ranks(index, coordinator)
         options = Options(at, strict, rename, cast, ignore, optional)
-        restored: StateT = restore_from(state, index, options, coordinator, progress)
+        restored: StateT = restore_from(state, index, options, coordinator, progress).state
         return restored
 
 

@@ -53,8 +53,11 @@ class Contents:
     def values(self, *kinds: Kind) -> list[Any]:
         return [value for kind in kinds for _, value in self.parts[kind]]
 
-    def submodules(self) -> dict[str, Any]:
-        """List each module once, under a name that DDP, torch.compile and their like do not change."""
+    def submodules(self, *, in_training: bool = False) -> dict[str, Any]:
+        """List each module once, under a name that DDP, torch.compile and their like do not change.
+
+        With `in_training`, leave out the models that are in evaluation mode as a whole.
+        """
         found: dict[str, Any] = {}
         seen: set[Any] = set()
 
@@ -69,7 +72,7 @@ class Contents:
         for name, module in self.named(Kind.MODULE).items():
             nn = sys.modules["torch.nn"]
             parallel = (nn.DataParallel, nn.parallel.DistributedDataParallel)
-            if module not in seen:
+            if module not in seen and (module.training or not in_training):
                 visit(name, module)
         return found
 

@@ -295,7 +295,7 @@ class TrainerRanks:
         with (coordinator := self._coordinator()).together("restore"), contextlib.ExitStack() as held:
             index = index or held.enter_context(opened_together(path, coordinator))
             state, options = parts(index)
-            return restore_from(state, index, options, coordinator)
+            return restore_from(state, index, options, coordinator).state
 
     def release(self) -> None:
         self.held.release()

@@ -6,7 +6,7 @@ import functools
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from warmstart.core.fields import TEXT_KEYS, WHOLE_MODULE, leaves
 from warmstart.core.index import Index
@@ -53,9 +53,14 @@ class Options:
     takes_at: bool = True
 
 
+class Restored(NamedTuple):
+    state: Any
+    is_whole: bool  # nothing on either side was left out or renamed
+
+
 def restore_from(
     state: Any, index: Index, options: Options, coordinator: Coordinator = SOLO, progress: Progress | None = None
-) -> Any:
+) -> Restored:
     """Call this within `together`. No rank changes anything unless the checkpoint fits on all."""
     wait_for_snapshots()
     with coordinator.stage():
@@ -67,7 +72,7 @@ def restore_from(
         with coordinator.stage():
             job.read(progress)
         with coordinator.stage():
-            return job.finish()
+            return Restored(job.finish(), not (job.plan.findings or job.plan.ignores_any or options.rename))
     except MismatchError as error:
         error.report = error.report or job.report()  # one from after the load, or from another rank, has none
         raise

@@ -33,6 +33,7 @@ class JobState:
         self._is_new = True  # it has neither saved nor resumed
         self._trains = False  # its state has an optimizer, or it has a loop
         self.is_training = self.has_ended = False
+        self.is_whole = True  # the last restore has left nothing out
         self.may_differ = False  # the last restore is not meant to repeat the job that saved
         self.carried: dict[str, Any] = {}  # plain values of the Run's own, which come back with each step
         self._note_as_made()
@@ -41,7 +42,7 @@ class JobState:
         """The objects are as the script has made them. This is called when the Run is made, and at its first resume."""
         contents = Contents(self._holder.state)
         modules = contents.submodules()
-        self._switches.note_as_made(contents.parameters(modules), modules)
+        self._switches.note_as_made(contents.parameters(modules), contents)
         # EDITS: note the hyperparameters here.
 
     def for_a_save(self) -> dict[str, Any]:
@@ -51,7 +52,7 @@ class JobState:
         parts = {
             "generators": RandomState().state_dict() if self._keeps_generators(contents) else None,
             "gradients": gradients.pending(parameters, modules),
-            "switches": self._switches.flipped(parameters, modules),
+            "switches": self._switches.flipped(parameters, contents),
             # BUCKETS: "buckets": ...(contents.named(Kind.MODULE)),
             # EDITS: "hyperparameters": ...,
             "run": {name: value for name, value in self.carried.items() if value},
@@ -87,9 +88,9 @@ class JobState:
             of_all = [saved] if saved_ranks == ranks.size else [_read(index, rank) for rank in range(saved_ranks)]
         warn_of_ranks(index, ranks)
         # EDITS: wrap this restore, with saved.get("hyperparameters"), and set self.may_differ if there was an edit.
-        self._holder.state = restore_from(self._holder.state, index, options, ranks)
-        is_whole = options.strict and not (options.ignore or options.rename or options.cast)
-        self.may_differ |= not is_whole or saved_ranks != ranks.size or bool(self._holder.left_out)
+        self._holder.state, is_whole = restore_from(self._holder.state, index, options, ranks)
+        self.is_whole = is_whole = not ranks.any(not is_whole)
+        self.may_differ |= not is_whole or options.cast or saved_ranks != ranks.size or bool(self._holder.left_out)
         if not (is_own or (is_whole and index.job_state is not None)):
             return
         pending = [each.get("gradients", {}) for each in of_all]
@@ -104,7 +105,7 @@ class JobState:
         modules = contents.submodules()
         parameters = contents.parameters(modules)
         self.carried = saved.get("run", {})
-        self._switches.restore(saved.get("switches", {}), parameters, modules)
+        self._switches.restore(saved.get("switches", {}), parameters, contents)
         # BUCKETS: replay saved.get("buckets") here.
         if parameters:
             gradients.restore(parameters, modules, pending)

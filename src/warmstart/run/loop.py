@@ -18,6 +18,7 @@ class RestoreOptions(TypedDict, total=False):
     strict: bool
     cast: bool
     ignore: Globs
+    optional: Globs
     rename: Rename | None
 
 

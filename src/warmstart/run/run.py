@@ -66,7 +66,6 @@ _PARTING_S = 10.0  # that a rank waits for the others' notes of the last step
 _MISSES_BEFORE_A_WARNING = 3
 _NO_CALL = -1
 _EPOCHS = "scheduler_epochs"
-_PLAIN = Options(takes_at=False)
 _OPTIONS_ARE_THE_ORIGINS = (
     "The options that were passed are for start_from, and this is a step of the run's own. The run no longer reads "
     "start_from. Take that and its options out of the script, and pass those that this step needs."
@@ -90,7 +89,7 @@ class Run(RunTraining, Generic[State]):
 
     `start_from` is a checkpoint to begin from while this run has no step. The first resume restores it, and saves it as
     this run's own step, under the number that it has or else 0. The options of `resume` are then for that checkpoint
-    alone.
+    alone, except `optional`.
 
     `every` is a number of steps or a timedelta, after which a save is due. One is also due after any of `signals`,
     which are handled from now until `close`. `keep` is a policy from `warmstart.keep` for which steps stay. By default
@@ -198,6 +197,7 @@ class Run(RunTraining, Generic[State]):
         strict: bool = True,
         cast: bool = False,
         ignore: Globs = (),
+        optional: Globs = (),
         rename: Rename | None = None,
     ) -> int:
         """Restore the run's head, or the nearest step before it that verifies. Return its number: 0 for a new run.
@@ -205,9 +205,9 @@ class Run(RunTraining, Generic[State]):
         Damaged steps are passed over with a warning and set aside. `step` names the one to restore instead, and then no
         other is tried. The run goes back to it only with the next save, where `rollback` does so at once.
 
-        The rest are as in `restore`: `strict=False` restores what fits, `cast` converts floating
-        tensors to the live ones' dtypes, `ignore` is globs over names that need no partner, and `rename` maps the saved
-        names to the state's.
+        The rest are as in `restore`: `strict=False` restores what fits, `cast` converts floating tensors to the live
+        ones' dtypes, `optional` is globs over names that need no partner, `ignore` over those that are left alone, and
+        `rename` maps the saved names to the state's.
 
         Raises MismatchError if the step does not fit the state, FileNotFoundError if `step` does not exist, and
         CorruptError if it is damaged or the run has only damaged steps. Raises OSError if no local step will do and
@@ -215,14 +215,16 @@ class Run(RunTraining, Generic[State]):
         """
         if self._position is not None and self._position.is_running and self._position.is_in_a_step:
             raise Error(f"resume was called within a loop, which would go on with the wrong numbers. {USE_ROLLBACK}")
-        return self._resume(ResumeOptions(step=step, strict=strict, rename=rename, cast=cast, ignore=ignore))
+        options = ResumeOptions(step=step, strict=strict, rename=rename, cast=cast, ignore=ignore, optional=optional)
+        return self._resume(options)
 
     def _resume(self, given: ResumeOptions, *, has_a_loop: bool = False) -> int:
         rest: dict[str, Any] = dict(given)
         step, options = rest.pop("step", None), Options(takes_at=False, **rest)
         self._save_the_end()
-        with self._explaining_whose(options):
-            resumed = self._restore(step, options if self._origin is None else _PLAIN, has_a_loop=has_a_loop)
+        own_options = options if self._origin is None else Options(optional=options.optional, takes_at=False)
+        with _explaining_whose(are_withheld=own_options != options):
+            resumed = self._restore(step, own_options, has_a_loop=has_a_loop)
         self._position = None
         if resumed.is_another_runs_end and not resumed.goes_back:
             self._turn()
@@ -277,7 +279,6 @@ class Run(RunTraining, Generic[State]):
 
     def _restore(self, step: int | None, options: Options, *, has_a_loop: bool = False) -> Resumed:
         started, restored = time.monotonic(), list[Index]()
-        is_whole = options.strict and not options.ignore  # or a note is not of that step's weights
 
         def restore(index: Index) -> None:
             self._restore_from(index, options, is_own=True)
@@ -299,7 +300,8 @@ class Run(RunTraining, Generic[State]):
         call = self._writer.go_on_from(resumed.head, resumed.history, goes_back=resumed.goes_back)
         head, self._writer.partial = resumed.head or Summary(0), resumed.partial
         self._schedule.start_from(head.step, has_finished=head.finished and not resumed.goes_back)
-        self._notes.start_from(head.step, call if is_whole else _NO_CALL, self._holder.state, resumed.head)
+        call = call if self._job.is_whole else _NO_CALL  # or a note is not of that step's weights
+        self._notes.start_from(head.step, call, self._holder.state, resumed.head)
         self._score = None
         self._last_saved, self._rests_at, self._last_heard = None, head.step, head.step
         if restored:
@@ -314,15 +316,6 @@ class Run(RunTraining, Generic[State]):
         self._job.restore(index, options, is_own=is_own)
         self._watch.outsiders.expect(self._job.carried.get(_EPOCHS, []))
         self._has_begun = True
-
-    @contextlib.contextmanager
-    def _explaining_whose(self, options: Options) -> Iterator[None]:
-        try:
-            yield
-        except MismatchError as error:
-            if self._origin is not None and options != _PLAIN:
-                error.args = (f"{error}\n{_OPTIONS_ARE_THE_ORIGINS}",)
-            raise
 
     def _begin_from(self, origin: Any, options: Options) -> int:
         """The new run's first step is a save of its own, which needs nothing of the other's."""
@@ -509,3 +502,13 @@ class Run(RunTraining, Generic[State]):
 
     def __repr__(self) -> str:
         return f"Run({self._steps.root.name!r})"
+
+
+@contextlib.contextmanager
+def _explaining_whose(*, are_withheld: bool) -> Iterator[None]:
+    try:
+        yield
+    except MismatchError as error:
+        if are_withheld:
+            error.args = (f"{error}\n{_OPTIONS_ARE_THE_ORIGINS}",)
+        raise

@@ -9,8 +9,8 @@ from msgspec import Raw
 from msgspec.structs import replace
 
 from warmstart.errors import Error
-from warmstart.formats.native.file import NO_TREE
 from warmstart.formats.native import folder_index
+from warmstart.formats.native.file import NO_TREE
 from warmstart.formats.native.folder_index import INDEX_NAME, FolderIndex
 from warmstart.formats.native.run_folder import MARKER, name_of
 from warmstart.saving import ownership
