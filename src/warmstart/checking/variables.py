@@ -26,7 +26,7 @@ from warmstart.checking.digests import short
 from warmstart.checking.records import Kind, Variable
 from warmstart.core.tree import key_text
 from warmstart.frameworks.generators import is_generator
-from warmstart.frameworks.glimpse import _sample_of, _spread
+from warmstart.frameworks.glimpse import sample_of, spread
 from warmstart.runtime.loops import variables_of
 
 _MOST_VARIABLES, _MOST_PARTS, _DEEPEST = 2000, 256, 6
@@ -170,11 +170,11 @@ def _shapes_of(arrays: Iterable[Any]) -> list[tuple[int, ...]]:
 
 def _sample(array: Any) -> bytes:
     if _is(array, "torch", "Tensor"):
-        sample = _sample_of(array)
+        sample = sample_of(array)
         return b"" if sample is None else bytes(sample.cpu().numpy().tobytes())
     if not _is(array, "numpy", "ndarray"):
         array = getattr(array, "_base_array", array).addressable_shards[0].data
-    return b"" if array.dtype == object else np.asarray(array[_spread(array.shape, _MOST_VALUES)]).tobytes()
+    return b"" if array.dtype == object else np.asarray(array[spread(array.shape, _MOST_VALUES)]).tobytes()
 
 
 def _position(value: Any) -> object:
