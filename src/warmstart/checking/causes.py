@@ -64,6 +64,10 @@ class Evidence:
     def saved(self) -> Mark:
         return self.second.marks[self.window.save_at]
 
+    @property
+    def _has_a_trainer(self) -> bool:
+        return self.second.joined is not None and self.second.joined.has_a_trainer
+
     @functools.cached_property
     def _after(self) -> list[Mark]:
         """The unbroken marks that the resumed run has too."""
@@ -139,7 +143,8 @@ class Evidence:
         batches = [name for name, each in variables.items() if _may_be_a_batch(each) and self._changes(name)]
         if loaders and (not batches or all(self._is_astray(name, marks[0]) for name in batches[:1])):
             which = loaders[0] if len(loaders) == 1 else f"one of {listing(loaders)}"
-            yield f"the position of the data loader {which} is not saved. Pass the loader as `run.loop(n, data=...)`."
+            remedy = "Use one that has a state_dict" if self._has_a_trainer else "Pass it as `run.loop(n, data=...)`"
+            yield f"the position of the data loader {which} is not saved. {remedy}."
 
     def _of_global_generators(self, mark: Mark, *, is_explained: bool) -> Iterator[str]:
         """One that the training does not draw from cannot be a cause."""
@@ -148,7 +153,9 @@ class Evidence:
             is_steady = self.first.marks.get(mark.index, mark).generators.get(name) == digest
             if not is_steady or digest in (theirs.get(name), self.saved.generators.get(name)):
                 continue
-            if at_resume is None or at_resume.generators.get(name) != self.saved.generators.get(name):
+            if self._has_a_trainer:  # which sets it only on its way back into the loop
+                yield from () if is_explained else [f"{_global(name)} is not where it was in the unbroken run."]
+            elif at_resume is None or at_resume.generators.get(name) != self.saved.generators.get(name):
                 yield f"{_global(name)} did not come back."
             elif not is_explained:
                 yield f"{_global(name)} came back, but the script then seeds it, or draws from it out of turn."
@@ -171,7 +178,8 @@ class Evidence:
             else:
                 matters = variable.kind in _LASTING and self._changes(name)
             if matters and not variable.is_left_out:
-                advice = "" if variable.is_in_state else " Put it there, or in leave_out if that is on purpose."
+                is_the_runs_lack = not variable.is_in_state and not self._has_a_trainer
+                advice = " Put it there, or in leave_out if that is on purpose." if is_the_runs_lack else ""
                 found[name] = self._blame(name, variable) + advice
         return found
 

@@ -33,9 +33,10 @@ def check(command: Sequence[str], steps: int | None, announce: Callable[[str], o
 
 def _carry_out(start: Callable[..., Start], plan: Plan) -> Verdict:
     first = start("unbroken", plan)
-    if inputs := _inputs_of(first):
-        plan = replace(plan, inputs=inputs)
+    plan = replace(plan, inputs=_inputs_of(first), outputs=first.outputs)
+    if plan.inputs or any(ended.must_start_again for ended in first.endings):
         first = start("unbroken, now that its folders are known", plan)
+        plan = replace(plan, outputs=plan.outputs + first.outputs)
     if (verdict := verdicts.of_a_failure(first, "first")) is not None:
         return verdict
     marks = list(next(iter(first.by_rank.values())).marks.values()) if first.by_rank else []

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,6 +14,7 @@ from warmstart.core.tensor import Tensor
 from warmstart.core.tree import BRANCHES, PLAIN, Node, children, is_sequence, join, key_text
 from warmstart.engine.digests import digest_of
 from warmstart.engine.gather import Gatherer
+from warmstart.errors import UnsupportedError
 from warmstart.frameworks.rng import RandomState
 from warmstart.saving.capture import capture
 
@@ -26,6 +28,15 @@ def short(text: object) -> str:
 def of_state(state: Any) -> dict[str, str]:
     tree = capture(state, takes_lazy=True).tree
     return dict(_leaves(None, tree, Gatherer()))
+
+
+def of_parts(parts: dict[str, Any]) -> dict[str, str]:
+    """A trainer saves by itself what we cannot, so that is passed over."""
+    found: dict[str, str] = {}
+    for name, part in parts.items():
+        with contextlib.suppress(UnsupportedError):
+            found |= of_state({name: part})
+    return found
 
 
 def of_generators() -> dict[str, str]:

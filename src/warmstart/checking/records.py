@@ -29,7 +29,8 @@ class Plan(msgspec.Struct, frozen=True):
     steps: int | None = None
     window: Window | None = None
     resumes: bool = False
-    inputs: tuple[str, ...] = ()  # real folders that the script only reads, or that it would resume from
+    inputs: tuple[str, ...] = ()  # the real folders of Runs that the script only reads
+    outputs: tuple[str, ...] = ()  # the real paths of checkpoints that the script names by itself
 
 
 class Chance(enum.IntEnum):
@@ -68,6 +69,7 @@ class Joined(msgspec.Struct, tag=True):
     rank: int
     ranks: int
     is_seeded_late: bool
+    has_a_trainer: bool
 
 
 class Opened(msgspec.Struct, tag=True):
@@ -79,6 +81,12 @@ class Opened(msgspec.Struct, tag=True):
     has_steps: bool = False  # the real one has, and the script has asked for them
 
 
+class Output(msgspec.Struct, tag=True):
+    """A checkpoint that the script has named by itself."""
+
+    real: str
+
+
 class Mark(msgspec.Struct, tag=True):
     """The end of a training step. The one with the lowest index is the resume, if there was any."""
 
@@ -86,6 +94,7 @@ class Mark(msgspec.Struct, tag=True):
     step: int
     folder: str
     is_a_resume: bool = False
+    looks: int = 1  # a step is looked at again when it is saved, by which time the script may have done more
     chance: Chance = Chance.NONE
     every: int = 0  # the script's own period, if that would not save here
     elapsed_s: float = 0.0
@@ -102,7 +111,7 @@ class Ended(msgspec.Struct, tag=True):
     must_start_again: bool = False  # what has been learnt of its folders came too late for this start
 
 
-Event = Joined | Opened | Mark | Ended
+Event = Joined | Opened | Output | Mark | Ended
 _EVENTS = msgspec.json.Decoder(Event)
 
 
@@ -112,6 +121,7 @@ class Trace:
 
     joined: Joined | None = None
     folders: list[Opened] = field(default_factory=list)
+    outputs: list[str] = field(default_factory=list)
     resume: Mark | None = None
     marks: dict[int, Mark] = field(default_factory=dict)
     ended: Ended | None = None
@@ -130,6 +140,8 @@ class Trace:
             self.joined = event
         elif isinstance(event, Opened):
             self.folders.append(event)
+        elif isinstance(event, Output):
+            self.outputs.append(event.real)
         elif isinstance(event, Ended):
             self.ended = event
         elif event.is_a_resume:

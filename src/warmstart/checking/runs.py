@@ -6,7 +6,6 @@ import contextlib
 import functools
 import inspect
 import operator
-from collections.abc import Callable, Iterable
 from typing import Any
 
 import filelock
@@ -16,12 +15,11 @@ from warmstart.checking.records import Chance, Ended
 from warmstart.errors import Error
 from warmstart.formats.native.run_folder import name_of
 from warmstart.run.reader import RunReader
-from warmstart.runtime import loops, patches
+from warmstart.runtime import loops
+from warmstart.runtime.checked_process import Method, around
 from warmstart.series import copying
 from warmstart.series.runs import RunFolder
 from warmstart.stores import locate
-
-Method = Callable[..., Any]
 
 # The steps at which a loop of one's own is told to save. What it does then, such as an evaluation, may draw random
 # numbers, so these are the same in every start.
@@ -41,11 +39,10 @@ class _CheckedRun:
         has_steps = is_a_reader and self._has_real_steps()
         self._scratch = self._trial.scratch_for(name, is_a_reader=is_a_reader, has_steps=has_steps)
         left_out = arguments.get("leave_out", ())
-        self._subject = trial.Subject(name, lambda: run.state, lambda: run._saver.wait(), _listed(left_out))
+        self._subject = trial.Subject(name, lambda: run._holder.state, lambda: run._saver.wait(), _listed(left_out))
         every: Any = arguments.get("every")
         self._every = operator.index(every) if hasattr(every, "__index__") else 0
         self._has_signals = bool(arguments.get("signals"))
-        self._is_resuming = False
         self._stop: int | None = None
         self._saves, self._last_step, self._last_chance = 0, -1, Chance.NONE
         if not self._is_real:
@@ -68,7 +65,8 @@ class _CheckedRun:
     def __enter__(self, stock: Method) -> Any:
         return self._run if self._is_real else stock()
 
-    def resume(self, stock: Method, step: int | None = None, **options: Any) -> int:
+    def _resume(self, stock: Method, given: dict[str, Any], **options: Any) -> int:
+        step = given.get("step")
         self._open()
         if not self._subject.has_resumed:
             self._trial.scratch_for(self._subject.folder, has_steps=self._has_real_steps())
@@ -78,11 +76,7 @@ class _CheckedRun:
             step = None  # a job that names the step to begin from is restarted without that
         self._borrow(step)
         self._trial.keep()
-        self._is_resuming = True
-        try:
-            start: int = stock(step, **options)
-        finally:
-            self._is_resuming = False
+        start: int = stock(given | {"step": step}, **options)
         self._trial.note_resume(self._subject, start)
         return start
 
@@ -120,18 +114,18 @@ class _CheckedRun:
             self._trial.end()
         return steps
 
-    def due(self, stock: Method, step: int, *, is_the_loops: bool) -> bool:
+    def due(self, stock: Method, step: int, *, is_the_runs: bool) -> bool:
         self._open()
         is_own, step = stock(step), operator.index(step)
         index, leads = self._trial.index_of(step), self._trial.leads(self._subject)
-        if is_the_loops or not leads:
+        if is_the_runs or not leads:
             is_due = is_own or (self._subject.has_resumed and self._trial.is_to_save(self._subject, step))
         else:
             is_due = is_own or index in _FORCED_STEPS
         self._last_step = step
-        self._last_chance = self._chance(step, index, is_own) if is_due or is_the_loops else Chance.NONE
-        self._mark(step, self._last_chance if is_the_loops else Chance.NONE, will_save=is_due and not is_the_loops)
-        if is_the_loops and leads and step == self._stop:
+        self._last_chance = self._chance(step, index, is_own) if is_due or is_the_runs else Chance.NONE
+        self._mark(step, self._last_chance if is_the_runs else Chance.NONE, will_save=is_due and not is_the_runs)
+        if is_the_runs and leads and step == self._stop:
             self._trial.note_last_step()
         return bool(is_due)
 
@@ -145,9 +139,9 @@ class _CheckedRun:
         is_off_schedule = self._every and step % self._every and not self._has_signals
         self._trial.mark(self._subject, step, chance, every=self._every if is_off_schedule else 0, will_save=will_save)
 
-    def save(self, stock: Method, step: int, *args: Any, is_the_loops: bool, **options: Any) -> Any:
+    def save(self, stock: Method, step: int, *args: Any, is_the_runs: bool, **options: Any) -> Any:
         self._open()
-        if not is_the_loops and not self._is_resuming:
+        if not is_the_runs:
             step = operator.index(step)
             self._saves += step > self._subject.first_step
             own = window.chance_of(self._saves, step - self._subject.first_step)
@@ -164,33 +158,23 @@ class _CheckedRun:
 
 
 def _listed(parts: Any) -> list[Any]:
-    return list(parts) if isinstance(parts, (list, tuple, set)) else [parts]
+    return list(parts) if isinstance(parts, (list, tuple, set, frozenset)) else [parts]
 
 
 def take_over(module: Any) -> None:
-    patches.apply(__name__, module.Run, "__init__", _redirecting)
-    for name in ("__enter__", "__exit__", "close", "resume", "rollback", "loop", "due", "save"):
-        patches.apply(__name__, module.Run, name, functools.partial(_telling, name))
+    around(module.Run, "__init__", _make)
+    for name in ("__enter__", "__exit__", "close", "_resume", "rollback", "loop", "due", "save"):
+        around(module.Run, name, functools.partial(_pass_on, name))
 
 
-def _redirecting(stock: Method) -> Method:
-    @functools.wraps(stock)
-    def __init__(run: Any, *args: Any, **options: Any) -> None:
-        arguments = dict(inspect.signature(stock).bind(run, *args, **options).arguments)
-        del arguments["self"]
-        if isinstance(arguments.get("signals"), Iterable):
-            arguments["signals"] = list(arguments["signals"])
-        run._checked = _CheckedRun(run, arguments)
-        stock(run, **arguments)
-
-    return __init__
+def _make(stock: Method, run: Any, *args: Any, **options: Any) -> None:
+    arguments = dict(inspect.signature(stock).bind(*args, **options).arguments)
+    arguments["signals"] = list(arguments.get("signals", ()))
+    run._checked = _CheckedRun(run, arguments)
+    stock(**arguments)
 
 
-def _telling(name: str, stock: Method) -> Method:
-    @functools.wraps(stock)
-    def method(run: Any, *args: Any, **options: Any) -> Any:
-        if name in ("due", "save"):
-            options["is_the_loops"] = loops.is_called_by_us()
-        return getattr(run._checked, name)(functools.partial(stock, run), *args, **options)
-
-    return method
+def _pass_on(name: str, stock: Method, run: Any, *args: Any, **options: Any) -> Any:
+    if name in ("due", "save"):
+        options["is_the_runs"] = loops.is_called_by("warmstart.run.")
+    return getattr(run._checked, name)(stock, *args, **options)

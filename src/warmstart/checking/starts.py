@@ -63,6 +63,10 @@ class Start:
         return [folder for trace in self.traces.values() for folder in trace.folders]
 
     @property
+    def outputs(self) -> tuple[str, ...]:
+        return tuple(path for trace in self.traces.values() for path in trace.outputs)
+
+    @property
     def endings(self) -> list[Ended]:
         return [trace.ended for trace in self.traces.values() if trace.ended is not None]
 
@@ -123,7 +127,9 @@ def _has_done(result: Start, ranks: int | None, silent_s: float) -> bool:
     if silent_s > _PATIENCE_S or any(ended.failure or ended.must_start_again for ended in result.endings):
         return True
     stepping = result.by_rank.values()
-    if any(trace.ended is None for trace in stepping):
+    last = max((max(trace.marks, default=0) for trace in stepping if trace.ended is not None), default=0)
+    # A rank that never saves cannot tell by itself when it has taken enough steps.
+    if any(trace.ended is None and (ranks is not None or last not in trace.marks) for trace in stepping):
         return False
     if ranks is not None:
         return len(stepping) >= ranks

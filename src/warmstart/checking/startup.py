@@ -15,7 +15,12 @@ from warmstart.runtime.checked_process import seed_generators
 from warmstart.runtime.imports import after_import
 
 # A module that saves, and the one of ours that takes it over.
-_TAKERS = {"warmstart.run.run": "runs"}
+_TAKERS = {
+    "warmstart.run.run": "runs",
+    "warmstart.accelerate": "accelerate",
+    "warmstart.lightning.plugin": "lightning",
+    "warmstart.transformers.trainer": "transformers",
+}
 
 # Our `sitecustomize` imports warmstart before the script's first line, unless a wrapper has replaced PYTHONPATH.
 is_late = not hasattr(sys.modules.get("sitecustomize"), "WARMSTART_CHECK")

@@ -39,6 +39,7 @@ class Subject:
     left_out: list[Any] = field(default_factory=list)
     holders: list[Any] = field(default_factory=list)  # what it saves by itself, or keeps only its books in
     more_variables: Callable[[], dict[str, Any]] = dict
+    is_a_trainer: bool = False
     first_step: int = 0
     has_resumed: bool = False
     outer_loops: list[loops.Loop] = field(default_factory=lambda: loops.Stack().loops())  # as of a sweep or a retry
@@ -48,6 +49,7 @@ class Trial:
     def __init__(self) -> None:
         self._scratch = Scratch(os.environ["WARMSTART_CHECK"])
         self.plan = self._scratch.read_plan()
+        self.tell = self._scratch.tell
         self._start_id = self._scratch.plan.stat().st_mtime_ns
         self.subjects: list[Subject] = []  # those that are open
         self.leader: Subject | None = None  # whose steps are counted
@@ -57,7 +59,7 @@ class Trial:
         self._weights: Glimpse | None = None
         self._started = time.monotonic()
         self._last_update: Mark | None = None
-        self._is_recording = self.plan.resumes
+        self._is_recording = False
         self._at_rest: dict[str, str] = {}  # arrays that have not changed yet, with their digests
         self._awake: set[str] = set()
         self._vigil: tuple[int, float] | None = None  # the index and time at which it ends
@@ -68,8 +70,11 @@ class Trial:
     def scratch_for(self, real: str, *, is_a_reader: bool = False, has_steps: bool = False) -> Path:
         folder = self._scratch.folders / digests.short(real)
         self._scratch.folders.mkdir(exist_ok=True)
-        self._scratch.tell(Opened(encodable(real), str(folder), is_a_reader, has_steps))
+        self.tell(Opened(encodable(real), str(folder), is_a_reader, has_steps))
         return folder
+
+    def is_scratch(self, path: str) -> bool:
+        return Path(path).is_relative_to(self._scratch.root)
 
     @property
     def has_stepped(self) -> bool:
@@ -116,8 +121,9 @@ class Trial:
         if self._marks and self._marks[-1].index == mark.index:
             earlier = self._marks.pop()
             mark.has_moved, mark.has_woken = earlier.has_moved, earlier.has_woken
+            mark.looks, mark.chance = earlier.looks + 1, max(chance, earlier.chance)
         self._record(mark, subject)
-        self._scratch.tell(mark)
+        self.tell(mark)
         mark.state, mark.variables = {}, {}
         self._marks.append(mark)
         if not will_save and self._is_over(mark):
@@ -131,9 +137,9 @@ class Trial:
         if step == subject.first_step and (is_outside or subject.has_resumed):
             return False
         self.leader, self._process = subject, os.getpid()
-        self._scratch.tell(Joined(*_rank_and_size(), startup.is_late))
+        self.tell(Joined(*_rank_and_size(), startup.is_late, subject.is_a_trainer))
         if subject in self._resumes:
-            self._scratch.tell(self._resumes[subject])
+            self.tell(self._resumes[subject])
         if is_outside:
             self.end()
         if inner:
@@ -155,9 +161,11 @@ class Trial:
         mark.has_moved |= before is None or not before.is_like(self._weights)
         if mark.has_moved and before is not None:
             self._last_update = mark
-        self._is_recording |= bool(mark.chance) and (self._last_update is not None or mark.index == 1)
-        if self._is_recording and (self._last_update is not None or self.plan.resumes or mark.index == 1):
-            mark.state = digests.of_state(states)
+        # Digests are dear, and there may be thousands of steps before any that can be compared.
+        self._is_recording |= bool(mark.chance) and self._last_update is not None
+        self._is_recording |= self.plan.window is not None and mark.index >= self.plan.window.save_at
+        if self._is_recording or mark.index == 1:
+            mark.state = digests.of_parts(states) if subject.is_a_trainer else digests.of_state(states)
             self._look_around(mark, subject)
 
     def _look_around(self, mark: Mark, subject: Subject) -> None:
@@ -233,7 +241,7 @@ class Trial:
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(Exception):
                 stream.flush()
-        self._scratch.tell(ended or Ended())
+        self.tell(ended or Ended())
         checked_process.wait_to_be_killed(self._is_under_way)
 
     def _is_under_way(self) -> bool:

@@ -16,7 +16,7 @@ import random
 import sys
 import sysconfig
 import types
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -196,8 +196,9 @@ def _position(value: Any) -> object:
 class Survey:
     """One look at the variables. `states` are what is saved, and `left_out` what is not, on purpose."""
 
-    def __init__(self, states: Iterable[Any], left_out: Iterable[Any], trainers: Iterable[Any]) -> None:
+    def __init__(self, states: Iterable[Any], left_out: Collection[Any], trainers: Iterable[Any]) -> None:
         self._in_state, self._left_out = _reach(states), _reach(left_out)
+        self._left_out_kinds = tuple(each for each in left_out if isinstance(each, type))
         self._weight_shapes = _shapes_of(filter(_is_array, self._in_state.values()))
         self._seen = {id(each): each for each in trainers}
 
@@ -213,6 +214,8 @@ class Survey:
                 continue
             if not _is_plain(value):
                 self._seen[id(value)] = value
+            if issubclass(type(value), self._left_out_kinds):
+                self._left_out |= _reach([value])
             with contextlib.suppress(Exception):  # such as an array that has been donated
                 if (variable := self._variable(value, holder)) is not None:
                     found[name.encode(errors="backslashreplace").decode()] = variable

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -70,7 +70,8 @@ def of_unbroken(first: Start, second: Start, window: Window) -> Verdict | None:
         other = second.by_rank[rank]
         if window.save_at + 1 not in other.marks or any(a.step != b.step for a, b in _pairs(one, other)):
             return Verdict(None, "the two unbroken runs take different steps.")
-        found += _first_difference(one, other, rank, _unsteady(one, other))
+        alike = [(a, b) for a, b in _pairs(one, other) if a.looks == b.looks]
+        found += _first_difference(alike, rank, _unsteady(one, other))
     if not found:
         return None
     verdict = _verdict(None, "the two unbroken runs differ", found, len(first.by_rank))
@@ -119,7 +120,7 @@ def _of_steps(cases: dict[int, Evidence]) -> Verdict | None:
 def _of_states(cases: dict[int, Evidence]) -> Verdict | None:
     found = []
     for rank, case in cases.items():
-        found += _first_difference(case.second, case.resumed, rank, _unsteady(case.first, case.second))
+        found += _first_difference(_pairs(case.second, case.resumed), rank, _unsteady(case.first, case.second))
     if not found:
         return None
     mark, rank, _ = min(found, key=_order)
@@ -157,8 +158,8 @@ def _differing(a: Mark, b: Mark) -> list[str]:
     return [name for name in a.state | b.state if a.state.get(name) != b.state.get(name)] if a.state and b.state else []
 
 
-def _first_difference(one: Trace, other: Trace, rank: int, but: Collection[str]) -> list[_Difference]:
-    for a, b in _pairs(one, other):
+def _first_difference(pairs: Iterable[tuple[Mark, Mark]], rank: int, but: Collection[str]) -> list[_Difference]:
+    for a, b in pairs:
         if names := [name for name in _differing(a, b) if name not in but]:
             return [_Difference(a, rank, names)]
     return []
@@ -166,7 +167,7 @@ def _first_difference(one: Trace, other: Trace, rank: int, but: Collection[str])
 
 def _unsteady(one: Trace, other: Trace) -> set[str]:
     """In a state without arrays, the numbers are the weights."""
-    pairs = list(_pairs(one, other))
+    pairs = [(a, b) for a, b in _pairs(one, other) if a.looks == b.looks]
     if not any(digest[0] == ARRAY for a, _ in pairs for digest in a.state.values()):
         return set()
     return {name for a, b in pairs for name in _differing(a, b) if a.state.get(name, "")[:1] == INEXACT}

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import sys
 import time
 from collections.abc import Callable
-from typing import NoReturn
+from typing import Any, NoReturn
 
-from warmstart.runtime import patches
 from warmstart.runtime.imports import after_import
+
+Method = Callable[..., Any]
 
 _POLL_S = 0.1
 
@@ -21,15 +23,22 @@ def seed_generators(seed: int) -> None:
     after_import("torch", lambda torch: torch.manual_seed(seed))
 
 
+def around(owner: object, name: str, ours: Method) -> None:
+    """Wrap a method for good. `ours` is given the stock method, bound, and then the method's object and arguments.
+
+    It is not one of `patches`, which has one wrapper for each method: the trainers have their own of the same ones.
+    """
+    stock = getattr(owner, name)
+
+    @functools.wraps(stock)
+    def method(self: Any, /, *args: Any, **options: Any) -> Any:
+        return ours(functools.partial(stock, self), self, *args, **options)
+
+    setattr(owner, name, method)
+
+
 def on_uncaught(hear: Callable[[BaseException], object]) -> None:
-    def wrap(stock: Callable[..., object]) -> Callable[..., object]:
-        def excepthook(kind: type[BaseException], error: BaseException, traceback: object) -> object:
-            hear(error)
-            return stock(kind, error, traceback)
-
-        return excepthook
-
-    patches.apply(__name__, sys, "excepthook", wrap)
+    sys.excepthook = lambda kind, error, traceback: hear(error)
 
 
 def wait_to_be_killed(is_awaited: Callable[[], bool]) -> NoReturn:

@@ -46,9 +46,10 @@ def variables_of(generator: Any) -> dict[str, Any]:
     return {} if generator.gi_frame is None else dict(generator.gi_frame.f_locals)
 
 
-def is_called_by_us() -> bool:
-    """Tell whether the function that asks was called by warmstart, and not by the program."""
-    return _is_ours(sys._getframe(2))
+def is_called_by(prefix: str) -> bool:
+    """Tell whether a module of that name is among the callers."""
+    frames = traceback.walk_stack(sys._getframe())
+    return any(str(frame.f_globals.get("__name__")).startswith(prefix) for frame, _ in frames)
 
 
 def _is_ours(frame: FrameType) -> bool:
