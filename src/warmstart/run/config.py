@@ -65,6 +65,17 @@ def _described(node: Node) -> Node:
     return parts[0] if len(parts) == 1 else parts
 
 
+def warning_of(then: Node, now: Node, step_name: str, edits: list[str]) -> str | None:
+    """Say how the config has changed, and which of that the job goes on with. `edits` are those that took effect."""
+    if not (changes := differences(then, now)):
+        return None
+    opening = f"the config differs from the one that {step_name} was saved with"
+    if not edits:
+        return f"{opening}. Whatever the state holds has that step's values, even where the config does not:{changes}"
+    listed = "".join(f"\n  {line}" for line in edits)
+    return f"{opening}:{changes}\nThese edits have taken effect. The rest of the state has that step's values:{listed}"
+
+
 def differences(then: Node, now: Node) -> str:
     """List what differs between two recorded configs, a line each. Each line starts with a line break.
 

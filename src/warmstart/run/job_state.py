@@ -22,6 +22,7 @@ from warmstart.frameworks.torch.switches import Switches
 from warmstart.ranks.coordinator import Coordinator
 from warmstart.restoring.ranks import warn_of_ranks
 from warmstart.restoring.restore import Options, restore_from
+from warmstart.run.edits import Edits
 from warmstart.run.holder import Holder
 from warmstart.runtime.forking import on_fork
 
@@ -30,6 +31,7 @@ class JobState:
     def __init__(self, holder: Holder, ranks: Coordinator) -> None:
         self._holder, self._ranks = holder, ranks
         self._switches = Switches()
+        self.edits = Edits(ranks)
         self._is_new = True  # it has neither saved nor resumed
         self._trains = False  # its state has an optimizer, or it has a loop
         self.is_training = self.has_ended = False
@@ -43,7 +45,7 @@ class JobState:
         contents = Contents(self._holder.state)
         modules = contents.submodules()
         self._switches.note_as_made(contents.parameters(modules), contents)
-        # EDITS: note the hyperparameters here.
+        self.edits.note(self._holder.state, again=True)
 
     def for_a_save(self) -> dict[str, Any]:
         self._is_new, contents = False, Contents(self._holder.state)
@@ -54,7 +56,7 @@ class JobState:
             "gradients": gradients.pending(parameters, modules),
             "switches": self._switches.flipped(parameters, contents),
             # BUCKETS: "buckets": ...(contents.named(Kind.MODULE)),
-            # EDITS: "hyperparameters": ...,
+            "hyperparameters": self.edits.record(self._holder.state),
             "run": {name: value for name, value in self.carried.items() if value},
         }
         return {name: part for name, part in parts.items() if part}
@@ -87,8 +89,9 @@ class JobState:
             saved = _read(index, ranks.rank % saved_ranks)
             of_all = [saved] if saved_ranks == ranks.size else [_read(index, rank) for rank in range(saved_ranks)]
         warn_of_ranks(index, ranks)
-        # EDITS: wrap this restore, with saved.get("hyperparameters"), and set self.may_differ if there was an edit.
-        self._holder.state, is_whole = restore_from(self._holder.state, index, options, ranks)
+        with self.edits.restoring(lambda: self._holder.state, saved.get("hyperparameters"), index, options):
+            self._holder.state, is_whole = restore_from(self._holder.state, index, options, ranks)
+        self.may_differ |= bool(self.edits.changes)
         self.is_whole = is_whole = not ranks.any(not is_whole)
         self.may_differ |= not is_whole or options.cast or saved_ranks != ranks.size or bool(self._holder.left_out)
         if not (is_own or (is_whole and index.job_state is not None)):

@@ -333,9 +333,9 @@ class Run(RunTraining, Generic[State]):
     def _compare_config(self, step: int, then: Node) -> None:
         if self._config is None or then is None or self._ranks.rank:  # a step has rank 0's
             return
-        if changes := configs.differences(then, configs.recorded(self._config)):
+        if warning := configs.warning_of(then, configs.recorded(self._config), name_of(step), self._job.edits.changes):
             self._job.may_differ = True
-            warn(f"the config differs from the one that {name_of(step)} was saved with, and is not restored:{changes}")
+            warn(warning)
 
     def save(self, step: int, metrics: Mapping[str, Any] | None = None) -> Pending:
         """Save the state in the background. Old steps are pruned only after the new one is committed.
