@@ -147,6 +147,68 @@ def lightning_callback_looks(folder):
     assert found == [[], ["epoch=0.ckpt"], ["epoch=1.ckpt"]], found
 
 
+def lightning_draws_by_rank(folder, kind):
+    import lightning
+
+    class Module(lightning.LightningModule):
+        def configure_model(self):
+            self.net, self.draws = net(), []
+            if kind == "parallel":
+                fully_shard(self.net, mesh=self.device_mesh["data_parallel"])
+            torch.manual_seed(self.global_rank)
+
+        def training_step(self, batch):
+            self.draws.append((batch.tolist(), torch.rand(1).item()))
+            return loss_of(self.net, batch)
+
+        def configure_optimizers(self):
+            return torch.optim.AdamW(self.parameters())
+
+    def draws(resume):
+        lightning.Trainer(
+            accelerator="cpu",
+            devices=size(),
+            strategy=lightning.pytorch.strategies.ModelParallelStrategy(size(), 1) if kind == "parallel" else kind,
+            max_epochs=3,
+            callbacks=lightning.pytorch.callbacks.ModelCheckpoint(folder, "{epoch}", save_top_k=-1),
+            plugins=ws.lightning.CheckpointIO(),
+            **dict.fromkeys(("logger", "enable_progress_bar", "enable_model_summary"), False),
+        ).fit(module := Module(), torch.utils.data.DataLoader(rows(2 * size()), shuffle=True), ckpt_path=resume)
+        return module.draws
+
+    unbroken = draws(None)
+    assert draws(folder / "epoch=0.ckpt") == unbroken[2:]
+
+
+def lightning_fails_on_rank_zero(folder):
+    """The other rank never comes to the save, and ends the job once the file is there."""
+    import lightning
+
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = net()
+
+        def training_step(self, batch):
+            if self.global_rank == 0:
+                raise ValueError("out of luck")
+            while not (folder / "on_exception.ckpt").exists():
+                time.sleep(0.01)
+            os._exit(1)
+
+        def configure_optimizers(self):
+            return torch.optim.AdamW(self.parameters())
+
+    lightning.Trainer(
+        accelerator="cpu",
+        devices=size(),
+        strategy="ddp",
+        callbacks=lightning.pytorch.callbacks.OnExceptionCheckpoint(folder),
+        plugins=ws.lightning.CheckpointIO(),
+        **dict.fromkeys(("logger", "enable_progress_bar", "enable_model_summary"), False),
+    ).fit(Module(), torch.utils.data.DataLoader(rows(size())))
+
+
 def fabric_job(folder, seen, kind, ours):
     import lightning
     from lightning.fabric import strategies

@@ -22,8 +22,7 @@ def test_top_k_last_and_hyperparameters_and_the_way_to_inference(tmp_path):
 
 
 @pytest.mark.parametrize("dropout", [0.0, 0.5])
-def test_a_resume_equals_lightnings_own_from_either_kind_of_file(dropout, tmp_path):
-    """Lightning saves no random state, so with dropout neither its resume nor ours repeats an unbroken run."""
+def test_a_resume_from_lightnings_file_equals_its_own_and_one_from_ours_the_unbroken_job(dropout, tmp_path):
     ends = []
     for name, first, second in (("theirs", False, False), ("switched", False, True), ("ours", True, True)):
         lightning_job(tmp_path / name, plugin=first, epochs=2, dropout=dropout)
@@ -32,8 +31,9 @@ def test_a_resume_equals_lightnings_own_from_either_kind_of_file(dropout, tmp_pa
                 tmp_path / name, plugin=second, epochs=4, dropout=dropout, resume=tmp_path / name / "last.ckpt"
             )
         )
-        assert_same(ends[-1], ends[0])
+    assert_same(ends[1], ends[0])
     unbroken = lightning_job(tmp_path / "unbroken", plugin=False, epochs=4, dropout=dropout)
+    assert_same(ends[2], unbroken)
     assert torch.equal(unbroken["net.0.weight"], ends[0]["net.0.weight"]) == (not dropout)
 
 

@@ -71,7 +71,9 @@ def members_of(package):
     """Give all that the classes which we patch hold."""
     trainers = need(package)
     fabrics = need({"lightning.pytorch": "lightning.fabric", "pytorch_lightning": "lightning_fabric"}[package])
-    kinds = [trainers.Trainer, trainers.callbacks.ModelCheckpoint]
+    kinds = [trainers.Trainer, trainers.callbacks.ModelCheckpoint, fabrics.Fabric]
+    kinds += [trainers.loops._FitLoop, trainers.loops._TrainingEpochLoop]
+    kinds += [trainers.trainer.connectors.checkpoint_connector._CheckpointConnector]
     for name in ("Strategy", "FSDPStrategy", "ModelParallelStrategy", "DeepSpeedStrategy"):
         kinds += [getattr(trainers.strategies, name), getattr(fabrics.strategies, name)]
     return {(kind, name): each for kind in kinds for name, each in vars(kind).items() if not name.startswith("__")}
@@ -87,7 +89,7 @@ def test_lightning_is_as_stock_when_the_last_plugin_is_gone(package):
     first = ws.lightning.CheckpointIO(background=True)
     spawned = pickle.loads(pickle.dumps(first))
     del first
-    assert len(changed(stock, package)) == 17
+    assert len(changed(stock, package)) == 25
     del spawned
     assert not changed(stock, package)
 
@@ -99,11 +101,11 @@ def test_lightning_is_as_stock_when_a_trainer_that_has_run_is_gone(tmp_path):
     assert not changed(stock, "lightning.pytorch")
 
 
-def test_the_default_plugin_patches_only_the_sharded_strategies():
+def test_the_default_plugin_patches_nothing_that_only_background_saves_need():
     stock = members_of("lightning.pytorch")
     plugin = ws.lightning.CheckpointIO()
-    kinds = {kind.__name__ for kind, _ in changed(stock, "lightning.pytorch")}
-    assert plugin and kinds == {"FSDPStrategy", "ModelParallelStrategy", "DeepSpeedStrategy"}
+    names = {name for _, name in changed(stock, "lightning.pytorch")}
+    assert plugin and "save_checkpoint" in names and not names & {"_teardown", "_save_checkpoint", "file_exists"}
 
 
 @both_names

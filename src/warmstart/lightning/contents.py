@@ -10,16 +10,18 @@ from warmstart.core.tree import PLAIN, Opaque, is_mapping, join
 from warmstart.errors import listing, warn
 from warmstart.frameworks import python
 from warmstart.frameworks.allocate import Allocation
+from warmstart.frameworks.torch.schedulers import is_scheduler
 from warmstart.integrations import values
-from warmstart.lightning import hyperparameters
+from warmstart.lightning import hyperparameters, schedulers
 
+RANDOM = "random_states"  # one for each rank
 _SCHEDULERS = "lr_schedulers"
 _OF_TORCH = ("state_dict", "optimizer_states")
 
 
 def storable(checkpoint: dict[str, Any]) -> dict[str, Any]:
     state = hyperparameters.storable(checkpoint)
-    as_they_are = (*_OF_TORCH, *hyperparameters.KEYS, hyperparameters.EXACT)
+    as_they_are = (*_OF_TORCH, RANDOM, *hyperparameters.KEYS, hyperparameters.EXACT)
     return {key: part if key in as_they_are else _stored(part, str(key)) for key, part in state.items()}
 
 
@@ -31,6 +33,8 @@ def _stored(value: Any, name: str) -> Any:
         return {key: _stored(item, join(name, key)) for key, item in value.items()}
     if kind is list:
         return [_stored(item, join(name, at)) for at, item in enumerate(value)]
+    if is_scheduler(value) or (name.startswith(f"{_SCHEDULERS}.") and python.is_stateful(value)):
+        return _stored(schedulers.state_of(value), name)
     if python.is_stateful(value):
         warn(
             f"the checkpoint's {name} is a {kind.__name__}. Only its state_dict is saved, and that is what comes back."
@@ -72,8 +76,10 @@ def read(index: Index, without: Collection[str] = (), allocation: Allocation | N
 
 def _without_code(value: Any) -> Any:
     """A scheduler keeps the attributes that its state lacks."""
-    if type(value) is list:
-        return [_without_code(item) for item in value]
+    if type(value) in (list, tuple):
+        return type(value)(_without_code(item) for item in value)
+    if type(value) is Opaque and type(value.state) is dict and "optimizer" in value.state:
+        value = value.state  # a scheduler inside another, as Lightning's own plug-in pickles it
     if type(value) is not dict:
         return value
     items = {key: _without_code(item) for key, item in value.items()}
@@ -81,7 +87,7 @@ def _without_code(value: Any) -> Any:
 
 
 def warn_of_unbuilt(checkpoint: dict[str, Any], file: str) -> None:
-    parts = {key: part for key, part in checkpoint.items() if key not in (*hyperparameters.KEYS, _SCHEDULERS)}
+    parts = {key: part for key, part in checkpoint.items() if key not in (*hyperparameters.KEYS, _SCHEDULERS, RANDOM)}
     if names := list(values.unbuilt(parts)):
         warn(
             f"{file}: {listing(names)} come back as Opaque. They are code, or objects of classes that are not imported "

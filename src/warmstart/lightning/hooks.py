@@ -1,7 +1,7 @@
 """Wraps the few methods of Lightning that a plug-in cannot reach, for as long as one of ours lives.
 
-The sharded strategies never call a plug-in, and it is not told why it saves. Nor is it told whose it is, so the classes
-are patched. For a Trainer or a Fabric without it, each method passes its call on as it came.
+The sharded strategies never call a plug-in, and it is not told why it saves or loads. Nor is it told whose it is, so
+the classes are patched. For a Trainer or a Fabric without it, each method passes its call on as it came.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ import sys
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from warmstart.lightning import sharded
+from warmstart.lightning import randomness, schedulers, sharded
 from warmstart.lightning.writer import PluginWriter
 from warmstart.runtime import patches
 from warmstart.stores import locate, underway
@@ -28,10 +28,12 @@ def install(writer: PluginWriter) -> None:
     for trainers, fabrics in _PACKAGES.items():
         if (package := sys.modules.get(trainers)) is not None:
             _install_in_trainer(user, package.strategies)
+            _install_for_resuming(user, package)
             if writer.background:
                 _install_for_background(user, package)
         if (package := sys.modules.get(fabrics)) is not None:
             _install_in_fabric(user, package.strategies)
+            _wrap(user, package.Fabric, "load", schedulers.load_for_fabric, _writer_behind)
 
 
 def _install_in_trainer(user: Hashable, strategies: Any) -> None:
@@ -40,6 +42,20 @@ def _install_in_trainer(user: Hashable, strategies: Any) -> None:
         _wrap(user, kind, "load_checkpoint", sharded.load_for_trainer)
     _wrap(user, strategies.DeepSpeedStrategy, "save_checkpoint", sharded.let_trainer_save)
     _wrap(user, strategies.DeepSpeedStrategy, "load_checkpoint", sharded.check_and_load)
+
+
+def _install_for_resuming(user: Hashable, package: Any) -> None:
+    connector = package.trainer.connectors.checkpoint_connector._CheckpointConnector
+    for kind, name, ours in (
+        (package.Trainer, "save_checkpoint", randomness.gather_and_save),
+        (connector, "dump_checkpoint", randomness.add_to_checkpoint),
+        (connector, "restore_training_state", randomness.take_from_checkpoint),
+        (connector, "restore_lr_schedulers", schedulers.restore_for_trainer),
+        (package.loops._FitLoop, "reset", randomness.begin_fit),
+        (package.loops._FitLoop, "on_advance_start", randomness.begin_epoch),
+        (package.loops._TrainingEpochLoop, "on_run_start", randomness.begin_batches),
+    ):
+        _wrap(user, kind, name, ours, _writer_behind)
 
 
 def _install_in_fabric(user: Hashable, strategies: Any) -> None:
@@ -69,6 +85,13 @@ def _writer_of(plugin: object) -> PluginWriter | None:
 
 def _writer_in(strategy: object, *_: object) -> PluginWriter | None:
     return _writer_of(getattr(strategy, "_checkpoint_io", None))
+
+
+def _writer_behind(owner: object, *_: object) -> PluginWriter | None:
+    """`owner` is a Fabric, a Trainer or a part of one. Our plug-in may be inside another, such as AsyncCheckpointIO."""
+    strategy = getattr(getattr(owner, "trainer", owner), "strategy", None)
+    plugin = getattr(strategy, "_checkpoint_io", None)
+    return _writer_of(plugin) or _writer_of(getattr(plugin, "checkpoint_io", None))
 
 
 def _wrap(user: Hashable, kind: type, name: str, ours: Method, find: Finder = _writer_in) -> None:

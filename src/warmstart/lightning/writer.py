@@ -30,6 +30,8 @@ class PluginWriter:
         self.background, self._compress = background, compress
         self.ranks = TrainerRanks()
         self.periodic_path: Any = None  # of the save in hand, if nothing will look for it yet
+        self.random_to_save: list[Any] | None = None  # of all ranks, for the save in hand
+        self.random_to_restore: Any = None  # this rank's, from a resume until its loop has come far enough
         self._saves: deque[list[Pending]] = deque()
         self._begun: set[Path] = set()  # folders of pieces, which may not be there yet
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from warmstart.api.loading import load
 from warmstart.core.index import Index
-from warmstart.errors import MismatchError, UnsupportedError, listing, printable, require
+from warmstart.errors import MismatchError, UnsupportedError, listing, printable, require, warn
 from warmstart.frameworks.rng import RandomState
 from warmstart.integrations.trainer_ranks import Restorable, has_dtensors
 from warmstart.restoring.restore import Options, restore_from
@@ -21,6 +21,7 @@ from warmstart.series.opening import Opened
 from warmstart.stores.local import LocalPath
 from warmstart.transformers import weights
 from warmstart.transformers.checkpointing import Saving
+from warmstart.transformers.unloaded import Unloaded, write_marks
 
 transformers = require("transformers", "transformers")
 
@@ -32,6 +33,9 @@ class CheckpointMixin(Saving):
     other order raises TypeError. A save is waited for if a callback has an on_save, if it is pushed or is the last, or
     if `background_saves` is False.
     """
+
+    _loading_from: Path | None = None  # while the Trainer's own code loads a resume's weights
+    _unloaded: Unloaded | None = None
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -87,10 +91,38 @@ class CheckpointMixin(Saving):
 
     def _load_from_checkpoint(self: Any, checkpoint: str, model: Any = None) -> None:
         folder = Path(checkpoint)
+        self._unloaded = None
         if (folder / PIECES).is_dir():
             return  # the weights come with the optimizer, which does not exist yet
-        if not (self._is_stock("_load_from_checkpoint") and self._load_weights(folder)):
-            super()._load_from_checkpoint(checkpoint, *([] if model is None else [model]))  # type: ignore[misc]
+        is_stock = self._is_stock("_load_from_checkpoint")
+        if not (is_stock and self._load_weights(folder)):
+            self._let_the_trainer_load(checkpoint, *([] if model is None else [model]))
+        if self._unloaded is not None and not is_stock and not self._unloaded.are_all:
+            self._unloaded = None  # the subclass may load the rest
+        if self._unloaded is not None:
+            self._unloaded.refuse_another_model()
+
+    def _let_the_trainer_load(self: Any, checkpoint: str, *model: Any) -> None:
+        """Note what it leaves unloaded. It does not say so of an adapter, whose parameters are watched instead."""
+        bare = self._bare_model
+        is_watched = hasattr(bare, "peft_config") and not (self.is_fsdp_enabled or self._has_own_format())
+        before = write_marks(bare) if is_watched and self._is_stock("_load_from_checkpoint") else {}
+        self._loading_from = Path(checkpoint)
+        try:
+            super()._load_from_checkpoint(checkpoint, *model)  # type: ignore[misc]
+        finally:
+            self._loading_from = None
+        if before and self._unloaded is None:
+            untouched = [name for name, mark in write_marks(bare).items() if before.get(name) == mark]
+            self._unloaded = Unloaded.of(bare, Path(checkpoint), untouched)
+
+    def _issue_warnings_after_load(self: Any, result: Any) -> None:
+        if self._loading_from is not None:
+            self._unloaded = Unloaded.of(self.model, self._loading_from, result.missing_keys, result.unexpected_keys)
+        if hasattr(self.model, "_keys_to_ignore_on_save") or not result.missing_keys:  # or the Trainer's own fails
+            super()._issue_warnings_after_load(result)  # type: ignore[misc]
+        else:
+            warn(f"the checkpoint has no weights for {listing(result.missing_keys)}.")
 
     def _load_weights(self: Any, folder: Path) -> bool:
         """False: the Trainer is to load them, by its own rules for what does not fit."""
@@ -109,7 +141,7 @@ class CheckpointMixin(Saving):
                         raise
         if not weights.is_converted(model) or not any(folder.glob("model*.safetensors")):
             return False
-        weights.load_converted(model, folder)
+        self._unloaded = weights.load_converted(model, folder)
         return True
 
     def _load_optimizer_and_scheduler(self: Any, checkpoint: str | None) -> None:
@@ -125,6 +157,8 @@ class CheckpointMixin(Saving):
             ranks.release()
             super()._load_optimizer_and_scheduler(checkpoint)  # type: ignore[misc]
         ranks.release()
+        if checkpoint and self._unloaded is not None:
+            self._unloaded.refuse_those_of(self.optimizer)
 
     def _parts_in(self: Any, index: Index) -> dict[str, Any]:
         live = self._training_state()
@@ -140,7 +174,10 @@ class CheckpointMixin(Saving):
             super()._load_rng_state(checkpoint)  # type: ignore[misc]
             return
         states = load(Path(checkpoint, TRAINING_STATE), select="random.*")["random"]
-        RandomState().load_state_dict(states[self.args.process_index % len(states)])
+        if (rank := self.args.process_index) < len(states):
+            RandomState().load_state_dict(states[rank])
+        else:
+            warn(f"the checkpoint has no random state for rank {rank}, which keeps the one that it has.")
 
     def _load_best_model(self: Any) -> None:
         ranks, folder = self._ranks, Path(self.state.best_model_checkpoint)

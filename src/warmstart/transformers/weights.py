@@ -8,6 +8,7 @@ from typing import Any
 
 from warmstart.errors import listing, printable, require, warn
 from warmstart.integrations.trainer_ranks import has_dtensors
+from warmstart.transformers.unloaded import Unloaded
 
 transformers = require("transformers", "transformers")
 
@@ -60,7 +61,7 @@ def describe(model: Any, folder: Path) -> None:
         model.generation_config.save_pretrained(folder)
 
 
-def load_converted(model: Any, folder: Path) -> None:
+def load_converted(model: Any, folder: Path) -> Unloaded:
     """Only from_pretrained knows the way back. The stock Trainer would leave such weights as they were."""
     kind: Any = next(kind for kind in type(model).__mro__ if not kind.__name__.startswith("FSDP"))
     loaded, report = kind.from_pretrained(folder, dtype=model.dtype, output_loading_info=True)
@@ -72,3 +73,4 @@ def load_converted(model: Any, folder: Path) -> None:
         loading.set_model_state_dict(model, state, options=loading.StateDictOptions(full_state_dict=True, strict=False))
     else:
         model.load_state_dict(state, strict=False)
+    return Unloaded.of(model, folder, missing, report["unexpected_keys"])
