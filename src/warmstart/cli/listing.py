@@ -93,8 +93,11 @@ def _show_with_history(rows: list[Row], homes: list[Series], as_json: bool) -> i
         where = "another history" if branch.after_step is None else f"fork after step {branch.after_step}"
         when = "" if branch.time is None else f", {_clock(branch.time)}"
         output.say(f"{where}{when}" + (f": left behind {', '.join(branch.left_behind)}" if branch.left_behind else ""))
-    if head is not None and (branches or has_finished) and not as_json:
-        output.say(f"head: step {head.step}" + (", at which the run has finished" if has_finished else ""))
+    remark = ", at which the run has finished" if has_finished else ""
+    if head is not None and head.is_partial:
+        remark = ", which is partial, so that a resume passes over it"
+    if head is not None and (branches or remark) and not as_json:
+        output.say(f"head: step {head.step}{remark}")
     return status
 
 
