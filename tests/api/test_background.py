@@ -6,6 +6,7 @@ import gc
 import io
 import os
 import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -182,3 +183,15 @@ def test_a_path_means_the_same_as_in_the_foreground(tmp_path, monkeypatch):
             save({"step": 1}, target)
         assert ws.load(f"deep/{name}") == ws.load(f"deep/new/{name}/model.safetensors.index.json") == {"step": 1}
     assert sorted(os.listdir()) == ["deep", "link"]
+
+
+def test_a_save_lets_go_of_the_live_arrays_without_the_collector(path):
+    array = np.zeros(4)
+    watched = weakref.ref(array)
+    gc.disable()
+    try:
+        ws.save_async({"w": array}, path).result()
+        del array
+        assert watched() is None
+    finally:
+        gc.enable()

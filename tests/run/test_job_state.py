@@ -74,11 +74,13 @@ def test_the_job_comes_back_by_every_way(way, tmp_path):
     if way == "mirror":
         shutil.rmtree(folder)
     elif way == "cp":
-        assert cli("cp", folder, folder := tmp_path / "copy")[0] == 0
+        folder = tmp_path / "copy"
+        assert cli("cp", tmp_path / "run", folder)[0] == 0
     elif way == "start_from":
         options, folder = {"start_from": folder}, tmp_path / "fork"
     if way != "rollback":
-        return assert_same(job().train(folder, 9, **options), unbroken)
+        assert_same(job().train(folder, 9, **options), unbroken)
+        return
     again, has_gone_back = job(), False
     with ws.Run(folder, again.state) as run:
         for step in run.loop(9):

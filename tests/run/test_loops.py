@@ -157,6 +157,7 @@ def test_closing_saves_the_weights_of_a_loop_that_was_left_early(way, kind, tmp_
 def test_a_resume_passes_over_a_partial_step_which_the_next_save_sets_aside(home, count, tmp_path):
     options = {"keep": ws.keep.last(1)} | ({} if home == "no mirror" else {"mirror": tmp_path / "far"})
     left_at(tmp_path / "run", count, **options)
+    last_home = options.get("mirror", tmp_path / "run")
     for stop in (count - 1, 7):
         shutil.rmtree(tmp_path / "run") if home == "the mirror" else None
         job = Counting()
@@ -164,11 +165,8 @@ def test_a_resume_passes_over_a_partial_step_which_the_next_save_sets_aside(home
             assert run.resume() == (count - 2 if stop < 7 else count - 1)
             for _ in run.loop(stop):
                 job.step()
-        last = ws.load(tmp_path / ("run" if home == "no mirror" else "far"))
-        assert run.steps() == [stop] and job.trained == last["w"][0] == stop
-    assert (
-        ws.load(tmp_path / ("run" if home == "no mirror" else "far") / f"step-00000{count}.superseded")["w"][0] == count
-    )
+        assert run.steps() == [stop] and job.trained == ws.load(last_home)["w"][0] == stop
+    assert ws.load(last_home / f"step-00000{count}.superseded")["w"][0] == count
 
 
 def test_prune_and_ls_know_a_partial_step(tmp_path):

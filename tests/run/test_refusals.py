@@ -125,10 +125,7 @@ SOUND = {
     "plain SGD": lambda model: ({"model": model}, [SGD(model.parameters(), 0.1)]),
     "a rate of zero": lambda model: ({"model": model}, [Adam(model.parameters(), 0.0)]),
     "a frozen teacher": lambda model: ({"teacher": nn.Linear(2, 1).requires_grad_(False)}, [model.optimizer]),
-    "the model's state_dict": lambda model: (
-        {"model": model.state_dict(), "optim": model.optimizer},
-        [model.optimizer],
-    ),
+    "its state_dict": lambda model: ({"model": model.state_dict(), "optim": model.optimizer}, [model.optimizer]),
     "a closure": by_closure,
     "a wrapper": all_in(lambda model: [Wrapping(model.parameters())]),
     "schedulers in sequence": all_in(lambda model: [model.optimizer, in_sequence(model.optimizer)]),

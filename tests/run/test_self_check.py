@@ -121,7 +121,8 @@ def test_it_is_silent_where_a_difference_is_expected(why, tmp_path, log):
         "a new config": {"config": {"seed": 1}},
         "a fork": {"start_from": tmp_path / "run"},
     }.get(why, {})
-    with pytest.warns(UserWarning, match="config differs") if why == "a new config" else contextlib.nullcontext():
+    expected = {"a new config": "config differs", "an older step": "sets the later"}.get(why)
+    with pytest.warns(UserWarning, match=expected) if expected else contextlib.nullcontext():
         train(folder, job, 8 if why in ("a rollback", "an older step") else 14, shift=1, **options)
     assert "repeats" not in log.text
 

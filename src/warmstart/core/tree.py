@@ -212,23 +212,7 @@ def name_tensors(tree: Node) -> dict[str, Tensor]:
         tree.name = "tensor"
         return {"tensor": tree}
     found: list[Tensor] = []
-    room = MAX_HEADER_BYTES
-
-    def visit(node: Node, prefix: str) -> None:
-        nonlocal room
-        for key, child in children(node):
-            if type(child) is Tensor or type(child) in BRANCHES:
-                name = prefix + (key if type(key) is str else key_text(key))
-                room -= len(name)
-                if room < 0:
-                    raise LimitError(f"the names alone pass the header's limit of {MAX_HEADER_BYTES} bytes.")
-                if type(child) is Tensor:
-                    child.name = name
-                    found.append(child)
-                else:
-                    visit(child, name + ".")
-
-    visit(tree, "")
+    _name_below(tree, "", found, MAX_HEADER_BYTES)
     if len(found) > MAX_TENSORS:
         raise LimitError(f"there are {len(found)} tensors; the limit is {MAX_TENSORS}. Stack the small ones.")
     named = {tensor.name: tensor for tensor in found}
@@ -246,6 +230,22 @@ def name_tensors(tree: Node) -> dict[str, Tensor]:
             tensor.name = unused_name(f"{escaped}~{repeats[escaped] + 1}", named)
             named[tensor.name] = tensor
     return {tensor.name: tensor for tensor in found}
+
+
+def _name_below(node: Node, prefix: str, found: list[Tensor], room: int) -> int:
+    """Give the room that is left. As a closure this would refer to itself, and so keep the tensors' memory alive."""
+    for key, child in children(node):
+        if type(child) is Tensor or type(child) in BRANCHES:
+            name = prefix + (key if type(key) is str else key_text(key))
+            room -= len(name)
+            if room < 0:
+                raise LimitError(f"the names alone pass the header's limit of {MAX_HEADER_BYTES} bytes.")
+            if type(child) is Tensor:
+                child.name = name
+                found.append(child)
+            else:
+                room = _name_below(child, name + ".", found, room)
+    return room
 
 
 def is_utf8(text: str) -> bool:

@@ -61,19 +61,9 @@ class Contents:
         found: dict[str, Any] = {}
         seen: set[Any] = set()
 
-        def visit(name: str, module: Any) -> None:
-            seen.add(module)
-            found[name] = module  # in the place of its wrapper
-            is_parallel = isinstance(module, parallel)
-            for key, child in module._modules.items():
-                if child is not None and child not in seen:
-                    visit(name if is_parallel or key in WRAPPERS else f"{name}.{key}".lstrip("."), child)
-
-        for name, module in self.named(Kind.MODULE).items():
-            nn = sys.modules["torch.nn"]
-            parallel = (nn.DataParallel, nn.parallel.DistributedDataParallel)
-            if module not in seen and (module.training or not in_training):
-                visit(name, module)
+        roots = [pair for pair in self.named(Kind.MODULE).items() if pair[1].training or not in_training]
+        for name, module in roots:
+            _add_modules(name, module, found, seen)
         return found
 
     def parameters(self, submodules: dict[str, Any] | None = None) -> dict[str, Any]:
@@ -118,6 +108,20 @@ class Contents:
         for key, part in some_of(parts_of(value), _MOST_ATTRIBUTES if is_inside_an_object else _MOST_PARTS):
             if part is not None and type(part) is not str:
                 self._visit((*path, key), part, depth - 1, is_inside_an_object=is_inside_an_object)
+
+
+def _add_modules(name: str, module: Any, found: dict[str, Any], seen: set[Any]) -> None:
+    if module is None or module in seen:
+        return
+    seen.add(module)
+    found[name] = module  # in the place of its wrapper
+    for key, child in module._modules.items():
+        is_wrapped = key in WRAPPERS or (key == "module" and _is_parallel(module))
+        _add_modules(name if is_wrapped else f"{name}.{key}".lstrip("."), child, found, seen)
+
+
+def _is_parallel(module: Any) -> bool:
+    return any(is_a(module, "torch.nn.parallel", name) for name in ("DataParallel", "DistributedDataParallel"))
 
 
 def name_of(path: Path) -> str:

@@ -87,7 +87,8 @@ class Outsiders:
 
     def _has(self, driver: Any) -> bool:
         holder = self.holder
-        if holder.leaves_out(driver) or _reaches([holder.state, holder.left_out], driver, _DEEPEST, set()):
+        left_out = [*holder.left_out, *filter(holder.leaves_out, _cleared)]  # each with those that it wraps
+        if _reaches([holder.state, left_out], driver, _DEEPEST, set()):
             return True
         return any(_asks(each, driver) for each in Contents(holder.state).values(Kind.OBJECT))
 
