@@ -24,6 +24,7 @@ BENCHMARKS = {
     "on_devices": ["opencl", "compiled", "opencl_state"],
     "background": ["stalls", "snapshot", "unchanged"],
     "finite": ["finite_check"],
+    "exactness": ["step_overhead", "save_overhead", "check_time"],
     "cluster": ["mirror", "mirror_growth", "mirror_memory", "due"],
     "feeds": ["deltas", "feed_latency"],
     "compressed": ["compression"],

@@ -41,7 +41,7 @@ class RunReader:
         return (self._steps if found is None else found.home).folder(step).path
 
     def latest(self) -> int | None:
-        """Return the run's head, which is the step that a resume would try first, or None."""
+        """Return the run's head, or None. A resume tries that step first, unless it is partial."""
         return self._homes().latest()
 
     def metrics(self) -> dict[int, dict[str, Any]]:
