@@ -141,7 +141,7 @@ def said(caplog):
     caplog.set_level(logging.WARNING, "warmstart")
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "warmstart")
-        yield lambda: "\n".join(caplog.messages)
+        yield lambda: "\n".join(record.getMessage() for record in caplog.records if record.name == "warmstart")
 
 
 def test_the_table_has_every_scheduler_of_torchs():

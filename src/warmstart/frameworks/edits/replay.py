@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import itertools
 import types
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -143,10 +144,13 @@ class Schedule:
             trial.step_one_by_one({at: time})
             return all(own[field] == saved[field] for own, saved in zip(trial.groups, options) if field in saved)
 
-        length = 2 * int(max(step, getattr(scheduler, "t_initial", 0)) + getattr(scheduler, "warmup_t", 0)) + 1
-        # Where the rate is flat, many times fit. The run's step is the likeliest, unless the schedule had ended.
+        warm = int(getattr(scheduler, "warmup_t", 0))
+        length = 2 * (int(max(step, getattr(scheduler, "t_initial", 0))) + warm) + 1
+        # Where the rate is flat, many times fit. The run's step is the likeliest, unless the schedule had ended: the
+        # run may count batches, and it is the end that a longer schedule goes on from.
         is_over = scheduler.t_in_epochs and hasattr(scheduler, "t_initial") and fits(length)
-        return next(filter(fits, range(length) if is_over else [step, *range(length)]), None)
+        likeliest = range(warm, step + 1) if is_over else [step]
+        return next(filter(fits, itertools.chain(likeliest, range(length))), None)
 
 
 def _copied(value: Any, copies: dict[int, Any]) -> Any:
