@@ -23,7 +23,9 @@ def group_of(size):
 
 
 @functools.cache
-def mesh_of(size):
+def mesh_of(size, is_hybrid):
+    if is_hybrid:
+        return DeviceMesh("cpu", [[0, 1], [2, 3]], mesh_dim_names=("replicas", "shards"))
     return DeviceMesh.from_group(group_of(size), "cpu")
 
 
@@ -37,7 +39,7 @@ def train(folder, kind, stop, size=ranks.SIZE):
     if kind.startswith("ddp"):
         model = nn.parallel.DistributedDataParallel(model, process_group=group, find_unused_parameters=True)
     else:
-        fully_shard(model, mesh=mesh_of(size))
+        fully_shard(model, mesh=mesh_of(size, is_hybrid=kind == "hsdp unsynced"))
     optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
     with warnings.catch_warnings(), ws.Run(folder, {"model": model, "optim": optimizer}, group=group) as run:
         warnings.simplefilter("ignore")
@@ -45,6 +47,8 @@ def train(folder, kind, stop, size=ranks.SIZE):
             is_last = (step + 1) % ACCUMULATED == 0
             if kind == "fsdp unsynced":
                 model.set_requires_gradient_sync(is_last)
+            elif kind == "hsdp unsynced":
+                model.set_requires_all_reduce(is_last)
             rows = torch.randn(12, 4, generator=torch.Generator().manual_seed(step))[rank::size]
             with model.no_sync() if kind == "ddp unsynced" and not is_last else contextlib.nullcontext():
                 model(rows).square().mean().backward()

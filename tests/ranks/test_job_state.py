@@ -21,6 +21,10 @@ def test_pending_gradients_come_back_on_any_number_of_ranks(kind, size, ranks, t
     ranks.call("pending_gradients", tmp_path, kind, size)
 
 
+def test_what_hybrid_sharding_has_summed_within_a_replica_comes_back(ranks, tmp_path):
+    ranks.call("pending_gradients", tmp_path, "hsdp unsynced", 4)
+
+
 @pytest.mark.parametrize("saving_size", [4, 3])
 def test_each_rank_gets_its_own_generators_and_a_new_rank_keeps_its_seed(saving_size, ranks, tmp_path):
     ranks.call("own_generators", tmp_path, saving_size)

@@ -123,6 +123,43 @@ def test_gradients_that_have_overflowed_are_not_taken_for_weights_that_have(tmp_
     assert run.steps() == [2]
 
 
+@pytest.mark.parametrize("option", ["optional", "ignore"])
+def test_a_layer_that_is_not_restored_gets_no_pending_gradient(option, tmp_path):
+    Job().train(tmp_path, 2)
+    model = Job().model
+    model["head"] = nn.Linear(4, 3 if option == "optional" else 1)
+    with ws.Run(tmp_path, {"model": model}) as run:
+        run.resume(**{option: ["optim", "model.head"]})
+    assert model.head.weight.grad is None and model.rare.weight.grad.any()
+
+
+def test_each_of_very_many_loose_parameters_and_optimizers_is_seen(tmp_path):
+    for stop in (1, 3):
+        weights = [torch.zeros(1, requires_grad=True) for _ in range(300)]
+        optimizers = [torch.optim.SGD([each], 1, momentum=0.5) for each in weights]
+        with ws.Run(tmp_path, {"weights": weights, "optimizers": optimizers}) as run:
+            for step in run.loop(stop):
+                torch.cat(weights).sum().backward()
+                for optimizer in optimizers * (step == 2):
+                    optimizer.step()
+    assert {each.item() for each in weights} == {-3}
+
+
+def test_a_lazy_layer_needs_no_first_step_before_the_run(tmp_path):
+    def train(folder, stop):
+        seed(0)
+        model = nn.LazyLinear(1)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+        with ws.Run(folder, {"model": model, "optim": optimizer}) as run:
+            for step in run.loop(stop):
+                model(torch.randn(3)).backward()
+                optimizer.step() if step % 2 else None
+        return model.state_dict()
+
+    unbroken, _ = train(tmp_path / "unbroken", 4), train(tmp_path / "run", 1)
+    assert_same(train(tmp_path / "run", 4), unbroken)
+
+
 def test_a_layer_that_the_script_now_freezes_stays_frozen(tmp_path):
     Job().train(tmp_path, 3)
     job = Job()

@@ -21,9 +21,8 @@ from warmstart.core.patterns import WRAPPERS
 from warmstart.core.tree import key_text
 from warmstart.frameworks.python import is_code, is_stateful
 
-_MOST_PARTS, _DEEPEST = 2048, 12
-_MOST_ITEMS = 256  # of a list, which may be a replay buffer
-_MOST_ATTRIBUTES, _DEEPEST_IN_AN_OBJECT = 64, 4
+_DEEPEST, _DEEPEST_IN_AN_OBJECT = 12, 4
+_MOST_ENTRIES, _MOST_ITEMS, _MOST_IN_AN_OBJECT = 2048, 256, 16  # of a dict or a list of data, such as a replay buffer
 _PYTREE_LIBRARIES = ("flax", "equinox", "optax")
 
 Path = tuple[Any, ...]  # the keys, positions and attributes that lead from the state to a part of it
@@ -40,7 +39,7 @@ class Kind(enum.Enum):
 
 
 class Contents:
-    """Of a long container, only some items are looked at."""
+    """Of a long container of data, only some items are looked at."""
 
     def __init__(self, state: Any) -> None:
         self.parts: dict[Kind, list[tuple[Path, Any]]] = defaultdict(list)
@@ -61,9 +60,9 @@ class Contents:
         found: dict[str, Any] = {}
         seen: set[Any] = set()
 
-        roots = [pair for pair in self.named(Kind.MODULE).items() if pair[1].training or not in_training]
-        for name, module in roots:
-            _add_modules(name, module, found, seen)
+        for path, module in sorted(self.parts[Kind.MODULE], key=lambda pair: len(pair[0])):
+            if module.training or not in_training:
+                _add_modules(name_of(path), module, found, seen)
         return found
 
     def parameters(self, submodules: dict[str, Any] | None = None) -> dict[str, Any]:
@@ -96,7 +95,8 @@ class Contents:
             if not is_inside_an_object:
                 self.parts[kind].append((path, value))
             return
-        if id(value) in self._seen or not depth or is_code(value):
+        is_nearer = kind is Kind.MODULE and not is_inside_an_object  # than in an average, which may hold it too
+        if (id(value) in self._seen and not is_nearer) or not depth or is_code(value):
             return
         self._seen.add(id(value))
         if kind is not None:
@@ -105,7 +105,7 @@ class Contents:
             depth, is_inside_an_object = min(depth, _DEEPEST_IN_AN_OBJECT), True
         elif kind is not None:
             return
-        for key, part in some_of(parts_of(value), _MOST_ATTRIBUTES if is_inside_an_object else _MOST_PARTS):
+        for key, part in parts_of(value, is_inside_an_object=is_inside_an_object):
             if part is not None and type(part) is not str:
                 self._visit((*path, key), part, depth - 1, is_inside_an_object=is_inside_an_object)
 
@@ -154,18 +154,28 @@ def kind_of(value: Any) -> Kind | None:
     return Kind.OBJECT if is_stateful(value) else None
 
 
-def parts_of(value: Any) -> Any:
+def parts_of(value: Any, *, is_inside_an_object: bool = False) -> list[tuple[Any, Any]]:
     if isinstance(value, dict):
-        return value.items()
+        most = _MOST_IN_AN_OBJECT if is_inside_an_object else _MOST_ENTRIES
+        is_data = len(value) > most and not any(map(_is_trained, some_of(value.values(), most)))
+        return some_of(value.items(), most) if is_data else list(value.items())
     if isinstance(value, (list, tuple)):
+        most = _MOST_IN_AN_OBJECT if is_inside_an_object else _MOST_ITEMS
+        stride = 1 if len(value) <= most or _is_trained(value[0]) else math.ceil(len(value) / most)
         keys = getattr(value, "_fields", range(len(value)))
-        return [(keys[at], value[at]) for at in range(0, len(value), max(1, math.ceil(len(value) / _MOST_ITEMS)))]
+        return [(keys[at], value[at]) for at in range(0, len(value), stride)]
     if type(value).__module__.partition(".")[0] in _PYTREE_LIBRARIES and "jax" in sys.modules:
         pairs, _ = sys.modules["jax"].tree_util.tree_flatten_with_path(value)
         if not any(leaf is value for _, leaf in pairs):
             return [(_PytreePath(path), leaf) for path, leaf in pairs]
     slots: Iterable[str] = getattr(type(value), "__slots__", ())
     return [*getattr(value, "__dict__", {}).items(), *((name, getattr(value, name, None)) for name in slots)]
+
+
+def _is_trained(value: Any) -> bool:
+    if type(value) in (list, tuple) and 0 < len(value) <= 2:  # as an optimizer with its scheduler
+        value = value[0]
+    return is_stateful(value) or (is_a(value, "torch", "Tensor") and value.requires_grad)
 
 
 class _PytreePath(tuple[Any, ...]):

@@ -11,6 +11,7 @@ from typing import Any
 from warmstart import log
 from warmstart.api.loading import read_tree
 from warmstart.core.index import Index
+from warmstart.core.patterns import Patterns
 from warmstart.core.tree import as_mapping, tensors_in
 from warmstart.engine.reader import Reader
 from warmstart.errors import parsing, warn
@@ -96,7 +97,9 @@ class JobState:
         self.may_differ |= not is_whole or options.cast or saved_ranks != ranks.size or bool(self._holder.left_out)
         if not (is_own or (is_whole and index.job_state is not None)):
             return
+        ignored = Patterns(options.ignore)
         pending = [each.get("gradients", {}) for each in of_all]
+        pending = [{name: grad for name, grad in each.items() if not ignored.cover(name)} for each in pending]
         if options.rename and any(pending):
             warn(f"{index.name} was saved between two updates. Its gradients are dropped, as its names change.")
             pending = []

@@ -5,11 +5,12 @@ from __future__ import annotations
 import contextlib
 import inspect
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 from warmstart.core.fields import is_optimizer_state
 from warmstart.errors import Error, printable
-from warmstart.frameworks.contents import Contents, Kind, is_a, kind_of, parts_of, some_of
+from warmstart.frameworks.contents import Contents, Kind, is_a, kind_of, parts_of
 from warmstart.frameworks.contracts import Carried
 from warmstart.frameworks.python import is_code
 from warmstart.run.holder import Holder
@@ -17,7 +18,7 @@ from warmstart.runtime import steps
 from warmstart.runtime.forking import on_fork
 from warmstart.saving.capture import holder_of_state
 
-_DEEPEST, _MOST_PARTS = 8, 512
+_DEEPEST = 8
 
 
 class Outsiders:
@@ -37,6 +38,7 @@ class Outsiders:
         _open.add(self)
         _watching.add(self)
         _cleared.clear()
+        _held.clear()
 
     def pause(self) -> None:
         _watching.discard(self)
@@ -64,7 +66,9 @@ class Outsiders:
 
     def _judge(self, driver: Any, optimizer: Any) -> None:
         """`driver` is that optimizer, or a scheduler of it."""
-        if (weight := self._weight_trained_by(optimizer)) is None or any(each._has(driver) for each in _open):
+        if driver in _held or (weight := self._weight_trained_by(optimizer)) is None:
+            return
+        if any(each._has(driver) for each in _open):
             return
         if driver in self._made_after_resume and driver.last_epoch >= min(self._saved_epochs, default=0):
             return
@@ -88,27 +92,27 @@ class Outsiders:
     def _has(self, driver: Any) -> bool:
         holder = self.holder
         left_out = [*holder.left_out, *filter(holder.leaves_out, _cleared)]  # each with those that it wraps
-        if _reaches([holder.state, left_out], driver, _DEEPEST, set()):
-            return True
-        return any(_asks(each, driver) for each in Contents(holder.state).values(Kind.OBJECT))
+        _held.update(_drivers_in([holder.state, left_out], _DEEPEST, set()))
+        return driver in _held or any(_asks(each, driver) for each in Contents(holder.state).values(Kind.OBJECT))
 
 
-def _reaches(value: Any, target: Any, depth: int, seen: set[int]) -> bool:
+def _drivers_in(value: Any, depth: int, seen: set[int]) -> Iterator[Any]:
     """A module does not save the optimizer that it holds unless it has code for that, and nor does a scheduler."""
     if inspect.ismethod(value):
         value = value.__self__
-    if value is target:
-        return True
     kind = kind_of(value)
     if not depth or id(value) in seen or kind in (Kind.FLOATS, Kind.ARRAY, Kind.NUMBER) or is_code(value):
-        return False
+        return
+    if kind in (Kind.OPTIMIZER, Kind.SCHEDULER):
+        yield value
     seen.add(id(value))
-    parts = [part for _, part in some_of(parts_of(value), _MOST_PARTS)]
+    parts = [part for _, part in parts_of(value)]
     if kind is Kind.MODULE and all(_is_torchs(value, name) for name in ("state_dict", "get_extra_state")):
         parts = list(value.children())
     elif kind is Kind.SCHEDULER:
         parts = [part for part in parts if not is_a(part, "torch.optim", "Optimizer")]
-    return any(_reaches(part, target, depth - 1, seen) for part in parts)
+    for part in parts:
+        yield from _drivers_in(part, depth - 1, seen)
 
 
 def _is_torchs(module: Any, method: str) -> bool:
@@ -146,6 +150,7 @@ def _has_a_state_dict(state: Any) -> bool:
 _open: weakref.WeakSet[Outsiders] = weakref.WeakSet()
 _watching: weakref.WeakSet[Outsiders] = weakref.WeakSet()
 _cleared: weakref.WeakSet[Any] = weakref.WeakSet()  # the drivers that every watch has judged
+_held: weakref.WeakSet[Any] = weakref.WeakSet()  # those that have been found in a state, or are left out
 
 
 def _judge_all(driver: Any, optimizer: Any) -> None:

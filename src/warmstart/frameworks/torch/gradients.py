@@ -6,6 +6,7 @@ Most scripts leave the last step's gradients in place until the next begins. Tho
 from __future__ import annotations
 
 import contextlib
+import itertools
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -15,6 +16,7 @@ from warmstart.errors import MismatchError, printable
 from warmstart.runtime import steps
 
 _UNREDUCED = "#unreduced"  # ends the name of a gradient that FSDP holds back while its reduction is switched off
+_IN_ONE_REPLICA = "#replica"  # and that of a group's first parameter, for their sum within one of HSDP's replicas
 
 
 @dataclass(slots=True)
@@ -69,13 +71,13 @@ steps.after_optimizer.append(_note_step)
 
 def pending(parameters: Mapping[str, Any], modules: Mapping[str, Any]) -> dict[str, Any]:
     """Give this rank's pending gradients by name. For one of zeros, give None."""
-    unreduced = {name: grad for name, each in _of_fsdp(parameters, modules) if (grad := _unreduced(each)) is not None}
+    held_back = {name: _held_back(name, holder) for name, holder, _ in _of_fsdp(parameters, modules)}
     present = {name: each for name, each in parameters.items() if each.grad is not None}
     spent: dict[int, _LastStep] = {}
     for optimizer, last in list(_last_steps.items()) if present else ():
         if last.was_cleared and last.is_untouched():
             spent.update(dict.fromkeys(map(id, _parameters_of(optimizer)), last))
-    found: dict[str, Any] = {name: _stored(grad) for name, grad in unreduced.items()}
+    found: dict[str, Any] = {name: _stored(grad) for name, grad in held_back.items() if grad is not None}
     for name, parameter in present.items():
         if id(parameter) not in spent:
             found[name] = None if _is_zero(_local(parameter.grad)) else _stored(parameter.grad)
@@ -96,23 +98,27 @@ def _stored(grad: Any) -> dict[str, Any]:
 
     partial = [axis for axis, placement in enumerate(grad.placements) if placement.is_partial()]
     boxes = None if partial else [(box.starts, box.sizes, box.local_starts) for box in local_boxes(grad)]
-    return {"values": grad._local_tensor.detach(), "boxes": boxes, "partial": partial}
+    return {"values": grad._local_tensor.detach(), "boxes": boxes, "partial": partial, "shape": tuple(grad.shape)}
 
 
-def _of_fsdp(parameters: Mapping[str, Any], modules: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+def _of_fsdp(parameters: Mapping[str, Any], modules: Mapping[str, Any]) -> Iterator[tuple[str, Any, Any]]:
+    """Give each of FSDP's own objects that may hold a gradient back, with a name and a parameter."""
     states = [module._get_fsdp_state() for module in modules.values() if hasattr(type(module), "_get_fsdp_state")]
     names = {id(each): name for name, each in parameters.items()} if states else {}
-    for state in states:
-        groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
-        for each in [each for group in groups if group is not None for each in group.fsdp_params]:
+    groups = [getattr(each, "_fsdp_param_groups", None) or [each._fsdp_param_group] for each in states]
+    for group in filter(None, itertools.chain(*groups)):
+        for position, each in enumerate(group.fsdp_params):
             whole = getattr(each, "_unsharded_param", None)
             if (name := names.get(id(each.sharded_param), names.get(id(whole)))) is not None:
-                yield name + _UNREDUCED, each
+                yield name + _UNREDUCED, each, each.sharded_param
+                yield from [] if position else [(name + _IN_ONE_REPLICA, group, each.sharded_param)]
 
 
-def _unreduced(of_fsdp: Any) -> Any:
-    accumulated = of_fsdp.unsharded_accumulated_grad
-    return getattr(getattr(of_fsdp, "_unsharded_param", None), "grad", None) if accumulated is None else accumulated
+def _held_back(name: str, holder: Any) -> Any:
+    if name.endswith(_IN_ONE_REPLICA):
+        return holder._partial_reduce_output
+    accumulated = holder.unsharded_accumulated_grad
+    return getattr(getattr(holder, "_unsharded_param", None), "grad", None) if accumulated is None else accumulated
 
 
 def restore(parameters: Mapping[str, Any], modules: Mapping[str, Any], saved: Sequence[Mapping[str, Any]]) -> None:
@@ -125,17 +131,20 @@ def restore(parameters: Mapping[str, Any], modules: Mapping[str, Any], saved: Se
 
     names = {name for each in saved for name in each}
     for name, parameter in parameters.items():
-        if name in names:
-            grad = gradient(name, parameter)
+        grad = gradient(name, parameter)
+        if name in names and (grad is None or grad.shape == parameter.shape):  # or its layer was not restored either
             dtype = getattr(parameter, "grad_dtype", parameter.dtype)
             parameter.grad = torch.zeros_like(parameter) if grad is None else grad.to(dtype or grad.dtype)
         elif parameter.grad is not None:
             parameter.grad = None
-    for name, of_fsdp in _of_fsdp(parameters, modules):
-        with contextlib.suppress(AttributeError):
-            of_fsdp._unsharded_param.grad = None
-        whole = torch.empty(0, device=of_fsdp.sharded_param.device)
-        of_fsdp.unsharded_accumulated_grad = gradient(name, whole)
+    for name, holder, parameter in _of_fsdp(parameters, modules):
+        grad = gradient(name, torch.empty(0, device=parameter.device))
+        if name.endswith(_IN_ONE_REPLICA):
+            holder._partial_reduce_output = grad
+        else:
+            holder.unsharded_accumulated_grad = grad if grad is None or grad.shape == parameter.shape else None
+            with contextlib.suppress(AttributeError):
+                holder._unsharded_param.grad = None
 
 
 def _joined(name: str, parts: list[dict[str, Any]], ranks: int, like: Any) -> Any:
@@ -143,16 +152,18 @@ def _joined(name: str, parts: list[dict[str, Any]], ranks: int, like: Any) -> An
     import torch
 
     first = parts[0]
-    if "boxes" not in first:
+    if "boxes" not in first and (ranks == 1 or not name.endswith(_IN_ONE_REPLICA)):
         mean = first["values"] if ranks == 1 else sum((part["values"] for part in parts[1:]), first["values"]) / ranks
         return _placed_as(mean.to(like.device), like)
+    if first.get("shape", like.shape) != like.shape and like.numel():
+        return first["values"].new_empty(0)
     if ranks == 1 and hasattr(like, "_local_tensor") and like._local_tensor.shape == first["values"].shape:
         placements = list(like.placements)
         for axis in first["partial"]:
             placements[axis] = torch.distributed.tensor.Partial()
         local = first["values"].to(like.device)
         return type(like).from_local(local, like.device_mesh, placements, shape=like.shape, stride=like.stride())
-    if ranks == 1 or first["partial"] or name.endswith(_UNREDUCED):
+    if ranks == 1 or name.endswith((_UNREDUCED, _IN_ONE_REPLICA)) or first["partial"]:
         raise MismatchError(
             f"the step was saved between two updates, and the gradient of {printable(name)} cannot be laid out as the "
             "model now is. Resume once with the saved layout and stop at an update, or resume an earlier step."
@@ -165,7 +176,7 @@ def _joined(name: str, parts: list[dict[str, Any]], ranks: int, like: Any) -> An
 
 
 def _placed_as(whole: Any, like: Any) -> Any:
-    if not hasattr(like, "_local_tensor"):
+    if not hasattr(like, "_local_tensor") or whole.shape != like.shape:
         return whole
     from torch.distributed.tensor import distribute_tensor
 
