@@ -38,7 +38,7 @@ def save(obj: Any, target: Location, *, kind: str | None = None) -> None:
     Raises UnsupportedError if `obj` is anything else, if `kind` is needed and missing, or if C++ lacks the optimizer or
     one of its options.
     """
-    tree, gatherer = capture(obj).tree, Gatherer()
+    tree, gatherer = capture(obj, takes_objects=False).tree, Gatherer()
     if not is_mapping(tree):
         raise UnsupportedError(f"a LibTorch archive holds an optimizer or a module, not {type(obj).__name__}.")
 

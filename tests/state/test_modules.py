@@ -265,12 +265,19 @@ def test_a_hooked_module_on_the_meta_device_gets_its_values(path):
     assert same_outputs(saved, ws.restore(live, path))
 
 
-def test_a_modules_tied_weights_keep_torchs_rule(path):
-    saved, live, theirs = layers("a", "b"), layers("a", "b"), layers("a", "b")
-    live.b.weight, theirs.b.weight = live.a.weight, theirs.a.weight
+def test_two_matrices_do_not_go_into_one_tied_weight(path):
+    saved, live = layers("a", "b"), layers("a", "b")
+    live.b.weight = live.a.weight
     ws.save(saved, path)
-    theirs.load_state_dict(saved.state_dict())
-    assert_same(ws.restore(live, path).state_dict(), theirs.state_dict())
+    assert refusal(live, path).report.mismatched == ["b.weight"]
+    assert torch.equal(ws.restore(live, path, ignore="a.weight").a.weight, saved.b.weight)
+
+
+def test_two_equal_matrices_go_into_one_tied_weight(path):
+    saved, live = layers("a", "b"), layers("a", "b")
+    live.b.weight, saved.b.weight.data = live.a.weight, saved.a.weight.data.clone()
+    ws.save(saved, path)
+    assert_same(ws.restore(live, path).state_dict(), saved.state_dict())
 
 
 def test_a_weight_that_two_modules_now_share_is_a_mismatch(path):

@@ -173,8 +173,9 @@ def test_a_callable_object_is_not_taken_for_code(path):
         def __call__(self):
             self.calls = 1
 
-    with pytest.raises(ws.UnsupportedError, match="'ramp'.*register_type"):
-        ws.save(Holder(ramp=Ramp()), path)
+    (ramp := Ramp())()
+    ws.save(Holder(ramp=ramp), path)
+    assert ws.restore(Holder(ramp=Ramp()), path).state["ramp"].calls == 1
 
 
 class Meter:
@@ -297,11 +298,10 @@ class Statistics:
         self.mean = torch.full((2,), float(self.count))
 
 
-def test_what_a_dataclass_holds_beside_its_fields_is_never_lost_in_silence(importable, path):
+@each_saver
+def test_what_a_dataclass_holds_beside_its_fields_comes_back(save, importable, path):
     importable(Statistics)
-    with pytest.warns(UserWarning, match="not its mean"):
-        ws.save([Statistics(3)], path)
-    torch.save([Statistics(3)], path)
+    save([Statistics(3)], path)
     assert ws.restore({"0": Statistics(0)}, path)["0"].mean.tolist() == [3, 3]
 
 

@@ -32,6 +32,7 @@ TORCH_VALUES = frozenset(
     }
 )
 _PICKLED_SUBCLASS = ("torch.dtype", "torch.layout")
+OBJECT_PREFIX = "object "  # starts the type name of a plain object that we saved as its attributes
 OBJECT_ARRAY = "numpy.object_array"
 BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
 
@@ -49,7 +50,11 @@ def is_subclass(node: object) -> TypeGuard[Opaque]:
 def class_name(node: Opaque) -> str:
     """Name the class of the object that a node stands for."""
     is_ours = node.type_name == SUBCLASS and type(node.state) is dict
-    return str(node.state.get("class")) if is_ours else node.type_name
+    return str(node.state.get("class")) if is_ours else node.type_name.removeprefix(OBJECT_PREFIX)
+
+
+def is_object(node: Opaque) -> bool:
+    return node.type_name.startswith(OBJECT_PREFIX)
 
 
 def is_whole(node: Opaque) -> bool:

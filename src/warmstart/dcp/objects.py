@@ -30,7 +30,7 @@ _MOST_OBJECTS = 100_000
 def captured(name: str, value: Any) -> Captured:
     """Capture `{name: value}`."""
     with contextlib.suppress(UnsupportedError):
-        whole = capture({name: value}, keeps_code=True)
+        whole = capture({name: value}, keeps_code=True, takes_objects=False)
         if not whole.objects:  # inside a value, one with a state_dict must come back as itself
             return whole
     pickled = io.BytesIO()

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 from warmstart.core.tensor import Tensor
 from warmstart.core.tree import Node, Opaque
 from warmstart.frameworks.plan.plan import Plan
-from warmstart.frameworks.plan.records import Stage, Step
+from warmstart.frameworks.plan.records import Blank, Stage, Step
 
 Decoder = Callable[[Opaque], Any]
 
@@ -22,6 +22,7 @@ class Scope:
     in_place: bool  # otherwise it is someone else's, and what is restored goes into copies
     lenient: bool = False  # a loader will get the result, and it decides which keys it needs
     pickled: bool = False  # the file has the object's attributes, and not its state_dict
+    in_object: bool = False  # it is a plain object's data, which its code may have given any form since it was made
 
 
 IN_PLACE = Scope(in_place=True)
@@ -54,6 +55,9 @@ class Walk(Protocol):
 
     def learn(self, live: Any) -> None:
         """Remember the classes in a live value, so that the file's instances of them can be rebuilt."""
+
+    def find_classes(self, owner: Any, node: Node) -> None:
+        """Look among the program's classes for those of the records that a live object held when it was saved."""
 
     def state_for_loader(self, live: Any, own: Any, node: Node, name: str | None) -> Step | None:
         """Plan the argument of an object's load_state_dict. `own` is its present state_dict."""
@@ -157,6 +161,10 @@ class Framework:
     def named_tensors(self, value: Any) -> dict[str, Any]:
         """List the tensors of a stateful object, if the library's habit is to call them by name."""
         return {}
+
+    def blank_for(self, tensor: Tensor) -> Blank | None:
+        """Say where one of its arrays goes that was saved from a device, and has no live one to go beside."""
+        return None
 
     def stored_form(self, value: Any, node: Node) -> Node:
         """Give the node under which an object's captured state_dict is stored."""

@@ -12,6 +12,7 @@ from warmstart.frameworks.arrays import Adapter
 from warmstart.frameworks.contracts import Scope, Walk
 from warmstart.frameworks.plan.plan import Pairing, Plan
 from warmstart.frameworks.plan.records import FillArray, LoadValue, NewArray, Results, Step
+from warmstart.transforms.casting import can_cast
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,6 +47,8 @@ def plan_array(walk: Walk, adapter: Adapter, live: Any, node: Node, name: str, s
     described = adapter.describe(live)
     if described is None:
         return adapter.plan_composite(walk, live, node, name, scope) or walk.keep(live, scope)
+    if scope.in_object and not adapter.is_weight(live):
+        return _plan_data(walk, adapter, live, node, name, scope)
     if scope.in_place and type(node) is Tensor and described == (node.dtype, node.shape) and not plan.barred:
         return plan.add(FillArray(name, node, live))  # the common case, which runs once for each tensor
     node = adapter.dense_part(live, node)
@@ -56,6 +59,24 @@ def plan_array(walk: Walk, adapter: Adapter, live: Any, node: Node, name: str, s
         return walk.keep(live, scope)
     if scope.in_place:
         return plan.add(FillArray(name, source, live))
+    return own_array(plan, adapter, live, source, name)
+
+
+def _plan_data(walk: Walk, adapter: Adapter, live: Any, node: Node, name: str, scope: Scope) -> Step:
+    """Plan an array of a plain object, whose code may since have put one of another shape or dtype in its place."""
+    plan, described = walk.plan, adapter.describe(live)
+    assert described is not None
+    dtype, shape = described
+    node = adapter.dense_part(live, node)
+    is_cast = type(node) is Tensor and plan.request.cast and can_cast(node.dtype, dtype)
+    if type(node) is not Tensor or node.shape != shape or not (node.dtype == dtype or is_cast):
+        return walk.visit(None, node, name, scope) if walk.can_build(node, name) else walk.keep(live, scope)
+    if name in plan.barred and plan.barred[name].is_conflict:  # as a best state that began as the model's own
+        return own_array(plan, adapter, live, node if node.dtype == dtype else plan.cast(node, dtype), name)
+    if (source := plan.fit(name, node, dtype, shape)) is None:
+        return walk.keep(live, scope)
+    if scope.in_place:
+        return plan.add(FillArray(name, source, live, can_move=True))
     return own_array(plan, adapter, live, source, name)
 
 

@@ -7,6 +7,7 @@ import copy
 import dataclasses
 import functools
 import inspect
+import logging
 import types
 from collections import deque
 from typing import Any
@@ -31,7 +32,9 @@ def is_stateful(value: Any) -> bool:
 
 
 def is_code(value: Any) -> bool:
-    """Tell a function or a class. An instance that is merely callable may have state, and is not code."""
+    """Tell a function, class, module or logger. An instance that is merely callable may have state, and is not code."""
+    if isinstance(value, (types.ModuleType, logging.Logger)):
+        return True
     if not callable(value) or is_stateful(value):
         return False
     return isinstance(value, functools.partial) or inspect.isroutine(value) or hasattr(value, "__name__")
@@ -41,6 +44,8 @@ def code_node(value: Any) -> Opaque:
     """Stand for code by its name alone, as a pickle does."""
     if isinstance(value, functools.partial):
         return Opaque("functools.partial")
+    if isinstance(value, logging.Logger):
+        value = type(value)
     name = getattr(value, "__qualname__", None) or value.__name__
     return Opaque(f"{CODE_PREFIX}{getattr(value, '__module__', None) or type(value).__module__}.{name}")
 
@@ -155,4 +160,4 @@ def is_only_attributes(value: Any) -> bool:
     """Tell whether pickle would save and rebuild an object as its attributes and nothing else."""
     kind: Any = type(value)
     reduces_plainly = kind.__reduce_ex__ is object.__reduce_ex__ and kind.__reduce__ is object.__reduce__
-    return reduces_plainly and hasattr(value, "__dict__") and not hasattr(kind, "__setstate__")
+    return reduces_plainly and not hasattr(kind, "__setstate__")

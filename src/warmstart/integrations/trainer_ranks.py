@@ -192,7 +192,7 @@ class TrainerRanks:
     def can_save(self, state: Any) -> bool:
         """Tell whether we can store every rank's state. If not, warn that the trainer is left to it."""
         try:
-            capture(state)
+            capture(state, takes_objects=False)
         except UnsupportedError as error:
             warn(f"the trainer writes this checkpoint in its own format, before the call returns, because {error}")
             return not self.any(True)

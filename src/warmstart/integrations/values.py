@@ -17,7 +17,7 @@ from warmstart.core import values
 from warmstart.core.index import Index
 from warmstart.core.tree import PLAIN, SEQUENCES, Node, Opaque, is_mapping, join, tensors_in
 from warmstart.engine.reader import Reader
-from warmstart.frameworks import classes, python
+from warmstart.frameworks import classes, plain, python
 from warmstart.frameworks.allocate import Allocation
 from warmstart.frameworks.contracts import Decoder
 
@@ -65,7 +65,8 @@ def _is_plain_data(kind: type) -> bool:
 def _dataclass(kind: Any, node: Opaque) -> Any:
     """As pickle does, give it all of its attributes, with those that `__post_init__` made."""
     defaults = {field.name: field.default for field in dataclasses.fields(kind)}
-    attributes = {name: or_default(value, defaults.get(name)) for name, value in node.state.items()}
+    saved = plain.without_notes(node.state)
+    attributes = {name: or_default(value, defaults.get(name)) for name, value in saved.items()}
     return python.with_attributes(object.__new__(kind), attributes)
 
 

@@ -54,7 +54,7 @@ class _Storing:
 
 def is_storable(value: Any) -> bool:
     try:
-        capture(value)
+        capture(value, takes_objects=False)
     except UnsupportedError:
         return False
     return True

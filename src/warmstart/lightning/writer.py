@@ -13,6 +13,7 @@ from typing import Any
 from warmstart.api.saving import save, save_queued
 from warmstart.integrations.trainer_ranks import TrainerRanks, series_of
 from warmstart.saving import ownership
+from warmstart.saving.capture import capture
 from warmstart.saving.pending import Pending
 from warmstart.series import sealed
 from warmstart.series.kinds import LIGHTNING
@@ -42,6 +43,7 @@ class PluginWriter:
         return self.periodic_path is not None and Path(path) == Path(self.periodic_path)
 
     def save_file(self, state: Any, path: Any) -> None:
+        capture(state, takes_objects=False)  # Lightning reads a file with no live objects at hand to fill
         target: Any = locate.folder_of(path)  # `save` takes a StorePath, which its public type leaves out
         if isinstance(target, LocalPath):
             target = LocalPath(target.path, through_link=False)  # last.ckpt may be Lightning's link to an older file

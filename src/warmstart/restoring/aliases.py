@@ -47,7 +47,7 @@ def same_values(first: Node, second: Node, contents: Contents) -> bool:
 
 def conflict(name: str, other: str, what: str = "one object") -> Finding:
     detail = f"is {what} with {printable(other)} here, and the file has different values for them. Give each its own"
-    return Finding(name, Difference.MISMATCHED, detail)
+    return Finding(name, Difference.MISMATCHED, detail, is_conflict=True)
 
 
 @dataclass(slots=True)
@@ -57,7 +57,7 @@ class _Claim:
     name: str
     source: Tensor
     place: Tensor  # its offset counts from the start of its address space
-    owner: object
+    can_move: bool
 
 
 def conflicts(plan: Plan) -> dict[str, Finding]:
@@ -82,7 +82,7 @@ def _locate(record: FillArray | HandOver, memo: arrays.Memo) -> arrays.Located |
 def _claim(record: FillArray | HandOver, memo: arrays.Memo) -> _Claim:
     located = _locate(record, memo)
     assert located is not None and record.source is not None
-    return _Claim(record.name, record.source, located.view, record.owner)
+    return _Claim(record.name, record.source, located.view, type(record) is FillArray and record.can_move)
 
 
 def _spans_by_space(writes: list[FillArray | HandOver], memo: arrays.Memo) -> dict[object, list[overlap.Span]]:
@@ -108,19 +108,15 @@ def _sharing(claims: list[_Claim]) -> Iterator[list[_Claim]]:
 def _check(group: list[_Claim], contents: Contents) -> Iterator[Finding]:
     """Compare first the claims to the very same elements, and then those that only overlap."""
     twins: dict[object, list[_Claim]] = {}
-    for claim in group:
+    for claim in sorted(group, key=lambda claim: claim.can_move):  # the first keeps the memory
         _base, *layout = view_key(claim.place)  # a place's offset is an address, so its base tells nothing
         twins.setdefault(tuple(layout), []).append(claim)
     distinct = []
-    for claims in twins.values():
-        # Among one module's tied weights the last one in wins, as in torch.
-        last_of_each_owner = {id(claim if claim.owner is None else claim.owner): claim for claim in claims}
-        winner, *rivals = last_of_each_owner.values()
+    for winner, *rivals in twins.values():
         distinct.append(winner)
         for rival in rivals:
             if not same_values(winner.source, rival.source, contents):
-                losers = [rival] if rival.owner is None else [each for each in claims if each.owner is rival.owner]
-                yield from (conflict(each.name, winner.name, "one array") for each in losers)
+                yield conflict(rival.name, winner.name, "one array")
     distinct = [claim for claim in distinct if claim.place.shape == claim.source.shape]  # not a shard of its source
     if len(distinct) > 1 and not _laid_out_alike(distinct) and not _agree(distinct, contents):
         first, *rest = distinct

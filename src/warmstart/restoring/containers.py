@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import deque
 from collections.abc import Collection, Iterator
 from typing import Any, Protocol, TypeGuard
 
@@ -10,7 +11,7 @@ from warmstart.core import values
 from warmstart.core.fields import fields
 from warmstart.core.tree import BRANCHES, PLAIN, Node, NodeMapping, Opaque, has_tensors, is_mapping, is_sequence, join
 from warmstart.errors import printable
-from warmstart.frameworks import arrays, classes, python, table
+from warmstart.frameworks import arrays, classes, plain, python, table
 from warmstart.frameworks.classes import Classes
 from warmstart.frameworks.contracts import Parts, Scope, Walk
 from warmstart.frameworks.plan.findings import summary
@@ -32,32 +33,38 @@ class ContainerWalk(Walk, Protocol):
     def has_arrays(self, value: Any) -> bool:
         """Tell whether anything in a live value is filled in place."""
 
+    def load_new(self, node: Node, name: str | None, scope: Scope) -> Step | None:
+        """As `load`, but a plain object's arrays go back to the devices that they were saved from."""
+
 
 def plan_parts(walk: ContainerWalk, parts: Parts, node: Node, name: str | None, scope: Scope) -> Step | None:
     """Return None if the container is left as it is."""
     live, node = parts.live, parts.as_its_own(node)
-    has_arrays = walk.has_arrays(live)
+    has_arrays = walk.has_arrays(live) and not scope.in_object  # only then do its keys have to be the file's
     if type(node) not in BRANCHES or (type(node) is Opaque and values.is_whole(node)):
         if (has_arrays or name is None) and not scope.lenient:
             walk.plan.mismatch(name, f"file has {summary(node)}, state has {type(live).__name__}")
             return None
-        return _replaced(walk, node, name)
+        return _replaced(walk, node, name, scope)
     if parts.is_sequence:
         return _sequence(walk, parts, node, name, scope)
     is_dict = isinstance(parts, python.DictParts)
     has_keys = is_mapping(node.items if type(node) is Opaque else node)
     if is_dict and not (has_keys or has_arrays or name is None or _is_pickled_object(walk, node)):
-        return _replaced(walk, node, name)
+        return _replaced(walk, node, name, scope)
     if scope.pickled and is_dict and objects.is_pickled(node, live):
         node = objects.as_state_dict(node, live, None, walk.classes) or node
     saved = _saved_fields(node, parts)
+    if plain.NOTES in saved and type(parts) is python.AttributeParts:  # the other attributes are planned apart
+        beside_fields = set(plain.Notes.of(node).beside_fields) - parts.fields.keys()
+        saved = {key: item for key, item in plain.without_notes(saved).items() if key not in beside_fields}
     if walk.plan.request.has_text_keys:
         saved = _with_live_keys(saved, parts.fields)
     if type(parts) is python.AttributeParts:  # a pickle of a dataclass also has what __post_init__ has set
         parts.fields.update({key: item for key, item in getattr(live, "__dict__", {}).items() if key in saved})
     # The keys of a dict of plain values are data, like its values.
     keys_are_names = has_arrays or (is_dict and (name is None or has_tensors(node)))
-    if parts.has_fixed_keys or (keys_are_names and parts.fields and not scope.lenient):
+    if parts.has_fixed_keys or (keys_are_names and parts.fields and not (scope.lenient or scope.in_object)):
         contents = exact_entries(walk, parts.fields, saved, name, scope, parts.spare_keys)
     else:
         contents = _open_entries(walk, parts.fields, saved, name, scope)
@@ -69,8 +76,8 @@ def _is_pickled_object(walk: ContainerWalk, node: Node) -> bool:
     return type(node) is Opaque and type(node.state) is dict and walk.classes.obstacle(node) is not None
 
 
-def _replaced(walk: ContainerWalk, node: Node, name: str | None) -> Step | None:
-    return None if walk.plan.ignores(name, node) else walk.load(node, name)
+def _replaced(walk: ContainerWalk, node: Node, name: str | None, scope: Scope) -> Step | None:
+    return None if walk.plan.ignores(name, node) else walk.load_new(node, name, scope)
 
 
 def _saved_fields(node: Node, parts: Parts) -> dict[Any, Node]:
@@ -154,7 +161,7 @@ def _open_entries(
 def _new_entry(walk: ContainerWalk, node: Node, name: str, scope: Scope) -> Step | None:
     if walk.plan.ignores_any and type(node) is dict and not walk.plan.ignores(name):
         return _open_entries(walk, {}, node, name, scope)  # `ignore` may name a part of it
-    return _replaced(walk, node, name)
+    return _replaced(walk, node, name, scope)
 
 
 def _sequence(walk: ContainerWalk, parts: Parts, node: Node, name: str | None, scope: Scope) -> Step | None:
@@ -165,29 +172,38 @@ def _sequence(walk: ContainerWalk, parts: Parts, node: Node, name: str | None, s
     if has_text_keys and not has_arrays and _is_numbered(node):
         node = [node[str(at)] for at in range(len(node))]
     if not is_sequence(node):
-        if not has_arrays:
-            return _replaced(walk, node, name)
+        if not has_arrays or scope.in_object:
+            return _replaced(walk, node, name, scope)
         by_name = exact_entries(walk, parts.fields, fields(node), name, scope)
         return Refill(parts, ValuesOf(by_name), scope.in_place)
     saved, own = list(node), list(parts.fields.values())
-    if not has_arrays and not has_text_keys and walk.can_build(saved, None):
-        loaded = _replaced(walk, saved, name)
+    if not has_text_keys and _is_only_data(walk, parts, saved, scope) and walk.can_build(saved, None):
+        loaded = _replaced(walk, saved, name, scope)
         return loaded and Refill(parts, loaded, scope.in_place)
     if plan.ignores(name) and not has_arrays:
         return None
     steps: list[Step] = []
     for at, (value, item) in enumerate(zip(own, saved)):
         steps.append(walk.visit(value, item, join(name, at), scope))
-    if has_arrays and not scope.lenient:
+    if has_arrays and not (scope.lenient or scope.in_object):
         for at in range(len(steps), len(saved)):
             plan.unexpected(join(name, at), saved[at])
         for at in range(len(steps), len(own)):
             _note_missing(walk, own[at], join(name, at))
             steps.append(walk.keep(own[at], scope))
     else:  # its length is data too
-        more = (_replaced(walk, saved[at], join(name, at)) for at in range(len(steps), len(saved)))
+        more = (_replaced(walk, saved[at], join(name, at), scope) for at in range(len(steps), len(saved)))
         steps += filter(None, more)
     return Refill(parts, Items(steps), scope.in_place)
+
+
+def _is_only_data(walk: ContainerWalk, parts: Parts, saved: list[Node], scope: Scope) -> bool:
+    """Tell whether a sequence takes new items, and not new values for the items that it has."""
+    if scope.in_object and type(parts.live) is deque:  # its items have moved, and may be views of anyone's data
+        return True
+    if len(saved) == len(parts.fields) and any(map(objects.can_become, parts.fields.values())):
+        return False
+    return not walk.has_arrays(parts.live)
 
 
 def _is_numbered(node: Node) -> TypeGuard[NodeMapping]:

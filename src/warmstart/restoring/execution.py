@@ -87,7 +87,7 @@ class Execution:
             self._add_job(source, destination)
 
     def _add_job(self, source: Tensor, destination: Tensor) -> None:
-        """Tied tensors are read once. If the file has a module's apart the last wins, as in torch."""
+        """Tied tensors are read once. The plan has made sure that the file has one value for them."""
         storage = destination.storage
         where = storage if storage.address is None else storage.address
         key = (where, destination.offset, destination.shape, destination.strides, destination.dtype)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections import deque
 from typing import Any, TypeGuard
 
+from warmstart.core import values
 from warmstart.core.tree import Node, Opaque, has_tensors, is_mapping
-from warmstart.frameworks import python
+from warmstart.frameworks import classes, plain, python
 from warmstart.frameworks.classes import Classes
 from warmstart.saving.capture import capture_key
 
@@ -42,4 +44,12 @@ def is_pickled_twin(live: Any, node: Opaque) -> bool:
     """Tell whether a node is a pickle of an object of the live one's class, which setting attributes rebuilds."""
     same_class = python.short_name(node.type_name) == type(live).__name__
     only_attributes = not node.args and node.items is None and (node.state is None or type(node.state) is dict)
-    return same_class and only_attributes and python.is_only_attributes(live)
+    return same_class and only_attributes and python.is_only_attributes(live) and not values.is_object(node)
+
+
+def can_become(live: Any) -> bool:
+    """Tell an object of a registered class that is filled in place. One that hashes by its value is a constant."""
+    kind: Any = type(live)
+    if kind not in classes.ENCODERS or kind.__hash__ not in (None, object.__hash__) or python.is_frozen(kind):
+        return False
+    return plain.is_plain_class(kind) or isinstance(live, (dict, set, list, deque))

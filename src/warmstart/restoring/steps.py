@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from warmstart.core.tree import MAPPINGS, SEQUENCES, like
-from warmstart.frameworks import arrays
+from warmstart.frameworks import arrays, plain
 from warmstart.frameworks.contracts import Parts
 from warmstart.frameworks.generators import is_generator, set_generator
 from warmstart.frameworks.plan.records import Results, Step
@@ -111,3 +111,24 @@ def _duplicate(value: Any) -> Any:
         return kind(value)
     adapter = arrays.for_type(kind)
     return value if adapter is None else adapter.duplicate(value)
+
+
+@dataclass(slots=True, eq=False)
+class Become(Step):
+    """Give a live object what the user's `decode` has put into a new one. Whoever holds the old one then sees it."""
+
+    live: Any
+    decoded: Step
+
+    def value(self, results: Results) -> Any:
+        live, made = self.live, self.decoded.value(results)
+        if type(made) is not type(live) or made is live:
+            return made
+        if isinstance(live, (dict, set, list, deque)):
+            live.clear()
+            (live.update if isinstance(live, (dict, set)) else live.extend)(made)
+        entries = plain.attributes(made)
+        for name in plain.attributes(live).keys() - entries.keys():
+            if plain.has_class_default(type(live), name):
+                plain.delete_attribute(live, name)
+        return plain.set_attributes(live, entries)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import enum
+from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -10,20 +12,20 @@ import msgspec
 
 from warmstart.core.fields import fields
 from warmstart.core.limits import MAX_DEPTH
-from warmstart.core.tensor import Tensor
+from warmstart.core.tensor import Tensor, view_key
 from warmstart.core.tree import BRANCHES, CYCLE, PLAIN, SEQUENCES, Node, Opaque, has_tensors, is_mapping, tensors_in
 from warmstart.errors import LimitError, MismatchError, UnsupportedError, printable
-from warmstart.frameworks import arrays, classes, python, table
+from warmstart.frameworks import arrays, classes, plain, python, table
 from warmstart.frameworks.allocate import Allocation
 from warmstart.frameworks.contracts import FOR_A_LOADER, IN_PLACE, ON_A_COPY, Carried, Parts, Scope
 from warmstart.frameworks.filling import plan_array
 from warmstart.frameworks.generators import is_generator
 from warmstart.frameworks.plan.findings import WHOLE_STATE, summary
 from warmstart.frameworks.plan.plan import Plan
-from warmstart.frameworks.plan.records import Assign, CallLoader, Entries, Keep, LoadValue, Step
-from warmstart.restoring import aliases, containers, objects
+from warmstart.frameworks.plan.records import Assign, CallLoader, Entries, Keep, LoadValue, NewArray, Step
+from warmstart.restoring import aliases, attributes, containers, objects
 from warmstart.restoring.build import Builder
-from warmstart.restoring.steps import KeepCopy, Refill, RefillAgain, Update
+from warmstart.restoring.steps import Become, KeepCopy, Refill, RefillAgain, Update
 from warmstart.saving.capture import capture, holder_of_state
 
 
@@ -52,6 +54,7 @@ class StateWalk:
         # All of these know a live object by its id.
         self._searched: dict[int, _Searched] = {}
         self._open: set[int] = set()  # the containers that the search for arrays is inside of
+        self._open_objects = 0  # how many of those are plain objects
         self._refilled: dict[int, Any] = {}
         self._first_seen: dict[int, _Sighting] = {}
 
@@ -76,6 +79,12 @@ class StateWalk:
             return Keep(live)  # Orbax stores a named tuple without fields, such as optax's EmptyState, as None
         if kind is Opaque:
             return self._opaque(live, node, name, scope)
+        if not scope.in_object and _holds_records(live):
+            self.find_classes(live, node)
+        if scope.in_object and scope.in_place and self._was_met_otherwise(live, node):
+            return self._value(None, node, name, scope)  # as in `[[]] * 3`, where each has been replaced since
+        if type(node) is Opaque and attributes.is_twin(live, node):
+            return self._plain_object(live, node, name, scope)
         parts = split(live, node)
         if parts is None:
             return self._value(live, node, name, scope)
@@ -93,8 +102,14 @@ class StateWalk:
         step = containers.plan_parts(self, parts, node, name, scope)
         if type(step) is Refill and is_written:
             self._refilled[id(live)] = live
-            return RefillAgain(step, split) if is_refilled else step
+            step = RefillAgain(step, split) if is_refilled else step
+        if type(node) is Opaque and plain.Notes.of(node).beside_fields and dataclasses.is_dataclass(live):
+            return attributes.plan_attributes(self, live, step or Keep(live), node, name, scope)
         return step or self.keep(live, scope)
+
+    def _was_met_otherwise(self, live: Any, node: Node) -> bool:
+        first = self._first_seen.get(id(live))
+        return first is not None and not aliases.same_values(first.node, node, self.plan.request.contents)
 
     def _is_contested(self, live: Any, node: Node, name: str | None) -> bool:
         """Note it if the same object had an earlier name, under which the file has other values."""
@@ -118,19 +133,24 @@ class StateWalk:
             is_reference = node.type_name == CYCLE or node.type_name.startswith(python.CODE_PREFIX)
             if scope.pickled and is_reference and (live is None or node.type_name == CYCLE):
                 return Keep(live)
-            if objects.is_pickled_twin(live, node):
-                return self._attributes(live, node, name, scope)
-        if is_mapping(node) and hasattr(live, "__dict__") and has_tensors(node) and not python.is_code(live):
-            # A dict would take the object's place, and whoever else holds the object would see nothing restored.
+        is_an_object = (hasattr(live, "__dict__") or classes.is_plain_object(live)) and not python.is_code(live)
+        # If another value took the object's place, whoever else holds the object would see nothing restored.
+        if type(node) is Opaque and values.is_object(node) and classes.is_plain_object(live) and not scope.in_object:
+            self.plan.mismatch(name, f"file has a {summary(node)}, state has a {type(live).__name__}")
+            return self.keep(live, scope)
+        if is_mapping(node) and is_an_object and has_tensors(node) and not scope.in_object:
             kind = type(live).__name__
             self.plan.mismatch(name, f"state has a {kind}, which cannot be filled. Pass its arrays in a dict instead")
             return self.keep(live, scope)
         updates = is_generator(live) or (scope.in_place and isinstance(live, (set, bytearray)))
         if updates and self._is_contested(live, node, name):
             return Keep(live)
-        loaded = self.load(node, name)
+        loaded = self.load_new(node, name, scope)
         if loaded is None:
             return self.keep(live, scope)
+        if scope.in_place and objects.can_become(live) and not self._was_met_otherwise(live, node):
+            self._first_seen[id(live)] = _Sighting(live, name or WHOLE_STATE, node)
+            return Become(live, loaded)
         return Update(live, loaded) if updates else loaded
 
     def _compare_code(self, live: Any, node: Opaque, name: str | None) -> None:
@@ -140,13 +160,11 @@ class StateWalk:
             was, now = (printable(python.short_name(each)) for each in (saved, own))
             self.plan.warnings.append(f"{printable(name)} was {was} and is {now} here. It is code, so it stays {now}.")
 
-    def _attributes(self, live: Any, node: Opaque, name: str | None, scope: Scope) -> Step:
-        """Fill an object of a class that we know nothing about from its pickled twin."""
-        if scope.in_place and self._is_contested(live, node, name):
+    def _plain_object(self, live: Any, node: Opaque, name: str | None, scope: Scope) -> Step:
+        if self.plan.ignores(name) or (scope.in_place and self._is_contested(live, node, name)):
             return Keep(live)
-        parts = python.AttributeParts(live, dict(vars(live)))
-        inner = Scope(in_place=False, pickled=True)
-        return Refill(parts, containers.exact_entries(self, parts.fields, fields(node), name, inner), scope.in_place)
+        target = Keep(live) if scope.in_place else attributes.ShallowCopy(live)
+        return attributes.plan_attributes(self, live, target, node, name, scope)
 
     def _opaque(self, live: Opaque, node: Node, name: str | None, scope: Scope) -> Step:
         """The state holds an Opaque itself, as a tree from `load` does, so another may take its place."""
@@ -182,6 +200,9 @@ class StateWalk:
 
     def state_for_loader(self, live: Any, own: Any, node: Node, name: str | None) -> Step | None:
         kind = type(live).__name__
+        self.learn(own)
+        if type(node) is not Opaque:
+            self.find_classes(live, node)
         if objects.is_pickled(node, own) and self.classes.obstacle(node):
             if (saved := objects.as_state_dict(node, own, live, self.classes)) is None:
                 self.plan.mismatch(name, f"file has a pickled {summary(node)}, which lacks this {kind}'s state")
@@ -200,6 +221,21 @@ class StateWalk:
             return None
         return self.plan.add(LoadValue(label, node, framework))
 
+    def load_new(self, node: Node, name: str | None, scope: Scope) -> Step | None:
+        step = self.load(node, name)
+        if scope.in_object and type(step) is LoadValue:
+            made: dict[object, Step] = {}  # what was one tensor is one again
+            for tensor in (tensor for tensor in tensors_in(node) if tensor.traits.device not in (None, "cpu")):
+                blank = next(filter(None, (each.blank_for(tensor) for each in table.imported())), None)
+                if blank is not None:
+                    key = view_key(tensor)
+                    made[key] = made.get(key) or self.plan.add(NewArray(name or "value", tensor, blank))
+                    step.placed[tensor] = made[key]
+        return step
+
+    def find_classes(self, owner: Any, node: Node) -> None:
+        self.classes.find_in_program(node, type(owner))
+
     def can_build(self, node: Node, name: str | None) -> bool:
         reason = self.classes.obstacle(node)
         if reason is not None and name is not None:
@@ -208,7 +244,7 @@ class StateWalk:
         return reason is None
 
     def can_stand_for(self, live: Any, node: Node) -> bool:
-        return type(node) is Opaque and (python.is_code(live) or objects.is_pickled_twin(live, node))
+        return type(node) is Opaque and (python.is_code(live) or attributes.is_twin(live, node))
 
     def is_registered(self, node: Node) -> bool:
         return type(node) is Opaque and node.type_name in classes.DECODERS
@@ -246,18 +282,31 @@ class StateWalk:
             return True
         if python.is_stateful(value) or is_generator(value):
             return True
+        if isinstance(value, type) and python.is_named_tuple(value):
+            self.classes.learn(value)  # a buffer may make the class of its items as it is made itself
         if id(value) not in self._searched:
+            if self._open_objects and (id(value) in self._open or len(self._open) > MAX_DEPTH):
+                return False  # the object may be one that is ignored, or filled from a pickle, which can have cycles
             if id(value) in self._open:
                 raise UnsupportedError("the state contains itself. A state cannot have a cycle.")
             if len(self._open) > MAX_DEPTH:
                 raise LimitError(f"the state is more than {MAX_DEPTH} levels deep.")
             self._open.add(id(value))
-            self.classes.learn(kind)
-            parts = (part for part in _contents(value) if type(part) not in PLAIN)
+            is_plain_object = classes.is_plain_object(value)
+            self._open_objects += is_plain_object
+            self.classes.learn_plain(kind) if is_plain_object else self.classes.learn(kind)
+            contents = plain.attributes(value).values() if is_plain_object else _contents(value)
+            parts = (part for part in contents if type(part) not in PLAIN)
             found = [self.has_arrays(part) for part in parts]  # `any` alone would stop before it met every class
-            self._searched[id(value)] = _Searched(value, any(found))
+            self._searched[id(value)] = _Searched(value, is_plain_object or any(found))
             self._open.discard(id(value))
+            self._open_objects -= is_plain_object
         return self._searched[id(value)].has_arrays
+
+
+def _holds_records(live: Any) -> bool:
+    """Tell what may have been given records since it was made, of classes that the state has no instance of yet."""
+    return type(live) is deque or plain.is_plain_class(type(live))
 
 
 def split(live: Any, node: Node = None) -> Parts | None:

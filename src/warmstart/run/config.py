@@ -40,7 +40,7 @@ def _plain(config: Any, within: tuple[int, ...] = ()) -> Node:
         entries = {key_text(_plain(key)): _plain(item, within) for key, item in parts.fields.items()}
         return list(entries.values()) if parts.is_sequence else entries
     try:
-        return _described(capture(config, keeps_code=True).tree)
+        return _described(capture(config, keeps_code=True, takes_objects=False).tree)
     except UnsupportedError:
         public = {name: item for name, item in getattr(config, "__dict__", {}).items() if not name.startswith("_")}
         return _plain(public, within) if public else python.type_name(type(config))

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
+import io
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -28,8 +28,8 @@ from warmstart.core.tree import (
     like,
     name_tensors,
 )
-from warmstart.errors import Error, LimitError, UnsupportedError, listing, printable, warn
-from warmstart.frameworks import arrays, classes, python, table
+from warmstart.errors import Error, LimitError, UnsupportedError, printable, warn
+from warmstart.frameworks import arrays, classes, plain, python, table
 from warmstart.frameworks.contracts import Captured, Carried
 from warmstart.frameworks.numpy import view_of
 from warmstart.frameworks.plan.records import Stage
@@ -41,14 +41,15 @@ _MOST_BRANCHES = 5_000_000
 
 @without_collections
 def capture(
-    state: Any, *, keeps_code: bool = False, takes_lazy: bool = False, skips: type | tuple[type, ...] = ()
+    state: Any, *, keeps_code: bool = False, takes_lazy: bool = False, takes_objects: bool = True, skips: type | tuple[type, ...] = ()
 ) -> Captured:
     """With `keeps_code`, a function anywhere is left to the live state, as one inside an object always is.
 
     With `takes_lazy`, the caller sees to it that promised tensors are made. A trial `skips` some classes, whose
-    objects are not asked for their state_dict.
+    objects are not asked for their state_dict. Without `takes_objects`, a plain object is refused, for a caller that
+    will have no live one to fill.
     """
-    walk = _CaptureWalk(keeps_code, takes_lazy)
+    walk = _CaptureWalk(keeps_code, takes_lazy, takes_objects)
     walk.skips = skips
     try:
         tree = walk.node(state, 0)
@@ -91,14 +92,17 @@ class _Refused(Exception):
 class _CaptureWalk:
     skips: type | tuple[type, ...] = ()
 
-    def __init__(self, keeps_code: bool, takes_lazy: bool) -> None:
-        self._keeps_code, self._takes_lazy = keeps_code, takes_lazy
+    def __init__(self, keeps_code: bool, takes_lazy: bool, takes_objects: bool) -> None:
+        self._keeps_code, self._takes_lazy, self._takes_objects = keeps_code, takes_lazy, takes_objects
         self.live: list[tuple[Any, Tensor]] = []
         self.objects: list[tuple[Any, Node]] = []
         self.last: list[Callable[[], None]] = []
         self._memo: arrays.Memo = {}
         self._open: set[int] = set()
         self._branches = 0
+        # The containers and objects in the outermost object that is being saved as its attributes, if one is.
+        self._met: set[int] | None = None
+        self._has_met_twice = False
 
     def node(self, value: Any, depth: int) -> Node:
         kind = type(value)
@@ -125,6 +129,9 @@ class _CaptureWalk:
         if depth >= MAX_DEPTH or self._branches > _MOST_BRANCHES:
             raise _Refused(f"is past the limit of {MAX_DEPTH} levels or {_MOST_BRANCHES} containers", LimitError)
         self._open.add(id(value))
+        if self._met is not None and kind is not tuple and not isinstance(value, np.generic):
+            self._has_met_twice |= id(value) in self._met
+            self._met.add(id(value))
         try:
             if kind in MAPPINGS or kind in SEQUENCES:
                 return self._container(value, depth + 1)
@@ -139,7 +146,7 @@ class _CaptureWalk:
             return key  # type: ignore[no-any-return]
         before = len(self.live)
         node = self.node(key, depth)
-        if len(self.live) > before or has_tensors(node) or type(node).__hash__ is None:
+        if len(self.live) > before or has_tensors(node) or type(node).__hash__ is None or classes.is_plain_object(key):
             raise _Refused(f"has a {type(key).__name__} as a key or set member. Use a plain value, such as a name")
         return node
 
@@ -169,21 +176,53 @@ class _CaptureWalk:
         kind = type(value)
         if kind is not Opaque and kind not in classes.ENCODERS and python.is_stateful(value):
             return self._stateful(value, depth)
+        live = value
         if kind in classes.ENCODERS:
             value = classes.ENCODERS[kind](value)
         elif kind is not Opaque:
-            _warn_of_arrays_beside_fields(value)
-            value = _encode(value, self._keeps_code)
+            value = _encode(value, self._keeps_code, self._takes_objects)
         # `load` would have nothing to put in place of a registered class's function.
         with self._keeping_code(self._keeps_code or kind not in classes.ENCODERS):
+            if type(value.state) is plain.Attributes:
+                return Opaque(value.type_name, state=self._attributes(live, value.state, depth + 1))
             args = tuple([self.node(arg, depth + 1) for arg in value.args])
             return Opaque(value.type_name, args, self.node(value.state, depth), self.node(value.items, depth))
+
+    def _attributes(self, live: Any, attributes: plain.Attributes, depth: int) -> Node:
+        fields, state, notes = attributes.fields, {}, plain.Notes([], [], [])
+        if is_outermost := self._met is None:
+            self._met, self._has_met_twice = set(), False
+        for name, item in attributes.items():
+            is_field = fields is not None and name in fields
+            if type(item) is defaultdict and not is_field and item.default_factory not in (None, *FACTORIES.values()):
+                item = dict(item)  # the live one keeps its factory
+            counts = len(self.live), len(self.objects)
+            try:
+                state[name] = self.node(item, depth)
+            except _Refused as refusal:
+                refusal.keys.append(name)
+                if fields is None or is_field or refusal.kind is LimitError or _has_a_position(item):
+                    raise
+                del self.live[counts[0] :], self.objects[counts[1] :]
+                warn(f"a {type(live).__name__} is saved without its {printable(name)}, which cannot be stored.")
+                continue
+            if fields is not None and not is_field:
+                notes.beside_fields.append(name)
+            if len(self.objects) > counts[1] and not is_field and not classes.is_plain_object(item):
+                notes.stateful.append(name)
+        if is_outermost:
+            self._met = None
+            if self._has_met_twice and (fields is None or notes.beside_fields):
+                notes.links = list(plain.links_in(live))
+        return {**state, **notes.stored()}
 
     @contextlib.contextmanager
     def _keeping_code(self, keeps: bool) -> Iterator[None]:
         outer, self._keeps_code = self._keeps_code, keeps
-        yield
-        self._keeps_code = outer
+        try:
+            yield
+        finally:
+            self._keeps_code = outer
 
     def _stateful(self, value: Any, depth: int) -> Node:
         try:
@@ -209,15 +248,12 @@ class _CaptureWalk:
         node.update(state)
 
 
-def _warn_of_arrays_beside_fields(value: Any) -> None:
-    if dataclasses.is_dataclass(type(value)):
-        others = getattr(value, "__dict__", {}).keys() - value.__dataclass_fields__.keys()
-        if lost := sorted(name for name in others if arrays.for_type(type(vars(value)[name])) is not None):
-            kind = type(value).__name__
-            warn(f"only the fields of a {kind} are saved, and not its {listing(lost)}. Declare those as fields.")
+def _has_a_position(value: Any) -> bool:
+    """Tell what a job would miss, among the things that cannot be stored. A lock or a log file is made anew."""
+    return (isinstance(value, Iterator) and not isinstance(value, io.IOBase)) or plain.is_data_loader(type(value))
 
 
-def _encode(value: Any, keeps_code: bool) -> Opaque:
+def _encode(value: Any, keeps_code: bool, takes_objects: bool) -> Opaque:
     try:
         node = values.encode(value)
     except UnsupportedError as error:
@@ -227,10 +263,13 @@ def _encode(value: Any, keeps_code: bool) -> Opaque:
     node = node or classes.encode_own(value)
     if node is None and keeps_code and python.is_code(value):
         return python.code_node(value)
-    if node is None:
+    if node is None and plain.is_data_loader(type(value)):
+        raise _Refused("is a DataLoader, which keeps no position. Use torchdata's StatefulDataLoader, or leave it out")
+    if node is None or (values.is_object(node) and not takes_objects and node.type_name not in classes.DECODERS):
         raise _Refused(
             f"is a {python.type_name(type(value))}, which cannot be saved without storing code. "
-            "Leave it out, convert it to plain values, or teach it with warmstart.register_type"
+            "Leave it out, convert it to plain values, or teach it with warmstart.register_type. An object that holds "
+            "it can say what to save with `state_dict` and `load_state_dict`"
         )
     return node
 

@@ -34,6 +34,7 @@ class Finding:
     detail: str = ""
     dtypes: DtypeNames | None = None  # set only if a cast is all that it needs
     clause: str = ""  # why an unexpected name has no place, where that is not plain
+    is_conflict: bool = False  # its live memory is another name's too
     is_echo: bool = False  # it follows from another finding, as a moment does from its parameter
 
 

@@ -75,6 +75,7 @@ class Plan:
         self.warnings: list[str] = []
         self.pairings: list[Pairing] = []
         self.strays: dict[Tensor, str] = {}  # the file's tensors that have no place, with their names here
+        self.collections: dict[str, Node] = {}  # the lists and dicts that are attributes of plain objects
         self._ignore = self._with_new_names(request.ignore).with_names(left_out)
         self._optional = self._with_new_names(request.optional)
         self.ignores_any = bool(self._ignore)

@@ -57,12 +57,12 @@ class Assign(Step):
 
 @dataclass(slots=True, eq=False)
 class FillArray(Step):
-    """Read a tensor straight into a live array. `owner` is the module that the array belongs to, if any."""
+    """Read a tensor straight into a live array."""
 
     name: str
     source: Tensor
     destination: Any
-    owner: object = None
+    can_move: bool = False  # its holder can be given another array, if this one turns out to be another name's too
     view: Tensor | None = None  # the array's `plain_view`, which is taken once the walk has ended
 
     def value(self, results: Results) -> Any:
@@ -110,7 +110,6 @@ class HandOver:
     name: str
     source: Tensor | None
     destination: Any
-    owner: object
     is_cast: bool = False
 
 

@@ -133,14 +133,14 @@ class _ModulePlanner:
         if source is None:
             return None
         if not is_hooked:
-            return plan.add(FillArray(name, source, real, self._call))
+            return plan.add(FillArray(name, source, real))
         self._hand_over(key, source, source is not node)
         if is_distributed(real):
             return plan.add(NewArray(name, source, Like(ADAPTER, real)))
         return plan.add(LoadValue(None, source, "torch"))
 
     def _hand_over(self, key: str, source: Tensor | None, is_cast: bool = False) -> None:
-        self._plan.add(HandOver(self._sides.path(key), source, self._sides.real[key], self._call, is_cast))
+        self._plan.add(HandOver(self._sides.path(key), source, self._sides.real[key], is_cast))
         self._call.handed[key] = self._sides.real[key]
 
     def _composite(self, key: str, real: Any, node: Node) -> Step | None:
@@ -148,7 +148,7 @@ class _ModulePlanner:
         walk, name = self._walk, self._sides.path(key)
         is_own_form = is_wrapper(real) and subclasses.can_flatten(real) and not walk.is_registered(node)
         if is_own_form and not is_distributed(real) and not (self._sides.is_hooked(key) and type(node) is not Tensor):
-            return wrappers.plan_wrapper(walk, real, node, name, IN_PLACE, self._call)
+            return wrappers.plan_wrapper(walk, real, node, name, IN_PLACE)
         walk.learn(real)
         if not walk.is_registered(node):
             reason = wrappers.difference(walk, real, node, []) if is_own_form else misfit(real, node)

@@ -8,11 +8,13 @@ from typing import Any
 
 import torch
 
+from warmstart.core.tensor import Tensor
 from warmstart.core.tree import BRANCHES, Node, Opaque, OptimizerState, is_mapping, name_tensors
 from warmstart.errors import UnsupportedError
 from warmstart.frameworks.arrays import is_a
 from warmstart.frameworks.contracts import Captured, Carried, Decoder, Framework, Walk
 from warmstart.frameworks.plan.findings import summary
+from warmstart.frameworks.plan.records import Blank
 from warmstart.frameworks.python import type_name
 from warmstart.frameworks.torch import kinds, schedulers, subclasses, values
 from warmstart.frameworks.torch.loaders import PreparedLoader, StatefulLoader
@@ -20,6 +22,7 @@ from warmstart.frameworks.torch.modules import plan_module
 from warmstart.frameworks.torch.optimizer_names import key_by_name
 from warmstart.frameworks.torch.optimizers import OptimizerPlanner
 from warmstart.frameworks.torch.parallel import note_wrappers
+from warmstart.frameworks.torch.placing import where_it_was
 
 
 @dataclass(frozen=True, slots=True)
@@ -100,6 +103,9 @@ class _TorchFramework(Framework):
 
     def named_tensors(self, value: Any) -> dict[str, Any]:
         return dict(value.state_dict()) if isinstance(value, torch.nn.Module) else {}
+
+    def blank_for(self, tensor: Tensor) -> Blank | None:
+        return where_it_was(tensor)
 
     def stored_form(self, value: Any, node: Node) -> Node:
         if isinstance(value, torch.nn.Module):

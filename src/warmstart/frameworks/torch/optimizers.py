@@ -45,6 +45,7 @@ class OptimizerPlanner:
                 name, f"file has the state of {printable(other)}, state has {kinds.optimizer_kind(optimizer)}"
             )
             return
+        self._walk.find_classes(optimizer, saved)
         node = _with_every_parameter(mended, optimizer)
         match = Matcher(optimizer, node, self._model).match()
         if (what := _kept_by_position(optimizer, node)) and not _is_in_saved_order(match, node):

@@ -35,3 +35,15 @@ class Beside:
             steps = torch.empty_like(parameter, device="meta").stride()
             view.strides = tuple(step * source.dtype.itemsize for step in steps)
         return named("torch").wrap(view, {})
+
+
+def where_it_was(tensor: Tensor) -> Beside | None:
+    """Put a tensor back on the kind of device that it was saved from, if this machine has one."""
+    kind, _, number = str(tensor.traits.device).partition(":")
+    if tensor.traits.framework != "torch" or kind not in ("cuda", "xpu", "mps") or tensor.dtype not in TO_TORCH:
+        return None
+    count = getattr(torch, kind).device_count() if hasattr(torch, kind) else 0
+    # A rank may have been given another device than it had, and works on its current one.
+    is_a_rank = torch.distributed.is_available() and torch.distributed.is_initialized()
+    keeps_number = number.isdecimal() and int(number) < count and not is_a_rank
+    return Beside(None, torch.device(f"{kind}:{int(number)}" if keeps_number else kind)) if count else None

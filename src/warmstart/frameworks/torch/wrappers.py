@@ -79,7 +79,7 @@ def difference(walk: Walk, live: Any, node: Node, pairs: list[InnerPair]) -> str
     return next(filter(None, (difference(walk, parts[key], saved.parts[key], pairs) for key in parts)), None)
 
 
-def plan_wrapper(walk: Walk, live: Any, node: Node, name: str, scope: Scope, owner: object = None) -> Step | None:
+def plan_wrapper(walk: Walk, live: Any, node: Node, name: str, scope: Scope) -> Step | None:
     """Plan a live wrapper: its inner tensors are filled, or a new one is built on its device."""
     plan = walk.plan
     walk.learn(live)
@@ -96,7 +96,7 @@ def plan_wrapper(walk: Walk, live: Any, node: Node, name: str, scope: Scope, own
         return None
     if scope.in_place and not live.is_meta:
         for pair in pairs:
-            plan.add(FillArray(name, pair.source, pair.live, owner))
+            plan.add(FillArray(name, pair.source, pair.live))
         return Keep(live)
     if not walk.can_build(node, name):
         return None
