@@ -342,5 +342,38 @@ def nan_on_the_last_rank(folder):
         run.save(2)
 
 
+def built_on_meta(folder, with_hook):
+    def job(*, is_first):
+        with torch.device("meta"):  # rows that four ranks share unevenly, and of which some get none
+            model = torch.nn.Sequential(torch.nn.Linear(3, 6), torch.nn.Linear(6, 2))
+        for part in (model[0], model):
+            fully_shard(part, mesh=mesh_of((0, 1, 2, 3), (4,)))
+        if with_hook:
+            model[0].register_load_state_dict_pre_hook(lambda *args: None)
+        if is_first:
+            model.to_empty(device="cpu")
+            for parameter in model.parameters():
+                parameter.to_local().detach().normal_()
+        return {"model": model, "optim": torch.optim.Adam(model.parameters())}
+
+    def train(state):
+        state["model"](torch.ones(2, 3)).square().sum().backward()
+        state["optim"].step()
+        state["optim"].zero_grad()
+        return [parameter.full_tensor() for parameter in state["model"].parameters()]
+
+    unbroken = saved = job(is_first=True)
+    train(unbroken)
+    for _ in range(2):
+        ws.save(saved, folder, group=dist.group.WORLD)
+        saved = ws.restore(job(is_first=False), folder, group=dist.group.WORLD)
+        assert_same(train(saved), train(unbroken))
+
+    ws.save({"model": saved["model"]}, folder, group=dist.group.WORLD)
+    model = ws.restore(job(is_first=False)["model"], folder, at="model", group=dist.group.WORLD)
+    later, own = ({"model": each, "optim": torch.optim.SGD(each.parameters())} for each in (model, saved["model"]))
+    assert_same(train(later), train(own))
+
+
 if __name__ == "__main__":
     ranks.serve(globals())

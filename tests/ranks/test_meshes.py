@@ -125,3 +125,8 @@ def test_from_pretrained_refuses_a_folder_of_pieces_until_it_is_converted(writer
         transformers.LlamaForCausalLM.from_pretrained(tmp_path / "pieces")
     model = transformers.LlamaForCausalLM.from_pretrained(tmp_path / "whole")
     assert model.lm_head.weight.equal(ws.load(tmp_path / "pieces")["lm_head.weight"])
+
+
+@pytest.mark.parametrize("with_hook", [False, True])
+def test_a_sharded_model_that_was_built_on_meta_resumes_again_and_again(with_hook, ranks, tmp_path):
+    ranks.call("built_on_meta", tmp_path, with_hook)

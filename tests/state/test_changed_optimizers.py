@@ -112,12 +112,12 @@ def test_positions_never_choose_between_groups_of_equal_shapes(path):
 
 
 @pytest.mark.parametrize("groups", ["ab", "a b"])
-def test_positions_in_a_reordered_model_give_a_warning(groups, path):
+def test_positions_in_a_reordered_model_are_refused_until_the_optimizer_has_the_saved_order(groups, path):
     saved = job("ab", groups)
     step(saved["optim"])
     torch_save(saved, path)
-    with pytest.warns(UserWarning, match="matched by position"):
-        ws.restore(job("ba", groups[::-1]), path)
+    assert "order of the saved model" in str(refusal(job("ba", groups[::-1]), path))
+    assert_same(moments(ws.restore(job("ba", groups), path), "ab"), moments(saved, "ab"))
 
 
 def accelerated(groups):
@@ -232,15 +232,45 @@ def test_moments_that_positions_cannot_place_are_named_as_lost(path):
     assert "optim.state.model.b.weight" in refusal(live, path, ignore="optim.param_groups").report.missing
 
 
+class Shadows:
+    def __init__(self, parameters):
+        self.shadow_params = [each.detach().clone() for each in parameters]
+
+
+AVERAGES = {"diffusers": lambda parameters: need("diffusers.training_utils").EMAModel(parameters), "plain": Shadows}
+
+
+@pytest.mark.parametrize("kind", AVERAGES)
 @pytest.mark.parametrize("names", ["ba", "a", "abc"])
-def test_an_average_that_goes_by_position_gives_a_warning_when_the_model_has_changed(names, path):
+def test_an_average_that_goes_by_position_is_a_mismatch_when_the_model_has_changed(names, kind, path):
     def averaged(model):
-        return {"model": model, "ema": need("diffusers.training_utils").EMAModel(model.parameters())}
+        return {"model": model, "ema": AVERAGES[kind](model.parameters())}
 
     ws.save(averaged(layers("a", "b")), path)
-    ws.restore(averaged(layers("a", "b")), path)
-    with pytest.warns(UserWarning, match="ema has tensors that it knows only by position"):
-        ws.restore(averaged(layers(*names)), path, ignore=["model.b", "model.c", "ema.shadow_params.[45]"])
+    live = averaged(layers(*names))
+    own = [each.clone() for each in live["ema"].shadow_params]
+    error = refusal(live, path)
+    assert "only by the parameters' positions" in str(error)
+    ws.restore(live, path, **suggested(error))
+    assert_same(live["ema"].shadow_params, own)
+
+
+def test_a_bare_list_that_goes_by_position_is_a_mismatch_too(path):
+    models = layers("a", "b"), layers("b", "a")
+    saved, live = ({"model": model, "ema": Shadows(model.parameters()).shadow_params} for model in models)
+    ws.save(saved, path)
+    assert refusal(live, path).report.mismatched == ["ema"]
+
+
+def test_lists_that_do_not_follow_the_changed_model_are_restored(path):
+    def gan(names):
+        generator = layers("a", width=2)
+        history = Shadows([torch.randn(7), torch.randn(7)])
+        return {"g": generator, "d": layers(*names), "ema": Shadows(generator.parameters()), "history": history}
+
+    ws.save(saved := gan("ab"), path)
+    live = ws.restore(gan("ba"), path)
+    assert_same(*([state[name].shadow_params for name in ("ema", "history")] for state in (live, saved)))
 
 
 def test_an_optimizer_without_its_model_goes_by_position(path):

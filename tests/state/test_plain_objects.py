@@ -301,9 +301,7 @@ def test_a_dataclass_does_not_lose_an_iterators_position(path):
 
 
 @pytest.mark.parametrize("place", [lambda bag: bag, lambda bag: {"bag": bag}, lambda bag: {"bags": [bag]}])
-@pytest.mark.parametrize(
-    "functions", [{}, {"encode": vars, "decode": lambda state: Bag(**state)}]
-)
+@pytest.mark.parametrize("functions", [{}, {"encode": vars, "decode": lambda state: Bag(**state)}])
 def test_an_object_of_a_registered_class_is_filled_in_place(functions, place, path):
     ws.register_type(Bag, "bag", **functions)
     ws.save(place(Bag(items=np.ones(2), size=2)), path)

@@ -17,9 +17,9 @@ class Refusal:
 # warmstart may raise one of its own errors for these, when it saves or when it restores.
 REFUSED = [
     Refusal("bitsandbytes/Linear4bit", BOTH_FILES, words="weight.absmax"),
-    # Their state holds objects of their own classes, and a new optimizer has none to fill.
+    # Their state holds pickles of their own classes, and a new optimizer has none to fill.
     *(
-        Refusal(f"pytorch-optimizer/{name}", BOTH_FILES, words="warmstart.register_type")
+        Refusal(f"pytorch-optimizer/{name}", (TORCH_FILE,), words="warmstart.register_type")
         for name in ("APOLLO", "Conda", "Fira", "GaLore", "ScalableShampoo")
     ),
 ]

@@ -2,8 +2,10 @@
 
 from functools import partial
 
-from support import need
+import pytest
+from support import assert_same, need
 
+import warmstart as ws
 from zoo import training
 from zoo.harness import Job, Member, check_resume, each_member, each_source
 
@@ -80,3 +82,55 @@ MEMBERS = [*TENSOR_STATES, *LIST_STATES, Member("torchmetrics/MetricCollection",
 @each_member(MEMBERS)
 def test_resumes_exactly(member, source, tmp_path):
     check_resume(member, source, tmp_path)
+
+
+def as_made(library):
+    """Metrics as people make them, with nothing persistent."""
+    precision, recall = library.Precision(**CLASSES), library.Recall(**CLASSES)
+    return {
+        "max": (library.MaxMetric(), values),
+        "list": (library.CatMetric(), values),
+        "shaped by its data": (library.ExplainedVariance(multioutput="raw_values"), lambda *both: both),
+        "collection": (library.MetricCollection([precision, recall, library.AUROC(**CLASSES)]), classification),
+        "min and max": (library.MinMaxMetric(library.MeanSquaredError()), regression),
+        "running": (library.wrappers.Running(library.SumMetric(), window=3), values),
+    }
+
+
+def measure(metric, arguments, seeds):
+    results = []
+    for seed in seeds:
+        outputs, batch = torch.randn(2, 64, training.FEATURES, generator=torch.Generator().manual_seed(seed))
+        metric.update(*arguments(outputs, batch))
+        results.append(metric.compute())
+    return results
+
+
+@pytest.mark.filterwarnings("error:warmstart")
+@pytest.mark.parametrize("seen_before", [0, 7])
+@pytest.mark.parametrize("kind", ["max", "list", "shaped by its data", "collection", "min and max", "running"])
+def test_a_metric_that_is_not_persistent_goes_on_counting(kind, seen_before, path):
+    (saved, arguments), (live, _) = (as_made(need("torchmetrics"))[kind] for _ in range(2))
+    measure(saved, arguments, range(4))
+    measure(live, arguments, range(20, 20 + seen_before))
+    ws.save({"metric": saved}, path)
+    ws.restore({"metric": live}, path)
+    assert_same(live.compute(), saved.compute())
+    assert_same(measure(live, arguments, range(4, 6)), measure(saved, arguments, range(4, 6)))
+
+
+def test_counts_for_other_classes_are_a_mismatch(path):
+    ws.save(need("torchmetrics").ConfusionMatrix(**CLASSES), path)
+    assert ws.match(need("torchmetrics").ConfusionMatrix("multiclass", num_classes=3), path).mismatched == ["confmat"]
+
+
+def test_a_file_without_counts_still_restores(path):
+    ws.save({"metric": need("torchmetrics").MaxMetric().state_dict()}, path)
+    with pytest.warns(UserWarning, match="no counts for metric"):
+        ws.restore({"metric": need("torchmetrics").MaxMetric()}, path)
+
+
+def test_a_model_with_a_metric_keeps_the_names_of_its_state_dict(path):
+    model = torch.nn.ModuleDict({"layer": torch.nn.Linear(2, 2), "best": need("torchmetrics").MaxMetric()})
+    ws.save(model, path)
+    assert list(ws.load(path)) == list(model.state_dict())

@@ -166,6 +166,10 @@ class Framework:
         """Say where one of its arrays goes that was saved from a device, and has no live one to go beside."""
         return None
 
+    def completed(self, value: Any, state_dict: Any) -> Any:
+        """Add to an object's state_dict what it is known to leave out."""
+        return state_dict
+
     def stored_form(self, value: Any, node: Node) -> Node:
         """Give the node under which an object's captured state_dict is stored."""
         return node

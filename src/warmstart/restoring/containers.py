@@ -9,6 +9,7 @@ from typing import Any, Protocol, TypeGuard
 
 from warmstart.core import values
 from warmstart.core.fields import fields
+from warmstart.core.tensor import Tensor
 from warmstart.core.tree import BRANCHES, PLAIN, Node, NodeMapping, Opaque, has_tensors, is_mapping, is_sequence, join
 from warmstart.errors import printable
 from warmstart.frameworks import arrays, classes, plain, python, table
@@ -182,6 +183,10 @@ def _sequence(walk: ContainerWalk, parts: Parts, node: Node, name: str | None, s
         return loaded and Refill(parts, loaded, scope.in_place)
     if plan.ignores(name) and not has_arrays:
         return None
+    if name is not None and not (scope.lenient or scope.in_object) and all(type(item) is Tensor for item in saved):
+        plan.collections[name] = saved
+        if plan.is_barred(name):
+            return None
     steps: list[Step] = []
     for at, (value, item) in enumerate(zip(own, saved)):
         steps.append(walk.visit(value, item, join(name, at), scope))

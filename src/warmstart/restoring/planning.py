@@ -33,7 +33,7 @@ def plan_restore(state: Any, request: RestoreRequest, known: Classes) -> Plan:
         classes_before = len(known.known)
         walk.run(state)
         take_plain_views(plan)
-        contested = aliases.conflicts(plan) | _defective(plan) | _on_other_submeshes(plan)
+        contested = aliases.conflicts(plan) | _defective(plan) | _on_other_submeshes(plan) | plan.late
         has_learnt = walk.lacked_a_class and len(known.known) > classes_before
         if has_learnt or not contested.keys() <= barred.keys():
             barred = {**barred, **contested}

@@ -151,6 +151,7 @@ class Restoring:
             optional=Patterns(options.optional),
             origins=trail.origins,
             extras=frozenset() if options.at else _extra_names(index),
+            keeps_order=index.format != "torch distributed",  # whose ranks each list the tensors that they wrote
             takes_at=options.takes_at,
             is_whole_module=WHOLE_MODULE.items() <= index.metadata.items(),
             has_text_keys=index.has_text_keys or TEXT_KEYS.items() <= index.metadata.items(),

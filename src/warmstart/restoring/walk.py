@@ -10,6 +10,7 @@ from typing import Any
 
 import msgspec
 
+from warmstart.core import values
 from warmstart.core.fields import fields
 from warmstart.core.limits import MAX_DEPTH
 from warmstart.core.tensor import Tensor, view_key

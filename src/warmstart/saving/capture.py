@@ -235,8 +235,11 @@ class _CaptureWalk:
             node: dict[str, Any] = {}  # filled last: asking a data loader for its state can draw numbers
             self.last.append(functools.partial(self._fill, node, value, depth))
             return node
+        state_dict = value.state_dict()
+        for framework in table.imported():
+            state_dict = framework.completed(value, state_dict)
         with self._keeping_code(True):
-            state = self.node(value.state_dict(), depth)
+            state = self.node(state_dict, depth)
         for framework in table.imported():
             state = framework.stored_form(value, state)
         self.objects.append((value, state))

@@ -45,6 +45,7 @@ class RestoreRequest:
     optional: Patterns = field(default_factory=lambda: Patterns(()))
     origins: dict[str, str] = field(default_factory=dict)  # the old name of each value that has been renamed
     has_text_keys: bool = False  # the file's format lost the keys' types, so the state has to tell them
+    keeps_order: bool = True  # the file has a module's tensors in the order that the module had them
     extras: frozenset[str] = frozenset()  # values of the file that need no place in the state
     takes_at: bool = True  # whether the function that was called has that argument, for an error to suggest
     is_whole_module: bool = False  # the file was converted from one that held modules with all their attributes
@@ -75,7 +76,8 @@ class Plan:
         self.warnings: list[str] = []
         self.pairings: list[Pairing] = []
         self.strays: dict[Tensor, str] = {}  # the file's tensors that have no place, with their names here
-        self.collections: dict[str, Node] = {}  # the lists and dicts that are attributes of plain objects
+        self.collections: dict[str, Node] = {}  # lists of tensors, and the containers that plain objects hold
+        self.late: dict[str, Finding] = {}  # about what had been planned already, and is barred in the next walk
         self._ignore = self._with_new_names(request.ignore).with_names(left_out)
         self._optional = self._with_new_names(request.optional)
         self.ignores_any = bool(self._ignore)

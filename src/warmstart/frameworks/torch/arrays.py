@@ -124,10 +124,25 @@ class _Derived(msgspec.Struct):
 
 def give_memory(value: Any, memo: Memo) -> None:
     """Turn a meta tensor into a real one. It stays the same object, so ties and optimizers still hold it."""
+    if not is_distributed(value):
+        _give_memory_on(torch.device("cpu"), value, memo)
+        return
+    local = value._local_tensor
+    if local.is_meta:
+        _give_memory_on(torch.device(value.device_mesh.device_type), local, memo)
+    # A DTensor has a device of its own beside its shard's.
+    torch._C._swap_tensor_impl(value, type(value)(local, value._spec, requires_grad=value.requires_grad))
+
+
+def _give_memory_on(device: Any, value: Any, memo: Memo) -> None:
     theirs = value.untyped_storage()
     if (key := ("meta", theirs._cdata)) not in memo:
-        memo[key] = _Derived(theirs, _untyped(host_storage(theirs.nbytes()), memo))
-    real = torch.empty(0, dtype=value.dtype, device="cpu")
+        nbytes = theirs.nbytes()
+        if device.type == "cpu":
+            memo[key] = _Derived(theirs, _untyped(host_storage(nbytes), memo))
+        else:
+            memo[key] = _Derived(theirs, torch.UntypedStorage(nbytes, device=device))
+    real = torch.empty(0, dtype=value.dtype, device=device)
     real.set_(memo[key].value, value.storage_offset(), value.shape, value.stride())
     # Not torch.utils.swap_tensors, which refuses weakly referenced tensors, as an RNN's weights are.
     torch._C._swap_tensor_impl(value, real.requires_grad_(value.requires_grad))
@@ -190,12 +205,12 @@ class _TorchAdapter(Adapter):
     def fill(self, value: Any, src: Tensor, memo: Memo) -> Filling:
         if is_lazy(value):
             value.materialize(src.shape, device="cpu" if value.device.type == "meta" else None)
+        if value.is_meta:
+            give_memory(value, memo)
         is_part = is_distributed(value)
         target = value._local_tensor if is_part else value
         if is_part and not target.numel():
             return [], lambda: value
-        if target.is_meta:
-            give_memory(target, memo)
         dst = _view_of(target, memo)
         if not can_hold(dst, src):
             target.data = target.data.contiguous()

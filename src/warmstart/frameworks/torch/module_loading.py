@@ -39,8 +39,8 @@ class LoadModule(Call):
     def prepare(self, memo: dict[Any, Any]) -> None:
         for tensor in self.handed.values():
             local = tensor._local_tensor if is_distributed(tensor) else tensor
-            if is_ordinary(local) and local.is_meta:
-                give_memory(local, memo)
+            if is_ordinary(local) and tensor.is_meta:
+                give_memory(tensor, memo)
 
     def run(self, results: Results) -> None:
         entries = {key: step.value(results) for key, step in self.entries.items()}

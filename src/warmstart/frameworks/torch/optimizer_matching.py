@@ -66,8 +66,8 @@ class Match:
 class Model:
     """What the rest of the restore has found out about the parameters."""
 
-    def __init__(self, plan: Plan, module_names: list[str | None]) -> None:
-        self._plan, self._module_names = plan, module_names
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
         self.pairings: dict[object, list[Pairing]] = {}
         for pairing in plan.pairings:
             if isinstance(pairing.live, torch.Tensor):
@@ -82,27 +82,19 @@ class Model:
     def live_order(self) -> dict[int, int]:
         return {id(pairing): at for at, pairing in enumerate(self._plan.pairings)}
 
-    @cached_property
-    def has_changed(self) -> bool:
-        """Whether a list that has one item for each parameter would now be out of step."""
-        named = [names for names in self.pairings.values() if isinstance(names[0].live, torch.nn.Parameter)]
-        weights = [names[0] for names in named]  # a tied parameter has several names, and counts once
-        is_new = any(all(pairing.saved is None for pairing in names) for names in named)
-        owners = tuple(f"{name}." if name else "" for name in self._module_names)
-        is_gone = any(name.startswith(owners) and tensor.shape for tensor, name in self._plan.strays.items())
-        return is_new or is_gone or self.was_reordered(weights)
-
     def was_reordered(self, pairings: list[Pairing]) -> bool:
-        """Tell whether parameters of one shape come in another order in the model than in the file."""
-        pairings = [pairing for pairing in pairings if pairing.saved is not None]
+        """Tell whether an optimizer has followed its model in putting parameters of one shape in another order."""
+        in_live_order = sorted(pairings, key=lambda pairing: self.live_order[id(pairing)])
+        return not self._are_in_file_order(pairings) and not self._are_in_file_order(in_live_order)
+
+    def _are_in_file_order(self, pairings: list[Pairing]) -> bool:
         latest: dict[Shape, int] = {}
-        for pairing in sorted(pairings, key=lambda pairing: self.live_order[id(pairing)]):
-            assert pairing.saved is not None
-            at = self.file_order.get(pairing.saved, 0)
-            if latest.get(pairing.saved.shape, at) > at:
-                return True
-            latest[pairing.saved.shape] = at
-        return False
+        for saved in (pairing.saved for pairing in pairings if pairing.saved is not None):
+            at = self.file_order.get(saved, 0)
+            if latest.get(saved.shape, at) > at:
+                return False
+            latest[saved.shape] = at
+        return True
 
 
 def spellings(tensor: Tensor) -> tuple[str, str]:

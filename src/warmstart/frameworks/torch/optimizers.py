@@ -15,25 +15,22 @@ from warmstart.frameworks.torch.optimizer_matching import Match, Matcher, Model,
 from warmstart.frameworks.torch.optimizer_state import StatePlanner
 from warmstart.frameworks.torch.schedulers import Regrouping
 
+_REORDERED = (
+    "file knows its parameters only by position, and the model's are now in another order. Give the optimizer its "
+    "parameters in the order of the saved model"
+)
+
 
 class OptimizerPlanner:
     """Plans the optimizers of one restore, once all its modules have been planned."""
 
-    def __init__(self, walk: Walk, module_names: list[str | None]) -> None:
-        self._walk, self._module_names = walk, module_names
+    def __init__(self, walk: Walk) -> None:
+        self._walk = walk
         self.regroupings: dict[int, Regrouping] = {}  # by the id of the optimizer
 
     @cached_property
-    def _model(self) -> Model:
-        return Model(self._walk.plan, self._module_names)
-
-    def check_other_object(self, node: Node, name: str | None) -> None:
-        """Warn of an object, such as an average of the weights, whose loader may pair them by position."""
-        if kinds.is_positional(node) and self._model.has_changed:
-            self._walk.plan.warnings.append(
-                f"the model's parameters have changed in number or order, and {printable(name)} has tensors that it "
-                "knows only by position. If it keeps one for each parameter, they are out of step: make it anew."
-            )
+    def model(self) -> Model:
+        return Model(self._walk.plan)
 
     def plan(self, optimizer: Any, saved: Node, name: str | None) -> None:
         plan = self._walk.plan
@@ -47,15 +44,15 @@ class OptimizerPlanner:
             return
         self._walk.find_classes(optimizer, saved)
         node = _with_every_parameter(mended, optimizer)
-        match = Matcher(optimizer, node, self._model).match()
+        match = Matcher(optimizer, node, self.model).match()
         if (what := _kept_by_position(optimizer, node)) and not _is_in_saved_order(match, node):
             plan.mismatch(name, f"{what}, so its parameters must come in the saved order")
             return
-        if match.is_in_doubt:
-            plan.warnings.append(
-                f"{printable(name)} was matched by position, because the file does not name its parameters, and the "
-                "model's are in another order than the file's. Give the optimizer its parameters in the saved order."
-            )
+        if match.is_in_doubt and (node["state"] or len(node["param_groups"]) > 1):
+            if plan.request.keeps_order:
+                plan.mismatch(name, _REORDERED)
+                return
+            plan.warnings.append(f"{printable(name)} was matched by position: the file does not name its parameters.")
         order = [None if group.is_regrouped else group.saved for group in match.groups]
         regrouping = Regrouping(len(node["param_groups"]), order)
         self.regroupings[id(optimizer)] = regrouping

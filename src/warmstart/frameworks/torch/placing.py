@@ -23,7 +23,7 @@ class Beside:
     def make(self, source: Tensor) -> Any:
         parameter, dtype, device = self.parameter, TO_TORCH[source.dtype], self.device
         if device.type == "meta":  # it was when this was planned, and has been given memory since
-            device = torch.device("cpu")
+            device = torch.device("cpu") if parameter is None or parameter.is_meta else parameter.device
         is_twin = parameter is not None and not is_lazy(parameter) and source.shape == tuple(parameter.shape)
         is_twin = is_twin and device == parameter.device and describe(parameter) is not None
         if is_twin and (device.type != "cpu" or is_distributed(parameter)):
