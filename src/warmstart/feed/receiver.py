@@ -149,7 +149,7 @@ class Receiver:
 
 
 def _check_ties(targets: PatchTargets, index: Index) -> None:
-    """A restore lets the last of a module's tied weights win, as torch does. Here that would be a wrong value."""
+    """A restore's plan compares tied tensors, but not those whose values a module's own code makes."""
     for names in targets.tied_but_unequal():
         raise MismatchError(
             f"{index.name} has different values for {printable(' and '.join(names))}, which are one tensor in this "

@@ -116,7 +116,9 @@ def _check(group: list[_Claim], contents: Contents) -> Iterator[Finding]:
         distinct.append(winner)
         for rival in rivals:
             if not same_values(winner.source, rival.source, contents):
-                yield conflict(rival.name, winner.name, "one array")
+                both = f"{printable(winner.name)} and {printable(rival.name)}"
+                detail = f"is tied here, and the file has different values for {both}. Give each its own"
+                yield Finding(rival.name, Difference.MISMATCHED, detail, is_conflict=True)
     distinct = [claim for claim in distinct if claim.place.shape == claim.source.shape]  # not a shard of its source
     if len(distinct) > 1 and not _laid_out_alike(distinct) and not _agree(distinct, contents):
         first, *rest = distinct

@@ -1,4 +1,7 @@
-"""What torchmetrics' metrics have counted, which their state_dict leaves out unless it was made persistent."""
+"""What torchmetrics' metrics have counted, which their state_dict leaves out unless it was made persistent.
+
+It can be imported without torch.
+"""
 
 from __future__ import annotations
 
@@ -6,8 +9,6 @@ import copy
 import sys
 from collections.abc import Iterator
 from typing import Any
-
-import torch
 
 from warmstart.core.fields import fields
 from warmstart.core.tensor import Tensor
@@ -17,6 +18,7 @@ from warmstart.frameworks.arrays import is_a
 from warmstart.frameworks.contracts import Carried, Walk
 from warmstart.frameworks.plan.findings import WHOLE_STATE
 from warmstart.frameworks.plan.records import CallLoader, Entries
+from warmstart.frameworks.torch.kinds import is_module
 
 # What Metric, MinMaxMetric and Running count in attributes that they do not declare as states.
 _UNDECLARED = ("_update_count", "min_val", "max_val", "_num_vals_seen")
@@ -26,19 +28,23 @@ def _is_metric(module: Any) -> bool:
     return is_a(type(module), "torchmetrics", "Metric")
 
 
+def _is_tensor(value: Any) -> bool:
+    return is_a(type(value), "torch", "Tensor")
+
+
 def is_only_metrics(module: Any) -> bool:
     """Tell a metric or a collection of them. A model's entries stay those of its state_dict, whatever it holds."""
-    if "torchmetrics" not in sys.modules or not isinstance(module, torch.nn.Module):
+    if "torchmetrics" not in sys.modules or not is_module(module):
         return False
     parts = list(module.children())
     return _is_metric(module) or (bool(parts) and not module._parameters and all(map(is_only_metrics, parts)))
 
 
 class Counts(Carried):
-    """The counts of all the metrics in a module, under the names that they would have in its state_dict."""
+    """The counts of the metrics among some named modules, under the names that they would have in a state_dict."""
 
-    def __init__(self, module: Any) -> None:
-        self._metrics = {path: each for path, each in module.named_modules() if _is_metric(each)}
+    def __init__(self, modules: dict[str, Any]) -> None:
+        self._metrics = {path: each for path, each in modules.items() if _is_metric(each)}
 
     def places(self) -> Iterator[tuple[str, Any, str]]:
         for path, metric in self._metrics.items():
@@ -59,16 +65,16 @@ class Counts(Carried):
 
 def _own_copy(value: Any, metric: Any) -> Any:
     """A collection's metrics may have shared their states. A new one updates each, and would count a batch twice."""
-    if isinstance(value, torch.Tensor):
+    if _is_tensor(value):
         return value.detach().to(metric.device, copy=True)
     if type(value) is list and not metric.compute_on_cpu:
-        return [item.detach().to(metric.device) if isinstance(item, torch.Tensor) else item for item in value]
+        return [item.detach().to(metric.device) if _is_tensor(item) else item for item in value]
     return copy.copy(value)
 
 
 def plan_counts(walk: Walk, module: Any, node: Node, name: str | None) -> Node:
     """Plan the counts in a file's node for a module, and return the rest of the node."""
-    plan, counts, saved, steps = walk.plan, Counts(module), fields(node), {}
+    plan, counts, saved, steps = walk.plan, Counts(dict(module.named_modules())), fields(node), {}
     has_counts = any(key in saved for key, _, _ in counts.places())
     for key, metric, attribute in counts.places():
         path = join(name, key)
@@ -89,7 +95,7 @@ def plan_counts(walk: Walk, module: Any, node: Node, name: str | None) -> Node:
 def _other_shape(metric: Any, key: str, node: Node) -> str | None:
     """A state may take its shape from the first batch. A sum that starts with several elements keeps them."""
     default, reduction = metric._defaults.get(key), metric._reductions.get(key)
-    is_fixed = isinstance(default, torch.Tensor) and default.numel() > 1
+    is_fixed = _is_tensor(default) and default.numel() > 1
     if is_fixed and getattr(reduction, "__name__", "") == "dim_zero_sum" and type(node) is Tensor:
         return None if node.shape == default.shape else f"file has {node.shape}, state has {tuple(default.shape)}"
     return None

@@ -130,7 +130,7 @@ class _TorchFramework(Framework):
         if not isinstance(state_dict, dict):
             return state_dict
         if metrics.is_only_metrics(value):
-            more = metrics.Counts(value).state_dict()
+            more = metrics.Counts(dict(value.named_modules())).state_dict()
         elif left_out := optimizer_wrappers.left_out(value, state_dict):
             more = {optimizer_wrappers.KEY: left_out}
         else:
