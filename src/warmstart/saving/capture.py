@@ -41,7 +41,12 @@ _MOST_BRANCHES = 5_000_000
 
 @without_collections
 def capture(
-    state: Any, *, keeps_code: bool = False, takes_lazy: bool = False, takes_objects: bool = True, skips: type | tuple[type, ...] = ()
+    state: Any,
+    *,
+    keeps_code: bool = False,
+    takes_lazy: bool = False,
+    takes_objects: bool = True,
+    skips: type | tuple[type, ...] = (),
 ) -> Captured:
     """With `keeps_code`, a function anywhere is left to the live state, as one inside an object always is.
 
