@@ -11,7 +11,7 @@ from warmstart.core.dtype import DType
 from warmstart.core.fields import SavedOptimizer, beside_the_state
 from warmstart.core.tensor import Tensor, view_key
 from warmstart.core.tree import Node, Opaque, is_mapping, join, map_tensors, tensors_in
-from warmstart.core.values import is_subclass
+from warmstart.core.values import is_object, is_subclass
 from warmstart.errors import listing
 from warmstart.frameworks.contracts import FOR_A_LOADER, IN_PLACE, Walk
 from warmstart.frameworks.plan.findings import Difference, Finding, summary
@@ -158,8 +158,10 @@ class StatePlanner:
         if self._plan.request.cast and not is_subclass(item):
             item = map_tensors(item, lambda tensor: self._cast(parameter, key, tensor, live.get(key)))
         placed: dict[Tensor, Step] = {}
+        # A projector's matrix is a strided view, and products with it round otherwise once it is contiguous.
+        keeps_layout = type(item) is Opaque and is_object(item) and parameter.live.device == _HOST
         for tensor in tensors_in(item):
-            if not self._stays_numpy(tensor):
+            if not (keeps_layout or self._stays_numpy(tensor)):
                 is_counter = not tensor.shape and tensor.traits.device == "cpu" and not counts_on_device
                 device = _HOST if is_counter else parameter.live.device
                 blank = Beside(None if type(item) is Opaque else parameter.live, device)
