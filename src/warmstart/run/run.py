@@ -8,52 +8,41 @@ import operator
 import os
 import secrets
 import time
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Generic
 
-from warmstart import log
-from warmstart.api.restoring import opened_together
-from warmstart.core.index import Index
 from warmstart.core.limits import MIB
-from warmstart.core.patterns import Globs
 from warmstart.core.tensor import NO_TRAITS
-from warmstart.core.tree import Node
-from warmstart.errors import Error, MismatchError, listing, warn
+from warmstart.errors import Error, listing, warn
 from warmstart.formats.native import codec
 from warmstart.formats.native.file import NO_TREE
 from warmstart.formats.native.folder_index import FolderManifest
-from warmstart.formats.native.run_folder import name_of
 from warmstart.keep import Policy
 from warmstart.ranks.coordinator import SOLO
 from warmstart.ranks.groups import Timeout, coordinator_for
 from warmstart.ranks.nodes import find_leaders
-from warmstart.restoring.restore import Options
 from warmstart.run import config as configs
+from warmstart.run.coming_back import SCHEDULER_EPOCHS, RunComingBack
 from warmstart.run.holder import Holder
-from warmstart.run.loop import RestoreOptions, ResumeOptions
 from warmstart.run.mirror.mirror import Mirror
-from warmstart.run.mirror.resuming import MirroredResumption
-from warmstart.run.resuming import Resumed, Resumption, check_is_no_step
+from warmstart.run.resuming import check_is_no_step
 from warmstart.run.room import write_making_room
 from warmstart.run.schedule import Every
 from warmstart.run.scores import BestScores
 from warmstart.run.step_draft import StepDraft
-from warmstart.run.training import USE_ROLLBACK, LastSave, RunTraining, finishing
+from warmstart.run.training import LastSave, finishing
 from warmstart.run.writer import RunWriter
 from warmstart.runtime import steps
 from warmstart.runtime.signals import Listening, is_main_thread
 from warmstart.saving.content import SaveOptions
 from warmstart.saving.pending import Pending
 from warmstart.saving.start import Save
-from warmstart.series.choosing import step_by_name
-from warmstart.series.history import Summary
 from warmstart.series.runs import RunFolder
 from warmstart.stores import locate, underway
 from warmstart.stores.paths import StorageOptions
-from warmstart.transforms.renaming import Rename
 
 if TYPE_CHECKING:
-    from typing_extensions import TypeVar, Unpack
+    from typing_extensions import TypeVar
 
     State = TypeVar("State", default=Any)  # so that a reader's Run(path), and a bare annotation, need no type
 else:
@@ -64,15 +53,9 @@ else:
 _SHARD_BYTES = 1024 * MIB
 _PARTING_S = 10.0  # that a rank waits for the others' notes of the last step
 _MISSES_BEFORE_A_WARNING = 3
-_NO_CALL = -1
-_EPOCHS = "scheduler_epochs"
-_OPTIONS_ARE_THE_ORIGINS = (
-    "The options that were passed are for start_from, and this is a step of the run's own. The run no longer reads "
-    "start_from. Take that and its options out of the script, and pass those that this step needs."
-)
 
 
-class Run(RunTraining, Generic[State]):
+class Run(RunComingBack, Generic[State]):
     """A training run's checkpoints. Killed at any instant, it resumes from its last acknowledged step.
 
     Making one changes nothing, so readers can use one while another process writes. `with`, `loop`, `due`, `resume` and
@@ -152,7 +135,7 @@ class Run(RunTraining, Generic[State]):
         self._compress, self._overlap, self._link = compress, overlap, link
         self._parting_ranks = coordinator_for(group, _PARTING_S, own_lane=True)
         self._mirror = None if far is None else Mirror(far, mirror_keep or keep, self._writer, self._saver, group)
-        self._has_begun = start_from is None  # or the state has yet to come from there, or from a step
+        self._has_begun = start_from is None
         self._misses = 0  # the saves that a note has failed to rank
         self._leaders = [0] * self._ranks.size
         self._listening = Listening(signals)
@@ -190,153 +173,6 @@ class Run(RunTraining, Generic[State]):
         self._writer.forget_folder()
         self._is_writing = True
 
-    def resume(
-        self,
-        step: int | None = None,
-        *,
-        strict: bool = True,
-        cast: bool = False,
-        ignore: Globs = (),
-        optional: Globs = (),
-        rename: Rename | None = None,
-    ) -> int:
-        """Restore the run's head, or the nearest step before it that verifies. Return its number: 0 for a new run.
-
-        Damaged steps are passed over with a warning and set aside. `step` names the one to restore instead, and then no
-        other is tried. The run goes back to it only with the next save, where `rollback` does so at once.
-
-        The rest are as in `restore`: `strict=False` restores what fits, `cast` converts floating tensors to the live
-        ones' dtypes, `optional` is globs over names that need no partner, `ignore` over those that are left alone, and
-        `rename` maps the saved names to the state's.
-
-        Raises MismatchError if the step does not fit the state, FileNotFoundError if `step` does not exist, and
-        CorruptError if it is damaged or the run has only damaged steps. Raises OSError if no local step will do and
-        the mirror cannot be read, and Error within a `loop`. None of these moves a step.
-        """
-        if self._position is not None and self._position.is_running and self._position.is_in_a_step:
-            raise Error(f"resume was called within a loop, which would go on with the wrong numbers. {USE_ROLLBACK}")
-        options = ResumeOptions(step=step, strict=strict, rename=rename, cast=cast, ignore=ignore, optional=optional)
-        return self._resume(options)
-
-    def _resume(self, given: ResumeOptions, *, has_a_loop: bool = False) -> int:
-        rest: dict[str, Any] = dict(given)
-        step, options = rest.pop("step", None), Options(takes_at=False, **rest)
-        self._save_the_end()
-        own_options = options if self._origin is None else Options(optional=options.optional, takes_at=False)
-        with _explaining_whose(are_withheld=own_options != options):
-            resumed = self._restore(step, own_options, has_a_loop=has_a_loop)
-        self._position = None
-        if resumed.is_another_runs_end and not resumed.goes_back:
-            self._turn()
-        if resumed.later and not (resumed.history.head or Summary(0)).finished:  # or no save is to come
-            later = listing(map(name_of, resumed.later))
-            warn(f"resumed from {name_of(step or 0)}. The next save sets the later {later} aside.")
-        if self._mirror is not None:
-            self._mirror.thread.start()
-        if resumed.partial is not None:
-            log.logger.info("passed over %s, which is partial. The next save sets it aside", name_of(resumed.partial))
-        if resumed.head is not None:
-            self._check_the_resume(resumed, is_named=step is not None)
-            return resumed.head.step
-        if self._origin is not None:
-            return self._begin_from(self._origin, options)
-        log.logger.info("resume of %s: it has no step yet", self._steps.root.name)
-        return 0
-
-    def _check_the_resume(self, resumed: Resumed, *, is_named: bool) -> None:
-        head, is_meant_to_differ = resumed.head, self._job.may_differ or (is_named and resumed.goes_back)
-        if head is not None and self._ranks.is_first and not is_meant_to_differ and not head.finished:
-            self._watch.self_check.compare(head.step, head.next_step)
-
-    def rollback(self, step: int, **options: Unpack[RestoreOptions]) -> None:
-        """Restore a step and make it the run's head, on stable storage and in the mirror too, before this returns.
-
-        `step` is its number. The later steps are set aside, and no job resumes them, on any machine. Within `loop`, the
-        next number to be yielded is `step`. `options` are the other arguments of `resume`.
-
-        Raises what `resume` does, and then nothing has changed. If the mirror cannot be written it raises as `wait`
-        does. The run has then gone back on this machine, and the mirror follows when it can.
-        """
-        if step is None:
-            raise TypeError("rollback needs the number of a step, and not None. Has the run saved one yet?")
-        resumed = self._restore(operator.index(step), Options(takes_at=False, **options))
-        assert resumed.head is not None
-        if self._position is not None and not self._position.has_ended:
-            self._position.step, self._position.went_back = resumed.head.step, True
-            self._position.pulse.take(self._holder.state)
-        self._turn()
-        if self._mirror is not None:
-            self._mirror.wait(is_final=False)
-
-    def _turn(self) -> None:
-        """Make the step that has just been restored the head."""
-        self._schedule.has_finished = False
-        with self._ranks.together("rollback"):
-            head = self._ranks.broadcast(lambda: self._writer.lineage.turned(time.time()), Summary)
-            self._writer.roll_back_to(head, None if any(self._leaders) else self._far)
-        if self._mirror is not None:
-            self._mirror.thread.note_rollback(head)
-
-    def _restore(self, step: int | None, options: Options, *, has_a_loop: bool = False) -> Resumed:
-        started, restored = time.monotonic(), list[Index]()
-
-        def restore(index: Index) -> None:
-            self._restore_from(index, options, is_own=True)
-            restored.append(index)
-
-        self._saver.wait()
-        self._become_writer()
-        self._job.begin_resume(has_a_loop=has_a_loop)
-        self._watch.before_resume()
-        parts = (self._writer, self._ranks, self._saver.buffers, restore)
-        if self._mirror is None:
-            resumption = Resumption(*parts)
-        else:
-            self._mirror.make_still(step)
-            resumption = MirroredResumption(*parts, self._mirror.thread.rounds)
-        with self._ranks.together("resume" if step is None else f"resume from step {step}"):
-            self._writer.add_together(self._notes.take_late(), self._ranks, are_all_here=False)
-            resumed = resumption.carry_out(step)
-        call = self._writer.go_on_from(resumed.head, resumed.history, goes_back=resumed.goes_back)
-        head, self._writer.partial = resumed.head or Summary(0), resumed.partial
-        self._schedule.start_from(head.step, has_finished=head.finished and not resumed.goes_back)
-        call = call if self._job.is_whole else _NO_CALL  # or a note is not of that step's weights
-        self._notes.start_from(head.step, call, self._holder.state, resumed.head)
-        self._score = None
-        self._last_saved, self._rests_at, self._last_heard = None, head.step, head.step
-        if restored:
-            index, duration_s = restored[-1], time.monotonic() - started
-            self._compare_config(head.step, index.details.config)
-            log.done("resume", f"from {index.name}", index.details.stored_bytes or 0, duration_s, duration_s)
-        if self._has_begun:
-            self._watch.after_resume()
-        return resumed
-
-    def _restore_from(self, index: Index, options: Options, *, is_own: bool) -> None:
-        self._job.restore(index, options, is_own=is_own)
-        self._watch.outsiders.expect(self._job.carried.get(_EPOCHS, []))
-        self._has_begun = True
-
-    def _begin_from(self, origin: Any, options: Options) -> int:
-        """The new run's first step is a save of its own, which needs nothing of the other's."""
-        self._rests_at, self._last_heard = None, None
-        with self._ranks.together("start from a checkpoint"), opened_together(origin, self._ranks) as index:
-            self._restore_from(index, options, is_own=False)
-            step = self._last_heard = self._ranks.broadcast(lambda: index.details.step or step_by_name(origin), int)
-        self._schedule.start_from(step, has_finished=False)
-        self.save(step).result()
-        self._watch.after_resume()
-        self._rests_at = step
-        log.logger.info("%s starts from %s, at step %d", self._steps.root.name, index.name, step)
-        return step
-
-    def _compare_config(self, step: int, then: Node) -> None:
-        if self._config is None or then is None or self._ranks.rank:  # a step has rank 0's
-            return
-        if warning := configs.warning_of(then, configs.recorded(self._config), name_of(step), self._job.edits.changes):
-            self._job.may_differ = True
-            warn(warning)
-
     def save(self, step: int, metrics: Mapping[str, Any] | None = None) -> Pending:
         """Save the state in the background. Old steps are pruned only after the new one is committed.
 
@@ -363,7 +199,7 @@ class Run(RunTraining, Generic[State]):
         config = NO_TREE if self._config is None else codec.encode(configs.recorded(self._config), {}, NO_TRAITS)
         about = FolderManifest(step=step, config=config, finished=self._schedule.is_finishing or self.finished)
         about.partial = is_partial
-        self._job.carried[_EPOCHS] = self._watch.outsiders.epochs()
+        self._job.carried[SCHEDULER_EPOCHS] = self._watch.outsiders.epochs()
         self._saver.settle()
         self._become_writer()
         thread = None if self._mirror is None else self._mirror.thread
@@ -502,13 +338,3 @@ class Run(RunTraining, Generic[State]):
 
     def __repr__(self) -> str:
         return f"Run({self._steps.root.name!r})"
-
-
-@contextlib.contextmanager
-def _explaining_whose(*, are_withheld: bool) -> Iterator[None]:
-    try:
-        yield
-    except MismatchError as error:
-        if are_withheld:
-            error.args = (f"{error}\n{_OPTIONS_ARE_THE_ORIGINS}",)
-        raise

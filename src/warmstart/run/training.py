@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import abc
-import contextlib
 import functools
 import operator
 import sys
@@ -12,7 +11,7 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from warmstart.errors import Error
-from warmstart.frameworks.glimpse import Glimpse, are_finite, glimpse_of
+from warmstart.frameworks.glimpse import Glimpse, glimpse_of
 from warmstart.frameworks.pulse import Pulse
 from warmstart.ranks.coordinator import SOLO, Coordinator
 from warmstart.run import preemption
@@ -20,6 +19,7 @@ from warmstart.run.holder import Holder
 from warmstart.run.job_state import JobState
 from warmstart.run.loop import Loop, Position, ResumeOptions
 from warmstart.run.notes import Notes, Score
+from warmstart.run.partial import partial_step
 from warmstart.run.reader import RunReader
 from warmstart.run.schedule import Every, Schedule
 from warmstart.run.watch import Watch
@@ -280,33 +280,13 @@ class RunTraining(RunReader, abc.ABC):
             self.save(position.step)
 
     def _step_left_unsaved(self, ranks: Coordinator) -> int | None:
-        """Give a number for the weights, if every rank has left its loop early and in order, and they are finite."""
+        """Give a number for the weights, if they are to be saved as a partial step."""
         position, state = self._position, self._holder.state
         if position is None or not position.is_in_a_step or position.has_failed or self._rests_at is not None:
             return None
         if self._schedule.is_finishing or self._schedule.has_finished:  # its last step has been saved
             return None
-        was_trained = position.pulse.has_beaten(state) if position.was_trained is None else position.was_trained
-        has_news = self._notes.has_moved(state) and (was_trained or position.step > 0)
-        own = _Leaving(position.step, was_trained, has_news, are_finite(state))
-        with contextlib.suppress(Error), ranks.together("save of a loop that was left early"):
-            views = ranks.gather(own, _Leaving)
-            return ranks.broadcast(lambda: _number_for(views, self._writer.position), int | None)
-        return None
-
-
-class _Leaving(NamedTuple):
-    step: int
-    was_trained: bool
-    has_news: bool
-    is_finite: bool
-
-
-def _number_for(views: list[_Leaving], last_saved: int | None) -> int | None:
-    is_sound = len({view.step for view in views}) == 1 and all(view.is_finite for view in views)
-    if not is_sound or not any(view.has_news for view in views):
-        return None
-    return max(views[0].step + any(view.was_trained for view in views), 0 if last_saved is None else last_saved + 1)
+        return partial_step(position, state, self._notes.has_moved(state), self._writer.position, ranks)
 
 
 finishing: set[RunTraining] = set()  # those whose last save is yet to be made
