@@ -200,6 +200,17 @@ def test_no_partial_step_is_saved_where(why, tmp_path):
     assert run.steps() == ([] if why == "nothing trained" else [4])
 
 
+def test_a_break_between_a_donation_and_its_assignment_closes_without_a_partial_step(tmp_path):
+    with ws.Run(tmp_path, Counting("jax").state) as run:
+        for step in run.loop(9):
+            new = run.state["w"] + 1
+            run.state["w"].delete()
+            if step == 2:
+                break
+            run.state = {"w": new}
+    assert run.steps() == []
+
+
 @pytest.mark.parametrize(
     ("after", "signal_at", "status"),
     [("pass", 3, 75), ("run.preempted", 3, 0), ("pass", 9, 0), ("1 / 0", 3, 1), ("train(None)", 3, 0)],

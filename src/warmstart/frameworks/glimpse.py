@@ -101,6 +101,8 @@ def _is_finite(weight: Any) -> bool:
     if is_a(weight, "torch", "Tensor"):
         with contextlib.suppress(RuntimeError, TypeError, ValueError):  # torch cannot test every kind
             return bool(getattr(weight, "_local_tensor", weight).isfinite().all())
+    elif is_a(weight, "jax", "Array") and weight.is_deleted():  # it has been donated to an update
+        return False
     elif "float" in str(getattr(weight, "dtype", type(weight).__name__)):
         parts = [shard.data for shard in weight.addressable_shards] if is_a(weight, "jax", "Array") else [weight]
         with contextlib.suppress(TypeError):  # records
