@@ -160,6 +160,15 @@ def test_a_lazy_layer_needs_no_first_step_before_the_run(tmp_path):
     assert_same(train(tmp_path / "run", 4), unbroken)
 
 
+def test_a_metric_inside_a_model_keeps_its_counts_and_the_model_its_names(tmp_path):
+    for stop in (2, 4):
+        model = nn.ModuleDict({"layer": nn.Linear(1, 1), "mean": support.need("torchmetrics").MeanMetric()})
+        with ws.Run(tmp_path, model) as run:
+            for step in run.loop(stop):
+                model.mean.update(step)
+    assert model.mean.compute() == 1.5 and list(ws.load(tmp_path)) == ["layer.weight", "layer.bias"]
+
+
 def test_a_layer_that_the_script_now_freezes_stays_frozen(tmp_path):
     Job().train(tmp_path, 3)
     job = Job()

@@ -1,6 +1,7 @@
 """What a Run saves by itself, apart from the user's tree, because every job needs it.
 
-That is the global generators, the gradients that are pending, and the switches that training has flipped.
+That is the global generators, pending gradients, the switches that training has flipped, the counts of a model's
+metrics, DDP's buckets, and the hyperparameters as the script made them.
 """
 
 from __future__ import annotations
@@ -19,6 +20,7 @@ from warmstart.frameworks.allocate import Allocation
 from warmstart.frameworks.contents import Contents, Kind
 from warmstart.frameworks.rng import RandomState
 from warmstart.frameworks.torch import gradients
+from warmstart.frameworks.torch.metrics import Counts
 from warmstart.frameworks.torch.switches import Switches
 from warmstart.ranks.coordinator import Coordinator
 from warmstart.restoring.ranks import warn_of_ranks
@@ -55,6 +57,7 @@ class JobState:
         parts = {
             "generators": RandomState().state_dict() if self._keeps_generators(contents) else None,
             "gradients": gradients.pending(parameters, modules),
+            "metrics": Counts(modules).state_dict(),
             "switches": self._switches.flipped(parameters, contents),
             # BUCKETS: "buckets": ...(contents.named(Kind.MODULE)),
             "hyperparameters": self.edits.record(self._holder.state),
@@ -104,18 +107,20 @@ class JobState:
             warn(f"{index.name} was saved between two updates. Its gradients are dropped, as its names change.")
             pending = []
         with ranks.stage(), parsing(index.name, "the job state"):
-            self._put_back(saved, pending, has_own_generators=ranks.rank < saved_ranks)
+            self._put_back(saved, pending, is_own_rank=ranks.rank < saved_ranks)
 
-    def _put_back(self, saved: dict[str, Any], pending: list[dict[str, Any]], *, has_own_generators: bool) -> None:
+    def _put_back(self, saved: dict[str, Any], pending: list[dict[str, Any]], *, is_own_rank: bool) -> None:
         contents = Contents(self._holder.state)
         modules = contents.submodules()
         parameters = contents.parameters(modules)
         self.carried = saved.get("run", {})
+        if self.is_whole and is_own_rank:
+            Counts(modules).load_state_dict(saved.get("metrics", {}))
         self._switches.restore(saved.get("switches", {}), parameters, contents)
         # BUCKETS: replay saved.get("buckets") here.
         if parameters:
             gradients.restore(parameters, modules, pending)
-        if "generators" not in saved or not has_own_generators or not self._keeps_generators(contents):
+        if "generators" not in saved or not is_own_rank or not self._keeps_generators(contents):
             return
         if self in _owners:
             RandomState().load_state_dict(saved["generators"])
