@@ -21,7 +21,7 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 
 # The checks that need gigabytes, real models or other Pythons.
-soak: .tools/frameworks/.ready bytecode
+soak: .venv/.soak .tools/frameworks/.ready bytecode
 	$(BIN)/pytest -m slow
 
 fuzz: .venv/.dev
@@ -47,6 +47,11 @@ bytecode: .venv/.dev
 
 .venv/.dev: .venv/.demo requirements/test.txt
 	$(PIP) $(TORCH) --requirement requirements/test.txt
+	touch $@
+
+.venv/.soak: .venv/.dev requirements/soak.txt
+	$(PIP) $(TORCH) --requirement requirements/soak.txt
+	$(PIP) $(TORCH) --no-deps timm==1.0.32  # its schedulers need no torchvision
 	touch $@
 
 .venv/.bench: .venv/.dev requirements/bench.txt

@@ -10,9 +10,13 @@ from support import ROOT, need
 
 import warmstart as ws
 
-pytest.importorskip("tensorboard")
 lightning = need("lightning")
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
+
+
+@pytest.fixture(autouse=True)
+def _with_tensorboard():
+    need("tensorboard")
 
 
 @pytest.fixture(autouse=True)

@@ -1,14 +1,16 @@
 """A script's edits win over what a step has saved. The right answer is the edited script's unbroken run."""
 
 import dataclasses
+import importlib.util
 import logging
 import math
+import sys
 import time
 import warnings
 from types import SimpleNamespace
 
 import pytest
-from support import forked, need
+from support import forked, missing, need
 
 import warmstart as ws
 
@@ -463,8 +465,10 @@ TIMMS = {
 @pytest.mark.slow
 @pytest.mark.parametrize("edit", EDITS.values(), ids=list(EDITS))
 @pytest.mark.parametrize("kind", TIMMS)
-def test_timms_schedulers_are_edited(tmp_path, kind, edit):
-    library = pytest.importorskip("timm.scheduler")
+def test_timms_schedulers_are_edited(tmp_path, kind, edit, monkeypatch):
+    package = importlib.util.find_spec("timm") or missing("timm")
+    monkeypatch.setitem(sys.modules, "timm", importlib.util.module_from_spec(package))  # which would import torchvision
+    library = need("timm.scheduler")
 
     def job(**edit):
         return TellsTheTime(lambda optimizer, n: getattr(library, kind)(optimizer, **TIMMS[kind](n)), **edit)
