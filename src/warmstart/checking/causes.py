@@ -104,7 +104,8 @@ class Evidence:
             return []
         suspects = self._suspects(marks)
         likely = {name: each for name, each in suspects.items() if each.kind in _LASTING}
-        found = [*self._of_loaders(marks), *map(self._blame, likely, likely.values())]
+        found = list(map(self._blame, likely, likely.values()))
+        found += self._of_loaders(marks[0], is_explained=bool(found))
         found += self._of_global_generators(marks[-1], is_explained=bool(found))
         rest = {name: each for name, each in suspects.items() if name not in likely}
         if not found:
@@ -136,14 +137,15 @@ class Evidence:
             return f"{what} is not in the state, and each start makes it differently. {_SEED_OR_SAVE}"
         return f"{what} is not in the state."
 
-    def _of_loaders(self, marks: list[Mark]) -> Iterator[str]:
-        """A loader's position cannot be read, but its first batch after the resume can."""
-        variables = marks[0].variables
-        loaders = [f"`{name}`" for name, each in variables.items() if each.kind is Kind.LOADER and not each.is_in_state]
-        batches = [name for name, each in variables.items() if _may_be_a_batch(each) and self._changes(name)]
-        if loaders and (not batches or all(self._is_astray(name, marks[0]) for name in batches[:1])):
+    def _of_loaders(self, mark: Mark, *, is_explained: bool) -> Iterator[str]:
+        """A loader's position cannot be read, but its first batch after the resume mostly can."""
+        outside = {name: each for name, each in mark.variables.items() if not each.is_in_state}
+        loaders = [f"`{name}`" for name, each in outside.items() if each.kind is Kind.LOADER]
+        arrays = (name for name, each in outside.items() if each.kind in (Kind.ARRAY, Kind.COLLECTION))
+        batch = next((name for name in arrays if self._changes(name) and not self._is_lost(name)), None)
+        if loaders and (not is_explained if batch is None else self._is_astray(batch, mark)):
             which = loaders[0] if len(loaders) == 1 else f"one of {listing(loaders)}"
-            remedy = "Use one that has a state_dict" if self._has_a_trainer else "Pass it as `run.loop(n, data=...)`"
+            remedy = "Use torchdata's StatefulDataLoader" + ("" if self._has_a_trainer else ", in the state")
             yield f"the position of the data loader {which} is not saved. {remedy}."
 
     def _of_global_generators(self, mark: Mark, *, is_explained: bool) -> Iterator[str]:
@@ -197,7 +199,3 @@ class Evidence:
                 "network does, belongs in the state. More --steps would show it."
             )
         return notes
-
-
-def _may_be_a_batch(variable: Variable) -> bool:
-    return variable.kind in (Kind.ARRAY, Kind.COLLECTION) and not variable.is_in_state

@@ -131,8 +131,9 @@ class _Fitting:
             self._trainer.save_checkpoint("forced.ckpt")
 
     def note_save(self, path: str) -> None:
-        step = self._step = self._trainer.global_step
+        step = self._trainer.global_step
         if not self._is_forced:
+            self._step = step
             self._saves.add(step)
             self._trial.mark(self.subject, step, window.chance_of(len(self._saves), step - self.subject.first_step))
         if self._trial.is_to_save(self.subject, step):

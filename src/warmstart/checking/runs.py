@@ -107,8 +107,6 @@ class _CheckedRun:
 
     def loop(self, stock: Method, stop: int, *args: Any, **options: Any) -> Any:
         self._stop = stop
-        if (data := options.get("data", args[0] if args else None)) is not None:
-            self._subject.holders.append(data)
         steps = stock(stop, *args, **options)
         if not len(steps) and not self._trial.plan.resumes and not self._is_in_a_loop():
             self._trial.end()

@@ -64,7 +64,7 @@ class Trial:
         self._awake: set[str] = set()
         self._vigil: tuple[int, float] | None = None  # the index and time at which it ends
         self._has_kept = self.plan.window is None or self.plan.resumes
-        self._is_watching = False
+        self._watch: loops.Watch | None = None
         checked_process.on_uncaught(self.fail)
 
     def scratch_for(self, real: str, *, is_a_reader: bool = False, has_steps: bool = False) -> Path:
@@ -116,6 +116,8 @@ class Trial:
             self.keep()
         if not self.leads(subject) or (self.leader is None and not self._begin(subject, step)):
             return
+        if self._watch is not None:
+            self._watch.raised = None
         mark = Mark(self.index_of(step), step, encodable(subject.folder), chance=chance, every=every)
         mark.elapsed_s = time.monotonic() - self._started
         if self._marks and self._marks[-1].index == mark.index:
@@ -143,8 +145,7 @@ class Trial:
         if is_outside:
             self.end()
         if inner:
-            loops.watch(inner[0], self._note_loop_left)
-            self._is_watching = True
+            self._watch = loops.Watch(inner[0], self._note_loop_left)
         return True
 
     def _states(self, leader: Subject | None = None) -> Any:
@@ -213,7 +214,7 @@ class Trial:
 
     def note_last_step(self) -> None:
         """Where the loop's source cannot be read, this is the only sign of its end."""
-        if not self._is_watching:
+        if self._watch is None:
             self._note_loop_left(None)
 
     def close(self, subject: Subject, error: BaseException | None) -> None:
@@ -262,12 +263,14 @@ def encodable(text: str) -> str:
 
 
 def _link(source: str, target: str) -> None:
+    """Ranks that share a folder each keep it. One that does not wait for the save may have kept an older file."""
+    draft = f"{target}.{os.getpid()}"
     try:
-        os.link(source, target)
-    except FileExistsError:
-        pass
+        os.link(source, draft)
     except OSError:
-        shutil.copy2(source, target)
+        shutil.copy2(source, draft)
+    os.replace(draft, target)
+    Path(draft).unlink(missing_ok=True)  # a rename does nothing where both are links to one file
 
 
 def _rank_and_size() -> tuple[int, int]:

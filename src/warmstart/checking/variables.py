@@ -121,7 +121,7 @@ def _reach(roots: Iterable[Any]) -> dict[int, Any]:
 
 def _held_by(value: Any) -> Iterable[Any]:
     if _is_module(value):
-        return [*value.modules(), *value.parameters(), *value.buffers()] if value._modules else _all_parts(value)
+        return [*value.modules(), *value.parameters(), *value.buffers()]
     if _is_loader(value):
         return [vars(value).get(name) for name in ("sampler", "batch_sampler", "generator", "_iterator")]
     if _is_stateful(value) and type(value).__module__.startswith("warmstart."):

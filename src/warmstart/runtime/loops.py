@@ -80,24 +80,22 @@ def _blocks_in(file: str) -> list[tuple[bool, range]]:
     return blocks
 
 
-def watch(loop: Loop, when_left: Callable[[BaseException | None], object]) -> None:
-    """Call `when_left` before any line outside the loop runs, with the exception that has led there."""
-    frame, lines = loop
-    raised: BaseException | None = None
+class Watch:
+    """Calls `when_left` before any line outside the loop runs, with the exception that has led there."""
 
-    def trace(frame: FrameType, event: str, argument: Any) -> Any:
-        nonlocal raised
-        if event == "exception":
-            raised = raised if isinstance(argument[1], StopIteration) else argument[1]
-        elif event == "line" and frame.f_lineno == lines.start:  # the loop has caught it, and goes on
-            raised = None
-        elif (event == "line" and frame.f_lineno not in lines) or (event == "return" and not _is_a_generator(frame)):
-            when_left(raised)
-        return trace
-
-    frame.f_trace = trace
-    if sys.gettrace() is None:
+    def __init__(self, loop: Loop, when_left: Callable[[BaseException | None], object]) -> None:
+        self._lines, self._when_left = loop.lines, when_left
+        self.raised: BaseException | None = None  # its owner clears this when the loop is seen to go on
+        loop.frame.f_trace = self._trace
         sys.settrace(_trace_no_other_frame)
+
+    def _trace(self, frame: FrameType, event: str, argument: Any) -> Any:
+        is_outside = event == "line" and frame.f_lineno not in self._lines
+        if event == "exception" and not isinstance(argument[1], StopIteration):
+            self.raised = argument[1]
+        elif is_outside or (event == "return" and not _is_a_generator(frame)):
+            self._when_left(self.raised)
+        return self._trace
 
 
 def _is_a_generator(frame: FrameType) -> bool:
