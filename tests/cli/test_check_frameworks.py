@@ -235,7 +235,7 @@ TRAINERS = {
 
         arguments = transformers.TrainingArguments("out", max_steps=30, use_cpu=True, gradient_accumulation_steps=2)
         trainer = Trainer(Model(), arguments, train_dataset=[{"x": row} for row in data])
-        trainer.train(resume_from_checkpoint=os.path.isdir("out") or None)
+        trainer.train(resume_from_checkpoint=os.path.isdir("out/checkpoint-30") or None)
     """,
 }
 

@@ -105,8 +105,11 @@ class Evidence:
         suspects = self._suspects(marks)
         likely = {name: each for name, each in suspects.items() if each.kind in _LASTING}
         found = list(map(self._blame, likely, likely.values()))
-        found += self._of_loaders(marks[0], is_explained=bool(found))
-        found += self._of_global_generators(marks[-1], is_explained=bool(found))
+        has_other_batches = self._has_other_batches(marks[0])
+        found += self._of_loaders(marks[0]) if has_other_batches else ()
+        is_explained = bool(found)
+        found += self._of_global_generators(marks[-1], is_explained=is_explained)
+        found += self._of_loaders(marks[0]) if has_other_batches is None and not is_explained else ()
         rest = {name: each for name, each in suspects.items() if name not in likely}
         if not found:
             found = list(map(self._blame, rest, rest.values()))
@@ -118,7 +121,7 @@ class Evidence:
         for name, variable in marks[0].variables.items():
             is_carried = self._is_lost(name) or variable.kind in (Kind.GENERATOR, Kind.ITERATOR, Kind.STATEFUL)
             is_carried |= variable.kind is not Kind.NUMBER and not self._changes(name)
-            if variable.is_in_state:
+            if variable.is_in_state or self.saved.variables.get(name, variable).is_in_state:  # if only for each save
                 at_resume = self.resumed.resume and self.resumed.resume.variables.get(name)
                 is_carried = self._is_lost(name) and bool(at_resume and at_resume.is_in_state)
             if is_carried and self._is_astray(name, marks[0]):
@@ -137,13 +140,17 @@ class Evidence:
             return f"{what} is not in the state, and each start makes it differently. {_SEED_OR_SAVE}"
         return f"{what} is not in the state."
 
-    def _of_loaders(self, mark: Mark, *, is_explained: bool) -> Iterator[str]:
-        """A loader's position cannot be read, but its first batch after the resume mostly can."""
+    def _has_other_batches(self, mark: Mark) -> bool | None:
+        """A loader's position cannot be read. But the first array that each step makes anew is mostly its batch."""
+        for name, variable in mark.variables.items():
+            is_an_array = variable.kind in (Kind.ARRAY, Kind.COLLECTION) and not variable.is_in_state
+            if is_an_array and self._changes(name) and not self._is_lost(name):
+                return self._is_astray(name, mark)
+        return None
+
+    def _of_loaders(self, mark: Mark) -> Iterator[str]:
         outside = {name: each for name, each in mark.variables.items() if not each.is_in_state}
-        loaders = [f"`{name}`" for name, each in outside.items() if each.kind is Kind.LOADER]
-        arrays = (name for name, each in outside.items() if each.kind in (Kind.ARRAY, Kind.COLLECTION))
-        batch = next((name for name in arrays if self._changes(name) and not self._is_lost(name)), None)
-        if loaders and (not is_explained if batch is None else self._is_astray(batch, mark)):
+        if loaders := [f"`{name}`" for name, each in outside.items() if each.kind is Kind.LOADER]:
             which = loaders[0] if len(loaders) == 1 else f"one of {listing(loaders)}"
             remedy = "Use torchdata's StatefulDataLoader" + ("" if self._has_a_trainer else ", in the state")
             yield f"the position of the data loader {which} is not saved. {remedy}."
@@ -189,7 +196,7 @@ class Evidence:
         """Say what an exact resume has not shown."""
         notes = []
         astray = {name: each for name, each in self._astray_at_the_end().items() if not each.is_left_out}
-        if names := [f"`{name}`" for name in astray if self._is_lost(name)]:
+        if names := [f"`{name}`" for name in astray if self._is_lost(name) and self._changes(name)]:
             notes.append(f"Not brought back, but without effect on the state in these steps: {listing(names)}.")
         outside = {name: each for name, each in self.saved.variables.items() if not each.is_in_state}
         weights = [name for name, each in outside.items() if each.kind is Kind.WEIGHTS and not each.is_left_out]

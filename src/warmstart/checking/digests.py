@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -26,17 +25,17 @@ def short(text: object) -> str:
 
 
 def of_state(state: Any) -> dict[str, str]:
-    tree = capture(state, takes_lazy=True).tree
+    """Give none for a state that cannot be saved just now, as when its arrays have been donated. A save says so."""
+    try:
+        tree = capture(state, takes_lazy=True).tree
+    except UnsupportedError:
+        return {}
     return dict(_leaves(None, tree, Gatherer()))
 
 
 def of_parts(parts: dict[str, Any]) -> dict[str, str]:
     """A trainer saves by itself what we cannot, so that is passed over."""
-    found: dict[str, str] = {}
-    for name, part in parts.items():
-        with contextlib.suppress(UnsupportedError):
-            found |= of_state({name: part})
-    return found
+    return {name: digest for key, part in parts.items() for name, digest in of_state({key: part}).items()}
 
 
 def of_generators() -> dict[str, str]:

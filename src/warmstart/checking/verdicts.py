@@ -89,7 +89,9 @@ def of_resumed(first: Start, second: Start, resumed: Start, window: Window) -> V
     }
     verdict = _of_steps(cases) or _of_states(cases) or _of_what_matters_later(cases)
     evidence = next(iter(cases.values()))
-    if verdict is None:
+    if verdict is None and not any(a.state and b.state for a, b in _pairs(evidence.second, evidence.resumed)):
+        verdict = Verdict(None, "the state cannot be read in the steps after the save.")
+    elif verdict is None:
         last = max(evidence.resumed.marks.values(), key=lambda mark: mark.index)
         summary = f"a resume from step {window.save_step} repeats the unbroken run bit for bit, up to step {last.step}."
         verdict = Verdict(True, summary, notes=evidence.reservations())
