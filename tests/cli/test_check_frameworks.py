@@ -139,7 +139,7 @@ def test_jax_whose_state_is_assigned_only_for_a_save(saves_the_key):
         import jax
         import warmstart as ws
 
-        step_of = jax.jit(lambda w, key: w + jax.random.normal(key, w.shape), donate_argnums=0)
+        step_of = jax.jit(lambda w, key: w + jax.random.normal(key, w.shape))
         w, key = jax.numpy.zeros((3, 2)), jax.random.key(0)
         state = lambda: {{"w": w, "key": key}} if {saves_the_key} else {{"w": w}}
         with ws.Run("run", state(), every=1000) as run:
