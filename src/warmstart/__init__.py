@@ -15,6 +15,7 @@ from warmstart.errors import MismatchError as MismatchError
 from warmstart.errors import PartialRestoreWarning as PartialRestoreWarning
 from warmstart.errors import UnsupportedError as UnsupportedError
 from warmstart.runtime import exiting as _exiting  # noqa: F401
+from warmstart.runtime import forking as _forking  # noqa: F401
 
 if TYPE_CHECKING:
     from warmstart import accelerate as accelerate

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Callable
 
 
@@ -10,3 +11,15 @@ def on_fork(**hooks: Callable[[], object]) -> None:
     """As `os.register_at_fork`, where there is one. Python keeps a hook for good, so an idle one must do nothing."""
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(**hooks)
+
+
+inherited_jobs: list[object] = []  # torch's default process groups of this process's ancestors, whose sockets it shares
+
+
+def _note_inherited_job() -> None:
+    world = getattr(sys.modules.get("torch.distributed.distributed_c10d"), "_world", None)
+    if world is not None and world.default_pg is not None:
+        inherited_jobs.append(world.default_pg)
+
+
+on_fork(after_in_child=_note_inherited_job)

@@ -1,0 +1,32 @@
+"""Where this process stands in a job of several, whether or not a call was given its `group`."""
+
+from __future__ import annotations
+
+import os
+import sys
+from typing import Any
+
+from warmstart.runtime.forking import inherited_jobs
+
+
+def _joined() -> Any:
+    dist = sys.modules.get("torch.distributed")
+    is_joined = dist is not None and dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+    return dist if is_joined else None
+
+
+def torch_distributed() -> Any:
+    """Give the module torch.distributed if this process is one of several ranks, and not just a rank's child."""
+    dist = _joined()
+    return None if dist is None or dist.group.WORLD in inherited_jobs else dist
+
+
+def rank_in_job() -> int | None:
+    """Give this process's number in the whole job, or None if it is alone."""
+    if dist := _joined():
+        return int(dist.get_rank())
+    hosts = getattr(sys.modules.get("jax._src.distributed"), "global_state", None)
+    if hosts is not None and hosts.num_processes > 1:
+        return int(hosts.process_id)
+    rank, size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")  # before the ranks have joined
+    return int(rank) if rank.isdecimal() and size.isdecimal() and int(size) > 1 else None
