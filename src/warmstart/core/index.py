@@ -67,6 +67,7 @@ class Index:
     check_files: Callable[[], None] | None = None  # tests checksums that lie beside the files, before data is read
     job_state: Callable[[int], Index | None] | None = None  # gives what a Run saved by itself on one of its ranks
     files: list[str] = field(default_factory=list)  # the origin of each that has been opened for it so far
+    of_rank: Callable[[int | None], Index] | None = None  # the same checkpoint as another saved rank has it
 
     @property
     def top_level(self) -> NodeMapping:

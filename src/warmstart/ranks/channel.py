@@ -27,11 +27,11 @@ class Closure(msgspec.Struct):
 
 class Channel:
     def __init__(self, line: Line) -> None:
-        self._line, self._store, self._rank, self._size = line, line.store, line.rank, line.size
+        self._line, self.store, self._rank, self._size = line, line.store, line.rank, line.size
         self._generation = 0
         self._link: Link | None = None
 
-    def _key(self, name: object) -> str:
+    def key(self, name: object) -> str:
         return f"{self._generation}/{name}"
 
     def next_closure(self) -> Closure | None:
@@ -45,8 +45,8 @@ class Channel:
         if self._size == 1:  # which may have no store
             return None
         with contextlib.suppress(RuntimeError):  # the store has gone with its host, which the link will name
-            if self._store.check([self._key("closed")]):
-                return msgspec.json.decode(self._store.get(self._key("closed")), type=Closure)
+            if self.store.check([self.key("closed")]):
+                return msgspec.json.decode(self.store.get(self.key("closed")), type=Closure)
         return None
 
     def connect(self, timeout_s: float) -> None:
@@ -54,31 +54,31 @@ class Channel:
             return
         try:
             self._wait_for_all(timeout_s)
-            self._link = self._line.connect(self._key(""), timeout_s)
+            self._link = self._line.connect(self.key(""), timeout_s)
         except RuntimeError as error:
             raise Broken(timed_out=False) from error
 
     def _wait_for_all(self, timeout_s: float) -> None:
         """Poll, because a store serves one call at a time and the job's other threads need it too."""
         deadline, pause_s = time.monotonic() + timeout_s, _FIRST_PAUSE_S
-        self._store.set(self._key(f"rank {self._rank}"), "")
-        count = self._store.add(self._key("arrived"), 1)
+        self.store.set(self.key(f"rank {self._rank}"), "")
+        count = self.store.add(self.key("arrived"), 1)
         while count < self._size:
-            if self._store.check([self._key("closed")]):
+            if self.store.check([self.key("closed")]):
                 raise Broken(timed_out=False)
             if time.monotonic() > deadline:
-                absent = [rank for rank in range(self._size) if not self._store.check([self._key(f"rank {rank}")])]
+                absent = [rank for rank in range(self._size) if not self.store.check([self.key(f"rank {rank}")])]
                 raise Broken(timed_out=True, absent=absent)
             time.sleep(pause_s)
             pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
-            count = self._store.add(self._key("arrived"), 0)
+            count = self.store.add(self.key("arrived"), 0)
 
     def give_up(self, closure: Closure) -> None:
         """Close the connection, so that no rank waits on it, and leave word why."""
         if self._size == 1:
             return
         with contextlib.suppress(RuntimeError):
-            self._store.compare_set(self._key("closed"), "", msgspec.json.encode(closure).decode())
+            self.store.compare_set(self.key("closed"), "", msgspec.json.encode(closure).decode())
         self.close()
 
     def close(self) -> None:

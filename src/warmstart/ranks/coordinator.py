@@ -7,6 +7,7 @@ import contextlib
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
+from warmstart.ranks.collectives import Counts, collectives_so_far
 from warmstart.ranks.vote import SaveVote, Wish
 
 if TYPE_CHECKING:
@@ -21,6 +22,11 @@ class Coordinator(abc.ABC):
     rank = 0
     size = 1
     members: tuple[int, ...] = ()  # each rank's number in the whole job, if there is a group
+    group_name: str | None = None
+
+    def collectives(self) -> Counts:
+        """Count the job's own collectives so far. Ranks at one place in the job have run equally many."""
+        return collectives_so_far(self.group_name)
 
     @property
     def is_first(self) -> bool:

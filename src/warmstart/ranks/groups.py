@@ -13,8 +13,13 @@ from warmstart.ranks.network import Network
 Timeout = float | timedelta | None
 
 
-def coordinator_for(group: Any, timeout: Timeout = None, *, own_lane: bool = False) -> Coordinator:
-    """With `own_lane`, its meetings neither wait for nor mix with those of any other on the same group."""
+def coordinator_for(
+    group: Any, timeout: Timeout = None, *, own_lane: bool = False, is_quiet: bool = False
+) -> Coordinator:
+    """With `own_lane`, its meetings neither wait for nor mix with those of any other on the same group.
+
+    One that `is_quiet` does not log whom it waits for, because long waits are usual there.
+    """
     seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
     if seconds is not None and not (isinstance(seconds, (int, float)) and 0 < seconds < math.inf):
         raise ValueError(f"timeout is a positive number of seconds or a timedelta, not {timeout!r}")
@@ -22,7 +27,7 @@ def coordinator_for(group: Any, timeout: Timeout = None, *, own_lane: bool = Fal
         return SOLO
     from warmstart.ranks.star import StarCoordinator
 
-    return StarCoordinator(_network_of(group), seconds, own_lane=own_lane)
+    return StarCoordinator(_network_of(group), seconds, own_lane=own_lane, is_quiet=is_quiet)
 
 
 def _network_of(group: Any) -> Network:

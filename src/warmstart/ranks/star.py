@@ -18,6 +18,7 @@ from warmstart.ranks.coordinator import Coordinator
 from warmstart.ranks.lanes import lanes_of
 from warmstart.ranks.network import DEFAULT_TIMEOUT_S, Broken, Network
 from warmstart.ranks.vote import SaveVote, StoreVote, Wish
+from warmstart.ranks.waiting import WaitWatch
 from warmstart.stores.underway import is_in_background
 
 if TYPE_CHECKING:
@@ -69,9 +70,10 @@ class StarCoordinator(Coordinator):
     rank that fails can put its failure in the next report, whichever call the others have come to.
     """
 
-    def __init__(self, network: Network, timeout_s: float | None, *, own_lane: bool) -> None:
+    def __init__(self, network: Network, timeout_s: float | None, *, own_lane: bool, is_quiet: bool = False) -> None:
         self.rank, self.size, self.members = network.rank, len(network.members), network.members
-        self._network = network
+        self._network, self.group_name, self._is_quiet = network, network.name, is_quiet
+        self._watch = WaitWatch(self.rank, self.size)
         self._timeout_s = network.timeout_s if timeout_s is None else timeout_s
         self._lanes = lanes_of(network)
         self._lane = None if own_lane else self._lanes.shared
@@ -108,6 +110,7 @@ class StarCoordinator(Coordinator):
                 raise
             finally:
                 lane.is_in_meeting, self._agreed = False, None
+                self._watch.stop()
 
     @contextlib.contextmanager
     def stage(self) -> Iterator[None]:
@@ -147,7 +150,10 @@ class StarCoordinator(Coordinator):
             with self._known_to_all():
                 lane.catch_up(topic, is_blocking=is_blocking)
             try:
-                self._channel.connect(self._timeout_s)
+                if self.size > 1 and not self._is_quiet:
+                    self._watch.start(self._channel.store, self._channel.key(f"meeting {lane.meetings}"), topic)
+                with self._watch.waiting(1):
+                    self._channel.connect(self._timeout_s)
                 self._is_reply_due = False
                 greetings = msgspec.convert(self._report(_Report(greeting)), list[_Greeting])
                 attendance = _Attendance(*self._reply([_Reply(_attendance(greetings))] * self.size).value)
@@ -203,8 +209,10 @@ class StarCoordinator(Coordinator):
         if self._is_reply_due:
             self._reply_to_all()
         deadline = time.monotonic() + self._wait_s
+        self._watch.turn += 1
         if not self.is_first:
-            self._channel.send(0, report, deadline + 1)  # so that rank 0, which knows who is missing, gives up first
+            with self._watch.waiting(0):
+                self._channel.send(0, report, deadline + 1)  # so rank 0, which knows who is missing, gives up first
             self._is_reply_due = True
             return []
         reports = [_as_sent(report), *(self._hear(rank, deadline) for rank in range(1, self.size))]
@@ -227,7 +235,8 @@ class StarCoordinator(Coordinator):
                     self._channel.send(rank, replies[rank], time.monotonic() + self._wait_s)
             reply = _as_sent(replies[0])
         else:
-            reply = msgspec.convert(self._channel.receive(0, time.monotonic() + 2 * self._wait_s + 1), _Reply)
+            with self._watch.waiting(0):
+                reply = msgspec.convert(self._channel.receive(0, time.monotonic() + 2 * self._wait_s + 1), _Reply)
         self._is_reply_due = False
         if reply.is_unanimous and isinstance(cause, (Error, OSError)):
             self._agreed = cause
@@ -239,7 +248,8 @@ class StarCoordinator(Coordinator):
 
     def _hear(self, rank: int, deadline: float) -> _Report:
         try:
-            return msgspec.convert(self._channel.receive(rank, deadline), _Report)
+            with self._watch.waiting(rank):
+                return msgspec.convert(self._channel.receive(rank, deadline), _Report)
         except Broken as broken:
             if broken.timed_out or self._channel.reason_given() is not None:
                 raise

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import os
 import time
 from datetime import timedelta
 from typing import Any
@@ -16,6 +15,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from warmstart.frameworks.torch.replicas import shared_store
 from warmstart.ranks.network import DEFAULT_TIMEOUT_S, Broken, KeyStore, Line, Link, Network
 
 _LEAST_TIMEOUT_S = 30  # for making a connection
@@ -40,9 +40,7 @@ class TorchNetwork(Network):
             self.timeout_s = float(self.group._get_backend(torch.device("cpu")).options._timeout.total_seconds())
 
     def line(self, name: str) -> Line:
-        restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")  # torchrun's store outlives its workers
-        whole = dist.distributed_c10d._get_process_group_store(self.group)
-        store: Any = dist.PrefixStore(f"warmstart/{restart}/{name}", whole)
+        store: Any = dist.PrefixStore(name, shared_store(self.group))
         return Line(store, functools.partial(_Gloo, store, self.rank, len(self.members)), self.rank, len(self.members))
 
     def store_for_a_thread(self, name: str) -> KeyStore:

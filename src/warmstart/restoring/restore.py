@@ -30,7 +30,8 @@ from warmstart.restoring.advice import Advice
 from warmstart.restoring.advising import Adviser
 from warmstart.restoring.execution import Execution
 from warmstart.restoring.planning import plan_restore, take_plain_views
-from warmstart.restoring.ranks import check_replicas, note_dropped_ranks
+from warmstart.restoring.ranks import join_sharded_optimizers, plan_for_other_ranks, refuse_dropped_ranks
+from warmstart.restoring.replicas import ReplicaVerdict, watch_replicas
 from warmstart.restoring.report import differences, explanation, report_of
 from warmstart.runtime.collector import without_collections
 from warmstart.transforms.configs import with_plain_configs
@@ -59,7 +60,12 @@ class Restored(NamedTuple):
 
 
 def restore_from(
-    state: Any, index: Index, options: Options, coordinator: Coordinator = SOLO, progress: Progress | None = None
+    state: Any,
+    index: Index,
+    options: Options,
+    coordinator: Coordinator = SOLO,
+    progress: Progress | None = None,
+    verdict: ReplicaVerdict | None = None,
 ) -> Restored:
     """Call this within `together`. No rank changes anything unless the checkpoint fits on all."""
     wait_for_snapshots()
@@ -67,9 +73,10 @@ def restore_from(
         job = Restoring(state, index, options, coordinator)
     try:
         with coordinator.stage():
+            refuse_dropped_ranks(job.plan, index, coordinator)
             job.check()
-            check_replicas(job.plan, state, index, coordinator)
         with coordinator.stage():
+            watch_replicas(job.plan, index, coordinator, verdict)
             job.read(progress)
         with coordinator.stage():
             return Restored(job.finish(), not (job.plan.findings or job.plan.ignores_any or options.rename))
@@ -138,6 +145,7 @@ class Restoring:
 
     def _planned(self, state: Any, coordinator: Coordinator) -> Plan:
         index, options, trail = self._index, self._options, Trail()
+        join_sharded_optimizers(index, coordinator)
         tree = _tree_for(state, index)
         tree = with_plain_configs(branch(tree, options.at, index.name) if options.at else tree)
         request = RestoreRequest(
@@ -161,7 +169,7 @@ class Restoring:
         plan = plan_restore(state, request, self._known)
         if callable(options.rename):
             _refuse_lost_values(plan, trail)
-        note_dropped_ranks(plan, state, index, coordinator)
+        plan_for_other_ranks(plan, index, coordinator)
         return plan
 
     def report(self) -> Report:

@@ -19,11 +19,12 @@ from warmstart.errors import parsing, warn
 from warmstart.frameworks.allocate import Allocation
 from warmstart.frameworks.contents import Contents, Kind
 from warmstart.frameworks.rng import RandomState
-from warmstart.frameworks.torch import gradients
+from warmstart.frameworks.torch import buckets, gradients
 from warmstart.frameworks.torch.metrics import Counts
 from warmstart.frameworks.torch.switches import Switches
 from warmstart.ranks.coordinator import Coordinator
 from warmstart.restoring.ranks import warn_of_ranks
+from warmstart.restoring.replicas import ReplicaVerdict
 from warmstart.restoring.restore import Options, restore_from
 from warmstart.run.edits import Edits
 from warmstart.run.holder import Holder
@@ -41,6 +42,7 @@ class JobState:
         self.is_whole = True  # the last restore has left nothing out
         self.may_differ = False  # the last restore is not meant to repeat the job that saved
         self.carried: dict[str, Any] = {}  # plain values of the Run's own, which come back with each step
+        self.replicas = ReplicaVerdict()
         self._note_as_made()
 
     def _note_as_made(self) -> None:
@@ -59,7 +61,7 @@ class JobState:
             "gradients": gradients.pending(parameters, modules),
             "metrics": Counts(modules).state_dict(),
             "switches": self._switches.flipped(parameters, contents),
-            # BUCKETS: "buckets": ...(contents.named(Kind.MODULE)),
+            "buckets": buckets.layouts_of(contents.named(Kind.MODULE)),
             "hyperparameters": self.edits.record(self._holder.state),
             "run": {name: value for name, value in self.carried.items() if value},
         }
@@ -93,8 +95,11 @@ class JobState:
             saved = _read(index, ranks.rank % saved_ranks)
             of_all = [saved] if saved_ranks == ranks.size else [_read(index, rank) for rank in range(saved_ranks)]
         warn_of_ranks(index, ranks)
+        self.replicas = ReplicaVerdict()
         with self.edits.restoring(lambda: self._holder.state, saved.get("hyperparameters"), index, options):
-            self._holder.state, is_whole = restore_from(self._holder.state, index, options, ranks)
+            self._holder.state, is_whole = restore_from(
+                self._holder.state, index, options, ranks, verdict=self.replicas
+            )
         self.may_differ |= bool(self.edits.changes)
         self.is_whole = is_whole = not ranks.any(not is_whole)
         self.may_differ |= not is_whole or options.cast or saved_ranks != ranks.size or bool(self._holder.left_out)
@@ -116,8 +121,8 @@ class JobState:
         self.carried = saved.get("run", {})
         if self.is_whole and is_own_rank:
             Counts(modules).load_state_dict(saved.get("metrics", {}))
+        buckets.replay(contents.named(Kind.MODULE), saved.get("buckets", {}))  # before any parameter is frozen anew
         self._switches.restore(saved.get("switches", {}), parameters, contents)
-        # BUCKETS: replay saved.get("buckets") here.
         if parameters:
             gradients.restore(parameters, modules, pending)
         if "generators" not in saved or not is_own_rank or not self._keeps_generators(contents):

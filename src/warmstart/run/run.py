@@ -194,6 +194,7 @@ class Run(RunComingBack, Generic[State]):
             raise TypeError(f"{self!r} has no state to save. Pass one to Run, or assign run.state.")
         if not self._has_begun:
             raise Error(f"{self!r} has not been given its start_from yet. Call resume or loop before you save.")
+        self._job.replicas.check()
         self._watch.before_save()
         noted, weights = self._notes.for_a_save(self._holder.state, metrics or {})
         config = NO_TREE if self._config is None else codec.encode(configs.recorded(self._config), {}, NO_TRAITS)
@@ -282,6 +283,8 @@ class Run(RunComingBack, Generic[State]):
                     self._save(step, is_partial=True)
             self._add_the_last_notes(is_in_order)
             self._saver.close()
+            if is_in_order and not self._job.replicas.is_seen:
+                self._job.replicas.check()
         except Exception:
             if waits_for_mirror:  # the steps before the failed one still belong there
                 self._wait_for_mirror(is_final=True)

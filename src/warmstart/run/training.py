@@ -169,6 +169,7 @@ class RunTraining(RunReader, abc.ABC):
         to the folder, or the ranks cannot reach one another. The first call raises UnsupportedError if the state holds
         something that cannot be stored.
         """
+        self._job.replicas.check()
         self._rests_at, self._last_heard = None, operator.index(step)
         if not self._schedule.is_open:
             self._become_writer()

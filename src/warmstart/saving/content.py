@@ -31,6 +31,7 @@ class Content:
     reader: Reader | None = None  # serves the entries that lie in a file
     is_snapshot: bool = False
     job: Content | None = None  # what a Run saves by itself. Each rank writes all of its own
+    collectives: dict[str, int] = field(default_factory=dict)  # that the job had run when a live state was captured
 
     @classmethod
     def of(cls, tree: Node, tensors: Mapping[str, Tensor]) -> Content:

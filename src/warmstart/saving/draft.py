@@ -65,6 +65,7 @@ class Written(msgspec.Struct, array_like=True):
     nbytes: int = 0
     folder: str = ""  # as that rank names it
     has_declined: bool = False  # it could make no delta
+    block_sums: bytes = b""  # of the data, if that is in one file and not in shards
 
 
 class NewIndex(msgspec.Struct):
@@ -145,7 +146,7 @@ class FileDraft(Draft):
         self._file = FileWrite(plan, self._location, gatherer, self.counter)
         self._file.write()
         self.not_finite = check.count(plan, part.entries) if check else None
-        return Written()
+        return Written(block_sums=plan.block_sums)
 
     def commit(self, index: NewIndex) -> None:
         assert self._file is not None

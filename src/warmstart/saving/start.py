@@ -19,6 +19,7 @@ from warmstart.engine.making import make_now
 from warmstart.engine.snapshot import Snapshot
 from warmstart.formats.native.layout import plan_layout
 from warmstart.frameworks.contracts import Captured
+from warmstart.frameworks.torch import zero
 from warmstart.frameworks.torch.frozen import frozen_names
 from warmstart.frameworks.torch.guard import StepGuard
 from warmstart.ranks.coordinator import SOLO, Coordinator
@@ -137,7 +138,8 @@ class Save:
 
     def _capture(self, state: Any, *, streams: bool) -> Captured:
         """If it streams, the writer makes each promised tensor, except the empty ones, which it never comes to."""
-        captured = capture(state, takes_lazy=True)
+        with zero.saved_by(self.ranks.members):
+            captured = capture(state, takes_lazy=True)
         make_now(tensor for tensor in captured.tensors.values() if not (streams and tensor.nbytes))
         if self.cast is not None:
             captured.tree = self.cast(captured.tree)
@@ -146,6 +148,7 @@ class Save:
 
     def _content_of(self, captured: Captured) -> Content:
         content = Content.of(captured.tree, captured.tensors)
+        content.collectives = self.ranks.collectives()
         if self.ranks is SOLO:
             check_whole(content)
         if self.draft.links:

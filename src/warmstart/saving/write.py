@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
-import msgspec
+import re
 
-from warmstart.ranks.coordinator import Coordinator
+import msgspec
+import xxhash
+
+from warmstart.ranks import rivals
+from warmstart.ranks.collectives import WORLD
+from warmstart.ranks.coordinator import SOLO, Coordinator
+from warmstart.ranks.level import Moment, check_level
 from warmstart.saving.content import Content
-from warmstart.saving.draft import Draft, NewIndex
+from warmstart.saving.draft import Draft, NewIndex, Part, Written
 from warmstart.saving.shares import Offer, Receipt, Share, index_of, inventory_of, part_of, plan_shares
 
 
@@ -17,6 +23,7 @@ def write_checkpoint(content: Content, draft: Draft, ranks: Coordinator) -> None
     try:
         try:
             with ranks.together(draft.topic):
+                check_level(ranks, Moment(content.collectives, content.is_snapshot), draft.topic)
                 draft.confer(ranks)
                 inventory = inventory_of(content, ranks)
                 claim = draft.begin() if is_leader else None
@@ -28,6 +35,8 @@ def write_checkpoint(content: Content, draft: Draft, ranks: Coordinator) -> None
                 part = part_of(content, share, ranks.rank)
                 draft.counter.total_bytes = part.nbytes
                 written = draft.write(part)
+                if ranks is SOLO and draft.target and WORLD in content.collectives:
+                    rivals.claim(draft.target, content.collectives[WORLD], _digest_of(part, written))
                 receipts = ranks.gather(Receipt(written, bytes(part.tree) if part.is_tree_wanted else None), Receipt)
 
                 about = msgspec.structs.replace(draft.about, traits=content.traits, node_local=bool(draft.leaders))
@@ -46,6 +55,13 @@ def write_checkpoint(content: Content, draft: Draft, ranks: Coordinator) -> None
     finally:
         draft.close()  # again, in case Ctrl-C came in the first
     draft.finish()
+
+
+def _digest_of(part: Part, written: Written) -> str:
+    """Stand for the saved values, by the checksums that writing them has made."""
+    tree = re.sub(rb'"([a-z]+):\d+"', rb'"\1"', bytes(part.tree))  # cuda:0 here is cuda:1 there
+    shards = "".join(shard.checksum for shard in written.shards.values())
+    return xxhash.xxh3_128_hexdigest(tree + written.block_sums + shards.encode())
 
 
 def _for_each_leader(index: NewIndex | None, draft: Draft, ranks: Coordinator) -> NewIndex | None:

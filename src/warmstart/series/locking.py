@@ -4,12 +4,17 @@ from __future__ import annotations
 
 import weakref
 
+from warmstart.core.job import rank_in_job
 from warmstart.errors import Error, warn
 from warmstart.stores.locks import Busy, Lock
 from warmstart.stores.paths import StorePath
 
 LOCK_NAME = ".lock"
 _TO_READ = "To read meanwhile, use Run.steps and Run.path with warmstart.restore."
+_FOR_RANKS = (
+    "If that is another rank of this job, pass group=torch.distributed.group.WORLD on every rank, or for JAX "
+    "group='jax'. Or it is another job's."
+)
 
 
 class RunLock:
@@ -42,7 +47,8 @@ class RunLock:
                 f"{self._root.name} is being written by another {self._writer} of this same process, perhaps from "
                 "an earlier cell or call. Call close() on that one, or leave its `with` block."
             )
-        return Error(f"{self._root.name} is being written by another {self._writer}. {self._advice}")
+        advice = self._advice if rank_in_job() is None else f"{_FOR_RANKS} {self._advice}"
+        return Error(f"{self._root.name} is being written by another {self._writer}. {advice}")
 
     @property
     def held(self) -> Lock:

@@ -50,6 +50,7 @@ class FilePlan:
     block_bytes: int  # 0 for a file without checksums
     compress: bool = False
     probes: Probes | None = None  # are shown the data as it is written
+    block_sums: bytes = b""  # once it is sealed
 
     @property
     def data_bytes(self) -> int:
@@ -60,7 +61,7 @@ class FilePlan:
         if not self.block_bytes:
             return ""
         start = self.header.index(_BLOCKS_KEY) + len(_BLOCKS_KEY)
-        text = struct.pack(f">{len(digests)}Q", *digests).hex().encode()
+        text = self.block_sums = struct.pack(f">{len(digests)}Q", *digests).hex().encode()
         self.header[start : start + len(text)] = text
         checksum = _checksum(self.header)
         self.header[_DIGEST] = checksum.encode()

@@ -104,6 +104,7 @@ class FolderReader:
         index.contents = [functools.partial(self._data, file) for file in manifest.shards]
         index.writers = [shard.rank for shard in manifest.shards.values()]
         index.checksummed, index.own_bases, index.files = True, self._own_bases, self._origins
+        index.of_rank = self.read_index
         if any(shard.has_job for shard in manifest.shards.values()):
             index.job_state = self._job_state
         return index

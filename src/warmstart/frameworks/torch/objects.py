@@ -17,7 +17,16 @@ from warmstart.frameworks.contracts import Captured, Carried, Decoder, Framework
 from warmstart.frameworks.plan.findings import Difference, Finding, summary
 from warmstart.frameworks.plan.records import Blank, CallLoader, Step
 from warmstart.frameworks.python import type_name
-from warmstart.frameworks.torch import kinds, metrics, optimizer_wrappers, positions, schedulers, subclasses, values
+from warmstart.frameworks.torch import (
+    kinds,
+    metrics,
+    optimizer_wrappers,
+    positions,
+    schedulers,
+    subclasses,
+    values,
+    zero,
+)
 from warmstart.frameworks.torch.loaders import PreparedLoader, StatefulLoader
 from warmstart.frameworks.torch.modules import plan_module
 from warmstart.frameworks.torch.optimizer_names import key_by_name
@@ -118,7 +127,8 @@ class _TorchFramework(Framework):
             )
         if is_a(kind, "accelerate.data_loader", "DataLoaderAdapter"):
             return PreparedLoader(value)
-        return kinds.unwrapped(value)
+        value = kinds.unwrapped(value)
+        return zero.whole_view(value) if zero.is_zero(value) else value
 
     def named_tensors(self, value: Any) -> dict[str, Any]:
         return dict(value.state_dict()) if isinstance(value, torch.nn.Module) else {}

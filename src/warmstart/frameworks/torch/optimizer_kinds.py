@@ -8,7 +8,7 @@ from typing import Any
 from warmstart.core.fields import SavedOptimizer
 from warmstart.core.tensor import Shape
 from warmstart.core.tree import NodeMapping, is_mapping
-from warmstart.frameworks.torch import kinds
+from warmstart.frameworks.torch import kinds, zero
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,6 +52,8 @@ _ANOTHER = "another optimizer"
 def other_kind(optimizer: Any, node: SavedOptimizer) -> str | None:
     """Name the optimizer that saved a state, if it is of another kind. Libraries share names, so options count too."""
     kind, recorded = kinds.optimizer_kind(optimizer), str(getattr(node, "kind", ""))
+    if recorded == zero.CLASS_NAME:  # which does not say what it wraps
+        recorded = ""
     options = node["param_groups"][0] if node["param_groups"] else {}
     family = _family(kind)
     is_torchs = kinds.torch_class(optimizer) is not None and family in _KINDS

@@ -16,7 +16,7 @@ from warmstart.errors import listing
 from warmstart.frameworks.contracts import FOR_A_LOADER, IN_PLACE, Walk
 from warmstart.frameworks.plan.findings import Difference, Finding, summary
 from warmstart.frameworks.plan.records import Entries, FillArray, Keep, LoadValue, NewArray, Step
-from warmstart.frameworks.torch import kinds, optimizer_kinds
+from warmstart.frameworks.torch import kinds, optimizer_kinds, zero
 from warmstart.frameworks.torch.arrays import ADAPTER
 from warmstart.frameworks.torch.optimizer_loading import LoadOptimizer
 from warmstart.frameworks.torch.optimizer_matching import LiveGroup, LiveParameter, Match
@@ -46,6 +46,8 @@ class StatePlanner:
             saved_options = {} if group.saved is None else node["param_groups"][group.saved]
             counts_on_device = any(saved_options.get(option) is True for option in ("fused", "capturable"))
             for parameter in group.parameters:
+                if not zero.is_kept_here(self._optimizer, parameter.live):
+                    continue
                 step = self._state(parameter, counts_on_device)
                 states[parameter.live] = step or self._walk.keep(self._live_state(parameter), self._scope)
         options = [self._options(at, group, len(match.groups)) for at, group in enumerate(match.groups)]

@@ -28,7 +28,7 @@ class Mirror:
             )
         self.steps, self._policy, self._writer, self._saver = steps, policy, writer, saver
         # One rank may be a long upload or a long pause behind another, so the Run's own timeout would not do.
-        self._ranks = coordinator_for(group, DEFAULT_TIMEOUT_S, own_lane=True)
+        self._ranks = coordinator_for(group, DEFAULT_TIMEOUT_S, own_lane=True, is_quiet=True)
         self._has_lane = False
         self._leaders = [0]
         self._thread: MirrorThread | None = None
