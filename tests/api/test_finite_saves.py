@@ -122,7 +122,7 @@ def test_a_stream_is_counted_and_has_the_same_bytes(monkeypatch):
 
 
 def test_a_linked_shard_gets_a_true_count_which_a_copy_keeps(tmp_path, monkeypatch):
-    with ws.Run(tmp_path / "run", {"w": spoiled(9)}, keep=ws.keep.last(9)) as run:
+    with ws.Run(tmp_path / "run", {"w": spoiled(9)}, keep=ws.keep.last(9), leave_out=[ws.RandomState]) as run:
         for step in (1, 2, 3):
             monkeypatch.setattr(StepDraft, "checks_finite", step > 1)
             run.save(step).result()

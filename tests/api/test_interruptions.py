@@ -149,7 +149,7 @@ def test_a_later_step_that_a_handler_saves_stays_the_newest(tmp_path, monkeypatc
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
     with ws.Run(tmp_path, {"n": 1}, keep=ws.keep.last(2)) as run, warnings.catch_warnings():
         warnings.simplefilter("error")
-        for number in itertools.count(1):  # from the line after the first, by which the call has begun
+        for number in itertools.count(2):  # from the first line by which the call has begun
             with At(number, lambda step=2 * number + 1: run.save(step).result()) as at:
                 run.save(2 * number)
             if at.place is None:

@@ -123,11 +123,11 @@ def test_convert_takes_every_option_and_reports_losses(path, tmp_path):
 
 
 def test_a_runs_steps_are_listed_with_their_health(tmp_path):
-    with ws.Run(tmp_path, {"w": np.ones(1000)}) as job:
+    with ws.Run(tmp_path, {"w": np.ones(10_000)}) as job:
         for step in (1, 2):
             job.save(step, {"loss": 1 / step})
     rows = run("ls", tmp_path, "--json")["steps"]
-    assert [(row["step"], row["health"], row["metrics"], row["new_bytes"] > 0) for row in rows] == [
+    assert [(row["step"], row["health"], row["metrics"], row["new_bytes"] > 80_000) for row in rows] == [
         (1, "ok", {"loss": 1.0}, True),
         (2, "ok", {"loss": 0.5}, False),
     ]

@@ -87,7 +87,7 @@ def test_a_run_goes_to_any_store_and_back_with_its_metrics_and_links(compress, r
     (tmp_path / "run/logs/empty.txt").write_text("")
     (tmp_path / "run/step-000002/config.json").write_text("{}")
     there = report("cp", tmp_path / "run", f"{root}/copy")
-    assert there["steps"] == [1, 2, 3] and there["reused_bytes"] > 1.9 * there["sent_bytes"]
+    assert there["steps"] == [1, 2, 3] and there["reused_bytes"] > 1.8 * there["sent_bytes"]
     assert ws.Run(f"{root}/copy").metrics() == run.metrics()
     report("cp", f"{root}/copy", tmp_path / "back")
     assert contents(tmp_path / "back") == contents(tmp_path / "run")

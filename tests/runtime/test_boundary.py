@@ -26,6 +26,7 @@ ALLOWED = {
     "cli/output.py": {"warnings.catch_warnings", "warnings.showwarning ="},  # a command has its process to itself
     "core/storage.py": {"setattr"},  # on its own objects
     "frameworks/rng.py": {"torch.set_rng_state"},  # which is what the user restores
+    "frameworks/torch/metrics.py": {"setattr"},  # on the metric that is restored
     "transformers/trainer.py": {"setattr"},  # on its own trainer's arguments
 }
 

@@ -89,10 +89,8 @@ def test_a_run_goes_on(name, golden):
 
 def test_a_new_step_shares_the_frozen_shard_of_the_old_ones(golden):
     make_series.run_job(golden / "run", NEXT)
-    sizes = {
-        row["step"]: row["new_bytes"] for row in run("ls", golden / "run", "--json")["steps"] if row["health"] == "ok"
-    }
-    assert sizes[NEXT] < RIGHT["run"][NEXT]["0.weight"].nbytes < sizes[1]
+    [row] = [row for row in run("ls", golden / "run", "--json")["steps"] if row["name"] == f"step-{NEXT:06}"]
+    assert row["stored_bytes"] - row["new_bytes"] > RIGHT["run"][NEXT]["0.weight"].nbytes
 
 
 @pytest.mark.parametrize("local", ["run", "new machine"])

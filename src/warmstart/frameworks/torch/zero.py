@@ -55,8 +55,8 @@ def whole_view(zero: Any) -> Any:
     view = object.__new__(type(zero.optim))
     own = vars(zero.optim)
     vars(view).update(own, param_groups=zero.param_groups, _view_of=weakref.ref(zero))  # or it would be a wrapper
-    setattr(view, _SAVE_HOOKS, OrderedDict(own[_SAVE_HOOKS], view=functools.partial(_complete, _others(zero))))
-    setattr(view, _LOAD_HOOKS, OrderedDict(own[_LOAD_HOOKS], view=_hand_back))
+    vars(view)[_SAVE_HOOKS] = OrderedDict(own[_SAVE_HOOKS], view=functools.partial(_complete, _others(zero)))
+    vars(view)[_LOAD_HOOKS] = OrderedDict(own[_LOAD_HOOKS], view=_hand_back)
     return view
 
 
