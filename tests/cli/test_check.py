@@ -98,6 +98,11 @@ def test_a_generator_that_is_not_in_the_state_is_named(shape):
     assert (found["names"], found["causes"]) == (["w"], ["the generator `rng` is not in the state."])
 
 
+def test_a_batch_that_is_fetched_a_step_ahead_is_named():
+    found = check(SETUP, loop("w += ahead; ahead = rng.normal(size=2)", before="ahead = rng.normal(size=2)"), status=1)
+    assert "`ahead`" in found["causes"][0]
+
+
 def test_a_shell_wrapper_goes_no_further_and_a_finished_run_is_not_touched(tmp_path):
     real_run()
     write(SETUP, "STEPS = 5", LOOPS["loop"])

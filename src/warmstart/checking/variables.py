@@ -155,7 +155,8 @@ class _Print:
         elif is_generator(value):
             self.facts.append(_position(value))
         elif depth and id(value) not in self.seen and len(self.facts) < 4 * _MOST_PARTS:
-            self.seen.add(id(value))
+            if type(value) is not tuple:  # groups share their betas until a restore gives each its own
+                self.seen.add(id(value))
             self.facts.append(len(value) if type(value) in _CONTAINERS else _position(value))
             for part in _all_parts(value):
                 self.add(part, depth - 1)
