@@ -568,3 +568,19 @@ def test_what_optax_injects_is_edited(tmp_path):
     for stop in (3, 4):
         state = job(stop, learning_rate=0.25, momentum=0.75)
         assert (state.count, state.hyperparams["learning_rate"], state.hyperparams["momentum"]) == (stop, 0.25, 0.75)
+
+
+@pytest.mark.parametrize("how", [{"sched": None}, {}])
+def test_without_its_scheduler_a_job_goes_on_at_the_scripts_rate(how, tmp_path):
+    for stop in (4, 5, 6):
+        model = torch.nn.Linear(1, 1)
+        optimizer = torch.optim.Adam(model.parameters(), 0.1)
+        scheduler = schedulers.StepLR(optimizer, 2, 0.5) if stop == 4 else None
+        state = {"model": model, "optim": optimizer} | ({"sched": scheduler} if scheduler else how)
+        with ws.Run(tmp_path, state) as run:
+            for _ in run.loop(stop, optional="sched"):
+                model(torch.ones(1)).backward()
+                optimizer.step()
+                if scheduler:
+                    scheduler.step()
+        assert rates(optimizer) == [0.025 if scheduler else 0.1]

@@ -77,6 +77,7 @@ class Rescheduling:
         if has_lost_a_scheduler:
             others = [each.name for each in then.schedulers if not each.made]
             self.changes += [f"{printable(other)} is another scheduler" for other in others]
+            self.changes += [] if others else [f"{printable(name)} has lost a scheduler"]
         if not self.changes:
             return
         self._check()
