@@ -271,3 +271,62 @@ def test_a_compiled_optimizer_resumes_exactly(tmp_path):
 
     unbroken, _ = train(tmp_path / "unbroken", 6), train(tmp_path / "run", 3)
     assert_same(train(tmp_path / "run", 6), unbroken)
+
+
+class Unfreezing:
+    """At steps 1 and 3 it unfreezes a layer, and gives it to the optimizer in a new group or makes a new optimizer."""
+
+    def __init__(self, how, rate=0.01):
+        seed(0)
+        self.how, self.model = how, nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2), nn.Linear(2, 1))
+        self.model[:2].requires_grad_(False)
+        self.state = {"model": self.model, "optim": torch.optim.AdamW(self.members(2), rate)}
+        if how == "scheduled":
+            self.state["sched"] = torch.optim.lr_scheduler.ExponentialLR(self.state["optim"], 0.9)
+
+    def members(self, layer):
+        return self.model[layer].named_parameters(str(layer)) if self.how == "named" else self.model[layer].parameters()
+
+    def step(self, step):
+        if (layer := {1: 1, 3: 0}.get(step)) is not None:
+            self.model[layer].requires_grad_(True)
+            if self.how == "anew":
+                self.state["optim"] = torch.optim.AdamW(self.model[layer:].parameters(), 0.003)
+            else:
+                self.state["optim"].add_param_group({"params": self.members(layer), "lr": 0.003, "weight_decay": 0.5})
+        self.model(torch.randn(4, 2)).square().mean().backward()
+        self.state["optim"].step()
+        self.model.zero_grad()
+        if self.how == "scheduled":
+            self.state["sched"].step()
+
+    train = Job.train
+
+
+@pytest.mark.parametrize("how", ["added", "named", "scheduled", "anew"])
+def test_groups_that_a_job_has_given_its_optimizer_come_back(how, tmp_path):
+    for stop in range(1, 7):
+        resumed = Unfreezing(how).train(tmp_path / "resumed", stop)
+    assert_same(resumed, Unfreezing(how).train(tmp_path / "unbroken", 6))
+
+
+@pytest.mark.parametrize("step", [1, 2])
+def test_a_rollback_takes_later_groups_away(step, tmp_path):
+    job = Unfreezing("added")
+    with ws.Run(tmp_path / "run", job.state, every=1) as run:
+        for each in run.loop(5):
+            job.step(each)
+        run.rollback(step)
+        for each in run.loop(5):
+            job.step(each)
+    assert_same(job.model.state_dict(), Unfreezing("added").train(tmp_path / "unbroken", 5))
+
+
+def test_an_edit_leaves_added_groups_alone_and_a_mismatch_adds_none(tmp_path):
+    Unfreezing("added").train(tmp_path, 2)
+    job = Unfreezing("added", rate=0.5)
+    with pytest.raises(ws.MismatchError), ws.Run(tmp_path, job.state | {"new": torch.ones(2)}) as run:
+        run.resume()
+    assert len(job.state["optim"].param_groups) == 1
+    job.train(tmp_path, 3)
+    assert [group["lr"] for group in job.state["optim"].param_groups] == [0.5, 0.003]

@@ -266,3 +266,25 @@ def test_a_jax_program_that_warms_up_is_not_refused(through, shape, tmp_path):
 def test_leave_out_takes_no_names(tmp_path):
     with pytest.raises(TypeError, match="not names"):
         ws.Run(tmp_path, {}, leave_out=["optim"])
+
+
+@pytest.mark.parametrize("reads", ["never", "after a resume", "through its dict"])
+def test_a_restored_jax_tree_that_the_program_replaces_unseen_is_refused(reads, tmp_path):
+    def job(stop):
+        weights = need("jax.numpy").zeros(2)
+        held = {"w": weights} if reads == "through its dict" else None
+        with ws.Run(tmp_path, held or {"w": weights}) as run:
+            if run.resume() and reads != "never":
+                weights = (held or run.state)["w"]
+            for _ in run.loop(stop):
+                weights = weights + 1
+                run.state = {"w": weights}
+        return weights.tolist()
+
+    job(2)
+    if reads == "never":
+        with pytest.raises(ws.Error, match="without reading it since the resume.*'w'"):
+            job(3)
+        assert ws.Run(tmp_path).steps() == [2]
+    else:
+        assert job(3) == [3, 3]

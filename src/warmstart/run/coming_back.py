@@ -163,7 +163,7 @@ class RunComingBack(RunTraining):
             self._compare_config(head.step, index.details.config)
             log.done("resume", f"from {index.name}", index.details.stored_bytes or 0, duration_s, duration_s)
         if self._has_begun:
-            self._watch.after_resume()
+            self._watch.after_resume(has_restored=bool(restored))
         return resumed
 
     def _restore_from(self, index: Index, options: Options, *, is_own: bool) -> None:
@@ -179,7 +179,7 @@ class RunComingBack(RunTraining):
             step = self._last_heard = self._ranks.broadcast(lambda: index.details.step or step_by_name(origin), int)
         self._schedule.start_from(step, has_finished=False)
         self.save(step).result()
-        self._watch.after_resume()
+        self._watch.after_resume(has_restored=True)
         self._rests_at = step
         log.logger.info("%s starts from %s, at step %d", self._steps.root.name, index.name, step)
         return step

@@ -1,7 +1,7 @@
 """What a Run saves by itself, apart from the user's tree, because every job needs it.
 
-That is the global generators, pending gradients, the switches that training has flipped, the counts of a model's
-metrics, DDP's buckets, and the hyperparameters as the script made them.
+That is the global generators, pending gradients, the switches that training has flipped, the groups that it has given
+its optimizers, the counts of a model's metrics, DDP's buckets, and the hyperparameters as the script made them.
 """
 
 from __future__ import annotations
@@ -20,6 +20,7 @@ from warmstart.frameworks.allocate import Allocation
 from warmstart.frameworks.contents import Contents, Kind
 from warmstart.frameworks.rng import RandomState
 from warmstart.frameworks.torch import buckets, gradients
+from warmstart.frameworks.torch.groups import Groups
 from warmstart.frameworks.torch.metrics import Counts
 from warmstart.frameworks.torch.switches import Switches
 from warmstart.ranks.coordinator import Coordinator
@@ -34,7 +35,7 @@ from warmstart.runtime.forking import on_fork
 class JobState:
     def __init__(self, holder: Holder, ranks: Coordinator) -> None:
         self._holder, self._ranks = holder, ranks
-        self._switches = Switches()
+        self._switches, self._groups = Switches(), Groups()
         self.edits = Edits(ranks)
         self._is_new = True  # it has neither saved nor resumed
         self._trains = False  # its state has an optimizer, or it has a loop
@@ -48,8 +49,9 @@ class JobState:
     def _note_as_made(self) -> None:
         """The objects are as the script has made them. This is called when the Run is made, and at its first resume."""
         contents = Contents(self._holder.state)
-        modules = contents.submodules()
-        self._switches.note_as_made(contents.parameters(modules), contents)
+        parameters = contents.parameters()
+        self._switches.note_as_made(parameters, contents)
+        self._groups.note_as_made(parameters, contents)
         self.edits.note(self._holder.state, again=True)
 
     def for_a_save(self) -> dict[str, Any]:
@@ -61,6 +63,7 @@ class JobState:
             "gradients": gradients.pending(parameters, modules),
             "metrics": Counts(modules).state_dict(),
             "switches": self._switches.flipped(parameters, contents),
+            "groups": self._groups.changed(parameters, contents),
             "buckets": buckets.layouts_of(contents.named(Kind.MODULE)),
             "hyperparameters": self.edits.record(self._holder.state),
             "run": {name: value for name, value in self.carried.items() if value},
@@ -96,7 +99,10 @@ class JobState:
             of_all = [saved] if saved_ranks == ranks.size else [_read(index, rank) for rank in range(saved_ranks)]
         warn_of_ranks(index, ranks)
         self.replicas = ReplicaVerdict()
-        with self.edits.restoring(lambda: self._holder.state, saved.get("hyperparameters"), index, options):
+        with (
+            self.edits.restoring(lambda: self._holder.state, saved.get("hyperparameters"), index, options),
+            self._groups.arranged(saved.get("groups", {}) if is_own else {}, Contents(self._holder.state)),
+        ):
             self._holder.state, is_whole = restore_from(
                 self._holder.state, index, options, ranks, verdict=self.replicas
             )

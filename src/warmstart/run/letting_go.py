@@ -1,4 +1,7 @@
-"""Refuses a JAX tree whose updates the program keeps to itself, so that a Run would save the first one for ever."""
+"""Refuses a JAX tree that the program and its Run each keep to themselves.
+
+The Run would then save the first tree for ever, or the program would never see the one that was restored.
+"""
 
 from __future__ import annotations
 
@@ -22,14 +25,39 @@ class LettingGo:
         self._holder = holder
         self._held: dict[Path, list[weakref.ref[Any]]] = {}  # before the resume, each with the arrays that it had
         self._resumed: list[weakref.ref[Any]] = []
+        self._out_of_reach: Path | None = None  # a restored array that only `run.state` leads to
+        self._restored: weakref.ref[Any] | None = None  # that array
 
     def before_resume(self) -> None:
-        if "jax" in sys.modules and not self._holder.is_used and (arrays := self._arrays()):
-            branches = {path: [ref for at, ref in arrays if at[: len(path)] == path] for path in self._held_paths()}
+        self._out_of_reach, self._holder.is_read = None, False
+        if "jax" not in sys.modules or not (arrays := self._arrays()):
+            return
+        held = self._held_paths()
+        if not self._holder.is_used:
+            branches = {path: [ref for at, ref in arrays if at[: len(path)] == path] for path in held}
             self._held = {path: refs for path, refs in branches.items() if refs}
+        filled = {path for path, branch in _branches(self._holder.state, ()) if _shows_a_restore(branch, path in held)}
+        unseen = (at for at, _ in arrays if not any(at[:length] in filled for length in range(len(at))))
+        self._out_of_reach = next(unseen, None)
 
-    def after_resume(self) -> None:
+    def after_resume(self, *, has_restored: bool) -> None:
         self._resumed = [ref for _, ref in self._arrays()] if self._held else []
+        if not has_restored:  # a program may read the state only if there was a step to resume
+            self._out_of_reach = None
+        self._restored = None if self._out_of_reach is None else dict(self._arrays()).get(self._out_of_reach)
+
+    def check_is_taken_up(self) -> None:
+        """Raise if the program has put a tree of its own in the place of a restored one that it has never seen."""
+        if self._restored is None or self._out_of_reach is None:
+            return
+        if self._holder.is_read:
+            self._restored = None
+        elif self._restored() is None:
+            raise Error(
+                f"the program has assigned run.state without reading it since the resume, so it trains on without the "
+                f"restored {printable(name_of(self._out_of_reach))!r}. JAX's arrays cannot be filled in place. Read "
+                "the tree from run.state after the resume. Nothing has been saved since."
+            )
 
     def check(self, *, is_saving: bool) -> None:
         """Until a save, a program that holds the state itself may yet put its tree there."""
@@ -61,6 +89,14 @@ class LettingGo:
         inner = Counter(id(branch) for _, branch in branches)  # each is also held once by this list
         *counts, unheld = [sys.getrefcount(branch) - 2 * inner[id(branch)] for _, branch in branches]
         return {path for (path, _), count in zip(branches, counts) if count > unheld}
+
+
+def _shows_a_restore(branch: Any, is_held: bool) -> bool:
+    """Tell whether a restore fills it in place, where the program may see that."""
+    if isinstance(branch, (dict, list)):
+        return is_held
+    is_frozen = getattr(getattr(branch, "__dataclass_params__", None), "frozen", False)
+    return not (is_frozen or isinstance(branch, tuple))
 
 
 def _address(ref: weakref.ref[Any]) -> int | None:

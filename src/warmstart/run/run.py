@@ -144,7 +144,7 @@ class Run(RunComingBack, Generic[State]):
     @property
     def state(self) -> State:
         """What is saved. A resume puts its whole result here, and a JAX program assigns each new tree."""
-        self._holder.is_used = True
+        self._holder.is_used = self._holder.is_read = True
         state: State = self._holder.state
         return state
 

@@ -25,16 +25,17 @@ class Watch:
         self.self_check.stop()
         self.letting_go.before_resume()
 
-    def after_resume(self) -> None:
+    def after_resume(self, *, has_restored: bool) -> None:
         """No object is asked for its state_dict yet, since it may be made only by the first step."""
         if not self._is_tried:
             capture(self._holder.state, takes_lazy=True, skips=object)
-        self.letting_go.after_resume()
+        self.letting_go.after_resume(has_restored=has_restored)
         self.outsiders.start()
 
     def end_step(self, *, is_saved: bool, is_in_a_loop: bool) -> None:
         if not self._is_tried and not is_saved:
             self._try_a_save(is_in_a_loop)
+        self.letting_go.check_is_taken_up()
         self.self_check.end_step(is_saved=is_saved)
         self.outsiders.begin_step()
 
@@ -50,6 +51,7 @@ class Watch:
     def before_save(self) -> None:
         self._is_tried = True
         self.letting_go.check(is_saving=True)
+        self.letting_go.check_is_taken_up()
         self.self_check.end_step(is_saved=True)
         self.outsiders.begin_step()
 
