@@ -173,6 +173,8 @@ class Evidence:
         others = [name for name, each in mark.variables.items() if not each.is_in_state]
         if names := [f"`{name}`" for name in others if self._is_astray(name, mark)]:
             yield f"whatever these are made from, which differ in step {mark.step}: {listing(names)}."
+        elif names := [f"`{name}`" for name in others if self._is_lost(name)]:
+            yield f"these are not in the state, and a step may use them before it makes them anew: {listing(names)}."
 
     def _astray_at_the_end(self) -> dict[str, Variable]:
         last = self._after[-1]

@@ -44,7 +44,8 @@ def of_a_failure(start: Start, which: str) -> Verdict | None:
         return Verdict(False, f"warmstart refuses the script in its {which} start.", output=text)
     if failures or start.status:
         status = "" if failures else f", with status {start.status}"
-        return Verdict(None, f"the command fails in its {which} start{status}.", output=text)
+        is_exact = False if which == "resumed" else None  # the same steps have gone well twice
+        return Verdict(is_exact, f"the command fails in its {which} start{status}.", output=text)
     return None
 
 
