@@ -231,3 +231,24 @@ def test_a_preempted_program_that_never_asks_exits_with_75(after, signal_at, sta
     done = support.python(code, tmp_path, check=False)
     assert (done.returncode, done.stdout) == (status, "went on\n")
     assert ("saved at step 4 of 10" in done.stderr) == (status == 75)
+
+
+@pytest.mark.parametrize("crash", range(1, 9))
+def test_code_between_the_loops_of_epochs_counts_once_after_a_restart(crash, tmp_path):
+    def job(folder, crash=None):
+        torch.manual_seed(0)
+        weight = torch.zeros(2, requires_grad=True)
+        optimizer = torch.optim.SGD([weight], 1.0, momentum=0.5)
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+        state = {"w": weight, "optim": optimizer, "sched": scheduler}
+        with contextlib.suppress(ZeroDivisionError), ws.Run(folder, state, every=1) as run:
+            for epoch in range(3):
+                for step in run.loop(3 * epoch + 3):
+                    weight.grad = torch.randn(2) * (1 / (step != crash))
+                    optimizer.step()
+                scheduler.step()
+                torch.rand(1)  # as a validation's loader draws
+        return weight.tolist(), scheduler.last_epoch
+
+    job(tmp_path / "resumed", crash)
+    assert job(tmp_path / "resumed") == job(tmp_path / "unbroken")

@@ -79,7 +79,7 @@ class RunComingBack(RunTraining):
         own_options = options if self._origin is None else Options(optional=options.optional, takes_at=False)
         with _explaining_whose(are_withheld=own_options != options):
             resumed = self._restore(step, own_options, has_a_loop=has_a_loop)
-        self._position = None
+        self._position, self._resumed_with = None, given
         if resumed.is_another_runs_end and not resumed.goes_back:
             self._turn()
         if resumed.later and not (resumed.history.head or Summary(0)).finished:  # or no save is to come
@@ -115,6 +115,7 @@ class RunComingBack(RunTraining):
             raise TypeError("rollback needs the number of a step, and not None. Has the run saved one yet?")
         resumed = self._restore(operator.index(step), Options(takes_at=False, **options))
         assert resumed.head is not None
+        self._resumed_with = ResumeOptions(step=None, **options)
         if self._position is not None and not self._position.has_ended:
             self._position.step, self._position.went_back = resumed.head.step, True
             self._position.pulse.take(self._holder.state)
@@ -156,7 +157,7 @@ class RunComingBack(RunTraining):
         self._schedule.start_from(head.step, has_finished=head.finished and not resumed.goes_back)
         call = call if self._job.is_whole else _NO_CALL  # or a note is not of that step's weights
         self._notes.start_from(head.step, call, self._holder.state, resumed.head)
-        self._score = None
+        self._score, self._has_skipped_a_loop = None, False
         self._last_saved, self._rests_at, self._last_heard = None, head.step, head.step
         if restored:
             index, duration_s = restored[-1], time.monotonic() - started

@@ -70,6 +70,8 @@ class RunTraining(RunReader, abc.ABC):
         self._rests_at: int | None = None  # the state is known to have done exactly this many steps
         self._position: Position | None = None  # of the last loop
         self._weights_at_finish: Glimpse | None = None
+        self._resumed_with = ResumeOptions()
+        self._has_skipped_a_loop = False  # one that ends before the resumed step
         self._is_writing = False
         self._session = ""
         self._knows_of_preemption = False  # the program does
@@ -222,6 +224,9 @@ class RunTraining(RunReader, abc.ABC):
         stop = operator.index(stop)
         # Not in the generator: `zip` would make a loader's iterator before the loader had been restored.
         start = self._start_of_a_loop(stop, resume_options)
+        if self._has_skipped_a_loop and stop >= start:
+            start = self._resume_again()
+        self._has_skipped_a_loop |= stop < start and self._last_saved is None
         position = self._position = Position(start, stop, Pulse(self._holder.state))
         return Loop(self._steps_from(position), position, self._note_loop_left)
 
@@ -246,6 +251,13 @@ class RunTraining(RunReader, abc.ABC):
             self._end_step(earlier)
         self._rests_at = earlier.step
         return earlier.step
+
+    def _resume_again(self) -> int:
+        """The script has run what lies between its earlier loops, such as a scheduler's step. The step has had that."""
+        is_read, self._position = self._holder.is_read, None
+        start = self._resume(self._resumed_with, has_a_loop=True)
+        self._holder.is_read = is_read
+        return start
 
     def _steps_from(self, position: Position) -> Iterator[int]:
         schedule, job = self._schedule, self._job
