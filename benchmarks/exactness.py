@@ -1,6 +1,7 @@
 """What a Run's care for exactness adds to a training step and to a checkpoint, and what `warmstart check` takes."""
 
 import contextlib
+import statistics
 import subprocess
 import sys
 import time
@@ -15,6 +16,7 @@ from warmstart.frameworks.pulse import Pulse
 from warmstart.run.job_state import JobState
 from warmstart.run.self_check import SelfCheck
 from warmstart.run.watch import Watch
+from warmstart.run.writer import RunWriter
 from warmstart.runtime import steps
 
 STEPS = 2000
@@ -85,9 +87,9 @@ def step_overhead():
 
 def save_overhead():
     """The parts are timed, since a whole save varies by more than they take."""
-    state, spent = job_of(75, 1280, torch.optim.AdamW), []
+    state, spent, behind = job_of(75, 1280, torch.optim.AdamW), [], []
 
-    def timed(method):
+    def timed(method, spent):
         def call(*args, **options):
             start = time.perf_counter()
             result = method(*args, **options)
@@ -100,8 +102,9 @@ def save_overhead():
     shares = []
     with contextlib.ExitStack() as stack, ws.Run(WORK / "exact", state, keep=ws.keep.last(1)) as run:
         parts = [(JobState, "for_a_save"), (SelfCheck, "record"), (SelfCheck, "_look"), (Watch, "before_save")]
-        for owner, name in [*parts, (type(run._writer), "add_sketch")]:
-            stack.enter_context(mock.patch.object(owner, name, timed(getattr(owner, name))))
+        for owner, name in parts:
+            stack.enter_context(mock.patch.object(owner, name, timed(getattr(owner, name), spent)))
+        stack.enter_context(mock.patch.object(RunWriter, "add_sketch", timed(RunWriter.add_sketch, behind)))
         for step in range(1, 9):
             state["optim"].zero_grad()
             state["model"](torch.ones(1280)).sum().backward()
@@ -114,6 +117,10 @@ def save_overhead():
     care_s, save_s = (sorted(column[2:])[3] for column in zip(*shares))
     job = "the job state and the sketch of a checkpoint of 1.5 GB"
     yield Row(job, f"{care_s * 1000:.1f} ms", f"its save {save_s * 1000:.0f} ms", f"{care_s / save_s:.1%}")
+    adding_s = statistics.median(behind)
+    yield Row(
+        "adding the sketch to the index, in the background", f"{adding_s * 1000:.1f} ms", "", f"{adding_s / save_s:.1%}"
+    )
 
 
 def check_time():

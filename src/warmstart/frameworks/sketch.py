@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import math
 import sys
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import ml_dtypes
@@ -18,6 +17,7 @@ from warmstart.frameworks import glimpse
 from warmstart.frameworks.contents import Contents, is_a, name_of, some_of
 
 _MOST_TENSORS, _MOST_VALUES, _SUMS = 16, 1024, 8
+_LARGEST = 1e30  # change that is summed
 _NOISE = 0.02  # the share of an update by which another order of sums may change it, even under bfloat16
 _ODD_WEIGHTS = 0.1  # the share that may differ by more. Adam makes whole updates of a gradient that is only noise
 
@@ -35,18 +35,20 @@ class Update(msgspec.Struct, array_like=True):
     sums: list[float]  # of their changes, each with other signs. Two such lists are as far apart as the changes
 
 
-def samples_of(state: Any) -> dict[str, Sample]:
-    return {name: sample for name, weight in _named_weights(state) if (sample := _sample_of(weight)) is not None}
+def samples_of(weights: dict[str, Any]) -> dict[str, Sample]:
+    return {name: sample for name, weight in weights.items() if (sample := _sample_of(weight)) is not None}
 
 
-def _named_weights(state: Any) -> Iterator[tuple[str, Any]]:
+def chosen_weights(state: Any) -> dict[str, Any]:
     contents = Contents(state)
     weights = [(path, each) for path, each in contents.weights() if type(each) not in (int, float)]
     weights = some_of([pair for pair in weights if getattr(pair[1], "requires_grad", True)] or weights, _MOST_TENSORS)
     has_parameters = any(path is None for path, _ in weights)
     names = {id(each): name for name, each in contents.parameters().items()} if has_parameters else {}
-    for position, (path, each) in enumerate(weights):
-        yield names.get(id(each), f"parameter {position}") if path is None else name_of(path), each
+    return {
+        names.get(id(each), f"parameter {position}") if path is None else name_of(path): each
+        for position, (path, each) in enumerate(weights)
+    }
 
 
 def _sample_of(weight: Any) -> Sample | None:
@@ -77,7 +79,9 @@ def updates_between(before: dict[str, Sample], after: dict[str, Sample]) -> dict
     updates = {}
     for name, (old, new) in pairs.items():
         with np.errstate(all="ignore"):
-            change = np.nan_to_num(new - old, nan=0.0, posinf=1e30, neginf=-1e30).clip(-1e30, 1e30)[:_MOST_VALUES]
+            change = (new - old)[:_MOST_VALUES]
+        if not abs(change).max(initial=0) < _LARGEST:
+            change = np.nan_to_num(change, nan=0.0).clip(-_LARGEST, _LARGEST)
         sums = (_signs()[:, : len(change)] * change).sum(axis=1) / math.sqrt(_SUMS)
         updates[name] = Update(xxhash.xxh3_64_hexdigest(new.tobytes()), [float(f"{each:.4g}") for each in sums])
     return updates

@@ -16,7 +16,7 @@ from warmstart import log
 from warmstart.errors import DivergenceWarning, listing, warn
 from warmstart.formats.native.run_folder import name_of
 from warmstart.frameworks import sketch
-from warmstart.frameworks.contents import Contents, Kind
+from warmstart.frameworks.contents import Contents, Kind, is_a
 from warmstart.frameworks.sketch import Sample, Update
 from warmstart.run.holder import Holder
 from warmstart.runtime import steps
@@ -35,6 +35,7 @@ class SelfCheck:
     def __init__(self, holder: Holder) -> None:
         self._holder = holder
         self._before: dict[str, Sample] = {}
+        self._parameters: dict[str, Any] | None = None  # that are sampled. Other weights may be replaced meanwhile
         self._conclude: Callable[[_Updates, dict[str, Sample]], None] | None = None
         self._optimizers: set[int] = set()
         self._stepped: set[int] = set()
@@ -58,14 +59,17 @@ class SelfCheck:
 
     def _begin(self, conclude: Callable[[_Updates, dict[str, Sample]], Any]) -> None:
         self.stop()
-        self._before = sketch.samples_of(self._holder.state)
+        weights = sketch.chosen_weights(self._holder.state)
+        self._before = sketch.samples_of(weights)
         if self._before:
+            is_lasting = all(is_a(weight, "torch.nn", "Parameter") for weight in weights.values())
+            self._parameters = weights if is_lasting else None
             self._optimizers = set(map(id, Contents(self._holder.state).values(Kind.OPTIMIZER)))
             self._conclude, self._stepped, self._steps, self._looks = conclude, set(), 0, 0
             _waiting.add(self)
 
     def stop(self) -> None:
-        self._conclude, self._is_recording = None, False
+        self._conclude, self._parameters, self._is_recording = None, None, False
         _waiting.discard(self)
 
     def end_step(self, *, is_saved: bool) -> None:
@@ -83,7 +87,8 @@ class SelfCheck:
                 self._look()
 
     def _look(self) -> None:
-        conclude, after = self._conclude, sketch.samples_of(self._holder.state)
+        weights = self._parameters or sketch.chosen_weights(self._holder.state)
+        conclude, after = self._conclude, sketch.samples_of(weights)
         updates = sketch.updates_between(self._before, after)
         self._stepped, self._looks = set(), self._looks + 1
         if updates or self._looks == _MOST_LOOKS:
