@@ -16,7 +16,7 @@ from warmstart.core.index import Index
 from warmstart.core.tree import as_sequence
 from warmstart.errors import MismatchError, UnsupportedError, listing, printable, require, warn
 from warmstart.frameworks.rng import RandomState
-from warmstart.frameworks.torch.loaders import PreparedLoader
+from warmstart.frameworks.data.in_state import PreparedLoader
 from warmstart.integrations import values
 from warmstart.integrations.trainer_ranks import (
     DraftFolder,

@@ -27,7 +27,7 @@ from warmstart.frameworks.torch import (
     values,
     zero,
 )
-from warmstart.frameworks.torch.loaders import PreparedLoader, StatefulLoader
+from warmstart.frameworks.data.in_state import PreparedLoader, StatefulLoader
 from warmstart.frameworks.torch.modules import plan_module
 from warmstart.frameworks.torch.optimizer_names import key_by_name
 from warmstart.frameworks.torch.optimizers import OptimizerPlanner
