@@ -49,6 +49,7 @@ if TYPE_CHECKING:
     from warmstart.feed.subscriber import Subscriber as Subscriber
     from warmstart.frameworks.allocate import FrameworkName as FrameworkName
     from warmstart.frameworks.classes import register_type as register_type
+    from warmstart.frameworks.data.batches import Batches as Batches
     from warmstart.frameworks.lazy import Lazy as Lazy
     from warmstart.frameworks.rng import RandomState as RandomState
     from warmstart.kernels.inductor import CompiledKernels as CompiledKernels
@@ -66,6 +67,7 @@ __version__ = "0.1.0"
 # Each name is imported at its first use, so that a program pays only for what it calls.
 _HOMES = {
     "Allocator": "core.device",
+    "Batches": "frameworks.data.batches",
     "Checkpoint": "api.loading",
     "CompiledKernels": "kernels.inductor",
     "Device": "core.device",

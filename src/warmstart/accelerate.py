@@ -15,8 +15,10 @@ from warmstart.api.saving import save
 from warmstart.core.index import Index
 from warmstart.core.tree import as_sequence
 from warmstart.errors import MismatchError, UnsupportedError, listing, printable, require, warn
-from warmstart.frameworks.rng import RandomState
+from warmstart.frameworks.data.adoption import what_its_state_loses
 from warmstart.frameworks.data.in_state import PreparedLoader
+from warmstart.frameworks.data.prepared import follow, is_dispatched, is_prepared
+from warmstart.frameworks.rng import RandomState
 from warmstart.integrations import values
 from warmstart.integrations.trainer_ranks import (
     DraftFolder,
@@ -60,6 +62,19 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc,name-defined]
     @functools.cached_property
     def _ranks(self) -> TrainerRanks:
         return TrainerRanks()
+
+    def prepare_data_loader(self, data_loader: Any, *args: Any, **options: Any) -> Any:
+        """Prepare a loader as accelerate does, with the same `data_loader`, `args` and `options`.
+
+        With `use_stateful_dataloader`, one that torchdata's own state would not resume exactly is given a position of
+        warmstart's.
+        """
+        prepared = super().prepare_data_loader(data_loader, *args, **options)
+        if is_prepared(prepared) and _is_stateful(prepared):
+            loader = prepared.base_dataloader
+            if loader.num_workers or is_dispatched(prepared) or what_its_state_loses(loader):
+                follow(prepared)
+        return prepared
 
     def _has_own_format(self) -> bool:
         """Tell whether the strategy keeps its state where only its own code can reach it."""

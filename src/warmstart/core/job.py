@@ -21,12 +21,21 @@ def torch_distributed() -> Any:
     return None if dist is None or dist.group.WORLD in inherited_jobs else dist
 
 
-def rank_in_job() -> int | None:
-    """Give this process's number in the whole job, or None if it is alone."""
+def _place_in_job() -> tuple[int, int]:
     if dist := _joined():
-        return int(dist.get_rank())
+        return int(dist.get_rank()), int(dist.get_world_size())
     hosts = getattr(sys.modules.get("jax._src.distributed"), "global_state", None)
     if hosts is not None and hosts.num_processes > 1:
-        return int(hosts.process_id)
+        return int(hosts.process_id), int(hosts.num_processes)
     rank, size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")  # before the ranks have joined
-    return int(rank) if rank.isdecimal() and size.isdecimal() and int(size) > 1 else None
+    return (int(rank), int(size)) if rank.isdecimal() and size.isdecimal() else (0, 1)
+
+
+def rank_in_job() -> int | None:
+    """Give this process's number in the whole job, or None if it is alone."""
+    rank, size = _place_in_job()
+    return rank if size > 1 else None
+
+
+def ranks_in_job() -> int:
+    return _place_in_job()[1]

@@ -71,6 +71,7 @@ def label_of(kind: type) -> str:
 
 def _is_only_plain(kind: type) -> bool:
     is_stateful = hasattr(kind, "state_dict") and hasattr(kind, "load_state_dict")
+    is_stateful |= all(hasattr(kind, name) for name in ("__next__", "get_state", "set_state"))
     return plain.is_plain_class(kind) and not is_stateful and decoder_for(kind) is None
 
 
@@ -79,7 +80,7 @@ def is_plain_object(value: Any) -> bool:
     kind = type(value)
     if not plain.is_plain_class(kind) or kind in ENCODERS or arrays.for_type(kind) is not None:
         return False
-    return not (isinstance(value, enum.Enum) or python.is_stateful(value) or python.is_code(value) or split(value))
+    return not (isinstance(value, enum.Enum) or python.has_state(value) or python.is_code(value) or split(value))
 
 
 def split(value: Any) -> Parts | None:

@@ -19,7 +19,7 @@ import numpy as np
 
 from warmstart.core.patterns import WRAPPERS
 from warmstart.core.tree import key_text
-from warmstart.frameworks.python import is_code, is_stateful
+from warmstart.frameworks.python import has_state, is_code, is_stateful
 
 _DEEPEST, _DEEPEST_IN_AN_OBJECT = 12, 4
 _MOST_ENTRIES, _MOST_ITEMS, _MOST_IN_AN_OBJECT = 2048, 256, 16  # of a dict or a list of data, such as a replay buffer
@@ -101,13 +101,18 @@ class Contents:
         self._seen.add(id(value))
         if kind is not None:
             self.parts[kind].append((path, value))
-        if kind is Kind.OBJECT:
+        if kind is Kind.OBJECT and not is_data(value):
             depth, is_inside_an_object = min(depth, _DEEPEST_IN_AN_OBJECT), True
         elif kind is not None:
             return
         for key, part in parts_of(value, is_inside_an_object=is_inside_an_object):
             if part is not None and type(part) is not str:
                 self._visit((*path, key), part, depth - 1, is_inside_an_object=is_inside_an_object)
+
+
+def is_data(value: Any) -> bool:
+    """Tell a loader or an iterator with a state, in which no weights are to be looked for."""
+    return hasattr(type(value), "__next__") or is_a(value, "torch.utils.data", "DataLoader")
 
 
 def _add_modules(name: str, module: Any, found: dict[str, Any], seen: set[Any]) -> None:
@@ -151,7 +156,7 @@ def kind_of(value: Any) -> Kind | None:
         return Kind.OPTIMIZER
     if is_a(value, "torch.optim.lr_scheduler", "LRScheduler"):
         return Kind.SCHEDULER
-    return Kind.OBJECT if is_stateful(value) else None
+    return Kind.OBJECT if has_state(value) else None
 
 
 def parts_of(value: Any, *, is_inside_an_object: bool = False) -> list[tuple[Any, Any]]:

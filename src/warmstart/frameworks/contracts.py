@@ -11,6 +11,7 @@ from warmstart.core.tensor import Tensor
 from warmstart.core.tree import Node, Opaque
 from warmstart.frameworks.plan.plan import Plan
 from warmstart.frameworks.plan.records import Blank, Stage, Step
+from warmstart.frameworks.streams import Stream
 
 Decoder = Callable[[Opaque], Any]
 
@@ -113,6 +114,14 @@ class Carried(abc.ABC):
     def fits(self, saved: dict[Any, Node]) -> bool:
         """Tell whether `saved`, the top-level entries of a file's branch, is this kind of state."""
         return True
+
+    def misfit(self, saved: dict[Any, Any]) -> str | None:
+        """Say why a state of the right kind cannot be gone on from, or return None."""
+        return None
+
+    def streams(self) -> dict[str, Stream]:
+        """Give the random streams that a restore sets, from which a new rank derives its own."""
+        return {}
 
 
 @dataclass(slots=True)

@@ -31,6 +31,17 @@ def is_stateful(value: Any) -> bool:
     return not isinstance(value, type) and all(map(callable, methods))
 
 
+def has_iterator_state(value: Any) -> bool:
+    """Tell an iterator that keeps its position as Grain's do."""
+    kind = type(value)
+    return hasattr(kind, "__next__") and hasattr(kind, "get_state") and hasattr(kind, "set_state")
+
+
+def has_state(value: Any) -> bool:
+    """Tell an object that is saved and restored through methods of its own."""
+    return is_stateful(value) or has_iterator_state(value)
+
+
 def is_code(value: Any) -> bool:
     """Tell a function, class, module or logger. An instance that is merely callable may have state, and is not code."""
     if isinstance(value, (types.ModuleType, logging.Logger)):

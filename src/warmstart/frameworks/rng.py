@@ -2,41 +2,48 @@
 
 from __future__ import annotations
 
-import random
-import struct
+import contextlib
 import sys
+from collections.abc import Iterator
+from contextvars import ContextVar
 from typing import Any
-
-import numpy as np
 
 from warmstart.core.job import rank_in_job
 from warmstart.core.tree import Node
-from warmstart.core.values import checked_generator_state, without_arrays
 from warmstart.errors import printable, warn
 from warmstart.frameworks.arrays import is_installed
 from warmstart.frameworks.contracts import Carried
 from warmstart.frameworks.plan.records import Stage
+from warmstart.frameworks.streams import Stream, global_streams, set_states, states_of
 
-_PYTHON_WORDS = struct.Struct("<625I")  # the Mersenne Twister's table, and its place in that
+_is_from_any_rank = ContextVar("is_from_any_rank", default=False)
+
+
+@contextlib.contextmanager
+def from_any_rank() -> Iterator[None]:
+    """Within this, a rank takes another's state, from which the caller then derives its own."""
+    token = _is_from_any_rank.set(True)
+    try:
+        yield
+    finally:
+        _is_from_any_rank.reset(token)
 
 
 class RandomState(Carried):
     """Stands in a state for the global generators of Python, NumPy and torch (the CPU's, and each accelerator's).
 
     They are read at each save, not when this object is made, and are restored after everything else. In a job of
-    several processes, only the rank that saved them takes them back.
+    several processes, only the rank that saved them takes them back. With `group`, a new rank derives its own.
     """
 
     stage = Stage.RANDOM
 
     def state_dict(self) -> dict[str, Any]:
         """Return the generators' present states. Torch's are included only if it has been imported."""
-        state = {"rank": rank_in_job() or 0, "python": _python_state(), "numpy": _numpy_state()}
-        if torch := sys.modules.get("torch"):
+        state = {"rank": rank_in_job() or 0, **states_of(global_streams())}
+        if "torch" in state:
             from warmstart.frameworks.torch.accelerators import accelerator_states
-            from warmstart.frameworks.torch.values import state_bytes
 
-            state["torch"] = state_bytes(torch.get_rng_state())
             state |= accelerator_states()
         return state
 
@@ -51,49 +58,25 @@ class RandomState(Carried):
         a warning. A state that a generator rejects raises that generator's error.
         """
         rank = rank_in_job()
-        if rank is not None and state.get("rank", rank) != rank:
+        if rank is not None and state.get("rank", rank) != rank and not _is_from_any_rank.get():
             warn(
                 f"rank {rank} keeps its own random state, because the saved one is rank {printable(state['rank'])}'s. "
                 "To repeat exactly, a job saves with `group` and resumes on as many ranks."
             )
             return
-        _set_python_state(*state["python"])
-        _set_numpy_state(state["numpy"])
-        if "torch" not in state or not is_installed("torch"):
-            return
-        import torch
+        if "torch" in state and is_installed("torch"):
+            from warmstart.frameworks.torch.accelerators import set_accelerator_states
 
-        from warmstart.frameworks.torch.accelerators import set_accelerator_states
-        from warmstart.frameworks.torch.values import state_tensor
+            set_accelerator_states(state)
+        set_states(global_streams(), state)
 
-        torch.set_rng_state(state_tensor(state["torch"]))
-        set_accelerator_states(state)
+    def streams(self) -> dict[str, Stream]:
+        """Give the global generators, with that of the accelerator in use."""
+        if "torch" not in sys.modules:
+            return global_streams()
+        from warmstart.frameworks.torch.accelerators import accelerator_streams
+
+        return global_streams() | accelerator_streams()
 
     def __repr__(self) -> str:
         return "RandomState()"
-
-
-def _python_state() -> tuple[Any, ...]:
-    version, words, spare_gaussian = random.getstate()
-    return version, _PYTHON_WORDS.pack(*words), spare_gaussian
-
-
-def _set_python_state(version: int, words: bytes | tuple[int, ...], spare_gaussian: float | None) -> None:
-    random.setstate((version, _PYTHON_WORDS.unpack(words) if isinstance(words, bytes) else words, spare_gaussian))
-
-
-def _numpy_state() -> Any:
-    state: Any = np.random.get_state(legacy=False)
-    if state["bit_generator"] == "MT19937":  # the others are a few numbers
-        state["state"]["key"] = state["state"]["key"].astype("<u4").tobytes()
-    return without_arrays(state)
-
-
-def _set_numpy_state(saved: dict[str, Any]) -> None:
-    state = dict(checked_generator_state(saved))
-    if isinstance(key := state["state"].get("key"), bytes):
-        state["state"] = {**state["state"], "key": np.frombuffer(key, "<u4")}
-    module: Any = np.random
-    if type(module.get_bit_generator()).__name__ != state["bit_generator"]:
-        module.set_bit_generator(getattr(module, state["bit_generator"])())
-    np.random.set_state(state)

@@ -74,7 +74,7 @@ def plan_attributes(
         elif key in notes.stateful:
             steps[key] = walk.visit(value, item, path, Scope(scope.in_place))
         elif key in own or not plan.ignores(path):
-            if type(item) in BRANCHES and type(item) is not Opaque and not python.is_stateful(value):
+            if type(item) in BRANCHES and type(item) is not Opaque and not python.has_state(value):
                 plan.collections[path] = item
             if not (path in plan.collections and plan.is_barred(path)):
                 steps[key] = walk.visit(value, item, path, for_data)

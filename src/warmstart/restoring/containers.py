@@ -232,7 +232,7 @@ def _note_missing(walk: ContainerWalk, value: Any, path: str) -> None:
 def _live_leaves(walk: ContainerWalk, value: Any, path: str) -> Iterator[tuple[str, Any]]:
     """Yield each value under a live one, named as a file would name it."""
     entries: dict[Any, Any] = {}
-    if python.is_stateful(value):
+    if python.has_state(value):
         entries = next(filter(None, (framework.named_tensors(value) for framework in table.imported())), {})
     elif is_sequence(value):
         entries = dict(enumerate(value)) if walk.has_arrays(value) else {}

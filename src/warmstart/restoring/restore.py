@@ -29,6 +29,7 @@ from warmstart.report import Report
 from warmstart.restoring.advice import Advice
 from warmstart.restoring.advising import Adviser
 from warmstart.restoring.execution import Execution
+from warmstart.restoring.new_ranks import deriving, streams_in
 from warmstart.restoring.planning import plan_restore, take_plain_views
 from warmstart.restoring.ranks import join_sharded_optimizers, plan_for_other_ranks, refuse_dropped_ranks
 from warmstart.restoring.replicas import ReplicaVerdict, watch_replicas
@@ -78,8 +79,9 @@ def restore_from(
         with coordinator.stage():
             watch_replicas(job.plan, index, coordinator, verdict)
             job.read(progress)
-        with coordinator.stage():
-            return Restored(job.finish(), not (job.plan.findings or job.plan.ignores_any or options.rename))
+        with deriving(coordinator, index.details.ranks or 1, lambda: streams_in(job.plan.random)), coordinator.stage():
+            state = job.finish()
+        return Restored(state, not (job.plan.findings or job.plan.ignores_any or options.rename))
     except MismatchError as error:
         error.report = error.report or job.report()  # one from after the load, or from another rank, has none
         raise
@@ -165,6 +167,7 @@ class Restoring:
             has_text_keys=index.has_text_keys or TEXT_KEYS.items() <= index.metadata.items(),
             own_bases=index.own_bases,
             members=coordinator.members if (index.details.ranks or 1) == coordinator.size else (),
+            has_other_ranks=(index.details.ranks or 1) != coordinator.size,
         )
         plan = plan_restore(state, request, self._known)
         if callable(options.rename):

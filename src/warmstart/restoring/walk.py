@@ -15,7 +15,7 @@ from warmstart.core.fields import fields
 from warmstart.core.limits import MAX_DEPTH
 from warmstart.core.tensor import Tensor, view_key
 from warmstart.core.tree import BRANCHES, CYCLE, PLAIN, SEQUENCES, Node, Opaque, has_tensors, is_mapping, tensors_in
-from warmstart.errors import LimitError, MismatchError, UnsupportedError, printable
+from warmstart.errors import LimitError, MismatchError, UnsupportedError, parsing, printable
 from warmstart.frameworks import arrays, classes, plain, python, table
 from warmstart.frameworks.allocate import Allocation
 from warmstart.frameworks.contracts import FOR_A_LOADER, IN_PLACE, ON_A_COPY, Carried, Parts, Scope
@@ -71,7 +71,7 @@ class StateWalk:
             return self._value(live, node, name, scope)
         if (adapter := arrays.for_type(kind)) is not None:
             return plan_array(self, adapter, live, node, "tensor" if name is None else name, scope)
-        if python.is_stateful(live):
+        if python.has_state(live):
             if not self._is_contested(live, node, name):
                 self._stateful(live, node, name)
             return Keep(live)
@@ -152,6 +152,8 @@ class StateWalk:
         if scope.in_place and objects.can_become(live) and not self._was_met_otherwise(live, node):
             self._first_seen[id(live)] = _Sighting(live, name or WHOLE_STATE, node)
             return Become(live, loaded)
+        if is_generator(live):
+            self.plan.random[name or WHOLE_STATE] = live
         return Update(live, loaded) if updates else loaded
 
     def _compare_code(self, live: Any, node: Opaque, name: str | None) -> None:
@@ -184,6 +186,9 @@ class StateWalk:
 
     def _stateful(self, live: Any, node: Node, name: str | None) -> None:
         plan = self.plan
+        if plan.request.has_other_ranks and type(node) in BRANCHES and _cannot_be_split(live, node):
+            plan.mismatch(name, "is a position in data that cannot be split anew over another number of ranks")
+            return
         try:
             live = holder_of_state(live)
         except UnsupportedError as error:
@@ -196,8 +201,11 @@ class StateWalk:
                 plan.calls.append(CallLoader(name, live, state))
         elif type(node) not in BRANCHES or not live.fits(fields(node)):
             plan.mismatch(name, f"file has {summary(node)}, which is not the state of this {live.kind_name}")
+        elif (misfit := _misfit_of(live, node, plan)) is not None:
+            plan.mismatch(name, misfit)
         elif (state := self.load(node, name)) is not None:
             plan.calls.append(CallLoader(name, live, state, live.stage))
+            plan.random[name or WHOLE_STATE] = live
 
     def state_for_loader(self, live: Any, own: Any, node: Node, name: str | None) -> Step | None:
         kind = type(live).__name__
@@ -281,7 +289,7 @@ class StateWalk:
                 self.classes.learn(kind)
                 self.learn(inner)
             return True
-        if python.is_stateful(value) or is_generator(value):
+        if python.has_state(value) or is_generator(value):
             return True
         if isinstance(value, type) and python.is_named_tuple(value):
             self.classes.learn(value)  # a buffer may make the class of its items as it is made itself
@@ -303,6 +311,17 @@ class StateWalk:
             self._open.discard(id(value))
             self._open_objects -= is_plain_object
         return self._searched[id(value)].has_arrays
+
+
+def _cannot_be_split(live: Any, node: Node) -> bool:
+    from warmstart.frameworks.data.in_state import cannot_be_split
+
+    return cannot_be_split(live, fields(node))
+
+
+def _misfit_of(live: Carried, node: Node, plan: Plan) -> str | None:
+    with parsing(plan.request.file_name, f"the state of a {live.kind_name}"):
+        return live.misfit(fields(node))
 
 
 def _holds_records(live: Any) -> bool:

@@ -99,6 +99,7 @@ class RunComingBack(RunTraining):
 
     def _check_the_resume(self, resumed: Resumed, *, is_named: bool) -> None:
         head, is_meant_to_differ = resumed.head, self._job.may_differ or (is_named and resumed.goes_back)
+        is_meant_to_differ |= self._job.data.has_changed or self._watch.loaders.have_changed
         if head is not None and self._ranks.is_first and not is_meant_to_differ and not head.finished:
             self._watch.self_check.compare(head.step, head.next_step)
 

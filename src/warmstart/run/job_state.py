@@ -1,7 +1,8 @@
 """What a Run saves by itself, apart from the user's tree, because every job needs it.
 
 That is the global generators, pending gradients, the switches that training has flipped, the groups that it has given
-its optimizers, the counts of a model's metrics, DDP's buckets, and the hyperparameters as the script made them.
+its optimizers, the counts of a model's metrics, DDP's buckets, the position in its loop's data, and the
+hyperparameters as the script made them.
 """
 
 from __future__ import annotations
@@ -19,16 +20,19 @@ from warmstart.errors import parsing, warn
 from warmstart.frameworks.allocate import Allocation
 from warmstart.frameworks.contents import Contents, Kind
 from warmstart.frameworks.rng import RandomState
+from warmstart.frameworks.streams import Stream
 from warmstart.frameworks.torch import buckets, gradients
 from warmstart.frameworks.torch.groups import Groups
 from warmstart.frameworks.torch.metrics import Counts
 from warmstart.frameworks.torch.switches import Switches
 from warmstart.ranks.coordinator import Coordinator
+from warmstart.restoring.new_ranks import deriving
 from warmstart.restoring.ranks import warn_of_ranks
 from warmstart.restoring.replicas import ReplicaVerdict
 from warmstart.restoring.restore import Options, restore_from
 from warmstart.run.edits import Edits
 from warmstart.run.holder import Holder
+from warmstart.run.loop_data import LoopData
 from warmstart.runtime.forking import on_fork
 
 
@@ -36,7 +40,7 @@ class JobState:
     def __init__(self, holder: Holder, ranks: Coordinator) -> None:
         self._holder, self._ranks = holder, ranks
         self._switches, self._groups = Switches(), Groups()
-        self.edits = Edits(ranks)
+        self.edits, self.data = Edits(ranks), LoopData()
         self._is_new = True  # it has neither saved nor resumed
         self._trains = False  # its state has an optimizer, or it has a loop
         self.is_training = self.has_ended = False
@@ -65,6 +69,7 @@ class JobState:
             "switches": self._switches.flipped(parameters, contents),
             "groups": self._groups.changed(parameters, contents),
             "buckets": buckets.layouts_of(contents.named(Kind.MODULE)),
+            "data": self.data.for_a_save(),
             "hyperparameters": self.edits.record(self._holder.state),
             "run": {name: value for name, value in self.carried.items() if value},
         }
@@ -86,6 +91,7 @@ class JobState:
     def close(self) -> None:
         self.is_training = False
         _owners.discard(self)
+        self.data.close()
 
     def _keeps_generators(self, contents: Contents) -> bool:
         has_its_own = any(isinstance(each, RandomState) for each in contents.values(Kind.OBJECT))
@@ -93,10 +99,11 @@ class JobState:
 
     def restore(self, index: Index, options: Options, *, is_own: bool) -> None:
         """Restore the state and then the job. Another run's job comes along only with the whole of its state."""
-        ranks, saved_ranks = self._ranks, index.details.ranks or 1
+        ranks, saved_ranks, step = self._ranks, index.details.ranks or 1, index.details.step or 0
         with ranks.stage():
             saved = _read(index, ranks.rank % saved_ranks)
             of_all = [saved] if saved_ranks == ranks.size else [_read(index, rank) for rank in range(saved_ranks)]
+            self.data.check(saved.get("data", []), index.name, options, step=step, is_own=is_own)
         warn_of_ranks(index, ranks)
         self.replicas = ReplicaVerdict()
         with (
@@ -117,8 +124,16 @@ class JobState:
         if options.rename and any(pending):
             warn(f"{index.name} was saved between two updates. Its gradients are dropped, as its names change.")
             pending = []
-        with ranks.stage(), parsing(index.name, "the job state"):
-            self._put_back(saved, pending, is_own_rank=ranks.rank < saved_ranks)
+        with deriving(ranks, saved_ranks, lambda: self._streams(saved)), ranks.stage():
+            self.data.restore(saved.get("data", []), step=step)
+            with parsing(index.name, "the job state"):
+                self._put_back(saved, pending, is_own_rank=ranks.rank < saved_ranks)
+        self.data.note_restored()
+
+    def _streams(self, saved: dict[str, Any]) -> dict[str, Stream]:
+        """Give those that a restore of the job sets."""
+        has_generators = "generators" in saved and self._keeps_generators(Contents(self._holder.state))
+        return self.data.streams() | (RandomState().streams() if has_generators and self in _owners else {})
 
     def _put_back(self, saved: dict[str, Any], pending: list[dict[str, Any]], *, is_own_rank: bool) -> None:
         contents = Contents(self._holder.state)
@@ -131,7 +146,7 @@ class JobState:
         self._switches.restore(saved.get("switches", {}), parameters, contents)
         if parameters:
             gradients.restore(parameters, modules, pending)
-        if "generators" not in saved or not is_own_rank or not self._keeps_generators(contents):
+        if "generators" not in saved or not self._keeps_generators(contents):
             return
         if self in _owners:
             RandomState().load_state_dict(saved["generators"])

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import TypedDict
+from typing import TypedDict, TypeVar
 
 from warmstart.core.patterns import Globs
 from warmstart.frameworks.pulse import Pulse
 from warmstart.runtime import frames
 from warmstart.transforms.renaming import Rename
+
+Item = TypeVar("Item")
 
 
 class RestoreOptions(TypedDict, total=False):
@@ -41,13 +43,13 @@ class Position:
     was_trained: bool | None = None  # the step in which it was left, if it is known to have been left
 
 
-class Loop(Iterator[int]):
-    """The steps that are left. Its length is for progress bars: a preemption ends it sooner."""
+class Loop(Iterator[Item]):
+    """The steps that are left. Its length is for progress bars: a preemption or the data's end stops it sooner."""
 
-    def __init__(self, steps: Iterator[int], position: Position, when_left: Callable[[Position], None]) -> None:
+    def __init__(self, steps: Iterator[Item], position: Position, when_left: Callable[[Position], None]) -> None:
         self._steps, self._position, self._when_left = steps, position, when_left
 
-    def __iter__(self) -> Iterator[int]:
+    def __iter__(self) -> Iterator[Item]:
         """Python closes this at a `break` or an exception, whoever may still hold the loop itself."""
         position, entered = self._position, frames.place_of_the_loop()
         try:
@@ -61,7 +63,7 @@ class Loop(Iterator[int]):
         finally:
             position.is_running = False
 
-    def __next__(self) -> int:
+    def __next__(self) -> Item:
         return next(self._steps)
 
     def __len__(self) -> int:

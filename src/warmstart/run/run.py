@@ -134,6 +134,7 @@ class Run(RunComingBack, Generic[State]):
         self._origin = None if start_from is None else locate.anchored(locate.with_options(start_from, storage_options))
         self._compress, self._overlap, self._link = compress, overlap, link
         self._parting_ranks = coordinator_for(group, _PARTING_S, own_lane=True)
+        self._ending_ranks = coordinator_for(group, timeout, own_lane=True)
         self._mirror = None if far is None else Mirror(far, mirror_keep or keep, self._writer, self._saver, group)
         self._has_begun = start_from is None
         self._misses = 0  # the saves that a note has failed to rank
@@ -214,7 +215,9 @@ class Run(RunComingBack, Generic[State]):
         self._warn_of_notes_that_never_rank()
         write = functools.partial(write_making_room, self._writer, thread)
         save = Save(draft, self._ranks, self._saver, started, write=write, job_state=self._job.for_a_save)
-        pending = save.later(self._holder.state, overlap=self._overlap)
+        is_early = self._position is not None and self._position.is_in_a_step and step <= self._position.step
+        with self._job.data.before_the_batch() if is_early else contextlib.nullcontext():
+            pending = save.later(self._holder.state, overlap=self._overlap)
         self._record_the_next_step(call)
         self._notes.note_save(step, call, noted, weights)
         self._last_saved, self._last_heard = LastSave(step, about.finished), step

@@ -72,6 +72,10 @@ class SelfCheck:
         self._conclude, self._parameters, self._is_recording = None, None, False
         _waiting.discard(self)
 
+    def stop_comparing(self) -> None:
+        if not self._is_recording:
+            self.stop()
+
     def end_step(self, *, is_saved: bool) -> None:
         if self._conclude is None or (is_saved and self._is_recording):  # a resume would take the newer step
             return

@@ -7,10 +7,11 @@ import functools
 import operator
 import sys
 import weakref
-from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple, overload
 
 from warmstart.errors import Error
+from warmstart.frameworks.data.batches import Batch, Batches
 from warmstart.frameworks.glimpse import Glimpse, glimpse_of
 from warmstart.frameworks.pulse import Pulse
 from warmstart.ranks.coordinator import SOLO, Coordinator
@@ -52,6 +53,8 @@ class LastSave(NamedTuple):
 
 
 class RunTraining(RunReader, abc.ABC):
+    _ending_ranks: Coordinator  # which agree on the data's end, and do not wait for a save
+
     def __init__(
         self, writer: RunWriter, mirror: RunFolder | None, ranks: Coordinator, every: Every, holder: Holder
     ) -> None:
@@ -59,7 +62,8 @@ class RunTraining(RunReader, abc.ABC):
         self._writer, self._ranks, self._saver = writer, ranks, Saver()
         self._schedule = Schedule(every, self._ranks)
         weakref.finalize(self, self._schedule.pause).atexit = False
-        self._holder, self._job, self._watch = holder, JobState(holder, ranks), Watch(holder, ranks, repr(self))
+        self._holder, self._job = holder, JobState(holder, ranks)
+        self._watch = Watch(holder, ranks, repr(self), self._job.data)
         self._listener = object()  # for which torch's steps are heard
         weakref.finalize(self, steps.stop, self._listener).atexit = False
         self._listen()
@@ -210,23 +214,43 @@ class RunTraining(RunReader, abc.ABC):
         if self._ranks.size == 1 and self._is_writing and (late := self._notes.take_late()) is not None:
             self._saver.submit(functools.partial(self._writer.add_together, late, SOLO), self._steps.root)
 
-    def loop(self, stop: int, **resume_options: Unpack[ResumeOptions]) -> Iterator[int]:
+    @overload
+    def loop(self, stop: int, data: None = None, **resume_options: Unpack[ResumeOptions]) -> Iterator[int]: ...
+
+    @overload
+    def loop(
+        self, stop: int, data: Iterable[Batch], **resume_options: Unpack[ResumeOptions]
+    ) -> Iterator[tuple[int, Batch]]: ...
+
+    def loop(
+        self, stop: int, data: Iterable[Any] | None = None, **resume_options: Unpack[ResumeOptions]
+    ) -> Iterator[Any]:
         """Resume at once, and then yield the number of each step that is left, up to but without `stop`.
 
         After step n, the state is saved as step n + 1 if that is due or is the last. When preempted, or after `finish`,
         it saves and stops. `stop` counts from the start of the run, so a later call needs a higher one, unless this
         loop is left early. That later call goes on from the state as it is, but after an exception it resumes.
 
+        With `data`, it yields `(step, batch)`, and saves the position with each step. `data` is a DataLoader or any
+        other iterable, which is gone through epoch after epoch, or a `Batches`, at whose end the loop saves and stops.
+        A position that no longer fits is a MismatchError, unless `optional` names "data".
+
         `resume_options` are the arguments of `resume`. Without any, a Run that has just resumed does not do so again.
         The call raises what `resume` does, and the iteration what `save` does. It also raises Error for an optimizer or
         a scheduler that drives the state's model and is not in the state.
         """
         stop = operator.index(stop)
+        self._end_the_loop_that_was_left(resume_options)
+        self._job.data.expect(data, stop)
         # Not in the generator: `zip` would make a loader's iterator before the loader had been restored.
         start = self._start_of_a_loop(stop, resume_options)
+        stop = self._job.data.begin(start, stop)
         if self._has_skipped_a_loop and stop >= start:
             start = self._resume_again()
         self._has_skipped_a_loop |= stop < start and self._last_saved is None
+        if self._job.data.has_changed:
+            self._watch.self_check.stop_comparing()
+        self._watch.loaders.begin_loop()
         position = self._position = Position(start, stop, Pulse(self._holder.state))
         return Loop(self._steps_from(position), position, self._note_loop_left)
 
@@ -240,17 +264,25 @@ class RunTraining(RunReader, abc.ABC):
             if earlier is not None and earlier.has_ended:
                 self._watch.outsiders.start()
             return self._rests_at
-        if is_to_resume or earlier is None or earlier.has_failed or not earlier.is_in_a_step:
-            self._position = None
-            return self._resume(options, has_a_loop=True)
+        self._position = None
+        return self._resume(options, has_a_loop=True)
+
+    def _end_the_loop_that_was_left(self, options: ResumeOptions) -> None:
+        """Its last step counts if that has trained. After an exception, the next loop resumes instead."""
+        earlier = self._position
+        if earlier is None or earlier.has_failed or not earlier.is_in_a_step:
+            return
+        if self._rests_at is not None or options.get("step") is not None:
+            return
         if earlier.was_trained is None and earlier.pulse.has_beaten(self._holder.state):
             raise Error(f"a loop of {self!r} is in the middle of step {earlier.step}. {_ONE_LOOP}")
         self._job.carried[_IS_SPLIT], earlier.is_in_a_step = True, False
         if earlier.was_trained:
             earlier.went_back = False
             self._end_step(earlier)
+        else:
+            self._job.data.put_back()
         self._rests_at = earlier.step
-        return earlier.step
 
     def _resume_again(self) -> int:
         """The script has run what lies between its earlier loops, such as a scheduler's step. The step has had that."""
@@ -259,14 +291,17 @@ class RunTraining(RunReader, abc.ABC):
         self._holder.is_read = is_read
         return start
 
-    def _steps_from(self, position: Position) -> Iterator[int]:
-        schedule, job = self._schedule, self._job
+    def _steps_from(self, position: Position) -> Iterator[Any]:
+        schedule, job, batches = self._schedule, self._job, self._job.data.batches
         job.has_ended = False
+        self._watch.loaders.begin_first_step()
         self._watch.outsiders.begin_step()
         while position.step < position.stop and not schedule.is_stopping and not schedule.has_finished:
+            if batches is not None and not self._take_a_batch(position, batches):
+                break
             self._rests_at, position.is_in_a_step, position.went_back, job.is_training = None, True, False, True
             position.pulse.take(self._holder.state)
-            yield position.step
+            yield position.step if batches is None else (position.step, job.data.batch)
             position.is_in_a_step = False
             if self._position is not position:
                 raise Error(f"{self!r} has resumed or begun another loop since this one began. {_ONE_LOOP}")
@@ -278,6 +313,20 @@ class RunTraining(RunReader, abc.ABC):
         preemption.unnoticed.pop(self._steps.root.name, None)
         if position.step < position.stop and not schedule.has_finished and not self._knows_of_preemption:
             preemption.unnoticed[self._steps.root.name] = position.step, position.stop
+
+    def _take_a_batch(self, position: Position, batches: Batches[Any]) -> bool:
+        """At the data's end, on any rank, save and return False."""
+        has_ended = not self._job.data.take(position.step)
+        if self._ranks.size > 1 and batches._may_end_unevenly:
+            with self._ending_ranks.together("look for the end of the data"):
+                has_ended = self._ending_ranks.any(has_ended)
+        if has_ended:
+            self._job.data.note_end(position.step)
+            position.stop = position.step
+            is_saved = self._last_saved is not None and self._last_saved.step == position.step
+            if not is_saved and self._rests_at != position.step:
+                self.save(position.step)
+        return not has_ended
 
     def _end_step(self, position: Position) -> None:
         if position.went_back:

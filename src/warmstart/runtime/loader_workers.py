@@ -131,14 +131,21 @@ def _kill(popen: Callable[[], Any]) -> None:
     popen().kill()
 
 
+def live_iterators() -> list[Any]:
+    """Search the heap for the iterators of torch's loaders."""
+    if _LOADER_BASE not in sys.modules:
+        return []
+    base = sys.modules[_LOADER_BASE]._BaseDataLoaderIter
+    return [each for each in gc.get_objects() if issubclass(type(each), base) and hasattr(each, "_num_yielded")]
+
+
 def _reach_running_workers(signals: Signals) -> None:
     """A worker that is older than the Run hears only its loader, so the word goes through its queue of work."""
     import multiprocessing
 
     if _LOADER_BASE not in sys.modules or not multiprocessing.active_children():
         return
-    base = sys.modules[_LOADER_BASE]._BaseDataLoaderIter
-    for iterator in [each for each in gc.get_objects() if issubclass(type(each), base)]:
+    for iterator in live_iterators():
         for worker, work in zip(getattr(iterator, "_workers", ()), getattr(iterator, "_index_queues", ())):
             is_child = worker._parent_pid == os.getpid()
             if is_child and worker.is_alive() and not signals <= _shielded.get(worker, frozenset()):

@@ -72,6 +72,10 @@ def capture(
 
 
 def holder_of_state(value: Any) -> Any:
+    if hasattr(type(value), "__iter__"):
+        from warmstart.frameworks.data import in_state
+
+        value = in_state.holder_of(value)
     for framework in table.imported():
         value = framework.holder_of_state(value)
     return value
@@ -179,7 +183,7 @@ class _CaptureWalk:
 
     def _object(self, value: Any, depth: int) -> Node:
         kind = type(value)
-        if kind is not Opaque and kind not in classes.ENCODERS and python.is_stateful(value):
+        if kind is not Opaque and kind not in classes.ENCODERS and python.has_state(value):
             return self._stateful(value, depth)
         live = value
         if kind in classes.ENCODERS:
@@ -240,7 +244,12 @@ class _CaptureWalk:
             node: dict[str, Any] = {}  # filled last: asking a data loader for its state can draw numbers
             self.last.append(functools.partial(self._fill, node, value, depth))
             return node
-        state_dict = value.state_dict()
+        try:
+            state_dict = value.state_dict()
+        except UnsupportedError as error:
+            if isinstance(value, Carried) and value.stage is Stage.LOADERS:
+                raise _Refused(str(error)) from None
+            raise
         for framework in table.imported():
             state_dict = framework.completed(value, state_dict)
         with self._keeping_code(True):
@@ -272,7 +281,9 @@ def _encode(value: Any, keeps_code: bool, takes_objects: bool) -> Opaque:
     if node is None and keeps_code and python.is_code(value):
         return python.code_node(value)
     if node is None and plain.is_data_loader(type(value)):
-        raise _Refused("is a DataLoader, which keeps no position. Use torchdata's StatefulDataLoader, or leave it out")
+        from warmstart.frameworks.data.in_state import PASS_AS_DATA
+
+        raise _Refused(f"is a DataLoader, which keeps no position. {PASS_AS_DATA}")
     if node is None or (values.is_object(node) and not takes_objects and node.type_name not in classes.DECODERS):
         raise _Refused(
             f"is a {python.type_name(type(value))}, which cannot be saved without storing code. "

@@ -51,6 +51,7 @@ class RestoreRequest:
     is_whole_module: bool = False  # the file was converted from one that held modules with all their attributes
     own_bases: Collection[Base] = ()  # as in the index
     members: tuple[int, ...] = ()  # which rank of this job stands for each saved one, if they are as many
+    has_other_ranks: bool = False  # in number, than saved it
 
 
 class Pairing(msgspec.Struct, gc=False):
@@ -77,6 +78,7 @@ class Plan:
         self.pairings: list[Pairing] = []
         self.strays: dict[Tensor, str] = {}  # the file's tensors that have no place, with their names here
         self.collections: dict[str, Node] = {}  # lists of tensors, and the containers that plain objects hold
+        self.random: dict[str, Any] = {}  # the generators, and the objects of our own that may have some
         self.late: dict[str, Finding] = {}  # about what had been planned already, and is barred in the next walk
         self._ignore = self._with_new_names(request.ignore).with_names(left_out)
         self._optional = self._with_new_names(request.optional)

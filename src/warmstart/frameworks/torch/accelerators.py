@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from warmstart.errors import warn
+from warmstart.frameworks.streams import Stream, stream_of
 from warmstart.frameworks.torch.values import state_bytes, state_tensor
 
 _BACKENDS = ("cuda", "xpu", "mps", "npu", "hpu", "mlu", "musa", "sdaa")  # the last five come with their plug-ins
@@ -29,6 +30,13 @@ def accelerator_states() -> dict[str, Any]:
         states[name] = [state_bytes(backend.get_rng_state(index)) for index in range(count)]
         states.setdefault("devices", {})[name] = _usage_of(backend, count)._asdict()
     return states
+
+
+def accelerator_streams() -> dict[str, Stream]:
+    """Give the generator of the present device, for each backend that has started and shows its generators."""
+    backends: dict[str, Any] = {name: getattr(torch, name, None) for name in _BACKENDS}
+    started = {name: each for name, each in backends.items() if getattr(each, "default_generators", ())}
+    return {name: stream_of(each.default_generators[each.current_device()]) for name, each in started.items()}
 
 
 def set_accelerator_states(saved: dict[str, Any]) -> None:

@@ -11,8 +11,6 @@ import torch
 
 from warmstart.core.tensor import Tensor
 from warmstart.core.tree import BRANCHES, Node, Opaque, OptimizerState, as_mapping, is_mapping, name_tensors
-from warmstart.errors import UnsupportedError
-from warmstart.frameworks.arrays import is_a
 from warmstart.frameworks.contracts import Captured, Carried, Decoder, Framework, Walk
 from warmstart.frameworks.plan.findings import Difference, Finding, summary
 from warmstart.frameworks.plan.records import Blank, CallLoader, Step
@@ -27,7 +25,6 @@ from warmstart.frameworks.torch import (
     values,
     zero,
 )
-from warmstart.frameworks.data.in_state import PreparedLoader, StatefulLoader
 from warmstart.frameworks.torch.modules import plan_module
 from warmstart.frameworks.torch.optimizer_names import key_by_name
 from warmstart.frameworks.torch.optimizers import OptimizerPlanner
@@ -117,16 +114,6 @@ class _TorchFramework(Framework):
         return {name or type_name(kind): kind for kind, name in entries if isinstance(kind, type)}
 
     def holder_of_state(self, value: Any) -> Any:
-        kind = type(value)
-        if is_a(kind, "torchdata.stateful_dataloader", "StatefulDataLoader"):
-            return StatefulLoader(value)
-        if is_a(kind, "accelerate.data_loader", "DataLoaderAdapter") and not value.use_stateful_dataloader:
-            raise UnsupportedError(
-                "is a DataLoader that keeps no position. Prepare it with "
-                "DataLoaderConfiguration(use_stateful_dataloader=True), or leave it out"
-            )
-        if is_a(kind, "accelerate.data_loader", "DataLoaderAdapter"):
-            return PreparedLoader(value)
         value = kinds.unwrapped(value)
         return zero.whole_view(value) if zero.is_zero(value) else value
 

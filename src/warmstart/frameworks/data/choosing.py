@@ -1,0 +1,60 @@
+"""Chooses how a loader is gone through, and draws its seeds."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from warmstart.frameworks.arrays import is_a
+from warmstart.frameworks.data.course import Course
+from warmstart.frameworks.data.cursor import Cursor
+from warmstart.frameworks.data.parts import length_of
+from warmstart.frameworks.data.private import Private
+from warmstart.frameworks.data.streamed import Streamed
+from warmstart.frameworks.streams import Stream, global_streams, stream_of
+
+_HOMES = ("torch.utils.data.dataloader", "torchdata.stateful_dataloader.stateful_dataloader")
+
+
+def is_stock(loader: Any, *methods: str) -> bool:
+    """Tell a DataLoader that has these methods as torch or torchdata wrote them, and whose dataset is no DataPipe."""
+    kind = type(loader)
+    if not is_a(kind, "torch.utils.data", "DataLoader") or "DataPipe" in type(loader.dataset).__name__:
+        return False
+    return all(getattr(kind, method).__module__ in _HOMES for method in methods)
+
+
+def is_a_stream(dataset: Any) -> bool:
+    kind = type(dataset)
+    return is_a(kind, "torch.utils.data", "IterableDataset") or is_a(kind, "datasets", "IterableDataset")
+
+
+def seeding_streams(loader: Any) -> dict[str, Stream]:
+    """A DataLoader's seeds all follow from one of torch's. Any other iterable may draw from any library."""
+    if not is_a(type(loader), "torch.utils.data", "DataLoader"):
+        return global_streams()
+    return {"torch": global_streams()["torch"] if loader.generator is None else stream_of(loader.generator)}
+
+
+def cursor_within(loader: Any, *, is_told: bool) -> Cursor:
+    """Go through a DataLoader's dataset with its options, in the place of its own iterator."""
+    seeds = _drawn_seeds(loader)
+    if is_a_stream(loader.dataset):
+        return Cursor(Streamed(loader.dataset, f"the {type(loader.dataset).__name__}", loader), seeds, is_told=is_told)
+    from warmstart.frameworks.data.indexed import Indexed
+
+    course: Course = Indexed(loader)
+    return Cursor(course, seeds, is_told=is_told, batches=_batches_in(loader))
+
+
+def cursor_around(source: Any, name: str) -> Cursor:
+    """Go through any iterable by its own iterator."""
+    return Cursor(Streamed(source, name), _drawn_seeds(source), is_told=True, batches=_batches_in(source))
+
+
+def _drawn_seeds(loader: Any) -> dict[str, int]:
+    return {name: stream.draw_seed() for name, stream in seeding_streams(loader).items()}
+
+
+def _batches_in(loader: Any) -> int | None:
+    with Private(global_streams(), goes_on=False):  # a sampler may shuffle in order to count
+        return length_of(loader)

@@ -1,0 +1,63 @@
+"""What a sampler or a stream without a state_dict carries from one epoch into the next.
+
+That is whatever it has changed among its counters, indices and names, such as a list that it shuffles in place. Floats
+are left alone, since those are mostly weights that training sets.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from typing import Any
+
+import numpy as np
+
+from warmstart.frameworks.arrays import is_a
+from warmstart.frameworks.data.parts import attributes_of
+from warmstart.frameworks.data.snapshots import Snapshot, digest, thawed
+
+_ITEMS = frozenset([int, bool, str, type(None), np.int64, np.int32])
+_DEEPEST = 3
+_SHORT = 64  # a longer list of numbers is stored as an array
+
+
+class Memory:
+    def __init__(self, parts: list[Any], data: Any, longest: float) -> None:
+        """`data` is the dataset, which a sampler may hold. A container of over `longest` items counts as data too."""
+        self._parts, self._data, self._longest = parts, data, longest
+        self._as_made = {key: (Snapshot(value), digest(value)) for key, value in self._values().items()}
+
+    def _values(self) -> dict[str, Any]:
+        named = {
+            f"{at}.{key}": each for at, part in enumerate(self._parts) for key, each in attributes_of(part).items()
+        }
+        return {key: each for key, each in named.items() if each is not self._data and self._counts(each, _DEEPEST)}
+
+    def _counts(self, value: Any, depth: int) -> bool:
+        if type(value) in _ITEMS:
+            return True
+        if type(value) is np.ndarray or is_a(type(value), "torch", "Tensor"):
+            return "int" in str(value.dtype) and np.prod(value.shape) <= self._longest
+        if not depth or type(value) not in (list, tuple, deque, dict) or len(value) > self._longest:
+            return False
+        items = [*value, *value.values()] if type(value) is dict else value
+        return _ITEMS.issuperset(map(type, items)) or all(self._counts(item, depth - 1) for item in items)
+
+    def _changed(self) -> dict[str, Any]:
+        made = self._as_made
+        return {key: each for key, each in self._values().items() if key not in made or digest(each) != made[key][1]}
+
+    def state(self) -> dict[str, Any]:
+        return {key: _packed(value) for key, value in self._changed().items()}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        values = {key: thawed(self._as_made[key][0]) for key in self._changed() if key in self._as_made}
+        values |= {key: each["list"].tolist() if "list" in each else each["value"] for key, each in state.items()}
+        for key, value in values.items():
+            at, _, name = key.partition(".")
+            if int(at) < len(self._parts):
+                attributes_of(self._parts[int(at)])[name] = value
+
+
+def _packed(value: Any) -> dict[str, Any]:
+    is_numbers = type(value) is list and len(value) > _SHORT and set(map(type, value)) == {int}
+    return {"list": array} if is_numbers and (array := np.array(value)).dtype == np.int64 else {"value": value}

@@ -1,0 +1,118 @@
+"""Finds what a loader, a sampler or a dataset holds: its generators, its own state, and what takes an epoch."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import logging
+import types
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from warmstart.core.tree import PLAIN
+from warmstart.frameworks.arrays import is_a
+from warmstart.frameworks.generators import is_generator
+from warmstart.frameworks.python import has_iterator_state, is_code, is_stateful
+from warmstart.frameworks.streams import Stream, stream_of
+
+_MOST_OBJECTS, _LONGEST = 5000, 200  # a longer container holds samples
+_SAMPLERS = ("sampler", "batch_sampler")
+
+
+def reachable(root: Any) -> Iterator[tuple[str, Any]]:
+    """Give each object that attributes and short containers lead to, under the shortest name, nearest first."""
+    waiting, seen = deque([("", root)]), {id(root)}
+    while waiting and len(seen) < _MOST_OBJECTS:
+        name, value = waiting.popleft()
+        yield name, value
+        for key, part in _parts_of(value):
+            if type(part) not in PLAIN and id(part) not in seen:
+                seen.add(id(part))
+                waiting.append((f"{name}.{key}", part))
+
+
+def _parts_of(value: Any) -> list[tuple[Any, Any]]:
+    if isinstance(value, (list, tuple, dict)):
+        items = value.items() if isinstance(value, dict) else enumerate(value)
+        return [] if len(value) > _LONGEST else [(key, part) for key, part in items if type(key) in PLAIN]
+    if inspect.ismethod(value):
+        return [("self", value.__self__)]
+    if isinstance(value, functools.partial):
+        return [("func", value.func), ("args", value.args), ("keywords", value.keywords)]
+    is_opaque = isinstance(value, (type, types.ModuleType, types.FunctionType, logging.Logger)) or is_generator(value)
+    return [] if is_opaque else list(attributes_of(value).items())
+
+
+def attributes_of(value: Any) -> dict[str, Any]:
+    try:
+        attributes: dict[str, Any] = object.__getattribute__(value, "__dict__")
+    except AttributeError:
+        return {}
+    return attributes
+
+
+def own_streams(root: Any) -> dict[str, Stream]:
+    return {name: stream_of(part) for name, part in reachable(root) if is_generator(part)}
+
+
+def samplers_in(root: Any) -> list[Any]:
+    """List a sampler or a loader, and the samplers inside it."""
+    found = [root]
+    for outer in found:
+        inner = (attributes_of(outer).get(name) for name in _SAMPLERS)
+        found += [each for each in inner if each is not None and all(each is not other for other in found)]
+    return found
+
+
+def tell_epoch(parts: list[Any], epoch: int | None) -> None:
+    for part in parts if epoch is not None else ():
+        if callable(getattr(part, "set_epoch", None)):
+            part.set_epoch(epoch)
+
+
+def epoch_told_to(dataset: Any) -> int | None:
+    """Give the epoch that the program has set, where a dataset shows it."""
+    epoch = getattr(dataset, "epoch", None) if hasattr(dataset, "set_epoch") else None
+    return epoch if type(epoch) is int else None
+
+
+def length_of(value: Any) -> int | None:
+    try:
+        return len(value)
+    except (TypeError, NotImplementedError):
+        return None
+
+
+class OwnState(NamedTuple):
+    get: Callable[[], Any]
+    set: Callable[[Any], None]
+
+
+def own_state(value: Any) -> OwnState | None:
+    """Give the methods by which a stream or an iterator keeps its position, unless that is known to lose samples."""
+    if has_iterator_state(value):
+        return OwnState(value.get_state, value.set_state)
+    if not is_stateful(value) or is_code(value) or _needs_arguments(value.state_dict) or has_a_shuffle_buffer(value):
+        return None
+    return OwnState(value.state_dict, value.load_state_dict)
+
+
+def _needs_arguments(method: Any) -> bool:
+    try:
+        inspect.signature(method).bind()
+    except TypeError:
+        return True
+    return False
+
+
+def has_a_shuffle_buffer(value: Any) -> bool:
+    """The state of a stream from `datasets` lacks the samples that are in its buffer."""
+    return any(type(part).__name__ == "BufferShuffledExamplesIterable" for _, part in reachable(value))
+
+
+def forget_loaded_state(value: Any) -> None:
+    """A stream from `datasets` would begin there again in each epoch, unless it is told that epoch's number."""
+    for _, part in reachable(value):
+        if is_a(type(part), "datasets", "IterableDataset"):
+            part._starting_state_dict = None

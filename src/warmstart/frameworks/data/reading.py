@@ -1,0 +1,188 @@
+"""Goes through one epoch of any iterable, and marks each place so that it can be found again.
+
+A mark has a state to start from, and a count of the items to pass over after that. The state is the iterable's own if
+that holds its position. Otherwise it is that of the epoch's start, and the epoch is replayed.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import deque
+from collections.abc import Callable, Generator, Iterator
+from typing import Any, NamedTuple
+
+from warmstart.errors import DivergenceWarning, Error, warn
+from warmstart.frameworks.data.memory import Memory
+from warmstart.frameworks.data.parts import OwnState, attributes_of, forget_loaded_state, own_state, own_streams
+from warmstart.frameworks.data.private import Private
+from warmstart.frameworks.data.snapshots import Snapshot, digest, thawed
+from warmstart.frameworks.streams import set_states, states_of
+
+MANY_INDICES = 2**16
+_STATE_BYTES_A_BATCH = 2**16  # a larger state is taken less often
+_KEEPING_POSITIONS = ("datasets", "grain", "torchdata", "warmstart")
+
+
+# Its keys:
+#   start          a snapshot of `own`, `memory`, `streams` and `later_streams`, of which any may be missing
+#   since          the number of items that have been taken since
+#   first          a digest of the epoch's first item, by which a replay is checked, or None
+#   has_position   whether the iterable's own state holds its position, or None until that is known
+#   is_over        the epoch has ended
+Mark = dict[str, Any]
+
+
+class Read(NamedTuple):
+    batch: Any
+    mark: Mark | None  # None while it replays, and `batch` is then the number of items that it has passed over
+
+
+class Batching(NamedTuple):
+    size: int | None = None  # None if each item is a batch
+    drops_last: bool = False
+    collate: Callable[[Any], Any] | None = None
+
+
+class Reader:
+    """`name` says what the source is. A sampler gets new seeds for each epoch, so its marks need few streams."""
+
+    def __init__(self, source: Any, name: str, memory: Memory, batching: Batching, *, is_a_sampler: bool) -> None:
+        self._source, self._name, self._memory, self._batching = source, name, memory, batching
+        self._is_a_sampler = is_a_sampler
+        self._own = own_state(source)
+        self._streams = {} if self._own or is_a_sampler else own_streams(source)
+        self._has_position = _is_known_to_keep_a_position(source)
+        self._first_start: Snapshot | None = None
+
+    def rewind(self) -> None:
+        """Make the source as it was before its first epoch."""
+        if self._first_start is None:
+            return
+        if isinstance(self._source, Iterator) and not self._own and not attributes_of(self._source):
+            raise Error(f"{self._name} is an iterator, which cannot go back. Pass an iterable that makes a new one.")
+        self._load(thawed(self._first_start))
+
+    def take_over(self, end: Mark) -> None:
+        """Make the source as an epoch that is over has left it."""
+        start, self._has_position = thawed(Snapshot(end["start"])), end["has_position"]
+        self._load(start)
+        if self._own and self._has_position and "own" in start:  # it may prepare an epoch as it finds the last's end
+            _pass_over(iter(self._source), end["since"] + (self._batching.size or 1))
+            forget_loaded_state(self._source)
+
+    def _load(self, start: dict[str, Any]) -> None:
+        if self._own and "own" in start:
+            self._own.set(start["own"])
+        elif "memory" in start:
+            self._memory.set_state(start["memory"])
+        set_states(self._streams, start.get("streams", {}))
+
+    def _between_epochs(self, private: Private) -> dict[str, Any]:
+        start: dict[str, Any] = {} if self._own else {"memory": self._memory.state()}
+        if self._own and not self._has_position:
+            start["own"] = self._own.get()
+        return start if self._is_a_sampler else start | {"streams": states_of({**private.streams, **self._streams})}
+
+    def read(self, mark: Mark | None, private: Private, tell: Callable[[], None]) -> Generator[Read, None, Mark]:
+        """Give the batches after `mark`, or all, and return the mark of the end. `tell` gives the source its epoch."""
+        with private:
+            if self._first_start is None:
+                own_at_first = {"own": self._own.get()} if self._own else {}
+                self._first_start = Snapshot(self._between_epochs(private) | own_at_first)
+            mark, items, own = self._begin(mark, private, tell)
+        yield from self._replay(items, mark, private)
+        mark = yield from self._read_on(items, mark, private, own)
+        with private:
+            end = self._between_epochs(private)
+        if self._own and self._has_position and "own" in (last := thawed(mark["start"])):
+            end["own"] = last["own"]  # which is that after a batch. A stream may or may not clear it at its end
+        return mark | {"start": Snapshot(end), "is_over": True}
+
+    def _begin(
+        self, mark: Mark | None, private: Private, tell: Callable[[], None]
+    ) -> tuple[Mark, Iterator[Any], OwnState | None]:
+        mark = mark and mark | {"start": Snapshot(mark["start"])}  # since the source may change what it is given
+        start = {} if mark is None else thawed(mark["start"])
+        self._load(start)
+        set_states(private.streams, start.get("streams", {}))
+        if mark is None:
+            start_now = Snapshot(self._between_epochs(private))
+            mark = {"start": start_now, "since": 0, "first": None, "has_position": self._has_position, "is_over": False}
+        tell()
+        items = iter(self._source)
+        own = self._own or own_state(items)
+        if own and not self._own and "own" in start:
+            own.set(start["own"])
+        set_states(private.streams, start.get("later_streams", {}))
+        self._has_position = mark["has_position"]
+        if self._has_position is None:
+            self._has_position = _is_known_to_keep_a_position(items)
+        return mark, items, own
+
+    def _replay(self, items: Iterator[Any], mark: Mark, private: Private) -> Iterator[Read]:
+        """Batches are made as they were, since that may draw random numbers."""
+        size, collate, left = self._batching.size, self._batching.collate, mark["since"]
+        if left and mark["first"] is not None:
+            with private:
+                head = list(itertools.islice(items, 1))
+            _check_first(self._name, head, mark["first"])
+            items = itertools.chain(head, items)
+        while left:
+            with private:
+                if self._is_a_sampler:
+                    count = _pass_over(items, min(left, MANY_INDICES))
+                elif (count := len(taken := list(itertools.islice(items, min(left, size or 1))))) and collate:
+                    collate(taken if size else taken[0])
+            if not count:
+                warn(DivergenceWarning(f"warmstart: {self._name} now ends before its saved position."))
+                return
+            left -= count
+            yield Read(count, None)
+
+    def _read_on(
+        self, items: Iterator[Any], mark: Mark, private: Private, own: OwnState | None
+    ) -> Generator[Read, None, Mark]:
+        (size, drops_last, collate), start = self._batching, thawed(mark["start"])
+        last_state, is_whole, wait = None, True, 0  # the wait is in batches, until the next state is taken
+        for number in itertools.count():
+            with private:
+                taken = list(itertools.islice(items, size or 1)) if is_whole else []
+                is_whole = len(taken) == (size or 1)
+                if number == 0 and "own" in start:
+                    forget_loaded_state(self._source)
+                if not taken or (drops_last and not is_whole):
+                    break
+                if mark["since"] == 0 and not self._has_position:
+                    mark = mark | {"first": digest(taken[:1])}
+                batch = taken if size else taken[0]
+                batch = batch if collate is None else collate(batch)
+                if own and self._has_position is None:  # it has if one batch changes it, other than an epoch's first
+                    state = digest(own.get())
+                    self._has_position, last_state = (None if last_state is None else state != last_state), state
+                mark, wait = mark | {"since": mark["since"] + len(taken), "has_position": self._has_position}, wait - 1
+                if own and self._has_position and is_whole and wait < 0:
+                    here = Snapshot(start | {"own": own.get(), "later_streams": states_of(private.streams)})
+                    mark = mark | {"start": here, "since": 0, "first": None}
+                    wait = len(here.data) // _STATE_BYTES_A_BATCH
+            yield Read(batch, mark)
+        return mark
+
+
+def _pass_over(items: Iterator[Any], most: int) -> int:
+    last = deque(enumerate(itertools.islice(items, most), 1), maxlen=1)
+    return last[0][0] if last else 0
+
+
+def _check_first(name: str, head: list[Any], first: str) -> None:
+    if digest(head) != first:
+        warn(
+            DivergenceWarning(
+                f"warmstart: {name} begins its epoch otherwise than in the stopped job, so the rest of this epoch may "
+                "repeat and skip samples. Unless it has been changed, it draws from something that no seed fixes."
+            )
+        )
+
+
+def _is_known_to_keep_a_position(value: Any) -> bool | None:
+    is_known = type(value).__module__.partition(".")[0] in _KEEPING_POSITIONS and own_state(value) is not None
+    return is_known or None

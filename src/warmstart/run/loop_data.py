@@ -1,0 +1,229 @@
+"""The data of a Run's loops, whose positions are saved with each step.
+
+A script may have several loops, with data of their own. A restarted one passes through them all again, so a saved
+position goes to the loop that has its `stop`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from warmstart import log
+from warmstart.core.patterns import Patterns
+from warmstart.errors import MismatchError, parsing, warn
+from warmstart.frameworks.data.batches import Batches
+from warmstart.frameworks.data.cursor import Position, seed_streams
+from warmstart.frameworks.streams import Stream
+from warmstart.restoring.restore import Options
+
+NAME = "data"  # by which `optional` and `ignore` know it
+_MOST_UNFINISHED = 8  # a script may make a loader for each epoch
+
+
+@dataclass(slots=True, eq=False)
+class _Use:
+    first_stop: int
+    last_stop: int
+    step: int = 0  # that its last batch led to
+    has_ended: bool = False
+    saved: dict[str, Any] | None = None  # until a loop claims it
+    given: Any = None  # to that loop
+    batches: Batches[Any] | None = None
+
+    def record(self) -> dict[str, Any]:
+        position = self.saved if self.batches is None else self.batches.state_dict()
+        stops = [self.first_stop, self.last_stop]
+        return {"stops": stops, "step": self.step, "has_ended": self.has_ended, "position": position}
+
+    @classmethod
+    def of(cls, record: dict[str, Any]) -> _Use:
+        first_stop, last_stop = record["stops"]
+        return cls(int(first_stop), int(last_stop), int(record["step"]), bool(record["has_ended"]), record["position"])
+
+
+class LoopData:
+    def __init__(self) -> None:
+        self._uses: list[_Use] = []
+        self._coming: _Use | None = None  # of a loop that has yet to resume
+        self._present: _Use | None = None  # of the last loop
+        self._batch: Any = None  # of the step that is under way
+        self._source, self._options, self._is_own = "", Options(), True  # of the last restore
+        self._restored_ns, self._lacks_a_position = 0, False
+        self.has_changed = False  # the data does not go on just as it would have
+
+    # Saving and restoring
+
+    def for_a_save(self) -> list[dict[str, Any]]:
+        return [use.record() for use in self._uses]
+
+    def check(self, records: list[dict[str, Any]], source: str, options: Options, *, step: int, is_own: bool) -> None:
+        """Raise before anything is restored, if a loop's data is known and does not fit."""
+        self._source, self._options, self._is_own = source, options, is_own
+        with parsing(source, "the position in the data"):
+            saved = list(map(_Use.of, records))
+            pairs = list(self._pairs(saved))
+            if self._coming is not None and (claimed := _claimed(saved, self._coming, step)) is not None:
+                pairs.append((self._coming, claimed))
+            for live, then in pairs:
+                self._fits(live, then)
+
+    def _pairs(self, saved: list[_Use]) -> Iterator[tuple[_Use, _Use]]:
+        """Find the saved uses that loops of this process have had, as before a rollback."""
+        live = [use for use in self._uses if use.batches is not None]
+        for then in saved:
+            if (use := next((use for use in live if use.first_stop == then.first_stop), None)) is not None:
+                live.remove(use)
+                then.batches = use.batches
+                yield use, then
+
+    def _fits(self, live: _Use, then: _Use) -> bool:
+        assert live.batches is not None and then.saved is not None
+        options = self._options
+        if Patterns(options.ignore).cover(NAME):
+            return False
+        reason = live.batches.misfit(then.saved)
+        if reason is not None and self._is_own and options.strict and not Patterns(options.optional).cover(NAME):
+            raise MismatchError(
+                f"{self._source} does not fit the loop's data, which {reason}. Go on with the data as it was. Or pass "
+                f"optional={NAME!r}, and the epoch begins anew whenever its position does not fit."
+            )
+        return reason is None
+
+    def restore(self, records: list[dict[str, Any]], *, step: int) -> None:
+        saved = list(map(_Use.of, records))
+        pairs = dict(self._pairs(saved))
+        later = [use for use in self._uses if use.batches is not None and use not in pairs]
+        for use in later:
+            assert use.batches is not None
+            use.batches._cursor.start_over(0)
+            use.step, use.has_ended = 0, False
+        self._uses = [next((live for live in pairs if pairs[live] is then), then) for then in saved] + later
+        self.has_changed, self._batch = False, None
+        for live, then in pairs.items():
+            self._take_position(live, then)
+        self._lacks_a_position = bool(step and self._is_own and not saved)
+
+    def note_restored(self) -> None:
+        """Call this once the generators are back."""
+        self._restored_ns = time.monotonic_ns()
+
+    def _take_position(self, live: _Use, then: _Use) -> None:
+        assert live.batches is not None and then.saved is not None
+        cursor = live.batches._cursor
+        live.first_stop, live.step, live.has_ended = then.first_stop, then.step, then.has_ended
+        if self._fits(live, then):
+            with parsing(self._source, "the position in the data"):
+                live.batches.load_state_dict(then.saved)
+            self.has_changed |= cursor.has_another_layout
+            return
+        cursor.start_over(then.saved["epoch"] if self._is_own else 0)
+        self.has_changed, live.has_ended = True, False
+        epoch = cursor.position.epoch
+        log.logger.warning("warmstart: the data begins epoch %d anew, and not where %s has it", epoch, self._source)
+
+    def streams(self) -> dict[str, Stream]:
+        found: dict[str, Stream] = {}
+        for number, use in enumerate(self._uses):
+            own = seed_streams((use.saved or {})["seeds"]) if use.batches is None else use.batches.streams()
+            found |= {f"data {number}/{name}": stream for name, stream in own.items()}
+        return found
+
+    # A loop
+
+    def expect(self, data: Any, stop: int) -> None:
+        """Call this before a loop resumes, with its arguments."""
+        known = next((use for use in self._uses if data is not None and use.given is data), None)
+        if self._present is not None and self._present is not known and self._present.batches is not None:
+            self._present.batches._cursor.rest()
+        self._present, self._coming = known, None
+        if data is not None and known is None:
+            self._coming = _Use(stop, stop, given=data, batches=data if isinstance(data, Batches) else Batches(data))
+
+    def begin(self, step: int, stop: int) -> int:
+        """Call this after it has resumed. Give the step at which it stops, as far as that is known."""
+        lacks_a_position, self._lacks_a_position = self._lacks_a_position, False
+        if self._coming is not None:
+            self._present, self._coming = self._coming, None
+            self._join(self._present, step, lacks_a_position=lacks_a_position and step < stop)
+        if (use := self._present) is None or use.batches is None:
+            return stop
+        use.last_stop = max(use.last_stop, stop)
+        return min(stop, use.step) if use.has_ended and use.step < step else stop
+
+    def _join(self, use: _Use, step: int, *, lacks_a_position: bool) -> None:
+        assert use.batches is not None
+        if (claimed := _claimed(self._uses, use, step)) is not None:
+            self._take_position(use, claimed)
+            use.batches._undraw(self._restored_ns)
+            use.last_stop, self._uses[self._uses.index(claimed)] = claimed.last_stop, use
+            return
+        if lacks_a_position and use.batches._cursor.position == Position():
+            self.has_changed = True
+            warn(f"{self._source} has no position in the data, which therefore begins at its first epoch.")
+        unfinished = [each for each in self._uses if not each.has_ended]
+        forgotten = sorted(unfinished, key=lambda each: each.step)[: 1 - _MOST_UNFINISHED]
+        self._uses = [each for each in self._uses if each not in forgotten] + [use]
+
+    @property
+    def batches(self) -> Batches[Any] | None:
+        return None if self._present is None else self._present.batches
+
+    def take(self, step: int) -> bool:
+        """Take the batch for a step, or return False at the data's end."""
+        use = self._present
+        assert use is not None and use.batches is not None
+        self._batch = None
+        try:
+            self._batch = [next(use.batches)]
+        except StopIteration:
+            return False
+        use.step, use.has_ended = step + 1, False
+        return True
+
+    @property
+    def batch(self) -> Any:
+        return self._batch[0]
+
+    def note_end(self, step: int) -> None:
+        """Another rank's data may have ended first."""
+        self.put_back()
+        if self._present is not None:
+            self._present.has_ended, self._present.step = True, step
+
+    def put_back(self) -> None:
+        """The step has not used its batch, so the next one gets it."""
+        if self._batch is not None and self._present is not None and self.batches is not None:
+            self.batches._put_back(self._batch[0])
+            self._batch, self._present.step = None, self._present.step - 1
+
+    @contextlib.contextmanager
+    def before_the_batch(self) -> Iterator[None]:
+        """For a save that does not count the step that is under way."""
+        use, has_a_batch = self._present, self._batch is not None
+        self.put_back()
+        try:
+            yield
+        finally:
+            if has_a_batch and use is not None:
+                self.take(use.step)
+
+    def close(self) -> None:
+        self._batch = None
+        for use in self._uses:
+            if use.batches is not None:
+                use.batches._cursor.close()
+
+
+def _claimed(saved: list[_Use], live: _Use, step: int) -> _Use | None:
+    """A loop's `stop` may have been edited, so the position that was used last goes to any loop that reaches it."""
+    assert live.batches is not None
+    last, stop = max(reversed(saved), key=lambda use: use.step, default=None), live.last_stop
+    for use in (use for use in saved if use.batches is None):
+        has_ended_too = use.has_ended and live.batches._can_end
+        if use.first_stop <= stop <= use.last_stop or has_ended_too or (use is last and stop >= step):
+            return use
+    return None

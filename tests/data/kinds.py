@@ -1,0 +1,260 @@
+"""Loaders of every kind, over ten samples that are augmented from all the generators that a dataset may use."""
+
+import random
+
+import numpy as np
+import torch
+from support import need
+from torch.utils import data
+from torch.utils.data import DataLoader
+
+from warmstart.core.job import rank_in_job, ranks_in_job
+
+SAMPLES = 10
+
+
+def seed(number):
+    random.seed(number), np.random.seed(number), torch.manual_seed(number)
+
+
+def noise():
+    return random.random() + np.random.rand() + torch.rand(()).item()
+
+
+def plain(batch):
+    """Give a batch as a list of [index, noise]."""
+    return np.asarray(batch).reshape(-1, 2).tolist()
+
+
+def indices(batches):
+    return [int(index) for batch in batches for index, _ in batch]
+
+
+class Augmented(data.Dataset):
+    def __init__(self, length=SAMPLES):
+        self.length, self.rng, self.epoch, self.loaded = length, np.random.default_rng(0), 0, []
+
+    def __len__(self):
+        return self.length
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __getitem__(self, index):
+        self.loaded.append(index)
+        return np.array([index, noise() + self.rng.random() + 10 * self.epoch])
+
+
+class ShuffledInPlace(data.Sampler):
+    def __init__(self):
+        self.order = list(range(SAMPLES))
+
+    def __iter__(self):
+        random.shuffle(self.order)
+        return iter(self.order)
+
+
+class CountingItsEpochs(data.Sampler):
+    epoch = 0
+
+    def __iter__(self):
+        yield from np.random.default_rng(self.epoch).permutation(SAMPLES).tolist()
+        self.epoch += 1
+
+
+class Buckets:
+    """A batch sampler with batches of several sizes, which draws from a generator of its own as it goes."""
+
+    def __init__(self):
+        self.rng = random.Random(3)
+
+    def __iter__(self):
+        left = list(range(SAMPLES))
+        while left:
+            yield [left.pop(self.rng.randrange(len(left))) for _ in range(min(self.rng.randint(2, 4), len(left)))]
+
+
+class KeepingItsPlace(data.Sampler):
+    def __init__(self):
+        self.at = self.epoch = 0
+
+    def __iter__(self):
+        order = np.random.default_rng(self.epoch).permutation(SAMPLES).tolist()
+        while self.at < SAMPLES:
+            self.at += 1
+            yield order[self.at - 1]
+        self.at, self.epoch = 0, self.epoch + 1
+
+    def state_dict(self):
+        return {"at": self.at, "epoch": self.epoch}
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
+class SavingOnlyItsGenerator(data.Sampler):
+    def __init__(self):
+        self.generator = torch.Generator().manual_seed(5)
+
+    def __iter__(self):
+        return iter(torch.randperm(SAMPLES, generator=self.generator).tolist())
+
+    def state_dict(self):
+        return {"generator": self.generator.get_state()}
+
+    def load_state_dict(self, state):
+        self.generator.set_state(state["generator"])
+
+
+def own_part(items):
+    info = data.get_worker_info()
+    return items if info is None else items[info.id :: info.num_workers]
+
+
+class Stream(data.IterableDataset):
+    """It keeps no position, and shuffles its files in place."""
+
+    def __init__(self):
+        self.files, self.rng = list(range(SAMPLES)), random.Random(1)
+
+    def __iter__(self):
+        self.rng.shuffle(self.files)
+        for index in own_part(self.files):
+            yield np.array([index, noise()])
+
+
+class StreamWithState(data.IterableDataset):
+    def __init__(self):
+        self.at, self.epoch, self.loaded = 0, 0, []
+
+    def __iter__(self):
+        items = own_part(list(np.roll(range(SAMPLES), self.epoch)))
+        while self.at < len(items):
+            self.at += 1
+            self.loaded.append(items[self.at - 1])
+            yield np.array([items[self.at - 1], noise()])
+        self.at, self.epoch = 0, self.epoch + 1
+
+    state_dict, load_state_dict = KeepingItsPlace.state_dict, KeepingItsPlace.load_state_dict
+
+
+class StreamThatBeginsAnew(StreamWithState):
+    """It goes on from its position only if it has just been given that."""
+
+    is_loaded = False
+
+    def __iter__(self):
+        items = own_part(list(range(SAMPLES)))
+        self.at, self.is_loaded = self.at if self.is_loaded else 0, False
+        for index in items[self.at :]:
+            self.at += 1
+            yield np.array([index, noise()])
+
+    def load_state_dict(self, state):
+        vars(self).update(state, is_loaded=True)
+
+
+class ToADevice(DataLoader):
+    def __iter__(self):
+        return (batch.to("cpu") for batch in super().__iter__())
+
+
+def stateful(dataset=None, **options):
+    return need("torchdata.stateful_dataloader").StatefulDataLoader(dataset or Augmented(), 3, **options)
+
+
+def distributed(kind=data.DistributedSampler, batch_size=2, loader=DataLoader, **options):
+    sampler = kind(range(SAMPLES), ranks_in_job(), rank_in_job() or 0)
+    return loader(Augmented(), batch_size, sampler=sampler, **options)
+
+
+def sampled(sampler, **options):
+    return DataLoader(Augmented(), 3, sampler=sampler, **options)
+
+
+def generator():
+    return torch.Generator().manual_seed(7)
+
+
+def torchdatas_distributed(**options):
+    return distributed(need("torchdata.stateful_dataloader.sampler").StatefulDistributedSampler, **options)
+
+
+def of_nodes():
+    nodes = need("torchdata.nodes")
+    indices = nodes.SamplerWrapper(data.DistributedSampler(range(SAMPLES), 1, 0))
+    return nodes.Loader(nodes.Batcher(nodes.Mapper(indices, lambda index: [index, noise()]), 3, drop_last=False))
+
+
+def of_grain():
+    samples = (
+        need("grain")
+        .MapDataset.range(SAMPLES)
+        .shuffle(3)
+        .random_map(lambda i, rng: np.array([i, rng.random()]), seed=1)
+    )
+    return samples.to_iter_dataset(need("grain").ReadOptions(num_threads=0)).batch(3)
+
+
+def of_datasets(shuffles, **options):
+    stream = need("datasets").Dataset.from_dict({"n": range(SAMPLES)}).to_iterable_dataset(num_shards=5)
+    stream = stream.shuffle(seed=1, buffer_size=4) if shuffles else stream
+    return DataLoader(stream.map(with_noise), 3, collate_fn=as_rows, **options)
+
+
+def with_noise(sample):
+    return {"noise": noise()}
+
+
+def as_rows(samples):
+    return [[sample["n"], sample["noise"]] for sample in samples]
+
+
+def prepared(loader, **config):
+    accelerate = need("accelerate")
+    return accelerate.Accelerator(cpu=True, dataloader_config=accelerate.DataLoaderConfiguration(**config)).prepare(
+        loader
+    )
+
+
+MAP_STYLE = {
+    "sequential": lambda **options: DataLoader(Augmented(), 3, **options),
+    "shuffled": lambda **options: DataLoader(Augmented(), 3, shuffle=True, **options),
+    "with a generator": lambda **options: DataLoader(Augmented(), 3, shuffle=True, generator=generator(), **options),
+    "drop_last": lambda **options: DataLoader(Augmented(), 3, shuffle=True, drop_last=True, **options),
+    "unbatched": lambda **options: DataLoader(Augmented(4), None, shuffle=True, **options),
+    "with replacement": lambda **options: sampled(data.RandomSampler(range(SAMPLES), True, 11, generator()), **options),
+    "subset": lambda **options: sampled(data.SubsetRandomSampler(range(SAMPLES)), **options),
+    "weighted": lambda **options: sampled(data.WeightedRandomSampler(range(1, 11), SAMPLES, False), **options),
+    "distributed": distributed,
+    "torchdata's distributed": torchdatas_distributed,
+    "shuffled in place": lambda **options: sampled(ShuffledInPlace(), **options),
+    "counting its epochs": lambda **options: sampled(CountingItsEpochs(), **options),
+    "keeping its place": lambda **options: sampled(KeepingItsPlace(), **options),
+    "saving only its generator": lambda **options: sampled(SavingOnlyItsGenerator(), **options),
+    "buckets": lambda **options: DataLoader(Augmented(), batch_sampler=Buckets(), **options),
+    "stateful": lambda **options: stateful(shuffle=True, **options),
+}
+WITH_WORKERS = {
+    **MAP_STYLE,
+    "stream": lambda **options: DataLoader(Stream(), 2, **options),
+    "stream with state": lambda **options: DataLoader(StreamWithState(), 2, **options),
+    "stream with a short batch": lambda **options: DataLoader(StreamWithState(), 3, **options),
+    "stream that drops its last": lambda **options: DataLoader(StreamWithState(), 3, drop_last=True, **options),
+    "stream that begins anew": lambda **options: DataLoader(StreamThatBeginsAnew(), 3, **options),
+    "subclass": lambda **options: ToADevice(Augmented(), 3, shuffle=True, generator=generator(), **options),
+    "prepared": lambda **options: prepared(DataLoader(Augmented(), 3, shuffle=True, **options)),
+    "prepared with state": lambda **options: prepared(
+        sampled(None, shuffle=True, **options), use_stateful_dataloader=True
+    ),
+    "dispatched": lambda **options: prepared(DataLoader(StreamWithState(), 3, **options)),
+    "datasets": lambda **options: of_datasets(False, **options),
+    "datasets, shuffled": lambda **options: of_datasets(True, **options),
+}
+KINDS = {
+    **WITH_WORKERS,
+    "list": lambda: [[index, 0.5] for index in range(4)],
+    "iterable": Stream,
+    "nodes": of_nodes,
+    "grain": of_grain,
+}
