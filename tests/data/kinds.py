@@ -197,9 +197,13 @@ def of_grain():
 
 
 def of_datasets(shuffles, **options):
-    stream = need("datasets").Dataset.from_dict({"n": range(SAMPLES)}).to_iterable_dataset(num_shards=5)
+    stream = need("datasets").IterableDataset.from_generator(samples_of, gen_kwargs={"shards": list(range(5))})
     stream = stream.shuffle(seed=1, buffer_size=4) if shuffles else stream
     return DataLoader(stream.map(with_noise), 3, collate_fn=as_rows, **options)
+
+
+def samples_of(shards):
+    return ({"n": 2 * shard + at} for shard in shards for at in range(2))
 
 
 def with_noise(sample):

@@ -125,7 +125,7 @@ def _cursor_for(loader: Any) -> Cursor:
     if is_stock(loader, "__iter__", "_get_iterator"):
         return cursor_within(loader, is_told=True)
     if is_prepared(loader) and (follow(loader) is not None or loader.use_stateful_dataloader):
-        return cursor_around(PreparedEpochs(loader), name)
-    if adoption.is_stateful_loader(loader):
-        adoption.adopt(loader)
+        return cursor_around(epochs := PreparedEpochs(loader), name, epochs.cursor)
+    if adoption.is_stateful_loader(loader) and (adopted := adoption.adopt(loader)) is not None:
+        return cursor_around(loader, name, adopted.cursor)
     return cursor_around(NodesEpochs(loader) if is_nodes_loader(loader) else loader, name)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import os
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -25,12 +27,16 @@ class Fetcher:
     def __init__(self, loader: Any, worker: Any) -> None:
         self._loader, self._worker, self._tasks = loader, worker, _Tasks()
         self._lasting: Any = None  # the loader whose workers persist
+        # An iterator that is collected in a cycle has lost its queues, and waits seconds for each worker.
+        self._running: list[Any] = []
+        weakref.finalize(self, _end_workers, self._running, os.getpid()).atexit = False
 
     def run(self, tasks: Iterator[Any], seed: int) -> Iterator[Any]:
         """Workers that start now are seeded from `seed`, as torch does it."""
         self._tasks.present = tasks
         inner = self._lasting
         if inner is None:
+            self.close()
             inner = DataLoader(
                 self._worker,
                 batch_size=None,
@@ -42,7 +48,7 @@ class Fetcher:
             )
             self._lasting = inner if inner.persistent_workers else None
         results: Iterator[Any] = iter(inner)
-        self._tasks.present = iter(())  # or the tasks, and all that they hold, would last as long as this
+        self._running[:] = [results]
         return results
 
     def _options(self) -> dict[str, Any]:
@@ -51,7 +57,14 @@ class Fetcher:
         return options if options["num_workers"] else {"pin_memory": options["pin_memory"]}
 
     def close(self) -> None:
-        self._lasting = None  # torch ends the workers of an iterator that is let go of
+        self._lasting = None
+        _end_workers(self._running, os.getpid())
+
+
+def _end_workers(running: list[Any], pid: int) -> None:
+    while running and os.getpid() == pid:
+        if (iterator := running.pop())._num_workers:
+            iterator._shutdown_workers()
 
 
 def _as_it_is(result: Any) -> Any:

@@ -28,6 +28,7 @@ _KEEPING_POSITIONS = ("datasets", "grain", "torchdata", "warmstart")
 #   since          the number of items that have been taken since
 #   first          a digest of the epoch's first item, by which a replay is checked, or None
 #   has_position   whether the iterable's own state holds its position, or None until that is known
+#   last           until then, a digest of that state after the last batch
 #   is_over        the epoch has ended
 Mark = dict[str, Any]
 
@@ -92,11 +93,13 @@ class Reader:
             mark, items, own = self._begin(mark, private, tell)
         yield from self._replay(items, mark, private)
         mark = yield from self._read_on(items, mark, private, own)
+        if own and self._has_position is None:  # an epoch of one batch does not show it
+            self._has_position = True
         with private:
             end = self._between_epochs(private)
         if self._own and self._has_position and "own" in (last := thawed(mark["start"])):
             end["own"] = last["own"]  # which is that after a batch. A stream may or may not clear it at its end
-        return mark | {"start": Snapshot(end), "is_over": True}
+        return mark | {"start": Snapshot(end), "has_position": self._has_position, "is_over": True}
 
     def _begin(
         self, mark: Mark | None, private: Private, tell: Callable[[], None]
@@ -143,7 +146,7 @@ class Reader:
         self, items: Iterator[Any], mark: Mark, private: Private, own: OwnState | None
     ) -> Generator[Read, None, Mark]:
         (size, drops_last, collate), start = self._batching, thawed(mark["start"])
-        last_state, is_whole, wait = None, True, 0  # the wait is in batches, until the next state is taken
+        is_whole, wait = True, 0  # the wait is in batches, until the next state is taken
         for number in itertools.count():
             with private:
                 taken = list(itertools.islice(items, size or 1)) if is_whole else []
@@ -157,8 +160,8 @@ class Reader:
                 batch = taken if size else taken[0]
                 batch = batch if collate is None else collate(batch)
                 if own and self._has_position is None:  # it has if one batch changes it, other than an epoch's first
-                    state = digest(own.get())
-                    self._has_position, last_state = (None if last_state is None else state != last_state), state
+                    last, mark = mark.get("last"), mark | {"last": digest(own.get())}
+                    self._has_position = None if last is None else last != mark["last"]
                 mark, wait = mark | {"since": mark["since"] + len(taken), "has_position": self._has_position}, wait - 1
                 if own and self._has_position and is_whole and wait < 0:
                     here = Snapshot(start | {"own": own.get(), "later_streams": states_of(private.streams)})

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import deque
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any, NamedTuple
 
 from warmstart.core.job import ranks_in_job
@@ -89,6 +89,7 @@ class Streamed(Course):
         batching = Batching() if loader is None else Batching(loader.batch_size, loader.drop_last, loader.collate_fn)
         self._worker, self._size = _Worker(source, name, batching), batching.size
         self._fetcher, self.has_workers = None, bool(self._workers)
+        self.close_inner: Callable[[], None] = lambda: None  # ends the workers that the source itself has
         if loader is not None:
             from warmstart.frameworks.data.fetching import Fetcher
 
@@ -176,6 +177,7 @@ class Streamed(Course):
     def close(self) -> None:
         if self._fetcher is not None:
             self._fetcher.close()
+        self.close_inner()
 
 
 def _has_ended(mark: Any, epoch: Epoch) -> bool:
