@@ -226,6 +226,10 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc,name-defined]
                 f"{printable(folder)} was saved under another strategy, and this one resumes only from its own files."
             )
         ranks, is_in_pieces = self._ranks, (folder / PIECES).is_dir()
+        own = self._own_state_in(folder)
+        own["loaders"] = [
+            _position_for(*pair, folder, strict=strict) for pair in zip(self._dataloaders, own["loaders"])
+        ]
         models = [] if is_in_pieces else list(self._models)
         for hook in self._load_model_state_pre_hook.values():
             hook(models, str(folder))
@@ -243,7 +247,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc,name-defined]
                 restore_from(state, index, options)
         for number, saved in loose.items():
             self._custom_objects[number].load_state_dict(saved)
-        self._take_own_state(self._own_state_in(folder))
+        self._take_own_state(own)
 
     def _parts_in(self, index: Index, models: dict[str, Any], loose: dict[int, Any], strict: bool) -> Restorable:
         """As with the stock one, what was saved and has not been prepared is passed over, except registered objects.
@@ -278,6 +282,9 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc,name-defined]
                 f"{printable(folder)} was saved by {first['processes']} processes and is restored on "
                 f"{self.num_processes}, so the job will not repeat exactly."
             )
+        if first["processes"] == len(states) < self.num_processes:
+            self._ranks.restore_random([state["random"] for state in states], rank)
+            return {**states[rank % len(states)], "random": RandomState().state_dict()}
         rank %= first["processes"]
         if rank < len(states):
             return states[rank]
@@ -330,6 +337,16 @@ def _state_for(registered: Any, index: Index, number: int) -> Any:
 
 def _is_stateful(loader: Any) -> bool:
     return bool(getattr(loader, "use_stateful_dataloader", False))
+
+
+def _position_for(loader: Any, saved: dict[str, Any] | None, folder: Path, *, strict: bool) -> dict[str, Any] | None:
+    reason = PreparedLoader(loader).misfit(saved) if saved is not None and _is_stateful(loader) else None
+    if reason is not None and strict:
+        raise MismatchError(
+            f"{printable(folder)} does not fit a data loader, which {reason}. Go on with the loader as it was. Or "
+            "pass strict=False, and it begins anew."
+        )
+    return saved if reason is None else None
 
 
 def _sampler_of_stream(loader: Any) -> Any:

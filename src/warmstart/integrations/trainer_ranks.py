@@ -16,10 +16,12 @@ from typing import Any, NamedTuple, TypeVar
 from warmstart.api.restoring import opened_together
 from warmstart.core.index import Index
 from warmstart.errors import CorruptError, Error, UnsupportedError, listing, printable, warn
+from warmstart.frameworks.rng import RandomState
 from warmstart.integrations.held import HeldFiles
 from warmstart.ranks.coordinator import SOLO, Coordinator
 from warmstart.ranks.groups import coordinator_for
 from warmstart.ranks.nodes import find_leaders
+from warmstart.restoring.new_ranks import deriving
 from warmstart.restoring.restore import Options, restore_from
 from warmstart.run.resuming import check_together
 from warmstart.runtime.threads import Latch
@@ -151,6 +153,15 @@ class TrainerRanks:
     def any(self, condition: bool) -> bool:
         with (coordinator := self._coordinator()).together("end of a save"):
             return coordinator.any(condition)
+
+    def restore_random(self, saved: list[dict[str, Any]], rank: int) -> None:
+        """`saved` has each rank's state of `RandomState`. A new rank derives its own, if it can reach the others."""
+        ranks, generators = self._coordinator(), RandomState()
+        if ranks.size > len(saved):
+            with ranks.together("new ranks' random streams"), deriving(ranks, len(saved), generators.streams):
+                generators.load_state_dict(saved[rank % len(saved)])
+        elif rank < len(saved):
+            generators.load_state_dict(saved[rank])
 
     def gather(self, value: Any) -> list[Any]:
         size = self._coordinator().size

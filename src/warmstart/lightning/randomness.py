@@ -116,10 +116,12 @@ def take_from_checkpoint(writer: PluginWriter, stock: Method, connector: Any) ->
     writer.random_to_restore = None
     if trainer.state.fn != "fit" or saved is None:
         return
+    if trainer.world_size > len(saved):  # it has new ranks, or the others had no time to hand theirs in
+        writer.ranks.restore_random([each["of_process"] for each in saved], trainer.global_rank)
     if trainer.global_rank < len(saved):
         streams = Streams(**saved[trainer.global_rank])
     else:
-        warn(f"the checkpoint has no random state for rank {trainer.global_rank}, which keeps the one that it has.")
+        warn(f"the checkpoint has no random state for rank {trainer.global_rank}, which derives one from the others'.")
         # Its loop must still take the same course as the other ranks'.
         streams = replace(Streams(**saved[0]), of_process=RandomState().state_dict(), of_loaders=[])
     writer.random_to_restore = streams

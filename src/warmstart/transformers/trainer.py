@@ -11,7 +11,6 @@ from typing import Any
 from warmstart.api.loading import load
 from warmstart.core.index import Index
 from warmstart.errors import MismatchError, UnsupportedError, listing, printable, require, warn
-from warmstart.frameworks.rng import RandomState
 from warmstart.integrations.trainer_ranks import Restorable, has_dtensors
 from warmstart.restoring.restore import Options, restore_from
 from warmstart.series import recorded, sealed
@@ -174,10 +173,7 @@ class CheckpointMixin(Saving):
             super()._load_rng_state(checkpoint)  # type: ignore[misc]
             return
         states = load(Path(checkpoint, TRAINING_STATE), select="random.*")["random"]
-        if (rank := self.args.process_index) < len(states):
-            RandomState().load_state_dict(states[rank])
-        else:
-            warn(f"the checkpoint has no random state for rank {rank}, which keeps the one that it has.")
+        self._ranks.restore_random(states, self.args.process_index)
 
     def _load_best_model(self: Any) -> None:
         ranks, folder = self._ranks, Path(self.state.best_model_checkpoint)
