@@ -61,6 +61,16 @@ def test_a_loaders_position_is_named():
     assert "the data loader `loader`" in check(TORCH, script, status=1)["causes"][0]
 
 
+def test_a_loader_that_is_the_loops_data_is_exact():
+    script = """
+        with ws.Run("run", state) as run:
+            for step, batch in run.loop(100, data=torch.utils.data.DataLoader(data, 4, True, num_workers=1)):
+                train(batch)
+    """
+    check(TORCH, script, status=0)
+
+
+@pytest.mark.slow
 def test_a_stateful_loader_is_exact():
     need("torchdata")
     script = """

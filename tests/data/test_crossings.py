@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import multiprocessing
 import os
 import warnings
 
@@ -64,6 +65,7 @@ def test_a_loader_resumes_at_every_position(kind, workers, tmp_path):
 
 
 def on_each_rank(function, *args):
+    multiprocessing.set_start_method("fork", force=True)  # or each worker would import torch
     dist.init_process_group("gloo")
     warnings.simplefilter("error", ws.DivergenceWarning)
     function(*args, dist.group.WORLD)

@@ -6,7 +6,7 @@ import pytest
 import torch
 from data import kinds
 from data.kinds import Augmented, StreamWithState, noise, plain, seed, stateful
-from support import need
+from support import forked, need
 from torch.utils import data
 from torch.utils.data import DataLoader
 
@@ -94,6 +94,10 @@ OUTSIDE_A_RUN = {
     "grain": lambda: iter(kinds.of_grain()),
     "replayed stream": lambda: StatefulDataLoader(Counting()),
     "subclass": lambda: FiledByRank(range(9), shuffle=True),
+    "torch's sampler": lambda: StatefulDataLoader(range(9), 2, sampler=data.RandomSampler(range(9))),
+    "with a generator": lambda: StatefulDataLoader(
+        range(9), sampler=data.SubsetRandomSampler(range(9), kinds.generator())
+    ),
 }
 
 
@@ -112,6 +116,24 @@ def test_a_plain_restore_goes_on_each_time(kind, path):
         loader = ws.restore({"data": OUTSIDE_A_RUN[kind]()}, path)["data"]
     seed(0)
     assert str([*seen, *loader]) == str(list(OUTSIDE_A_RUN[kind]()))
+
+
+def test_a_plain_save_refuses_an_order_that_workers_have_taken_along(path):
+    next(iter(loader := LOADERS["torch's sampler"](num_workers=1)))
+    with pytest.raises(ws.UnsupportedError, match="'data'.*order of its WeightedRandomSampler.*Batches"):
+        ws.save({"data": loader}, path)
+
+
+def test_a_position_of_another_librarys_is_refused_on_other_ranks(tmp_path):
+    assert forked.on_ranks(2, save_on_all_ranks, tmp_path) == [0, 0]
+    with ws.Run(tmp_path, {"data": StreamWithState()}) as run, pytest.raises(ws.MismatchError, match="split anew"):
+        run.resume()
+
+
+def save_on_all_ranks(folder):
+    torch.distributed.init_process_group("gloo")
+    with ws.Run(folder, {"data": StreamWithState()}, group=torch.distributed.group.WORLD) as run:
+        run.save(1)
 
 
 def test_a_run_that_torchdata_began_keeps_its_order(tmp_path):

@@ -384,8 +384,9 @@ def generators_stay_with_their_rank(folder, savers):
     with warnings.catch_warnings(record=True) as warned:
         warnings.simplefilter("always")
         ws.restore(ws.RandomState(), folder, group=group and world())
-    assert draws() == right
-    assert any("keeps its own random state" in str(each.message) for each in warned) == (rank >= savers)
+    dist.all_gather_object(every := [None] * 4, draws())
+    assert (every[rank] == right) == (rank < savers or group is None) and every.count(every[rank]) == 1
+    assert any("keeps its own random state" in str(each.message) for each in warned) == (rank > 0 and group is None)
 
 
 def weights_that_differ(folder, what, count):

@@ -152,7 +152,7 @@ class Evidence:
         outside = {name: each for name, each in mark.variables.items() if not each.is_in_state}
         if loaders := [f"`{name}`" for name, each in outside.items() if each.kind is Kind.LOADER]:
             which = loaders[0] if len(loaders) == 1 else f"one of {listing(loaders)}"
-            remedy = "Use torchdata's StatefulDataLoader" + ("" if self._has_a_trainer else ", in the state")
+            remedy = "Use torchdata's StatefulDataLoader" if self._has_a_trainer else "Pass it to `loop` as `data=`"
             yield f"the position of the data loader {which} is not saved. {remedy}."
 
     def _of_global_generators(self, mark: Mark, *, is_explained: bool) -> Iterator[str]:

@@ -14,6 +14,7 @@ from warmstart.checking import trial, window
 from warmstart.checking.records import Chance, Ended
 from warmstart.errors import Error
 from warmstart.formats.native.run_folder import name_of
+from warmstart.frameworks.data.batches import Batches, epochs_of
 from warmstart.run.reader import RunReader
 from warmstart.runtime import loops
 from warmstart.runtime.checked_process import Method, around
@@ -107,6 +108,8 @@ class _CheckedRun:
 
     def loop(self, stock: Method, stop: int, *args: Any, **options: Any) -> Any:
         self._stop = stop
+        if (data := options.get("data", args[0] if args else None)) is not None:  # whose position the Run saves
+            self._subject.holders += [data, epochs_of(data).loader] if isinstance(data, Batches) else [data]
         steps = stock(stop, *args, **options)
         if not len(steps) and not self._trial.plan.resumes and not self._is_in_a_loop():
             self._trial.end()

@@ -11,7 +11,7 @@ from warmstart.errors import Error, UnsupportedError, printable
 from warmstart.frameworks.contents import Contents, Kind, is_a
 from warmstart.frameworks.data import in_state
 from warmstart.frameworks.data.adoption import refuse_old_iterator
-from warmstart.frameworks.data.batches import Batches
+from warmstart.frameworks.data.batches import Batches, epochs_of
 from warmstart.frameworks.data.choosing import is_a_stream
 from warmstart.frameworks.data.cursor import Cursor
 from warmstart.frameworks.data.parts import reachable, samplers_in
@@ -43,7 +43,7 @@ class Loaders:
         cursors = {}
         for name, each in self._holders().items():
             if isinstance(each, Batches):
-                cursors[name] = each._cursor
+                cursors[name] = epochs_of(each).cursor
             elif isinstance(each, in_state.StatefulLoader) and each.cursor is not None:
                 cursors[name] = each.cursor
         return cursors

@@ -15,8 +15,9 @@ from typing import Any
 from warmstart import log
 from warmstart.core.patterns import Patterns
 from warmstart.errors import MismatchError, parsing, warn
-from warmstart.frameworks.data.batches import Batches
+from warmstart.frameworks.data.batches import epochs_of
 from warmstart.frameworks.data.cursor import Position, seed_streams
+from warmstart.frameworks.data.epochs import Epochs
 from warmstart.frameworks.streams import Stream
 from warmstart.restoring.restore import Options
 
@@ -32,10 +33,10 @@ class _Use:
     has_ended: bool = False
     saved: dict[str, Any] | None = None  # until a loop claims it
     given: Any = None  # to that loop
-    batches: Batches[Any] | None = None
+    batches: Epochs | None = None
 
     def record(self) -> dict[str, Any]:
-        position = self.saved if self.batches is None else self.batches.state_dict()
+        position = self.saved if self.batches is None else self.batches.cursor.state()
         stops = [self.first_stop, self.last_stop]
         return {"stops": stops, "step": self.step, "has_ended": self.has_ended, "position": position}
 
@@ -85,7 +86,7 @@ class LoopData:
         options = self._options
         if Patterns(options.ignore).cover(NAME):
             return False
-        reason = live.batches.misfit(then.saved)
+        reason = live.batches.cursor.misfit(then.saved)
         if reason is not None and self._is_own and options.strict and not Patterns(options.optional).cover(NAME):
             raise MismatchError(
                 f"{self._source} does not fit the loop's data, which {reason}. Go on with the data as it was. Or pass "
@@ -99,7 +100,7 @@ class LoopData:
         later = [use for use in self._uses if use.batches is not None and use not in pairs]
         for use in later:
             assert use.batches is not None
-            use.batches._cursor.start_over(0)
+            use.batches.cursor.start_over(0)
             use.step, use.has_ended = 0, False
         self._uses = [next((live for live in pairs if pairs[live] is then), then) for then in saved] + later
         self.has_changed, self._batch = False, None
@@ -113,11 +114,11 @@ class LoopData:
 
     def _take_position(self, live: _Use, then: _Use) -> None:
         assert live.batches is not None and then.saved is not None
-        cursor = live.batches._cursor
+        cursor = live.batches.cursor
         live.first_stop, live.step, live.has_ended = then.first_stop, then.step, then.has_ended
         if self._fits(live, then):
             with parsing(self._source, "the position in the data"):
-                live.batches.load_state_dict(then.saved)
+                cursor.load(then.saved, "the data")
             self.has_changed |= cursor.has_another_layout
             return
         cursor.start_over(then.saved["epoch"] if self._is_own else 0)
@@ -128,7 +129,7 @@ class LoopData:
     def streams(self) -> dict[str, Stream]:
         found: dict[str, Stream] = {}
         for number, use in enumerate(self._uses):
-            own = seed_streams((use.saved or {})["seeds"]) if use.batches is None else use.batches.streams()
+            own = seed_streams((use.saved or {})["seeds"] if use.batches is None else use.batches.cursor.seeds)
             found |= {f"data {number}/{name}": stream for name, stream in own.items()}
         return found
 
@@ -138,10 +139,10 @@ class LoopData:
         """Call this before a loop resumes, with its arguments."""
         known = next((use for use in self._uses if data is not None and use.given is data), None)
         if self._present is not None and self._present is not known and self._present.batches is not None:
-            self._present.batches._cursor.rest()
+            self._present.batches.cursor.rest()
         self._present, self._coming = known, None
         if data is not None and known is None:
-            self._coming = _Use(stop, stop, given=data, batches=data if isinstance(data, Batches) else Batches(data))
+            self._coming = _Use(stop, stop, given=data, batches=epochs_of(data))
 
     def begin(self, step: int, stop: int) -> int:
         """Call this after it has resumed. Give the step at which it stops, as far as that is known."""
@@ -158,10 +159,10 @@ class LoopData:
         assert use.batches is not None
         if (claimed := _claimed(self._uses, use, step)) is not None:
             self._take_position(use, claimed)
-            use.batches._undraw(self._restored_ns)
+            use.batches.undraw(self._restored_ns)
             use.last_stop, self._uses[self._uses.index(claimed)] = claimed.last_stop, use
             return
-        if lacks_a_position and use.batches._cursor.position == Position():
+        if lacks_a_position and use.batches.cursor.position == Position():
             self.has_changed = True
             warn(f"{self._source} has no position in the data, which therefore begins at its first epoch.")
         unfinished = [each for each in self._uses if not each.has_ended]
@@ -169,7 +170,7 @@ class LoopData:
         self._uses = [each for each in self._uses if each not in forgotten] + [use]
 
     @property
-    def batches(self) -> Batches[Any] | None:
+    def batches(self) -> Epochs | None:
         return None if self._present is None else self._present.batches
 
     def take(self, step: int) -> bool:
@@ -197,7 +198,7 @@ class LoopData:
     def put_back(self) -> None:
         """The step has not used its batch, so the next one gets it."""
         if self._batch is not None and self._present is not None and self.batches is not None:
-            self.batches._put_back(self._batch[0])
+            self.batches.put_back(self._batch[0])
             self._batch, self._present.step = None, self._present.step - 1
 
     @contextlib.contextmanager
@@ -215,7 +216,7 @@ class LoopData:
         self._batch = None
         for use in self._uses:
             if use.batches is not None:
-                use.batches._cursor.close()
+                use.batches.cursor.close()
 
 
 def _claimed(saved: list[_Use], live: _Use, step: int) -> _Use | None:
@@ -223,7 +224,7 @@ def _claimed(saved: list[_Use], live: _Use, step: int) -> _Use | None:
     assert live.batches is not None
     last, stop = max(reversed(saved), key=lambda use: use.step, default=None), live.last_stop
     for use in (use for use in saved if use.batches is None):
-        has_ended_too = use.has_ended and live.batches._can_end
+        has_ended_too = use.has_ended and live.batches.can_end
         if use.first_stop <= stop <= use.last_stop or has_ended_too or (use is last and stop >= step):
             return use
     return None

@@ -11,7 +11,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, overload
 
 from warmstart.errors import Error
-from warmstart.frameworks.data.batches import Batch, Batches
+from warmstart.frameworks.data.batches import Batch
+from warmstart.frameworks.data.epochs import Epochs
 from warmstart.frameworks.glimpse import Glimpse, glimpse_of
 from warmstart.frameworks.pulse import Pulse
 from warmstart.ranks.coordinator import SOLO, Coordinator
@@ -314,10 +315,10 @@ class RunTraining(RunReader, abc.ABC):
         if position.step < position.stop and not schedule.has_finished and not self._knows_of_preemption:
             preemption.unnoticed[self._steps.root.name] = position.step, position.stop
 
-    def _take_a_batch(self, position: Position, batches: Batches[Any]) -> bool:
+    def _take_a_batch(self, position: Position, batches: Epochs) -> bool:
         """At the data's end, on any rank, save and return False."""
         has_ended = not self._job.data.take(position.step)
-        if self._ranks.size > 1 and batches._may_end_unevenly:
+        if self._ranks.size > 1 and batches.may_end_unevenly:
             with self._ending_ranks.together("look for the end of the data"):
                 has_ended = self._ending_ranks.any(has_ended)
         if has_ended:

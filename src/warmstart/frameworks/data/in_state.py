@@ -10,7 +10,7 @@ from warmstart.core.tree import Node
 from warmstart.errors import UnsupportedError
 from warmstart.frameworks.arrays import is_a
 from warmstart.frameworks.contracts import Carried
-from warmstart.frameworks.data import adoption
+from warmstart.frameworks.data import adoption, left_over
 from warmstart.frameworks.data.choosing import is_a_stream
 from warmstart.frameworks.data.cursor import VERSION_KEY, Cursor, seed_streams
 from warmstart.frameworks.data.parts import has_a_shuffle_buffer
@@ -88,10 +88,13 @@ class StatefulLoader(Carried):
         loader = self._loader
         if self.cursor is not None:
             return dict(own)
-        is_under_way = loader._iterator is not None and loader._iterator._num_yielded and not loader._iterator._finished
-        if is_under_way and (lost := adoption.what_its_state_loses(loader)):
-            raise UnsupportedError(f"is a {self.kind_name} whose state lacks {lost}. {PASS_AS_DATA}")
-        return dict(own) if loader.generator is None else {**own, _GENERATOR: loader.generator.get_state()}
+        state, iterator = dict(own), loader._iterator
+        is_under_way = iterator is not None and iterator._num_yielded and not iterator._finished
+        if lost := adoption.what_its_state_loses(loader):
+            if is_under_way and not left_over.can_be_told(loader):
+                raise UnsupportedError(f"is a {self.kind_name} whose state lacks {lost}. {PASS_AS_DATA}")
+            state |= left_over.state_of(loader, is_under_way=bool(is_under_way))
+        return state if loader.generator is None else state | {_GENERATOR: loader.generator.get_state()}
 
     def fits(self, saved: dict[Any, Node]) -> bool:
         has_its_own_form = not type(self._loader).state_dict.__module__.startswith("torchdata.")
@@ -109,6 +112,7 @@ class StatefulLoader(Carried):
         loader, generator = self._loader, state.pop(_GENERATOR, None)
         if self.cursor is not None and self.cursor.is_at(state):  # so its iterator may go on
             return
+        rest = state.pop(left_over.KEY, None)
         self._retire_iterator()
         if self.cursor is None:
             vars(loader).pop("_get_iterator", None)  # of an earlier restore
@@ -119,6 +123,8 @@ class StatefulLoader(Carried):
             loader._get_iterator = functools.partial(_resume_once, loader)
         if VERSION_KEY in (loader.next_iter_state or {}) or not self._is_told_its_epoch():
             loader.state_dict()  # builds the iterator that the next iter() returns
+        if rest is not None:
+            left_over.put_back(loader, rest)
         if generator is not None and loader.generator is not None:
             loader.generator.set_state(generator)
 

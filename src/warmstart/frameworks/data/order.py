@@ -31,6 +31,10 @@ def _sampler_of(loader: Any) -> Any:
     return outer.sampler if _stock_class(outer) == "BatchSampler" else outer
 
 
+def has_a_stock_sampler(loader: Any) -> bool:
+    return _stock_class(_sampler_of(loader)) in _STOCK
+
+
 def is_distributed(loader: Any) -> bool:
     return _stock_class(_sampler_of(loader)) == "DistributedSampler"
 
