@@ -25,6 +25,7 @@ BENCHMARKS = {
     "background": ["stalls", "snapshot", "unchanged"],
     "finite": ["finite_check"],
     "exactness": ["step_overhead", "save_overhead", "check_time"],
+    "loading": ["batch_rate", "resume_in_an_epoch"],
     "cluster": ["mirror", "mirror_growth", "mirror_memory", "due"],
     "feeds": ["deltas", "feed_latency"],
     "compressed": ["compression"],
