@@ -36,7 +36,10 @@ names = ws.dcp.StorageReader, ws.lightning.CheckpointIO, ws.transformers.Trainer
 
 ws.load("file", framework="pytorch")  # type: ignore[arg-type]
 ws.keep.best("loss", mode="minimum")  # type: ignore[arg-type]
-reader.loop(9, strct=False)  # type: ignore[call-arg]
+reader.loop(9, strct=False)  # type: ignore[call-overload]
+for number, word in reader.loop(9, data=ws.Batches(["a"])):
+    word.upper() * number
+    word + 1  # type: ignore[operator]
 ws.restor  # type: ignore[attr-defined]
 ws.dcp.nothing  # type: ignore[attr-defined]
 

@@ -285,7 +285,7 @@ def test_a_loader_goes_back_too_and_its_old_iterator_is_refused(tmp_path):
             seen.append(next(batches))
             if seen == [0, 1, 2, 3]:
                 run.rollback(2)
-                with pytest.raises(ws.Error, match="Make a new one"):
+                with pytest.raises(ws.Error, match="make a new iterator"):
                     next(batches)
                 batches = iter(loader)
     assert seen == [0, 1, 2, 3, 2, 3, 4]

@@ -219,7 +219,7 @@ def test_the_learning_rate_goes_on_whatever_the_order_in_the_state(name, order, 
 def test_a_wrong_scheduler_or_loader_is_a_mismatch(path):
     job = trained()
     ws.save(job.state, path)
-    with pytest.raises(ws.MismatchError, match="(?s)sched.*StepLR.*data.*StatefulDataLoader"):
+    with pytest.raises(ws.MismatchError, match="(?s)sched.*StepLR.*data.*with 0 workers"):
         ws.restore({**job.state, "sched": SCHEDULERS["StepLR"](job.optimizer), "data": Job(workers=1).loader}, path)
 
 

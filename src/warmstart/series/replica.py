@@ -207,11 +207,12 @@ class Replica:
         self.pruner.ledger.drop(step)
 
     def _tell(self, old: Summary, name: str) -> None:
-        """Whoever has gone back knows that already."""
+        """Whoever has gone back knows that already, and a partial step is meant to go."""
         message = (
             f"{name_of(old.step)} in {self.steps.root.name} came from another history, and is set aside as {name}."
         )
-        if self._head is not None and old.turn < self._head.turn and old.is_related_to(self._head):
+        is_left_behind = self._head is not None and old.turn < self._head.turn and old.is_related_to(self._head)
+        if is_left_behind or old.is_partial:
             log.logger.info("%s", message)
         else:
             warn(message)
