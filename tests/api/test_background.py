@@ -151,7 +151,8 @@ def test_with_overlap_another_write_fails_the_save(late_snapshot, path):
     assert ws.load(path) == "old"
 
 
-def test_a_thousand_saves_leak_nothing(tmp_path, monkeypatch, request):
+@pytest.mark.parametrize("count", [250, pytest.param(1000, marks=pytest.mark.slow)])
+def test_many_saves_leak_nothing(count, tmp_path, monkeypatch, request):
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
     request.addfinalizer(functools.partial(gc.set_threshold, *gc.get_threshold()))
     gc.set_threshold(700)  # Python's own, where the tests' processes have a higher one
@@ -164,13 +165,13 @@ def test_a_thousand_saves_leak_nothing(tmp_path, monkeypatch, request):
     job.step()
     job.state["large"] = np.zeros(140_000)
     with ws.Run(tmp_path, job.state, keep=ws.keep.last(2), overlap=True) as run:
-        for step in range(1050):
+        for step in range(50 + count):
             job.state["large"][0] = step
             run.save(step).result()
             if step == 50:
                 before = usage()
         growth = [after - earlier for after, earlier in zip(usage(), before)]
-    assert growth[0] < 12 << 20 and growth[1] < 500 and growth[2] <= 0 and growth[3] <= 1, growth
+    assert growth[0] < 12 << 20 and growth[1] < count // 2 and growth[2] <= 0 and growth[3] <= 1, growth
     assert len(job.optimizer._optimizer_step_pre_hooks) == 1
 
 

@@ -1,5 +1,6 @@
 """Loaders of every kind, over ten samples that are augmented from all the generators that a dataset may use."""
 
+import itertools
 import random
 
 import numpy as np
@@ -74,6 +75,50 @@ class Buckets:
             yield [left.pop(self.rng.randrange(len(left))) for _ in range(min(self.rng.randint(2, 4), len(left)))]
 
 
+class Cycle:
+    def __init__(self, items):
+        self.items, self.at = items, 0
+
+    def take(self):
+        self.at += 1
+        return self.items[self.at % len(self.items)]
+
+
+class Balanced(data.Sampler):
+    """Its helpers go on from one epoch into the next."""
+
+    def __init__(self, take):
+        self.classes = [take([0, 1, 2]), take([3, 4, 5, 6, 7, 8, 9])]
+
+    def __iter__(self):
+        return (each.take() if type(each) is Cycle else next(each) for _ in range(5) for each in self.classes)
+
+
+class Masking:
+    """It makes its generator at its first call, as the collator of transformers does."""
+
+    generator = None
+
+    def __call__(self, samples):
+        self.generator = self.generator or generator()
+        return np.add(samples, [0, torch.rand((), generator=self.generator).item() + noise()])
+
+
+OF_THE_MODULE = np.random.default_rng(0)
+
+
+def with_the_modules_noise(samples):
+    return np.add(samples, [0, OF_THE_MODULE.random()])
+
+
+class Prefetching:
+    def __init__(self, loader):
+        self.loader = loader
+
+    def __iter__(self):
+        return iter(list(self.loader))
+
+
 class KeepingItsPlace(data.Sampler):
     def __init__(self):
         self.at = self.epoch = 0
@@ -121,6 +166,18 @@ class Stream(data.IterableDataset):
         self.rng.shuffle(self.files)
         for index in own_part(self.files):
             yield np.array([index, noise()])
+
+
+class Pipeline(data.IterableDataset):
+    """A stage of it counts the epochs, as in webdataset, and it opens its file at its first use."""
+
+    def __init__(self):
+        self.stages, self.is_open = [CountingItsEpochs()], False
+
+    def __iter__(self):
+        if not self.is_open:
+            self.is_open, self.read = True, lambda index: np.array([index, noise()])
+        return map(self.read, own_part(list(self.stages[0])))
 
 
 class StreamWithState(data.IterableDataset):
@@ -196,18 +253,18 @@ def of_grain():
     return samples.to_iter_dataset(need("grain").ReadOptions(num_threads=0)).batch(3)
 
 
-def of_datasets(shuffles, **options):
+def of_datasets(shuffles, batched=False, **options):
     stream = need("datasets").IterableDataset.from_generator(samples_of, gen_kwargs={"shards": list(range(5))})
     stream = stream.shuffle(seed=1, buffer_size=4) if shuffles else stream
-    return DataLoader(stream.map(with_noise), 3, collate_fn=as_rows, **options)
+    return DataLoader(stream.map(with_noise, batched=batched, batch_size=4), 3, collate_fn=as_rows, **options)
 
 
 def samples_of(shards):
-    return ({"n": 2 * shard + at} for shard in shards for at in range(2))
+    return ({"n": 2 * shard + at} for shard in shards for at in random.sample(range(2), 2))
 
 
 def with_noise(sample):
-    return {"noise": noise()}
+    return {"noise": [noise() for _ in sample["n"]] if type(sample["n"]) is list else noise()}
 
 
 def as_rows(samples):
@@ -237,6 +294,10 @@ MAP_STYLE = {
     "keeping its place": lambda **options: sampled(KeepingItsPlace(), **options),
     "saving only its generator": lambda **options: sampled(SavingOnlyItsGenerator(), **options),
     "buckets": lambda **options: DataLoader(Augmented(), batch_sampler=Buckets(), **options),
+    "balanced": lambda **options: sampled(Balanced(Cycle), **options),
+    "balanced by cycles": lambda **options: sampled(Balanced(itertools.cycle), **options),
+    "masking": lambda **options: sampled(None, shuffle=True, collate_fn=Masking(), **options),
+    "module's generator": lambda **options: sampled(None, shuffle=True, collate_fn=with_the_modules_noise, **options),
     "stateful": lambda **options: stateful(shuffle=True, **options),
 }
 WITH_WORKERS = {
@@ -246,6 +307,8 @@ WITH_WORKERS = {
     "stream with a short batch": lambda **options: DataLoader(StreamWithState(), 3, **options),
     "stream that drops its last": lambda **options: DataLoader(StreamWithState(), 3, drop_last=True, **options),
     "stream that begins anew": lambda **options: DataLoader(StreamThatBeginsAnew(), 3, **options),
+    "pipeline": lambda **options: DataLoader(Pipeline(), 2, **options),
+    "masked stream": lambda **options: DataLoader(StreamWithState(), 2, collate_fn=Masking(), **options),
     "subclass": lambda **options: ToADevice(Augmented(), 3, shuffle=True, generator=generator(), **options),
     "prepared": lambda **options: prepared(DataLoader(Augmented(), 3, shuffle=True, **options)),
     "prepared with state": lambda **options: prepared(
@@ -253,12 +316,14 @@ WITH_WORKERS = {
     ),
     "dispatched": lambda **options: prepared(DataLoader(StreamWithState(), 3, **options)),
     "datasets": lambda **options: of_datasets(False, **options),
+    "datasets, mapped in batches": lambda **options: of_datasets(False, batched=True, **options),
     "datasets, shuffled": lambda **options: of_datasets(True, **options),
 }
 KINDS = {
     **WITH_WORKERS,
     "list": lambda: [[index, 0.5] for index in range(4)],
     "iterable": Stream,
+    "wrapper": lambda: Prefetching(distributed()),
     "nodes": of_nodes,
     "grain": of_grain,
 }

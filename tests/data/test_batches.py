@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 from data.kinds import KINDS, Augmented, Stream, StreamWithState, generator, indices, noise, plain, seed
+from support import need
 from torch.utils import data
 from torch.utils.data import DataLoader
 
@@ -134,6 +135,13 @@ def test_another_batch_size_goes_on_with_the_next_sample(dataset, path):
     seed(0)
     first, second = (DataLoader(dataset(), size, shuffle=dataset is Augmented) for size in (2, 3))
     assert indices(taken(resumed(first, second, 2, path), 2)) == right[4:]
+
+
+def test_a_sampler_that_groups_by_the_batch_size_needs_the_same(path):
+    grouped = need("transformers.trainer_pt_utils").LengthGroupedSampler
+    first, second = (DataLoader(Augmented(), size, sampler=grouped(size, lengths=[*range(10)])) for size in (2, 3))
+    with pytest.raises(ws.MismatchError, match="batch size was 2 and not 3"):
+        resumed(first, second, 1, path)
 
 
 def test_a_stream_cannot_be_split_over_other_workers(path):

@@ -57,10 +57,10 @@ def test_a_loader_resumes_at_every_position(kind, workers, tmp_path):
     batches = resumes_everywhere(tmp_path, kind, workers)
     if kind in MAP_STYLE and workers:
         assert batches == [batch for batch, _ in trained(tmp_path / "alone", kind, 0, 99, is_first=True)]
-    if "drop" not in kind and kind not in ("unbatched", "with replacement", "list"):
+    if "drop" not in kind and "balanced" not in kind and kind not in ("unbatched", "with replacement", "list"):
         seen = indices(batches)
         assert sorted(seen[:SAMPLES]) == sorted(seen[SAMPLES:]) == list(range(SAMPLES))
-        assert kind not in MAP_STYLE or kind == "sequential" or seen[:SAMPLES] != seen[SAMPLES:]
+        assert kind not in [*MAP_STYLE, "wrapper"] or kind == "sequential" or seen[:SAMPLES] != seen[SAMPLES:]
         assert kind == "grain" or len({noise for batch in batches for _, noise in batch}) == 2 * SAMPLES
 
 

@@ -1,5 +1,6 @@
 """Loaders that stand in a state, and that the program goes through by itself."""
 
+import contextlib
 import itertools
 
 import pytest
@@ -75,6 +76,29 @@ def assert_resumes_everywhere(folder, make):
 )
 def test_a_stateful_loader_resumes_at_every_position(kind, options, tmp_path):
     assert_resumes_everywhere(tmp_path, lambda: LOADERS[kind](**options))
+
+
+def with_short_epochs(run, loader):
+    for epoch in range(3):
+        yield from zip(run.loop(2 * epoch + 2), loader)
+
+
+def with_a_look_at_a_few(run, loader):
+    for step in run.loop(6):
+        yield step, list(itertools.islice(loader, 2))[-1]
+
+
+@pytest.mark.parametrize("script", [with_short_epochs, with_a_look_at_a_few])
+def test_a_pass_that_the_program_has_left_is_not_gone_on_with(script, tmp_path):
+    def job(folder, crash):
+        seed(0)
+        state = {"data": LOADERS["shuffled"](), "seen": []}
+        with contextlib.suppress(ZeroDivisionError), ws.Run(folder, state, every=1) as run:
+            for step, batch in script(run, state["data"]):
+                state["seen"].append(plain(batch) * int(1 / (step != crash)))
+        return state["seen"]
+
+    assert [job(tmp_path / "resumed", crash) for crash in range(1, 7)][-1] == job(tmp_path / "unbroken", None)
 
 
 def test_a_loader_of_nodes_resumes_at_every_position(tmp_path):

@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from data.kinds import KINDS, Augmented, noise, plain, seed
-from support import forked
+from support import forked, need
 from torch.utils.data import DataLoader
 
 import warmstart as ws
@@ -157,6 +157,26 @@ def test_a_streams_state_that_cannot_be_saved_is_refused_in_the_first_step(tmp_p
     loader.dataset.state_dict = lambda: {"file": open}
     with pytest.raises(ws.UnsupportedError, match="'data"), ws.Run(tmp_path, {}) as run:
         assert all(step == 0 for step, _ in run.loop(9, data=loader))
+
+
+def test_an_accelerators_accumulation_goes_on_in_its_middle(tmp_path, request):
+    request.addfinalizer(need("accelerate.state").GradientState._reset_state)
+
+    def job(folder, stop):
+        seed(0)
+        accelerator = need("accelerate").Accelerator(cpu=True, gradient_accumulation_steps=3)
+        model = torch.nn.Linear(2, 1, dtype=torch.float64)
+        parts = (model, torch.optim.SGD(model.parameters(), 0.01, momentum=0.9), KINDS["shuffled"]())
+        model, optimizer, loader = accelerator.prepare(*parts)
+        with ws.Run(folder, {"model": model, "optim": optimizer}) as run:
+            for _, batch in run.loop(stop, data=loader):
+                with accelerator.accumulate(model):
+                    accelerator.backward(model(batch).square().mean())
+                    optimizer.step()
+                    optimizer.zero_grad()
+        return model.weight.tolist()
+
+    assert [job(tmp_path / "resumed", stop) for stop in range(1, 9)][-1] == job(tmp_path / "unbroken", 8)
 
 
 def test_closing_the_run_ends_the_workers(tmp_path):

@@ -19,10 +19,11 @@ import psutil
 
 from warmstart.checking import digests, startup, window
 from warmstart.checking.records import Chance, Ended, Joined, Kind, Mark, Opened, Scratch
-from warmstart.checking.variables import Survey, is_the_users
+from warmstart.checking.variables import Survey
 from warmstart.errors import Error
 from warmstart.frameworks.glimpse import Glimpse, glimpse_of
 from warmstart.runtime import checked_process, loops
+from warmstart.runtime.frames import is_the_users
 
 _LONGEST_VIGIL = 1000  # steps, for which the first start goes on in the hope that arrays at rest will change
 _SHORTEST_VIGIL_S = 1.0

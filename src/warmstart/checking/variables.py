@@ -11,10 +11,8 @@ import contextlib
 import functools
 import itertools
 import math
-import os
 import random
 import sys
-import sysconfig
 import types
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -27,6 +25,7 @@ from warmstart.checking.records import Kind, Variable
 from warmstart.core.tree import key_text
 from warmstart.frameworks.generators import is_generator
 from warmstart.frameworks.glimpse import sample_of, spread
+from warmstart.runtime.frames import is_the_users
 from warmstart.runtime.loops import variables_of
 
 _MOST_VARIABLES, _MOST_PARTS, _DEEPEST = 2000, 256, 6
@@ -37,15 +36,9 @@ _NAMESPACES = ("argparse.Namespace", "types.SimpleNamespace")
 # Their objects keep books of their own, which are no part of the training.
 _BOOKKEEPERS = {"warmstart", "accelerate", "lightning", "lightning_fabric", "pytorch_lightning", "transformers"}
 _BOOKKEEPERS |= {"tqdm", "rich", "wandb", "mlflow", "tensorboard", "tensorboardX", *sys.stdlib_module_names}
-_LIBRARY_FOLDERS = (sysconfig.get_path("stdlib") + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
 
 
 @functools.cache
-def is_the_users(file: str) -> bool:
-    is_installed = bool({"site-packages", "dist-packages"} & {*file.split(os.sep)})
-    return not is_installed and not file.startswith((*_LIBRARY_FOLDERS, "<frozen"))
-
-
 def _is(value: Any, module: str, name: str) -> bool:
     """Unlike `isinstance`, this asks nothing of the value, which may be a lazy proxy."""
     return issubclass(type(value), getattr(sys.modules.get(module), name, ()))

@@ -21,7 +21,7 @@ from warmstart.frameworks.allocate import Allocation
 from warmstart.frameworks.contents import Contents, Kind
 from warmstart.frameworks.rng import RandomState
 from warmstart.frameworks.streams import Stream
-from warmstart.frameworks.torch import buckets, gradients
+from warmstart.frameworks.torch import accumulation, buckets, gradients
 from warmstart.frameworks.torch.groups import Groups
 from warmstart.frameworks.torch.metrics import Counts
 from warmstart.frameworks.torch.switches import Switches
@@ -65,6 +65,7 @@ class JobState:
         parts = {
             "generators": RandomState().state_dict() if self._keeps_generators(contents) else None,
             "gradients": gradients.pending(parameters, modules),
+            "accumulated": accumulation.count(parameters),
             "metrics": Counts(modules).state_dict(),
             "switches": self._switches.flipped(parameters, contents),
             "groups": self._groups.changed(parameters, contents),
@@ -146,6 +147,7 @@ class JobState:
         self._switches.restore(saved.get("switches", {}), parameters, contents)
         if parameters:
             gradients.restore(parameters, modules, pending)
+            accumulation.restore(parameters, int(saved.get("accumulated", 0)))
         if "generators" not in saved or not self._keeps_generators(contents):
             return
         if self in _owners:

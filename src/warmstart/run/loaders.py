@@ -10,7 +10,7 @@ from typing import Any
 from warmstart.errors import Error, UnsupportedError, printable
 from warmstart.frameworks.contents import Contents, Kind, is_a
 from warmstart.frameworks.data import in_state
-from warmstart.frameworks.data.adoption import refuse_old_iterator
+from warmstart.frameworks.data.adoption import adoption_of, is_stateful_loader, refuse_old_iterator
 from warmstart.frameworks.data.batches import Batches, epochs_of
 from warmstart.frameworks.data.choosing import is_a_stream
 from warmstart.frameworks.data.cursor import Cursor
@@ -85,6 +85,12 @@ class Loaders:
                 f"a batch was taken from {printable(name or 'the state')!r} after the resume and before the first "
                 f"step, as zip(loader, run.loop(n)) does. Each resume would then skip a batch. {_USE_DATA}."
             )
+
+    def before_a_due_save(self) -> None:
+        """A save that follows the loop is another matter, since the program has dropped its iterator to get there."""
+        for each in self._objects().values():
+            if is_stateful_loader(each) and (adoption := adoption_of(each)) is not None:
+                adoption.end_a_dropped_epoch()
 
     def end_step(self) -> None:
         if self._has_stepped:

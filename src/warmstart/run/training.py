@@ -186,6 +186,8 @@ class RunTraining(RunReader, abc.ABC):
             self._score = score
         is_due = self._schedule.due(self._last_heard, score is not None, lambda: self._is_a_new_best(step))
         self._job.is_training = True
+        if is_due or (self._position is not None and step == self._position.stop):
+            self._watch.loaders.before_a_due_save()
         self._watch.end_step(is_saved=is_due, is_in_a_loop=self._position is not None)
         return is_due
 

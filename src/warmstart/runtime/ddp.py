@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import functools
-import gc
 import sys
 import weakref
 from collections.abc import Callable
 from typing import Any
 
 from warmstart.runtime import patches
+from warmstart.runtime.instances import Instances
 
-_wrappers: weakref.WeakSet[Any] = weakref.WeakSet()
-_searched_at: object = None
 _listeners: dict[object, Callable[[Any], bool]] = {}
 
 
@@ -20,24 +18,11 @@ def _wrapper_class() -> Any:
     return sys.modules["torch"].nn.parallel.DistributedDataParallel
 
 
-def _with_subclasses(kind: type) -> list[type]:
-    children: list[type] = kind.__subclasses__()
-    return [kind, *(each for child in children for each in _with_subclasses(child))]
+_wrappers = Instances(_wrapper_class)
 
 
 def all_wrappers() -> list[Any]:
-    """List those of the process.
-
-    A search of the heap takes tens of milliseconds. Each instance refers to its class, so it is repeated only when
-    the references to the classes have changed in number, or a wrapper has gone.
-    """
-    global _searched_at
-    kinds = _with_subclasses(_wrapper_class())
-    references = [sys.getrefcount(kind) for kind in kinds]
-    if _searched_at != (references, len(_wrappers)):
-        _wrappers.update(each for each in gc.get_referrers(*kinds) if type(each) in kinds)
-        _searched_at = (references, len(_wrappers))
-    return [each for each in _wrappers if "reducer" in vars(each)]
+    return [each for each in _wrappers.all() if "reducer" in vars(each)]
 
 
 def when_wrapped(holder: object, listener: Callable[[Any], bool]) -> None:

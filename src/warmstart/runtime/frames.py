@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import inspect
 import opcode
+import os
 import sys
+import sysconfig
 import traceback
 from typing import NamedTuple
 
 # The instructions at which Python lets go of a loop's iterator, if no exception makes it do so.
 _LETTING_GO = ("POP_TOP", "POP_ITER", "END_FOR", "RETURN_", "STORE_FAST", "STORE_NAME", "STORE_GLOBAL", "DELETE_")
+_LIBRARY_FOLDERS = (sysconfig.get_path("stdlib") + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
 
 
 class Place(NamedTuple):
@@ -38,3 +41,9 @@ def place_of_the_loop() -> Place | None:
 def is_left_in_order(entered: Place | None, left: Place | None) -> bool:
     """Tell a `break`, a `return` or the end of a `zip` from an exception. The generator is closed alike for all."""
     return left is not None and (left == entered or left.instruction.startswith(_LETTING_GO))
+
+
+def is_the_users(file: str) -> bool:
+    """Tell the program's own source from that of a library."""
+    is_installed = bool({"site-packages", "dist-packages"} & {*file.split(os.sep)})
+    return not is_installed and not file.startswith((*_LIBRARY_FOLDERS, "<frozen"))

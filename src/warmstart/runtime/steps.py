@@ -7,11 +7,12 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
 from warmstart.runtime import patches
+from warmstart.runtime.instances import with_subclasses
 
 
 @dataclass(slots=True)
@@ -39,7 +40,7 @@ def listen(user: Hashable) -> None:
     for owner in (optim.Optimizer, sys.modules["torch.nn"].Module):
         patches.apply(user, owner, "zero_grad", _counting)
     patches.apply(user, optim.Optimizer, "__init__", _announcing)
-    for kind in _with_subclasses(sys.modules["torch.optim.lr_scheduler"].LRScheduler):
+    for kind in with_subclasses(sys.modules["torch.optim.lr_scheduler"].LRScheduler):
         if "step" in vars(kind):
             patches.apply(user, kind, "step", _telling)
         if "__init__" in vars(kind):
@@ -51,13 +52,6 @@ def stop(user: Hashable) -> None:
     patches.undo(user)
     while _hooks and not _users:
         _hooks.pop().remove()
-
-
-def _with_subclasses(kind: type) -> Iterator[type]:
-    yield kind
-    subclasses: list[type] = kind.__subclasses__()
-    for subclass in subclasses:
-        yield from _with_subclasses(subclass)
 
 
 def _is_compiling() -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -60,6 +61,8 @@ class Adoption:
         self._loader, self.cursor = loader, cursor_within(loader, is_told=False)
         self._iterator: _Iterator | None = None
         self._moves = 0  # the cursor's, when that iterator began its epoch
+        self._is_unclaimed = False  # a position has been loaded, and no iterator has been made for it
+        self._yardstick = object()  # has as many references as an iterator that only this holds
         retire_iterator(loader)
         vars(loader).update(_get_iterator=self, _iterator=None, _initial_iter_for_state_dict=False)
 
@@ -72,6 +75,7 @@ class Adoption:
         else:
             loader.next_iter_state = None
             self.load(state)
+            self._is_unclaimed = False
         if self._iterator is not None:
             self._iterator._next_data = _refuse_second_iterator if state is None else refuse_old_iterator
         self._iterator = _Iterator(self, loader)
@@ -79,12 +83,19 @@ class Adoption:
 
     def load(self, state: dict[str, Any]) -> None:
         self.cursor.load(state, f"the {type(self._loader).__name__}")
-        self._moves = self.cursor.moves
+        self._moves, self._is_unclaimed = self.cursor.moves, True
 
     def begin_epoch(self) -> None:
-        if self.cursor.position.is_over or self.cursor.moves != self._moves:
+        position, is_unclaimed = self.cursor.position, self._is_unclaimed and self.cursor.moves == self._moves
+        if position.is_over or (position.taken and not is_unclaimed):
             self.cursor.turn()
-        self._moves = self.cursor.moves
+        self._moves, self._is_unclaimed = self.cursor.moves, False
+
+    def end_a_dropped_epoch(self) -> None:
+        """If the program has let go of its iterator, its next begins an epoch, and so must a resumed job's."""
+        is_dropped = sys.getrefcount(self._iterator) <= sys.getrefcount(self._yardstick) + 1  # the loader has one
+        if is_dropped and self.cursor.moves != self._moves:
+            self.begin_epoch()
 
     def _go_on_from_torchdatas(self) -> Any:
         """A job that began with torchdata's own order keeps it, unless that could not be saved again."""

@@ -110,7 +110,8 @@ class StatefulLoader(Carried):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         loader, generator = self._loader, state.pop(_GENERATOR, None)
-        if self.cursor is not None and self.cursor.is_at(state):  # so its iterator may go on
+        if (adopted := adoption.adoption_of(loader)) is not None and adopted.cursor.is_at(state):
+            adopted.load(state)  # and its iterator may go on
             return
         rest = state.pop(left_over.KEY, None)
         self._retire_iterator()

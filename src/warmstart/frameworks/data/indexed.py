@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -10,10 +9,10 @@ from warmstart.core.job import ranks_in_job
 from warmstart.frameworks.data.course import Course, Epoch, Layout, Place
 from warmstart.frameworks.data.fetching import Fetcher, worker_number
 from warmstart.frameworks.data.order import Order, is_distributed
-from warmstart.frameworks.data.parts import epoch_told_to, length_of, own_state, own_streams, tell_epoch
-from warmstart.frameworks.data.private import Private
+from warmstart.frameworks.data.parts import epoch_told_to, length_of, own_state, tell_epoch
+from warmstart.frameworks.data.private import SeededCalls
 from warmstart.frameworks.data.shares import Shares
-from warmstart.frameworks.streams import global_streams, seed_from
+from warmstart.frameworks.streams import seed_from
 
 
 class _Task(NamedTuple):
@@ -28,24 +27,15 @@ class _Worker:
     def __init__(self, loader: Any) -> None:
         self.dataset, self._collate, self._is_batched = loader.dataset, loader.collate_fn, loader._auto_collation
         self.told: int | None = None
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_private"}
-
-    @functools.cached_property
-    def _private(self) -> Private:
-        """It is made late, since `worker_init_fn` may give the dataset a generator."""
-        streams = {**global_streams(), **own_streams([self.dataset, self._collate])}
-        return Private(streams, shields=worker_number() is None, goes_on=False)
+        self.calls: SeededCalls | None = None  # made in the worker, whose `worker_init_fn` may add a generator
 
     def __getitem__(self, task: _Task) -> tuple[Any, int]:
         if task.told != self.told:
             self.told = task.told
             _tell(self.dataset, task.told, task.run_seed)
-        private = self._private
-        private.seeds = {name: seed_from(task.seed, name) for name in private.streams}
-        with private:
-            return self._collate(self._samples(task.indices)), task.number
+        if self.calls is None:
+            self.calls = SeededCalls([self.dataset, self._collate], shields=worker_number() is None)
+        return self.calls.call(task.seed, lambda: self._collate(self._samples(task.indices))), task.number
 
     def _samples(self, indices: Any) -> Any:
         if not self._is_batched:
@@ -85,7 +75,7 @@ class Indexed(Course):
         """It is no generator, so that it goes on after a batch that has raised, as torch's iterator does."""
         dataset, places = self._loader.dataset, dict[int, Place]()
         told = self._worker.told = epoch.number if epoch.is_told else epoch_told_to(dataset)
-        vars(self._worker).pop("_private", None)
+        self._worker.calls = None
         if epoch.is_told:
             _tell(dataset, epoch.number, epoch.seeds["torch"])
         tasks = _tasks(self._order.go_through(epoch), epoch, told, places)
@@ -105,10 +95,8 @@ class Indexed(Course):
 
 def _tell(dataset: Any, epoch: int | None, seed: int) -> None:
     """A dataset that draws as it is told its epoch must draw the same in each process."""
-    private = Private(global_streams(), goes_on=False)
-    private.seeds = {name: seed_from(seed, name, epoch, "told") for name in private.streams}
-    with private:
-        tell_epoch([dataset], epoch)
+    if hasattr(dataset, "set_epoch"):
+        SeededCalls([dataset], shields=True).call(seed_from(seed, epoch, "told"), lambda: tell_epoch([dataset], epoch))
 
 
 def _tasks(

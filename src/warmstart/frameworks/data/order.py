@@ -4,14 +4,23 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Generator, Iterator
 from typing import Any
 
 from warmstart.frameworks.data.course import Epoch, Layout, Place
 from warmstart.frameworks.data.memory import Memory
-from warmstart.frameworks.data.parts import length_of, own_streams, samplers_in, tell_epoch
+from warmstart.frameworks.data.parts import (
+    attributes_of,
+    length_of,
+    own_state,
+    own_streams,
+    reachable,
+    samplers_in,
+    tell_epoch,
+)
 from warmstart.frameworks.data.private import Private
-from warmstart.frameworks.data.reading import MANY_INDICES, Batching, Mark, Reader
+from warmstart.frameworks.data.reading import MANY_INDICES, Batching, Mark, Read, Reader
 from warmstart.frameworks.streams import Stream, global_streams
 
 _STOCK = ("SequentialSampler", "RandomSampler", "SubsetRandomSampler", "WeightedRandomSampler", "DistributedSampler")
@@ -61,35 +70,40 @@ class Order:
         self._stock = _Stock(self._sampler, name) if name in _STOCK else None
         self._name = name or type(self._sampler).__name__
         if self._stock is None:
-            batching, parts = Batching(self._size, self._drops_last), samplers_in(self._sampler)
+            batching, parts = Batching(self._size, self._drops_last), dict(reachable(self._sampler, but=loader.dataset))
         else:  # it minds nothing else, so many batches can be drawn at once
-            batching, parts = Batching(math.ceil(MANY_INDICES / (self._size or 1)) * (self._size or 1)), []
+            batching, parts = Batching(math.ceil(MANY_INDICES / (self._size or 1)) * (self._size or 1)), {}
         memory = Memory(parts, loader.dataset, math.inf)
         source = self._sampler if self._stock is None else self._stock
         self._reader = Reader(source, f"the sampler {self._name}", memory, batching, is_a_sampler=True)
+        self._dataset, self._is_used = loader.dataset, False
         self.end: Place | None = None
 
     def own_streams(self) -> dict[str, Stream]:
         return own_streams(self._outer)
 
     def layout(self) -> Layout:
-        layout: Layout = {"sampler": self._name, "batch size": self._size or getattr(self._sampler, "batch_size", None)}
-        return layout | ({} if self._stock is None else {"samples in an epoch": length_of(self._sampler)})
+        layout: Layout = {"sampler": self._name, "batch size": self._size}
+        if self._stock is not None:
+            return layout | {"sampler's length": length_of(self._sampler)}
+        own_size = getattr(self._sampler, "batch_size", None)  # by which it may group the samples
+        return layout | {"sampler's batch size": own_size if type(own_size) is int else None}
 
     def obstacle(self, saved: Layout, own: Layout) -> str | None:
         if self._stock is None and saved["ranks"] != own["ranks"]:
             return (
-                f"was saved in the middle of an epoch on {saved['ranks']} ranks, and a {self._name} cannot be split "
-                f"anew over {own['ranks']}. Only a DistributedSampler's samples can"
+                f"was saved in the middle of an epoch on {saved['ranks']} ranks, and the order of a {self._name} "
+                f"cannot be split anew over {own['ranks']}, as that of torch's own DistributedSampler can"
             )
-        keys = ["sampler", "samples in an epoch", *([] if self._size else ["batch size"])]
+        keys = ["sampler", "sampler's length", "sampler's batch size"]
         for key in (key for key in keys if saved.get(key) != own.get(key)):
             return f"was saved in the middle of an epoch, when its {key} was {saved.get(key)} and not {own.get(key)}"
         return None
 
     def go_to(self, place: Place | None, saved: Layout, own: Layout) -> Place | None:
         self._reader.rewind()
-        if place is not None and place["is_over"]:  # at once, since the program may now call set_epoch
+        if place is not None and place["is_over"] and not place.get("holds_iterators"):
+            # At once, since the program may now call set_epoch.
             with Private({**global_streams(), **self.own_streams()}, goes_on=False):
                 self._reader.take_over(place)
         elif place is not None and saved["ranks"] != own["ranks"]:  # this may be a new rank, with an order of its own
@@ -97,19 +111,33 @@ class Order:
         return place
 
     def go_through(self, epoch: Epoch) -> Iterator[tuple[Any, Place]]:
-        private = Private({**global_streams(), **self.own_streams()})
-        private.seeds = epoch.seeds_for(private.streams)
-        mark = None if epoch.place is None or epoch.place["is_over"] else epoch.place
-        told = epoch.number if epoch.is_told else None
-        reads = self._reader.read(mark, private, lambda: tell_epoch(samplers_in(self._outer), told))
+        if not self._is_used and epoch.place is not None and epoch.place.get("holds_iterators"):
+            for earlier in range(epoch.number):  # only going through them brings such a sampler's iterators back
+                deque(self._reads(epoch._replace(number=earlier), None), maxlen=0)
+        self._is_used, noted = True, None
+        reads = self._reads(epoch, None if epoch.place is None or epoch.place["is_over"] else epoch.place)
         while True:
             try:
                 indices, mark = next(reads)
             except StopIteration as end:
-                self.end = end.value
+                self.end = end.value | (noted or self._note_of_iterators())
                 return
-            if mark is not None:
-                yield from [(indices, mark)] if self._stock is None else self._cut(indices, mark)
+            if mark is not None and self._stock is not None:
+                yield from self._cut(indices, mark)
+            elif mark is not None:
+                noted = noted or self._note_of_iterators()
+                yield indices, mark | noted
+
+    def _reads(self, epoch: Epoch, mark: Mark | None) -> Generator[Read, None, Mark]:
+        private = Private({**global_streams(), **self.own_streams()})
+        private.seeds = epoch.seeds_for(private.streams)
+        told = epoch.number if epoch.is_told else None
+        return self._reader.read(mark, private, lambda: tell_epoch(samplers_in(self._outer), told))
+
+    def _note_of_iterators(self) -> dict[str, bool]:
+        """Tell of a sampler that holds one of Python's, such as a `cycle`, whose position cannot be read."""
+        parts = () if self._stock or own_state(self._sampler) else reachable(self._sampler, but=self._dataset)
+        return {"holds_iterators": any(isinstance(part, Iterator) and not attributes_of(part) for _, part in parts)}
 
     def _cut(self, indices: list[Any], mark: Mark) -> Iterator[tuple[Any, Mark]]:
         size, before = self._size or 1, mark["since"] - len(indices)

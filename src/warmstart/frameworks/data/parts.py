@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import logging
@@ -15,14 +16,18 @@ from warmstart.frameworks.arrays import is_a
 from warmstart.frameworks.generators import is_generator
 from warmstart.frameworks.python import has_iterator_state, is_code, is_stateful
 from warmstart.frameworks.streams import Stream, stream_of
+from warmstart.runtime.frames import is_the_users
 
 _MOST_OBJECTS, _LONGEST = 5000, 200  # a longer container holds samples
 _SAMPLERS = ("sampler", "batch_sampler")
 
 
-def reachable(root: Any) -> Iterator[tuple[str, Any]]:
-    """Give each object that attributes and short containers lead to, under the shortest name, nearest first."""
-    waiting, seen = deque([("", root)]), {id(root)}
+def reachable(root: Any, *, but: Any = None) -> Iterator[tuple[str, Any]]:
+    """Give each object that attributes and short containers lead to, under the shortest name, nearest first.
+
+    The generators that their code uses count too, if that is the program's own.
+    """
+    waiting, seen = deque([("", root)]), {id(root), id(but)}
     while waiting and len(seen) < _MOST_OBJECTS:
         name, value = waiting.popleft()
         yield name, value
@@ -40,8 +45,34 @@ def _parts_of(value: Any) -> list[tuple[Any, Any]]:
         return [("self", value.__self__)]
     if isinstance(value, functools.partial):
         return [("func", value.func), ("args", value.args), ("keywords", value.keywords)]
-    is_opaque = isinstance(value, (type, types.ModuleType, types.FunctionType, logging.Logger)) or is_generator(value)
-    return [] if is_opaque else list(attributes_of(value).items())
+    if isinstance(value, types.FunctionType):
+        return _used_by(value)
+    if isinstance(value, (type, types.ModuleType, logging.Logger)) or is_generator(value):
+        return []
+    return [*attributes_of(value).items(), *_in_its_classes(type(value))]  # type: ignore[arg-type]
+
+
+def _is_followed(value: Any) -> bool:
+    if type(value) is not types.FunctionType:
+        return is_generator(value)
+    return is_the_users(value.__code__.co_filename)
+
+
+@functools.lru_cache(256)
+def _in_its_classes(kind: type) -> list[tuple[str, Any]]:
+    members = [pair for base in reversed(kind.__mro__) for pair in vars(base).items() if pair[0] != "__init__"]
+    return [(name, member) for name, member in dict(members).items() if _is_followed(member)]
+
+
+def _used_by(function: types.FunctionType) -> list[tuple[Any, Any]]:
+    codes = [function.__code__]
+    for code in codes:
+        codes += [constant for constant in code.co_consts if type(constant) is types.CodeType]
+    used = {name: function.__globals__.get(name) for code in codes for name in code.co_names}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
+        with contextlib.suppress(ValueError):  # it is yet to be assigned
+            used[name] = cell.cell_contents
+    return [(name, value) for name, value in used.items() if _is_followed(value)]
 
 
 def attributes_of(value: Any) -> dict[str, Any]:
@@ -109,6 +140,12 @@ def _needs_arguments(method: Any) -> bool:
 def has_a_shuffle_buffer(value: Any) -> bool:
     """The state of a stream from `datasets` lacks the samples that are in its buffer."""
     return any(type(part).__name__ == "BufferShuffledExamplesIterable" for _, part in reachable(value))
+
+
+def repeats_work(value: Any) -> bool:
+    """As it resumes, a stream from `datasets` runs its generator from the shard's start, and maps its batch again."""
+    steps = [part for _, part in reachable(value) if type(part).__module__ == "datasets.iterable_dataset"]
+    return any(type(step).__name__ == "ExamplesIterable" or attributes_of(step).get("batched") for step in steps)
 
 
 def forget_loaded_state(value: Any) -> None:

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
-from warmstart.frameworks.streams import Stream, set_states, states_of
+from warmstart.frameworks.data.parts import own_streams
+from warmstart.frameworks.streams import Stream, global_streams, seed_from, set_states, states_of
+
+T = TypeVar("T")
 
 
 class Private:
@@ -33,3 +36,28 @@ class Private:
         if self._shields and self._goes_on:
             self.states = states_of(self.streams)
         set_states(self.streams, self._outer)
+
+
+class SeededCalls:
+    """Makes each call under seeds of its own, for the global generators and for those that some objects hold."""
+
+    def __init__(self, holders: list[Any], *, shields: bool) -> None:
+        self._holders, self._shields = holders, shields
+        self._private: Private | None = None
+
+    def call(self, seed: int, function: Callable[[], T]) -> T:
+        """The first is made again if it has made a generator, as some collators do."""
+        if self._private is not None:
+            return self._call(self._private, seed, function)
+        before = self._found()
+        result = self._call(before, seed, function)
+        self._private = self._found()
+        return result if self._private.streams.keys() == before.streams.keys() else self.call(seed, function)
+
+    def _found(self) -> Private:
+        return Private({**global_streams(), **own_streams(self._holders)}, shields=self._shields, goes_on=False)
+
+    def _call(self, private: Private, seed: int, function: Callable[[], T]) -> T:
+        private.seeds = {name: seed_from(seed, name) for name in private.streams}
+        with private:
+            return function()

@@ -13,7 +13,14 @@ from typing import Any, NamedTuple
 
 from warmstart.errors import DivergenceWarning, Error, warn
 from warmstart.frameworks.data.memory import Memory
-from warmstart.frameworks.data.parts import OwnState, attributes_of, forget_loaded_state, own_state, own_streams
+from warmstart.frameworks.data.parts import (
+    OwnState,
+    attributes_of,
+    forget_loaded_state,
+    own_state,
+    own_streams,
+    repeats_work,
+)
 from warmstart.frameworks.data.private import Private
 from warmstart.frameworks.data.snapshots import Snapshot, digest, thawed
 from warmstart.frameworks.streams import set_states, states_of
@@ -26,6 +33,7 @@ _KEEPING_POSITIONS = ("datasets", "grain", "torchdata", "warmstart")
 # Its keys:
 #   start          a snapshot of `own`, `memory`, `streams` and `later_streams`, of which any may be missing
 #   since          the number of items that have been taken since
+#   batches        the number of this epoch's batches so far
 #   first          a digest of the epoch's first item, by which a replay is checked, or None
 #   has_position   whether the iterable's own state holds its position, or None until that is known
 #   last           until then, a digest of that state after the last batch
@@ -41,7 +49,6 @@ class Read(NamedTuple):
 class Batching(NamedTuple):
     size: int | None = None  # None if each item is a batch
     drops_last: bool = False
-    collate: Callable[[Any], Any] | None = None
 
 
 class Reader:
@@ -53,6 +60,7 @@ class Reader:
         self._own = own_state(source)
         self._streams = {} if self._own or is_a_sampler else own_streams(source)
         self._has_position = _is_known_to_keep_a_position(source)
+        self._draws_again = not is_a_sampler and repeats_work(source)
         self._first_start: Snapshot | None = None
 
     def rewind(self) -> None:
@@ -123,8 +131,7 @@ class Reader:
         return mark, items, own
 
     def _replay(self, items: Iterator[Any], mark: Mark, private: Private) -> Iterator[Read]:
-        """Batches are made as they were, since that may draw random numbers."""
-        size, collate, left = self._batching.size, self._batching.collate, mark["since"]
+        left, most = mark["since"], MANY_INDICES if self._is_a_sampler else self._batching.size or 1
         if left and mark["first"] is not None:
             with private:
                 head = list(itertools.islice(items, 1))
@@ -132,10 +139,7 @@ class Reader:
             items = itertools.chain(head, items)
         while left:
             with private:
-                if self._is_a_sampler:
-                    count = _pass_over(items, min(left, MANY_INDICES))
-                elif (count := len(taken := list(itertools.islice(items, min(left, size or 1))))) and collate:
-                    collate(taken if size else taken[0])
+                count = _pass_over(items, min(left, most))
             if not count:
                 warn(DivergenceWarning(f"warmstart: {self._name} now ends before its saved position."))
                 return
@@ -145,7 +149,7 @@ class Reader:
     def _read_on(
         self, items: Iterator[Any], mark: Mark, private: Private, own: OwnState | None
     ) -> Generator[Read, None, Mark]:
-        (size, drops_last, collate), start = self._batching, thawed(mark["start"])
+        (size, drops_last), start = self._batching, thawed(mark["start"])
         is_whole, wait = True, 0  # the wait is in batches, until the next state is taken
         for number in itertools.count():
             with private:
@@ -157,18 +161,23 @@ class Reader:
                     break
                 if mark["since"] == 0 and not self._has_position:
                     mark = mark | {"first": digest(taken[:1])}
-                batch = taken if size else taken[0]
-                batch = batch if collate is None else collate(batch)
                 if own and self._has_position is None:  # it has if one batch changes it, other than an epoch's first
                     last, mark = mark.get("last"), mark | {"last": digest(own.get())}
                     self._has_position = None if last is None else last != mark["last"]
-                mark, wait = mark | {"since": mark["since"] + len(taken), "has_position": self._has_position}, wait - 1
-                if own and self._has_position and is_whole and wait < 0:
-                    here = Snapshot(start | {"own": own.get(), "later_streams": states_of(private.streams)})
+                counts = {"since": mark["since"] + len(taken), "batches": mark.get("batches", 0) + 1}
+                mark, wait = mark | counts | {"has_position": self._has_position}, wait - 1
+                if own and self._has_position and is_whole and wait < 0 and (here := self._here(start, own, private)):
                     mark = mark | {"start": here, "since": 0, "first": None}
                     wait = len(here.data) // _STATE_BYTES_A_BATCH
-            yield Read(batch, mark)
+            yield Read(taken if size else taken[0], mark)
         return mark
+
+    def _here(self, start: dict[str, Any], own: OwnState, private: Private) -> Snapshot | None:
+        """Give None if going on from here would draw other numbers, so that only a replay is exact."""
+        streams = states_of(private.streams)
+        if self._draws_again and any(start["streams"].get(name, state) != state for name, state in streams.items()):
+            return None
+        return Snapshot(start | {"own": own.get(), "later_streams": streams})
 
 
 def _pass_over(items: Iterator[Any], most: int) -> int:

@@ -9,21 +9,21 @@ from typing import Any, NamedTuple
 
 from warmstart.core.job import ranks_in_job
 from warmstart.frameworks.data.course import Course, Epoch, Layout, Place
-from warmstart.frameworks.data.memory import Memory
-from warmstart.frameworks.data.parts import attributes_of, epoch_told_to, length_of, samplers_in, tell_epoch
-from warmstart.frameworks.data.private import Private
+from warmstart.frameworks.data.memory import StreamMemory
+from warmstart.frameworks.data.parts import attributes_of, epoch_told_to, length_of, reachable, samplers_in, tell_epoch
+from warmstart.frameworks.data.private import Private, SeededCalls
 from warmstart.frameworks.data.reading import Batching, Mark, Read, Reader
 from warmstart.frameworks.data.replay_bar import ReplayBar
 from warmstart.frameworks.data.snapshots import Snapshot, thawed
+from warmstart.frameworks.plain import is_data_loader
 from warmstart.frameworks.streams import global_streams, seed_from, set_states
-
-_LONGEST_MEMORY = 100_000
 
 
 class _Beginning(NamedTuple):
     mark: Mark | None
     told: int | None
     seeds: dict[str, int] | None  # None in a worker, which torch has seeded
+    collating_seed: int
 
 
 class _Reply(NamedTuple):
@@ -33,8 +33,9 @@ class _Reply(NamedTuple):
 
 
 class _Worker:
-    def __init__(self, source: Any, name: str, batching: Batching) -> None:
-        self.dataset, self._name, self._batching = source, name, batching
+    def __init__(self, source: Any, name: str, batching: Batching, collate: Callable[[Any], Any] | None) -> None:
+        self.dataset, self._name, self._batching, self._collate = source, name, batching, collate
+        self._calls, self._collating_seed = SeededCalls([collate], shields=True), 0
         self._reader: Reader | None = None
         self._reads: Generator[Read, None, Mark] | None = None
         self._last_mark: Mark | None = None
@@ -44,14 +45,18 @@ class _Worker:
         if self._reader is not None:
             self._reader.rewind()
 
-    def _parts(self) -> list[Any]:
-        """A stream or a loader may pass neither its epoch nor its state on to what it holds."""
-        dataset = attributes_of(self.dataset).get("dataset")
-        return samplers_in(self.dataset) + ([] if dataset is None else [dataset])
+    def _parts(self) -> dict[str, Any]:
+        """A wrapper may pass neither its epoch nor its state on to the loaders or the dataset that it holds."""
+        held = dict(reachable(self.dataset))
+        loaders = [each for each in held.values() if is_data_loader(type(each))]
+        datasets = [attributes_of(each).get("dataset") for each in [self.dataset, *loaders]]
+        parts = [self.dataset, *datasets, *(part for each in [self.dataset, *loaders] for part in samplers_in(each))]
+        return {name: each for name, each in held.items() if any(each is part for part in parts)}
 
-    def _begin(self, mark: Mark | None, told: int | None, seeds: dict[str, int] | None) -> None:
+    def _begin(self, mark: Mark | None, told: int | None, seeds: dict[str, int] | None, collating_seed: int) -> None:
+        self._collating_seed = collating_seed
         if self._reader is None:  # which is made only now, after `worker_init_fn`
-            memory = Memory(self._parts(), None, _LONGEST_MEMORY)
+            memory = StreamMemory(self.dataset, self._parts())
             self._reader = Reader(self.dataset, self._name, memory, self._batching, is_a_sampler=False)
         private = Private(global_streams(), shields=seeds is not None)
         if mark is not None and mark["is_over"]:
@@ -61,7 +66,7 @@ class _Worker:
                     set_states(private.streams, thawed(mark["start"])["streams"])
             mark = None
         private.seeds, self._last_mark = seeds or {}, None
-        parts = [self.dataset] if hasattr(self.dataset, "set_epoch") else self._parts()
+        parts = [self.dataset] if hasattr(self.dataset, "set_epoch") else list(self._parts().values())
         self._reads = self._reader.read(mark, private, lambda: tell_epoch(parts, told))
 
     def __getitem__(self, beginning: _Beginning | None) -> _Reply:
@@ -77,7 +82,15 @@ class _Worker:
             return _Reply(None, None, batch or 0)
         is_known = self._last_mark is not None and self._last_mark["start"] is mark["start"]
         self._last_mark = mark
+        batch = batch if mark["is_over"] else self._collated(batch, mark["batches"])
         return _Reply(batch, mark | {"start": None} if is_known else mark)
+
+    def _collated(self, samples: Any, number: int) -> Any:
+        """A collator has seeds for each batch, so a replay can do without it. Torch's own draws nothing."""
+        collate = self._collate
+        if collate is None or str(getattr(collate, "__module__", "")).startswith("torch.utils.data"):
+            return samples if collate is None else collate(samples)
+        return self._calls.call(seed_from(self._collating_seed, number), lambda: collate(samples))
 
 
 class Streamed(Course):
@@ -86,8 +99,8 @@ class Streamed(Course):
     def __init__(self, source: Any, name: str, loader: Any = None) -> None:
         """`loader` is the DataLoader that makes batches of the source, if the source does not give them itself."""
         self._source, self._name, self._loader = source, name, loader
-        batching = Batching() if loader is None else Batching(loader.batch_size, loader.drop_last, loader.collate_fn)
-        self._worker, self._size = _Worker(source, name, batching), batching.size
+        batching = Batching() if loader is None else Batching(loader.batch_size, loader.drop_last)
+        self._worker, self._size = _Worker(source, name, batching, getattr(loader, "collate_fn", None)), batching.size
         self._fetcher, self.has_workers = None, bool(self._workers)
         self.close_inner: Callable[[], None] = lambda: None  # ends the workers that the source itself has
         if loader is not None:
@@ -167,7 +180,10 @@ class Streamed(Course):
         if self._workers:
             tell_epoch([self._source], told)  # for the program and `worker_init_fn` to see
         own_seeds = None if self._workers else seeds
-        firsts = [None if _has_ended(mark, epoch) else _Beginning(mark, told, own_seeds) for mark in marks]
+        firsts = [
+            None if _has_ended(mark, epoch) else _Beginning(mark, told, own_seeds, seed_from(seeds["python"], worker))
+            for worker, mark in enumerate(marks)
+        ]
         tasks = itertools.chain(firsts, itertools.repeat(None))
         if self._fetcher is None:
             return map(self._worker.__getitem__, tasks)
