@@ -69,7 +69,7 @@ def batch_rate():
             return epoch
 
         contenders = {"ours": timing(ws.Batches), "bare": timing(iter)}
-        times = harness.race(contenders, lambda name: None, repeats=5, ours=2, summary=min)
+        times = harness.race(contenders, lambda name: None, repeats=7, ours=2, summary=min)
         ours, theirs = (BATCHES / times[key] for key in contenders)
         yield Row(
             f"batches a second of {name}, {workers} workers",

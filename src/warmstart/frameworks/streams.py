@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import functools
 import random
 import struct
 import sys
@@ -13,8 +14,9 @@ import numpy as np
 import xxhash
 
 from warmstart.core.values import checked_generator_state, without_arrays
+from warmstart.memory.addresses import twister_bytes
 
-_PYTHON_WORDS = struct.Struct("<625I")  # the Mersenne Twister's table, and its place in that
+_REMEMBERED = 4
 
 
 def seed_from(*parts: object) -> int:
@@ -33,6 +35,10 @@ class Stream(abc.ABC):
     @abc.abstractmethod
     def seed(self, seed: int) -> None: ...
 
+    def quick_state(self) -> Any:
+        """Give one that is not to be stored."""
+        return self.state()
+
     def as_seeded(self) -> object:
         """Give a value that is equal for streams that the script has seeded alike."""
         return self.state()
@@ -44,19 +50,26 @@ class Stream(abc.ABC):
         return seed
 
 
+# Loading swaps states for each batch, and most of them have not changed since the last.
+@functools.lru_cache(_REMEMBERED)
+def _unpacked(words: bytes) -> tuple[int, ...]:
+    return struct.unpack(f"<{len(words) // 4}I", words)
+
+
 class _PythonStream(Stream):
     def __init__(self, generator: Any) -> None:
         self._generator = generator
 
     def state(self) -> Any:
         version, words, spare_gaussian = self._generator.getstate()
-        return version, _PYTHON_WORDS.pack(*words), spare_gaussian
+        return version, struct.pack(f"<{len(words)}I", *words), spare_gaussian
+
+    def quick_state(self) -> Any:
+        return self._generator.getstate()
 
     def set_state(self, state: Any) -> None:
         version, words, spare_gaussian = state
-        self._generator.setstate(
-            (version, _PYTHON_WORDS.unpack(words) if type(words) is bytes else words, spare_gaussian)
-        )
+        self._generator.setstate((version, _unpacked(words) if type(words) is bytes else words, spare_gaussian))
 
     def seed(self, seed: int) -> None:
         self._generator.seed(seed)
@@ -71,6 +84,7 @@ class _NumpyStream(Stream):
     def __init__(self, generator: Any) -> None:
         self._generator = generator
         self._is_legacy = generator is np.random or isinstance(generator, np.random.RandomState)
+        self._known: dict[bytes, Any] = {}  # recent states of a Mersenne Twister, which are slow to ask for
 
     @property
     def _bits(self) -> Any:
@@ -80,16 +94,22 @@ class _NumpyStream(Stream):
         return generator._bit_generator if self._is_legacy else getattr(generator, "bit_generator", generator)
 
     def state(self) -> Any:
-        state = self._generator.get_state(legacy=False) if self._is_legacy else self._bits.state
-        if state["bit_generator"] != "MT19937":  # which are a few numbers
-            return without_arrays(state)
-        state["state"]["key"] = state["state"]["key"].astype("<u4").tobytes()
+        if type(bits := self._bits) is not np.random.MT19937:  # the others are a few numbers
+            return without_arrays(self._whole_state())
+        state = self._known.get(raw := twister_bytes(bits))
+        if state is None or state.get("has_gauss"):  # a spare number is used up without a draw
+            state = self._whole_state()
+            state["state"]["key"] = state["state"]["key"].astype("<u4").tobytes()
+            self._known = dict([*self._known.items(), (raw, self._known.get(raw, state))][-_REMEMBERED:])
         return state
+
+    def _whole_state(self) -> Any:
+        return self._generator.get_state(legacy=False) if self._is_legacy else self._bits.state
 
     def set_state(self, state: Any) -> None:
         state = dict(checked_generator_state(state))
         if type(key := state["state"].get("key")) is bytes:
-            state["state"] = {**state["state"], "key": np.frombuffer(key, "<u4").tolist()}  # which NumPy reads faster
+            state["state"] = {**state["state"], "key": _unpacked(key)}  # which NumPy reads faster than an array
         if self._generator is np.random and type(self._bits).__name__ != state["bit_generator"]:
             self._generator.set_bit_generator(getattr(np.random, state["bit_generator"])())
         if self._is_legacy:

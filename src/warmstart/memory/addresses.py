@@ -48,6 +48,11 @@ def host_memory(storage: Storage, offset_bytes: int = 0, nbytes: int | None = No
     return _ALL_MEMORY[start : start + nbytes]
 
 
+def twister_bytes(bits: Any) -> bytes:
+    """Copy the table and the place of one of NumPy's Mersenne Twisters, far sooner than it gives them itself."""
+    return ctypes.string_at(bits.ctypes.state_address, 4 * 625)
+
+
 def copy_runs(runs: Sequence[ByteCopy], *, guarded: bool = False, streaming: bool = False) -> None:
     """Copy between host storages, or raise MemoryMoved if a framework has freed or moved one.
 

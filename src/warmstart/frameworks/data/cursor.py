@@ -110,7 +110,7 @@ class Cursor:
 
     def _go_to(self, position: Position, layout: Layout) -> None:
         self._pass = self._returned = None
-        place = None if self.course.obstacle(layout) else thawed(Snapshot(position.place))
+        place = None if self.course.obstacle(layout) else thawed(Snapshot(thawed(position.place)))
         self.position = position._replace(place=self.course.go_to(place, layout))
 
     def start_over(self, epoch: int) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from warmstart.frameworks.data.parts import own_streams
-from warmstart.frameworks.streams import Stream, global_streams, seed_from, set_states, states_of
+from warmstart.frameworks.streams import Stream, global_streams, seed_from, set_states
 
 T = TypeVar("T")
 
@@ -24,8 +24,11 @@ class Private:
         self.states: Mapping[str, Any] = {}
         self._outer: Mapping[str, Any] = {}
 
+    def _present(self) -> dict[str, Any]:
+        return {name: stream.quick_state() for name, stream in self.streams.items()}
+
     def __enter__(self) -> None:
-        self._outer = states_of(self.streams) if self._shields else {}
+        self._outer = self._present() if self._shields else {}
         set_states(self.streams, self.states)
         for name, seed in self.seeds.items():
             if name in self.streams:
@@ -34,7 +37,7 @@ class Private:
 
     def __exit__(self, *details: object) -> None:
         if self._shields and self._goes_on:
-            self.states = states_of(self.streams)
+            self.states = self._present()
         set_states(self.streams, self._outer)
 
 

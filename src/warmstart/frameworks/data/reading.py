@@ -177,7 +177,8 @@ class Reader:
         streams = states_of(private.streams)
         if self._draws_again and any(start["streams"].get(name, state) != state for name, state in streams.items()):
             return None
-        return Snapshot(start | {"own": own.get(), "later_streams": streams})
+        here = {"own": own.get(), "later_streams": streams}
+        return Snapshot(here if self._own and not self._draws_again else start | here)
 
 
 def _pass_over(items: Iterator[Any], most: int) -> int:

@@ -20,7 +20,7 @@ class Snapshot:
     """A value as it was. The pickle only passes between a job and its workers, and is never stored."""
 
     def __init__(self, value: Any) -> None:
-        self.data = pickle.dumps(thawed(value), pickle.HIGHEST_PROTOCOL)
+        self.data: bytes = value.data if type(value) is Snapshot else pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
 
 
 def thawed(value: Any) -> Any:
