@@ -174,6 +174,17 @@ def test_a_run_that_torchdata_began_keeps_its_order(tmp_path):
     assert seen == right
 
 
+def test_an_epoch_that_began_without_a_resume_is_ended_in_its_order(tmp_path):
+    batches = iter(loader := OUTSIDE_A_RUN["torch's sampler"]())
+    with ws.Run(tmp_path, {"data": loader}) as run:
+        next(batches), run.save(1)
+    seen = []
+    for stop in (2, 3, 5):
+        with ws.Run(tmp_path, {"data": (loader := OUTSIDE_A_RUN["torch's sampler"]())}) as run:
+            seen += [batch.tolist() for _, batch in zip(run.loop(stop), loader)]
+    assert seen == [batch.tolist() for batch in batches]
+
+
 TAKEN_FROM = {
     "stateful": lambda: (loader := stateful(), loader),
     "batches": lambda: (batches := ws.Batches(range(9)), batches),

@@ -141,8 +141,16 @@ def test_a_fork_goes_on_in_the_data_if_that_fits(tmp_path):
     Job(tmp_path / "parent").go(one_loop, stop=5)
     forked_off = Job(tmp_path / "fork", start_from=tmp_path / "parent").go(one_loop)
     assert forked_off == Job(tmp_path / "unbroken").go(one_loop)
-    with Job(tmp_path / "tuned", start_from=tmp_path / "parent").run as run:
-        assert list(run.loop(7, data=["a", "b"])) == [(5, "a"), (6, "b")]
+    for _ in range(2):  # the first start gets no further than the fork's own first step
+        with Job(tmp_path / "tuned", start_from=tmp_path / "parent").run as run:
+            assert next(run.loop(7, data=["a", "b"])) == (5, "a")
+
+
+def test_optional_holds_for_the_later_loop_that_it_is_given_to(tmp_path):
+    Job(tmp_path, crash=7).go(two_loaders)
+    with Job(tmp_path).run as run:
+        assert not list(run.loop(5, data=KINDS["shuffled"]()))
+        assert list(run.loop(9, data=["a"], optional="data")) == [(7, "a"), (8, "a")]
 
 
 def test_a_step_without_a_position_says_that_the_data_begins_anew(tmp_path):

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from warmstart import log
-from warmstart.core.patterns import Patterns
+from warmstart.core.patterns import Globs, Patterns
 from warmstart.errors import MismatchError, parsing, warn
 from warmstart.frameworks.data.batches import epochs_of
 from warmstart.frameworks.data.cursor import Position, seed_streams
@@ -31,19 +31,22 @@ class _Use:
     last_stop: int
     step: int = 0  # that its last batch led to
     has_ended: bool = False
+    is_optional: bool = False  # its position is another run's, or its loop has said so
     saved: dict[str, Any] | None = None  # until a loop claims it
     given: Any = None  # to that loop
     batches: Epochs | None = None
 
     def record(self) -> dict[str, Any]:
         position = self.saved if self.batches is None else self.batches.cursor.state()
-        stops = [self.first_stop, self.last_stop]
-        return {"stops": stops, "step": self.step, "has_ended": self.has_ended, "position": position}
+        record = {"stops": [self.first_stop, self.last_stop], "step": self.step, "has_ended": self.has_ended}
+        return record | {"is_borrowed": self.is_optional and self.batches is None, "position": position}
 
     @classmethod
-    def of(cls, record: dict[str, Any]) -> _Use:
-        first_stop, last_stop = record["stops"]
-        return cls(int(first_stop), int(last_stop), int(record["step"]), bool(record["has_ended"]), record["position"])
+    def of(cls, record: dict[str, Any], *, is_own: bool) -> _Use:
+        (first_stop, last_stop), is_borrowed = record["stops"], bool(record["is_borrowed"]) or not is_own
+        use = cls(int(first_stop), int(last_stop), int(record["step"]), bool(record["has_ended"]), is_borrowed)
+        use.saved = record["position"]
+        return use
 
 
 class LoopData:
@@ -65,7 +68,7 @@ class LoopData:
         """Raise before anything is restored, if a loop's data is known and does not fit."""
         self._source, self._options, self._is_own = source, options, is_own
         with parsing(source, "the position in the data"):
-            saved = list(map(_Use.of, records))
+            saved = [_Use.of(record, is_own=self._is_own) for record in records]
             pairs = list(self._pairs(saved))
             if self._coming is not None and (claimed := _claimed(saved, self._coming, step)) is not None:
                 pairs.append((self._coming, claimed))
@@ -87,7 +90,8 @@ class LoopData:
         if Patterns(options.ignore).cover(NAME):
             return False
         reason = live.batches.cursor.misfit(then.saved)
-        if reason is not None and self._is_own and options.strict and not Patterns(options.optional).cover(NAME):
+        is_optional = live.is_optional or then.is_optional or Patterns(options.optional).cover(NAME)
+        if reason is not None and options.strict and not is_optional:
             raise MismatchError(
                 f"{self._source} does not fit the loop's data, which {reason}. Go on with the data as it was. Or pass "
                 f"optional={NAME!r}, and the epoch begins anew whenever its position does not fit."
@@ -95,7 +99,7 @@ class LoopData:
         return reason is None
 
     def restore(self, records: list[dict[str, Any]], *, step: int) -> None:
-        saved = list(map(_Use.of, records))
+        saved = [_Use.of(record, is_own=self._is_own) for record in records]
         pairs = dict(self._pairs(saved))
         later = [use for use in self._uses if use.batches is not None and use not in pairs]
         for use in later:
@@ -121,7 +125,7 @@ class LoopData:
                 cursor.load(then.saved, "the data")
             self.has_changed |= cursor.has_another_layout
             return
-        cursor.start_over(then.saved["epoch"] if self._is_own else 0)
+        cursor.start_over(0 if then.is_optional else then.saved["epoch"])
         self.has_changed, live.has_ended = True, False
         epoch = cursor.position.epoch
         log.logger.warning("warmstart: the data begins epoch %d anew, and not where %s has it", epoch, self._source)
@@ -135,14 +139,16 @@ class LoopData:
 
     # A loop
 
-    def expect(self, data: Any, stop: int) -> None:
+    def expect(self, data: Any, stop: int, optional: Globs) -> None:
         """Call this before a loop resumes, with its arguments."""
         known = next((use for use in self._uses if data is not None and use.given is data), None)
         if self._present is not None and self._present is not known and self._present.batches is not None:
             self._present.batches.cursor.rest()
         self._present, self._coming = known, None
         if data is not None and known is None:
-            self._coming = _Use(stop, stop, given=data, batches=epochs_of(data))
+            self._coming = _Use(
+                stop, stop, is_optional=Patterns(optional).cover(NAME), given=data, batches=epochs_of(data)
+            )
 
     def begin(self, step: int, stop: int) -> int:
         """Call this after it has resumed. Give the step at which it stops, as far as that is known."""

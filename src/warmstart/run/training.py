@@ -244,7 +244,7 @@ class RunTraining(RunReader, abc.ABC):
         """
         stop = operator.index(stop)
         self._end_the_loop_that_was_left(resume_options)
-        self._job.data.expect(data, stop)
+        self._job.data.expect(data, stop, resume_options.get("optional", ()))
         # Not in the generator: `zip` would make a loader's iterator before the loader had been restored.
         start = self._start_of_a_loop(stop, resume_options)
         stop = self._job.data.begin(start, stop)

@@ -86,14 +86,15 @@ class StatefulLoader(Carried):
 
     def _completed(self, own: dict[str, Any]) -> dict[str, Any]:
         loader = self._loader
-        if self.cursor is not None:
-            return dict(own)
         state, iterator = dict(own), loader._iterator
+        if self.cursor is not None and not hasattr(iterator, "_num_yielded"):  # which torchdata's own has
+            return state
         is_under_way = iterator is not None and iterator._num_yielded and not iterator._finished
         if lost := adoption.what_its_state_loses(loader):
-            if is_under_way and not left_over.can_be_told(loader):
+            is_lost = is_under_way and not left_over.can_be_told(loader)
+            if is_lost and self.cursor is None:  # otherwise this is only the rest of an epoch that torchdata began
                 raise UnsupportedError(f"is a {self.kind_name} whose state lacks {lost}. {PASS_AS_DATA}")
-            state |= left_over.state_of(loader, is_under_way=bool(is_under_way))
+            state |= left_over.state_of(loader, is_under_way=bool(is_under_way and not is_lost))
         return state if loader.generator is None else state | {_GENERATOR: loader.generator.get_state()}
 
     def fits(self, saved: dict[Any, Node]) -> bool:

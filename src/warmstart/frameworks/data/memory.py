@@ -26,7 +26,7 @@ class Memory:
     def __init__(self, parts: dict[str, Any], data: Any, longest: float) -> None:
         """`data` is the dataset, which a sampler may hold. A container of over `longest` items counts as data too."""
         self._parts, self._data, self._longest = parts, data, longest
-        self._as_made = {key: (Snapshot(value), digest(value)) for key, value in self._values().items()}
+        self._as_made = {key: Snapshot(value) for key, value in self._values().items()}
 
     def _attributes(self) -> dict[str, Any]:
         parts = self._parts.items()
@@ -48,23 +48,32 @@ class Memory:
 
     def _changed(self) -> dict[str, Any]:
         made = self._as_made
-        return {key: each for key, each in self._values().items() if key not in made or digest(each) != made[key][1]}
+        return {key: each for key, each in self._values().items() if key not in made or not _is_same(each, made[key])}
 
     def state(self) -> dict[str, Any]:
         return {key: _packed(value) for key, value in self._changed().items()}
 
     def set_state(self, state: dict[str, Any]) -> None:
-        values = {key: thawed(self._as_made[key][0]) for key in self._changed() if key in self._as_made}
-        added = [key for key in self._changed() if key not in self._as_made and key not in state]
+        changed = self._changed()
+        values = {key: thawed(self._as_made[key]) for key in changed if key in self._as_made}
+        added = [key for key in changed if key not in self._as_made and key not in state]
         values |= {key: each["list"].tolist() if "list" in each else each["value"] for key, each in state.items()}
         for part, _, name in (key.rpartition(".") for key in added):
             if hasattr(type(self._parts[part]), name):  # a counter that began as the class's own
                 del attributes_of(self._parts[part])[name]
-        present = self._values()
+        present = self._values() if values else {}
         for key, value in values.items():
             part, _, name = key.rpartition(".")
-            if part in self._parts and (key not in present or digest(present[key]) != digest(value)):
+            if part in self._parts and (key not in present or not _is_same(present[key], Snapshot(value))):
                 attributes_of(self._parts[part])[name] = value
+
+
+def _is_same(value: Any, snapshot: Snapshot) -> bool:
+    """Equal pickles are the quick proof. Those of equal tensors differ."""
+    if Snapshot(value).data == snapshot.data:
+        return True
+    is_flat = type(value) is list and _ITEMS.issuperset(map(type, value))
+    return value == thawed(snapshot) if is_flat else digest(value) == digest(thawed(snapshot))
 
 
 def _packed(value: Any) -> dict[str, Any]:

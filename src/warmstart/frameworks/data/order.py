@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Generator, Iterator
 from typing import Any
 
+from warmstart.errors import printable
 from warmstart.frameworks.data.course import Epoch, Layout, Place
 from warmstart.frameworks.data.memory import Memory
 from warmstart.frameworks.data.parts import (
@@ -97,7 +98,8 @@ class Order:
             )
         keys = ["sampler", "sampler's length", "sampler's batch size"]
         for key in (key for key in keys if saved.get(key) != own.get(key)):
-            return f"was saved in the middle of an epoch, when its {key} was {saved.get(key)} and not {own.get(key)}"
+            then = printable(str(saved.get(key)))
+            return f"was saved in the middle of an epoch, when its {key} was {then} and not {own.get(key)}"
         return None
 
     def go_to(self, place: Place | None, saved: Layout, own: Layout) -> Place | None:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Generator, Iterator
 from typing import Any, NamedTuple
 
 from warmstart.core.job import ranks_in_job
+from warmstart.errors import printable
 from warmstart.frameworks.data.course import Course, Epoch, Layout, Place
 from warmstart.frameworks.data.memory import StreamMemory
 from warmstart.frameworks.data.parts import attributes_of, epoch_told_to, length_of, reachable, samplers_in, tell_epoch
@@ -114,20 +115,19 @@ class Streamed(Course):
 
     def layout(self) -> Layout:
         """A loader that makes its batches itself can go on only as it was."""
-        inner = (
-            {}
-            if self._loader is not None
-            else {name: getattr(self._source, name, None) for name in ("dataset", "batch_size")}
-        )
-        size = self._size or inner.get("batch_size")
-        layout = {"stream": True, "ranks": ranks_in_job(), "workers": self._workers}
-        data = self._source if inner and inner["dataset"] is None else inner.get("dataset")
-        return layout | {"length": length_of(data), "batch size": size if type(size) is int else None}
+        layout: Layout = {"stream": type(self._source).__name__, "ranks": ranks_in_job(), "workers": self._workers}
+        if self._loader is not None:
+            return layout | {"length": None, "batch size": self._size}
+        dataset, size = (getattr(self._source, name, None) for name in ("dataset", "batch_size"))
+        length = length_of(self._source if dataset is None else dataset)
+        return layout | {"length": length, "batch size": size if type(size) is int else None}
 
     def obstacle(self, saved: Layout) -> str | None:
         own = self.layout()
         if "stream" not in saved:
             return "was saved in the middle of an epoch of a map-style dataset, and is a stream now"
+        if saved["stream"] != own["stream"]:
+            return f"was saved in the middle of an epoch of a {printable(saved['stream'])}, not of a {own['stream']}"
         for key in ("ranks", "workers"):
             if (saved[key] or 1) != (own[key] or 1):
                 return (
