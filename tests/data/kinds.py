@@ -217,7 +217,9 @@ class ToADevice(DataLoader):
 
 
 def stateful(dataset=None, **options):
-    return need("torchdata.stateful_dataloader").StatefulDataLoader(dataset or Augmented(), 3, **options)
+    return need("torchdata.stateful_dataloader").StatefulDataLoader(
+        Augmented() if dataset is None else dataset, 3, **options
+    )
 
 
 def distributed(kind=data.DistributedSampler, batch_size=2, loader=DataLoader, **options):

@@ -28,6 +28,7 @@ class FiledByRank(StatefulDataLoader):
 
 LOADERS = {
     "shuffled": lambda **options: stateful(shuffle=True, **options),
+    "left to torchdata": lambda **options: stateful(torch.arange(20.0).view(10, 2), shuffle=True, **options),
     "torch's sampler": lambda **options: stateful(sampler=data.WeightedRandomSampler([1] * 10, 10), **options),
     "distributed": lambda **options: kinds.distributed(loader=StatefulDataLoader, batch_size=3, **options),
     "own sampler": lambda **options: stateful(sampler=kinds.ShuffledInPlace(), **options),
@@ -88,11 +89,19 @@ def with_a_look_at_a_few(run, loader):
         yield step, list(itertools.islice(loader, 2))[-1]
 
 
-@pytest.mark.parametrize("script", [with_short_epochs, with_a_look_at_a_few])
-def test_a_pass_that_the_program_has_left_is_not_gone_on_with(script, tmp_path):
+def with_one_iterator(run, loader):
+    run.resume()
+    batches = itertools.chain.from_iterable(itertools.repeat(loader))
+    for epoch in range(3):
+        yield from zip(run.loop(2 * epoch + 2), batches)
+
+
+@pytest.mark.parametrize("kind", ["shuffled", "left to torchdata"])
+@pytest.mark.parametrize("script", [with_short_epochs, with_a_look_at_a_few, with_one_iterator])
+def test_a_pass_goes_on_only_if_the_program_has_not_left_it(script, kind, tmp_path):
     def job(folder, crash):
         seed(0)
-        state = {"data": LOADERS["shuffled"](), "seen": []}
+        state = {"data": LOADERS[kind](), "seen": []}
         with contextlib.suppress(ZeroDivisionError), ws.Run(folder, state, every=1) as run:
             for step, batch in script(run, state["data"]):
                 state["seen"].append(plain(batch) * int(1 / (step != crash)))
@@ -187,6 +196,7 @@ def test_an_epoch_that_began_without_a_resume_is_ended_in_its_order(tmp_path):
 
 TAKEN_FROM = {
     "stateful": lambda: (loader := stateful(), loader),
+    "left to torchdata": lambda: (loader := LOADERS["left to torchdata"](), loader),
     "batches": lambda: (batches := ws.Batches(range(9)), batches),
     "nodes": lambda: (loader := kinds.of_nodes(), loader),
     "grain": lambda: (batches := iter(kinds.of_grain()), batches),
@@ -210,8 +220,9 @@ def test_a_whole_pass_before_the_first_step_is_no_fault(tmp_path):
         assert len(list(loader)) == 4 and list(run.loop(2)) == [0, 1]
 
 
-def test_an_iterator_from_before_the_resume_is_refused_in_the_first_start(tmp_path):
-    batches = iter(loader := stateful())
+@pytest.mark.parametrize("kind", ["shuffled", "left to torchdata"])
+def test_an_iterator_from_before_the_resume_is_refused_in_the_first_start(kind, tmp_path):
+    batches = iter(loader := LOADERS[kind]())
     with ws.Run(tmp_path, {"data": loader}) as run, pytest.raises(ws.Error, match="made before.*data=loader"):
         next(zip(run.loop(3), batches))
 

@@ -83,7 +83,8 @@ def own_generators(folder, saving_size):
     with warnings.catch_warnings(), ws.Run(folder, {"w": torch.zeros(2)}, group=dist.group.WORLD) as run:
         warnings.simplefilter("error")
         run.resume()
-        assert torch.equal(torch.rand(2), expected)
+        dist.all_gather_object(draws := [None] * dist.get_world_size(), torch.rand(2).tolist())
+        assert (draws[rank] == expected.tolist()) == (rank < saving_size) and draws.count(draws[rank]) == 1
         ws.load(folder)
 
 

@@ -26,7 +26,7 @@ def test_what_hybrid_sharding_has_summed_within_a_replica_comes_back(ranks, tmp_
 
 
 @pytest.mark.parametrize("saving_size", [4, 3])
-def test_each_rank_gets_its_own_generators_and_a_new_rank_keeps_its_seed(saving_size, ranks, tmp_path):
+def test_each_rank_gets_its_own_generators_and_a_new_rank_derives_some(saving_size, ranks, tmp_path):
     ranks.call("own_generators", tmp_path, saving_size)
 
 

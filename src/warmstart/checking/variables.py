@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import functools
 import itertools
 import math
 import random
@@ -38,7 +37,6 @@ _BOOKKEEPERS = {"warmstart", "accelerate", "lightning", "lightning_fabric", "pyt
 _BOOKKEEPERS |= {"tqdm", "rich", "wandb", "mlflow", "tensorboard", "tensorboardX", *sys.stdlib_module_names}
 
 
-@functools.cache
 def _is(value: Any, module: str, name: str) -> bool:
     """Unlike `isinstance`, this asks nothing of the value, which may be a lazy proxy."""
     return issubclass(type(value), getattr(sys.modules.get(module), name, ()))

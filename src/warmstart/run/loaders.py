@@ -4,13 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import sys
 from collections.abc import Callable
 from typing import Any
 
 from warmstart.errors import Error, UnsupportedError, printable
 from warmstart.frameworks.contents import Contents, Kind, is_a
 from warmstart.frameworks.data import in_state
-from warmstart.frameworks.data.adoption import adoption_of, is_stateful_loader, refuse_old_iterator
+from warmstart.frameworks.data.adoption import (
+    adoption_of,
+    is_exact_by_itself,
+    is_stateful_loader,
+    refuse_old_iterator,
+    retire_iterator,
+)
 from warmstart.frameworks.data.batches import Batches, epochs_of
 from warmstart.frameworks.data.choosing import is_a_stream
 from warmstart.frameworks.data.cursor import Cursor
@@ -28,6 +35,7 @@ class Loaders:
         self._has_resumed = self._has_stepped = False
         self._is_as_made = True  # otherwise `iter` may change a loader's state, as it takes up the loaded one
         self._has_moved: dict[str, Callable[[], bool]] = {}  # since the resume, until the first step
+        self._yardstick = object()  # has as many references as an iterator that only its loader holds
 
     def _objects(self) -> dict[str, Any]:
         return Contents(self._holder.state).named(Kind.OBJECT)
@@ -48,6 +56,10 @@ class Loaders:
                 cursors[name] = each.cursor
         return cursors
 
+    def _left_to_torchdata(self) -> dict[str, Any]:
+        loaders = {name: each for name, each in self._objects().items() if is_stateful_loader(each)}
+        return {name: loader for name, loader in loaders.items() if adoption_of(loader) is None}
+
     @property
     def have_changed(self) -> bool:
         """Whether the last restore has given one a position from other ranks, or from batches of another size."""
@@ -57,8 +69,13 @@ class Loaders:
         return {name: cursor.state() for name, cursor in self._cursors().items()}
 
     def before_resume(self) -> None:
-        for each in self._holders().values():
-            if isinstance(each, in_state.StatefulLoader):
+        objects = self._objects()
+        for name, each in self._holders().items():
+            if is_stateful_loader(loader := objects[name]) and is_exact_by_itself(loader):
+                if not self._has_resumed and not loader._initial_iter_for_state_dict:
+                    retire_iterator(loader)
+                    loader._iterator = None
+            elif isinstance(each, in_state.StatefulLoader):
                 each.adopt()
             elif isinstance(each, in_state.NodesLoader) and each.has_handed_out_an_iterator and not self._has_resumed:
                 each.retire_iterator()
@@ -71,6 +88,7 @@ class Loaders:
     def after_resume(self, *, has_restored: bool) -> None:
         self._is_as_made &= not has_restored
         self._has_moved = {name: _watch_cursor(cursor) for name, cursor in self._cursors().items()}
+        self._has_moved |= {name: _watch_count(loader) for name, loader in self._left_to_torchdata().items()}
 
     def begin_loop(self) -> None:
         for name, value in self._objects().items() if self._is_as_made and not self._has_stepped else ():
@@ -91,6 +109,10 @@ class Loaders:
         for each in self._objects().values():
             if is_stateful_loader(each) and (adoption := adoption_of(each)) is not None:
                 adoption.end_a_dropped_epoch()
+        for loader in self._left_to_torchdata().values():
+            is_handed_out = loader._iterator is not None and not loader._initial_iter_for_state_dict
+            if is_handed_out and sys.getrefcount(loader._iterator) <= sys.getrefcount(self._yardstick):
+                loader._iterator._finished = not loader.num_workers or loader._iterator._finished
 
     def end_step(self) -> None:
         if self._has_stepped:
@@ -135,6 +157,17 @@ def _watch_cursor(cursor: Cursor) -> Callable[[], bool]:
     """A whole pass, as for a first validation, does no harm."""
     moves = cursor.moves
     return lambda: cursor.moves != moves and not cursor.position.is_over
+
+
+def _watch_count(loader: Any) -> Callable[[], bool]:
+    """A loaded state may wait for the next iterator, and then tells nothing yet."""
+    is_known, count = loader.next_iter_state is None, getattr(loader._iterator, "_num_yielded", 0)
+
+    def has_moved() -> bool:
+        iterator = loader._iterator
+        return is_known and iterator is not None and iterator._num_yielded not in (0, count) and not iterator._finished
+
+    return has_moved
 
 
 def _watch_state(stateful: Any) -> Callable[[], bool]:

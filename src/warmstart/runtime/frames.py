@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import opcode
 import os
@@ -43,6 +44,7 @@ def is_left_in_order(entered: Place | None, left: Place | None) -> bool:
     return left is not None and (left == entered or left.instruction.startswith(_LETTING_GO))
 
 
+@functools.cache
 def is_the_users(file: str) -> bool:
     """Tell the program's own source from that of a library."""
     is_installed = bool({"site-packages", "dist-packages"} & {*file.split(os.sep)})

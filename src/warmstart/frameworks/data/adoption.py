@@ -6,11 +6,12 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from warmstart.core.job import ranks_in_job
 from warmstart.errors import Error
 from warmstart.frameworks.arrays import is_a
 from warmstart.frameworks.data.choosing import cursor_within, is_a_stream, is_stock, seeding_streams
 from warmstart.frameworks.data.cursor import VERSION_KEY
-from warmstart.frameworks.data.parts import has_a_shuffle_buffer, own_state, samplers_in
+from warmstart.frameworks.data.parts import has_a_shuffle_buffer, own_state, own_streams, samplers_in
 from warmstart.frameworks.data.private import Private
 from warmstart.frameworks.streams import global_streams
 
@@ -28,6 +29,17 @@ def what_its_state_loses(loader: Any) -> str | None:
         if is_random and not hasattr(sampler, "set_epoch"):
             return f"the order of its {type(sampler).__name__}"
     return "the samples in its shuffle buffer" if has_a_shuffle_buffer(loader.dataset) else None
+
+
+def is_exact_by_itself(loader: Any) -> bool:
+    """Tell a loader that torchdata's own state resumes exactly, so that it may keep the batches that it gives."""
+    if loader.num_workers or is_a_stream(loader.dataset) or ranks_in_job() > 1:
+        return False
+    inner = type(loader.sampler)
+    is_torchdatas = inner.__module__.startswith("torchdata.") and inner.__name__ == "RandomSampler"
+    is_plain = inner is sys.modules["torch.utils.data"].SequentialSampler or is_torchdatas
+    has_own_batches = loader.batch_size is None and loader.batch_sampler is not None
+    return is_plain and not has_own_batches and not own_streams([loader.dataset, loader.collate_fn])
 
 
 def refuse_old_iterator() -> None:

@@ -15,6 +15,7 @@ from warmstart.frameworks.data.choosing import is_a_stream
 from warmstart.frameworks.data.cursor import VERSION_KEY, Cursor, seed_streams
 from warmstart.frameworks.data.parts import has_a_shuffle_buffer
 from warmstart.frameworks.data.prepared import follow, is_in_last_batch, is_prepared
+from warmstart.frameworks.data.snapshots import digest
 from warmstart.frameworks.plan.records import Stage
 from warmstart.frameworks.python import has_iterator_state
 from warmstart.frameworks.streams import Stream
@@ -114,7 +115,20 @@ class StatefulLoader(Carried):
         if (adopted := adoption.adoption_of(loader)) is not None and adopted.cursor.is_at(state):
             adopted.load(state)  # and its iterator may go on
             return
-        rest = state.pop(left_over.KEY, None)
+        if self.cursor is None and self._is_at(state):
+            loader._initial_iter_for_state_dict = True  # so the next iter() goes on, as may the present iterator
+        else:
+            self._load(state)
+        if generator is not None and loader.generator is not None:
+            loader.generator.set_state(generator)
+
+    def _is_at(self, state: dict[str, Any]) -> bool:
+        loader = self._loader
+        is_comparable = loader._iterator is not None and adoption.is_exact_by_itself(loader)
+        return is_comparable and digest(loader.state_dict()) == digest(state)
+
+    def _load(self, state: dict[str, Any]) -> None:
+        loader, rest = self._loader, state.pop(left_over.KEY, None)
         self._retire_iterator()
         if self.cursor is None:
             vars(loader).pop("_get_iterator", None)  # of an earlier restore
@@ -127,8 +141,6 @@ class StatefulLoader(Carried):
             loader.state_dict()  # builds the iterator that the next iter() returns
         if rest is not None:
             left_over.put_back(loader, rest)
-        if generator is not None and loader.generator is not None:
-            loader.generator.set_state(generator)
 
     def _retire_iterator(self) -> None:
         adoption.retire_iterator(self._loader)
