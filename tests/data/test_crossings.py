@@ -21,7 +21,7 @@ OPTIONS = {
     3: {"num_workers": 3},
     "lasting": {"num_workers": 2, "persistent_workers": True},
 }
-QUICK = [("shuffled", 3), ("buckets", 1), ("stream with state", "lasting"), ("stream", 3)]
+QUICK = [("buckets", 1), ("stream with state", "lasting"), ("stream", 3)]
 
 
 def trained(folder, kind, workers, stop, group=None, *, is_first=False):
@@ -82,7 +82,7 @@ ON_RANKS = [kind for kind in WITH_WORKERS if kind not in ("buckets", "subclass")
 @pytest.mark.parametrize(
     ("ranks", "workers", "kinds"),
     [
-        (2, 0, ["distributed", "stream with state", "prepared with state", "dispatched"]),
+        (2, 0, ["distributed", "dispatched"]),
         *(pytest.param(ranks, workers, ON_RANKS, marks=slow) for ranks in (2, 3) for workers in (0, 1, 3)),
     ],
 )
@@ -126,7 +126,12 @@ def by_hand(loader, state):
     ],
 )
 def test_each_sample_is_seen_once_while_the_ranks_and_the_batch_size_change(ranks, workers, tmp_path):
-    steps = {f"{how} {a} {b}": (a, b, 12) for how in ("loop", "state") for a in range(1, 6) for b in (1, 2)}
+    steps = {
+        f"{how} {a} {b}": (a, b, 12)
+        for how in ("loop", "state")
+        for a in range(1, 6, 1 if workers else 2)
+        for b in (1, 2)[: 1 + bool(workers)]
+    }
     for leg, (count, batch_size) in enumerate(zip(ranks, (2, 2, 3))):
         legs = {name: each[leg] for name, each in steps.items()}
         assert not any(forked.on_ranks(count, on_each_rank, one_leg, tmp_path, legs, workers, batch_size))

@@ -11,7 +11,7 @@ def has_logged(start, words):
     return any(words in line for line in start.log)
 
 
-@pytest.mark.parametrize("name", RANKS)
+@pytest.mark.parametrize("name", [pytest.param(name, marks=slow if name == "jax_mlp" else ()) for name in RANKS])
 def test_a_script_that_is_killed_once_ends_bit_for_bit_and_says_so(name, unbroken, tmp_path):
     job = Job(name, tmp_path)
     killed, resumed = job.run_through([11])

@@ -22,11 +22,11 @@ def ranks(tmp_path_factory):
 @pytest.mark.parametrize(
     "how",
     [
-        *("plain", "view small hook", "static twice spare", "accumulates view norm", "accumulates find spare"),
-        *("inner frozen", "view zeros find", "afterwards", "apart"),
+        *("plain", "view small hook", "static twice spare", "accumulates find spare", "afterwards"),
         *map(
             slow,
             (
+                *("accumulates view norm", "inner frozen", "view zeros find", "apart"),
                 "nested",
                 "view zeros",
                 "accumulates view afterwards",

@@ -192,7 +192,8 @@ def test_without_hard_links_shards_are_written_again(tmp_path, monkeypatch):
     assert ws.load(run.path(2))["w"].sum() == 9
 
 
-def test_a_job_killed_a_hundred_times_ends_with_the_weights_of_an_unbroken_one(tmp_path):
+@pytest.mark.parametrize("count", [30, pytest.param(100, marks=pytest.mark.slow)])
+def test_a_job_that_is_killed_many_times_ends_with_the_weights_of_an_unbroken_one(count, tmp_path):
     # One parent imports torch and forks each attempt, which builds its job from another seed.
     parent = support.start(
         """
@@ -219,7 +220,7 @@ def test_a_job_killed_a_hundred_times_ends_with_the_weights_of_an_unbroken_one(t
     )
     rng, run = random.Random(0), ws.Run(tmp_path)
     for kills in itertools.count():
-        if kills >= 100 and max(run.steps(), default=0) > 10:  # a busy machine needs more attempts to get there
+        if kills >= count and max(run.steps(), default=0) > 10:  # a busy machine needs more attempts to get there
             break
         print(10**9, file=parent.stdin, flush=True)
         victim = int(parent.stdout.readline())
