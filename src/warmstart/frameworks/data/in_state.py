@@ -59,9 +59,7 @@ def cannot_be_split(value: Any, saved: dict[Any, Node]) -> bool:
     return keeps_its_own_position(value)
 
 
-class StatefulLoader(Carried):
-    """torchdata's loader. Once a Run has adopted it, its state is a position of ours."""
-
+class _StandIn(Carried):
     stage = Stage.LOADERS
 
     def __init__(self, loader: Any) -> None:
@@ -70,6 +68,10 @@ class StatefulLoader(Carried):
     @property
     def kind_name(self) -> str:
         return type(self._loader).__name__
+
+
+class StatefulLoader(_StandIn):
+    """torchdata's loader. Once a Run has adopted it, its state is a position of ours."""
 
     @property
     def cursor(self) -> Cursor | None:
@@ -210,17 +212,8 @@ class PreparedEpochs(PreparedLoader):
         super().load_state_dict(state)
 
 
-class NodesLoader(Carried):
+class NodesLoader(_StandIn):
     """A Loader of torchdata.nodes, which forgets a loaded state if it has been asked for one before."""
-
-    stage = Stage.LOADERS
-
-    def __init__(self, loader: Any) -> None:
-        self._loader = loader
-
-    @property
-    def kind_name(self) -> str:
-        return type(self._loader).__name__
 
     def state_dict(self) -> dict[str, Any]:
         if (iterator := self._loader._it) is not None and iterator._cached_item is None:
@@ -257,23 +250,14 @@ class NodesEpochs(NodesLoader):
             loader.restart_on_stop_iteration = restarts
 
 
-class IteratorState(Carried):
+class IteratorState(_StandIn):
     """An iterator that has `get_state` and `set_state`, as Grain's do."""
 
-    stage = Stage.LOADERS
-
-    def __init__(self, iterator: Any) -> None:
-        self._iterator = iterator
-
-    @property
-    def kind_name(self) -> str:
-        return type(self._iterator).__name__
-
     def state_dict(self) -> dict[str, Any]:
-        return {"iterator_state": self._iterator.get_state()}
+        return {"iterator_state": self._loader.get_state()}
 
     def fits(self, saved: dict[Any, Node]) -> bool:
         return "iterator_state" in saved
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._iterator.set_state(state["iterator_state"])
+        self._loader.set_state(state["iterator_state"])
