@@ -106,7 +106,9 @@ class Evidence:
         likely = {name: each for name, each in suspects.items() if each.kind in _LASTING}
         found = list(map(self._blame, likely, likely.values()))
         has_other_batches = self._has_other_batches(marks[0])
-        found += self._of_loaders(marks[0]) if has_other_batches else ()
+        loaders = tuple(f"{name}." for name, each in marks[0].variables.items() if each.kind is Kind.LOADER)
+        is_drawn = any(each.kind is Kind.GENERATOR and not name.startswith(loaders) for name, each in likely.items())
+        found += self._of_loaders(marks[0]) if has_other_batches and not is_drawn else ()
         is_explained = bool(found)
         found += self._of_global_generators(marks[-1], is_explained=is_explained)
         found += self._of_loaders(marks[0]) if has_other_batches is None and not is_explained else ()

@@ -14,6 +14,7 @@ from warmstart.core.tree import BRANCHES, PLAIN, Node, children, is_sequence, jo
 from warmstart.engine.digests import digest_of
 from warmstart.engine.gather import Gatherer
 from warmstart.errors import UnsupportedError
+from warmstart.frameworks.data.cursor import VERSION_KEY
 from warmstart.frameworks.rng import RandomState
 from warmstart.saving.capture import capture
 
@@ -51,8 +52,9 @@ def _leaves(name: str | None, node: Node, gatherer: Gatherer) -> Iterator[tuple[
     elif is_sequence(node) and len(node) > _LONGEST_LIST:
         yield shown, ARRAY + short([list(_leaves(None, item, gatherer)) for item in node])
     elif type(node) in BRANCHES:
+        is_a_position = type(node) is dict and VERSION_KEY in node  # whose place may be marked in several ways
         for key, child in children(node):
-            yield from _leaves(join(name, key), child, gatherer)
+            yield from () if is_a_position and key == "place" else _leaves(join(name, key), child, gatherer)
     elif isinstance(node, (set, frozenset)):
         yield shown, OTHER + short(sorted(map(key_text, node)))
     else:
