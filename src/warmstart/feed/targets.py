@@ -13,13 +13,13 @@ from typing import Any, NamedTuple
 
 from warmstart.core import overlap
 from warmstart.core.bases import BlockSums, Computed, DataFile, Extent, Sharded
+from warmstart.core.pieces import PlacedTensor
 from warmstart.core.storage import NOWHERE, Storage
 from warmstart.core.tensor import Shape, Tensor, box, dense, is_contiguous, span, view_key
 from warmstart.core.tree import tensors_in
 from warmstart.engine.digests import digest_each
 from warmstart.engine.gather import Gatherer, Portion
 from warmstart.errors import Error
-from warmstart.formats.pieces import PlacedTensor
 from warmstart.frameworks import arrays
 from warmstart.frameworks.filling import Like
 from warmstart.frameworks.plan.plan import Pairing, Plan

@@ -10,15 +10,15 @@ import msgspec
 import numpy as np
 
 from warmstart.core import dtype as dtypes
+from warmstart.core import pieces
 from warmstart.core.bases import DataFile, Extent
+from warmstart.core.decoded import DecodedBlocks
 from warmstart.core.index import Index
 from warmstart.core.source import Source
 from warmstart.core.tensor import SWAPPED, Tensor, checked_shape, dense
 from warmstart.core.tree import Node
 from warmstart.errors import CorruptError, UnsupportedError, printable, require
-from warmstart.formats import pieces
 from warmstart.formats.contracts import File, Opener, Zip
-from warmstart.formats.decoded import DecodedBlocks
 from warmstart.formats.native.folder_index import check_inside
 from warmstart.stores.views import SourceFile
 

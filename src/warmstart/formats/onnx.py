@@ -8,12 +8,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from warmstart.core import dtype as dtypes
+from warmstart.core import pieces
 from warmstart.core.bases import DataFile, Extent, extent_of
 from warmstart.core.index import Index
 from warmstart.core.tensor import Tensor, checked_shape, dense
 from warmstart.core.tree import Node, unused_name
 from warmstart.errors import CorruptError, FormatError, LimitError, UnsupportedError, printable, require
-from warmstart.formats import pieces
 from warmstart.formats.contracts import File
 from warmstart.formats.native.folder_index import check_inside
 

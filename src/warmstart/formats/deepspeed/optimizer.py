@@ -6,12 +6,12 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from warmstart.core import pieces
 from warmstart.core.dtype import to_numpy
 from warmstart.core.fields import SavedOptimizer, is_optimizer_state
 from warmstart.core.tensor import Tensor, Traits
 from warmstart.core.tree import Node, NodeMapping, as_mapping, has_tensors
 from warmstart.errors import CorruptError, printable, warn
-from warmstart.formats import pieces
 from warmstart.formats.deepspeed.partitions import FlatGroup, Partitions
 from warmstart.formats.torch.archive import read_scalar
 

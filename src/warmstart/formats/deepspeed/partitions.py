@@ -12,11 +12,11 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from warmstart.core import pieces
 from warmstart.core.limits import round_up
 from warmstart.core.tensor import Shape, Tensor, checked_shape, is_contiguous, run_of
 from warmstart.core.tree import Node, Opaque, as_ints, as_mapping, as_sequence, expect
 from warmstart.errors import CorruptError, UnsupportedError, printable
-from warmstart.formats import pieces
 
 
 def spread_over(name: str, shape: Shape, parts: Sequence[Node]) -> Tensor:

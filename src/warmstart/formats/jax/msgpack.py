@@ -6,7 +6,7 @@ import msgspec
 import numpy as np
 
 from warmstart.core import dtype as dtypes
-from warmstart.core import values
+from warmstart.core import pieces, values
 from warmstart.core.bases import DataFile, Extent
 from warmstart.core.index import Index
 from warmstart.core.limits import MAX_DEPTH
@@ -14,7 +14,6 @@ from warmstart.core.source import Source
 from warmstart.core.tensor import Tensor, checked_shape, dense
 from warmstart.core.tree import PLAIN, Node, Opaque, as_ints, as_mapping, as_sequence, expect
 from warmstart.errors import FormatError, LimitError, printable
-from warmstart.formats import pieces
 from warmstart.formats.contracts import File
 from warmstart.formats.cursor import Cursor
 from warmstart.formats.torch import legacy

@@ -17,8 +17,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from warmstart.core import dtype as dtypes
+from warmstart.core import pieces
 from warmstart.core.allowance import Allowance
 from warmstart.core.bases import DataFile, Extent
+from warmstart.core.decoded import DecodedBlocks
 from warmstart.core.dtype import DType
 from warmstart.core.index import FindExtent
 from warmstart.core.limits import MIB, round_up
@@ -26,9 +28,7 @@ from warmstart.core.source import BytesSource
 from warmstart.core.tensor import Box, Shape, Tensor, Traits, box, checked_shape, dense
 from warmstart.core.tree import Node
 from warmstart.errors import CorruptError, printable, require
-from warmstart.formats import pieces
 from warmstart.formats.contracts import Folder
-from warmstart.formats.decoded import DecodedBlocks
 from warmstart.formats.native.folder_index import check_inside
 from warmstart.formats.zstd_stream import ZstdStream
 from warmstart.stores.local import LocalPath

@@ -7,13 +7,13 @@ import struct
 
 import numpy as np
 
+from warmstart.core import pieces
 from warmstart.core.bases import DataFile, Extent
 from warmstart.core.dtype import BY_NAME
 from warmstart.core.index import FindExtent, Index
 from warmstart.core.tensor import SWAPPED, Shape, Tensor, checked_shape, dense
 from warmstart.core.tree import Node, Opaque
 from warmstart.errors import CorruptError, FormatError, UnsupportedError, printable
-from warmstart.formats import pieces
 from warmstart.formats.contracts import File
 from warmstart.formats.tensorflow import crc32c, wire
 from warmstart.formats.tensorflow.wire import WHOLE_AXIS, Message, SliceAxis

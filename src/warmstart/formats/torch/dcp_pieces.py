@@ -6,11 +6,12 @@ import re
 
 import msgspec
 
+from warmstart.core import pieces
 from warmstart.core.index import Index
 from warmstart.core.tensor import Shape, checked_shape
 from warmstart.core.tree import Node
 from warmstart.errors import CorruptError, listing
-from warmstart.formats import pieces, sharded
+from warmstart.formats import sharded
 from warmstart.formats.contracts import Folder
 
 _FILE = re.compile(r"shard-(\d+)-model-\d+-of-\d+\.safetensors")

@@ -6,11 +6,12 @@ import math
 import re
 from dataclasses import dataclass
 
+from warmstart.core import pieces
 from warmstart.core.index import Index
 from warmstart.core.tensor import Box, Shape, Tensor, checked_shape
 from warmstart.core.tree import Node, Opaque, as_ints, children, expect, is_mapping, is_sequence, join, like
 from warmstart.errors import CorruptError, FormatError, UnsupportedError, listing, printable
-from warmstart.formats import pieces, sharded
+from warmstart.formats import sharded
 from warmstart.formats.contracts import Folder
 from warmstart.formats.torch.sameness import are_same
 

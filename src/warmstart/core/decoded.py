@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from warmstart.core import pieces
 from warmstart.core.allocation import Bytes
 from warmstart.core.bases import DataFile, Extent, extent_of
 from warmstart.core.dtype import DType, to_numpy
@@ -18,7 +19,6 @@ from warmstart.core.limits import MIB
 from warmstart.core.source import Source
 from warmstart.core.tensor import Box, Shape, Tensor, dense
 from warmstart.errors import CorruptError, parsing, printable
-from warmstart.formats import pieces
 
 _LEAST_BLOCK_BYTES = 4 * MIB
 _KEPT_BYTES = 64 * MIB
