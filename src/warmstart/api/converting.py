@@ -7,7 +7,7 @@ import dataclasses
 import os
 from collections.abc import Iterable, Mapping, Sequence
 
-from warmstart.api.exporting import Export
+from warmstart.api.target import Target
 from warmstart.core.index import Index, warn_of_other_ranks
 from warmstart.core.patterns import Globs
 from warmstart.engine.digests import digest_of
@@ -54,10 +54,10 @@ def convert(
     Raises CorruptError if the source is damaged. After any failure, what was at `target` is intact.
     """
     _check_whose_options([source, target], storage_options)
-    export = Export(with_options(target, storage_options), format, metadata, compress, shard_bytes, progress)
+    output = Target(with_options(target, storage_options), format, metadata, compress, shard_bytes, progress)
     transform = _transform(at, select, exclude, rename, dtype, keep_wrappers)
     with Opened(with_options(source, storage_options)) as index:
-        export.write(_transformed(index, transform))
+        output.write(_transformed(index, transform))
 
 
 def average(
@@ -96,7 +96,7 @@ def average(
     _check_whose_options([*sources, target], storage_options)
     shares = averaging.shares_of(weights, len(sources))
     result_dtype = None if dtype is None else casting.floating_dtype(dtype)
-    export = Export(with_options(target, storage_options), format, metadata, compress, shard_bytes, progress)
+    output = Target(with_options(target, storage_options), format, metadata, compress, shard_bytes, progress)
     transform = _transform(at, select, exclude, rename, None, keep_wrappers)
     with contextlib.ExitStack() as held:
         opened = [held.enter_context(Opened(with_options(source, storage_options))) for source in sources]
@@ -105,7 +105,7 @@ def average(
         tree, last = averaging.mean_tree(ingredients, result_dtype), indexes[-1]
         _warn_of_doubtful_weights(indexes)
         mean = Index.of(last.name, last.format, tree, *indexes)
-        export.write(dataclasses.replace(mean, metadata=last.metadata, has_text_keys=last.has_text_keys))
+        output.write(dataclasses.replace(mean, metadata=last.metadata, has_text_keys=last.has_text_keys))
 
 
 def _transform(

@@ -31,7 +31,7 @@ _FORMATS = ("warmstart", *_WRITERS)
 _NEVER_READ = (".tflite", ".pte", ".ggml", ".engine", ".mlmodel", ".lz4", ".7z")
 
 
-class Export:
+class Target:
     """Making one checks the options, so that a wrong one is refused before any source is read."""
 
     def __init__(
