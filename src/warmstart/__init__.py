@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from warmstart.api.converting import average as average
     from warmstart.api.converting import convert as convert
     from warmstart.api.copying import copy as copy
+    from warmstart.api.exporting import export as export
     from warmstart.api.loading import Checkpoint as Checkpoint
     from warmstart.api.loading import TensorInfo as TensorInfo
     from warmstart.api.loading import load as load
@@ -92,6 +93,7 @@ _HOMES = {
     "average": "api.converting",
     "convert": "api.converting",
     "copy": "api.copying",
+    "export": "api.exporting",
     "load": "api.loading",
     "match": "api.restoring",
     "open": "api.loading",

@@ -7,16 +7,14 @@ import dataclasses
 import os
 from collections.abc import Iterable, Mapping, Sequence
 
-from warmstart.api.target import Target
-from warmstart.core.index import Index, warn_of_other_ranks
+from warmstart.api.target import Target, check_whose_options
+from warmstart.core.dtype import DType
+from warmstart.core.index import Index
 from warmstart.core.patterns import Globs
-from warmstart.engine.digests import digest_of
-from warmstart.engine.gather import Gatherer
 from warmstart.engine.progress import Progress
-from warmstart.engine.reader import Reader
-from warmstart.errors import listing, warn
+from warmstart.models.editing import check_are_of_one_adapter, edited
+from warmstart.models.source import Source
 from warmstart.series.opening import Opened
-from warmstart.stores import locate
 from warmstart.stores.locate import Location, with_options
 from warmstart.stores.paths import StorageOptions
 from warmstart.transforms import averaging, casting
@@ -47,17 +45,23 @@ def convert(
     `format` is "warmstart", "safetensors" (plain), "torch" or "npz". By default the target's suffix chooses torch or
     npz, another format's suffix is refused, and anything else is ours. A warning lists what the format cannot hold.
 
-    `at`, `select`, `exclude`, `rename` and `dtype` mean what they mean in `load`. A model that is taken with `at` loses
-    the names of torch.compile, DDP and other wrappers, unless `keep_wrappers`. `metadata` is added to the source's
-    own. `compress`, `shard_bytes`, `progress` and `storage_options` mean what they mean in `save`.
+    `at`, `select`, `exclude`, `rename` and `dtype` mean what they mean in `load`. A model loses the names of
+    torch.compile, DDP and other wrappers, unless `keep_wrappers`. `metadata` is added to the source's own, which a
+    branch that is taken with `at` leaves behind. `compress`, `shard_bytes`, `progress` and `storage_options` mean what
+    they mean in `save`.
 
+    A model of transformers, diffusers or peft gets the names that `export` gives it, and in a folder its config and
+    other files too. To release a model, use `export`.
+
+    Raises MismatchError rather than drop part of a model or other ranks' weights, or overflow in a cast.
     Raises CorruptError if the source is damaged. After any failure, what was at `target` is intact.
     """
-    _check_whose_options([source, target], storage_options)
+    check_whose_options([source, target], storage_options)
     output = Target(with_options(target, storage_options), format, metadata, compress, shard_bytes, progress)
     transform = _transform(at, select, exclude, rename, dtype, keep_wrappers)
-    with Opened(with_options(source, storage_options)) as index:
-        output.write(_transformed(index, transform))
+    with contextlib.closing(Opened(with_options(source, storage_options))) as opened:
+        origin = Source.of(opened)
+        output.write(edited(origin, transform, output.destination), _floating(dtype), [origin])
 
 
 def average(
@@ -87,25 +91,41 @@ def average(
     the floating means, and lets the sources' dtypes differ. `format`, `metadata`, `compress`, `shard_bytes`,
     `progress` and `storage_options` are as in `convert`.
 
-    Raises MismatchError, before anything is written, if the sources differ in names, shapes or dtypes.
+    Raises MismatchError, before anything is written, if the sources differ in names, shapes or dtypes, or in
+    quantized weights or adapters, which have no mean.
     """
     if isinstance(sources, (str, bytes, os.PathLike)) or hasattr(sources, "read"):
         raise TypeError("sources is a list of checkpoints. For a run, pass [run.path(step) for step in run.steps()].")
     if not (sources := list(sources)):
         raise ValueError("there are no sources to average. Nothing was written.")
-    _check_whose_options([*sources, target], storage_options)
+    check_whose_options([*sources, target], storage_options)
     shares = averaging.shares_of(weights, len(sources))
-    result_dtype = None if dtype is None else casting.floating_dtype(dtype)
+    result_dtype = _floating(dtype)
     output = Target(with_options(target, storage_options), format, metadata, compress, shard_bytes, progress)
     transform = _transform(at, select, exclude, rename, None, keep_wrappers)
     with contextlib.ExitStack() as held:
-        opened = [held.enter_context(Opened(with_options(source, storage_options))) for source in sources]
-        indexes = [_transformed(index, transform) for index in opened]
-        ingredients = [Ingredient(each.name, each.tree, each.tensors, share) for each, share in zip(indexes, shares)]
-        tree, last = averaging.mean_tree(ingredients, result_dtype), indexes[-1]
-        _warn_of_doubtful_weights(indexes)
-        mean = Index.of(last.name, last.format, tree, *indexes)
-        output.write(dataclasses.replace(mean, metadata=last.metadata, has_text_keys=last.has_text_keys))
+        opened = [
+            held.enter_context(contextlib.closing(Opened(with_options(each, storage_options)))) for each in sources
+        ]
+        origins = list(map(Source.of, opened))
+        check_are_of_one_adapter(origins)
+        *_, last = every = [edited(origin, transform, output.destination) for origin in origins]
+        ingredients = [
+            Ingredient(each.index.name, each.index.tree, each.index.tensors, share, each.source.digest)
+            for each, share in zip(every, shares)
+        ]
+        tree = averaging.mean_tree(ingredients, result_dtype)
+        mean = Index.of(last.index.name, last.index.format, tree, *(each.index for each in every))
+        mean.metadata, mean.has_text_keys, mean.details = (
+            last.index.metadata,
+            last.index.has_text_keys,
+            last.index.details,
+        )
+        output.write(dataclasses.replace(last, index=mean), result_dtype, origins)
+
+
+def _floating(dtype: object) -> DType | None:
+    return None if dtype is None else casting.floating_dtype(dtype)
 
 
 def _transform(
@@ -113,35 +133,4 @@ def _transform(
 ) -> Transform:
     """Globs may come as an iterator, which would serve only the first source."""
     select, exclude = (globs if globs is None or isinstance(globs, str) else list(globs) for globs in (select, exclude))
-    return Transform(at, select, exclude, rename, dtype, drops_wrappers=bool(at) and not wrapped, warns_if_idle=True)
-
-
-def _transformed(index: Index, transform: Transform) -> Index:
-    warn_of_other_ranks(index)
-    if index.details.unread and not transform.narrows:
-        warn(f"{index.name} also holds {listing(index.details.unread)}, which this does not read or convert.")
-    tree, tensors = transform.apply(index.tree, index.tensors, index.name)
-    return dataclasses.replace(index, tree=tree, tensors=tensors)
-
-
-def _check_whose_options(locations: Iterable[object], options: StorageOptions | None) -> None:
-    """One store's secrets must never be sent to another."""
-    schemes = sorted({scheme for scheme in map(locate.scheme_of, locations) if scheme})
-    if options and len(schemes) > 1 and not locate.is_by_scheme(options):
-        raise ValueError(f"with URLs of two kinds, key storage_options by scheme, as in {{{schemes[0]!r}: {{...}}}}")
-
-
-def _warn_of_doubtful_weights(indexes: list[Index]) -> None:
-    """Those that every source has alike, as the frozen base under an adapter, lose nothing."""
-    last, gatherers = indexes[-1], [Gatherer(Reader(index)) for index in indexes]
-    differing = []
-    for name in (tensor.name for tensor in averaging.doubtful_weights(last.tree)):
-        holders = [(index, gatherer) for index, gatherer in zip(indexes, gatherers) if name in index.tensors]
-        digests = {digest_of(index.tensors[name], gatherer) for index, gatherer in holders}
-        if len(holders) < len(indexes) or len(digests) > 1:
-            differing.append(name)
-    if differing:
-        warn(
-            f"the sources differ in {listing(differing)}, which are integers, counters, or parts of quantized or "
-            f"sparse tensors. Those get no mean, and come from {last.name}. Average weights before you quantize them."
-        )
+    return Transform(at, select, exclude, rename, dtype, drops_wrappers=not wrapped, is_written=True)

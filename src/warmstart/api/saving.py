@@ -19,7 +19,7 @@ from warmstart.saving.start import SHARED_SAVER, Save, draft_for
 from warmstart.saving.write import write_checkpoint
 from warmstart.series.names import SAVED_AT_STEP
 from warmstart.stores.locate import Location, with_options
-from warmstart.stores.paths import StorageOptions
+from warmstart.stores.paths import StorageOptions, StorePath
 
 
 def save(
@@ -95,9 +95,14 @@ def write_noting_the_step(content: Content, draft: Draft, ranks: Coordinator) ->
     if folder is not None and isinstance(draft, FileDraft):
         folder = folder.parent() if folder.base_name in USUAL_NAMES else None
     if folder is not None and ranks.is_first:
-        from warmstart.series.choosing import newest_step_in
-
-        with contextlib.suppress(OSError, Error):
-            if (step := newest_step_in(folder)) is not None:
-                draft.options.metadata[SAVED_AT_STEP] = str(step)
+        draft.options.metadata.update(step_noted_in(folder))
     write_checkpoint(content, draft, ranks)
+
+
+def step_noted_in(folder: StorePath) -> dict[str, str]:
+    from warmstart.series.choosing import newest_step_in
+
+    with contextlib.suppress(OSError, Error):
+        if (step := newest_step_in(folder)) is not None:
+            return {SAVED_AT_STEP: str(step)}
+    return {}

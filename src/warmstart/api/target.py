@@ -8,8 +8,10 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from warmstart.api.saving import write_noting_the_step
+from warmstart.core.dtype import DType
 from warmstart.core.fields import TEXT_KEYS, WHOLE_MODULE, has_whole_module
 from warmstart.core.index import Index
+from warmstart.core.model_record import TRANSFORMERS
 from warmstart.core.tensor import Tensor
 from warmstart.engine.gather import Gatherer
 from warmstart.engine.progress import Progress, ProgressCounter
@@ -19,11 +21,15 @@ from warmstart.errors import UnsupportedError, listing, parsing, printable, warn
 from warmstart.formats import table
 from warmstart.formats.contracts import Format, ZipMember
 from warmstart.formats.native.file import plan_plain_file
+from warmstart.models.editing import Destination, Edited, release_beside, release_for
+from warmstart.models.source import Source
+from warmstart.models.writing import FolderWriter, files_beside
 from warmstart.saving import ownership
 from warmstart.saving.content import Content, SaveOptions
 from warmstart.saving.start import Save, draft_for
 from warmstart.series.names import SAVED_AT_STEP
 from warmstart.stores import locate, underway
+from warmstart.stores.paths import StorageOptions
 
 _FILE_FORMATS: tuple[Format[Any], ...] = (*table.FILES, *table.ZIPS)
 _WRITERS = {format.name: format.write for format in _FILE_FORMATS if format.write}
@@ -47,11 +53,39 @@ class Target:
         if self._format != "warmstart" and (compress or shard_bytes is not None):
             raise UnsupportedError(f"compress and shard_bytes need the warmstart format, not {self._format}.")
         self._target, self._options = target, SaveOptions(dict(metadata or {}), compress, shard_bytes, progress)
-        underway.settle(locate.place_of(target))
+        self._place = locate.place_of(target)
+        underway.settle(self._place)
+        is_a_folder = self._place is not None and (shard_bytes is not None or locate.ends_in_slash(target))
+        is_safetensors = self._format in ("warmstart", "safetensors") and not compress
+        self.destination = Destination(is_a_folder, self._place.base_name if self._place else "", is_safetensors)
 
-    def write(self, index: Index) -> None:
+    def write(self, edited: Edited, dtype: DType | None, sources: Iterable[Source]) -> None:
+        index, place = edited.index, self._place
         metadata = {**index.metadata, **self._options.metadata}
         metadata.pop(SAVED_AT_STEP, None)  # which speaks of the source's folder
+        if place is None or not self.destination.passes_for_a_model:
+            self._write_tree(index, metadata)
+            return
+        folder = place if self.destination.is_a_folder else place.parent()
+        release = release_for(edited, dtype) if self.destination.is_a_folder else None
+        release = release or release_beside(folder, index, dtype)
+        libraries = {name: part.library for name, part in release.weights.items()}
+        has_our_layout = libraries in ({}, {"": TRANSFORMERS}) and not edited.source.metadata_of_the_weights()
+        if (
+            self.destination.is_a_folder
+            and self.destination.is_safetensors
+            and libraries
+            and not (has_our_layout and self._format == "warmstart")
+        ):
+            writer = FolderWriter(folder, index, self._options.shard_bytes, self._options.progress, metadata)
+            writer.has_checksums = self._format == "warmstart"
+            writer.is_a_source = any(source.lies_in(folder) for source in sources)
+            writer.write(release)
+            return
+        with files_beside(folder, release, sets_rivals_aside=self.destination.is_a_folder):
+            self._write_tree(index, metadata)
+
+    def _write_tree(self, index: Index, metadata: dict[str, str]) -> None:
         if self._format == "warmstart":
             options = dataclasses.replace(self._options, metadata=metadata | (TEXT_KEYS if index.has_text_keys else {}))
             Save(draft_for(self._target, options), write=write_noting_the_step).now(Content.in_files(index))
@@ -74,6 +108,13 @@ class Target:
             _write_members(written.members, target, reader, counter)
         ownership.uncover(locate.place_of(target))
         counter.finish()
+
+
+def check_whose_options(locations: Iterable[object], options: StorageOptions | None) -> None:
+    """One store's secrets must never be sent to another."""
+    schemes = sorted({scheme for scheme in map(locate.scheme_of, locations) if scheme})
+    if options and len(schemes) > 1 and not locate.is_by_scheme(options):
+        raise ValueError(f"with URLs of two kinds, key storage_options by scheme, as in {{{schemes[0]!r}: {{...}}}}")
 
 
 def _format_of(target: object, name: str | None) -> str:

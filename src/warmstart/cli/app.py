@@ -17,6 +17,7 @@ _COMMANDS = [
     diff.COMMAND,
     history.COMMAND,
     listing.COMMAND,
+    editing.EXPORT,
     editing.CONVERT,
     editing.AVERAGE,
     housekeeping.PRUNE,
@@ -37,7 +38,7 @@ class _Formatter(argparse.HelpFormatter):
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "warmstart",
-        description="Look into, verify, compare, edit, copy and prune checkpoints, without running their code. "
+        description="Look into, verify, compare, export, edit, copy and prune checkpoints, without running their code. "
         "Check that a training script resumes exactly.",
         epilog="For a command's options and examples, run: warmstart COMMAND --help\n"
         "Exit status: 0 for success, 1 for damaged, different or not finite, 2 for usage, unreadable input, or a "

@@ -1,4 +1,4 @@
-"""`warmstart convert` and `warmstart average`."""
+"""`warmstart export`, `warmstart convert` and `warmstart average`."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def _add_writing(parser: argparse.ArgumentParser) -> None:
     option("--metadata", type=options.pair, action="append", metavar="KEY=TEXT", help="add metadata; repeatable")
     option("--format", help="warmstart, safetensors, torch or npz; by default the suffix chooses")
     option("--dtype", help="round floating tensors to this, such as bfloat16")
-    option("--keep-wrappers", action="store_true", help="with --at, keep names such as _orig_mod. and DDP's module.")
+    option("--keep-wrappers", action="store_true", help="keep names such as _orig_mod. and DDP's module.")
     option("--compress", action="store_true", help="compress losslessly")
     option(
         "--shard-bytes", type=options.size, metavar="SIZE", help="write a folder of shards of this size, such as 5GB"
@@ -32,6 +32,8 @@ def _add_writing(parser: argparse.ArgumentParser) -> None:
 
 
 def _keywords(args: argparse.Namespace) -> dict[str, Any]:
+    if args.target == "-" and sys.stdout.isatty():
+        raise ValueError("a checkpoint is binary, and is not written to a terminal. Name a file, or use a pipe.")
     return {
         "target": sys.stdout.buffer if args.target == "-" else args.target,
         "rename": options.mapping(args.rename, "--rename"),
@@ -61,6 +63,32 @@ def _convert_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("target", help=_TARGET)
     series.add_choice(parser)
     _add_writing(parser)
+
+
+def _export(args: argparse.Namespace) -> int:
+    """Write a model's folder, as its save_pretrained would. For a run, take its newest step."""
+    if args.target == "-":
+        raise ValueError("export writes a folder. For one stream, use convert.")
+    source = series.chosen(args.source, args)
+    keywords = {name: getattr(args, name) for name in ("at", "base", "merge", "dtype", "shard_bytes")}
+    keywords.update(exclude=args.exclude or (), metadata=options.mapping(args.metadata, "--metadata"))
+    with output.progress("exporting") as advance:
+        ws.export(output.source(source), args.target, progress=advance, **keywords)
+    return _conclude(args, {"source": output.shown(source)}, output.shown(source))
+
+
+def _export_options(parser: argparse.ArgumentParser) -> None:
+    option = parser.add_argument
+    option("source", help=options.SOURCE)
+    option("target", help="a folder, or the URL of one")
+    series.add_choice(parser)
+    option("--base", metavar="MODEL", help="the model that it started from, for the tokenizer and a missing config")
+    option("--merge", action="store_true", help="fold the adapter into the weights beneath it")
+    option("--dtype", help="round the weights to this, such as bfloat16")
+    option("--at", metavar="BRANCH", help="the model to take, if there are several")
+    option("--exclude", action="append", metavar="GLOB", help="leave out names that are no part of the model")
+    option("--metadata", type=options.pair, action="append", metavar="KEY=TEXT", help="add metadata; repeatable")
+    option("--shard-bytes", type=options.size, metavar="SIZE", help="the largest size of a file, such as 5GB")
 
 
 def _average(args: argparse.Namespace) -> int:
@@ -119,12 +147,18 @@ def _average_options(parser: argparse.ArgumentParser) -> None:
     _add_writing(parser)
 
 
+EXPORT = options.Command(
+    "export",
+    _export,
+    _export_options,
+    ["runs/demo release/ --dtype bfloat16 --base hf://org/model", "adapter/ merged/ --merge --base base/"],
+)
 CONVERT = options.Command(
     "convert",
     _convert,
     _convert_options,
     [
-        "runs/demo published/ --at model --dtype bfloat16",
+        "runs/demo weights.safetensors --at model --dtype bfloat16",
         "old.pt new.safetensors --exclude optim --rename net=model",
         "in.safetensors out.safetensors --metadata license=mit",
     ],

@@ -6,7 +6,7 @@ import itertools
 import math
 import operator
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import msgspec
@@ -173,6 +173,19 @@ def part_of(tensor: Tensor, starts: Sequence[int], sizes: Sequence[int]) -> Tens
     nbytes = math.prod(sizes) * tensor.dtype.itemsize
     sharded = Sharded(nbytes, tensor.base.boxes, tensor.base.piece, origin, tensor.base.seen, tensor.base.ranks)
     return msgspec.structs.replace(tensor, base=sharded, shape=tuple(sizes), nbytes=nbytes)
+
+
+def pieces_in(tensor: Tensor, sharded: Sharded) -> Iterator[tuple[Shape, Tensor]]:
+    """Yield the part of each piece that a tensor touches, with where it starts in the tensor."""
+    origin = sharded.origin or (0,) * len(tensor.shape)
+    for number, (starts, sizes) in enumerate(sharded.boxes):
+        low = list(map(max, starts, origin))
+        high = map(min, map(operator.add, starts, sizes), map(operator.add, origin, tensor.shape))
+        counts = list(map(operator.sub, high, low))
+        if all(count > 0 for count in counts):
+            piece = box(sharded.values(number), list(map(operator.sub, low, starts)), counts)
+            piece.name = tensor.name
+            yield tuple(map(operator.sub, low, origin)), piece
 
 
 def check_tiling(name: str, shape: Shape, boxes: Sequence[Box]) -> None:

@@ -31,6 +31,7 @@ class Details(msgspec.Struct):
     partial: bool | None = None  # a resume passes over this step
     compressed: bool | None = None
     zero_stage: int | None = None
+    parts: list[str] | None = None  # the models of a pipeline
     unread: list[str] | None = None  # the other files of an archive
 
     def as_dict(self) -> dict[str, Any]:
@@ -67,6 +68,7 @@ class Index:
     check_files: Callable[[], None] | None = None  # tests checksums that lie beside the files, before data is read
     job_state: Callable[[int], Index | None] | None = None  # gives what a Run saved by itself on one of its ranks
     files: list[str] = field(default_factory=list)  # the origin of each that has been opened for it so far
+    names_by_rank: Collection[str] = ()  # under which ranks saved different values, if there is no `of_rank` to tell
     of_rank: Callable[[int | None], Index] | None = None  # the same checkpoint as another saved rank has it
 
     @property

@@ -131,10 +131,15 @@ def _hidden_argument(item: Any) -> Any:
     return hidden(item)
 
 
-@functools.lru_cache(_REMEMBERED)
-def _hidden_in_text(text: str) -> str:
+def hidden_by_form(text: str) -> str:
     for form in _FORMS:
         text = form.sub(rf"\g<before>{HIDDEN}", text)
+    return text
+
+
+@functools.lru_cache(_REMEMBERED)
+def _hidden_in_text(text: str) -> str:
+    text = hidden_by_form(text)
     parts, done = [], 0
     for found in _NAME_IN_TEXT.finditer(text):
         kind = next(kind for kind, name in found.groupdict().items() if name)

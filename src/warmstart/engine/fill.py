@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 import typing
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
@@ -10,7 +9,7 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from warmstart.core import workers
-from warmstart.core.bases import AnyBase, Computed, Deferred, Extent, Promised, Sharded, extent_of
+from warmstart.core.bases import AnyBase, Computed, Deferred, Extent, Promised, Sharded, extent_of, pieces_in
 from warmstart.core.storage import Storage, host_storage
 from warmstart.core.tensor import ReadRequest, Tensor, box, is_dense, span, strides_of
 from warmstart.devices import registry
@@ -21,8 +20,11 @@ from warmstart.engine.read_plan import before_cast, casts_on_the_way, is_flat, i
 from warmstart.engine.reader import Reader
 from warmstart.engine.strided import on_host
 from warmstart.memory import staging
+from warmstart.memory.addresses import host_memory
 from warmstart.memory.elements import copy_elements
+from warmstart.memory.probes import is_all_finite
 from warmstart.memory.scatter import Cast, Delivery, Scatter
+from warmstart.transforms.overflow import InRange
 
 if TYPE_CHECKING:
     from typing_extensions import assert_never
@@ -45,6 +47,7 @@ def fill(
     stored: list[ReadRequest] = []
     blocks: list[computing.Block] = []
     mirrored: list[tuple[Tensor, Tensor]] = []
+    cast_at_once: list[tuple[Tensor, Tensor]] = []
     for job in jobs:
         source, destination = job
         if type(source.base) is Extent and (destination is None or destination.storage.address is not None):
@@ -52,10 +55,13 @@ def fill(
         elif destination is not None and _needs_mirror(source, destination):
             mirrored.append((source, destination))
         else:
-            _route(source, destination, stored, blocks)
+            _route(source, destination, stored, blocks, cast_at_once)
     if stored:
         assert reader is not None
         reader.fetch(read_interleaved(stored, reader, counter, threads), counter, threads)
+    for source, destination in cast_at_once:
+        if _may_have_overflowed(source, destination):
+            blocks += computing.blocks_of(source, destination)
     if blocks:
         threads_at_work = threads_for([block.inputs[0] for block in blocks], reader, threads)
         computing.evaluate(blocks, lambda inputs: fill(inputs, reader), counter, threads_at_work)
@@ -81,7 +87,11 @@ def _is_cached(tensor: Tensor) -> bool:
 
 
 def _route(
-    source: Tensor, destination: Tensor | None, stored: list[ReadRequest], blocks: list[computing.Block]
+    source: Tensor,
+    destination: Tensor | None,
+    stored: list[ReadRequest],
+    blocks: list[computing.Block],
+    cast_at_once: list[tuple[Tensor, Tensor]],
 ) -> None:
     """Copy what is in memory at once, and add the rest to the reads or to the blocks to compute."""
     if not source.nbytes:
@@ -91,14 +101,16 @@ def _route(
             stored.append((source, destination))
         case Sharded() as sharded:
             for piece, place in _pieces(source, sharded, destination):
-                _route(piece, place, stored, blocks)
+                _route(piece, place, stored, blocks, cast_at_once)
         case Computed(inputs) as computed:
             assert destination is not None
             first = inputs[0]
             if casts_on_the_way(source, destination):
                 stored.append((source, destination))
+                cast_at_once.append((source, destination))
             elif type(first.base) is Storage and first.base.address is not None and is_one_cast(source, destination):
                 _cast_in_memory(*before_cast(source, computed), destination)
+                cast_at_once.append((source, destination))
             else:
                 blocks += computing.blocks_of(source, destination)
         case Storage():
@@ -110,6 +122,15 @@ def _route(
             if TYPE_CHECKING:
                 assert_never(unknown)
             raise TypeError(f"a tensor cannot have the base {unknown!r}")
+
+
+def _may_have_overflowed(source: Tensor, destination: Tensor) -> bool:
+    """The core casts without the kernel, which must have its say if a value has not come out finite."""
+    assert type(source.base) is Computed
+    if type(source.base.kernel) is not InRange:
+        return False
+    values = host_memory(destination.storage, destination.offset, destination.nbytes)
+    return not is_all_finite(values, source.base.dtype)
 
 
 def _needs_mirror(source: Tensor, destination: Tensor) -> bool:
@@ -130,15 +151,8 @@ def _needs_mirror(source: Tensor, destination: Tensor) -> bool:
 
 def _pieces(source: Tensor, sharded: Sharded, destination: Tensor | None) -> Iterator[ReadRequest]:
     """Split a job into one for each piece that its source touches."""
-    origin = sharded.origin or (0,) * len(source.shape)
-    for number, (starts, sizes) in enumerate(sharded.boxes):
-        low = list(map(max, starts, origin))
-        high = map(min, map(operator.add, starts, sizes), map(operator.add, origin, source.shape))
-        counts = list(map(operator.sub, high, low))
-        if all(count > 0 for count in counts):
-            piece = box(sharded.values(number), list(map(operator.sub, low, starts)), counts)
-            piece.name = source.name
-            yield piece, destination and box(destination, list(map(operator.sub, low, origin)), counts)
+    for starts, piece in pieces_in(source, sharded):
+        yield piece, destination and box(destination, starts, piece.shape)
 
 
 def _cast_in_memory(values: Tensor, cast: Cast, destination: Tensor) -> None:

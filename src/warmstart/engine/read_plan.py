@@ -17,6 +17,7 @@ from warmstart.memory.scatter import Cast, Delivery
 from warmstart.memory.staging import BLOCK_BYTES
 from warmstart.runtime.collector import without_collections
 from warmstart.transforms.casting import round_values
+from warmstart.transforms.overflow import InRange
 
 _BOX_BYTES = MIB
 _GAP_BYTES = 64 * KIB  # reading through a smaller gap is cheaper than another request
@@ -73,7 +74,8 @@ def is_one_cast(src: Tensor, dst: Tensor) -> bool:
     computed = src.base
     assert type(computed) is Computed
     values = computed.inputs[0]
-    if computed.kernel is not round_values or not Cast(values.dtype, computed.dtype).is_compiled:
+    kernel = computed.kernel.kernel if type(computed.kernel) is InRange else computed.kernel
+    if kernel is not round_values or not Cast(values.dtype, computed.dtype).is_compiled:
         return False
     is_whole_values = not (src.offset | src.nbytes) % computed.dtype.itemsize
     is_one_run = not values.encoding and is_contiguous(values)

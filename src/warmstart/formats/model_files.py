@@ -31,6 +31,7 @@ SUFFIXES_BY_FORMAT = (
 )
 MODEL_SUFFIXES = tuple(suffix for suffixes in SUFFIXES_BY_FORMAT for suffix in suffixes)
 SUFFIXES = (*MODEL_SUFFIXES, ".npy", ".pkl", ".joblib")
+CONFIG, ADAPTER_CONFIG, PIPELINE_INDEX = "config.json", "adapter_config.json", "model_index.json"
 TRAINING_ARGUMENTS = "training_args.bin"
 _VARIANT = re.compile(r"\.(fp16|bf16|fp32|fp8|ema|non_ema)(?=(-\d+-of-\d+)?\.\w+$)")
 _LATER_GGUF_PART = re.compile(r".*-(?!00001)\d{5}-of-\d{5}\.gguf")

@@ -38,6 +38,7 @@ class OpenedAsNamed:
         self._sources: list[Source] = []
         self._files: list[str] = []
         self.folders: list[ReadablePath] = []  # that have led to the checkpoint
+        self.place: ReadablePath | None = None  # that was named
         self._scratch: Scratch | None = None
         self._lock = threading.Lock()
         self._is_sequential, self._depth = False, 0
@@ -87,7 +88,7 @@ class OpenedAsNamed:
         return unpacked.packed_in(outer)
 
     def _open(self, location: Any) -> Index:
-        place = locate.readable_of(location)
+        place = self.place = locate.readable_of(location)
         if place is None:
             if getattr(location, "seekable", bool)():
                 return self.read_file(self.keep(stream.SeekableSource(location)))

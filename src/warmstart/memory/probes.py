@@ -102,6 +102,13 @@ class Probes:
                     self._records[first + np.searchsorted(cuts, places, "right") - 1, 1] = 1
 
 
+def is_all_finite(data: memoryview, dtype: DType) -> bool:
+    """Look at one run of values."""
+    probes = Probes([dtype.name], [0, len(data)])
+    probes.look(0, data)
+    return not probes.found()
+
+
 def are_finite(values: NDArray[Any], dtype: DType) -> bool:
     """Look at an array of any type and any strides, which need not lie in a file."""
     if (mark := _MARKS.get(dtype.name)) is None:

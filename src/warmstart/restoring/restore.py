@@ -36,6 +36,7 @@ from warmstart.restoring.replicas import ReplicaVerdict, watch_replicas
 from warmstart.restoring.report import differences, explanation, report_of
 from warmstart.runtime.collector import without_collections
 from warmstart.transforms.configs import with_plain_configs
+from warmstart.transforms.encodings import quantized_parts
 from warmstart.transforms.renaming import Rename, Trail, renamed
 from warmstart.transforms.selection import branch
 
@@ -168,6 +169,7 @@ class Restoring:
             own_bases=index.own_bases,
             members=coordinator.members if (index.details.ranks or 1) == coordinator.size else (),
             has_other_ranks=(index.details.ranks or 1) != coordinator.size,
+            quantized=functools.cache(lambda: quantized_parts(index.tensors.values())),
         )
         plan = plan_restore(state, request, self._known)
         if callable(options.rename):

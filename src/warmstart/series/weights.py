@@ -3,14 +3,23 @@
 from __future__ import annotations
 
 import errno
+import json
 import re
 
 from warmstart.core.index import Index
-from warmstart.errors import FormatError, listing
+from warmstart.errors import CorruptError, FormatError, listing, parsing
 from warmstart.formats import model_files, table
 from warmstart.formats.contracts import Folder, FolderListing
 from warmstart.formats.feed import names as feed
-from warmstart.formats.model_files import DCP_INDEX, MODEL_FILES, OF_DIFFUSERS, OF_PEFT, OF_TRANSFORMERS
+from warmstart.formats.model_files import (
+    CONFIG,
+    DCP_INDEX,
+    MODEL_FILES,
+    OF_DIFFUSERS,
+    OF_PEFT,
+    OF_TRANSFORMERS,
+    PIPELINE_INDEX,
+)
 from warmstart.formats.native import folder_index
 from warmstart.formats.native.folder_index import INDEX_NAME, SAVING_LOCK
 from warmstart.formats.native.run_folder import MARKER, is_named_as_step
@@ -27,8 +36,35 @@ class OpenedEntry(OpenedAsNamed):
 
 
 def read_weights(folder: Folder) -> Index:
+    if parts := parts_of_a_pipeline(folder):
+        indexes = {name: folder.opener.read_place(folder.place.child(name).child(file)) for name, file in parts.items()}
+        index = Index.of(
+            folder.name, "diffusers pipeline", {name: each.tree for name, each in indexes.items()}, *indexes.values()
+        )
+        index.details.parts = list(parts)
+        return index
     name = _weights_in(folder)
     return table.read_layout(folder) if name is None else folder.opener.read_place(folder.place.child(name))
+
+
+def parts_of_a_pipeline(folder: FolderListing) -> dict[str, str]:
+    """Give each of a diffusers pipeline's subfolders that holds a model, with the file that stands for its weights."""
+    if PIPELINE_INDEX not in folder.files:
+        return {}
+    with parsing(folder.place.child(PIPELINE_INDEX).name, "the JSON"):
+        names = [
+            name
+            for name in json.loads(recorded.small_file(folder.place.child(PIPELINE_INDEX)))
+            if name in folder.folders
+        ]
+    found = {}
+    for name in names:
+        below = folder.below(name)
+        if (file := model_file_among(below, below.files)) is not None:
+            found[name] = file
+        elif CONFIG in below.files and not any(each.startswith("tokenizer") for each in below.files):
+            raise CorruptError(f"{below.name} has a model's config, but no weights. Download the whole pipeline again.")
+    return found
 
 
 def _weights_in(folder: FolderListing) -> str | None:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from warmstart.core import overlap
@@ -16,13 +18,15 @@ from warmstart.core.bases import Computed, Kernel, Sharded
 from warmstart.core.dtype import DType
 from warmstart.core.fields import optimizers_in
 from warmstart.core.tensor import Tensor, strides_of, view_key
-from warmstart.core.tree import Node, Opaque, children, map_tensors, tensors_in
+from warmstart.core.tree import Node, Opaque, children, is_mapping, like, map_tensors, tensors_in
 from warmstart.core.values import LONG_BYTES, PRNG_KEY, is_whole
-from warmstart.errors import MismatchError, listing, printable
+from warmstart.errors import MismatchError, listing, printable, warn
 from warmstart.memory.numbers import weighted_sum
+from warmstart.transforms import adapters
 from warmstart.transforms.casting import computed_views, round_values, weights_in
 from warmstart.transforms.counters import is_counter, is_setting
-from warmstart.transforms.encodings import packed_parts, scaled_parts
+from warmstart.transforms.encodings import is_codes, quantized_parts
+from warmstart.transforms.overflow import InRange
 
 _CACHED_ELEMENTS = 1 << 14  # worked on at once, so that NumPy's temporary arrays stay in the processor's cache
 _MOST_LISTED = 20
@@ -36,6 +40,7 @@ class Ingredient:
     tree: Node
     tensors: dict[str, Tensor]
     share: float
+    digest: Callable[[Tensor], str]  # of a tensor's values
 
 
 def shares_of(weights: Sequence[float] | None, count: int) -> list[float]:
@@ -50,19 +55,69 @@ def shares_of(weights: Sequence[float] | None, count: int) -> list[float]:
 
 def mean_tree(ingredients: Sequence[Ingredient], dtype: DType | None) -> Node:
     """Return the last tree, with the mean of all in place of each weight. A `dtype` is that of the floating means."""
+    ingredients = [_with_tied_names(each, ingredients) for each in ingredients]
     weights = [_averaged_in(each.tree) for each in ingredients]
     _check_alike(ingredients, weights, dtype)
+    _check_has_a_mean(ingredients)
     kernel = functools.partial(mean_values, [each.share for each in ingredients if each.share])
     counted = [named for named, each in zip(weights, ingredients) if each.share]  # or 0 times infinity would be NaN
     means: dict[Tensor, Tensor] = {}
     for views in overlap.by_base(weights[-1].values()):
         for group in overlap.overlapping(views) if len(views) > 1 else [views]:
             partners = [[named[view.name] for view in group] for named in counted]
-            means.update(_means_of(group, partners, kernel, dtype))
+            means.update(_means_of(group, partners, InRange(kernel, group[0].name), dtype))
     return map_tensors(ingredients[-1].tree, lambda tensor: means.get(tensor, tensor))
 
 
-def doubtful_weights(tree: Node) -> list[Tensor]:
+def _with_tied_names(one: Ingredient, every: Sequence[Ingredient]) -> Ingredient:
+    """Give a flat source the names that another has for the same tensors. Some tools store only one name of a tie."""
+    if not is_mapping(one.tree) or all(each.tensors.keys() <= one.tensors.keys() for each in every):
+        return one
+    added: dict[str, Tensor] = {}
+    for other in every:
+        known = {view_key(tensor): name for name, tensor in other.tensors.items() if name in one.tensors}
+        for name, tensor in other.tensors.items():
+            if name not in one.tensors and view_key(tensor) in known:
+                added[name] = replace(one.tensors[known[view_key(tensor)]], name=name)
+    return dataclasses.replace(one, tree=like(one.tree, {**one.tree, **added}), tensors=one.tensors | added)
+
+
+def _check_has_a_mean(ingredients: Sequence[Ingredient]) -> None:
+    """What every source has alike, as the frozen base under an adapter, loses nothing."""
+    last = ingredients[-1]
+
+    def differing(tensors: Iterable[Tensor]) -> list[str]:
+        return [tensor.name for tensor in tensors if _differs(tensor.name, ingredients)]
+
+    of_optimizers = {each for node in optimizers_in(last.tree) for each in tensors_in(cast(Node, node))}
+    of_models = [each for each in tensors_in(last.tree) if each not in of_optimizers]
+    encoded = _encoded(last.tree)
+    weights = {each for each in of_models if each in encoded or (is_codes(each) and not each.dtype.is_floating)}
+    if names := differing(each for each in of_models if each in weights):
+        raise MismatchError(
+            f"the sources differ in {listing(names)}, which are quantized or sparse, and so have no mean. Average the "
+            "weights before you quantize them, or leave these out with `exclude`. Nothing was written."
+        )
+    if names := adapters.without_a_mean(
+        differing(each for each in of_models if adapters.may_be_an_adapters(each.name))
+    ):
+        raise MismatchError(
+            f"the sources differ in {listing(names)}, which are adapters. Their means would not make the mean of the "
+            "adapters' changes. Export each source with merge=True, and average those. Nothing was written."
+        )
+    if names := differing(each for each in _doubtful_weights(last.tree) if each not in weights):
+        warn(
+            f"the sources differ in {listing(names)}, which are integers, counters, or an optimizer's quantized state. "
+            f"Those get no mean, and come from {last.name}."
+        )
+
+
+def _differs(name: str, ingredients: Sequence[Ingredient]) -> bool:
+    digests = {each.digest(each.tensors[name]) if name in each.tensors else None for each in ingredients}
+    return len(digests) > 1
+
+
+def _doubtful_weights(tree: Node) -> list[Tensor]:
     """List the tensors that get no mean and may well be weights: matrices of integers, what encodings hold, and numbers
     that only their names show to be counters."""
     averaged, every = set(_averaged_in(tree).values()), list(tensors_in(tree))
@@ -92,8 +147,7 @@ def _encoded_in(node: Node) -> Iterator[Tensor]:
 
 
 def _encoded(tree: Node) -> set[Tensor]:
-    every = list(tensors_in(tree))
-    return {*_encoded_in(tree), *packed_parts(every), *scaled_parts(every)}
+    return {*_encoded_in(tree), *quantized_parts(tensors_in(tree))}
 
 
 def _averaged_in(tree: Node) -> dict[str, Tensor]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,8 @@ from warmstart.core.values import QUANTIZED, is_subclass
 from warmstart.errors import UnsupportedError
 from warmstart.memory.scatter import cast_array
 from warmstart.transforms.counters import is_counter, is_optimizer_counter
-from warmstart.transforms.encodings import packed_parts
+from warmstart.transforms.encodings import quantized_parts
+from warmstart.transforms.overflow import InRange, largest
 
 _TARGETS = (
     "float64",
@@ -68,16 +69,19 @@ def can_cast(old: DType, new: DType) -> bool:
     return old.is_floating and new.name in _TARGETS
 
 
-def cast_tensor(tensor: Tensor, dtype: DType) -> Tensor:
+def cast_tensor(tensor: Tensor, dtype: DType, kernel: Kernel = round_values) -> Tensor:
     """Return a tensor's values in another floating dtype, row-major."""
-    base = Computed((tensor,), round_values, dtype)
+    base = Computed((tensor,), kernel, dtype)
     return Tensor(base, dtype, tensor.shape, base.nbytes, replace(tensor.traits, big_endian=False), tensor.name)
 
 
-def cast_tree(tree: Node, dtype: DType) -> Node:
-    """Return the tree with its floating tensors, except counters, in another dtype. Sharing and strides are kept."""
-    packed = packed_parts(tensors_in(tree))
-    floating = (tensor for tensor in weights_in(tree) if tensor.dtype.is_floating and tensor not in packed)
+def cast_tree(tree: Node, dtype: DType, *, is_written: bool, spared: Collection[Tensor] = ()) -> Node:
+    """Return the tree with its weights in another dtype, unless they are quantized. Sharing and strides are kept.
+
+    What `is_written` to a checkpoint raises where it would overflow. Anything else rounds as torch does.
+    """
+    kept = quantized_parts(tensors_in(tree)).union(spared)
+    floating = (tensor for tensor in weights_in(tree) if tensor.dtype.is_floating and tensor not in kept)
     wanted = [tensor for tensor in floating if tensor.dtype != dtype]
     changed: dict[Tensor, Tensor] = {}
     for views in overlap.by_base(wanted):
@@ -88,7 +92,9 @@ def cast_tree(tree: Node, dtype: DType) -> Node:
             kinds.setdefault((view.dtype, view.offset % width) if regular else view, []).append(view)
         for key, same in kinds.items():
             whole = type(key) is Tensor or isinstance(same[0].base, (Sharded, Computed))
-            changed.update(computed_views(same, [same], round_values, dtype, whole=whole))
+            may_overflow = is_written and largest(same[0].dtype) > largest(dtype)
+            kernel: Kernel = InRange(round_values, same[0].name) if may_overflow else round_values
+            changed.update(computed_views(same, [same], kernel, dtype, whole=whole))
     return map_tensors(tree, lambda tensor: changed.get(tensor, tensor))
 
 
@@ -99,11 +105,11 @@ def cast_pieces(tree: Node, dtype: DType) -> Node:
     def by_piece(tensor: Tensor) -> Tensor:
         if type(tensor.base) is not Computed or type(old := tensor.base.inputs[0].base) is not Sharded:
             return tensor
-        pieces = [cast_tensor(old.values(number), dtype) for number in range(len(old.boxes))]
+        pieces = [cast_tensor(old.values(number), dtype, tensor.base.kernel) for number in range(len(old.boxes))]
         new = Sharded(tensor.nbytes, old.boxes, pieces.__getitem__, ranks=old.ranks)
         return replace(tensor, base=made.setdefault(old, new))
 
-    return map_tensors(cast_tree(tree, dtype), by_piece)
+    return map_tensors(cast_tree(tree, dtype, is_written=True), by_piece)
 
 
 def weights_in(node: Node, name: str = "") -> Iterator[Tensor]:

@@ -10,6 +10,7 @@ from warmstart.core.tensor import Tensor
 from warmstart.core.tree import Node, name_tensors, tensors_in, unused_name
 from warmstart.errors import listing, warn
 from warmstart.transforms import casting, selection, unwrapping
+from warmstart.transforms.encodings import quantized_parts
 from warmstart.transforms.renaming import Rename, idle_keys, renamed
 
 
@@ -23,17 +24,33 @@ class Transform:
     rename: Rename | None = None
     dtype: object = None
     drops_wrappers: bool = False  # from the names of the branch `at`, after `rename`
-    warns_if_idle: bool = False  # of a pattern in `exclude`, or a key in `rename`, that no name fits
+    is_written: bool = False  # then an overflow is refused, and a pattern or a key that no name fits is told of
 
     @property
     def narrows(self) -> bool:
         return bool(self.at) or self.select is not None or self.exclude is not None
 
+    @property
+    def edits_names(self) -> bool:
+        return self.select is not None or self.exclude is not None or self.rename is not None
+
+    def takes(self, name: str) -> bool:
+        """Tell whether `at`, `select` and `exclude` leave one of the file's names."""
+        if self.at and not f"{name}.".startswith(f"{self.at}."):
+            return False
+        name = name[len(self.at) + 1 :] if self.at else name
+        return (self.select is None or Patterns(self.select).match(name)) and not Patterns(self.exclude or ()).cover(
+            name
+        )
+
     def apply(self, tree: Node, tensors: dict[str, Tensor], file_name: str) -> tuple[Node, dict[str, Tensor]]:
         """Return a tree that stands alone, and its tensors by their new names."""
-        if self == Transform(warns_if_idle=self.warns_if_idle):
+        if self == Transform(is_written=self.is_written):
             return tree, tensors
         verdicts = unwrapping.verdicts_in(tree) if self.drops_wrappers else {}
+        quantized = (
+            () if self.dtype is None else quantized_parts(tensors.values())
+        )  # while codes and scales are together
         if self.at:
             tree = selection.branch(tree, self.at, file_name)
             _name_anew(tree)
@@ -41,17 +58,19 @@ class Transform:
             tree = selection.select(tree, Patterns(self.select), file_name)
         if self.exclude is not None:
             patterns = Patterns(self.exclude)
-            if self.warns_if_idle:
+            if self.is_written:
                 _warn_if_idle("exclude", selection.idle_patterns(tree, patterns), file_name)
             tree = selection.exclude(tree, patterns, file_name)
         if self.rename is not None:
-            if self.warns_if_idle and not callable(self.rename):
+            if self.is_written and not callable(self.rename):
                 _warn_if_idle("rename", idle_keys(tree, self.rename), file_name)
             tree = renamed(tree, self.rename)
-        if self.drops_wrappers and self.at:
-            tree = unwrapping.unwrapped(tree, self.at, verdicts, file_name)
+        if self.drops_wrappers:
+            tree = unwrapping.unwrapped(tree, self.at or "", verdicts, file_name, guesses=bool(self.at))
         if self.dtype is not None:
-            tree = casting.cast_tree(tree, casting.floating_dtype(self.dtype))
+            tree = casting.cast_tree(
+                tree, casting.floating_dtype(self.dtype), is_written=self.is_written, spared=quantized
+            )
         return tree, _name_anew(tree)
 
 

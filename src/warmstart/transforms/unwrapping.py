@@ -23,21 +23,23 @@ def verdicts_in(node: Node, path: str | None = None) -> dict[str, bool]:
     return {name: verdict for key, child in inner for name, verdict in verdicts_in(child, join(path, key)).items()}
 
 
-def unwrapped(branch: Node, at: str, verdicts: dict[str, bool], file_name: str) -> Node:
+def unwrapped(branch: Node, at: str, verdicts: dict[str, bool], file_name: str, *, guesses: bool = True) -> Node:
     """Return a state_dict, which was the branch `at`, without its wrappers' names. Anything else stays as it is."""
     if not is_mapping(branch) or not branch or any(type(key) is not str for key in branch):
         return branch
-    verdicts = {**_guess(branch, at, verdicts, file_name), **verdicts}
+    verdicts = {**_guess(branch, at, verdicts, file_name), **verdicts} if guesses else verdicts
 
     def new_name(name: str) -> str:
         parts = _plain(name).split(".")
-        paths = [_plain(".".join([at, *parts[: number + 1]])) for number in range(len(parts))]
+        paths = [_plain(join(at or None, ".".join(parts[: number + 1]))) for number in range(len(parts))]
         return ".".join(part for part, path in zip(parts, paths) if not verdicts.get(path))
 
     names = {key: (new_name(key) or key) if "." in key else key for key in branch}
+    if all(new == old for old, new in names.items()):
+        return branch
     if len(set(names.values())) < len(names):
         raise MismatchError(
-            f"{file_name}: without its wrappers, two entries of {printable(at)!r} would have one name. Keep the "
+            f"{file_name}: without its wrappers, two of its entries would have one name. Keep the "
             "wrappers, with keep_wrappers=True or --keep-wrappers."
         )
     made = like(branch, {names[key]: value for key, value in branch.items()})

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
@@ -21,6 +21,7 @@ from warmstart.transforms.counters import is_counter
 
 Record = FillArray | NewArray | LoadValue | Assign | HandOver
 R = TypeVar("R", bound=Record)
+_QUANTIZE_FIRST = "Quantize the model in the same way first, or restore weights that are not quantized"
 
 
 class Contents(Protocol):
@@ -52,6 +53,8 @@ class RestoreRequest:
     own_bases: Collection[Base] = ()  # as in the index
     members: tuple[int, ...] = ()  # which rank of this job stands for each saved one, if they are as many
     has_other_ranks: bool = False  # in number, than saved it
+    twins: dict[Any, Any] = field(default_factory=dict)  # of the models on meta, which all walks share
+    quantized: Callable[[], Collection[Tensor]] = tuple  # gives the file's weights that have scales, and those
 
 
 class Pairing(msgspec.Struct, gc=False):
@@ -178,6 +181,9 @@ class Plan:
             return None
         if same_dtype:
             return node
+        if node.dtype.itemsize == 1 and node in self.request.quantized():
+            self.mismatch(name, f"is quantized to {node.dtype} in the file, with scales. {_QUANTIZE_FIRST}")
+            return None
         if not is_weight and can_cast(node.dtype, dtype) and is_counter(name, node) and self._rounds(node, dtype):
             self.mismatch(name, f"is a counter that {dtype} cannot hold exactly. Keep it in {node.dtype}")
             return None

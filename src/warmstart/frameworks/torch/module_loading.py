@@ -32,6 +32,7 @@ class LoadModule(Call):
     handed: dict[str, Any] = field(default_factory=dict)  # the parameters and buffers that the loader writes
     withheld: list[Any] = field(default_factory=list)  # and those that it must not
     extras: dict[str, Any] = field(default_factory=dict)  # entries that are neither, as they are before the load
+    made: list[tuple[Any, Any]] = field(default_factory=list)  # tensors on meta, and the values that their class makes
     strict: bool = False  # names were checked before, but a loader of its own may act on this
     was_on_meta: bool = False
     is_upgrade: bool = False  # the file is in an older form, so the loader may store other values than it got
@@ -41,6 +42,10 @@ class LoadModule(Call):
             local = tensor._local_tensor if is_distributed(tensor) else tensor
             if is_ordinary(local) and tensor.is_meta:
                 give_memory(tensor, memo)
+        for tensor, value in self.made:
+            if tensor.is_meta:  # unless it has come under another name
+                give_memory(tensor, memo)
+                tensor.detach().copy_(value)
 
     def run(self, results: Results) -> None:
         entries = {key: step.value(results) for key, step in self.entries.items()}

@@ -11,6 +11,7 @@ import torch
 from warmstart.core.tree import BRANCHES, Node, is_mapping, join
 from warmstart.frameworks.contracts import Walk
 from warmstart.frameworks.plan.matching import flatten, respelling
+from warmstart.frameworks.pretrained import way_back
 from warmstart.frameworks.torch import hooks
 from warmstart.frameworks.torch.tensors import identity
 
@@ -30,7 +31,9 @@ class Sides:
         saved = flatten(node, self.live.keys())
         respell = respelling(self.live.keys(), saved.keys())
         self.file_keys = {respell(key): key for key in saved}
-        self.saved = {key: saved[file_key] for key, file_key in self.file_keys.items()}
+        respelled = {key: saved[file_key] for key, file_key in self.file_keys.items()}
+        fitted = way_back.fitted(module, self.live, respelled, walk.plan.request)
+        self.saved, self.unstored, self.frozen = fitted.saved, fitted.unstored, fitted.frozen
         self._versions = {_respell_owner(owner, respell): entry for owner, entry in _versions(walk, node).items()}
         self.metadata = {**getattr(self.live, "_metadata", {}), **self._versions}
 

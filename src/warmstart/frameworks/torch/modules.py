@@ -8,13 +8,16 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
+
 from warmstart.core.tensor import Tensor
-from warmstart.core.tree import Node, has_tensors, is_pickled_module
+from warmstart.core.tree import Node, has_tensors, is_pickled_module, join
 from warmstart.errors import printable
 from warmstart.frameworks.contracts import FOR_A_LOADER, IN_PLACE, Walk
 from warmstart.frameworks.filling import Like
 from warmstart.frameworks.plan.plan import Pairing
 from warmstart.frameworks.plan.records import FillArray, HandOver, Keep, LoadValue, NewArray, Step
+from warmstart.frameworks.pretrained import way_back
 from warmstart.frameworks.torch import attributes, hooks, subclasses, wrappers
 from warmstart.frameworks.torch.arrays import ADAPTER
 from warmstart.frameworks.torch.composites import in_its_dtype, misfit
@@ -27,6 +30,10 @@ from warmstart.frameworks.torch.parallel import PARALLEL_WRAPPERS
 from warmstart.frameworks.torch.tensors import FROM_TORCH, describe, identity, is_distributed, is_lazy, is_wrapper
 
 _MOST_COMPLAINT_CHARACTERS = 2000
+_NOT_IN_ANY_FILE = (
+    "is a buffer on the meta device that no state_dict holds, so it would have no values. Give it its values before "
+    'the restore, as by making it with device="cpu"'
+)
 
 
 def plan_module(walk: Walk, module: Any, node: Node, name: str | None) -> None:
@@ -70,6 +77,8 @@ class _ModulePlanner:
                 absent.append(key)
         taken = self._strangers(strangers, dry_run)
         self._absent(absent, taken)
+        if self._call.was_on_meta:
+            self._what_no_file_holds()
         self._settle_call(is_upgrade=bool(taken))
         return self._call
 
@@ -214,7 +223,7 @@ class _ModulePlanner:
                 if type(node) is Tensor:
                     plan.strays[node] = self._sides.path(key)
             elif is_data:
-                plan.unexpected(self._sides.path(self._sides.file_keys[key]), node)
+                plan.unexpected(self._sides.path(self._sides.file_keys.get(key, key)), node)
         for key in refused - self._sides.saved.keys() - self._sides.live.keys():  # a hook's new name for something
             plan.unexpected(self._sides.path(key), None)
         for complaint in dry_run.complaints if dry_run else ():
@@ -235,9 +244,35 @@ class _ModulePlanner:
             self._leave(key)
             if (real is not None and identity(real) in tied) or self._sides.is_old_batch_norm(key):
                 continue
+            if self._needs_no_entry(key, real):
+                continue
             if real is not None:
                 self._plan.pairings.append(Pairing(self._sides.path(key), real, None))
             self._plan.missing(self._sides.path(key))
+
+    def _needs_no_entry(self, key: str, real: Any) -> bool:
+        if real is None or not real.is_meta:
+            return key in self._sides.unstored or key in self._sides.frozen
+        return key in self._sides.unstored and self._is_made(key, real)
+
+    def _what_no_file_holds(self) -> None:
+        """Plan the tensors on meta that are outside the state_dict, such as a rotary embedding's frequencies."""
+        seen_to = {*map(id, self._sides.real.values()), *self._offloaded}
+        for owner, part in self._sides.parts.items():
+            for key, value in (*part._buffers.items(), *vars(part).items()):
+                if not (isinstance(value, torch.Tensor) and value.is_meta) or id(value) in seen_to:
+                    continue
+                name = join(owner or None, key)
+                if not self._sides.ignores(name) and not self._is_made(name, value) and key in part._buffers:
+                    self._plan.mismatch(self._sides.path(name), _NOT_IN_ANY_FILE)
+
+    def _is_made(self, key: str, tensor: Any) -> bool:
+        sides, twins = self._sides, self._plan.request.twins
+        value = way_back.made_by_its_class(sides.parts, key, twins, is_unstored=key in sides.unstored)
+        if value is None or value.shape != tensor.shape or is_distributed(tensor):
+            return False
+        self._call.made.append((tensor, value))
+        return True
 
 
 def _offloaded(parts: dict[str, Any]) -> set[int]:

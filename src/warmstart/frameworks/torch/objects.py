@@ -14,6 +14,7 @@ from warmstart.core.tree import BRANCHES, Node, Opaque, OptimizerState, as_mappi
 from warmstart.frameworks.contracts import Captured, Carried, Decoder, Framework, Walk
 from warmstart.frameworks.plan.findings import Difference, Finding, summary
 from warmstart.frameworks.plan.records import Blank, CallLoader, Step
+from warmstart.frameworks.pretrained.recording import note_models
 from warmstart.frameworks.python import type_name
 from warmstart.frameworks.torch import (
     kinds,
@@ -139,6 +140,7 @@ class _TorchFramework(Framework):
     def stored_form(self, value: Any, node: Node) -> Node:
         if isinstance(value, torch.nn.Module):
             note_wrappers(value, node)
+            note_models(value, node)
         if not is_mapping(node) or not (kinds.is_standard_optimizer(value) or kinds.is_laid_out_as(value, node)):
             return node
         stored = OptimizerState(node)

@@ -1,0 +1,1 @@
+"""The models of transformers, diffusers and peft. Every rule about their names is asked of the library itself."""
