@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import operator
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -57,7 +58,8 @@ def load(
 
     These apply in order. `at` takes one branch. `select` keeps the names under it that match its globs, and
     `exclude` drops the names and branches that match. `rename` maps old names or branches to new ones, or is a
-    function of the name. `dtype` rounds the floating tensors, except counters such as Adam's step.
+    function of the name. `dtype` rounds the floating tensors as torch does, except quantized ones and counters such as
+    Adam's step.
 
     `mmap` maps a local file copy-on-write. `verify=False` skips the checksums. `progress(done_bytes, total_bytes)`
     is called from the calling thread. `storage_options` are for the store of a URL.
@@ -142,6 +144,14 @@ class Checkpoint:
         if quantized := self._index.quantized.get(tensor):
             return TensorInfo(quantized.type_name, shape, quantized.nbytes, device, tied_to)
         return TensorInfo(tensor.dtype.name, shape, tensor.nbytes, device, tied_to)
+
+    def _showing(self, index: Index) -> Checkpoint:
+        """Give another view of the same open files."""
+        view = copy.copy(self)
+        view._index = index
+        for cached in ("tensors", "values"):
+            vars(view).pop(cached, None)
+        return view
 
     def _check_walk(self, names: Iterable[str]) -> None:
         """Raise LimitError if going through every value of these tensors would take far longer than reading them."""

@@ -12,7 +12,7 @@ from typing import Any
 import warmstart as ws
 from warmstart import log
 from warmstart.cli import numbers, options, outline, output, sources
-from warmstart.cli.view import View, views
+from warmstart.cli.view import View, view_of
 from warmstart.core import secrets
 
 _MOST_VALUES = 40
@@ -150,7 +150,7 @@ def _run(args: argparse.Namespace) -> int:
     entry = sources.entry_for(args.path, args)
     path = sources.path_of(args.path, entry)
     with ws.open(output.source(path)) as checkpoint:
-        (view,) = views([checkpoint], args)
+        view = view_of(checkpoint, args)
         found = _report(view, args.stats)
     if entry is not None and entry.step >= 0:
         found.setdefault("step", entry.step)

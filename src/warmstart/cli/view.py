@@ -14,8 +14,8 @@ from warmstart.core.patterns import WRAPPERS, Patterns
 class View:
     """Names are relative to the branch `at`. A checkpoint without that branch is seen whole."""
 
-    def __init__(self, checkpoint: ws.Checkpoint, args: argparse.Namespace) -> None:
-        self.checkpoint, at = checkpoint, args.at
+    def __init__(self, checkpoint: ws.Checkpoint, args: argparse.Namespace, at: str | None) -> None:
+        self.checkpoint = checkpoint
         self._select, self._exclude = Patterns(args.select or "*"), Patterns(args.exclude or ())
         names = (*checkpoint.tensors, *checkpoint.values) if at else ()
         self.prefix = f"{at}." if any(name.startswith(f"{at}.") for name in names) else ""
@@ -32,6 +32,15 @@ class View:
 
     def respell(self, new_names: dict[str, str]) -> None:
         self._name_by({name: new_names[short] for short, name in self._full_names.items()})
+
+    def keep_only(self, names: Collection[str]) -> None:
+        self._name_by({name: short for short, name in self._full_names.items() if short in names})
+        self.values = {short: value for short, value in self.values.items() if short in names}
+
+    def shown_as(self, names: Iterable[str]) -> list[str]:
+        """Give this view's names for those of the checkpoint's that it has."""
+        short_names = {name: short for short, name in self._full_names.items()}
+        return [short_names.get(name, short) for name, short in self._kept(names).items()]
 
     def _kept(self, names: Iterable[str]) -> dict[str, str]:
         under = {name: name[len(self.prefix) :] for name in names if name.startswith(self.prefix)}
@@ -65,15 +74,23 @@ def _without(name: str, wrappers: Collection[str], wanted: Collection[str]) -> s
     return ".".join(parts) if ".".join(parts) in wanted else name
 
 
-def views(checkpoints: Sequence[ws.Checkpoint], args: argparse.Namespace) -> list[View]:
+def check_choice(views: Sequence[View], args: argparse.Namespace) -> None:
     """Refuse a choice that fits none of them, or two checkpoints would be the same for want of anything to compare."""
-    found = [View(checkpoint, args) for checkpoint in checkpoints]
-    at, select = args.at, args.select
-    if at and not any(view.prefix for view in found):
-        raise ws.MismatchError(f"--at {at} is not a branch. Run inspect to see the names.")
-    is_empty = not any(view.tensors or view.values for view in found)
+    is_empty = not any(view.tensors or view.values for view in views)
     if args.exclude and is_empty:
         raise ws.MismatchError(f"nothing is left after --exclude {' '.join(args.exclude)}.")
-    if select and is_empty:
-        raise ws.MismatchError(f"--select {' '.join(select)} matches nothing. A pattern is for whole names: 'model.*'.")
-    return found
+    if args.select and is_empty:
+        patterns = " ".join(args.select)
+        raise ws.MismatchError(f"--select {patterns} matches nothing. A pattern is for whole names: 'model.*'.")
+
+
+def not_a_branch(at: str) -> ws.MismatchError:
+    return ws.MismatchError(f"--at {at} is not a branch. Run inspect to see the names.")
+
+
+def view_of(checkpoint: ws.Checkpoint, args: argparse.Namespace) -> View:
+    view = View(checkpoint, args, args.at)
+    if args.at and not view.prefix:
+        raise not_a_branch(args.at)
+    check_choice([view], args)
+    return view

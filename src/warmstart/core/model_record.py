@@ -44,6 +44,11 @@ class ModelRecord(msgspec.Struct, omit_defaults=True, frozen=True):
         return json.dumps(msgspec.to_builtins(self), separators=(",", ":"))  # which, unlike msgspec, keeps infinity
 
 
+class StoredAdapter(NamedTuple):
+    config: Config
+    weights: Weights
+
+
 class Recorded(NamedTuple):
     """A model in a tree."""
 

@@ -9,7 +9,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from warmstart.core.dtype import DType
-from warmstart.core.model_record import TRANSFORMERS, Config, ModelRecord, Weights
+from warmstart.core.model_record import TRANSFORMERS, Config, ModelRecord, StoredAdapter, Weights
 from warmstart.errors import Error, MismatchError, UnsupportedError, listing, parsing, printable, require
 from warmstart.frameworks.pretrained import table
 from warmstart.models import naming
@@ -22,11 +22,10 @@ _WRAPPED = re.compile(r"(.*?)\.(base_layer|original_module|token_adapter)\.")
 _CHANGES_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
 
 
-def stored_adapters(model: Model) -> dict[str, Weights]:
-    """Give the tensors of each adapter's file."""
+def stored_adapters(model: Model) -> dict[str, StoredAdapter]:
     record = model.record
     if record.is_stored:
-        return dict.fromkeys(record.adapters, model.weights)
+        return {name: StoredAdapter(config, model.weights) for name, config in record.adapters.items()}
     require("peft", "peft")
     from warmstart.frameworks.pretrained import adapted
 
@@ -159,8 +158,9 @@ def _records_for(model: Model, base: Model) -> Iterator[ModelRecord]:
 class _Attempt:
     """Adapters' files and a base's weights, put together as one class."""
 
-    def __init__(self, adapter: Model, stored: dict[str, Weights], base: Model) -> None:
+    def __init__(self, adapter: Model, stored: dict[str, StoredAdapter], base: Model) -> None:
         self.faults: list[str] = []
+        self._stored_names: set[str] = set()
         self._config = base.record.config
         self._sizes: dict[int, int] = {}  # of the first axis, where the adapter has its own of the base's tensors
         skeleton, beneath = self._base(adapter, base)
@@ -176,7 +176,7 @@ class _Attempt:
         self.weights = {
             name: named.get(name) or by_identity[id(value)] for name, value in live.items() if id(value) in by_identity
         }
-        self._check(live)
+        self._check(live, set(map(id, own.values())))
 
     def _base(self, adapter: Model, base: Model) -> tuple[Any, Weights]:
         from warmstart.frameworks.torch.tracing import Trace
@@ -203,24 +203,27 @@ class _Attempt:
         except Exception as error:
             self.faults.append(f"{type(error).__name__}: {error}")
 
-    def _named(self, stored: dict[str, Weights], live: dict[str, Any]) -> Weights:
+    def _named(self, stored: dict[str, StoredAdapter], live: dict[str, Any]) -> Weights:
         from warmstart.frameworks.pretrained import peft
 
         found = {}
-        for adapter, weights in stored.items():
+        for adapter, (_, weights) in stored.items():
             names = peft.live_names(self.peft_model, live, adapter)
+            self._stored_names.update(names.values())
             found.update({names.get(name, name): tensor for name, tensor in weights.items()})
         self.faults += [f"the model has no {name}" for name in found if name not in live]
         return {name: tensor for name, tensor in found.items() if name in live}
 
-    def _check(self, live: dict[str, Any]) -> None:
+    def _check(self, live: dict[str, Any], of_the_base: set[int]) -> None:
+        """What peft never stores of an adapter, it has just made."""
         replaced = {name.partition(".modules_to_save.")[0] for name in live if ".modules_to_save." in name}
         for name, value in live.items():
             tensor, shape = self.weights.get(name), tuple(value.shape)
             if name.partition(".original_module.")[0] in replaced:
                 continue
             if tensor is None:
-                self.faults.append(f"neither has {name}")
+                if id(value) in of_the_base or name in self._stored_names:
+                    self.faults.append(f"neither has {name}")
             elif tensor.shape != shape:
                 self.faults.append(f"{name} is {tensor.shape} and not {shape}")
                 self._sizes.update(zip(shape[:1], tensor.shape[:1]))

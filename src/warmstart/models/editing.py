@@ -85,8 +85,8 @@ def _for(destination: Destination, model: Model) -> Model:
         return naming.as_stored(model)
     if destination.file_name not in OF_PEFT or len(model.record.adapters) > 1:
         return model
-    (weights,) = adapters.stored_adapters(model).values()
-    return Model(replace(model.record, is_stored=True), weights, model.source)
+    (adapter,) = adapters.stored_adapters(model).values()
+    return Model(replace(model.record, is_stored=True), adapter.weights, model.source)
 
 
 def _state_dict_of(model: Model) -> tuple[Node, Weights]:

@@ -76,10 +76,10 @@ def release_of(model: Model, dtype: DType | None, base: ModelFolder | None = Non
 
 def _of_adapters(model: Model, dtype: DType | None, files: Files) -> Release:
     release = Release(files={name: each for name, each in files.items() if name not in (CONFIG, GENERATION_CONFIG)})
-    for name, weights in adapters.stored_adapters(model).items():
+    for name, (config, weights) in adapters.stored_adapters(model).items():
         if dtype is not None:
             weights = naming.in_dtype(Model(model.record, weights, model.source), dtype).weights
-        own = Release({"": WeightFiles(PEFT, weights)}, {ADAPTER_CONFIG: as_json(model.record.adapters[name])})
+        own = Release({"": WeightFiles(PEFT, weights)}, {ADAPTER_CONFIG: as_json(config)})
         release.add("" if name == DEFAULT_ADAPTER else name, own)
     return release
 

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from warmstart.core import pieces
 from warmstart.core.dtype import DType, to_numpy
-from warmstart.core.model_record import Config, ModelRecord, Weights, entries_under
+from warmstart.core.model_record import Config, ModelRecord, StoredAdapter, Weights, entries_under
 from warmstart.core.tensor import Tensor, Traits
 from warmstart.errors import UnsupportedError, printable, require
 from warmstart.frameworks.pretrained.peft import PREFIX
@@ -26,7 +26,14 @@ from warmstart.transforms.casting import cast_tensor
 
 # These would have peft import a module, ask a server, or work out first values that are about to be replaced.
 _NOT_FOR_A_SKELETON = (
-    *("megatron_config", "megatron_core", "runtime_config", "auto_mapping", "base_model_name_or_path"),
+    *(
+        "megatron_config",
+        "megatron_core",
+        "runtime_config",
+        "auto_mapping",
+        "base_model_name_or_path",
+        "inference_mode",
+    ),
     *("init_lora_weights", "loftq_config", "eva_config", "corda_config", "lora_ga_config", "prompt_tuning_init"),
     *("prompt_tuning_init_text", "tokenizer_name_or_path", "tokenizer_kwargs"),
 )
@@ -37,6 +44,8 @@ _one_merge_at_a_time = threading.Lock()  # each holds several copies of a layer,
 
 def adapted(skeleton: Any, adapters: Mapping[str, Config], active: Collection[str]) -> Any:
     model = None
+    if not all(map(_is_only_factors, adapters.values())):
+        _put_on_the_cpu(skeleton)
     with unnoticed():
         for name, settings in adapters.items():
             harmless = {key: item for key, item in settings.items() if key not in _NOT_FOR_A_SKELETON}
@@ -51,6 +60,17 @@ def adapted(skeleton: Any, adapters: Mapping[str, Config], active: Collection[st
         if len(adapters) > 1 and not model.active_peft_config.is_prompt_learning:
             model.base_model.set_adapter(list(active))
     return model
+
+
+def _is_only_factors(adapter: Config) -> bool:
+    return adapter.get("peft_type") == "LORA" and not adapter.get("trainable_token_indices")
+
+
+def _put_on_the_cpu(skeleton: Any) -> None:
+    """Other methods make tensors that no file holds, on their layer's device. Each weight here is one zero, repeated."""
+    for parameter in skeleton.parameters():
+        zeros = torch.zeros((), dtype=parameter.dtype, device="cpu").expand(parameter.shape)
+        torch._C._swap_tensor_impl(parameter, zeros.requires_grad_(parameter.requires_grad))
 
 
 def class_for_the_task(adapter: Config, model_type: str) -> str | None:
@@ -97,12 +117,11 @@ def _layer(weight: Tensor | None, has_bias: bool, is_an_embedding: bool, is_tran
 
 def stored_adapters(
     model: Any, record: ModelRecord, weights: Weights, own: Collection[str], file_name: str, read: Read
-) -> dict[str, Weights]:
-    """Give what each adapter's file holds. Some methods work that out from their `own` tensors, which are read."""
+) -> dict[str, StoredAdapter]:
+    """Give what each adapter's files hold. Some methods work that out from their `own` tensors, which are read."""
     trace, live = Trace(file_name, read), model.state_dict()
     values = {name: trace.stand_in(tensor) for name, tensor in weights.items() if name in live}
-    is_computed = any(each.get("peft_type") != "LORA" for each in record.adapters.values())
-    if is_computed:
+    if any(each.get("peft_type") != "LORA" for each in record.adapters.values()):
         values.update({name: read_now(weights[name], read) for name in own if ".modules_to_save." not in name})
         model.load_state_dict({name: values[name] for name in own}, strict=False, assign=True)
 
@@ -118,7 +137,10 @@ def stored_adapters(
         with unnoticed():
             embeddings = True if record.has_resized_embeddings else "auto"
             stored = peft.get_peft_model_state_dict(model, dict(values), adapter, save_embedding_layers=embeddings)
-        found[adapter] = {name: tensor_of(name, value) for name, value in stored.items()}
+        config = record.adapters[adapter]
+        if config.get("rank_pattern"):  # which AdaLoRA respells as it is saved
+            config = config | {"rank_pattern": model.peft_config[adapter].rank_pattern}
+        found[adapter] = StoredAdapter(config, {name: tensor_of(name, value) for name, value in stored.items()})
     return found
 
 
@@ -190,7 +212,9 @@ class _Merge:
 
     def _merged(self) -> dict[str, Any]:
         layer = copy.deepcopy(self._layer)
-        layer.load_state_dict({key: read_now(each, self._read) for key, each in self._weights.items()}, assign=True)
+        layer.load_state_dict(
+            {key: read_now(each, self._read) for key, each in self._weights.items()}, strict=False, assign=True
+        )
         try:
             if any(each.is_meta for each in (*layer.parameters(), *layer.buffers())):
                 raise ValueError("some of the adapter's tensors are in no file")

@@ -137,7 +137,7 @@ class _Transformers(Library):
             found.update(made if is_sound else {name: weights[name] for name in inputs[new_name]})
         return found
 
-    def as_stored(self, model: Any, record: ModelRecord, weights: Weights, trace: Trace) -> Weights:
+    def as_stored(self, model: Any, record: ModelRecord, weights: Weights, trace: Trace) -> list[Weights]:
         rules = [
             rule
             for rule in conversion_mapping.get_model_conversion_mapping(model)
@@ -160,6 +160,8 @@ class _Transformers(Library):
 
     def unstored(self, model: Any, names: Collection[str]) -> set[str]:
         """A class also lets a file lack layers that it would draw at random. Those are missing all the same."""
+        if not names:
+            return set()
         buffers = {name for name, _ in model.named_buffers()}.intersection(names)
         report = types.SimpleNamespace(missing_keys=set(buffers), unexpected_keys=set())
         model._adjust_missing_and_unexpected_keys(report)

@@ -25,7 +25,7 @@ class Fitted:
 
 def fitted(module: Any, live: Mapping[str, Any], saved: dict[str, Node], request: RestoreRequest) -> Fitted:
     result = Fitted(saved)
-    if live.keys() == saved.keys() or not any(map(sys.modules.get, table.MODULES)):
+    if not any(map(sys.modules.get, table.MODULES)):
         return result
     for name, model in table.models_in(module):
         prefix = f"{name}." if name else ""
@@ -51,7 +51,7 @@ def fitted(module: Any, live: Mapping[str, Any], saved: dict[str, Node], request
 def _of_a_model(
     library: Library, model: Any, live: Mapping[str, Any], weights: Weights, request: RestoreRequest
 ) -> Weights:
-    if weights.keys() <= live.keys():
+    if all(getattr(live.get(name), "shape", None) == tensor.shape for name, tensor in weights.items()):
         return weights
     from warmstart.frameworks.torch.tracing import Trace
 
