@@ -29,9 +29,10 @@ def serve(feed):
     model = served_model()
     subscriber = ws.Subscriber(feed, model)
     while subscriber.version != STEPS:
-        if subscriber.update() is None:
+        if subscriber.fetch() is None:  # a server would go on answering requests during this download
             time.sleep(0.05)
         else:
+            subscriber.update()
             print(subscriber.version, fingerprint(model), flush=True)
 
 

@@ -15,9 +15,9 @@ from warmstart.engine.progress import ProgressCounter
 from warmstart.engine.reader import Reader
 from warmstart.errors import CorruptError, MismatchError, listing, printable, warn
 from warmstart.feed import naming, patching
+from warmstart.feed.open_route import OpenRoute, WatchedVersion
 from warmstart.feed.targets import PatchTargets
-from warmstart.formats.feed.chain import Chain, keeper
-from warmstart.formats.feed.pages import HeldPages
+from warmstart.formats.feed.chain import Stretch
 from warmstart.formats.feed.versions import Route, Stored, Versions
 from warmstart.formats.native.folder_index import BaseVersion
 from warmstart.frameworks.allocate import Allocation
@@ -36,6 +36,10 @@ class Held:
     time: float | None
     sums: dict[str, Sequence[int]]  # the publisher's checksums
     own_digests: dict[str, str]  # of what those do not cover
+    rebuilt: frozenset[Stretch]  # what an update by deltas reads from the full version under them
+
+    def is_of(self, stored: Stored | None) -> bool:
+        return stored is not None and stored.identity == self.identity and stored.manifest.time == self.time
 
 
 class Receiver:
@@ -47,33 +51,29 @@ class Receiver:
         self.sent: set[str] = set()  # the tensors that `changes` has yielded since they last changed
         self._has_warned = False
 
-    def holds(self, stored: Stored | None) -> bool:
-        if self.held is None or stored is None:
-            return False
-        return stored.identity == self.held.identity and stored.manifest.time == self.held.time
-
     def give_up_its_version(self, unchanged: frozenset[str] = frozenset()) -> None:
         self.is_mixed, self.held = True, None
         self.sent &= unchanged
 
     def take(self, route: Route, versions: Versions) -> None:
+        with contextlib.closing(OpenRoute(route, versions)) as opened:
+            self.take_open(opened)
+
+    def take_open(self, opened: OpenRoute) -> None:
         """Raise Drift, with nothing changed, if the route starts from a version that the state no longer holds."""
-        with contextlib.ExitStack() as opened:
-            files: list[str] = []
-            chain = Chain(versions, route, keeper(opened, files), opened.enter_context(contextlib.closing(HeldPages())))
-            index = chain.index()
-            files += index.files
-            index.files = files
-            if self._has_own_copy:
-                index.tree = naming.for_a_server(index, self._options)
-            wait_for_snapshots()
-            if route.start is None:
-                self._add_deltas(index, route)
-            elif self.holds(route.end):
-                self._check(PatchTargets(self._planned(index).plan))
-            else:
-                chain.check_deltas()  # before the long read that a damaged one would waste
-                self._start_anew(index, route)
+        self._name_tensors(opened.index)
+        wait_for_snapshots()
+        if opened.route.start is None:
+            self._add_deltas(opened)
+        elif self.held is not None and self.held.is_of(opened.route.end):
+            self._check(PatchTargets(self._planned(opened.index).plan))
+        else:
+            opened.chain.check_deltas()  # before the long read that a damaged one would waste
+            self._start_anew(opened)
+
+    def _name_tensors(self, index: Index) -> None:
+        if self._has_own_copy:
+            index.tree = naming.for_a_server(index, self._options)
 
     def _planned(self, index: Index) -> Restoring:
         restoring = Restoring(self.state, index, Options() if self._has_own_copy else self._options, SOLO)
@@ -87,7 +87,9 @@ class Receiver:
             raise patching.Drift(drifted)
         patching.check(targets, self.held.sums)
 
-    def _add_deltas(self, index: Index, route: Route) -> None:
+    def _add_deltas(self, opened: OpenRoute) -> None:
+        index = opened.index
+        opened.chain.rebuilt.clear()  # of what a fetch has read
         restoring = self._planned(index)
         targets = PatchTargets(restoring.plan)
         patching.fetch_codes(targets)
@@ -106,7 +108,7 @@ class Receiver:
             raise CorruptError(
                 f"{index.name}: with its delta added, {listing(drift.names)} do not match the publisher's checksums."
             ) from None
-        self._note(route, targets)
+        self._note(opened.route.end, targets, frozenset(opened.chain.rebuilt))
 
     def _check_the_other_reads(self, targets: PatchTargets, index: Index) -> None:
         others = targets.other_reads()
@@ -120,20 +122,24 @@ class Receiver:
                 "subscribe with its state_dict() instead."
             )
 
-    def _start_anew(self, index: Index, route: Route) -> None:
-        warn_of_other_ranks(index)
+    def _start_anew(self, opened: OpenRoute) -> None:
+        warn_of_other_ranks(index := opened.index)
         if (restoring := self._planned_unless_own_copy_is_outgrown(index)) is None:
             tree = read_tree(index, Reader(index), index.tree, tensors_in(index.tree), Allocation())
             self.give_up_its_version()
             self.state = tree
         else:
             _check_ties(PatchTargets(restoring.plan), index)
-            if self.held is not None:
+            if self.held is not None and not opened.is_verified:
                 Reader(index).verify(ProgressCounter())
             self.give_up_its_version()
             restoring.read(None)
             self.state = restoring.finish()
-        self._note(route, PatchTargets(self._planned(index).plan))
+        # Planning reads some tensors itself, such as two that are tied only in the state.
+        watched = WatchedVersion(opened.chain)
+        self._name_tensors(watched.index)
+        targets = PatchTargets(self._planned(watched.index).plan)
+        self._note(opened.route.end, targets, watched.stretches(targets.other_reads()))
 
     def _planned_unless_own_copy_is_outgrown(self, index: Index) -> Restoring | None:
         try:
@@ -143,8 +149,8 @@ class Receiver:
                 return None
             raise
 
-    def _note(self, route: Route, targets: PatchTargets) -> None:
-        self.held = Held(route.end.identity, route.end.manifest.time, targets.sums(), targets.own_digests())
+    def _note(self, end: Stored, targets: PatchTargets, rebuilt: frozenset[Stretch]) -> None:
+        self.held = Held(end.identity, end.manifest.time, targets.sums(), targets.own_digests(), rebuilt)
         self.is_mixed = False
 
 

@@ -3,49 +3,39 @@
 from __future__ import annotations
 
 import contextlib
-import errno
 import functools
 import operator
 import os
 import threading
-import time
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from warmstart.core.patterns import Globs, Patterns
 from warmstart.core.tensor import Tensor
 from warmstart.core.tree import Opaque
-from warmstart.errors import CorruptError, Error, FormatError, UnsupportedError, listing, printable, warn
+from warmstart.errors import CorruptError, Error, FormatError, UnsupportedError, printable, warn
 from warmstart.feed import patching
+from warmstart.feed.fetching import Fetched, Fetcher, Kept
 from warmstart.feed.naming import tensors_by_name
-from warmstart.feed.newest import Newest, find_newest
 from warmstart.feed.receiver import Receiver
-from warmstart.formats.contracts import FolderListing
-from warmstart.formats.feed.versions import Form, Route, Versions
+from warmstart.feed.search import Damage, Search, Taker, give_up_for_drift, is_fault_of_route
 from warmstart.frameworks import arrays
 from warmstart.restoring.build import Builder
-from warmstart.restoring.restore import PARTLY, Options
+from warmstart.restoring.restore import Options
 from warmstart.saving.capture import capture
-from warmstart.series.kinds import FEED, holds_weights
-from warmstart.series.series import Series, series_in
-from warmstart.stores import locate, underway
+from warmstart.stores import locate
 from warmstart.stores.local import LocalPath
-from warmstart.stores.paths import ReadablePath, StorageOptions
+from warmstart.stores.paths import StorageOptions
 from warmstart.transforms.renaming import Rename
 
-_MOST_LOOKS = 20  # at a feed whose publisher prunes the route each time
-_REMEMBERED_S = 60
 _MIXED = "The state holds no whole version now. Do not serve it until an update has returned."
 
 
-@dataclass(slots=True)
-class _Damage:
-    """The full versions that failed on the way to one newest version. They are not downloaded again at each poll."""
+class _Plan(NamedTuple):
+    """What a fetch has decided for the next update."""
 
-    newest: Newest
-    forms: dict[Form, str] = field(default_factory=dict)
-    until: float = field(default_factory=lambda: time.monotonic() + _REMEMBERED_S)
+    asked_for: int | None
+    fetched: Fetched | None  # None if nothing was new
 
 
 class Subscriber:
@@ -79,13 +69,15 @@ class Subscriber:
         if root is None or not root.can_list:
             raise TypeError("a feed is a folder, or a URL of a store that can list one")
         self._root = root.absolute() if isinstance(root, LocalPath) else root
-        self._series = Series(self._root, FEED)
         self._options = Options(
             at=at, rename=rename, cast=cast, ignore=Patterns(ignore).globs, optional=Patterns(optional).globs
         )
         self._receiver = Receiver(state, self._options)
-        self._damage = _Damage(Newest(-1, None))
-        self._turn = threading.RLock()
+        self._damage = Damage()
+        self._plan: _Plan | None = None
+        self._kept: Kept | None = None  # what the next fetch need not download again
+        self._turn = threading.RLock()  # a fetch holds it only before and after its download
+        self._fetching = threading.RLock()
         self._is_updating = False
 
     @property
@@ -98,6 +90,7 @@ class Subscriber:
         with self._turn:
             if state is not self._receiver.state:
                 self._receiver = Receiver(state, self._options)
+                self._drop_plan()
 
     @property
     def version(self) -> int | None:
@@ -105,10 +98,31 @@ class Subscriber:
         held = self._receiver.held
         return None if held is None else held.identity.version
 
+    def fetch(self, version: int | None = None) -> int | None:
+        """Download and check what the next update needs, and return the version that it will give.
+
+        None means that nothing is new. `version` is by default the newest. The next `update` or `changes` then makes
+        no request to the store, unless it names another version or finds that the state has drifted.
+
+        This never touches the state, so it may run in another thread while the model serves. An update does not wait
+        for it. If a delta is damaged or missing, this goes by way of a full version, with a warning.
+
+        Raises FileNotFoundError, CorruptError and FormatError as `update` does. A version that an earlier call has
+        fetched then still waits for its update.
+        """
+        version = None if version is None else operator.index(version)
+        with self._turn:
+            self._refuse_within_update("fetch")
+        with self._fetching:
+            while True:
+                with contextlib.suppress(_Overtaken):
+                    return self._fetch(version)
+
     def update(self, version: int | None = None) -> int | None:
         """Bring the state to a version, and return its number. None means that nothing was new.
 
-        `version` is by default the newest. Naming the one that the state holds checks the state against it.
+        `version` is by default the newest. Naming the one that the state holds checks the state against it. After
+        a `fetch`, it is by default what that has fetched.
 
         The deltas and the state are checked before anything changes. If a delta is damaged or missing, or the state has
         drifted, this goes by way of a full version, with a warning.
@@ -121,17 +135,17 @@ class Subscriber:
         """
         version = None if version is None else operator.index(version)
         with self._turn:
-            if self._is_updating:
-                raise Error("update was called in the middle of an update, perhaps by a signal handler or a load hook.")
+            self._refuse_within_update("update")
             try:
                 self._is_updating = True
-                return self._look_until_settled(version)
+                return self._update(version)
             except Exception as error:
                 if self._receiver.is_mixed:
                     _add_to_message(error, _MIXED)
                 raise
             finally:
                 self._is_updating = False
+                self._drop_plan()
 
     def changes(self, version: int | None = None) -> Iterator[tuple[str, Any]]:
         """Update, and yield a copy of each tensor that has changed since it was last yielded, with its name.
@@ -167,113 +181,86 @@ class Subscriber:
         if self._receiver.is_mixed:
             raise Error(f"an update failed while its changes were being yielded. {_MIXED}")
 
-    def _look_until_settled(self, version: int | None) -> int | None:
-        underway.settle(self._root)
-        for _ in range(_MOST_LOOKS - 1):
-            with contextlib.suppress(_Outdated):
-                return self._update(version, may_look_again=True)
-        return self._update(version, may_look_again=False)
-
     def __repr__(self) -> str:
         return f"<Subscriber {self._root.name}, at version {self.version}>"
 
-    def _update(self, wanted: int | None, *, may_look_again: bool) -> int | None:
-        versions, held = Versions(self._root), self._receiver.held
-        numbers = self._numbers() if wanted is None else [wanted]
-        newest = find_newest(versions, numbers)
+    def _refuse_within_update(self, call: str) -> None:
+        if self._is_updating:
+            raise Error(f"{call} was called in the middle of an update, perhaps by a signal handler or a load hook.")
 
-        def check_is_current() -> None:
-            if may_look_again and wanted is None and self._has_changed(numbers, newest):
-                raise _Outdated
-
-        if newest is None:
-            if numbers or held is not None:
-                check_is_current()
-            self._check_may_be_empty(versions, wanted)
-            return None
-        if wanted is None and self._receiver.holds(versions.either(newest.version)):
-            return None
-        if newest.remains or (held is not None and newest.version < held.identity.version):
-            check_is_current()
-        self._recall_damage(versions, newest, wanted)
-        if self._reach(newest.version, versions):
-            if reasons := " ".join(versions.unusable.values()):
-                warn(f"{self._root.name}: this took another route to version {newest.version}. {reasons}")
-            return None if self._receiver.held is held else newest.version
-        check_is_current()
-        for version in reversed(numbers[: numbers.index(newest.version)]):
-            if self.version is not None and version <= self.version:
-                break
-            if versions.is_committed(version) and self._reach(version, versions):
-                break
-        raise self._out_of_reach(f"version {newest.version} cannot be reached", " ".join(versions.unusable.values()))
-
-    def _numbers(self) -> list[int]:
+    def _search(self, taker: Taker, version: int | None) -> int | None:
+        search = Search(self._root, taker, self._damage, goes_part_way=isinstance(taker, Receiver))
         try:
-            return self._series.numbers()
-        except OSError as error:
-            if self.version is None:
+            return search.run(version)
+        finally:
+            self._damage = search.damage
+
+    def _fetch(self, version: int | None) -> int | None:
+        with contextlib.ExitStack() as unneeded:
+            with self._turn:
+                receiver, held, earlier = self._receiver, self._receiver.held, self._plan
+                waiting = None if earlier is None else earlier.fetched
+                kept = None if self._kept is None else self._kept.shared()  # an update may close its own meanwhile
+                fetcher = Fetcher(held, receiver.is_mixed, waiting, kept)
+                if waiting is None:
+                    self._plan = None  # if this fails, the next update must not say that nothing is new
+            if kept is not None:
+                unneeded.callback(kept.downloads.close)
+            found = self._search(fetcher, version)
+            fetched = fetcher.fetched
+            with self._turn:
+                is_used_up = fetched is not None and fetched is waiting and self._plan is not earlier
+                if is_used_up or self._receiver is not receiver or receiver.held is not held:
+                    if fetched is not None and fetched is not waiting:
+                        fetched.close()
+                    raise _Overtaken
+                if fetched is None or fetched is not waiting:
+                    self._drop_plan()
+                if fetched is not None:
+                    self._keep(fetched.kept.shared())
+                self._plan = _Plan(version, fetched)
+            return found
+
+    def _update(self, version: int | None) -> int | None:
+        receiver, held = self._receiver, self._receiver.held
+        if self._plan is None:
+            return self._search(receiver, version)
+        asked_for, fetched = self._plan
+        if fetched is None:
+            return None if version is None else self._search(receiver, version)
+        if version not in (None, fetched.version):
+            return self._search(receiver, version)
+        try:
+            receiver.take_open(fetched.opened)
+            return None if receiver.held is held else fetched.version
+        except patching.Drift as drift:
+            give_up_for_drift(receiver, drift, self._root)
+        except (CorruptError, FormatError, OSError) as error:
+            self._keep(None)  # the fault may lie in our own copy
+            if not is_fault_of_route(error):
                 raise
-            raise self._out_of_reach("the feed cannot be listed", str(error)) from error
+        if version is None and asked_for is None:
+            with contextlib.suppress(CorruptError, FileNotFoundError):  # it may have been pruned since the fetch
+                return self._search(receiver, fetched.version)
+            return self._search(receiver, None)
+        return self._search(receiver, fetched.version)
 
-    def _has_changed(self, numbers: list[int], newest: Newest | None) -> bool:
-        """Look again. A publisher removes nothing that its newest version needs, so otherwise a fault is real."""
-        return self._numbers() != numbers or find_newest(Versions(self._root), numbers) != newest
+    def _drop_plan(self) -> None:
+        """The downloads go too, unless the state will need their full version again."""
+        plan, self._plan = self._plan, None
+        if plan is not None and plan.fetched is not None:
+            plan.fetched.close()
+        if self._receiver.held is None or not self._receiver.held.rebuilt:
+            self._keep(None)
 
-    def _recall_damage(self, versions: Versions, newest: Newest, wanted: int | None) -> None:
-        if wanted is not None or self._damage.newest != newest or time.monotonic() > self._damage.until:
-            self._damage = _Damage(newest)
-        versions.unusable.update(self._damage.forms)
+    def _keep(self, kept: Kept | None) -> None:
+        earlier, self._kept = self._kept, kept
+        if earlier is not None:
+            earlier.downloads.close()
 
-    def _check_may_be_empty(self, versions: Versions, wanted: int | None) -> None:
-        """Only a feed that is yet to begin has no version. A publisher never removes its last one."""
-        _check_is_no_checkpoint(self._root)
-        if wanted is not None or self._receiver.is_mixed:
-            raise FileNotFoundError(errno.ENOENT, "No such version", versions.folder(wanted or 0).path)
-        if self.version is not None:
-            raise self._out_of_reach("the feed has no version any more", "It has been removed, moved or unmounted.")
 
-    def _out_of_reach(self, what: str, why: str) -> CorruptError:
-        holds = "no version" if self.version is None else f"version {self.version}"
-        return CorruptError(f"{self._root.name}: {what}, and the state holds {holds}. {why}")
-
-    def _reach(self, version: int, versions: Versions) -> bool:
-        """Try the routes to a version, cheapest first, until one has held."""
-        while (route := self._cheapest(version, versions)) is not None:
-            known_faults = len(versions.unusable)
-            try:
-                self._receiver.take(route, versions)
-                return True
-            except patching.Drift as drift:
-                was = self.version
-                self._receiver.give_up_its_version()
-                warn(
-                    f"{self._root.name}: the state has drifted from version {was}, in or beside "
-                    f"{listing(drift.names)}, so this goes back to a full version."
-                )
-            except (CorruptError, FormatError, OSError) as error:
-                if isinstance(error, OSError) and error.errno not in (errno.ENOENT, errno.ESTALE):
-                    raise
-                if len(versions.unusable) == known_faults:  # each delta checks itself, so it was none of them
-                    form = (route.start or route.end).form
-                    versions.unusable[form] = self._damage.forms[form] = str(error).removesuffix(PARTLY)
-        return False
-
-    def _cheapest(self, version: int, versions: Versions) -> Route | None:
-        own = None if self._receiver.held is None else self._receiver.held.identity
-        reads = 1 if own is None else 2  # a state that is whole is given up only for a version that has been checked
-        best: Route | None = None
-        best_bytes = 0
-        for route in versions.routes_to(version):
-            if best is not None and route.delta_bytes >= best_bytes:
-                break
-            if route.start is None and route.deltas[0].manifest.base == own:
-                return route
-            if route.start is not None and best is None:
-                best, best_bytes = route, reads * route.start.nbytes + route.delta_bytes
-                if own is None or own.version > route.start.form.version:
-                    break
-        return best
+class _Overtaken(Exception):
+    """An update has come during a fetch, which therefore starts from the wrong version."""
 
 
 def _copy_of(arrays_by_view: dict[int, Any], view: Tensor) -> Any:
@@ -281,18 +268,6 @@ def _copy_of(arrays_by_view: dict[int, Any], view: Tensor) -> Any:
     adapter = arrays.for_type(type(array))
     assert adapter is not None
     return adapter.duplicate(array)
-
-
-def _check_is_no_checkpoint(root: ReadablePath) -> None:
-    """A folder with no version may be a feed that is yet to begin, but not if it holds other weights."""
-    folder = FolderListing(root, {} if root.is_file() else root.entries())
-    series = series_in(folder)
-    if root.is_file() or (series.kind is not FEED if series else holds_weights(folder, depth=0)):
-        raise FormatError(f"{root.name} is a checkpoint or a run, and not a feed. Use warmstart.restore for it.")
-
-
-class _Outdated(Exception):
-    """The publisher has changed the feed since it was listed."""
 
 
 def _add_to_message(error: Exception, text: str) -> None:

@@ -19,7 +19,7 @@ class Scratch(Source):
         self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         self._position_lock, self._adding_lock = threading.Lock(), threading.RLock()
 
-    def add(self, name: str, chunks: Iterable[bytes]) -> Source:
+    def add(self, name: str, chunks: Iterable[bytes | bytearray | memoryview]) -> Source:
         with self._adding_lock:
             start_bytes = self.size_bytes
             for chunk in chunks:
@@ -30,6 +30,11 @@ class Scratch(Source):
             added = Window(self, start_bytes, self.size_bytes - start_bytes)
         added.name = name
         return added
+
+    def truncate(self, nbytes: int) -> None:
+        """Take back what was added after this many bytes."""
+        with self._adding_lock, self._position_lock:
+            self.size_bytes = self._file.truncate(nbytes)
 
     def read_into(self, offset_bytes: int, buffer: memoryview) -> None:
         if descriptors.read_at(self._file.fileno(), offset_bytes, [buffer], self._position_lock) < len(buffer):

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 from warmstart.core import workers
 from warmstart.core.bases import Extent
@@ -13,6 +14,7 @@ from warmstart.core.index import Index
 from warmstart.core.source import Source
 from warmstart.errors import CorruptError, FormatError
 from warmstart.formats.feed.delta import DeltaFile
+from warmstart.formats.feed.downloads import Downloads
 from warmstart.formats.feed.pages import HeldPages
 from warmstart.formats.feed.versions import Route, Stored, Versions
 from warmstart.formats.native.folder import FolderReader, open_shard
@@ -20,6 +22,14 @@ from warmstart.stores.paths import ReadablePath
 from warmstart.stores.reopening import open_one_of_many
 
 _MOST_KEPT_OPEN = 20  # of one shard's remote deltas, each of which has a buffer
+
+
+class Stretch(NamedTuple):
+    """A range of one shard's data. It holds the same tensors all along a route."""
+
+    position: int
+    start_bytes: int
+    stop_bytes: int
 
 
 def keeper(opened: contextlib.ExitStack, origins: list[str] | None = None) -> Callable[[Source], Source]:
@@ -34,25 +44,37 @@ def keeper(opened: contextlib.ExitStack, origins: list[str] | None = None) -> Ca
 class Chain:
     """A shard is known by its position in the index, which is the same all along a route. Each opens when needed.
 
-    What turns out damaged is noted in `versions`. `keep` takes each file, to close it later.
+    What turns out damaged is noted in `versions`. `keep` takes each file, to close it later. With `downloads`, the
+    files are read through those.
     """
 
     def __init__(
-        self, versions: Versions, route: Route, keep: Callable[[Source], Source], held: HeldPages | None = None
+        self,
+        versions: Versions,
+        route: Route,
+        keep: Callable[[Source], Source],
+        held: HeldPages | None = None,
+        downloads: Downloads | None = None,
     ) -> None:
         if held is None and len(route.deltas) > 1:
             keep(held := HeldPages())
         self.route, self._versions, self._keep, self._held = route, versions, keep, held
+        self._downloads = downloads
+        self.rebuilt: set[Stretch] = set()  # what has needed the full version under the deltas
         self._positions = {file: position for position, file in enumerate(route.end.manifest.shards)}
         self._locks = [threading.Lock() for _ in self._positions]
         self._deltas: dict[int, list[DeltaFile]] = {}
         self._starts: dict[int, Extent] = {}
+        self._end: Stored | None = None  # with its whole index
         self._from_full = self if route.start is not None else None
         self._lock = threading.Lock()
 
-    def index(self, rank: int | None = None) -> Index:
-        end = self._versions.whole(self.route.end)
-        folder = FolderReader(end.folder.name, end.index, lambda file: self.shard(self._positions[file]), lambda: None)
+    def index(self, rank: int | None = None, shard: Callable[[int], Source] | None = None) -> Index:
+        """`shard` takes the place of the method of that name."""
+        if self._end is None:
+            self._end = self._versions.whole(self.route.end)
+        end, shard = self._end, shard or self.shard
+        folder = FolderReader(end.folder.name, end.index, lambda file: shard(self._positions[file]), lambda: None)
         return folder.read_index(rank)
 
     def shard(self, position: int) -> Source:
@@ -75,9 +97,10 @@ class Chain:
         file, shard = list(stored.manifest.shards.items())[position]
         place = stored.folder.child(file)
         try:
-            return place, open_one_of_many(place), shard.checksum
+            source = open_one_of_many(place) if self._downloads is None else self._downloads.open(stored, file)
         except FileNotFoundError:
             raise CorruptError(f"{place.name} is missing. Use another version.") from None
+        return place, source, shard.checksum
 
     def deltas(self, position: int) -> Sequence[DeltaFile]:
         with self._locks[position]:
@@ -128,7 +151,8 @@ class Chain:
         with self._lock:
             if self._from_full is None:
                 route = self._versions.route_from_full(self.route.end.form.version)
-                self._from_full = Chain(self._versions, route, self._keep, self._held)
+                self._from_full = Chain(self._versions, route, self._keep, self._held, self._downloads)
+            self.rebuilt.add(Stretch(position, start_bytes, start_bytes + len(data)))
         start = self._from_full._start(position)
         if start.nbytes != self.deltas(position)[-1].data_bytes:
             raise CorruptError(f"{start.file.source.name} has another size than the deltas after it.")

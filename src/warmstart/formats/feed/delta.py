@@ -151,7 +151,7 @@ class DeltaFile:
         if self._held is None or self._held_code_starts is None:
             return self._code_starts[numbers.start : numbers.stop + 1]
         at_bytes = self._held_code_starts + numbers.start * _OFFSET_BYTES
-        return array.array("Q", self._held.get(at_bytes, (len(numbers) + 1) * _OFFSET_BYTES))
+        return array.array("Q", self._held.read(at_bytes, (len(numbers) + 1) * _OFFSET_BYTES))
 
     def _damaged(self, why: str) -> CorruptError:
         self._on_damage(message := f"{self.name} is damaged: {why}. Use another version.")
@@ -186,7 +186,7 @@ class DeltaFile:
         if self._held is None:
             return memoryview(self._recent_page(number))[low:high]
         self.check_page(number)
-        return memoryview(self._held.get(self._held_pages[number] + low, high - low))
+        return memoryview(self._held.read(self._held_pages[number] + low, high - low))
 
     def _fetch_page(self, number: int) -> bytearray:
         start = number * PAGE_BYTES

@@ -30,6 +30,14 @@ class Form(NamedTuple):
     is_delta: bool
 
 
+class Publication(NamedTuple):
+    """Tells a version's files from those of any other that has had its number."""
+
+    form: Form
+    digest: str
+    time: float | None
+
+
 def digest_of(manifest: FolderManifest) -> str:
     """Name a version by its tensors' names and bytes. Both of its forms have one digest."""
     return xxhash.xxh3_128_hexdigest(
@@ -54,6 +62,10 @@ class Stored:
     @property
     def identity(self) -> BaseVersion:
         return BaseVersion(self.form.version, digest_of(self.manifest))
+
+    @property
+    def publication(self) -> Publication:
+        return Publication(self.form, digest_of(self.manifest), self.manifest.time)
 
     @property
     def nbytes(self) -> int:
