@@ -79,6 +79,20 @@ def test_the_plot_is_a_picture_with_the_names_as_text(tmp_path):
     assert "$\\oops$" in (picture := (tmp_path / "plot.svg").read_text()) and "<image" in picture
 
 
+@pytest.mark.parametrize("suffix", ["png", "PDF", "eps", "pgf", "PGF", "unknown"])
+def test_no_name_reaches_tex_or_mathtext_whatever_the_settings(suffix, tmp_path, monkeypatch):
+    matplotlib, name, target = need("matplotlib"), "$\\input{notes}$", tmp_path / f"plot.{suffix}"
+    need("matplotlib.figure")  # its first import may start a program to find the fonts
+    with ws.Run(tmp_path / "run", {name: np.ones(2)}) as job:
+        job.save(1, {name: 1.0}), job.save(2, {name: 2.0})
+    monkeypatch.setattr("subprocess.Popen.__init__", lambda *args, **options: pytest.fail("it started a program"))
+    monkeypatch.setitem(matplotlib.rcParams, "backend", "pgf")
+    with matplotlib.rc_context({"text.usetex": True, "ps.usedistiller": "xpdf"}):
+        status, out, err = cli("history", tmp_path / "run", "--plot", target)  # mathtext would refuse the name
+    is_refused = suffix in ("pgf", "PGF", "unknown")
+    assert (bool(status), not out, "cannot write" in err, not target.exists()) == (is_refused,) * 4
+
+
 @pytest.mark.parametrize("kind", ["f2", "f4", "f8", ">f4", "c8", ml_dtypes.bfloat16, ml_dtypes.float8_e5m2], ids=str)
 def test_nan_and_infinity_are_counted_wherever_they_lie(path, every_core, kind):
     values = np.ones(2_200_001, kind)
@@ -109,6 +123,74 @@ def test_a_mask_does_not_hide_where_the_trouble_begins(tmp_path):
     assert (found["first_not_finite"], list(found["not_finite"]), found["always_infinite"]) == (3, ["w"], ["mask"])
     assert found["layers"]["mask"]["norms"] == [3] * 4 and found["layers"]["w"]["norms"] == [1, 1, "inf", "nan"]
     assert "The first with NaN is step-000004" in run("verify", tmp_path, "--finite", code=1)
+
+
+def test_scores_settings_and_limits_may_be_infinite(tmp_path):
+    observers = torch.nn.Sequential(torch.ao.quantization.MinMaxObserver(), torch.ao.quantization.HistogramObserver())
+    for step, best in enumerate([1.0, 1.1, math.inf]):
+        callbacks = {
+            "ModelCheckpoint{'monitor': 'a.b'}": {"kth_value": torch.tensor(math.inf)},
+            "EarlyStopping{'mode': 'max'}": {"best_score": torch.tensor(-best)},
+            "Own": {"record": torch.tensor(best)},
+        }
+        state = {"state_dict": {"w": torch.ones(2), **observers.state_dict()}, "callbacks": callbacks}
+        state |= {"best_loss": torch.tensor([best]), "best": {"loss": torch.tensor(best)}}
+        state |= {"hyperparams": {"max_norm": torch.tensor(math.inf)}, "running_min": torch.tensor([0, best])}
+        ws.save(state, tmp_path / f"step-{step}.safetensors")
+    assert "rightly infinite: 11 more" in run("verify", tmp_path / "step-2.safetensors", "--finite")
+    assert run("verify", tmp_path / "step-2.safetensors", "--finite", "--at", "callbacks", "--json")["ok"]
+    assert run("verify", tmp_path, "--finite", "--json")["first_not_finite"] is None
+    found = run("history", tmp_path, "--json")
+    assert (found["first_not_finite"], found["always_infinite"], found["first_jumps"]) == (None, [], [])
+
+
+def test_damage_in_or_beside_bookkeeping_still_fails(path):
+    def infinity(*shape):
+        return torch.full(shape, math.inf)
+
+    state = {
+        "callbacks": {"EarlyStopping": {"best_score": torch.tensor(math.nan)}, "EMA": {"weights": {"t": infinity()}}},
+        "observer": {"min_val": -infinity(), "max_val": infinity()},
+        "best_model": {"bias": infinity(1)},
+        "best_weights": infinity(2),
+        "min_scale": torch.nn.Parameter(infinity()),
+        "hyperparams": {"learning_rate": infinity()},
+        "max_exp_avg_sq": -infinity(),
+    }
+    ws.save(state, path)
+    assert "in 9 of 9 floating tensors" in run("verify", path, "--finite", code=1)
+
+
+def test_a_history_flags_a_nan_in_a_limit(tmp_path):
+    save_steps(tmp_path, [{"min_val": np.array(value)} for value in (1.0, np.inf, np.nan)])
+    assert run("history", tmp_path, "--json")["first_not_finite"] == 3
+
+
+def run_with_jumps(folder, jumps):
+    """Each layer moves by 1 at each step, but for `jumps`, which has a distance for a layer and a step."""
+    places, states = dict.fromkeys(["moment", *"abcdefgh"], 1000.0), []
+    for step in range(1, 13):
+        places = {name: place + jumps.get((name, step), 1) for name, place in places.items()}
+        state = {name: np.array([place]) for name, place in places.items()}
+        states.append({"optim": {"state": {0: {"v": state.pop("moment")}}, "param_groups": [{"params": [0]}]}, **state})
+    return save_steps(folder, states)
+
+
+@pytest.mark.parametrize(
+    ("others", "factor"),
+    [
+        ({("moment", 5): 6}, 8),
+        ({("moment", 5): 9000}, 400),
+        ({("a", 4): 6, ("b", 5): 7, ("c", 6): 8}, 40),
+        ({("h", 4): 6}, 400),
+        ({("a", 4): 900}, 400),
+        ({("a", 4): 6, **{(name, 11): 1e20 for name in "abcdefg"}}, 400),
+    ],
+    ids=["a moment", "a moment by far", "other layers", "the same layer", "another accident", "and then all diverge"],
+)
+def test_other_jumps_do_not_hide_an_accident(others, factor, tmp_path):
+    text = run("history", run_with_jumps(tmp_path, others | {("h", 9): factor}))
+    assert f"at step 9, in h: {factor} times" in text and "jump 9" in text
 
 
 def test_a_longer_gap_between_steps_is_no_jump(tmp_path):

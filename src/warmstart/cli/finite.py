@@ -39,9 +39,10 @@ def of_checkpoint(path: str, args: argparse.Namespace) -> int:
         show_counts(found, len(found))
     else:
         sums = "its checksums match" if verdict.checksummed else "it is readable but has no checksums"
-        output.say(
-            f"{path}: ok, {sums}, and all values of {output.counted(verdict.floating, 'floating tensor')} are finite"
-        )
+        finite = output.counted(verdict.floating - verdict.rightly_infinite, "floating tensor")
+        output.say(f"{path}: ok, {sums}, and all values of {finite} are finite")
+        if verdict.rightly_infinite:
+            output.say(f"Scores, settings and limits that are rightly infinite: {verdict.rightly_infinite:,} more")
     return output.DIFFERENT if found else 0
 
 
@@ -58,7 +59,7 @@ def of_series(series: Series, args: argparse.Namespace) -> int:
     listing.show(found)
     if bad:
         _show_first("NaN or infinity", bad[0])
-    # A mask or a minimum that is infinite by design would hide where the trouble begins.
+    # A mask that is infinite by design would hide where the trouble begins.
     with_nan = [row for row in bad if any(count["nan"] for count in row["not_finite"].values())]
     if with_nan and with_nan[0] is not bad[0]:
         _show_first("NaN", with_nan[0])
@@ -117,4 +118,6 @@ def _check(path: str, args: argparse.Namespace) -> Verdict:
         )
     found = {f"{file}: {name}": count for file, each in verdicts.items() for name, count in each.found.items()}
     is_checksummed = all(each.checksummed for each in verdicts.values())
-    return finite.Verdict(path, "trainer", is_checksummed, sum(each.floating for each in verdicts.values()), found)
+    floating = sum(each.floating for each in verdicts.values())
+    rightly_infinite = sum(each.rightly_infinite for each in verdicts.values())
+    return finite.Verdict(path, "trainer", is_checksummed, floating, found, rightly_infinite)

@@ -19,7 +19,7 @@ from warmstart.errors import require, warn
 from warmstart.series.health import NODES_PART
 
 if TYPE_CHECKING:
-    from warmstart.diagnosis.history import History, Point, Trace
+    from warmstart.diagnosis.history import History, Jump, Point, Trace
 
 Figures = Sequence[float | None]  # one for each step
 Metrics = dict[int, dict[str, object]]  # by step
@@ -28,6 +28,7 @@ _BARS, _ASCII_BARS, _NOT_FINITE = "▁▂▃▄▅▆▇█", "_.:-=+*#", "!"
 _MOST_BARS, _LEAST_BARS = 40, 8
 _OTHER_COLUMNS = 66  # the room for a layer's name, two figures and a note
 _MOST_LOOKS = 20
+_MOST_LATER_JUMPS = 5
 _LOGARITHMIC_FROM = 100  # times between the least figure and the greatest
 
 
@@ -37,6 +38,9 @@ def _run(args: argparse.Namespace) -> int:
 
     if args.plot:
         require("matplotlib", "plot")
+        from warmstart.cli import plot
+
+        plot.format_of(args.plot)  # a refusal comes before the long read
     for _ in range(_MOST_LOOKS):
         points, by_step = _points_of(args.paths)
         with output.progress("reading") as advance:
@@ -50,8 +54,6 @@ def _run(args: argparse.Namespace) -> int:
     else:
         _show(history, metrics)
     if args.plot and history.steps:
-        from warmstart.cli import plot
-
         plot.draw(history, metrics, args.plot)
     return output.DIFFERENT if history.damaged else 0
 
@@ -111,6 +113,7 @@ def _report(history: History) -> dict[str, object]:
         for name, trace in history.layers.items()
     }
     report["first_jumps"] = [jump._asdict() for jump in history.first_jumps]
+    report["later_jumps"] = [jump._asdict() for jump in history.later_jumps]
     report["not_finite"] = {name: count._asdict() for name, count in history.not_finite.items()}
     return report
 
@@ -147,8 +150,9 @@ def _last(figures: Figures) -> str:
     return next((output.figure(figure, 3) for figure in reversed(figures) if figure is not None), "")
 
 
-def _flags_of(trace: Trace, steps: list[int]) -> str:
-    flags = [f"jump {trace.jumps[0].step}"] if trace.jumps else []
+def _flags_of(trace: Trace, history: History) -> str:
+    named = [jump for jump in trace.jumps if jump == trace.jumps[0] or jump in history.later_jumps]
+    flags, steps = [f"jump {jump.step}" for jump in named], history.steps
     if trace.first_not_finite is not None:
         flags.append(f"{_last([trace.norms[steps.index(trace.first_not_finite)]])} {trace.first_not_finite}")
     return ", ".join(flags)
@@ -165,7 +169,7 @@ def _show(history: History, metrics: dict[str, Figures]) -> None:
         for name, trace in history.layers.items():
             norms = [sparkline(trace.norms, width), _last(trace.norms)]
             changes = [sparkline(trace.changes, width, from_zero=True), _last(trace.changes)]
-            rows.append([name, *norms, *changes, _flags_of(trace, steps)])
+            rows.append([name, *norms, *changes, _flags_of(trace, history)])
         if metrics:
             rows += [[""], ["", "metric", "last"]]
         rows += [[name, sparkline(figures, width), _last(figures)] for name, figures in metrics.items()]
@@ -182,6 +186,8 @@ def _show_findings(history: History) -> None:
         also = f" Then also: {some_of((each.layer for each in others), 3)}." if others else ""
         factor = output.figure(jump.factor, 3)
         output.say(f"The first jump is at step {jump.step}, in {jump.layer}: {factor} times its usual change.{also}")
+    if history.later_jumps:
+        _show_later_jumps(history.later_jumps)
     if history.first_not_finite is not None:
         count = output.counted(len(history.not_finite), "tensor")
         output.say(f"The first NaN or infinity is at step {history.first_not_finite}, in {count}:")
@@ -193,6 +199,14 @@ def _show_findings(history: History) -> None:
         )
     if not history.first_jumps and history.first_not_finite is None:
         output.say("No layer jumps, and none holds a NaN or a new infinity.")
+
+
+def _show_later_jumps(jumps: list[Jump]) -> None:
+    output.say("These jumps of weights stand out too:")
+    for jump in jumps[:_MOST_LATER_JUMPS]:
+        output.say(f"  at step {jump.step}, in {jump.layer}: {output.figure(jump.factor, 3)} times its usual change")
+    if rest := jumps[_MOST_LATER_JUMPS:]:
+        output.say(f"  ... and {len(rest):,} more (--json lists all)")
 
 
 def _options(parser: argparse.ArgumentParser) -> None:

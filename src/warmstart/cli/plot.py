@@ -22,10 +22,26 @@ _ROW_INCHES, _METRIC_INCHES = 0.2, 1.1
 _LONGEST_LABEL = 60
 _TIMES_FOR_LOG_SCALE = 100
 _ALARM = "#e8112d"
+# What draws each format. Names come from files and TeX would run them, so none of these starts another program.
+_BACKENDS = {
+    **dict.fromkeys(("png", "jpg", "jpeg", "tif", "tiff", "webp"), "agg"),
+    **dict.fromkeys(("svg", "svgz"), "svg"),
+    **dict.fromkeys(("ps", "eps"), "ps"),
+    "pdf": "pdf",
+}
+
+
+def format_of(target: str) -> str:
+    kind = os.path.splitext(target)[1][1:].lower() or "png"
+    if kind not in _BACKENDS:
+        why = " That format needs TeX, which could run a checkpoint's names as code." if kind == "pgf" else ""
+        raise ValueError(f"--plot cannot write {printable(target)}.{why} End its name in .png, .svg or .pdf.")
+    return kind
 
 
 def draw(history: History, metrics: Mapping[str, Sequence[float | None]], target: str) -> None:
-    with matplotlib.rc_context({"text.usetex": False}):  # names come from files, and TeX would run them
+    kind = format_of(target)
+    with matplotlib.rc_context({"text.usetex": False, "ps.usedistiller": None}):
         shown = sorted(metrics, key=lambda name: "loss" not in name)[:_MOST_METRICS]
         heights = [*[_METRIC_INCHES] * len(shown), max(1.5, _ROW_INCHES * min(len(history.layers), _MOST_LABELS))]
         figure = Figure(figsize=(10, sum(heights) + 1), layout="constrained")
@@ -34,7 +50,7 @@ def draw(history: History, metrics: Mapping[str, Sequence[float | None]], target
             _draw_metric(axes, name, metrics[name])
         _draw_layers(figure, below, history)
         picture = io.BytesIO()  # so that a failure leaves an old picture as it is
-        figure.savefig(picture, format=os.path.splitext(target)[1][1:] or "png", dpi=110)
+        figure.savefig(picture, format=kind, backend=_BACKENDS[kind], dpi=110)
     Path(target).write_bytes(picture.getvalue())
 
 

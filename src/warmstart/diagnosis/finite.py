@@ -4,14 +4,19 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from warmstart.core.bases import Sharded
 from warmstart.core.index import Index
-from warmstart.core.tensor import Tensor
+from warmstart.core.tensor import Tensor, view_key
+from warmstart.diagnosis.bookkeeping import rightful_infinities
 from warmstart.engine import scanning
 from warmstart.engine.finite import count_values, find
+from warmstart.engine.gather import Gatherer
 from warmstart.engine.progress import Progress
 from warmstart.engine.reader import Reader
 from warmstart.engine.scanning import NotFinite
+from warmstart.memory import staging
 from warmstart.series.opening import Opened
 from warmstart.stores.locate import Location
 from warmstart.transforms.stage import Transform
@@ -24,6 +29,7 @@ class Verdict:
     checksummed: bool
     floating: int  # how many tensors were looked through
     found: dict[str, NotFinite]
+    rightly_infinite: int  # how many tensors of bookkeeping have been left out of those
 
 
 def check(
@@ -33,15 +39,38 @@ def check(
     transform = Transform(at, select, exclude)
     with Opened(source) as index:
         floats = _floats_of(index, transform)
-        found = find(floats, Reader(index), progress)
-    count = len(floats)
+        counts = find(floats, Reader(index), progress)
+        found = _faults_among(counts, floats, index)
+    count, not_finite = len(floats), len(counts)
     for rank in range(1, index.details.ranks or 1) if index.details.per_rank_state else ():
         with Opened(source, rank=rank) as view:
             own = {name: each for name, each in _floats_of(view, transform).items() if _is_own(each, view)}
             counts = count_values(own, Reader(view), None)
-            found.update({f"{name} of rank {rank}": each for name, each in counts.items()})
-            count += len(own)
-    return Verdict(index.name, index.format, index.checksummed, count, found)
+            found.update({f"{name} of rank {rank}": each for name, each in _faults_among(counts, own, view).items()})
+            count, not_finite = count + len(own), not_finite + len(counts)
+    return Verdict(index.name, index.format, index.checksummed, count, found, not_finite - len(found))
+
+
+def _faults_among(counts: dict[str, NotFinite], floats: dict[str, Tensor], index: Index) -> dict[str, NotFinite]:
+    rightful = rightful_infinities(index) if counts else {}
+
+    def is_fault(tensor: Tensor, count: NotFinite) -> bool:
+        allowed = rightful.get(view_key(tensor))
+        return bool(count.nan) or allowed is None or not _infinities_in(tensor, index) <= allowed
+
+    return {name: count for name, count in counts.items() if is_fault(floats[name], count)}
+
+
+def _infinities_in(tensor: Tensor, index: Index) -> set[float]:
+    found: set[float] = set()
+    tensors, gatherer = {tensor.name: tensor}, Gatherer(Reader(index))
+    with staging.borrowed() as buffer:
+        for task in scanning.tasks_of(tensors):
+            scanning.bring(task, tensors, gatherer, buffer)
+            for slot in task:
+                for values in scanning.wide_values(buffer, tensor.dtype, slot.at_bytes, slot.nbytes):
+                    found.update(np.unique(values[np.isinf(values)]).tolist())
+    return found
 
 
 def _floats_of(index: Index, transform: Transform) -> dict[str, Tensor]:

@@ -10,6 +10,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from warmstart.core.index import Index
+from warmstart.core.tensor import view_key
+from warmstart.diagnosis.bookkeeping import is_score_or_setting, rightful_infinities
 from warmstart.diagnosis.layers import Layer, layers_of
 from warmstart.diagnosis.measuring import Measure, Subject, measure
 from warmstart.engine import scanning
@@ -22,6 +24,8 @@ from warmstart.transforms.counters import is_counter
 from warmstart.transforms.stage import Transform
 
 JUMP_FACTOR = 5  # times a layer's usual change
+GREAT_FACTOR = 100  # which no hard batch or new learning rate explains
+_SIZES = (JUMP_FACTOR, 25, GREAT_FACTOR)  # of jumps. The first of each size is named
 _REMEMBERED = 5  # changes, whose median is the usual one
 _MOST_OPEN = 16  # checkpoints
 
@@ -54,6 +58,7 @@ class History:
     steps: list[int] = field(default_factory=list)
     layers: dict[str, Trace] = field(default_factory=dict)
     first_jumps: list[Jump] = field(default_factory=list)  # of the first step with any, the likeliest cause first
+    later_jumps: list[Jump] = field(default_factory=list)  # of weights, that a lesser first jump must not hide
     first_not_finite: int | None = None
     not_finite: dict[str, NotFinite] = field(default_factory=dict)  # the tensors at that step
     always_infinite: list[str] = field(default_factory=list)  # tensors that have infinities from the start, as masks do
@@ -67,6 +72,7 @@ class _StepMeasures:
     point: Point
     measures: dict[str, Measure]
     layers: dict[str, Layer]
+    limits: set[str]  # such as a running minimum, which is infinite whenever it starts anew
 
 
 class Narrowing(NamedTuple):
@@ -99,7 +105,19 @@ def history_of(points: Sequence[Point], options: Narrowing, progress: Progress |
     earliest = next((step for step in history.steps if any(jump.step == step for jump in jumps)), None)
     at_first = [jump for jump in jumps if jump.step == earliest]
     history.first_jumps = sorted(at_first, key=lambda jump: (jump.layer in optimizers, -jump.factor))
+    history.later_jumps = _later_jumps([jump for jump in jumps if jump.layer not in optimizers], history.first_jumps)
     return history
+
+
+def _later_jumps(of_weights: list[Jump], first_jumps: list[Jump]) -> list[Jump]:
+    """Choose the first jump of each size, and the first great jump of each layer.
+
+    The greatest alone would not do: once a run diverges, it is in any layer at all.
+    """
+    in_order = sorted(of_weights, key=lambda jump: (jump.step, -jump.factor))
+    chosen = {next((jump for jump in in_order if jump.factor >= size), None) for size in _SIZES}
+    chosen.update({jump.layer: jump for jump in reversed(in_order) if jump.factor >= GREAT_FACTOR}.values())
+    return [jump for jump in in_order if jump in chosen and jump not in first_jumps[:1]]
 
 
 class _Surveyor:
@@ -129,7 +147,7 @@ class _Surveyor:
         with contextlib.ExitStack() as held:
             for point in points:
                 try:
-                    subject, layers = self._subject_of(held.enter_context(Opened(point.source)))
+                    subject, survey = self._subject_of(point, held.enter_context(Opened(point.source)))
                 except CorruptError as error:
                     self._leave_out(point, error)
                     return None
@@ -138,7 +156,7 @@ class _Surveyor:
                     self._leave_out(point, None)
                     return None
                 subjects.append(subject)
-                surveys.append(_StepMeasures(point, subject.measures, layers))
+                surveys.append(survey)
             step_bytes = sum(each.nbytes for subject in subjects for each in subject.tensors.values()) / len(points)
             count = len(self._points)
             self._counter.total_bytes = round(step_bytes * (count + max(count - 2, 0) // (_MOST_OPEN - 1)))
@@ -148,7 +166,7 @@ class _Surveyor:
                 self._leave_out(point, subject.damage)
         return None if any(subject.damage for subject in subjects) else surveys
 
-    def _subject_of(self, index: Index) -> tuple[Subject, dict[str, Layer]]:
+    def _subject_of(self, point: Point, index: Index) -> tuple[Subject, _StepMeasures]:
         if index.details.per_rank_state and not self._has_warned_of_ranks:
             self._has_warned_of_ranks = True
             warn(f"where the ranks of {index.name} saved different values under one name, this follows rank 0's.")
@@ -156,8 +174,11 @@ class _Surveyor:
         tree, tensors = Transform(at, select, exclude).apply(index.tree, index.tensors, index.name)
         floats = scanning.without_ties(scanning.floats_of(index, tensors))
         floats = {name: each for name, each in floats.items() if each.nbytes and not is_counter(name, each)}
-        layers = layers_of(tree, depth)
-        return Subject(floats, Reader(index)), {name: layers[tensor] for name, tensor in floats.items()}
+        rightful = rightful_infinities(index)
+        floats = {name: each for name, each in floats.items() if not is_score_or_setting(rightful.get(view_key(each)))}
+        limits = {name for name, each in floats.items() if view_key(each) in rightful}
+        subject, layers = Subject(floats, Reader(index)), layers_of(tree, depth)
+        return subject, _StepMeasures(point, subject.measures, {name: layers[floats[name]] for name in floats}, limits)
 
     def _leave_out(self, point: Point, damage: CorruptError | None) -> None:
         self._points.remove(point)
@@ -172,9 +193,10 @@ def _new_faults(surveys: list[_StepMeasures], always_infinite: list[str]) -> Ite
         at_first = {
             name: first.measures[name].not_finite.inf for name, each in first.layers.items() if not each.is_optimizer
         }
-    always_infinite += [name for name, count in at_first.items() if count]
+    always_infinite += [name for name, count in at_first.items() if count and name not in surveys[0].limits]
     for survey in surveys:
         counts = {name: survey.measures[name].not_finite for name in survey.layers}
+        counts |= {name: counts[name]._replace(inf=0) for name in survey.limits}
         yield {name: count for name, count in counts.items() if count.nan or count.inf > at_first.get(name, 0)}
 
 
