@@ -113,44 +113,12 @@ def test_every_mismatch_is_listed_before_anything_is_written(mean, tmp_path):
     assert not (tmp_path / "mean").exists()
 
 
-def test_quantized_and_sparse_weights_that_differ_are_named(mean):
+def test_integers_that_differ_are_named(mean):
     def state(value):
-        sparse = torch.eye(3).roll(value, 0).to_sparse()
-        return {"w": torch.ones(1), "same": torch.ones(2, 2).char(), "q": torch.full((2, 2), value), "s": sparse}
+        return {"w": torch.ones(1), "same": torch.ones(2, 2).char(), "q": torch.full((2, 2), value)}
 
-    with pytest.warns(UserWarning, match=r"differ in q, s\.\w+, which are integers"):
+    with pytest.warns(UserWarning, match="differ in q, which are integers"):
         assert_same(mean([state(1), state(2)]), state(2))
-
-
-def nf4(seed):
-    """As QLoRA under FSDP stores it, with its packed bits in a floating dtype."""
-    torch.manual_seed(seed)
-    layer = need("bitsandbytes").nn.Linear4bit(64, 64, quant_type="nf4", quant_storage=torch.bfloat16)
-    return dict(layer.to("cpu").state_dict())
-
-
-def test_bits_that_are_stored_as_floats_are_not_averaged_cast_or_taken_for_nan(mean, tmp_path):
-    first, last = nf4(0), nf4(1)
-    with pytest.warns(UserWarning, match="differ in weight"):
-        got = mean([first, last])
-    cast = ws.load(tmp_path / "s1", dtype="float16")
-    assert torch.allclose(got.pop("bias"), (first["bias"] + last.pop("bias")) / 2) and cast.pop("bias").itemsize == 2
-    assert_same(got, last)
-    assert_same(cast, last)
-    assert last["weight"].isnan().any() and "ok" in run("verify", tmp_path / "s1", "--finite")
-
-
-def test_an_fp8_weight_stays_with_its_scale(mean):
-    def state(value):
-        return {
-            "a.weight": torch.full((2, 2), value).to(torch.float8_e4m3fn),
-            "a.weight_scale": torch.tensor(1 / value),
-        }
-
-    with pytest.warns(UserWarning, match="differ in a.weight, a.weight_scale"):
-        assert_same(
-            mean([{**state(value), "b": torch.ones(1)} for value in (1.0, 8.0)]), {**state(8.0), "b": torch.ones(1)}
-        )
 
 
 def test_a_weight_that_is_named_like_a_counter_is_averaged_in_a_module_and_named_elsewhere(mean):

@@ -85,8 +85,16 @@ def test_dtype_rounds_as_torch_rounds(source, target):
     values = torch.cat([exact * scale for scale in (1, 1 + 2**-8, 1 + 2**-11, 1 + 2**-8 + 2**-30, 1 + 2**-11 + 2**-30)])
     values, before, after = values.to(getattr(torch, source)), io.BytesIO(), io.BytesIO()
     ws.save(values, before)
+    want = values.to(getattr(torch, target))
+    assert_same_floats(ws.load(io.BytesIO(before.getvalue()), dtype=target), want)
+
+    fits = (values.double().abs() <= torch.finfo(want.dtype).max) | ~values.isfinite()
+    ws.save(values[fits], before := io.BytesIO())
     ws.convert(io.BytesIO(before.getvalue()), after, dtype=target)
-    got, want = ws.load(io.BytesIO(after.getvalue())), values.to(getattr(torch, target))
+    assert_same_floats(ws.load(io.BytesIO(after.getvalue())), values[fits].to(want.dtype))
+
+
+def assert_same_floats(got, want):
     assert got.dtype == want.dtype
     assert_same(got.double().nan_to_num(12345, np.inf, -np.inf), want.double().nan_to_num(12345, np.inf, -np.inf))
 

@@ -29,7 +29,8 @@ def test_a_nan_is_found_on_any_rank(ranks, tmp_path):
     ranks.call("nan_on_the_last_rank", tmp_path)
     first, second = (row["not_finite"] for row in run("verify", tmp_path, "--finite", "--json", code=1)["steps"])
     assert first == {} and second == {name: {"nan": 1, "inf": 0} for name in ("sharded", "whole", "own of rank 3")}
-    assert "only rank 0's" in run("diff", tmp_path / "step-000001", tmp_path / "step-000002", "--select", "own")
+    found = run("diff", tmp_path / "step-000001", tmp_path / "step-000002", "--select", "own", "--json", code=1)
+    assert list(found["changed"]) == ["own (rank 3)"]
 
 
 def test_pipeline_stages_with_the_same_names_are_each_kept(ranks, tmp_path):

@@ -77,7 +77,9 @@ def contents(folder):
             is_a_set = path.name == "adapter_config.json"  # which peft writes in any order
             found.update(
                 {
-                    f"{name}:{key}": sorted(item) if is_a_set and "modules" in key and type(item) is list else item
+                    f"{name}:{key}": sorted(item)
+                    if is_a_set and key.endswith(("_modules", "_parameters")) and type(item) is list
+                    else item
                     for key, item in settings.items()
                 }
             )

@@ -1,4 +1,4 @@
-"""Decides what of two checkpoints `diff` compares: a model under the names of its release, and each rank's own state."""
+"""Decides what `diff` compares: a model under the names of its release, and each rank's own state."""
 
 from __future__ import annotations
 
@@ -137,7 +137,7 @@ def _config_name(model: Model) -> str:
 
 def _settings(config: Config) -> Config:
     def plain(key: str, item: Any) -> Any:
-        is_a_set = key.endswith("_modules") and isinstance(item, list)
+        is_a_set = key.endswith(("_modules", "_parameters")) and isinstance(item, list)
         return _settings(item) if isinstance(item, dict) else sorted(item, key=str) if is_a_set else item
 
     return {key: plain(key, item) for key, item in config.items() if key not in _FOLLOW_THE_FILES}

@@ -154,10 +154,15 @@ class _Fit:
 
     path: str
     class_name: str
+    is_named: bool  # by the config
     model: Model
     missing: list[str]
     unexpected: list[str]
     misshapen: list[str]
+
+    @property
+    def placed(self) -> int:
+        return len(self.model.weights) - len(self.unexpected)
 
     @property
     def faults(self) -> int:
@@ -183,7 +188,9 @@ def _fitting(source: Source, at: str, given: ModelRecord, origin: str, excluded:
         return Model(replace(given, is_stored=True), _weights_at(source, at or _only_branch(source), excluded), source)
     sound = _sound_ones(fits)
     if not sound:
-        raise _misfit(source, min(fits, key=lambda fit: fit.faults), origin)
+        raise _misfit(
+            source, max((fit for fit in fits if fit.faults), key=lambda fit: (fit.placed, fit.is_named)), origin
+        )
     if len(paths := dict.fromkeys(fit.path for fit in sound)) > 1:
         raise _several(source, paths)
     if len(sound) > 1:
@@ -201,17 +208,13 @@ def _is_named(given: ModelRecord, class_name: str) -> bool:
 
 def _sound_ones(fits: list[_Fit]) -> list[_Fit]:
     """A model without its head fits too, inside the branch of one that has a head. It must not pass for that."""
-    whole = [fit for fit in fits if not fit.missing]
 
-    def is_inside_another(fit: _Fit) -> bool:
-        has_more = (
-            other for other in fits if len(other.model.weights) - len(other.unexpected) > len(fit.model.weights)
-        )
-        return any(
-            fit.path.startswith(f"{other.path}." if other.path else "") and other.path != fit.path for other in has_more
-        )
+    def is_inside(fit: _Fit, other: _Fit) -> bool:
+        is_below = fit.path != other.path and fit.path.startswith(f"{other.path}." if other.path else "")
+        has_as_many = other.placed == fit.placed and (other.is_named or not other.faults)
+        return is_below and (other.placed > fit.placed or has_as_many)
 
-    return [fit for fit in whole if not fit.faults and not is_inside_another(fit)]
+    return [fit for fit in fits if not fit.faults and not any(is_inside(fit, other) for other in fits)]
 
 
 def _fits_of(
@@ -220,7 +223,7 @@ def _fits_of(
     from warmstart.frameworks.pretrained.skeletons import skeleton
     from warmstart.frameworks.torch.tracing import Trace
 
-    if (model := skeleton(library, class_name, given.config, origin, len(source.index.tensors))) is None:
+    if (model := skeleton(library, class_name, given.config, origin, len(source.opened.index.tensors))) is None:
         return []
     live, described = model.state_dict(), library.describe(model)
     config = given.config | {key: described.config[key] for key in ("architectures",) if key in described.config}
@@ -234,7 +237,13 @@ def _fits_of(
             order = [*(name for name in live if name in weights), *(name for name in weights if name not in live)]
             weights = {name: replace(weights[name], name=name) for name in order if name not in harmless}
             fits.append(
-                _Fit(path, class_name, Model(record, weights, source), *faults_of(library, model, record, weights))
+                _Fit(
+                    path,
+                    class_name,
+                    _is_named(given, class_name),
+                    Model(record, weights, source),
+                    *faults_of(library, model, record, weights),
+                )
             )
     return fits
 

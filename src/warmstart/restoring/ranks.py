@@ -78,7 +78,7 @@ def refuse_dropped_ranks(plan: Plan, index: Index, coordinator: Coordinator) -> 
         raise MismatchError(
             f"{index.name} was saved by {saved} ranks that had different values for {listing(names)}, so it cannot "
             f"be restored {here} (nothing was changed). Pass a `group` of {saved} ranks. To do with rank 0's values, "
-            "restore a file that `warmstart convert` has made of it."
+            "save what `warmstart.load` gives, and restore that."
         )
 
 

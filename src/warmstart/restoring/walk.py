@@ -24,6 +24,7 @@ from warmstart.frameworks.generators import is_generator
 from warmstart.frameworks.plan.findings import WHOLE_STATE, summary
 from warmstart.frameworks.plan.plan import Plan
 from warmstart.frameworks.plan.records import Assign, CallLoader, Entries, Keep, LoadValue, NewArray, Step
+from warmstart.frameworks.pretrained.table import models_of_a_pipeline
 from warmstart.restoring import aliases, attributes, containers, objects
 from warmstart.restoring.build import Builder
 from warmstart.restoring.steps import Become, KeepCopy, Refill, RefillAgain, Update
@@ -74,6 +75,9 @@ class StateWalk:
         if python.has_state(live):
             if not self._is_contested(live, node, name):
                 self._stateful(live, node, name)
+            return Keep(live)
+        if is_mapping(node) and (models := models_of_a_pipeline(live)) is not None:
+            self.visit(models, node, name, IN_PLACE)
             return Keep(live)
         self.learn(live)
         if node is None and isinstance(live, tuple) and getattr(live, "_fields", None) == ():

@@ -67,7 +67,7 @@ def _is_only_factors(adapter: Config) -> bool:
 
 
 def _put_on_the_cpu(skeleton: Any) -> None:
-    """Other methods make tensors that no file holds, on their layer's device. Each weight here is one zero, repeated."""
+    """Other methods make tensors that no file holds, on their layer's device. A weight here is one zero."""
     for parameter in skeleton.parameters():
         zeros = torch.zeros((), dtype=parameter.dtype, device="cpu").expand(parameter.shape)
         torch._C._swap_tensor_impl(parameter, zeros.requires_grad_(parameter.requires_grad))

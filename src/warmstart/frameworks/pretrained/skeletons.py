@@ -14,7 +14,7 @@ from warmstart.frameworks.pretrained.contracts import Library
 from warmstart.runtime.empty_parameters import parameters_on_meta
 from warmstart.runtime.quiet import without_warnings
 
-_CALLS_FOR_A_TENSOR, _CALLS_BESIDES = 200, 50_000
+_CALLS_FOR_A_TENSOR, _CALLS_BESIDES = 200, 10_000
 
 
 class _Budget(torch.overrides.TorchFunctionMode):  # type: ignore[misc]

@@ -35,6 +35,13 @@ def is_peft_model(module: Any) -> bool:
     return is_a(type(module), *_PEFT_MODEL)
 
 
+def models_of_a_pipeline(value: Any) -> dict[str, Any] | None:
+    """Give the parts of a diffusers pipeline that its folder has weights for, or None for any other value."""
+    if not is_a(type(value), "diffusers.pipelines.pipeline_utils", "DiffusionPipeline"):
+        return None
+    return {name: part for name, part in value.components.items() if is_a(type(part), "torch.nn", "Module")}
+
+
 def has_adapters(module: Any) -> bool:
     """Adapters are either wrapped around a model, or have been put into it."""
     return is_peft_model(module) or bool(vars(module).get("peft_config"))
