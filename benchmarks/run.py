@@ -30,6 +30,7 @@ BENCHMARKS = {
     "feeds": ["deltas", "feed_latency"],
     "compressed": ["compression"],
     "editing": ["editing"],
+    "exporting": ["export"],
     "scale_out": ["ranks", "bucket", "planning"],
     "trainers": ["accelerate_job", "transformers_job", "lightning_job", "sharded_trainers"],
     "on_jax": ["jax_job", "jax_hosts"],

@@ -188,6 +188,19 @@ def test_a_head_around_the_model_is_never_dropped_in_silence():
             ws.export(run_of(model, f"run-{at}"), "ours", at=at)
     ws.export("run-None", "ours", at="model.backbone")
     assert torch.equal(logits(loaded(AUTO, "ours")), logits(model.backbone))
+    torch.save({"state_dict": model.state_dict()}, "plain.pt")
+    with pytest.raises(ws.MismatchError, match=r"also has reward\.weight.*at='state_dict\.backbone'"):
+        ws.export("plain.pt", "other", base="ours")
+
+
+def test_only_what_the_class_does_not_need_can_be_excluded():
+    model = tiny()
+    model.probe = torch.nn.Linear(2, 2)
+    ws.export(run_of(model, "run"), "ours", exclude="probe")
+    assert torch.equal(logits(loaded(AUTO, "ours")), logits(model))
+    for source in ("run", "ours"):
+        with pytest.raises(ws.MismatchError, match=r"lacks lm_head\.weight"):
+            ws.export(source, "other", exclude=["probe", "lm_head"])
 
 
 def test_a_config_without_a_class_gets_the_one_that_fits():

@@ -148,7 +148,7 @@ class _Exporting:
         assert source.home is not None
         release = Release(files=source.home.other_files())
         for part in source.index.details.parts or ():
-            model = None if part in replaced else find_model(source.of_part(part), None, None, Patterns(()))
+            model = None if part in replaced else find_model(source.of_part(part), None, None)
             release.add(part, replaced[part] if model is None else self._release_of(model, None))
         return release
 
@@ -201,7 +201,7 @@ class _Exporting:
                 f"{model.source.name} lacks the weights that its adapter adds to, or has them quantized. Pass `base`, "
                 f"the model that it started from.{hint} Nothing was written."
             )
-        return find_model(self.open(base.place), None, None, Patterns(()))
+        return find_model(self.open(base.place), None, None)
 
 
 def _warn_of_absent_code(model: Model, release: Release) -> None:

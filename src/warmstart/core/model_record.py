@@ -17,6 +17,7 @@ from warmstart.core.tree import Node, NodeMapping, children, is_mapping, join
 
 RECORD, NAMES = "warmstart.model", "warmstart.names"  # keys of a submodule's entry in the metadata
 TRANSFORMERS, DIFFUSERS, PEFT = "transformers", "diffusers", "peft"
+ADAPTED = "base_model.model."  # starts the adapted model's names, in a PeftModel and in an adapter's file
 
 T = TypeVar("T")
 Config = dict[str, Any]

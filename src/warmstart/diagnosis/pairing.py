@@ -13,7 +13,6 @@ from msgspec.structs import replace
 from warmstart.api.loading import Checkpoint
 from warmstart.core.index import Index
 from warmstart.core.model_record import PEFT, Config
-from warmstart.core.patterns import Patterns
 from warmstart.core.tensor import view_key
 from warmstart.core.tree import Node, map_tensors, name_tensors
 from warmstart.errors import Error
@@ -104,7 +103,7 @@ def _as_released(trained: Source, release: Source, at: str | None) -> Model | No
     with contextlib.suppress(Error):
         if not trained.records and (home is None or not home.library_of_the_config):
             return None
-        model = find_model(trained, at, home, Patterns(()))
+        model = find_model(trained, at, home)
         if not model.record.adapters:
             return naming.as_stored(model)
         if home is not None and home.library != PEFT and not adapters.needs_its_base(model):

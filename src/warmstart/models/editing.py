@@ -12,11 +12,10 @@ from warmstart.core.dtype import DType
 from warmstart.core.fields import TEXT_KEYS, WHOLE_MODULE
 from warmstart.core.index import Index
 from warmstart.core.model_record import NAMES, PEFT, RECORD, ModelRecord, Weights, digest_of_names
-from warmstart.core.patterns import Patterns
 from warmstart.core.tree import Node, name_tensors
 from warmstart.errors import MismatchError, listing, printable, warn
 from warmstart.formats.model_files import ADAPTER_CONFIG, CONFIG, OF_PEFT, USUAL_NAMES
-from warmstart.models import adapters, finding, naming
+from warmstart.models import adapters, finding, fitting, naming
 from warmstart.models.folders import Files, folder_at
 from warmstart.models.ranks import check_ranks
 from warmstart.models.release import Release, WeightFiles, as_json, release_of, with_dtype
@@ -65,7 +64,7 @@ def edited(source: Source, transform: Transform, destination: Destination) -> Ed
     takes_stored_names = destination.passes_for_a_model or (is_published and destination.is_safetensors)
     recorded = finding.recorded_at(source, transform.at) if takes_stored_names else None
     if recorded and recorded.is_unchanged and transform.drops_wrappers and not transform.edits_names:
-        model = _for(destination, finding.recorded_model(source, recorded, Patterns(())))
+        model = _for(destination, finding.recorded_model(source, recorded))
         tree, tensors = Transform(dtype=transform.dtype, is_written=True).apply(*_state_dict_of(model), index.name)
         return Edited(source, dataclasses.replace(index, tree=tree, tensors=tensors), model.record)
     is_a_model = not transform.at and destination.passes_for_a_model and source.is_a_models_folder
@@ -114,7 +113,7 @@ def _refuse_a_loss(source: Source, before: Weights, after: Weights) -> None:
         lost = [name for name in before if name not in after]
     else:
         assert source.home is not None
-        lacked, lacks = (finding.lacking(Model(source.home.record(), each, source)) for each in (before, after))
+        lacked, lacks = (fitting.lacking(Model(source.home.record(), each, source)) for each in (before, after))
         lost = [name for name in lacks if name not in lacked]
     if lost:
         raise MismatchError(

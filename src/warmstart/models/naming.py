@@ -13,6 +13,7 @@ from warmstart.core.patterns import Patterns
 from warmstart.core.tensor import view_key
 from warmstart.errors import UnsupportedError, parsing, require, warn
 from warmstart.frameworks.pretrained import table
+from warmstart.frameworks.pretrained.contracts import Library
 from warmstart.models.source import Model
 from warmstart.transforms import casting
 from warmstart.transforms.encodings import quantized_parts
@@ -87,19 +88,22 @@ def skeleton_of(model: Model) -> Any:
     return skeleton(library, record.class_name, record.config, model.source.name, len(model.weights))
 
 
+def record_of(library: Library, skeleton: Any, given: ModelRecord) -> ModelRecord:
+    """Describe a skeleton, but keep the config as it was given, which has settings that the skeleton was spared."""
+    record = library.describe(skeleton)
+    names = {key: record.config[key] for key in record.config.keys() & {"architectures"}}
+    return replace(record, config=given.config | names, generation_config=given.generation_config)
+
+
 def described(model: Model) -> Model:
     """Ask the library about a model that came with nothing but its config."""
-    library = table.installed(model.record.library)
-    if library is None or model.record.class_name or not model.record.is_stored:
+    given, library = model.record, table.installed(model.record.library)
+    if library is None or given.class_name or not given.is_stored:
         return model
-    record = replace(model.record, class_name=next(library.class_names(model.record.config), ""))
-    if (skeleton := skeleton_of(Model(record, model.weights, model.source))) is None:
+    named = replace(given, class_name=next(library.class_names(given.config), ""))
+    if (skeleton := skeleton_of(dataclasses.replace(model, record=named))) is None:
         return model
-    return Model(
-        replace(library.describe(skeleton), config=record.config, generation_config=None, is_stored=True),
-        model.weights,
-        model.source,
-    )
+    return dataclasses.replace(model, record=replace(given, in_float32=library.describe(skeleton).in_float32))
 
 
 def in_dtype(model: Model, dtype: DType) -> Model:

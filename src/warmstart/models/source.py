@@ -4,26 +4,29 @@ from __future__ import annotations
 
 import dataclasses
 import json
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 from msgspec.structs import replace
 
+from warmstart.core.fields import optimizers_in
 from warmstart.core.index import Index
-from warmstart.core.model_record import ModelRecord, Recorded, Weights, records_in
+from warmstart.core.model_record import ModelRecord, Recorded, Weights, entries_under, records_in
+from warmstart.core.patterns import Patterns
 from warmstart.core.tensor import ReadRequest, Tensor
-from warmstart.core.tree import Node, is_mapping, map_tensors, name_tensors
+from warmstart.core.tree import Node, is_mapping, map_tensors, name_tensors, tensors_in
 from warmstart.engine import fill
 from warmstart.engine.digests import digest_of
 from warmstart.engine.gather import Gatherer
 from warmstart.engine.reader import Reader
-from warmstart.errors import parsing
+from warmstart.errors import MismatchError, UnsupportedError, listing, parsing
 from warmstart.formats.model_files import ADAPTER_CONFIG, CONFIG
 from warmstart.models.folders import ModelFolder, home_of
 from warmstart.series.opening import Opened
 from warmstart.stores.paths import ReadablePath
-from warmstart.transforms import selection
+from warmstart.transforms import selection, unwrapping
 
 _OF_TORCHAO = "tensor_names"  # lists the other keys of the metadata that say how to put its tensors together
 
@@ -92,6 +95,28 @@ class Source:
             dataclasses.replace(self.index, tree=tree, tensors=name_tensors(tree), details=details), self.opened, part
         )
 
+    def outside_optimizers(self) -> Weights:
+        of_optimizers = {each for node in optimizers_in(self.index.tree) for each in tensors_in(node["state"])}
+        return {name: each for name, each in self.index.tensors.items() if each not in of_optimizers}
+
+    def weights_at(self, path: str, excluded: Patterns) -> Weights:
+        return self.weights_of(dict(entries_under(self.index.tensors, path)), path, excluded)
+
+    def weights_of(self, entries: dict[str, Node], path: str, excluded: Patterns) -> Weights:
+        """Give the entries of the model at a path as tensors of their own, without the names of its wrappers."""
+        bare: Any = unwrapping.unwrapped(entries, path, self._verdicts, self.name, guesses=False)
+        kept = {name: node for name, node in bare.items() if not excluded.cover(name)}
+        if others := [name for name, node in kept.items() if type(node) is not Tensor]:
+            raise UnsupportedError(
+                f"{self.name}: {listing(others)} are not plain tensors, and only their library can write them to a "
+                "model's file. Restore the model and call its save_pretrained. Nothing was written."
+            )
+        return {name: replace(tensor, name=name) for name, tensor in kept.items()}
+
+    @cached_property
+    def _verdicts(self) -> dict[str, bool]:
+        return unwrapping.verdicts_in(self.index.tree)
+
     def lies_in(self, folder: ReadablePath) -> bool:
         places = [*self.opened.folders, *([self.home.place] if self.home else [])]
         return folder.identity() in {place.identity() for place in places}
@@ -110,3 +135,9 @@ class Source:
         with parsing(self.name, "its metadata"):
             keys = {_OF_TORCHAO, *json.loads(metadata[_OF_TORCHAO])}
         return {key: text for key, text in metadata.items() if key in keys}
+
+
+def several_models(source: Source, paths: Iterable[str]) -> MismatchError:
+    return MismatchError(
+        f"{source.name} holds several models: {listing(paths)}. Name one with `at`. Nothing was written."
+    )

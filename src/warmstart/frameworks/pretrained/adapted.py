@@ -14,10 +14,9 @@ from msgspec.structs import replace
 
 from warmstart.core import pieces
 from warmstart.core.dtype import DType, to_numpy
-from warmstart.core.model_record import Config, ModelRecord, StoredAdapter, Weights, entries_under
+from warmstart.core.model_record import ADAPTED, Config, ModelRecord, StoredAdapter, Weights, entries_under
 from warmstart.core.tensor import Tensor, Traits
 from warmstart.errors import UnsupportedError, printable, require
-from warmstart.frameworks.pretrained.peft import PREFIX
 from warmstart.frameworks.pretrained.skeletons import unnoticed
 from warmstart.frameworks.torch.tensors import FROM_TORCH
 from warmstart.frameworks.torch.tracing import Read, Trace, made_when_read, on_meta, read_now
@@ -149,7 +148,7 @@ def merged(model: Any, weights: Weights, dtype: DType | None, file_name: str, re
 
     `weights` has all that the adapted model holds. Sums are made in `dtype` if that is wider than the weights'.
     """
-    inner, weights = model.base_model.model, {name.removeprefix(PREFIX): each for name, each in weights.items()}
+    inner, weights = model.base_model.model, {name.removeprefix(ADAPTED): each for name, each in weights.items()}
     layers = dict(_adapted_layers(inner, ""))
     result: Weights = {}
     done = set()

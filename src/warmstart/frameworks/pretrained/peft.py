@@ -11,11 +11,10 @@ import peft
 import torch
 from msgspec.structs import replace
 
-from warmstart.core.model_record import Config, ModelRecord
+from warmstart.core.model_record import ADAPTED, Config, ModelRecord
 from warmstart.frameworks.pretrained import table
 from warmstart.runtime.quiet import without_warnings
 
-PREFIX = "base_model.model."  # of the adapted model's names, in a PeftModel and in an adapter's file
 _PROMPT = "prompt_embeddings"
 
 
@@ -62,5 +61,5 @@ def live_names(model: Any, live: Mapping[str, Any], adapter: str) -> dict[str, s
         return {_PROMPT: own[0]} if len(own) == 1 else {}  # or the file has the encoder's output, and not its weights
     with without_warnings():
         stored = peft.get_peft_model_state_dict(model, dict(stand_ins), adapter, save_embedding_layers=False)
-    prefix = "" if table.is_peft_model(model) else PREFIX
+    prefix = "" if table.is_peft_model(model) else ADAPTED
     return {prefix + name: by_identity[id(value)] for name, value in stored.items() if id(value) in by_identity}

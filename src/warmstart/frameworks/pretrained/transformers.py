@@ -126,7 +126,7 @@ class _Transformers(Library):
                 inputs.setdefault(new_name, []).append(name)
         for new_name, conversion in conversions.items():
             try:
-                with trace:
+                with trace.following():
                     results = conversion.convert(new_name, model=model, config=model.config)
                 made = {
                     key: trace.tensor_of(each[0] if isinstance(each, list) else each) for key, each in results.items()
@@ -146,7 +146,7 @@ class _Transformers(Library):
         is_known = set(map(_signature, rules)) == set(record.conversions)  # or another release has saved it
         model._weight_conversions = rules if is_known else None
         stand_ins = {name: trace.stand_in(tensor) for name, tensor in weights.items()}
-        with trace:
+        with trace.following():
             stored = core_model_loading.revert_weight_conversion(model, stand_ins)
         groups: dict[int, Weights] = {}
         for name, value in stored.items():

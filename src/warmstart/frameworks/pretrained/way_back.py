@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from warmstart.core.model_record import Weights, entries_under
+from warmstart.core.model_record import ADAPTED, Weights, entries_under
 from warmstart.core.patterns import WRAPPERS, parents
 from warmstart.core.tensor import Tensor
 from warmstart.core.tree import Node
@@ -69,7 +69,7 @@ def _of_an_adapter(model: Any, live: Mapping[str, Any], weights: Weights) -> Wei
     names = peft.live_names(model, live, peft.active_in(model)[0])
     if not any(stored != name and stored in weights for stored, name in names.items()):
         return None
-    prefix = "" if table.is_peft_model(model) else peft.PREFIX
+    prefix = "" if table.is_peft_model(model) else ADAPTED
     return {names.get(name, name.removeprefix(prefix)): tensor for name, tensor in weights.items()}
 
 

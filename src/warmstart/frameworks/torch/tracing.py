@@ -6,12 +6,14 @@ file, which the engine streams. Any other operation is run by torch when its res
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from msgspec.structs import replace
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -56,14 +58,32 @@ def made_when_read(like: Any, name: str, file_name: str, make: Callable[[], Any]
     return replace(tensor, name=name, traits=Traits("torch"))
 
 
+class _IndexesOnTheCpu(TorchFunctionMode):  # type: ignore[misc]
+    """Torch would make a list of positions a tensor on meta, which has lost its values."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is torch.Tensor.__getitem__:
+            parts = args[1] if isinstance(args[1], tuple) else (args[1],)
+            args = (
+                args[0],
+                tuple(torch.tensor(each, device="cpu") if isinstance(each, list) else each for each in parts),
+            )
+        return function(*args, **(kwargs or {}))
+
+
 class Trace(TorchDispatchMode):  # type: ignore[misc]
-    """Enter it around the code. A result keeps the name of the first tensor that it is made from."""
+    """A result keeps the name of the first tensor that it is made from."""
 
     def __init__(self, file_name: str, read: Read) -> None:
         super().__init__()
         self._file_name, self._read = file_name, read
         self._by_storage: dict[int, Tensor] = {}
         self._stand_ins: list[Any] = []  # so that no storage's address is used again
+
+    @contextlib.contextmanager
+    def following(self) -> Iterator[None]:
+        with _IndexesOnTheCpu(), self:
+            yield
 
     def stand_in(self, tensor: Tensor) -> Any:
         self._stand_ins.append(value := on_meta(tensor))
