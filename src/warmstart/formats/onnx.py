@@ -1,23 +1,27 @@
-"""The initializers of an ONNX model. Its library parses the model's file, and external data is read in place."""
+"""The tensors of an ONNX model. Its library parses the model's file, and external data is read in place."""
 
 from __future__ import annotations
 
 import math
 import posixpath
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from typing import Any
+
+import numpy as np
 
 from warmstart.core import dtype as dtypes
 from warmstart.core import pieces
 from warmstart.core.bases import DataFile, Extent, extent_of
 from warmstart.core.index import Index
 from warmstart.core.tensor import Tensor, checked_shape, dense
-from warmstart.core.tree import Node, unused_name
+from warmstart.core.tree import Node, tensors_in
 from warmstart.errors import CorruptError, FormatError, LimitError, UnsupportedError, printable, require
 from warmstart.formats.contracts import File
 from warmstart.formats.native.folder_index import check_inside
 
 _LARGEST_BYTES = 1 << 31  # protobuf's own limit
+_STANDARD_DOMAINS = ("", "ai.onnx")
 
 
 def read_index(file: File) -> Index:
@@ -32,26 +36,60 @@ def read_index(file: File) -> Index:
         raise CorruptError("it starts as an ONNX model does, but is cut short or damaged. Fetch it again.") from None
     if not model.HasField("graph"):
         raise FormatError("it is a protobuf message, but no whole ONNX model: it has no graph.")
-    reader, tree = _Tensors(onnx, file), dict[str, Node]()
-    for graph in _graphs(model.graph):
-        for each in graph.initializer:
-            tree[unused_name(each.name, tree)] = reader.value(each)
-        for each in graph.sparse_initializer:
-            parts = {"values": reader.value(each.values), "indices": reader.value(each.indices)}
-            tree[unused_name(each.values.name, tree)] = {**parts, "shape": tuple(each.dims)}
+    reader, bodies = _Tensors(onnx, file), list(_bodies(model))
+    initializers = [each for _, body in bodies if type(body) is onnx.GraphProto for each in reader.initializers(body)]
+    constants = [(prefix + name, value) for prefix, body in bodies for name, value in reader.constants(body)]
+    tree = _under_distinct_names([*initializers, *constants])
     index = Index.of(file.name, "onnx", tree)
+    index.extras = frozenset(name for name in list(tree)[len(initializers) :] if not _may_be_a_weight(tree[name]))
     index.metadata = {str(each.key): str(each.value) for each in model.metadata_props}
     index.contents = [lambda each=each: extent_of(each.base) for each in index.tensors.values()]  # type: ignore[misc]
     return index
 
 
-def _graphs(graph: Any) -> Iterator[Any]:
-    """Yield a graph, and the bodies of its branches and loops."""
-    yield graph
-    for node in graph.node:
-        for attribute in node.attribute:
-            for inner in [attribute.g] if attribute.HasField("g") else attribute.graphs:
-                yield from _graphs(inner)
+def _bodies(model: Any) -> Iterator[tuple[str, Any]]:
+    """Yield every graph and function of a model, with what is put before the names of its constants."""
+    for_training = [graph for each in model.training_info for graph in (each.initialization, each.algorithm)]
+    for graph in (model.graph, *for_training):
+        yield from (("", body) for body in _with_inner_graphs(graph))
+    for function in model.functions:
+        yield from ((f"{_text(function.name)}.", body) for body in _with_inner_graphs(function))
+
+
+def _with_inner_graphs(body: Any) -> Iterator[Any]:
+    """Yield a graph or a function, and the bodies of its branches and loops."""
+    yield body
+    for attribute in (*_defaults(body), *(each for node in body.node for each in node.attribute)):
+        for inner in [attribute.g] if attribute.HasField("g") else attribute.graphs:
+            yield from _with_inner_graphs(inner)
+
+
+def _defaults(body: Any) -> Iterable[Any]:
+    """Give the attributes that a function has if its caller passes none. A graph has no such thing."""
+    return getattr(body, "attribute_proto", ())
+
+
+def _text(name: object) -> str:
+    if type(name) is not str:
+        raise FormatError("the name of one of its tensors is not UTF-8.")
+    return name
+
+
+def _under_distinct_names(found: list[tuple[str, Node]]) -> dict[str, Node]:
+    """Each graph has names of its own, so a later one that is taken gets a number."""
+    tree, uses = dict[str, Node](), Counter[str]()
+    for name, value in found:
+        key = name
+        while key in tree:
+            uses[name] += 1
+            key = f"{name}~{uses[name] + 1}"
+        tree[key] = value
+    return tree
+
+
+def _may_be_a_weight(constant: Node) -> bool:
+    """Exporters make a constant of every shape, axis and factor in the model's code."""
+    return any(math.prod(each.shape) > 1 and each.dtype.name not in ("int64", "bool") for each in tensors_in(constant))
 
 
 class _Tensors:
@@ -59,10 +97,56 @@ class _Tensors:
         self._onnx, self._file = onnx, file
         self._external: dict[str, DataFile] = {}
 
-    def value(self, proto: Any) -> Node:
+    def initializers(self, graph: Any) -> Iterator[tuple[str, Node]]:
+        yield from ((_text(each.name), self._dense(each)) for each in graph.initializer)
+        yield from ((_text(each.values.name), self._sparse(each)) for each in graph.sparse_initializer)
+
+    def constants(self, body: Any) -> Iterator[tuple[str, Node]]:
+        """Yield what the nodes hold. A Constant goes by its output's name, which is how the graph refers to it."""
+        for attribute in _defaults(body):
+            if (value := self._tensors_of(attribute) or self._list_of(attribute)) is not None:
+                yield _text(attribute.name), value
+        for node in body.node:
+            is_standard, output = node.domain in _STANDARD_DOMAINS, next(iter(node.output), node.op_type)
+            is_constant = is_standard and node.op_type == "Constant"
+            for attribute in node.attribute:
+                value = self._tensors_of(attribute)
+                # A standard operator's lists are settings, such as strides. Those of ai.onnx.ml are the model itself.
+                if value is None and (is_constant or not is_standard):
+                    value = self._list_of(attribute)
+                if value is None and is_constant:
+                    value = self._scalar_of(attribute)
+                if value is not None:
+                    yield _text(output) if is_constant else f"{_text(node.name or output)}.{attribute.name}", value
+
+    def _tensors_of(self, attribute: Any) -> Node:
+        if attribute.HasField("t"):
+            return self._dense(attribute.t)
+        if attribute.HasField("sparse_tensor"):
+            return self._sparse(attribute.sparse_tensor)
+        return [*map(self._dense, attribute.tensors), *map(self._sparse, attribute.sparse_tensors)] or None
+
+    def _list_of(self, attribute: Any) -> Node:
+        if attribute.floats:
+            return self._numbers(attribute.floats, np.float32)
+        return self._numbers(attribute.ints, np.int64) if attribute.ints else list(attribute.strings) or None
+
+    def _scalar_of(self, attribute: Any) -> Node:
+        if attribute.HasField("f"):
+            return self._numbers(attribute.f, np.float32)
+        if attribute.HasField("i"):
+            return self._numbers(attribute.i, np.int64)
+        return bytes(attribute.s) if attribute.HasField("s") else None
+
+    def _numbers(self, numbers: Any, kind: type) -> Tensor:
+        self._file.source.allowance.spend(objects=8)
+        return pieces.of_array(self._file.name, np.array(numbers, kind))
+
+    def _sparse(self, proto: Any) -> Node:
+        return {"values": self._dense(proto.values), "indices": self._dense(proto.indices), "shape": tuple(proto.dims)}
+
+    def _dense(self, proto: Any) -> Node:
         self._file.source.allowance.spend(objects=16)
-        if type(proto.name) is not str:
-            raise FormatError("the name of one of its tensors is not UTF-8.")
         if proto.data_type not in self._onnx.helper.get_all_tensor_dtypes():
             raise UnsupportedError(
                 f"{printable(proto.name)!r} has the type {proto.data_type}, which the onnx library does not know. "
