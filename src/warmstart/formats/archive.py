@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import posixpath
+import re
 import tarfile
 from collections.abc import Callable, Mapping
 
 from warmstart.core.index import Index
 from warmstart.core.source import Source
 from warmstart.errors import CorruptError, FormatError, UnsupportedError, listing, printable
-from warmstart.formats import model_files
+from warmstart.formats import model_files, table
 from warmstart.formats.contracts import File, Folder, Opener, Zip
 from warmstart.formats.zip import Archive
 from warmstart.stores.listed import ListedPath, Listing
@@ -18,6 +20,10 @@ from warmstart.stores.views import Window, buffered
 _OBJECTS_PER_MEMBER = 16
 _MOST_SHOWN = 100
 _TAR_BLOCK_BYTES = 512
+_HEAD_BYTES = 4096
+# The formats whose first bytes are enough to tell a member that has no suffix from the other things in an archive.
+_TELLING = ("warmstart", "safetensors", "npy", "pickle", "GGUF", "HDF5", "msgpack")
+_ZIPPED_ARRAYS = re.compile(rb"PK\x03\x04.{26}[^\0]*?(\.npy|/data\.pkl)", re.DOTALL)  # by its first member's name
 
 
 def _is_litter(name: str) -> bool:
@@ -81,8 +87,10 @@ def _tar_members(source: Source) -> dict[str, tarfile.TarInfo]:
 def _read_files(name: str, sizes: Mapping[str, int], open_member: Callable[[str], Source], opener: Opener) -> Index:
     members = {posixpath.normpath(f"/{each}").strip("/"): each for each in sizes if not _is_litter(each)}
     opened: dict[str, Source] = {}
+    read: set[str] = set()
 
     def open_once(key: str) -> Source:
+        read.add(key)
         if key not in opened:
             opened[key] = open_member(members[key])
         return opened[key]
@@ -91,8 +99,10 @@ def _read_files(name: str, sizes: Mapping[str, int], open_member: Callable[[str]
     folder = Folder(top, top.entries(), opener)
     while len(folder.entries) == 1 and folder.folders and not _is_checkpoint(folder):
         folder = folder.below(folder.folders[0])
-    index = opener.read_place(folder.place) if _is_checkpoint(folder) else _read_several(folder)
-    index.details.unread = [key for key in members if key not in opened][:_MOST_SHOWN] or None
+    names = None if _is_checkpoint(folder) else _checkpoints_in(folder)
+    read.clear()  # so far, members have only been looked at
+    index = opener.read_place(folder.place) if names is None else _read_several(folder, names)
+    index.details.unread = [key for key in members if key not in read][:_MOST_SHOWN] or None
     return index
 
 
@@ -105,17 +115,28 @@ def _is_checkpoint(folder: Folder) -> bool:
     return folder.opener.knows_layout(folder)
 
 
+def _is_checkpoint_file(folder: Folder, name: str) -> bool:
+    """Go by the suffix, since a look at a compressed member unpacks all of it. Without one, go by the first bytes."""
+    if "." in name:
+        return name.endswith(model_files.SUFFIXES)
+    with contextlib.closing(folder.place.child(name).open()) as source:
+        file = File(source, folder.opener, bytes(source.read(0, min(_HEAD_BYTES, source.size_bytes))), None)
+        return bool(_ZIPPED_ARRAYS.match(file.head)) or any(
+            format.sniff(file) for format in table.FILES if format.name in _TELLING
+        )
+
+
 def _checkpoints_in(folder: Folder) -> list[str]:
-    names = [name for name in model_files.without_companions(folder.files) if name.endswith(model_files.SUFFIXES)]
+    names = [name for name in model_files.without_companions(folder.files) if _is_checkpoint_file(folder, name)]
     for name in folder.folders:
         below = folder.below(name)
         names += [name] if _is_checkpoint(below) else [f"{name}/{each}" for each in _checkpoints_in(below)]
     return names
 
 
-def _read_several(folder: Folder) -> Index:
+def _read_several(folder: Folder, names: list[str]) -> Index:
     """One checkpoint is the tree. Several, as stable-baselines3 keeps, become its branches."""
-    names = _checkpoints_in(folder) or (folder.files if len(folder.entries) == 1 else [])
+    names = names or (folder.files if len(folder.entries) == 1 else [])
     if not names:
         raise FormatError(f"{folder.name} is an archive with no checkpoint in it. It holds: {listing(folder.entries)}.")
     model_files.check_none_is_a_shard(folder.place, names)
