@@ -22,6 +22,7 @@ from warmstart.errors import CorruptError, parsing, printable
 
 _LEAST_BLOCK_BYTES = 4 * MIB
 _KEPT_BYTES = 64 * MIB
+_MOST_CHUNKS = 4096  # in one block, since a library takes a few KiB for each chunk that one read touches
 
 Decode = Callable[[tuple[slice, ...]], NDArray[Any]]
 
@@ -38,6 +39,13 @@ class DecodedBlocks:
     def tensor(self, name: str, dtype: DType, shape: Shape, chunk: Shape, decode: Decode) -> Tensor:
         """`chunk` is the shape that the library decodes at once."""
         boxes = pieces.grid(shape, _block_shape(shape, chunk, dtype.itemsize), self.origin.allowance)
+        return self.joined(dtype, shape, boxes, lambda box: self.block(name, dtype, box, decode))
+
+    def chunked(self, name: str, dtype: DType, shape: Shape, chunk: Shape, decode: Decode) -> Tensor:
+        """For an array whose chunks are looked up one by one. Each costs time, even if the file has none of them."""
+        self.origin.allowance.spend(steps=2 * math.prod(-(-size // step) for size, step in zip(shape, chunk)))
+        block_bytes = min(_LEAST_BLOCK_BYTES, _MOST_CHUNKS * math.prod(map(min, shape, chunk)) * dtype.itemsize)
+        boxes = pieces.grid(shape, _block_shape(shape, chunk, dtype.itemsize, block_bytes), self.origin.allowance)
         return self.joined(dtype, shape, boxes, lambda box: self.block(name, dtype, box, decode))
 
     def joined(self, dtype: DType, shape: Shape, boxes: list[Box], piece_at: Callable[[Box], Tensor]) -> Tensor:
@@ -60,11 +68,11 @@ class DecodedBlocks:
             self._kept[block] = None
 
 
-def _block_shape(shape: Shape, chunk: Shape, itemsize: int) -> Shape:
+def _block_shape(shape: Shape, chunk: Shape, itemsize: int, block_bytes: int = _LEAST_BLOCK_BYTES) -> Shape:
     """Join small chunks, along the last dimensions first."""
     block = [max(1, min(size, step)) for size, step in zip(shape, chunk, strict=True)]
     for axis in reversed(range(len(shape))):
-        times = max(1, _LEAST_BLOCK_BYTES // (math.prod(block) * itemsize))
+        times = max(1, block_bytes // (math.prod(block) * itemsize))
         block[axis] = max(1, min(shape[axis], block[axis] * times))
     return tuple(block)
 

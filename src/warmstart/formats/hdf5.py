@@ -143,7 +143,9 @@ class _Datasets:
                 return dataset[box]
 
         self._source.allowance.unpack(dataset.nbytes)
-        return self._blocks.tensor(name, dtype, shape, dataset.chunks or (1,) * len(shape), decode)
+        if dataset.chunks:
+            return self._blocks.chunked(name, dtype, shape, dataset.chunks, decode)
+        return self._blocks.tensor(name, dtype, shape, (1,) * len(shape), decode)
 
 
 def _as_bfloat16(tensor: Tensor) -> Tensor:
