@@ -18,6 +18,15 @@ from warmstart.core.tensor import Shape, Tensor, checked_shape, is_contiguous, r
 from warmstart.core.tree import Node, Opaque, as_ints, as_mapping, as_sequence, expect
 from warmstart.errors import CorruptError, UnsupportedError, printable
 
+_STAGES_BY_NAME = {"disabled": 0, "optimizer_states": 1, "gradients": 2, "weights": 3, "max_stage": 3}
+
+
+def _number_of(stage: Node) -> int:
+    """A stage is a number, or a member of an enum, which was pickled by its value or by its name."""
+    if type(stage) is not Opaque:
+        return expect(stage, int)
+    return expect(stage.args[0], int) if stage.args else _STAGES_BY_NAME[stage.state]
+
 
 def spread_over(name: str, shape: Shape, parts: Sequence[Node]) -> Tensor:
     """Join one part from each rank, less the padding at the end."""
@@ -54,8 +63,7 @@ class FlatGroup:
 class Partitions:
     def __init__(self, ranks: list[dict[str, Node]], model_states: dict[str, Node]) -> None:
         self.ranks = ranks  # each one's optimizer_state_dict
-        stage = ranks[0].get("zero_stage", 1)  # the bfloat16 optimizer partitions as stage 1 does
-        self.stage = expect(stage.args[0] if type(stage) is Opaque else stage, int)
+        self.stage = _number_of(ranks[0].get("zero_stage", 1))  # the bfloat16 optimizer partitions as stage 1 does
         shapes = model_states.get("param_shapes")
         if self.stage not in (1, 2, 3) or type(shapes) is not list:
             raise UnsupportedError("it is from a DeepSpeed before 0.6, or one newer than this release knows.")

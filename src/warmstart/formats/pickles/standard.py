@@ -12,12 +12,14 @@ from collections.abc import Callable
 from typing import Any
 
 from warmstart.core import values
+from warmstart.core.limits import MAX_DEPTH
 from warmstart.core.tree import FACTORIES, Node, Opaque, as_mapping, expect, has_tensors
 from warmstart.errors import FormatError
 from warmstart.formats.pickles.graph import Global, PickledCall
 from warmstart.formats.pickles.rebuild import Rebuilder, Rule
 
 _PYTHON_2_TYPES = {"long": "int", "unicode": "str"}
+_GETATTR = Global("builtins.getattr")
 
 
 def raw_bytes(raw: Any) -> bytes:
@@ -119,12 +121,32 @@ def _path(name: str, kind: type) -> Rule:
     return lambda rebuilder, call: Opaque(f"pathlib.{name}", (str(kind(*map(rebuilder.value, call.args))),))
 
 
+def _dotted_name(raw: Any) -> str | None:
+    """Name a global, or what getattr would find in one. That is how protocols before 4 name a class in a class."""
+    parts: list[str] = []
+    while type(raw) is PickledCall and raw.callee == _GETATTR and len(raw.args) == 2 and len(parts) < MAX_DEPTH:
+        raw, part = raw.args
+        if type(part) is not str:
+            return None
+        parts.insert(0, part)
+    return ".".join([raw.name, *parts]) if type(raw) is Global else None
+
+
+def _member(rebuilder: Rebuilder, call: PickledCall) -> Node:
+    """Python 3.11.0 to 3.11.4 pickle an enum's member as getattr(its class, its name). Keep it by name, as we do."""
+    if len(call.args) != 2 or type(call.args[1]) is not str or (owner := _dotted_name(call.args[0])) is None:
+        return None
+    rebuilder.spend(len(owner) // 64)
+    return Opaque(owner, state=rebuilder.value(call.args[1]))
+
+
 def _indirect(rebuilder: Rebuilder, call: PickledCall) -> Node:
     """A ZoneInfo is pickled as a call of getattr(ZoneInfo, '_unpickle')."""
     maker = call.callee
     if type(maker) is PickledCall and maker.args == (Global("zoneinfo.ZoneInfo"), "_unpickle"):
         return Opaque("zoneinfo.ZoneInfo", (rebuilder.value(call.args[0]),))
-    return None
+    name = _dotted_name(maker)  # what is called is a class or a method, and so no enum's member
+    return None if name is None else rebuilder.opaque(call, name)
 
 
 def _fraction(*parts: Any) -> fractions.Fraction:
@@ -143,6 +165,7 @@ RULES: dict[str, Rule] = {
     "builtins.range": _standard(range),
     "builtins.xrange": _standard(range),
     "builtins.slice": _named("slice"),
+    "builtins.getattr": _member,
     "callable": _indirect,
     "_codecs.encode": lambda rebuilder, call: (
         rebuilder.value(raw_bytes(call)) if rebuilder.value(call.args[1]) in ("latin1", "latin-1") else None
