@@ -65,7 +65,7 @@ def other_kind(optimizer: Any, node: SavedOptimizer) -> str | None:
         return None
     if not is_torchs:
         if not _has_other_options(optimizer, options):
-            return None
+            return _decaying_otherwise(optimizer, options)
         return f"another library's {kind}" if recorded else _ANOTHER
     if recorded:
         return None if options.keys() >= _KINDS[family].options else f"another library's {kind}"
@@ -92,11 +92,33 @@ def _has_other_options(optimizer: Any, options: NodeMapping) -> bool:
     return bool(absent and strange) or strange >= {"foreach", "differentiable"}
 
 
+def _decaying_otherwise(optimizer: Any, options: NodeMapping) -> str | None:
+    """DeepSpeed's and apex's Adam keep in an attribute whether they decay as AdamW does."""
+    live = getattr(optimizer, "adam_w_mode", None)
+    saved = options.get("decoupled_weight_decay")
+    if live is None or saved is None or bool(live) == bool(saved):
+        return None
+    return "AdamW" if saved else "Adam"
+
+
+def _fused_kind(kind: str, options: NodeMapping) -> str:
+    """Name the optimizer of torch's that steps as one of DeepSpeed's or apex's does. `kind` settles a tie."""
+    if options.keys() & {"max_coeff", "grad_averaging"}:
+        return "LAMB or NovoGrad"
+    if not options["bias_correction"]:
+        return "an Adam without bias correction"
+    if "decoupled_weight_decay" in options:
+        return "AdamW" if options["decoupled_weight_decay"] else "Adam"
+    return kind if _family(kind) == "Adam" else "Adam"
+
+
 def _other_than_torchs(kind: str, family: str, options: NodeMapping, node: SavedOptimizer) -> str | None:
     """Tell from its options and the keys of its state which of torch's optimizers saved a file."""
     kept = {key for state in node["state"].values() if is_mapping(state) for key in state}
     if options.keys() == {"params"}:  # LibTorch before 1.5 saved no options
         return None if kept <= _KINDS[family].state_keys else _ANOTHER
+    if options.keys() >= {"betas", "bias_correction"} and kept <= _KINDS["Adam"].state_keys:
+        return None if (saved_kind := _fused_kind(kind, options)) == kind else saved_kind
     likely = [name for name, signature in _KINDS.items() if options.keys() >= signature.options]
     likely = [name for name in likely if kept <= _KINDS[name].state_keys] or likely
     if family == "Adam" and likely[:1] == ["Adam"] and "decoupled_weight_decay" in options:
@@ -105,7 +127,7 @@ def _other_than_torchs(kind: str, family: str, options: NodeMapping, node: Saved
     if likely[:1] == [family] or (family == "Adamax" and likely[:2] == ["RAdam", "Adamax"]):
         return None
     if family == "Adam" and likely[:1] == ["RAdam"] and "foreach" not in options:
-        return None  # Adam from before amsgrad existed
+        return None if "eps" in options else _ANOTHER  # Adam from before amsgrad existed, or else Lion
     return likely[0] if likely else _ANOTHER
 
 
