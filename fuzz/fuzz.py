@@ -239,6 +239,8 @@ PARSERS = {
     "dcp": (mutate, "*.metadata"),
     "dcp_pieces": (pieces_case, "shard-*"),
     "deepspeed": (zip_case, "*.pt"),
+    "megatron": (zip_case, "**/*.pt"),
+    "t5x": (mutate, "checkpoint"),
     "per_rank": (zip_case, "*.pt"),
     "gguf": (mutate, None),
     "msgpack": (mutate, None),
@@ -312,7 +314,9 @@ def make_foreign_seeds(seed):
     for parser, names in by_parser.items():
         for name in names:
             examples.FILES[name](seed(parser, name))
-    for name in ("stage1-float32", "stage3-bfloat16"):
+    for parser, name in (("megatron", "Megatron"), ("megatron", "Megatron rank"), ("t5x", "T5X")):
+        examples.FOLDERS[name](seed(parser, name).absolute())
+    for name in ("stage0-bfloat16", "stage0-bfloat16-fused", "stage1-float32", "stage3-bfloat16"):
         shutil.copytree(frameworks.FIXTURES / "zero" / name / "global_step3", seed("deepspeed", name))
     for name in ("sliced", "shards", "saved_model/variables"):
         shutil.copytree(frameworks.FIXTURES / "tensorflow" / name, seed("tensorflow", name.replace("/", "-")))

@@ -1,5 +1,8 @@
-"""ZeRO checkpoints, against what DeepSpeed itself says they hold. tests/makers/zero.py made the fixtures."""
+"""ZeRO checkpoints, against what DeepSpeed itself says they hold. tests/makers/zero.py and stage_zero.py
+made the fixtures.
+"""
 
+import enum
 import json
 import shutil
 
@@ -12,6 +15,7 @@ import warmstart as ws
 pytestmark = pytest.mark.filterwarnings("error:warmstart")
 
 SAVED = ["stage1-float32", "stage2-bfloat16", "stage3-bfloat16"]
+UNPARTITIONED = ["stage0-bfloat16", "stage0-bfloat16-fused"]
 JOBS = [(stage, ranks, dtype, {}) for stage in (1, 2, 3) for ranks in (2, 3) for dtype in ("float32", "bfloat16")]
 JOBS += [
     (2, 3, "float32", {"round_robin_gradients": True}),
@@ -32,7 +36,7 @@ def check_values(folder):
         assert_same(tree["model"][name], tensor.detach().float() if tensor.is_floating_point() else tensor, name)
     assert tree["optim"]["state"].keys() == right["weights"].keys()
     for name, state in tree["optim"]["state"].items():
-        assert state["step"] == 3
+        assert state["step"] == right.get("step", 3)
         assert_same([state["exp_avg"], state["exp_avg_sq"]], [right["exp_avg"][name], right["exp_avg_sq"][name]])
     assert (tree["epoch"], tree["global_steps"]) == (5, 3)
 
@@ -43,8 +47,9 @@ def check_training_goes_on(folder, tolerance):
     ws.restore({"model": model, "optim": optimizer}, folder)
     model(zero_job.batch(3)).backward()
     optimizer.step()
-    assert {float(state["step"]) for state in optimizer.state.values()} == {4}
-    for name, tensor in torch.load(folder / "right.pt")["next weights"].items():
+    right = torch.load(folder / "right.pt")
+    assert {float(state["step"]) for state in optimizer.state.values()} == {right.get("step", 3) + 1}
+    for name, tensor in right["next weights"].items():
         torch.testing.assert_close(model.get_parameter(name), tensor, atol=tolerance, rtol=0)
 
 
@@ -147,3 +152,137 @@ def test_frozen_weights_that_stage_3_did_not_save_are_reported(saved):
 def test_whole_weights_beside_a_run_stand_for_its_folder(saved):
     ws.save({"w": torch.ones(1)}, saved / "adapter_model.safetensors")
     assert list(ws.load(saved)) == ["w"]
+
+
+@pytest.mark.parametrize("saved", ["stage2-bfloat16"], indirect=True)
+def test_a_folder_that_has_lost_all_its_partitions_is_not_taken_for_stage_0(saved):
+    for file in saved.glob("*/*optim_states.pt"):
+        file.unlink()
+    with pytest.raises(ws.CorruptError, match="optim_states"):
+        ws.open(saved)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("job", ["float32", "bfloat16", "bfloat16 fused"])
+def test_a_real_job_of_stage_0_gives_deepspeeds_values_and_goes_on(job, tmp_path):
+    frameworks.make("stage_zero.py", tmp_path, *job.split(), ranks=1)
+    if job != "float32":  # whose state has no names
+        check_values(tmp_path)
+    check_training_goes_on(tmp_path, 1e-6 if job == "float32" else 1e-3)
+
+
+@pytest.mark.parametrize("saved", UNPARTITIONED, indirect=True)
+def test_stage_0_gives_its_master_weights_and_goes_on(saved):
+    check_values(saved)
+    check_training_goes_on(saved, 1e-3)
+
+
+@pytest.mark.parametrize("saved", UNPARTITIONED, indirect=True)
+def test_the_file_of_stage_0_is_given_as_it_is_when_it_is_named(saved):
+    tree = ws.load(saved / "global_step3/mp_rank_00_model_states.pt")
+    assert tree["module"]["gain"].dtype == torch.bfloat16 and "model" not in tree
+
+
+def stage_zero(folder, module, optimizer, **more):
+    torch.save({"module": module, "optimizer": optimizer, **more}, folder / "mp_rank_00_model_states.pt")
+    return folder
+
+
+def test_stage_0_in_float32_restores_by_position(tmp_path):
+    def job():
+        return {"model": (model := zero_job.Net()), "optim": zero_job.optimizer_for(model)}
+
+    saved, live = job(), job()
+    saved["model"](zero_job.batch(0)).backward()
+    saved["optim"].step()
+    ws.restore(live, stage_zero(tmp_path, *(each.state_dict() for each in saved.values()), global_steps=1))
+    assert_same(*({name: each.state_dict() for name, each in state.items()} for state in (live, saved)))
+
+
+def with_masters(folder, groups, frozen=()):
+    """The two norms round to the same bfloat16 values."""
+    masters = {"norm1": torch.full([2], 1.001), "a": torch.rand(2), "norm2": torch.full([2], 1.002), "b": torch.rand(2)}
+    module = {name: each.bfloat16() for name, each in (masters | dict.fromkeys(frozen, torch.ones(2))).items()}
+    tensors = [[masters[name] for name in group.split()] for group in groups]
+    inner = torch.optim.SGD([{"params": group} for group in tensors]).state_dict()
+    stage_zero(folder, module, {"optimizer_state_dict": inner, "fp32_groups": tensors})
+    return masters
+
+
+@pytest.mark.parametrize("groups", [["norm1 norm2", "a b"], ["a norm2 b", "norm1"]])
+def test_masters_that_round_alike_go_by_the_models_order(tmp_path, groups):
+    masters = with_masters(tmp_path, groups)
+    assert_same(ws.load(tmp_path)["model"], masters)
+
+
+@pytest.mark.parametrize(
+    ("groups", "frozen"), [(["norm1 norm2", "b a"], []), (["norm1", "norm2", "a b"], []), (["norm1 norm2"], ["norm3"])]
+)
+def test_masters_whose_names_stay_in_doubt_are_refused(tmp_path, groups, frozen):
+    with_masters(tmp_path, groups, frozen)
+    with pytest.raises(ws.UnsupportedError, match="which parameter"):
+        ws.open(tmp_path)
+
+
+FUSED = {"lr": 0.1, "betas": (0.9, 0.99), "eps": 1e-8, "weight_decay": 0.1, "bias_correction": True}
+OLD_TORCH = {"lr": 0.1, "betas": (0.9, 0.99), "eps": 1e-8, "weight_decay": 0.1, "amsgrad": False}
+
+
+@pytest.mark.parametrize(
+    ("group", "config", "takers"),
+    [
+        (FUSED, None, ["AdamW"]),
+        (FUSED, {"type": "Adam"}, ["AdamW"]),
+        (FUSED, {"type": "Adam", "params": {"adam_w_mode": False}}, ["Adam"]),
+        (FUSED, {"type": "AdamW", "params": {"adam_w_mode": False}}, ["AdamW"]),
+        (FUSED | {"weight_decay": 0}, {"type": "Adam"}, ["Adam", "AdamW"]),
+        (FUSED | {"bias_correction": False}, {"type": "Adam"}, []),
+        (FUSED | {"max_coeff": 10.0}, {"type": "Lamb"}, []),
+        (OLD_TORCH, {"type": "Adam", "params": {"torch_adam": True}}, ["AdamW"]),
+        (OLD_TORCH, {"type": "Adam", "params": {"torch_adam": True, "adam_w_mode": False}}, ["Adam"]),
+        (OLD_TORCH | {"decoupled_weight_decay": False}, {"type": "AdamW"}, ["Adam"]),  # the script's own optimizer
+    ],
+)
+def test_only_an_optimizer_that_steps_alike_takes_the_state(tmp_path, group, config, takers):
+    model = torch.nn.Linear(2, 2, bias=False)
+    state = {0: {"step": 3, "exp_avg": torch.zeros(2, 2), "exp_avg_sq": torch.zeros(2, 2)}}
+    optimizer = {"state": state, "param_groups": [group | {"params": [0]}]}
+    stage_zero(tmp_path, model.state_dict(), optimizer, ds_config={"optimizer": config})
+    for kind in ("Adam", "AdamW", "RAdam"):
+        live = {"model": model, "optim": getattr(torch.optim, kind)(model.parameters())}
+        if kind in takers:
+            ws.restore(live, tmp_path)
+        else:
+            with pytest.raises(ws.Error, match="file has the state of"):
+                ws.restore(live, tmp_path)
+
+
+class Stage(enum.IntEnum):
+    disabled = 0
+    gradients = 2
+
+    def __reduce_ex__(self, protocol):
+        """Pickle by name, as Python 3.11.0 to 3.11.4 do."""
+        return getattr, (type(self), self.name)
+
+
+@pytest.mark.parametrize("saved", ["stage2-bfloat16"], indirect=True)
+def test_a_stage_that_was_pickled_by_name_is_understood(saved):
+    for file in saved.glob("*/*optim_states.pt"):
+        states = ws.load(file)
+        kept = (
+            "partition_count",
+            "single_partition_of_fp32_groups",
+            "base_optimizer_state",
+            "param_alignment_paddings",
+        )
+        inner = {key: item for key, item in states["optimizer_state_dict"].items() if key in kept}
+        torch.save({"optimizer_state_dict": inner | {"zero_stage": Stage.gradients}}, file)
+    check_values(saved)
+
+
+def test_a_member_that_was_pickled_by_name_is_restored_from_any_pickle(path):
+    torch.save({"stage": Stage.gradients}, path)
+    live = {"stage": Stage.disabled}
+    ws.restore(live, path)
+    assert live["stage"] is Stage.gradients

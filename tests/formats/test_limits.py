@@ -6,10 +6,11 @@ import pickle
 import struct
 import zipfile
 
+import numpy as np
 import pytest
 import torch
 import zstandard
-from support import cli
+from support import cli, examples, need
 
 import warmstart as ws
 
@@ -80,3 +81,25 @@ def test_a_vast_broadcast_is_listed_but_not_walked(path, strides):
     for command in (["inspect", "--stats", path], ["diff", path, path]):
         status, out, _ = cli(*command, "--json")
         assert (status, json.loads(out)["error"]) == (2, "LimitError")
+
+
+def test_a_vast_number_of_absent_hdf5_chunks_is_refused(path):
+    with need("h5py").File(path, "w") as file:
+        file.create_dataset("a", (1 << 27,), "u1", chunks=(1,))
+    with pytest.raises(ws.LimitError, match="far more objects"):
+        ws.open(path)
+
+
+def test_a_vast_number_of_absent_zarr_chunks_is_refused(tmp_path):
+    examples.FOLDERS["T5X"](tmp_path)
+    about = tmp_path / "target.w/.zarray"
+    about.write_text(json.dumps(json.loads(about.read_text()) | {"shape": [1 << 13] * 2, "chunks": [1, 1]}))
+    with pytest.raises(ws.LimitError, match="far more objects"):
+        ws.open(tmp_path)
+
+
+def test_many_small_chunks_that_are_stored_are_read(path):
+    values = np.arange(10_000).reshape(100, 100)
+    with need("h5py").File(path, "w") as file:
+        file.create_dataset("a", data=values, chunks=(1, 1))
+    assert np.array_equal(ws.load(path)["a"], values)

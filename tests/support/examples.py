@@ -82,6 +82,30 @@ def _per_rank(path):
     need("torch").save(_torch_state(), path / "model_world_size_1_rank_0.pt")
 
 
+def _megatron(path):
+    _dcp()(path)
+    need("torch").save({"iteration": 3}, path / "common.pt")
+
+
+def _megatron_rank(path):
+    (path / "mp_rank_00").mkdir(parents=True)
+    need("torch").save({"model": _torch_state()}, path / "mp_rank_00/model_optim_rng.pt")
+
+
+def zarr_array(path, array, chunks=None):
+    """Write an array, and give tensorstore's spec of it with a relative path, as T5X records that."""
+    metadata = {"shape": [*array.shape], "chunks": chunks or [*array.shape], "compressor": {"id": "gzip", "level": 1}}
+    spec = {"driver": "zarr", "dtype": array.dtype.name, "metadata": metadata}
+    store = need("tensorstore").open(spec | {"kvstore": {"driver": "file", "path": str(path)}}, create=True)
+    store.result().write(array).result()
+    return spec | {"kvstore": {"driver": "file", "path": f"{path.name}/"}}
+
+
+def _t5x(path):
+    tree = {"version": 3, "optimizer": {"target": {"w": zarr_array(path / "target.w", WEIGHT)}}}
+    (path / "checkpoint").write_bytes(need("flax.serialization").msgpack_serialize(tree))
+
+
 def _fixture(name):
     return lambda path: shutil.copytree(frameworks.FIXTURES / name, path)
 
@@ -127,11 +151,15 @@ FOLDERS = {
     "DCP by rank": _dcp(use_collectives=False),
     "DCP pieces": _dcp(lambda dcp, path: dcp.HuggingFaceStorageWriter(str(path), save_distributed=True)),
     "per-rank": _per_rank,
+    "Megatron": _megatron,
+    "Megatron rank": _megatron_rank,
+    "T5X": _t5x,
     "Orbax": lambda path: need("orbax.checkpoint").PyTreeCheckpointer().save(path, {"w": WEIGHT}),
 }
 # These need their frameworks to be made, and hold other values.
 RECORDED = {
     "DeepSpeed": _fixture("zero/stage3-bfloat16/global_step3"),
+    "DeepSpeed stage 0": _fixture("zero/stage0-bfloat16/global_step3"),
     "DeepSpeed run": _fixture("zero/stage2-bfloat16"),
     "TensorFlow": _fixture("tensorflow/sliced"),
     "SavedModel": _fixture("tensorflow/saved_model"),

@@ -53,8 +53,15 @@ def _is_bundle(file: File) -> object:
     return found and (not found[1] or _in("tensorflow.wire", "is_table")(file.source))
 
 
+def _may_be_megatrons(file: File) -> object:
+    if file.place is None or file.base_name != model_files.DCP_INDEX:
+        return False
+    return any(file.place.parent().child(name).is_file() for name in ("common.pt", "metadata.json"))
+
+
 FILES: tuple[Format[File], ...] = (
     # These stand for their folder, and only their names say so.
+    Format("Megatron", _may_be_megatrons, _in("torch.megatron", "read_beside")),
     Format("DCP", _called(r"(__\d+)?\.metadata"), _in("torch.dcp", "read_beside")),
     Format("index", _called(model_files.INDEX_PATTERN), _in("sharded")),
     Format("Keras shards", _called(r".*\.weights\.json"), _in("hdf5", "read_shards")),
@@ -76,7 +83,7 @@ FILES: tuple[Format[File], ...] = (
     Format("TensorFlow state", _starts(rb"model_checkpoint_path:"), _in("tensorflow.folders", "read_beside")),
     Format("Arm kernel cache", lambda file: _in("arm_cache", "looks_like")(file.head), _in("arm_cache")),
     Format("compressed", _starts(_COMPRESSED), _in("unpacking"), suffixes=(".gz", ".zst", ".xz", ".bz2")),
-    Format("msgpack", _starts(_MSGPACK), _in("jax.msgpack"), suffixes=(".msgpack",)),
+    Format("msgpack", _starts(_MSGPACK), _in("jax.flax"), suffixes=(".msgpack",)),
     Format("ONNX", _starts(_ONNX), _in("onnx"), suffixes=(".onnx",)),
 )
 
@@ -104,8 +111,16 @@ FOLDERS = (
     Layout("DCP by rank", _holds(r"__\d+\.metadata"), _in("torch.dcp")),
     Layout("DCP pieces", _holds(r"shard-\d+-model-\d+-of-\d+\.safetensors"), _in("torch.dcp_pieces")),
     Layout("DeepSpeed", _holds(r".*zero_pp_rank_.*_states\.pt|layer_\d+.*_states\.pt"), _in("deepspeed.folder")),
+    Layout("DeepSpeed", _holds(r"mp_rank_\d+_model_states\.pt"), _in("deepspeed.folder")),
     Layout(
-        "DeepSpeed", lambda each: {"zero", "mp_rank_00_model_states.pt"} <= {*each.entries}, _in("deepspeed.folder")
+        "Megatron",
+        lambda folder: "common.pt" in folder.entries and _in("torch.megatron", "is_distributed")(folder),
+        _in("torch.megatron", "read_distributed"),
+    ),
+    Layout(
+        "Megatron rank",
+        lambda folder: _holds(r"mp_rank_[\d_]+")(folder) and _in("torch.megatron", "is_of_one_rank")(folder),
+        _in("torch.megatron", "read_one_rank"),
     ),
     Layout("per-rank", _holds(r".+_world_size_\d+_rank_\d+\.pt"), _in("torch.per_rank")),
     Layout("Orbax", _unless_weights(_in("jax.orbax_folders", "is_step")), _in("jax.orbax_folders")),

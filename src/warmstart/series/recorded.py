@@ -27,6 +27,7 @@ from warmstart.stores.paths import ReadablePath
 
 Metrics = dict[str, Any]
 _LONGEST_TAG_BYTES = 300
+_MEGATRONS_LATEST = "latest_checkpointed_iteration.txt"
 _TIMINGS = ("_runtime", "_per_second", "_time")
 
 
@@ -40,6 +41,8 @@ def _text(place: ReadablePath) -> str:
 
 def latest(folder: FolderListing) -> str | None:
     """Name the folder that a file `latest` points to. Tools other than DeepSpeed keep other things in one."""
+    if _MEGATRONS_LATEST in folder.files and any(re.fullmatch(r"iter_\d{7,}|release", each) for each in folder.folders):
+        return _megatrons_latest(folder)
     if LATEST not in folder.files or not folder.folders or folder.entries[LATEST].size_bytes > _LONGEST_TAG_BYTES:
         return None
     tag = _text(folder.place.child(LATEST)).removeprefix("./").rstrip("/")  # DeepSpeed joins it to the folder's path
@@ -53,6 +56,18 @@ def latest(folder: FolderListing) -> str | None:
             f"{listing(folder.folders)}."
         )
     return tag
+
+
+def _megatrons_latest(folder: FolderListing) -> str:
+    """Megatron writes this file once a save is whole, so a later folder may be half written."""
+    text = _text(folder.place.child(_MEGATRONS_LATEST))[:_LONGEST_TAG_BYTES]
+    name = f"iter_{int(text):07}" if text.isdecimal() else text
+    if name not in folder.folders:
+        raise CorruptError(
+            f"{folder.name}: its {_MEGATRONS_LATEST} names {printable(name)!r}, which is not there. Open one of: "
+            f"{listing(folder.folders)}."
+        )
+    return name
 
 
 def pointers(folder: FolderListing) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""A ZeRO checkpoint as one tree: `model`, `optim`, and whatever else DeepSpeed or its user saved beside them."""
+"""A DeepSpeed checkpoint as one tree: `model`, `optim`, and whatever else DeepSpeed or its user saved beside them."""
 
 from __future__ import annotations
 
@@ -7,13 +7,14 @@ import re
 from msgspec.structs import replace
 
 from warmstart.core.dtype import BY_NAME
+from warmstart.core.fields import is_optimizer_state
 from warmstart.core.index import Index
 from warmstart.core.tensor import Tensor, checked_shape, view_key
-from warmstart.core.tree import Node, NodeMapping, as_ints, as_mapping, as_sequence, expect, is_mapping
+from warmstart.core.tree import Node, NodeMapping, as_ints, as_mapping, as_sequence, children, expect, is_mapping
 from warmstart.errors import CorruptError, UnsupportedError, listing, warn
 from warmstart.formats import sharded
 from warmstart.formats.contracts import Folder
-from warmstart.formats.deepspeed import optimizer
+from warmstart.formats.deepspeed import optimizer, stage_zero
 from warmstart.formats.deepspeed.partitions import Partitions, spread_over
 from warmstart.transforms.casting import cast_tensor
 
@@ -36,10 +37,9 @@ def read_index(folder: Folder) -> Index:
     _refuse_other_layouts(folder)
     optimizer_files, model_files = _by_rank(folder, _OPTIMIZER_FILE), _by_rank(folder, _MODEL_FILE)
     if not optimizer_files:
-        raise CorruptError(
-            "it lacks the *_optim_states.pt files, which hold ZeRO's weights. Copy the whole folder again, or for "
-            f"stages 1 and 2 open {_ONE_MODEL_FILE}, which has them in the dtype that they trained in."
-        )
+        if model_files:
+            raise _lacks_partitions()
+        return _read_stage_zero(folder)
     parts = sharded.read_all(folder, [*optimizer_files, *(model_files or [_ONE_MODEL_FILE])])
     saved = [part.top_level for name, part in parts.items() if name not in optimizer_files]
     _refuse_other_parallelism(saved[0])
@@ -50,17 +50,47 @@ def read_index(folder: Folder) -> Index:
         raise CorruptError("it lacks some rank's *_model_states.pt. Copy the whole folder again.")
     if len({each.get("global_steps") for each in saved}) > 1:
         raise CorruptError("its ranks' files are from different steps. Use another copy, or an earlier tag.")
-    extras = {key: value for key, value in saved[0].items() if key not in _LAYOUT_KEYS}
-    extras = {f"client_{key}" if key in ("model", "optim") else key: value for key, value in extras.items()}
-    tree: NodeMapping = {
-        "model": _model(partitions, saved, folder.name),
-        **optimizer.branch(partitions, folder.name),
-        **extras,
-    }
-    index = Index.of(folder.name, "deepspeed", tree, *parts.values())
+    model = _model(partitions.weights(), partitions.stage, saved, folder.name)
+    index = _index_of(folder, {"model": model, **optimizer.branch(partitions, folder.name)}, saved[0], *parts.values())
     index.details.ranks, index.details.zero_stage = len(optimizer_files), partitions.stage
+    return index
+
+
+def _read_stage_zero(folder: Folder) -> Index:
+    part = folder.read(_ONE_MODEL_FILE)
+    if "module" not in dict(children(part.tree)):  # another tool has only borrowed the file's name
+        return part
+    saved = part.top_level
+    _refuse_other_parallelism(saved)
+    zero = dict(children(dict(children(saved.get("ds_config"))).get("zero_optimization")))
+    if saved.get("optimizer") is None and (saved.get("param_shapes") or zero.get("stage")):
+        raise _lacks_partitions()
+    module, buffers = as_mapping(saved["module"]), set(as_sequence(saved.get("buffer_names") or ()))
+    firsts = {name: expect(module[name], Tensor) for name in _ties_in(module).values() if name not in buffers}
+    weights = {name: tensor for name, tensor in firsts.items() if tensor.dtype.is_floating}
+    found = stage_zero.unwrapped(saved.get("optimizer"), weights, folder.name)
+    model = _model(found.masters, 0, [saved], folder.name) if found.masters else module
+    index = _index_of(folder, {"model": model, **found.branches}, {**found.extras, **saved}, part)
+    index.details.zero_stage = 0
+    return index
+
+
+def _index_of(folder: Folder, branches: NodeMapping, saved: dict[str, Node], *parts: Index) -> Index:
+    """Put the rest of what rank 0 saved beside the model and the optimizer."""
+    if is_optimizer_state(optim := branches.get("optim")):
+        optimizer.record_decay(optim, saved.get("ds_config"))
+    extras = {key: value for key, value in saved.items() if key not in _LAYOUT_KEYS}
+    extras = {f"client_{key}" if key in ("model", "optim") else key: value for key, value in extras.items()}
+    index = Index.of(folder.name, "deepspeed", {**branches, **extras}, *parts)
     index.extras = frozenset(extras)
     return index
+
+
+def _lacks_partitions() -> CorruptError:
+    return CorruptError(
+        "it lacks the *_optim_states.pt files, which hold ZeRO's weights. Copy the whole folder again, or for "
+        f"stages 1 and 2 open {_ONE_MODEL_FILE}, which has them in the dtype that they trained in."
+    )
 
 
 def _by_rank(folder: Folder, pattern: re.Pattern[str]) -> list[str]:
@@ -99,10 +129,10 @@ def _refuse_other_parallelism(saved: dict[str, Node]) -> None:
         raise _unhandled("tensor")
 
 
-def _model(partitions: Partitions, saved: list[dict[str, Node]], folder: str) -> dict[str, Node]:
+def _model(whole: dict[str, Tensor], stage: int, saved: list[dict[str, Node]], folder: str) -> dict[str, Node]:
     """`module` has the names and their order. In it a weight is of lower precision, or in stage 3 an empty stand-in."""
-    module, whole = as_mapping(saved[0]["module"]), partitions.weights()
-    if partitions.stage == 3:
+    module = as_mapping(saved[0]["module"])
+    if stage == 3:
         shared = saved[0].get("shared_params") or {}  # older versions have a list of pairs
         ties = dict(expect(shared, dict) if is_mapping(shared) else expect(shared, list))
         for name, shape in as_mapping(saved[0].get("frozen_param_shapes") or {}).items():
@@ -117,7 +147,7 @@ def _model(partitions: Partitions, saved: list[dict[str, Node]], folder: str) ->
     for name, value in {**module, **whole}.items():
         family: str = ties.get(name) or name
         if type(value) is Tensor and family not in families:
-            if partitions.stage == 3 and value.shape == (0,) and name not in as_sequence(saved[0]["buffer_names"]):
+            if stage == 3 and value.shape == (0,) and name not in as_sequence(saved[0]["buffer_names"]):
                 absent.append(name)
                 continue
             families[family] = _widened(value)

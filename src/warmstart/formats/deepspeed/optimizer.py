@@ -10,7 +10,7 @@ from warmstart.core import pieces
 from warmstart.core.dtype import to_numpy
 from warmstart.core.fields import SavedOptimizer, is_optimizer_state
 from warmstart.core.tensor import Tensor, Traits
-from warmstart.core.tree import Node, NodeMapping, as_mapping, has_tensors
+from warmstart.core.tree import Node, NodeMapping, as_mapping, children, has_tensors
 from warmstart.errors import CorruptError, printable, warn
 from warmstart.formats.deepspeed.partitions import FlatGroup, Partitions
 from warmstart.formats.torch.archive import read_scalar
@@ -26,6 +26,31 @@ def branch(partitions: Partitions, name: str) -> dict[str, Node]:
     except _NotByElement as error:
         warn(f"{name}: `optim` is left out, because {error} cannot be divided among the parameters.")
         return {}
+
+
+def record_decay(saved: SavedOptimizer, config: Node) -> None:
+    """Have Adam's groups say, as torch's now do, whether they decay weights as AdamW does.
+
+    DeepSpeed's own Adam does unless it is told not to, which only the config records. Without decay the two are alike.
+    """
+    groups = saved["param_groups"]
+    if not any(group.get("weight_decay") for group in groups) or "decoupled_weight_decay" in groups[0]:
+        return
+    about = dict(children(dict(children(config)).get("optimizer")))
+    kind, options = str(about.get("type")).lower(), dict(children(about.get("params")))
+    is_deepspeeds = groups[0].keys() >= {"betas", "bias_correction"} and "max_coeff" not in groups[0]  # or it is LAMB
+    if is_deepspeeds or kind == "adamw" or (kind == "adam" and options.get("torch_adam")):
+        for group in groups:
+            group["decoupled_weight_decay"] = kind != "adam" or bool(options.get("adam_w_mode", True))
+
+
+def count_for_each_parameter(saved: SavedOptimizer) -> None:
+    """Some fused optimizers count the steps for a whole group, and torch's for each parameter."""
+    for group in saved["param_groups"]:
+        for key in group["params"] if "step" in group else ():
+            if state := as_mapping(saved["state"].get(key, {})):
+                step = group["step"]
+                state.setdefault("step", read_scalar(step) if type(step) is Tensor else step)
 
 
 def _saved(rank: dict[str, Node]) -> SavedOptimizer:

@@ -1,1 +1,1 @@
-"""The formats of JAX's libraries: Orbax and Flax."""
+"""The formats of JAX's libraries: Orbax, Flax and T5X."""

@@ -14,7 +14,6 @@ from warmstart.core.source import Source
 from warmstart.core.tensor import Tensor, checked_shape, dense
 from warmstart.core.tree import PLAIN, Node, Opaque, as_ints, as_mapping, as_sequence, expect
 from warmstart.errors import FormatError, LimitError, printable
-from warmstart.formats.contracts import File
 from warmstart.formats.cursor import Cursor
 from warmstart.formats.torch import legacy
 
@@ -34,10 +33,6 @@ _LIST_OF_THREE = b"\x93"
 
 _ARRAY, _COMPLEX, _SCALAR, _TUPLE = 1, 2, 3, 4  # Flax's extensions, and the one that Orbax adds
 _CHUNKED = "__msgpack_chunked_array__"
-
-
-def read_index(file: File) -> Index:
-    return read(file.source)
 
 
 def read(source: Source) -> Index:

@@ -10,11 +10,11 @@ import msgspec
 from warmstart.core.index import Index
 from warmstart.core.limits import MAX_DEPTH
 from warmstart.core.tensor import Traits
-from warmstart.core.tree import Node, Opaque, as_mapping, as_sequence, expect, is_sequence, like
+from warmstart.core.tree import Node, Opaque, as_mapping, as_sequence, children, expect, is_sequence, like
 from warmstart.core.values import PRNG_KEY
 from warmstart.errors import CorruptError, LimitError, UnsupportedError, printable
 from warmstart.formats.contracts import Folder
-from warmstart.formats.jax import msgpack
+from warmstart.formats.jax import msgpack, t5x
 from warmstart.formats.jax.zarr import Arrays
 
 _SEQUENCE = 1
@@ -54,9 +54,12 @@ class _Branch(dict[Node, Node]):
     is_sequence = False
 
 
-def read_tree(folder: Folder) -> Index:
-    # Older versions kept the structure and the small arrays in one msgpack file.
-    aggregate = msgpack.read(folder.open("checkpoint")) if "checkpoint" in folder.files else None
+def read_tree(folder: Folder, aggregate: Index | None = None) -> Index:
+    """Older versions kept the structure and the small arrays in one msgpack file, the aggregate, as T5X does."""
+    if aggregate is None and "checkpoint" in folder.files:
+        aggregate = msgpack.read(folder.open("checkpoint"))
+    if aggregate is not None and t5x.has_specs(aggregate.tree):
+        return t5x.read(folder, aggregate)
     if "_METADATA" in folder.files:
         metadata = msgspec.json.decode(folder.small_file("_METADATA"), type=_Metadata)
         arrays = Arrays(folder, has_every_chunk=metadata.store_array_data_equal_to_fill_value)
@@ -73,6 +76,12 @@ def read_tree(folder: Folder) -> Index:
     if metadata.custom_metadata:
         index.metadata["custom_metadata"] = msgspec.json.encode(metadata.custom_metadata).decode()
     return index
+
+
+def has_placeholders(node: Node) -> bool:
+    if type(node) is str:
+        return node.startswith(_PLACEHOLDERS)
+    return any(has_placeholders(child) for _, child in children(node))
 
 
 def _without_placeholders(node: Node, arrays: Arrays) -> Node:

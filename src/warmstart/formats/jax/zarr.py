@@ -1,4 +1,4 @@
-"""The zarr arrays of one Orbax tree, in an OCDBT database or in plain files, through tensorstore.
+"""The zarr arrays in one folder, in an OCDBT database or in plain files, through tensorstore.
 
 tensorstore decodes a chunk whole, and a chunk is as large as the shard that a device held. So where a chunk is no more
 than zstd over row-major values, as Orbax writes by default, tensorstore only fetches it, and it is streamed.
@@ -85,16 +85,18 @@ class Arrays:
             number: Node = array[(0,) * array.ndim].read().result().item()
         return number
 
-    def tensor(self, name: str, traits: Traits) -> Tensor:
+    def tensor(self, name: str, traits: Traits, *, uint16_is_bfloat16: bool = False) -> Tensor:
         array = self._open(name)
         dtype = dtypes.from_numpy(array.dtype.numpy_dtype)
+        if uint16_is_bfloat16 and dtype.name == "uint16":
+            dtype = dtypes.BY_NAME["bfloat16"]
         shape, chunk = checked_shape(array.shape, dtype.itemsize), tuple(array.chunk_layout.read_chunk.shape or ())
         self._blocks.origin.allowance.spend(objects=16)
         self._blocks.origin.allowance.unpack(math.prod(map(round_up, shape, chunk)) * dtype.itemsize)
 
         def decode(part: tuple[slice, ...]) -> Any:
             with _as_damage(self._folder.name, repr(printable(name))):
-                return array[part].read().result()
+                return array[part].read().result().view(dtypes.to_numpy(dtype))
 
         is_large = math.prod(chunk) * dtype.itemsize >= _STREAMED_FROM_BYTES
         if is_large and (layout := _streamable(array, chunk)):
@@ -108,7 +110,7 @@ class Arrays:
             boxes = pieces.grid(shape, chunk, self._blocks.origin.allowance)
             tensor = self._blocks.joined(dtype, shape, boxes, piece_at)
         else:
-            tensor = self._blocks.tensor(name, dtype, shape, chunk, decode)
+            tensor = self._blocks.chunked(name, dtype, shape, chunk, decode)
         tensor.traits = traits
         return tensor
 

@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from warmstart.core import dtype as dtypes
@@ -33,6 +33,9 @@ _METADATA = ".metadata"
 _RANK_METADATA = re.compile(r"__(\d+)\.metadata")
 _RANK_DATA = re.compile(r"__(\d+)_\d+\.distcp")
 _BEST_ZSTD_RATIO = 1 << 15
+
+# Undoes what a library's own planner did to a tensor, given its name and the metadata.
+Reshape = Callable[[Tensor, str, dict[str, Node]], Tensor]
 
 
 def _storage_key(rebuilder: Rebuilder, call: PickledCall) -> Node:
@@ -190,7 +193,7 @@ def _dtype_of(about: dict[str, Node]) -> DType:
 def read_beside(file: File) -> Index:
     folder = file.folder("its tensors are in other files")
     if file.base_name == _METADATA:
-        return _read(folder, [file.source])
+        return read_items(folder, [file.source])
     return read_index(Folder(folder.place, folder.place.entries(), file.opener))
 
 
@@ -201,12 +204,13 @@ def read_index(folder: Folder) -> Index:
     if ranks != list(range(len(ranks))) or not ranks or not writers <= set(ranks):
         raise CorruptError(f"it has the metadata of only the ranks {listing(ranks)}. Use an earlier checkpoint.")
     own = (folder.opener.rank or 0) % len(ranks)
-    index = _read(folder, [folder.open(f"__{rank}{_METADATA}") for rank in ranks[own:] + ranks[:own]])
+    index = read_items(folder, [folder.open(f"__{rank}{_METADATA}") for rank in ranks[own:] + ranks[:own]])
     index.details.ranks = len(ranks)
     return index
 
 
-def _read(folder: Folder, sources: list[Source]) -> Index:
+def read_items(folder: Folder, sources: list[Source], reshape: Reshape | None = None) -> Index:
+    """Read what the metadata in `sources` describes."""
     with parsing(folder.name, "the metadata"):
         pickles = [read_pickle(source, 0, source.size_bytes) for source in sources]
         trees = [Rebuilder(folder.name, each, _RULES, legacy.no_storages).tree() for each in pickles]
@@ -221,6 +225,8 @@ def _read(folder: Folder, sources: list[Source]) -> Index:
             else items.value(name)
             for name, by_rank in described.items()
         }
+        if reshape is not None:
+            flat |= {name: reshape(each, name, metadata[0]) for name, each in flat.items() if type(each) is Tensor}
         paths = {name: path for each in metadata for name, path in (each.get("planner_data") or {}).items()}
         index = Index.of(folder.name, "torch distributed", nest(flat, paths))
         index.contents, index.checksummed = items.contents, not items.has_safetensors
