@@ -56,7 +56,7 @@ def test_a_folder_from_the_hub_fills_a_model_on_meta_and_is_exported_again(name,
     transformers, hub = need("transformers"), need("huggingface_hub")
     snapshot = hub.snapshot_download(name, allow_patterns=["*config.json", "model.safetensors"])
     config = transformers.AutoConfig.from_pretrained(snapshot)
-    kind = getattr(transformers, config.architectures[0].replace("WithLMHeadModel", "ForConditionalGeneration"))
+    kind = getattr(transformers, "BertForPreTraining" if "bert-base" in name else config.architectures[0])
     theirs = kind.from_pretrained(snapshot, dtype=torch.float32)
     with torch.device("meta"):
         ours = kind(config).eval()

@@ -144,6 +144,8 @@ def _change_since_saved(kind: Any, node: Opaque) -> str | None:
         except (KeyError, TypeError, ValueError):
             return "has no such member now"
         return None
+    if type(node.state) is str and not hasattr(kind, "__setstate__"):  # a pickle's name for one of its methods
+        return "is named only for one of its attributes"
     if python.is_named_tuple(kind):
         needed = allowed = set(kind._fields)
         saved = {*kind._fields[: len(node.args)], *range(len(allowed), len(node.args)), *(node.state or ())}

@@ -62,7 +62,7 @@ def _in_modules(node: Node) -> Iterator[Tensor]:
 def check_ranks(index: Index, is_taken: Callable[[str], bool], *, is_a_model: bool) -> None:
     """Refuse to take weights that differ by rank, and tell of anything else that does."""
     differing = {name: each for name, each in by_rank(index).items() if is_taken(name)}
-    saved = f"{index.name} was saved by {index.details.ranks} ranks"
+    saved = f"{index.name} was saved by {index.details.ranks or 'several'} ranks"
     if weights := weights_by_rank(index, differing, is_a_model=is_a_model):
         raise MismatchError(
             f"{saved} that had different values for {listing(weights)}, and one file would hold only rank 0's. "

@@ -26,7 +26,7 @@ from warmstart.formats.pickles.graph import PickledCall
 from warmstart.formats.pickles.machine import read_pickle
 from warmstart.formats.pickles.rebuild import Rebuilder
 from warmstart.formats.torch import dcp_pieces, legacy, tensors
-from warmstart.formats.torch.sameness import are_same
+from warmstart.formats.torch.sameness import differing_names
 from warmstart.stores.views import Window
 
 _METADATA = ".metadata"
@@ -101,7 +101,7 @@ class _FolderItems:
                 self._places.setdefault(key, []).append(_place_of(expect(info, Opaque), folder.name))
         self._safetensors_at = functools.cache(self._read_safetensors)
         self.contents: list[FindExtent] = []
-        self.ranks_differ = False
+        self.names_by_rank: list[str] = []
 
     def _is_safetensors(self, place: _ItemPlace) -> bool:
         """In that layout a file has one such part, after the values, and each tensor's offset is its start."""
@@ -121,15 +121,15 @@ class _FolderItems:
                 item = opener.unpack(item.name, unpacking.unpacked(item), item)
             return opener.read_file(item)
 
-    def _one_of(self, copies: list[Node]) -> Node:
+    def _one_of(self, name: str, copies: list[Node]) -> Node:
         """Copies are alike, unless they are each rank's own state."""
-        self.ranks_differ = self.ranks_differ or not all(are_same(copies[0], copy) for copy in copies)
+        self.names_by_rank += differing_names(name, copies)
         return copies[0]
 
     def value(self, name: str) -> Node:
         items = list(map(self._read, self._places[name, None]))
         self.contents += [content for item in items for content in item.contents]
-        return self._one_of([item.tree for item in items])
+        return self._one_of(name, [item.tree for item in items])
 
     def _piece(self, name: str, place: _ItemPlace, dtype: DType, box: Box) -> Tensor:
         found: Node
@@ -150,7 +150,8 @@ class _FolderItems:
 
     def tensor(self, name: str, by_rank: list[dict[str, Node]]) -> Tensor:
         kinds = {(_dtype_of(about), as_ints(about["size"])) for about in by_rank}
-        self.ranks_differ |= len(kinds) > 1
+        if len(kinds) > 1:
+            self.names_by_rank.append(name)
         by_rank = by_rank if len(kinds) == 1 else by_rank[:1]
         dtype = _dtype_of(by_rank[0])
         shape = checked_shape(as_ints(by_rank[0]["size"]), dtype.itemsize)
@@ -160,8 +161,8 @@ class _FolderItems:
         for box in boxes:
             places = self._places[name, box.starts]
             self._check_room(name, places[0], math.prod(box.sizes) * dtype.itemsize)
-            if len(places) > 1 and len(kinds) == 1 and every.count(box) == len(places) and not self.ranks_differ:
-                self._one_of([self._piece(name, place, dtype, box) for place in places])
+            if len(places) > 1 and len(kinds) == 1 and every.count(box) == len(places):
+                self._one_of(name, [self._piece(name, place, dtype, box) for place in places])
 
         def piece(number: int) -> Tensor:
             box = boxes[number]
@@ -232,5 +233,6 @@ def read_items(folder: Folder, sources: list[Source], reshape: Reshape | None = 
         index.contents, index.checksummed = items.contents, not items.has_safetensors
     index.has_text_keys = True
     index.classes = sorted({name for each in pickles for name in each.names})
-    index.details.per_rank_state = items.ranks_differ if len(sources) > 1 else None
+    if len(sources) > 1:
+        index.details.per_rank_state, index.names_by_rank = bool(items.names_by_rank), items.names_by_rank
     return index

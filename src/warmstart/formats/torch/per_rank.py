@@ -13,7 +13,7 @@ from warmstart.core.tree import Node, Opaque, as_ints, children, expect, is_mapp
 from warmstart.errors import CorruptError, FormatError, UnsupportedError, listing, printable
 from warmstart.formats import sharded
 from warmstart.formats.contracts import Folder
-from warmstart.formats.torch.sameness import are_same
+from warmstart.formats.torch.sameness import are_same, differing_names
 
 _FILE = re.compile(r"(.+)_world_size_(\d+)_rank_(\d+)\.pt")
 
@@ -32,7 +32,8 @@ def read_index(folder: Folder) -> Index:
     joiner = _Joiner((folder.opener.rank or 0) % ranks)
     tree = {kind: joiner.join(kind, [parts[files[kind, rank]].tree for rank in range(ranks)]) for kind in kinds}
     index = Index.of(folder.name, "torch per rank", tree, *parts.values())
-    index.details.ranks, index.details.per_rank_state = ranks, joiner.ranks_differ
+    index.details.ranks, index.details.per_rank_state = ranks, bool(joiner.names_by_rank)
+    index.names_by_rank = joiner.names_by_rank
     index.extras = frozenset(kinds.keys() & {"extra_state"})
     return index
 
@@ -48,13 +49,13 @@ def _has_shards(node: Node) -> bool:
 
 class _Joiner:
     def __init__(self, rank: int) -> None:
-        self._rank, self.ranks_differ = rank, False
+        self._rank, self.names_by_rank = rank, list[str]()
         self._joined: dict[object, Tensor] = {}
 
     def join(self, name: str, nodes: list[Node]) -> Node:
         own = nodes[self._rank]
         if not any(map(_has_shards, nodes)):
-            self.ranks_differ = self.ranks_differ or not all(are_same(own, other) for other in nodes)
+            self.names_by_rank += differing_names(name, nodes)
             return own
         if all(_is(node, "DTensor") for node in nodes):
             return self._tensor(name, [expect(node, Opaque) for node in nodes])

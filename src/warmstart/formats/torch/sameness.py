@@ -5,9 +5,10 @@ from __future__ import annotations
 import zlib
 
 from warmstart.core.bases import extent_of
+from warmstart.core.fields import fields, has_fields
 from warmstart.core.limits import MIB
 from warmstart.core.tensor import Tensor, span
-from warmstart.core.tree import BRANCHES, Node, Opaque, children
+from warmstart.core.tree import BRANCHES, Node, Opaque, children, join
 
 
 def are_same(first: Node, second: Node) -> bool:
@@ -40,3 +41,16 @@ def _crc_of(tensor: Tensor) -> int:
     for at in range(start, stop, 4 * MIB):
         crc = zlib.crc32(extent.file.source.read(extent.offset_bytes + at, min(4 * MIB, stop - at)), crc)
     return crc
+
+
+def differing_names(name: str, copies: list[Node]) -> list[str]:
+    """Name the tensors and values in which the ranks' copies of a branch differ."""
+    first = copies[0]
+    if all(are_same(first, other) for other in copies[1:]):
+        return []
+    keys = dict.fromkeys(key for each in copies for key in fields(each))
+    if not all(map(has_fields, copies)):
+        return [name]
+    return [
+        each for key in keys for each in differing_names(join(name, key), [fields(copy).get(key) for copy in copies])
+    ] or [name]
