@@ -1,6 +1,10 @@
 """Exporting 3 GB of float32 as bfloat16, beside loading the model and calling its save_pretrained."""
 
+import functools
+import mmap
+import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import harness
 import torch
@@ -38,6 +42,18 @@ def by_transformers():
     harness.flush(TARGET)
 
 
+def by_the_disk(nbytes):
+    """Write as many bytes as the export has, with no reading and no arithmetic."""
+    block = mmap.mmap(-1, 1 << 24)
+    block.write(os.urandom(len(block)))
+    descriptor = os.open(TARGET, os.O_WRONLY | os.O_CREAT | os.O_DIRECT)
+    os.posix_fallocate(descriptor, 0, nbytes)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda offset: os.pwrite(descriptor, block, offset), range(0, nbytes, len(block))))
+    os.fsync(descriptor)
+    os.close(descriptor)
+
+
 def memory_of_an_export(name):
     transformers.AutoModelForCausalLM._model_mapping[type(MODELS[name])]  # imports the class
     return harness.extra_memory(by_warmstart)
@@ -46,20 +62,22 @@ def memory_of_an_export(name):
 def export():
     transformers.logging.disable_progress_bar()
     for name in MODELS:
-        label = f"{name}, {harness.in_new_process('exporting', 'prepare', name) / GB:.1f} GB"
+        nbytes = harness.in_new_process("exporting", "prepare", name)
+        label = f"`export` of {name}, {nbytes / GB:.1f} GB"
+        contestants = {"warmstart": by_warmstart, "the disk": functools.partial(by_the_disk, nbytes // 2)}
+        contestants["transformers"] = by_transformers
         for cache, settle in (("cold", harness.evict), ("warm", harness.cache)):
 
             def before(contestant, settle=settle):
                 harness.remove(TARGET)
-                settle(RUN if contestant == "warmstart" else SAVED)
+                settle(SAVED if contestant == "transformers" else RUN)
 
-            times = harness.race({"warmstart": by_warmstart, "transformers": by_transformers}, before, touch=3 * GB)
-            yield harness.share(
-                f"`export` of {label}, {cache}", times["warmstart"], "transformers", times["transformers"]
-            )
+            times = harness.race(contestants, before, touch=3 * GB, ours=2)
+            row = harness.share(f"{label}, {cache}", times["warmstart"], "transformers", times["transformers"])
+            row.peers += f", the write alone {harness.seconds(times['the disk'])}"
+            yield row
         harness.remove(TARGET)
-        yield harness.memory(
-            f"`export` of {label}, beyond the imports", harness.in_new_process("exporting", "memory_of_an_export", name)
-        )
+        peak = harness.in_new_process("exporting", "memory_of_an_export", name)
+        yield harness.memory(f"{label}, beyond the imports", peak)
         for folder in (RUN, SAVED, TARGET):
             shutil.rmtree(folder)
