@@ -101,12 +101,14 @@ def test_model_means_the_whole_of_a_model_that_is_stored_alone():
         ("folder", {"at": "model.layers"}, "lm_head.weight"),
         ("folder", {"exclude": "lm_head"}, "lm_head.weight"),
         ("folder", {"rename": {"model.norm": "norm"}}, "model.norm.weight"),
+        ("bare.pt", {"at": "model"}, "lm_head.weight"),
         ("run", {"at": "model.model"}, "model.lm_head.weight"),
     ],
 )
 def test_part_of_a_model_goes_only_to_a_file_that_does_not_pass_for_it(source, options, lost):
     tiny().save_pretrained("folder")
     run_of(tiny(), "run")
+    torch.save(tiny().state_dict(), "bare.pt")
     for target in ("out/", "out/model.safetensors"):
         with pytest.raises(ws.MismatchError, match=f"lose.* {lost}"):
             ws.convert(source, target, **options)
@@ -204,3 +206,9 @@ def test_diff_passes_over_the_second_name_of_a_tie_and_not_of_a_copy():
     for name, state in {"one": {}, "tied": {"head": weight}, "copied": {"head": weight.clone()}}.items():
         ws.save({"embed": weight, **state}, name)
     assert [cli("diff", *pair)[0] for pair in (("one", "tied"), ("tied", "one"), ("one", "copied"))] == [0, 0, 1]
+
+
+def test_a_release_with_a_wrappers_names_is_not_the_model():
+    ws.export(run_of(tiny(), "run"), "release")
+    edit_weights(lambda state: state.update({f"_orig_mod.{name}": state.pop(name) for name in list(state)}))("release")
+    assert cli("diff", "run", "release")[0] == cli("diff", "run", "release", "--at", "model")[0] == 1

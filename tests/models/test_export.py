@@ -9,7 +9,7 @@ import shutil
 import pytest
 import torch
 from support import cli, flip, need, python
-from support.models import assert_same_folder, contents, loaded, logits, mixtral, run_of, tiny, trained, unet
+from support.models import adapted, assert_same_folder, contents, loaded, logits, mixtral, run_of, tiny, trained, unet
 
 import warmstart as ws
 
@@ -304,7 +304,7 @@ def test_an_export_replaces_an_earlier_one_whole(earlier, later, root):
 def test_other_tools_weights_and_the_source_itself_are_only_set_aside():
     tiny(seed=1).save_pretrained("ours", max_shard_size=9000)
     pathlib.Path("ours/adapter_config.json").write_text("{}")
-    before = {name for name in os.listdir("ours") if "model" in name or "adapter" in name}
+    before = {name for name in os.listdir("ours") if name != "generation_config.json"}
     with pytest.warns(UserWarning, match="superseded"):
         ws.export(run_of(tiny(), "run"), "ours")
     assert {f"{name}.superseded" for name in before} < set(os.listdir("ours"))
@@ -337,6 +337,27 @@ def test_an_export_into_its_own_run_leaves_the_run_usable():
         assert run.resume() == 1
         run.save(2)
     assert ws.open("run").details["step"] == 2
+
+
+@pytest.mark.parametrize("merges", [(True, False), (False, True)])
+def test_an_adapter_and_its_merge_never_share_a_folder(merges):
+    model = adapted(tiny())
+    ws.export(run_of(model, "run"), "ours", merge=merges[0])
+    with pytest.warns(UserWarning, match="superseded"):
+        ws.export("run", "ours", merge=merges[1])
+    ws.export("run", "fresh", merge=merges[1])
+    left = {name for name in os.listdir("ours") if not name.endswith(".superseded")}
+    assert left - {"generation_config.json"} == set(os.listdir("fresh")) - {"generation_config.json"}
+
+
+def test_an_adapters_name_never_leads_out_of_the_target():
+    state = ws.load(run_of(adapted(tiny()), "run"))["model"]
+    entry = state._metadata[""]
+    entry["warmstart.model"] = entry["warmstart.model"].replace('"default"', '"../outside"')
+    ws.save(state, "edited")
+    with pytest.raises(ws.Error):
+        ws.export("edited", "ours")
+    assert not os.path.exists("outside")
 
 
 def pipeline(seed=0):

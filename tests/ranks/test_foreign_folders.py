@@ -4,6 +4,7 @@ import pathlib
 
 import pytest
 from support import frameworks
+from support.commands import run
 from support.ranks import Ranks
 
 import warmstart as ws
@@ -33,6 +34,9 @@ def test_each_rank_gets_its_own_state_and_one_process_is_warned(ranks, tmp_path,
     ranks.call("own_state", tmp_path, layout)
     with pytest.warns(UserWarning, match="gets rank 0's"):
         assert ws.load(tmp_path)["extra_state"]["position"] == 0
+    with pytest.warns(UserWarning, match=r"differ in .*extra_state\.position"):
+        ws.convert(tmp_path, tmp_path.with_name(f"{tmp_path.name}.safetensors"))
+    assert "cannot be read" in run("diff", tmp_path, tmp_path, code=2)
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,9 @@ from warmstart.errors import UnsupportedError, listing, parsing, printable, warn
 from warmstart.formats import table
 from warmstart.formats.contracts import Format, ZipMember
 from warmstart.formats.native.file import plan_plain_file
+from warmstart.models import replacing
 from warmstart.models.editing import Destination, Edited, release_beside, release_for
+from warmstart.models.release import Release
 from warmstart.models.source import Source
 from warmstart.models.writing import FolderWriter, files_beside
 from warmstart.saving import ownership
@@ -66,24 +68,30 @@ class Target:
         if place is None or not self.destination.passes_for_a_model:
             self._write_tree(index, metadata)
             return
-        folder = place if self.destination.is_a_folder else place.parent()
-        release = release_for(edited, dtype) if self.destination.is_a_folder else None
-        release = release or release_beside(folder, index, dtype)
-        libraries = {name: part.library for name, part in release.weights.items()}
-        has_our_layout = libraries in ({}, {"": TRANSFORMERS}) and not edited.source.metadata_of_the_weights()
-        if (
-            self.destination.is_a_folder
-            and self.destination.is_safetensors
-            and libraries
-            and not (has_our_layout and self._format == "warmstart")
-        ):
-            writer = FolderWriter(folder, index, self._options.shard_bytes, self._options.progress, metadata)
+        if not self.destination.is_a_folder:
+            with files_beside(place.parent(), release_beside(place.parent(), index, dtype).files):
+                self._write_tree(index, metadata)
+            return
+        release = release_for(edited, dtype) or release_beside(place, index, dtype)
+        if self._needs_its_librarys_layout(release):
+            writer = FolderWriter(place, index, self._options.shard_bytes, self._options.progress, metadata)
             writer.has_checksums = self._format == "warmstart"
-            writer.is_a_source = any(source.lies_in(folder) for source in sources)
+            writer.is_a_source = any(source.lies_in(place) for source in sources)
             writer.write(release)
             return
-        with files_beside(folder, release, sets_rivals_aside=self.destination.is_a_folder):
+        with files_beside(place, release.files):
             self._write_tree(index, metadata)
+        if release.weights:
+            replacing.uncover(place)
+
+    def _needs_its_librarys_layout(self, release: Release) -> bool:
+        """Of the libraries, only transformers reads a folder of ours, and only if its shards need no metadata."""
+        if not release.weights or not self.destination.is_safetensors:
+            return False
+        reads_ours = all(
+            not path and part.library == TRANSFORMERS and not part.metadata for path, part in release.weights.items()
+        )
+        return not reads_ours or self._format != "warmstart"
 
     def _write_tree(self, index: Index, metadata: dict[str, str]) -> None:
         if self._format == "warmstart":

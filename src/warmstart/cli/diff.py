@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import warmstart as ws
 from warmstart.cli import numbers, options, output, sources
 from warmstart.cli.inspect import describe
-from warmstart.cli.view import View, check_choice, match_wrappers, not_a_branch
+from warmstart.cli.view import View, check_choice, drop_wrappers, not_a_branch
 from warmstart.errors import listing
 from warmstart.series import choosing
 
@@ -58,7 +58,9 @@ def _views(pair: Pair, args: argparse.Namespace) -> tuple[View, View]:
         raise not_a_branch(args.at)
     choices = [(first, second) for first, second in choices if first.prefix or second.prefix] or choices[:1]
     first, second = max(choices, key=lambda views: len(views[0].tensors.keys() & views[1].tensors.keys()))
-    match_wrappers(first, second)
+    for side, view, other in zip(pair.sides, (first, second), (second, first)):
+        if side.may_be_wrapped:
+            drop_wrappers(view, other)
     if pair.names is None:
         check_choice([first, second], args)
     else:

@@ -56,14 +56,13 @@ class View:
         return self.checkpoint.read(self._full_names[name], index, framework="numpy")
 
 
-def match_wrappers(first: View, second: View) -> None:
-    """If only one side's names have wrappers, as before and after `convert --at`, compare without them."""
-    for wrapped, bare in ((first, second), (second, first)):
-        for wrappers in (WRAPPERS, (*WRAPPERS, "module")):
-            new_names = {name: _without(name, wrappers, bare.tensors) for name in wrapped.tensors}
-            is_closer = len(bare.tensors.keys() & new_names.values()) > len(bare.tensors.keys() & wrapped.tensors)
-            if is_closer and len(set(new_names.values())) == len(new_names):
-                wrapped.respell(new_names)
+def drop_wrappers(wrapped: View, bare: View) -> None:
+    """If only one side's names have wrappers, as before and after `convert`, compare without them."""
+    for wrappers in (WRAPPERS, (*WRAPPERS, "module")):
+        new_names = {name: _without(name, wrappers, bare.tensors) for name in wrapped.tensors}
+        is_closer = len(bare.tensors.keys() & new_names.values()) > len(bare.tensors.keys() & wrapped.tensors)
+        if is_closer and len(set(new_names.values())) == len(new_names):
+            wrapped.respell(new_names)
 
 
 def _without(name: str, wrappers: Collection[str], wanted: Collection[str]) -> str:

@@ -40,6 +40,7 @@ class Side:
     values: dict[str, Any] = field(default_factory=dict)  # besides the checkpoint's own
     unseen: list[str] = field(default_factory=list)  # other ranks' values under these names cannot be read
     is_its_model: bool = False
+    may_be_wrapped: bool = False  # in a release, the names of torch.compile or DDP are a fault
 
     @property
     def ties(self) -> list[list[str]]:
@@ -75,13 +76,9 @@ def pairs_of(first: Checkpoint, second: Checkpoint, at: str | None, dtype: objec
         sides = []
         for checkpoint, source in zip(checkpoints, sources):
             index = source.index if not rank or source.index.of_rank is None else source.index.of_rank(rank)
-            sides.append(
-                Side(
-                    _showing(checkpoint, index, index.tree, dtype),
-                    source.branch_for(at),
-                    unseen=list(index.names_by_rank),
-                )
-            )
+            may_be_wrapped = not source.is_a_models_folder and (bool(at) or hasattr(index.tree, "_metadata"))
+            view, unseen = _showing(checkpoint, index, index.tree, dtype), list(index.names_by_rank)
+            sides.append(Side(view, source.branch_for(at), unseen=unseen, may_be_wrapped=may_be_wrapped))
         return Pair((sides[0], sides[1]), rank, names)
 
     yield pair(0, None)

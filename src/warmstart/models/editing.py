@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 from collections import OrderedDict
 from dataclasses import dataclass
 
@@ -24,6 +25,7 @@ from warmstart.stores.paths import ReadablePath
 from warmstart.transforms.stage import Transform
 
 _ABOUT_THE_TREE = ("format", *TEXT_KEYS, *WHOLE_MODULE)  # keys of the metadata that any branch of it needs
+_A_LAYER = re.compile(r"\w+\.weight")  # at the top, it shows that all the names are one module's
 _NAME_A_FILE = "To take a part, make the target a file such as part.safetensors. Nothing was written."
 
 
@@ -95,7 +97,8 @@ def _state_dict_of(model: Model) -> tuple[Node, Weights]:
 
 
 def _refuse_a_part(source: Source, at: str) -> None:
-    paths = [""] if source.is_one_model else [each.path for each in source.records]
+    has_a_head = is_flat(source.index.tree) and any(map(_A_LAYER.fullmatch, source.index.tensors))
+    paths = [""] if source.is_one_model or has_a_head else [each.path for each in source.records]
     for prefix in (f"{path}." if path else "" for path in paths):
         lost = [
             name for name in source.index.tensors if name.startswith(prefix) and not f"{name}.".startswith(f"{at}.")

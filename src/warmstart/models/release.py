@@ -13,6 +13,7 @@ from warmstart.core.dtype import DType
 from warmstart.core.model_record import PEFT, TRANSFORMERS, Config, Weights
 from warmstart.core.tensor import Tensor
 from warmstart.formats.model_files import ADAPTER_CONFIG, CONFIG
+from warmstart.formats.native.folder_index import check_inside
 from warmstart.models import adapters, naming
 from warmstart.models.folders import DEFAULT_ADAPTER, GENERATION_CONFIG, OF_A_TOKENIZER, Files, ModelFolder
 from warmstart.models.source import Model
@@ -77,6 +78,7 @@ def release_of(model: Model, dtype: DType | None, base: ModelFolder | None = Non
 def _of_adapters(model: Model, dtype: DType | None, files: Files) -> Release:
     release = Release(files={name: each for name, each in files.items() if name not in (CONFIG, GENERATION_CONFIG)})
     for name, (config, weights) in adapters.stored_adapters(model).items():
+        check_inside(name, model.source.name)
         if dtype is not None:
             weights = naming.in_dtype(Model(model.record, weights, model.source), dtype).weights
         own = Release({"": WeightFiles(PEFT, weights)}, {ADAPTER_CONFIG: as_json(config)})

@@ -4,42 +4,26 @@ from __future__ import annotations
 
 import contextlib
 import math
-import re
-from collections.abc import Callable, Collection, Iterator, Mapping
+import posixpath
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from warmstart.core.index import Index
-from warmstart.core.limits import PAGE_BYTES
 from warmstart.core.model_record import DIFFUSERS, PEFT, TRANSFORMERS, Weights
-from warmstart.core.source import Source
-from warmstart.core.tensor import Tensor
 from warmstart.engine.gather import Gatherer
 from warmstart.engine.progress import Progress, ProgressCounter
 from warmstart.engine.reader import Reader
 from warmstart.engine.writer import FileWrite
-from warmstart.errors import Error, UnsupportedError
-from warmstart.formats import model_files, safetensors
-from warmstart.formats.model_files import ADAPTER_CONFIG
 from warmstart.formats.native import file as native
-from warmstart.formats.native import folder_index
-from warmstart.formats.native.folder_index import INDEX_NAME, SAVING_LOCK, SHARD_NAME
+from warmstart.formats.native.folder_index import SAVING_LOCK
+from warmstart.models import replacing
 from warmstart.models.folders import Files
 from warmstart.models.release import Release, WeightFiles, as_json, inside
-from warmstart.saving import ownership
-from warmstart.series.names import OF_A_TRAINER, TRAINER_STATE
-from warmstart.series.weights import OpenedEntry
+from warmstart.models.replacing import STEMS
+from warmstart.stores.locks import Lock
 from warmstart.stores.paths import ReadablePath, StorePath
 
-_STEMS = {TRANSFORMERS: "model", DIFFUSERS: "diffusion_pytorch_model", PEFT: "adapter_model"}
 _SHARD_BYTES = {TRANSFORMERS: 50 * 10**9, DIFFUSERS: 10 * 10**9}  # as in their save_pretrained
-_ENDING = r"([.-].*)?\.(safetensors|bin)(\.index(\.\w+)?\.json)?"
-# What a reader would take in place of the new weights, or on top of them.
-_RIVALS = {
-    TRANSFORMERS: re.compile(rf"(model|pytorch_model|consolidated|adapter_model){_ENDING}|{ADAPTER_CONFIG}|\.metadata"),
-    DIFFUSERS: re.compile(rf"(model|pytorch_model|diffusion_pytorch_model){_ENDING}"),
-    PEFT: re.compile(rf"adapter_model{_ENDING}"),
-}
-_OUR_PADDING = b" " * 8  # safetensors' own writer never pads a header by as much
 _THE_USERS_OWN = ("README.md",)  # kept if the folder has one
 
 
@@ -54,7 +38,7 @@ class FolderWriter:
     is_a_source: bool = False  # then even our own files there are only set aside
 
     def write(self, release: Release) -> None:
-        check_is_no_checkpoint(self.folder)
+        replacing.check_is_no_checkpoint(self.folder)
         paths = [*release.weights, *(name.rpartition("/")[0] for name in release.files)]
         new = [place for place in map(self._below, sorted({"", *paths}, reverse=True)) if not place.is_folder()]
         lock = self.folder.child(SAVING_LOCK).as_lock()
@@ -62,7 +46,7 @@ class FolderWriter:
             self.folder.make_folder()
             lock.acquire(wait=True)
             with contextlib.ExitStack() as drafts:
-                self._write(release, drafts, lock.check)
+                self._write(release, drafts, lock)
         finally:
             lock.release(remove=True)
             for place in new:
@@ -71,34 +55,32 @@ class FolderWriter:
     def _below(self, path: str) -> StorePath:
         return self.folder.child(path) if path else self.folder
 
-    def _write(self, release: Release, drafts: contextlib.ExitStack, check_lock: Callable[[], None]) -> None:
+    def _write(self, release: Release, drafts: contextlib.ExitStack, lock: Lock) -> None:
         total_bytes = sum(each.nbytes for part in release.weights.values() for each in part.weights.values())
         counter, gatherer = ProgressCounter(self.progress, total_bytes), Gatherer(Reader(self.index))
-        commits = stage_files(self.folder, release.files, drafts)
-        names: dict[str, list[str]] = {}
+        commits = _staged(self.folder, release.files, drafts)
         for subfolder, part in release.weights.items():
             shards = _shards_of(part, self.shard_bytes)
             for name, weights in shards.items():
-                write = FileWrite(
-                    self._plan(weights, part), self.folder.child(inside(subfolder, name)), gatherer, counter
-                )
+                path = inside(subfolder, name)
+                write = FileWrite(self._plan(weights, part), self.folder.child(path), gatherer, counter)
                 drafts.callback(write.abort)
                 write.write()
-                commits.append(write.commit)
-            index = (
-                {f"{_STEMS[part.library]}.safetensors.index.json": _index_of(shards, part)} if len(shards) > 1 else {}
-            )
-            commits += stage_files(self._below(subfolder), dict(index), drafts)
-            names[subfolder] = [*shards, *index]
-        check_lock()
-        outdated = [
-            place for path, part in release.weights.items() for place in self._make_way(path, part, names[path])
-        ]
-        for commit in commits:
+                commits[path] = write.commit
+            if len(shards) > 1:
+                path = inside(subfolder, f"{STEMS[part.library]}.safetensors.index.json")
+                commits.update(_staged(self.folder, {path: _index_of(shards, part)}, drafts))
+
+        lock.check()
+        outdated = []
+        for subfolder, part in release.weights.items():
+            new = [path.removeprefix(f"{subfolder}/") for path in commits if posixpath.dirname(path) == subfolder]
+            outdated += replacing.make_way(self._below(subfolder), part.library, new, is_a_source=self.is_a_source)
+        for commit in commits.values():
             commit()
         for place in outdated:
             place.remove()
-        self.folder.flush_folder()
+            place.parent().flush_folder()
         counter.finish()
 
     def _plan(self, weights: Weights, part: WeightFiles) -> native.FilePlan:
@@ -107,82 +89,27 @@ class FolderWriter:
             return native.plan_file(weights, native.Manifest(), metadata, compress=False)
         return native.plan_plain_file(weights, metadata)
 
-    def _make_way(self, subfolder: str, part: WeightFiles, new: Collection[str]) -> list[StorePath]:
-        """Set other tools' weights aside, and give those of ours that are to go once the new ones are there.
-
-        An index goes first, so that a crash cannot leave one that names shards of two models.
-        """
-        folder = self._below(subfolder)
-        old = sorted(rivals_in(folder, part.library), key=lambda name: not model_files.is_index(name))
-        files = [name for name in old if not model_files.is_index(name)]
-        is_ours = not self.is_a_source and all(name.startswith(_STEMS[part.library]) for name in old)
-        if not (
-            is_ours and all(_is_our_model_file(folder.child(name)) for name in files) and _holds_only_weights(folder)
-        ):
-            ownership.set_files_aside(folder, old)
-            return []
-        for name in old[: len(old) - len(files)]:
-            folder.child(name).remove()
-            folder.flush_folder()
-        return [folder.child(name) for name in files if name not in new]
-
 
 @contextlib.contextmanager
-def files_beside(folder: StorePath, release: Release, *, sets_rivals_aside: bool) -> Iterator[None]:
-    """Write a release's other files, once its weights have been saved in the block."""
-    contents = {name: _read(each) for name, each in _wanted(folder, release.files).items()}
+def files_beside(folder: StorePath, files: Files) -> Iterator[None]:
+    """Write a model's other files, once its weights have been saved in the block."""
+    contents: Files = {name: _read(each) for name, each in _wanted(folder, files).items()}
     yield
     with contextlib.ExitStack() as drafts:
-        for commit in stage_files(folder, dict(contents), drafts):
+        for commit in _staged(folder, contents, drafts).values():
             commit()
-    if sets_rivals_aside and release.weights:
-        ours = {INDEX_NAME, *(ownership.listed_shards(folder) or ())}
-        rivals = [name for name in rivals_in(folder, TRANSFORMERS) if name not in ours and name not in release.files]
-        ownership.set_files_aside(folder, [name for name in rivals if not SHARD_NAME.fullmatch(name)])
 
 
-def rivals_in(folder: StorePath, library: str) -> list[str]:
-    return [
-        name for name, entry in folder.entries().items() if not entry.is_folder and _RIVALS[library].fullmatch(name)
-    ]
-
-
-def check_is_no_checkpoint(folder: StorePath) -> None:
-    manifest = None
-    with contextlib.suppress(OSError, Error):
-        manifest = folder_index.read(folder.child(INDEX_NAME)).manifest
-    is_a_trainers = any(name != TRAINER_STATE and folder.child(name).is_file() for name in OF_A_TRAINER)
-    if is_a_trainers or (manifest is not None and manifest.step is not None):
-        raise UnsupportedError(f"{folder.name} is a checkpoint that a job may resume from. Name another folder.")
-
-
-def _holds_only_weights(folder: StorePath) -> bool:
-    """A whole training state that was saved here is ours, and still no earlier export."""
-    with contextlib.suppress(OSError, Error), OpenedEntry(folder) as index:
-        return all(type(each) is Tensor for each in index.top_level.values())
-    return True
-
-
-def _is_our_model_file(place: ReadablePath) -> bool:
-    def is_ours(source: Source) -> bool:
-        header = safetensors.read_header(source)
-        return native.is_ours(header) or (not len(header) % PAGE_BYTES and header.endswith(_OUR_PADDING))
-
-    with contextlib.suppress(OSError, Error):
-        return place.base_name.endswith(".safetensors") and place.read_with(is_ours)
-    return False
-
-
-def stage_files(folder: StorePath, files: Files, drafts: contextlib.ExitStack) -> list[Callable[[], None]]:
-    """Write small files under hidden names, and give the calls that commit them."""
-    commits: list[Callable[[], None]] = []
+def _staged(folder: StorePath, files: Files, drafts: contextlib.ExitStack) -> dict[str, Callable[[], None]]:
+    """Write small files under hidden names, and give the call that commits each."""
+    commits: dict[str, Callable[[], None]] = {}
     for name, file in _wanted(folder, files).items():
-        place, content = folder.child(name), _read(file)
-        sink = place.create(len(content), ordered=True)
+        content = _read(file)
+        sink = folder.child(name).create(len(content), ordered=True)
         drafts.callback(sink.abort)
         sink.write_at(0, memoryview(content))
         sink.flush()
-        commits.append(sink.commit)
+        commits[name] = sink.commit
     return commits
 
 
@@ -217,7 +144,7 @@ def _shards_of(part: WeightFiles, shard_bytes: int | None) -> dict[str, Weights]
         filling.update(group)
         filled_bytes += nbytes
     shards += [filling] if filling or not shards else []
-    stem, count = _STEMS[part.library], len(shards)
+    stem, count = STEMS[part.library], len(shards)
     if count == 1:
         return {f"{stem}.safetensors": shards[0]}
     return {f"{stem}-{number:05}-of-{count:05}.safetensors": shard for number, shard in enumerate(shards, 1)}

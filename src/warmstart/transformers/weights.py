@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from warmstart.errors import listing, printable, require, warn
+from warmstart.frameworks.pretrained.table import own_class
 from warmstart.integrations.trainer_ranks import has_dtensors
 from warmstart.transformers.unloaded import Unloaded
 
@@ -62,9 +63,8 @@ def describe(model: Any, folder: Path) -> None:
 
 
 def load_converted(model: Any, folder: Path) -> Unloaded:
-    """Only from_pretrained knows the way back. The stock Trainer would leave such weights as they were."""
-    kind: Any = next(kind for kind in type(model).__mro__ if not kind.__name__.startswith("FSDP"))
-    loaded, report = kind.from_pretrained(folder, dtype=model.dtype, output_loading_info=True)
+    """The stock Trainer would leave such weights as they were."""
+    loaded, report = own_class(model).from_pretrained(folder, dtype=model.dtype, output_loading_info=True)
     state = {name: each for name, each in loaded.state_dict().items() if name not in report["missing_keys"]}
     if missing := model.state_dict().keys() - state.keys():
         warn(f"{printable(folder)} has no weights for {listing(sorted(missing))}, which stay as they are.")

@@ -43,9 +43,10 @@ _one_merge_at_a_time = threading.Lock()  # each holds several copies of a layer,
 
 def adapted(skeleton: Any, adapters: Mapping[str, Config], active: Collection[str]) -> Any:
     model = None
-    if not all(map(_is_only_factors, adapters.values())):
+    device = "meta" if all(map(_is_only_factors, adapters.values())) else "cpu"
+    if device == "cpu":
         _put_on_the_cpu(skeleton)
-    with unnoticed():
+    with unnoticed(), torch.device(device):
         for name, settings in adapters.items():
             harmless = {key: item for key, item in settings.items() if key not in _NOT_FOR_A_SKELETON}
             if not hasattr(skeleton, "prepare_inputs_for_generation") and "_LM" in str(harmless.get("task_type")):

@@ -11,6 +11,7 @@ import diffusers
 
 from warmstart.core.model_record import DIFFUSERS, Config, ModelRecord, Weights
 from warmstart.frameworks.pretrained.contracts import Library
+from warmstart.frameworks.pretrained.table import own_class
 from warmstart.frameworks.torch.tracing import Trace
 
 
@@ -19,17 +20,13 @@ def _class_named(name: str) -> Any:
     return kind if isinstance(kind, type) and issubclass(kind, diffusers.ModelMixin) else None
 
 
-def _own_class(model: Any) -> Any:
-    return next(kind for kind in type(model).__mro__ if not kind.__name__.startswith("FSDP"))
-
-
 class _Diffusers(Library):
     def describe(self, model: Any) -> ModelRecord:
         in_float32 = [glob for part in sorted(model._keep_in_fp32_modules or ()) for glob in (part, f"*.{part}")]
         return ModelRecord(
             library=DIFFUSERS,
             class_name=next((kind.__name__ for kind in type(model).__mro__ if _class_named(kind.__name__) is kind), ""),
-            config=json.loads(model.to_json_string()) | {"_class_name": _own_class(model).__name__},
+            config=json.loads(model.to_json_string()) | {"_class_name": own_class(model).__name__},
             in_float32=dict.fromkeys(("float16", "bfloat16") if in_float32 else (), in_float32),
         )
 
@@ -44,7 +41,7 @@ class _Diffusers(Library):
         return kind and kind.from_config({key: item for key, item in config.items() if key != "quantization_config"})
 
     def build_again(self, model: Any) -> Any:
-        return _own_class(model).from_config(model.config)
+        return own_class(model).from_config(model.config)
 
     def as_live(
         self, model: Any, live: Mapping[str, Any], weights: Weights, trace: Trace, *, has_prefix: bool

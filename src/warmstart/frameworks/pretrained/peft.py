@@ -36,7 +36,7 @@ def _as_saved(config: Any, base: Any) -> Config:
     settings["inference_mode"] = True
     settings["base_model_name_or_path"] = config.base_model_name_or_path or vars(base).get("name_or_path") or None
     if config.task_type is None:
-        kind = next(kind for kind in type(base).__mro__ if not kind.__name__.startswith("FSDP"))
+        kind = table.own_class(base)
         settings["auto_mapping"] = {"base_model_class": kind.__name__, "parent_library": kind.__module__}
     return settings
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -34,7 +35,8 @@ class _Budget(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
 @contextlib.contextmanager
 def unnoticed() -> Iterator[None]:
     """Let a library make modules without moving the job's random state, or warning it of what it has not done."""
-    with torch.random.fork_rng(devices=[]), without_warnings():
+    is_the_jobs_thread = threading.current_thread() is threading.main_thread()  # another would undo the job's draws
+    with torch.random.fork_rng(devices=[], enabled=is_the_jobs_thread), without_warnings():
         yield
 
 

@@ -31,6 +31,11 @@ def library_of(module: Any) -> Library | None:
     return next((_named(name) for name, base in _BASE_CLASSES.items() if is_a(type(module), *base)), None)
 
 
+def own_class(model: Any) -> Any:
+    """FSDP gives a model a class of its own making."""
+    return next(kind for kind in type(model).__mro__ if not kind.__name__.startswith("FSDP"))
+
+
 def is_peft_model(module: Any) -> bool:
     return is_a(type(module), *_PEFT_MODEL)
 

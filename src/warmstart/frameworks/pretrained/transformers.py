@@ -16,15 +16,11 @@ from transformers import conversion_mapping, core_model_loading
 
 from warmstart.core.model_record import TRANSFORMERS, Config, ModelRecord, Weights
 from warmstart.frameworks.pretrained.contracts import Library
+from warmstart.frameworks.pretrained.table import own_class
 from warmstart.frameworks.torch.tracing import Trace
 
 # These can make a model download weights, or download and run kernels. None changes its names.
 _NOT_FOR_A_SKELETON = ("_implementation", "_implementation_internal", "quantization_config", "use_pretrained_backbone")
-
-
-def _own_class(model: Any) -> Any:
-    """FSDP gives a model a class of its own making."""
-    return next(kind for kind in type(model).__mro__ if not kind.__name__.startswith("FSDP"))
 
 
 def _class_named(name: str) -> Any:
@@ -61,7 +57,7 @@ def _signature(rule: Any) -> str:
 class _Transformers(Library):
     def describe(self, model: Any) -> ModelRecord:
         config = json.loads(model.config.to_json_string())
-        config.update(architectures=[_own_class(model).__name__], dtype=str(model.dtype).removeprefix("torch."))
+        config.update(architectures=[own_class(model).__name__], dtype=str(model.dtype).removeprefix("torch."))
         config.pop("transformers_weights", None)
         generation = json.loads(model.generation_config.to_json_string()) if model.can_generate() else None
         plans = {name: model._get_dtype_plan(getattr(torch, name)) for name in ("float16", "bfloat16")}
@@ -100,7 +96,7 @@ class _Transformers(Library):
         return kind(settings)
 
     def build_again(self, model: Any) -> Any:
-        return _own_class(model)(copy.deepcopy(model.config))
+        return own_class(model)(copy.deepcopy(model.config))
 
     def as_live(
         self, model: Any, live: Mapping[str, Any], weights: Weights, trace: Trace, *, has_prefix: bool
