@@ -159,9 +159,12 @@ def test_no_checkpoint_is_written_to_a_terminal(command):
     os.close(theirs)
 
 
-def edit_config(folder):
-    path = pathlib.Path(folder, "config.json")
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"rms_norm_eps": 0.1}))
+def edit_config(name, **settings):
+    def edit(folder):
+        path = pathlib.Path(folder, name)
+        path.write_text(json.dumps(json.loads(path.read_text() if path.exists() else "{}") | settings))
+
+    return edit
 
 
 def edit_weights(change):
@@ -179,7 +182,10 @@ EXPERT = "model.layers.1.block_sparse_moe.experts.{}.w1.weight"
 @pytest.mark.parametrize(
     ("edit", "named"),
     [
-        (edit_config, "config.json.rms_norm_eps"),
+        (edit_config("config.json", rms_norm_eps=0.1), "config.json.rms_norm_eps"),
+        (edit_config("config.json", dtype="float16"), "config.json.dtype"),
+        (edit_config("generation_config.json", eos_token_id=9), "generation_config.json.eos_token_id"),
+        (edit_config("adapter_config.json", r=2), "adapter_config.json"),
         (edit_weights(lambda state: state.pop("lm_head.weight")), "lm_head.weight"),
         (edit_weights(lambda state: state[EXPERT.format(2)].copy_(state[EXPERT.format(3)])), EXPERT.format(2)),
         (edit_weights(lambda state: state["model.norm.weight"].view(torch.int16)[0].add_(1)), "model.norm.weight"),
@@ -192,6 +198,9 @@ def test_diff_names_what_is_wrong_with_a_release(edit, named):
     for at in ([], ["--at", "model"]):
         _, line, _ = cli("diff", "run", "release", "--dtype", "bfloat16", *at)[1].splitlines()
         assert line.startswith(named)
+    mixtral().save_pretrained("folder")
+    line, _ = cli("diff", "folder", "release", "--dtype", "bfloat16")[1].splitlines()
+    assert line.startswith(named)
 
 
 @pytest.mark.parametrize("other", [{}, {"step": True}, {"step": 1, "epoch": None}])

@@ -173,6 +173,8 @@ def test_of_several_models_one_must_be_named():
     run_of(model, "run", ema=average, again=model)
     with pytest.raises(ws.MismatchError, match="several models: model, ema"):
         ws.export("run", "ours")
+    model.save_pretrained("theirs")
+    assert "several models" in cli("diff", "run", "theirs")[2] and cli("diff", "run", "theirs", "--at", "model")[0] == 0
     for at, expected in (("model", model), ("ema", average.module)):
         ws.export("run", "ours", at=at)
         assert torch.equal(logits(loaded(AUTO, "ours")), logits(expected))
@@ -244,8 +246,19 @@ def test_a_tie_that_training_undid_is_undone_in_the_config():
 def test_the_base_gives_its_small_files_and_none_of_its_weights():
     model = tiny()
     tiny(seed=1).save_pretrained("base", max_shard_size=9000)
-    taken = ["tokenizer.json", "chat_template.jinja", "LICENSE", "1_Pooling/config.json", "modeling_x.py"]
-    for name in [*taken, "pytorch_model.bin", "onnx/model.onnx", "optimizer.pt", ".env", "model.gguf", "train.log"]:
+    taken = ["tokenizer.json", "chat_template.jinja", "LICENSE", "README.txt", "1_Pooling/config.json", "modeling_x.py"]
+    for name in [
+        *taken,
+        "pytorch_model.bin",
+        "onnx/model.onnx",
+        "optimizer.pt",
+        ".env",
+        "model.gguf",
+        "train.log",
+        "secrets.json",
+        "train.jsonl",
+        "train.py",
+    ]:
         pathlib.Path("base", name).parent.mkdir(exist_ok=True)
         pathlib.Path("base", name).write_text("{}")
     model.generation_config.max_length = 99
@@ -255,6 +268,75 @@ def test_the_base_gives_its_small_files_and_none_of_its_weights():
         pathlib.Path("theirs", name).parent.mkdir(exist_ok=True)
         shutil.copy(f"base/{name}", f"theirs/{name}")
     assert_same_folder("ours", "theirs")
+
+
+def put(folder, **files):
+    for name, text in files.items():
+        os.makedirs(folder, exist_ok=True)
+        pathlib.Path(folder, name.replace("_json", ".json").replace("_jinja", ".jinja")).write_text(text)
+
+
+def tokenizer_in(folder):
+    return {
+        path.name: path.read_text() for path in pathlib.Path(folder).iterdir() if path.name.startswith(("tok", "chat"))
+    }
+
+
+@pytest.mark.parametrize("place", ["run", "ours"])
+def test_a_tokenizer_of_the_users_comes_before_the_bases(place):
+    tiny().save_pretrained("base")
+    put("base", tokenizer_json="base", chat_template_jinja="base")
+    run_of(tiny(vocab_size=70), "run")
+    put(place, tokenizer_json="mine")
+    for source in ("run", "run/step-000001"):
+        ws.export(source, "ours", base="base")
+        assert tokenizer_in("ours") == {"tokenizer.json": "mine"}
+
+
+def test_the_bases_tokenizer_for_another_vocabulary_is_told_of():
+    tiny().save_pretrained("base")
+    put("base", tokenizer_json="base")
+    with pytest.warns(UserWarning, match="has 70 tokens.*which has 64"):
+        ws.export(run_of(tiny(vocab_size=70), "run"), "ours", base="base")
+
+
+def test_an_earlier_exports_tokenizer_is_never_mixed_in_or_lost():
+    put("first", tokenizer_json="first", chat_template_jinja="first")
+    put("second", tokenizer_json="second")
+    ws.export(run_of(tiny(), "run"), "ours", base="first")
+    with pytest.warns(UserWarning, match="another tokenizer"):
+        ws.export("run", "ours", base="second")
+    aside = dict.fromkeys(["tokenizer.json.superseded", "chat_template.jinja.superseded"], "first")
+    assert tokenizer_in("ours") == {"tokenizer.json": "second", **aside}
+    with pytest.warns(UserWarning, match="another tokenizer"):
+        ws.export(run_of(tiny("GPT2LMHeadModel"), "other"), "ours")
+    assert "tokenizer.json" not in tokenizer_in("ours")
+
+
+def test_only_a_models_usual_files_come_from_beside_the_checkpoint():
+    tiny().save_pretrained("source")
+    put("source", tokenizer_json="{}", notes="private", args_json="{}")
+    ws.export("source", "ours")
+    assert sorted(os.listdir("ours")) == [
+        "config.json",
+        "generation_config.json",
+        "model.safetensors",
+        "tokenizer.json",
+    ]
+
+
+def test_a_plain_copy_of_the_weights_takes_the_recorded_config():
+    average = trained(tiny())
+    ws.export(run_of(tiny(), "run", ema=dict(average.state_dict())), "ours", at="ema")
+    assert torch.equal(logits(loaded(AUTO, "ours")), logits(average))
+
+
+def test_of_accelerates_models_one_must_be_named():
+    tiny().save_pretrained("base")
+    shutil.copy(f"{an_accelerate_folder(tiny(seed=1))}/model.safetensors", "source/model_1.safetensors")
+    with pytest.raises(ws.MismatchError, match=r"several models: model\.safetensors, model_1"):
+        ws.export("source", "ours", base="base")
+    ws.export("source/model_1.safetensors", "ours", base="base")
 
 
 def test_a_token_in_a_config_is_not_recorded_and_a_config_never_fails_a_save():
@@ -371,4 +453,21 @@ def test_a_model_takes_its_place_in_the_pipeline_that_it_came_from():
     torch.save({"net": unet().state_dict()}, "plain.pt")
     for source in (run_of(unet(), "run"), "plain.pt", "theirs"):
         ws.export(source, "ours", base="base")
+        assert_same_folder("ours", "theirs")
+    assert cli("diff", "run", "ours")[0] == 0 and cli("diff", "run", "base")[0] == 1
+
+
+def test_all_the_trained_parts_of_a_pipeline_go_into_it():
+    def parts(seed):
+        torch.manual_seed(seed)
+        return {"vqvae": need("diffusers").VQModel(block_out_channels=(8,), norm_num_groups=4), "unet": unet(seed)}
+
+    def save(seed, folder):
+        need("diffusers").LDMPipeline(**parts(seed), scheduler=pipeline().scheduler).save_pretrained(folder)
+
+    save(1, "base")
+    save(0, "theirs")
+    ws.save(parts(0), "source")
+    for at in (None, "unet", "vqvae"):
+        ws.export("source", "ours", base="base", at=at)
         assert_same_folder("ours", "theirs")

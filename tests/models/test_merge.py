@@ -2,6 +2,7 @@
 
 import copy
 import os
+import warnings
 
 import pytest
 import torch
@@ -142,8 +143,13 @@ def test_an_adapter_on_quantized_weights_is_merged_into_the_plain_base():
     for base, words in ((None, "Pass `base`"), ("nf4", "is quantized")):
         with pytest.raises(ws.Error, match=words):
             ws.export("run", "ours", merge=True, base=base)
-    ws.export("run", "ours", merge=True, base="base")
+    tiny(hidden_size=64, seed=1).save_pretrained("unrelated")
+    with pytest.warns(UserWarning, match="not the model that it started from"):
+        ws.export("run", "wrong", merge=True, base="unrelated")
     plain = transformers.LlamaForCausalLM.from_pretrained("base")
+    for each in (plain, quantized):
+        each.model.norm.weight.data.fill_(2)
+    ws.export(run_of(model, "with_a_trained_norm"), "ours", merge=True, base="base")
     peft.PeftModel.from_pretrained(plain, "adapter").merge_and_unload().save_pretrained("theirs")
     assert_same_folder("ours", "theirs")
 
@@ -185,3 +191,55 @@ def test_adapters_of_different_scales_have_no_mean():
         adapted(tiny(), lora_alpha=alpha).save_pretrained(name)
     with pytest.raises(ws.MismatchError, match="scaled differently"):
         ws.average(["a", "b"], "mean/")
+
+
+def test_an_adapter_that_the_job_had_merged_is_not_merged_again():
+    model = adapted(tiny())
+    with ws.Run("run", {"model": model}) as run:
+        run.save(1)
+        model.merge_adapter()
+        run.save(2)
+    model.merge_and_unload().save_pretrained("theirs")
+    for step in (1, 2):
+        ws.export(run.path(step), "ours", merge=True)
+        assert_same_folder("ours", "theirs")
+
+
+def test_trained_weights_that_an_adapter_has_no_place_for_are_named():
+    model = adapted(tiny(), modules_to_save=["lm_head"])
+    for name, count in (("run", 0), ("with_a_norm", 1)):
+        optimizer = torch.optim.SGD([each for each in model.parameters() if each.requires_grad])
+        with warnings.catch_warnings(record=True) as told:
+            warnings.simplefilter("always")
+            ws.export(run_of(model, name, optim=optimizer), "ours")
+        assert sum("also trained base_model.model.model.norm.weight," in str(each.message) for each in told) == count
+        model.base_model.model.model.norm.requires_grad_()
+
+
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_a_state_dict_of_an_adapted_model_needs_the_adapters_config(is_tied):
+    model = adapted(tiny(tie_word_embeddings=is_tied), task_type="CAUSAL_LM")
+    tiny(tie_word_embeddings=is_tied).save_pretrained("base")
+    state = {name: each for name, each in model.state_dict().items() if not (is_tied and "lm_head" in name)}
+    torch.save({"module": state, "step": 1}, "plain.pt")
+    with pytest.raises(ws.MismatchError, match=r"peft_config\['default'\]\.save_pretrained"):
+        ws.export("plain.pt", "ours", base="base", merge=True)
+    model.peft_config["default"].save_pretrained("base")
+    ws.export("plain.pt", "adapter", base="base")
+    assert torch.equal(
+        logits(peft.PeftModel.from_pretrained(tiny(tie_word_embeddings=is_tied), "adapter")), logits(model)
+    )
+    ws.export("plain.pt", "ours", base="base", merge=True)
+    model.merge_and_unload().save_pretrained("theirs")
+    assert_same_folder("ours", "theirs")
+
+
+def test_diffusers_own_loader_takes_the_adapter_of_its_model():
+    model, fresh = prompted_unet(), prompted_unet()
+    model.add_adapter(peft.LoraConfig(r=2, lora_alpha=6, target_modules=["to_q"]))
+    run_of(trained(model), "run")
+    for _ in range(2):
+        ws.export("run", "ours")
+    fresh.load_lora_adapter("ours", prefix="unet", use_safetensors=True, adapter_name="default")
+    inputs = torch.randn(1, 3, 8, 8), 1, torch.randn(1, 4, 8)
+    assert torch.equal(fresh.eval()(*inputs).sample, model.eval()(*inputs).sample)

@@ -38,6 +38,7 @@ class ModelRecord(msgspec.Struct, omit_defaults=True, frozen=True):
     parameters: int = 0
     adapters: dict[str, Config] = {}
     active_adapters: list[str] = []
+    merged_adapters: list[str] = []  # the weights had these in them already
     has_resized_embeddings: bool = False
     is_stored: bool = False  # the names are already those of the library's files
 

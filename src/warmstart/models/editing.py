@@ -128,14 +128,18 @@ def release_for(edited: Edited, dtype: DType | None) -> Release | None:
     """Give the folder that the result is, or None if it is only tensors."""
     source, index = edited.source, edited.index
     if edited.record is not None:
-        return release_of(Model(edited.record, index.tensors, source), dtype)
+        return release_of(
+            Model(edited.record, index.tensors, source), dtype, source.home.other_files() if source.home else {}
+        )
     parts = index.details.parts or ()
     if source.home is None or not parts or source.part or index.top_level.keys() != set(parts):
         return None
     release = Release(files=source.home.other_files())
     for part in parts:
-        of_part = Source(index, source.opened).of_part(part)
-        release.add(part, release_of(Model(source.home.below(part).record(), of_part.index.tensors, of_part), dtype))
+        of_part, folder = Source(index, source.opened).of_part(part), source.home.below(part)
+        release.add(
+            part, release_of(Model(folder.record(), of_part.index.tensors, of_part), dtype, folder.other_files())
+        )
     return release
 
 

@@ -3,29 +3,34 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from warmstart.core.model_record import ModelRecord, Recorded, entries_under
+from warmstart.core.model_record import ADAPTED, ModelRecord, Recorded, entries_under
 from warmstart.core.patterns import WRAPPERS, Patterns
 from warmstart.core.tensor import view_key
 from warmstart.core.tree import Node, children, has_tensors, key_text, tensors_in
 from warmstart.errors import MismatchError, listing, printable, warn
+from warmstart.formats.model_files import ADAPTER_CONFIG
 from warmstart.frameworks.pretrained import table
-from warmstart.models import fitting
-from warmstart.models.folders import ModelFolder
+from warmstart.models import adapters, fitting
+from warmstart.models.folders import DEFAULT_ADAPTER, ModelFolder
 from warmstart.models.ranks import check_ranks
 from warmstart.models.source import Model, Source, is_flat, several_models
+from warmstart.series.names import OF_ACCELERATE
 from warmstart.transforms import selection
 
 NOTHING = Patterns(())
+_OF_ACCELERATE = re.compile(r"(pytorch_)?model(_\d+)?\.(safetensors|bin)")
 
 
 def find_model(source: Source, at: str | None, base: ModelFolder | None, excluded: Patterns = NOTHING) -> Model:
     at = source.branch_for(at)
     if at is not None:
         selection.branch(source.index.tree, at, source.name)
+    _refuse_one_of_accelerates(source)
     recorded = _the_recorded_one(source, at)
     if recorded is not None and recorded.is_unchanged and (recorded.record.adapters or not excluded):
         return recorded_model(source, recorded, excluded)
@@ -33,6 +38,8 @@ def find_model(source: Source, at: str | None, base: ModelFolder | None, exclude
         own = source.home.record()
         if own.adapters or not excluded:
             return Model(own, source.weights_at("", excluded), source)
+    if recorded is None and (path := _adapted_branch(source, at)) is not None:
+        return _with_its_adapter(source, path, base, excluded)
     errors = []
     for given, origin in _configs(source, recorded, base):
         try:
@@ -56,20 +63,20 @@ def recorded_model(source: Source, recorded: Recorded, excluded: Patterns = NOTH
 def recorded_at(source: Source, at: str | None) -> Recorded | None:
     """Give the recorded model that is all of a branch."""
     for each in source.records:
-        if each.path == (at or "") or (_bare(each.path) == (at or "") and not _beside(source.index.tree, each.path)):
+        if each.path == (at or "") or (bare(each.path) == (at or "") and not _beside(source.index.tree, each.path)):
             return each
     return None
 
 
 def _the_recorded_one(source: Source, at: str | None) -> Recorded | None:
-    named = [each for each in source.records if at is not None and _bare(each.path) == _bare(at)]
-    inside = named or [each for each in source.records if at is None or _bare(each.path).startswith(f"{at}.")]
+    named = [each for each in source.records if at is not None and bare(each.path) == bare(at)]
+    inside = named or [each for each in source.records if at is None or bare(each.path).startswith(f"{at}.")]
     distinct: dict[object, Recorded] = {}
     for each in sorted(inside, key=lambda each: bool(_beside(source.index.tree, each.path))):
         views = frozenset(map(view_key, tensors_in(entries_under(each.state_dict, each.within))))
         distinct.setdefault(views, each)  # an average may also hold the model that it follows
     if len(distinct) > 1:
-        raise several_models(source, [_bare(each.path) for each in distinct.values()])
+        raise several_models(source, [bare(each.path) for each in distinct.values()])
     found = next(iter(distinct.values()), None)
     if found is not None and not (named and at != found.branch):
         _refuse_a_part(source, found.path)
@@ -82,6 +89,45 @@ def _configs(source: Source, recorded: Recorded | None, base: ModelFolder | None
     for folder in filter(None, (source.home, base)):
         if folder.library_of_the_config or (folder is base and folder.config):
             yield ModelRecord(folder.library_of_the_config, config=folder.config), folder.place.name
+    if recorded is None:  # the branch may be a plain copy of another's weights, as an average's is
+        yield from ((each.record, source.name) for each in source.records if not each.record.adapters)
+
+
+def _refuse_one_of_accelerates(source: Source) -> None:
+    """Its folder stands for the first of its models."""
+    home = source.home
+    if home is None or not source.opened.folders or not home.has(OF_ACCELERATE):
+        return
+    if len(models := list(filter(_OF_ACCELERATE.fullmatch, home.listing.files))) > 1:
+        raise MismatchError(f"{home.place.name} holds several models: {listing(models)}. Name one of those files.")
+
+
+def _adapted_branch(source: Source, at: str | None) -> str | None:
+    """Find a peft model by its names, where nothing was recorded."""
+    names = entries_under(source.outside_optimizers(), at or "")
+    starts = {name.partition(ADAPTED)[0] for name in names if ADAPTED in name and ".base_layer." in name}
+    paths = sorted(".".join(filter(None, [at, start.removesuffix(".")])) for start in starts)
+    if len(paths) > 1:
+        raise several_models(source, paths)
+    return paths[0] if paths else None
+
+
+def _with_its_adapter(source: Source, path: str, base: ModelFolder | None, excluded: Patterns) -> Model:
+    folders = list(filter(None, (source.home, base)))
+    if not (settings := next(filter(None, (each.json_in(ADAPTER_CONFIG) for each in folders)), None)):
+        raise MismatchError(
+            f"{source.name} has a peft model, but not its adapter's config. Write that to the folder that you pass as "
+            "`base`, with model.peft_config['default'].save_pretrained(folder). Nothing was written."
+        )
+    _check_ranks(source, path, excluded)
+    folder = next((each for each in folders if each.library_of_the_config), None)
+    given = ModelRecord(folder.library_of_the_config, config=folder.config) if folder else ModelRecord()
+    model = Model(
+        replace(given, adapters={DEFAULT_ADAPTER: settings}, active_adapters=[DEFAULT_ADAPTER]),
+        source.weights_at(path, excluded),
+        source,
+    )
+    return adapters.with_its_class(model)
 
 
 def _by_its_config(source: Source, at: str, given: ModelRecord, origin: str, excluded: Patterns) -> Model:
@@ -110,7 +156,7 @@ def _only_branch(source: Source) -> str:
     return keys[0]
 
 
-def _bare(path: str) -> str:
+def bare(path: str) -> str:
     """Spell the name of a model as its user would, who does not think of DDP or torch.compile."""
     parts = [part for part in path.split(".") if part not in WRAPPERS]
     while parts[-1:] == ["module"]:

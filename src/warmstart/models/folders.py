@@ -25,22 +25,25 @@ Files = dict[str, ReadablePath | bytes]  # by their paths in a folder
 
 _LARGEST_BYTES = 256 * MIB
 OF_A_TOKENIZER = re.compile(
-    r"(tokenizer|vocab|merges|special_tokens_map|added_tokens|tekken|normalizer|entity_vocab)([._-].*)?"
-    r"|.*\.(model|spm|tiktoken|codes|tokenizer)"
+    r"(tokenizer|vocab|merges|special_tokens_map|added_tokens|tekken|normalizer|entity_vocab)[\w.-]*\.(json|txt|bpe)"
+    r"|chat_template\.(json|jinja)|.*\.(model|spm|tiktoken|codes|tokenizer)|tokenizer\.model\.v\w+"
 )
 # All that is taken from a folder where training went on, since any other file there may be private.
 _OF_A_MODEL = re.compile(
-    rf"{OF_A_TOKENIZER.pattern}|chat_template\.\w+|modules\.json|config_sentence_transformers\.json|(LICENSE|NOTICE).*"
-    r"|((adapter|generation|processor|\w*preprocessor|sentence_bert)_)?config\.json"
+    rf"{OF_A_TOKENIZER.pattern}|modules\.json|config_sentence_transformers\.json|model_index\.json|(LICENSE|NOTICE).*"
+    r"|((adapter|generation|processor|\w*preprocessor|sentence_bert|quant\w*)_)?config\.json"
     r"|(modeling|configuration|tokenization|\w*processing)_\w+\.py"
 )
-_NEVER_TAKEN = re.compile(
-    r"\..*|.*\.(safetensors|gguf|onnx|onnx_data|tflite|ot|h5|msgpack|log|superseded(~\d+)?)|.*tfevents.*|\w+_results\.json"
-    rf"|{model_files.INDEX_PATTERN}|\w*(model|consolidated)([.-].*)?\.(bin|pt|pth|ckpt)"
+_OTHER_WEIGHTS = re.compile(
+    r".*\.(safetensors|gguf|onnx|onnx_data|tflite|ot|h5|msgpack|superseded(~\d+)?)"
+    rf"|{model_files.INDEX_PATTERN}|\w*(model|consolidated|lora_weights)([.-].*)?\.(bin|pt|pth|ckpt)"
 )
-_FOLDERS_TAKEN = re.compile(
-    r"additional_chat_templates|\d+_[A-Z]\w+|\w*tokenizer"
-)  # as `1_Pooling` of a sentence model
+_PRIVATE = re.compile(
+    r"(?i)\..*|.*\.(log|out|jsonl|csv|parquet|ipynb|sh|pem|key)|.*(tfevents|secret|credential|password).*|\w+_results\.json"
+)
+# The second is as `1_Pooling` of a sentence model.
+_FOLDERS_TAKEN = re.compile(r"additional_chat_templates|\d+_[A-Z]\w+|\w*tokenizer")
+_MARKS = (CONFIG, ADAPTER_CONFIG, PIPELINE_INDEX)
 
 
 @dataclass
@@ -92,6 +95,10 @@ class ModelFolder:
             return ModelRecord(adapters=adapters, active_adapters=[DEFAULT_ADAPTER], is_stored=True)
         return ModelRecord(self.library, config=self.config, is_stored=True)
 
+    @property
+    def tokenizer(self) -> Files:
+        return {name: self.place.child(name) for name in self.listing.files if OF_A_TOKENIZER.fullmatch(name)}
+
     def below(self, name: str) -> ModelFolder:
         return ModelFolder(self.listing.below(name))
 
@@ -99,14 +106,15 @@ class ModelFolder:
         """Name a pipeline's subfolders."""
         return [name for name in self.json_in(PIPELINE_INDEX) if name in self.listing.folders]
 
-    def other_files(self) -> Files:
+    def other_files(self, *, is_of_training: bool = False) -> Files:
         """List all that a reader of the model may want, but for its weights."""
-        has_a_config = any(map(self.has, (CONFIG, ADAPTER_CONFIG, PIPELINE_INDEX)))
-        is_of_training = self.is_a_trainers or not has_a_config or series_in(self.listing) is not None
-        code = set(re.findall(r"(\w+)\.\w+", json.dumps(self.config.get("auto_map", ""))))
+        is_of_training |= self.is_a_trainers or not any(map(self.has, _MARKS)) or series_in(self.listing) is not None
         names = [name for name in self.listing.files if _may_be_taken(name)]
+        code = {f"{module}.py" for module in re.findall(r"(\w+)\.\w+", json.dumps(self.config.get("auto_map", "")))}
         if is_of_training:
-            names = [name for name in names if _OF_A_MODEL.fullmatch(name) or name.removesuffix(".py") in code]
+            names = [name for name in names if _OF_A_MODEL.fullmatch(name) or name in code]
+        elif not code:  # whose modules may import any others
+            names = [name for name in names if _OF_A_MODEL.fullmatch(name) or not name.endswith(".py")]
         found = _small_files(self.listing, names)
         for name in self.parts() or filter(_FOLDERS_TAKEN.fullmatch, self.listing.folders):
             below = self.listing.below(name)
@@ -117,7 +125,9 @@ class ModelFolder:
 
 def _may_be_taken(name: str) -> bool:
     is_training_state = NO_WEIGHTS.match(name) and not name.endswith(".json")
-    return not (is_training_state or name == TRAINING_ARGUMENTS or _NEVER_TAKEN.fullmatch(name))
+    return not (
+        is_training_state or name == TRAINING_ARGUMENTS or _OTHER_WEIGHTS.fullmatch(name) or _PRIVATE.fullmatch(name)
+    )
 
 
 def _small_files(folder: FolderListing, names: list[str]) -> Files:
@@ -125,6 +135,10 @@ def _small_files(folder: FolderListing, names: list[str]) -> Files:
     if large:
         warn(f"{folder.name} also has {listing(large)}, which are large, and are left there.")
     return {name: folder.place.child(name) for name in names if name not in large}
+
+
+def contents_of(file: ReadablePath | bytes) -> bytes:
+    return file if isinstance(file, bytes) else file.read_with(lambda source: bytes(source.read(0, source.size_bytes)))
 
 
 def folder_at(place: ReadablePath) -> ModelFolder:
@@ -136,12 +150,7 @@ def home_of(place: ReadablePath | None, passed: list[ReadablePath]) -> ModelFold
     if place is None or not place.can_list:
         return None
     inner = passed[-1] if passed else place
-    if passed and (folder := folder_at(inner)).listing.entries.keys() & {
-        CONFIG,
-        ADAPTER_CONFIG,
-        PIPELINE_INDEX,
-        *OF_A_TRAINER,
-    }:
+    if passed and any(map((folder := folder_at(inner)).has, (*_MARKS, *OF_A_TRAINER))):
         return folder
     with contextlib.suppress(OSError):  # the folder above may be closed to us
         is_its_weights = not passed and inner.base_name in model_files.USUAL_NAMES

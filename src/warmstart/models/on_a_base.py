@@ -32,7 +32,7 @@ class _Misfit(Exception):
 def on_its_base(adapter: Model, stored: dict[str, StoredAdapter], base: Model) -> Together:
     """An adapter may have been put on another class than the base's own, as a classifier's on a language model."""
     misfits = []
-    for record in _records_for(adapter, base):
+    for record in records_for(adapter, base.record):
         try:
             return _with_its_sizes(adapter, stored, Model(record, base.weights, base.source))
         except _Misfit as misfit:
@@ -43,14 +43,15 @@ def on_its_base(adapter: Model, stored: dict[str, StoredAdapter], base: Model) -
     )
 
 
-def _records_for(adapter: Model, base: Model) -> Iterator[ModelRecord]:
+def records_for(adapter: Model, record: ModelRecord) -> Iterator[ModelRecord]:
+    """Yield a base's record with each class that the adapter may have been put on."""
     from warmstart.frameworks.pretrained import adapted
 
     if adapter.record.class_name:
         config = {key: item for key, item in adapter.record.config.items() if key != "quantization_config"}
         yield replace(adapter.record, config=config)
         return
-    record, settings = base.record, next(iter(adapter.record.adapters.values()))
+    settings = next(iter(adapter.record.adapters.values()))
     library = table.installed(record.library)
     known = [] if library is None else list(library.class_names(record.config))
     names = [(settings.get("auto_mapping") or {}).get("base_model_class"), *(record.config.get("architectures") or ())]

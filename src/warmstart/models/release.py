@@ -10,15 +10,16 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from warmstart.core.dtype import DType
-from warmstart.core.model_record import PEFT, TRANSFORMERS, Config, Weights
+from warmstart.core.model_record import ADAPTED, DIFFUSERS, PEFT, TRANSFORMERS, Config, Weights
 from warmstart.core.tensor import Tensor
 from warmstart.formats.model_files import ADAPTER_CONFIG, CONFIG
 from warmstart.formats.native.folder_index import check_inside
 from warmstart.models import adapters, naming
-from warmstart.models.folders import DEFAULT_ADAPTER, GENERATION_CONFIG, OF_A_TOKENIZER, Files, ModelFolder
+from warmstart.models.folders import DEFAULT_ADAPTER, GENERATION_CONFIG, Files
 from warmstart.models.source import Model
 from warmstart.transforms.encodings import quantized_parts
 
+PIPELINE_LORA = "diffusers' LoRA"
 _DTYPE_KEYS = ("dtype", "torch_dtype")  # transformers 4 has the second
 
 
@@ -29,6 +30,7 @@ class WeightFiles:
     metadata: dict[str, str] = field(default_factory=dict)
     parameters: int = 0
     groups: Sequence[Collection[str]] = ()  # of names that go in one shard
+    again: WeightFiles | None = None  # the same weights for another reader
 
 
 @dataclass
@@ -49,14 +51,8 @@ def as_json(config: Config) -> bytes:
     return (json.dumps(config, indent=2, sort_keys=True) + "\n").encode()
 
 
-def release_of(model: Model, dtype: DType | None, base: ModelFolder | None = None) -> Release:
-    """The model's own files come first, then those beside its checkpoint, and then the base's."""
-    home = model.source.home
-    files = {} if base is None else base.other_files()
-    if home is not None and (own := home.other_files()):
-        if any(map(OF_A_TOKENIZER.fullmatch, own)):  # half of another tokenizer would be read with this one
-            files = {name: each for name, each in files.items() if not OF_A_TOKENIZER.fullmatch(name)}
-        files.update(own)
+def release_of(model: Model, dtype: DType | None, other_files: Files) -> Release:
+    home, files = model.source.home, dict(other_files)
     if model.record.adapters:
         return _of_adapters(model, dtype, files)
     files.pop(ADAPTER_CONFIG, None)
@@ -67,7 +63,7 @@ def release_of(model: Model, dtype: DType | None, base: ModelFolder | None = Non
     is_untouched = dtype is None and home is not None and record.config == home.config
     config = record.config if is_untouched else with_dtype(record.config, model.weights.values(), dtype)
     config = {key: item for key, item in config.items() if key != "transformers_weights"}  # which names another file
-    if config and (home is None or config != home.config):
+    if config and (home is None or config != home.config or CONFIG not in files):
         files[CONFIG] = as_json(config)
     if record.generation_config is not None:
         files[GENERATION_CONFIG] = as_json(record.generation_config)
@@ -77,13 +73,29 @@ def release_of(model: Model, dtype: DType | None, base: ModelFolder | None = Non
 
 def _of_adapters(model: Model, dtype: DType | None, files: Files) -> Release:
     release = Release(files={name: each for name, each in files.items() if name not in (CONFIG, GENERATION_CONFIG)})
-    for name, (config, weights) in adapters.stored_adapters(model).items():
+    stored = adapters.stored_adapters(model)
+    adapters.warn_of_weights_left_out(model, stored)
+    for name, (config, weights) in stored.items():
         check_inside(name, model.source.name)
         if dtype is not None:
             weights = naming.in_dtype(Model(model.record, weights, model.source), dtype).weights
-        own = Release({"": WeightFiles(PEFT, weights)}, {ADAPTER_CONFIG: as_json(config)})
+        own = Release(
+            {"": WeightFiles(PEFT, weights, again=_for_a_pipeline(model, config, weights))},
+            {ADAPTER_CONFIG: as_json(config)},
+        )
         release.add("" if name == DEFAULT_ADAPTER else name, own)
     return release
+
+
+def _for_a_pipeline(model: Model, config: Config, weights: Weights) -> WeightFiles | None:
+    """Give LoRA that was put into a diffusers model as a pipeline's `load_lora_weights` reads it."""
+    is_wrapped = any(name.startswith(ADAPTED) for name in model.weights)
+    if model.record.library != DIFFUSERS or is_wrapped or config.get("peft_type") != "LORA":
+        return None
+    part = "unet" if model.record.class_name.startswith("UNet") else "transformer"
+    settings = {f"{part}.{key}": item for key, item in config.items()}
+    named = {f"{part}.{name.removeprefix(ADAPTED)}": tensor for name, tensor in weights.items()}
+    return WeightFiles(PIPELINE_LORA, named, {"lora_adapter_metadata": json.dumps(settings, indent=2, sort_keys=True)})
 
 
 def with_dtype(config: Config, tensors: Iterable[Tensor], dtype: DType | None) -> Config:
@@ -94,10 +106,8 @@ def with_dtype(config: Config, tensors: Iterable[Tensor], dtype: DType | None) -
         return config
     if dtype is None and name in map(config.get, _DTYPE_KEYS):
         return config
-    return {
-        **({} if any(key in config for key in _DTYPE_KEYS) else {"dtype": name}),
-        **_retyped(config, name, is_top=True),
-    }
+    has_a_dtype = any(key in config for key in _DTYPE_KEYS)
+    return _retyped(config if has_a_dtype else config | {"dtype": name}, name, is_top=True)
 
 
 def _retyped(config: Config, name: str, *, is_top: bool) -> Config:

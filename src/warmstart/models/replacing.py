@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import re
 from collections.abc import Collection
 
@@ -15,15 +16,22 @@ from warmstart.formats.model_files import ADAPTER_CONFIG, CONFIG
 from warmstart.formats.native import file as native
 from warmstart.formats.native import folder_index
 from warmstart.formats.native.folder_index import INDEX_NAME, SHARD_NAME
+from warmstart.models.folders import OF_A_TOKENIZER, Files, contents_of, folder_at
+from warmstart.models.release import PIPELINE_LORA
 from warmstart.models.source import is_flat
 from warmstart.saving import ownership
 from warmstart.series.names import OF_A_TRAINER, TRAINER_STATE
 from warmstart.series.weights import OpenedEntry
 from warmstart.stores.paths import ReadablePath, StorePath
 
-STEMS = {TRANSFORMERS: "model", DIFFUSERS: "diffusion_pytorch_model", PEFT: "adapter_model"}
+STEMS = {
+    TRANSFORMERS: "model",
+    DIFFUSERS: "diffusion_pytorch_model",
+    PEFT: "adapter_model",
+    PIPELINE_LORA: "pytorch_lora_weights",
+}
 _ENDING = r"([.-].*)?\.(safetensors|bin)(\.index(\.\w+)?\.json)?"
-_OF_AN_ADAPTER = re.compile(rf"adapter_model{_ENDING}")
+_OF_AN_ADAPTER = re.compile(rf"(adapter_model|pytorch_lora_weights){_ENDING}")
 _OF_A_MODEL = re.compile(rf"(model|pytorch_model|consolidated|diffusion_pytorch_model){_ENDING}|\.metadata")
 _OUR_PADDING = b" " * 8  # safetensors' own writer never pads a header by as much
 
@@ -55,6 +63,22 @@ def make_way(folder: StorePath, library: str, new: Collection[str], *, is_a_sour
     return [folder.child(name) for name in files if name not in new]
 
 
+def set_another_tokenizer_aside(place: StorePath, files: Files) -> None:
+    """It is another if the new files have one that differs, or if they are of another kind of model."""
+    if not files:
+        return
+    folder = folder_at(place)
+    old = folder.tokenizer
+    if any(map(OF_A_TOKENIZER.fullmatch, files)):
+        names = [
+            name for name, file in old.items() if name not in files or contents_of(file) != contents_of(files[name])
+        ]
+    else:
+        kinds = folder.config.get("model_type"), json.loads(contents_of(files.get(CONFIG, b"{}"))).get("model_type")
+        names = list(old) if None not in kinds and kinds[0] != kinds[1] else []
+    ownership.set_files_aside(place, names, what="the files of another tokenizer")
+
+
 def uncover(folder: StorePath) -> None:
     """Set aside what a save of ours has left, and a reader of models would still take."""
     rivals = _rivals_in(folder, TRANSFORMERS, keeps_a_base=False)
@@ -79,7 +103,8 @@ def _rivals_in(folder: StorePath, library: str, *, keeps_a_base: bool) -> list[s
 
 def _are_an_export(folder: StorePath, library: str, files: list[str]) -> bool:
     """A whole training state that was saved here is ours too, and is still no export."""
-    if not all(name.startswith(STEMS[library]) and _is_ours(folder.child(name)) for name in files):
+    stems = STEMS[library], STEMS[PIPELINE_LORA if library == PEFT else library]
+    if not all(name.startswith(stems) and _is_ours(folder.child(name)) for name in files):
         return False
     with contextlib.suppress(OSError, Error), OpenedEntry(folder) as index:
         return not files or is_flat(index.tree)

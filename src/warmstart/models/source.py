@@ -24,6 +24,7 @@ from warmstart.engine.reader import Reader
 from warmstart.errors import MismatchError, UnsupportedError, listing, parsing
 from warmstart.formats.model_files import ADAPTER_CONFIG, CONFIG
 from warmstart.models.folders import ModelFolder, home_of
+from warmstart.series.names import OF_ACCELERATE
 from warmstart.series.opening import Opened
 from warmstart.stores.paths import ReadablePath
 from warmstart.transforms import selection, unwrapping
@@ -70,11 +71,10 @@ class Source:
     @property
     def is_a_models_folder(self) -> bool:
         """Tell whether it is all the weights of the model whose config lies beside it."""
-        return (
-            is_flat(self.index.tree)
-            and self.home is not None
-            and (self.home.has(CONFIG) or self.home.has(ADAPTER_CONFIG))
-        )
+        home = self.home
+        if home is None or not is_flat(self.index.tree) or home.has(OF_ACCELERATE):  # which saves the live names
+            return False
+        return home.has(CONFIG) or home.has(ADAPTER_CONFIG)
 
     @property
     def is_one_model(self) -> bool:

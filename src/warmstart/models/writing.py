@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from warmstart.core.index import Index
-from warmstart.core.model_record import DIFFUSERS, PEFT, TRANSFORMERS, Weights
+from warmstart.core.model_record import DIFFUSERS, TRANSFORMERS, Weights
 from warmstart.engine.gather import Gatherer
 from warmstart.engine.progress import Progress, ProgressCounter
 from warmstart.engine.reader import Reader
@@ -17,7 +17,7 @@ from warmstart.engine.writer import FileWrite
 from warmstart.formats.native import file as native
 from warmstart.formats.native.folder_index import SAVING_LOCK
 from warmstart.models import replacing
-from warmstart.models.folders import Files
+from warmstart.models.folders import Files, contents_of
 from warmstart.models.release import Release, WeightFiles, as_json, inside
 from warmstart.models.replacing import STEMS
 from warmstart.stores.locks import Lock
@@ -56,10 +56,11 @@ class FolderWriter:
         return self.folder.child(path) if path else self.folder
 
     def _write(self, release: Release, drafts: contextlib.ExitStack, lock: Lock) -> None:
-        total_bytes = sum(each.nbytes for part in release.weights.values() for each in part.weights.values())
+        parts = [(path, each) for path, part in release.weights.items() for each in (part, part.again) if each]
+        total_bytes = sum(tensor.nbytes for _, part in parts for tensor in part.weights.values())
         counter, gatherer = ProgressCounter(self.progress, total_bytes), Gatherer(Reader(self.index))
         commits = _staged(self.folder, release.files, drafts)
-        for subfolder, part in release.weights.items():
+        for subfolder, part in parts:
             shards = _shards_of(part, self.shard_bytes)
             for name, weights in shards.items():
                 path = inside(subfolder, name)
@@ -72,6 +73,7 @@ class FolderWriter:
                 commits.update(_staged(self.folder, {path: _index_of(shards, part)}, drafts))
 
         lock.check()
+        replacing.set_another_tokenizer_aside(self.folder, release.files)
         outdated = []
         for subfolder, part in release.weights.items():
             new = [path.removeprefix(f"{subfolder}/") for path in commits if posixpath.dirname(path) == subfolder]
@@ -93,8 +95,9 @@ class FolderWriter:
 @contextlib.contextmanager
 def files_beside(folder: StorePath, files: Files) -> Iterator[None]:
     """Write a model's other files, once its weights have been saved in the block."""
-    contents: Files = {name: _read(each) for name, each in _wanted(folder, files).items()}
+    contents: Files = {name: contents_of(each) for name, each in _wanted(folder, files).items()}
     yield
+    replacing.set_another_tokenizer_aside(folder, files)
     with contextlib.ExitStack() as drafts:
         for commit in _staged(folder, contents, drafts).values():
             commit()
@@ -104,7 +107,7 @@ def _staged(folder: StorePath, files: Files, drafts: contextlib.ExitStack) -> di
     """Write small files under hidden names, and give the call that commits each."""
     commits: dict[str, Callable[[], None]] = {}
     for name, file in _wanted(folder, files).items():
-        content = _read(file)
+        content = contents_of(file)
         sink = folder.child(name).create(len(content), ordered=True)
         drafts.callback(sink.abort)
         sink.write_at(0, memoryview(content))
@@ -122,13 +125,9 @@ def _wanted(folder: StorePath, files: Files) -> Files:
     return {name: file for name, file in files.items() if not is_there(name, file)}
 
 
-def _read(file: ReadablePath | bytes) -> bytes:
-    return file if isinstance(file, bytes) else file.read_with(lambda source: bytes(source.read(0, source.size_bytes)))
-
-
 def _shards_of(part: WeightFiles, shard_bytes: int | None) -> dict[str, Weights]:
     """Fill shards in order, as the libraries do. A tensor that is too large gets its own, ahead of the open one."""
-    most_bytes = math.inf if part.library == PEFT else shard_bytes or _SHARD_BYTES[part.library]
+    most_bytes = (shard_bytes or _SHARD_BYTES[part.library]) if part.library in _SHARD_BYTES else math.inf
     shards: list[Weights] = []
     filling: Weights = {}
     filled_bytes = 0

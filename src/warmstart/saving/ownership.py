@@ -51,7 +51,9 @@ def remove_shards(folder: StorePath, names: Iterable[str], listed: Collection[st
     workers.run_tasks(remove, shards, folder.request_threads)
 
 
-def set_files_aside(folder: StorePath, names: Collection[str], copied: Collection[str] = ()) -> None:
+def set_files_aside(
+    folder: StorePath, names: Collection[str], copied: Collection[str] = (), *, what: str = "other weights"
+) -> None:
     """Rename what a reader would take in place of a new checkpoint. `copied` has been given its new name already."""
     present = folder.entries() if names else {}
     new_names = [_aside(name, present) for name in names]
@@ -61,7 +63,7 @@ def set_files_aside(folder: StorePath, names: Collection[str], copied: Collectio
         folder.flush_folder()
     if names or copied:
         warn(
-            f"{folder.name} held other weights, which would be read in place of the new ones. They are now "
+            f"{folder.name} held {what}, which would be read in place of the new ones. They are now "
             f"{listing([*copied, *new_names])}. Delete them if they are not needed."
         )
 

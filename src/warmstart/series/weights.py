@@ -114,7 +114,7 @@ def _by_precedence(folder: FolderListing, usual: list[str]) -> str:
 
 
 def model_file_among(folder: FolderListing, files: list[str]) -> str | None:
-    for of_a_library in (OF_TRANSFORMERS, OF_DIFFUSERS):
+    for of_a_library in (OF_TRANSFORMERS, OF_DIFFUSERS, OF_PEFT):
         if usual := [name for name in of_a_library if name in files]:
             return usual[0]
     files = model_files.without_companions(files)

@@ -167,6 +167,13 @@ def merged(model: Any, weights: Weights, dtype: DType | None, file_name: str, re
     return result
 
 
+def note_as_merged(model: Any, adapters: list[str]) -> None:
+    """peft then passes over them."""
+    for layer in model.modules():
+        if isinstance(layer, peft.tuners.tuners_utils.BaseTunerLayer):
+            layer.merged_adapters = list(adapters)
+
+
 def _adapted_layers(module: Any, name: str) -> Iterator[tuple[str, Any]]:
     for key, child in module._modules.items():
         if isinstance(child, _LAYERS):

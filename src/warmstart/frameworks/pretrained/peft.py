@@ -23,12 +23,23 @@ def with_adapters(record: ModelRecord, model: Any) -> ModelRecord:
     adapters = {name: _as_saved(config, base) for name, config in model.peft_config.items()}
     origin = next(iter(adapters.values()))["base_model_name_or_path"]
     resized = _has_resized_embeddings(base, origin)
-    return replace(record, adapters=adapters, active_adapters=active_in(model), has_resized_embeddings=resized)
+    return replace(
+        record,
+        adapters=adapters,
+        merged_adapters=merged_in(model),
+        active_adapters=active_in(model),
+        has_resized_embeddings=resized,
+    )
 
 
 def active_in(model: Any) -> list[str]:
     active = model.active_adapters
     return list(active() if callable(active) else active)
+
+
+def merged_in(model: Any) -> list[str]:
+    layers = (each for each in model.modules() if isinstance(each, peft.tuners.tuners_utils.BaseTunerLayer))
+    return list(getattr(next(layers, None), "merged_adapters", ()))
 
 
 def _as_saved(config: Any, base: Any) -> Config:

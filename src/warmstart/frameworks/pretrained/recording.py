@@ -39,17 +39,16 @@ def _text_of(model: Any) -> str:
     """Describing a model takes milliseconds, so it is done again only if its settings have changed."""
     base = model.get_base_model() if table.is_peft_model(model) else model
     library = table.library_of(base)
-    adapters = [
-        getattr(model, "peft_config", None),
-        getattr(model, "active_adapter", None) if base is not model else None,
-    ]
+    adapters = None
+    if table.has_adapters(model):
+        from warmstart.frameworks.pretrained import peft
+
+        adapters = [model.peft_config, peft.active_in(model), peft.merged_in(model)]
     settings = [library and library.settings_of(base), adapters]
     if (known := _described.get(model)) is None or known.settings != settings:
         with without_warnings():
             record = ModelRecord() if library is None else library.describe(base)
-            if table.has_adapters(model):
-                from warmstart.frameworks.pretrained import peft
-
+            if adapters is not None:
                 record = peft.with_adapters(record, model)
         record = replace(record, config=_without_secrets(record.config), adapters=_without_secrets(record.adapters))
         known = _described[model] = _Described(copy.deepcopy(settings), record.encoded())
