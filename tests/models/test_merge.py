@@ -2,7 +2,6 @@
 
 import copy
 import os
-import warnings
 
 import pytest
 import torch
@@ -205,15 +204,18 @@ def test_an_adapter_that_the_job_had_merged_is_not_merged_again():
         assert_same_folder("ours", "theirs")
 
 
-def test_trained_weights_that_an_adapter_has_no_place_for_are_named():
+def test_trained_weights_that_an_adapter_has_no_place_for_are_not_dropped_unasked():
+    def trained_run(name):
+        return run_of(model, name, optim=torch.optim.SGD([each for each in model.parameters() if each.requires_grad]))
+
     model = adapted(tiny(), modules_to_save=["lm_head"])
-    for name, count in (("run", 0), ("with_a_norm", 1)):
-        optimizer = torch.optim.SGD([each for each in model.parameters() if each.requires_grad])
-        with warnings.catch_warnings(record=True) as told:
-            warnings.simplefilter("always")
-            ws.export(run_of(model, name, optim=optimizer), "ours")
-        assert sum("also trained base_model.model.model.norm.weight," in str(each.message) for each in told) == count
-        model.base_model.model.model.norm.requires_grad_()
+    ws.export(trained_run("run"), "whole")
+    model.base_model.model.model.norm.requires_grad_()
+    with pytest.raises(ws.MismatchError, match=r"also trained base_model\.model\.model\.norm\.weight,"):
+        ws.export(trained_run("with_a_norm"), "ours")
+    assert not os.path.exists("ours")
+    ws.export("with_a_norm", "ours", exclude=["base_model.model.model.norm.weight"])
+    assert_same_folder("ours", "whole")
 
 
 @pytest.mark.parametrize("is_tied", [False, True])

@@ -160,7 +160,7 @@ def _under_pefts_names(model: Model) -> Weights:
     return model.weights if is_wrapped else {ADAPTED + name: each for name, each in model.weights.items()}
 
 
-def warn_of_weights_left_out(model: Model, stored: dict[str, StoredAdapter]) -> None:
+def refuse_to_drop_trained_weights(model: Model, stored: dict[str, StoredAdapter]) -> None:
     """An adapter's file has no place for other weights that were trained, which an optimizer in the state shows."""
     index = model.source.index
     keys = [key for node in optimizers_in(index.tree) for group in node["param_groups"] for key in group["params"]]
@@ -169,7 +169,10 @@ def warn_of_weights_left_out(model: Model, stored: dict[str, StoredAdapter]) -> 
     beneath = {name: each for name, each in model.weights.items() if stored.keys().isdisjoint(name.split("."))}
     names = [name for name, tensor in beneath.items() if view_key(tensor) in trained]
     if names and not model.record.is_stored:
-        warn(f"{model.source.name} also trained {listing(names)}, which no adapter holds. To keep those, merge it.")
+        raise MismatchError(
+            f"{model.source.name} also trained {listing(names)}, which an adapter's file has no place for. Export it "
+            "with merge, or name those in `exclude` to go without them. Nothing was written."
+        )
 
 
 def _check_can_merge(model: Model, base: Model | None) -> None:

@@ -74,7 +74,7 @@ def release_of(model: Model, dtype: DType | None, other_files: Files) -> Release
 def _of_adapters(model: Model, dtype: DType | None, files: Files) -> Release:
     release = Release(files={name: each for name, each in files.items() if name not in (CONFIG, GENERATION_CONFIG)})
     stored = adapters.stored_adapters(model)
-    adapters.warn_of_weights_left_out(model, stored)
+    adapters.refuse_to_drop_trained_weights(model, stored)
     for name, (config, weights) in stored.items():
         check_inside(name, model.source.name)
         if dtype is not None:
