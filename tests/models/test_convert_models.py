@@ -70,6 +70,18 @@ def test_a_models_branch_gets_the_names_of_its_export(kind, call):
     assert cli("diff", "out", "exported")[0] == 0
 
 
+def test_a_file_of_a_tied_model_serves_both_load_state_dict_and_its_library():
+    model = tiny(tie_word_embeddings=True)
+    model.save_pretrained("out")
+    ws.convert(run_of(model, "run"), "out/model.safetensors", at="model", dtype="float16")
+    fresh = tiny(seed=1, tie_word_embeddings=True)
+    fresh.load_state_dict(ws.load("out/model.safetensors"))
+    assert_holds(fresh, model)
+    assert_holds(loaded(AUTO, "out"), model)
+    assert "lm_head.weight" not in need("safetensors.torch").load_file("out/model.safetensors")
+    assert cli("diff", "run", "out", "--dtype", "float16")[0] == 0
+
+
 @pytest.mark.filterwarnings("ignore:.*superseded")
 @pytest.mark.parametrize("kind", ["transformers", "diffusers"])
 def test_bare_tensors_become_the_weights_of_the_folder_that_they_go_to(kind):

@@ -59,7 +59,10 @@ class Target:
         underway.settle(self._place)
         is_a_folder = self._place is not None and (shard_bytes is not None or locate.ends_in_slash(target))
         is_safetensors = self._format in ("warmstart", "safetensors") and not compress
-        self.destination = Destination(is_a_folder, self._place.base_name if self._place else "", is_safetensors)
+        has_ties = self._format == "warmstart" and not is_a_folder
+        self.destination = Destination(
+            is_a_folder, self._place.base_name if self._place else "", is_safetensors, has_ties
+        )
 
     def write(self, edited: Edited, dtype: DType | None, sources: Iterable[Source]) -> None:
         index, place = edited.index, self._place

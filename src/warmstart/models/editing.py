@@ -36,6 +36,7 @@ class Destination:
     is_a_folder: bool
     file_name: str
     is_safetensors: bool
+    has_ties: bool  # as a file of ours does, of which other readers see only the first name
 
     @property
     def passes_for_a_model(self) -> bool:
@@ -83,11 +84,19 @@ def edited(source: Source, transform: Transform, destination: Destination) -> Ed
 def _for(destination: Destination, model: Model) -> Model:
     """Only an adapter's own file has no place for the weights beneath it. A folder gets that file later."""
     if not model.record.adapters:
-        return naming.as_stored(model)
+        stored = naming.as_stored(model)
+        return _with_its_ties(stored) if destination.has_ties else stored
     if destination.file_name not in OF_PEFT or len(model.record.adapters) > 1:
         return model
     (adapter,) = adapters.stored_adapters(model).values()
     return Model(replace(model.record, is_stored=True), adapter.weights, model.source)
+
+
+def _with_its_ties(model: Model) -> Model:
+    """`load_state_dict` needs both names."""
+    weights = model.weights
+    ties = {name: weights[kept] for name, kept in model.record.ties.items() if kept in weights and name not in weights}
+    return Model(model.record, weights | ties, model.source)
 
 
 def _state_dict_of(model: Model) -> tuple[Node, Weights]:
