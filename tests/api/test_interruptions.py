@@ -12,6 +12,7 @@ import warnings
 
 import numpy as np
 import pytest
+from support import slow
 
 import warmstart as ws
 
@@ -98,6 +99,11 @@ def saver(request, tmp_path, monkeypatch):
         yield saver
 
 
+@pytest.fixture(params=[4, slow(1)], ids=["a sample", "every line"])
+def lines(request):
+    return range(0, 10_000, request.param)
+
+
 def loaded(saver):
     found = ws.load(saver.target)
     assert (found["w"] == found["n"]).all()
@@ -108,9 +114,9 @@ def interrupt():
     raise KeyboardInterrupt
 
 
-def test_after_ctrl_c_at_any_line_another_thread_can_save(saver):
+def test_after_ctrl_c_at_any_line_another_thread_can_save(saver, lines):
     with concurrent.futures.ThreadPoolExecutor(1) as other_thread:
-        for number in range(10_000):
+        for number in lines:
             try:
                 with At(number, interrupt) as at:
                     saver.save(1)
@@ -124,9 +130,9 @@ def test_after_ctrl_c_at_any_line_another_thread_can_save(saver):
     assert number > 100
 
 
-def test_a_handler_that_saves_at_any_line_leaves_a_whole_checkpoint(saver):
+def test_a_handler_that_saves_at_any_line_leaves_a_whole_checkpoint(saver, lines):
     outcomes = []
-    for number in range(10_000):
+    for number in lines:
         saver.close()
         with At(number, lambda: saver.save(2)) as at:
             saver.save(1)

@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from data.kinds import KINDS, Augmented, noise, plain, seed
-from support import forked, need
+from support import forked, need, slow
 from torch.utils.data import DataLoader
 
 import warmstart as ws
@@ -103,7 +103,7 @@ def test_a_step_that_is_left_before_it_trains_passes_its_batch_on(tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["shuffled in place", "keeping its place", "stream", "stream with state", "nodes"])
-@pytest.mark.parametrize("back_to", [0, 2, 5])
+@pytest.mark.parametrize("back_to", [slow(0), 2, slow(5)])
 def test_the_data_goes_back_with_a_rollback(kind, back_to, tmp_path):
     def script(job, waiting):
         steps = job.run.loop(9, data=KINDS[kind]())

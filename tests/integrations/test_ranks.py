@@ -15,9 +15,9 @@ import warmstart as ws
 for library in ("lightning", "transformers", "accelerate"):
     need(library)
 
-QUICK = ["lightning parallel", "lightning fsdp", "accelerate ddp", "accelerate fsdp", "trainer fsdp-whole"]
+QUICK = ["lightning parallel", "accelerate ddp", "accelerate fsdp", "trainer fsdp-whole"]
 OTHERS = [
-    *(f"lightning {kind}" for kind in ("ddp", "parallel-whole", "fsdp-whole")),
+    *(f"lightning {kind}" for kind in ("ddp", "fsdp", "parallel-whole", "fsdp-whole")),
     *(f"fabric {kind}" for kind in ("parallel", "parallel-whole", "fsdp", "fsdp-whole")),
     *(f"trainer {kind}" for kind in ("ddp", "fsdp", "tensors")),
     "accelerate_tensors split",

@@ -3,7 +3,7 @@ import shutil
 
 import numpy as np
 import pytest
-from support import missing, python
+from support import missing, python, slow
 from support.compiling import JOB
 
 import warmstart as ws
@@ -18,10 +18,11 @@ def first_machine(tmp_path_factory):
     return folder / "ckpt", output
 
 
-def test_a_new_machine_runs_without_building_anything(first_machine, tmp_path, path):
+@pytest.mark.parametrize("machines", [["second"], slow(["second", "third"])], ids=len)
+def test_a_new_machine_runs_without_building_anything(machines, first_machine, tmp_path, path):
     checkpoint, (builds, gradient) = first_machine
     shutil.copy(checkpoint, path)
-    for name in ("second", "third"):
+    for name in machines:
         (tmp_path / name).mkdir()
         output = python(
             JOB, path, TMPDIR=tmp_path / name, TORCHINDUCTOR_CACHE_DIR=tmp_path / name / "cache"

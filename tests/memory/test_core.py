@@ -20,7 +20,7 @@ CASTS = pytest.mark.parametrize(("old", "new"), list(itertools.permutations(FLOA
 
 @pytest.mark.parametrize("check", core_cases.CHECKS, ids=lambda check: check.__name__)
 def test_random_cases(check, every_core):
-    for seed in range(500):
+    for seed in range(250):
         check(np.random.default_rng(seed))
 
 

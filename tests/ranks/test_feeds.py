@@ -3,6 +3,7 @@
 import pathlib
 
 import pytest
+from support import slow
 from support.feeds import forms
 from support.ranks import Ranks
 
@@ -16,7 +17,7 @@ def ranks(tmp_path_factory):
     ranks.stop()
 
 
-@pytest.mark.parametrize("seed", [*range(4), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(4, 40))])
+@pytest.mark.parametrize("seed", [*range(2), *map(slow, range(2, 40))])
 def test_subscribers_of_any_layout_follow_by_deltas(seed, ranks, tmp_path):
     ranks.call("followed_on_other_layouts", tmp_path, seed)
     assert list(forms(tmp_path).values()) == ["full", *["delta"] * 4]

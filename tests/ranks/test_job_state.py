@@ -3,6 +3,7 @@
 import pathlib
 
 import pytest
+from support import slow
 from support.ranks import Ranks
 
 pytestmark = pytest.mark.timeout(120)
@@ -15,7 +16,7 @@ def ranks(tmp_path_factory):
     ranks.stop()
 
 
-@pytest.mark.parametrize("size", [4, 3])
+@pytest.mark.parametrize("size", [slow(4), 3])
 @pytest.mark.parametrize("kind", ["ddp", "ddp unsynced", "fsdp", "fsdp unsynced"])
 def test_pending_gradients_come_back_on_any_number_of_ranks(kind, size, ranks, tmp_path):
     ranks.call("pending_gradients", tmp_path, kind, size)

@@ -4,7 +4,7 @@ import os
 import pathlib
 
 import pytest
-from support import ROOT, need, s3
+from support import ROOT, need, s3, slow
 from support.commands import run
 from support.ranks import Ranks
 
@@ -20,7 +20,7 @@ def ranks(tmp_path_factory):
     ranks.stop()
 
 
-@pytest.mark.parametrize("seed", [*range(24), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(24, 200))])
+@pytest.mark.parametrize("seed", [*range(8), *map(slow, range(8, 200))])
 def test_random_meshes_and_placements_come_back(seed, ranks, tmp_path):
     ranks.call("random_meshes", tmp_path, seed)
 

@@ -3,6 +3,7 @@
 import pathlib
 
 import pytest
+from support import slow
 from support.commands import run
 from support.models import adapted, assert_same_folder, mixtral, tiny
 from support.ranks import Ranks
@@ -19,7 +20,7 @@ def ranks(tmp_path_factory):
     ranks.stop()
 
 
-@pytest.mark.parametrize("axis", [0, 1, 2])
+@pytest.mark.parametrize("axis", [slow(0), 1, slow(2)])
 def test_sharded_experts_go_out_and_come_back(axis, ranks, tmp_path):
     ranks.call("save_in_pieces", tmp_path / "run", "mixture", axis)
     ws.export(tmp_path / "run", tmp_path / "ours", dtype="bfloat16")

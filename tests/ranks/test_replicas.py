@@ -3,13 +3,10 @@
 import pathlib
 
 import pytest
+from support import slow
 from support.ranks import Ranks
 
 pytestmark = pytest.mark.timeout(120)
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 @pytest.fixture(scope="module")

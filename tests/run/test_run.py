@@ -192,7 +192,7 @@ def test_without_hard_links_shards_are_written_again(tmp_path, monkeypatch):
     assert ws.load(run.path(2))["w"].sum() == 9
 
 
-@pytest.mark.parametrize("count", [30, pytest.param(100, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [12, pytest.param(100, marks=pytest.mark.slow)])
 def test_a_job_that_is_killed_many_times_ends_with_the_weights_of_an_unbroken_one(count, tmp_path):
     # One parent imports torch and forks each attempt, which builds its job from another seed.
     parent = support.start(

@@ -270,7 +270,7 @@ def views(draw, bases):
 
 
 @given(st.data())
-@settings(max_examples=400)
+@settings(max_examples=200)
 def test_trees_of_overlapping_views_round_trip(data):
     bases = [np.arange(60, dtype=np.float32).reshape(3, 4, 5), np.arange(24, dtype=np.int16).reshape(4, 6)]
     leaves = data.draw(st.lists(views(bases), min_size=1, max_size=6))

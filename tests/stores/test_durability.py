@@ -29,7 +29,9 @@ def refusing(code):
     return refuse
 
 
-@pytest.mark.parametrize(("shard_bytes", "kills"), [(None, 200), (1 << 20, 60)])
+@pytest.mark.parametrize(
+    ("shard_bytes", "kills"), [(None, 60), (1 << 20, 30), support.slow(None, 200), support.slow(1 << 20, 60)]
+)
 def test_a_kill_at_any_moment_leaves_the_old_or_the_new_checkpoint(shard_bytes, kills, path):
     # One parent forks each victim, so that a kill costs no start-up.
     parent = support.start(

@@ -34,6 +34,11 @@ def need(module):
         missing(module)
 
 
+def slow(*values):
+    """A case of a parametrized test that only `make soak` runs."""
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 def gpus(count=1):
     """Mark a test that needs GPUs. It skips without them, in CI too."""
     return pytest.mark.skipif(need("torch").cuda.device_count() < count, reason=f"needs {count} GPU(s)")
