@@ -234,3 +234,14 @@ def test_a_job_that_is_killed_many_times_ends_with_the_weights_of_an_unbroken_on
         unbroken.step()
     assert_same(dict(sorted(ws.load(run.path(last))["model"].items())), unbroken.weights())
     assert set(run.folders().values()) == {"committed"}
+
+
+def test_a_run_of_numpys_own_types_does_not_import_ml_dtypes(tmp_path):
+    code = """
+        import sys, numpy as np, warmstart as ws
+        with ws.Run(sys.argv[1], state := {"w": np.ones(3)}, every=1) as run:
+            for _ in run.loop(3):
+                state["w"] += 1
+        print("ml_dtypes" in sys.modules)
+    """
+    assert support.python(code, tmp_path).stdout == "False\n"

@@ -20,7 +20,7 @@ def simulate(first_seed, count):
 
 
 def test_seeded_histories_agree_with_the_oracle():
-    assert simulate(0, 250) >= TROUBLES
+    assert simulate(0, 250) >= TROUBLES - {"freeze"}  # which is rare, and has the test below
 
 
 @pytest.mark.parametrize("seed", [455, 696])

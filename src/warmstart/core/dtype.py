@@ -109,6 +109,11 @@ def to_numpy(dtype: DType) -> np.dtype[Any]:
     return np.dtype(scalar or f"u{dtype.itemsize}")
 
 
+def limits_of(dtype: np.dtype[Any]) -> Any:
+    """Give a floating type's `finfo`. ml_dtypes can take over a second to import, so only its own types do that."""
+    return (np if dtype.type.__module__ == "numpy" else importlib.import_module("ml_dtypes")).finfo(dtype)
+
+
 def to_json(dtype: DType) -> object:
     return dtype.name if dtype.descr is None else {"numpy": msgspec.json.decode(dtype.descr)}
 

@@ -7,12 +7,12 @@ import math
 import sys
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import msgspec
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from warmstart.core.dtype import limits_of
 from warmstart.frameworks import glimpse
 from warmstart.frameworks.contents import Contents, is_a, name_of, some_of
 
@@ -67,7 +67,7 @@ def _sample_of(weight: Any) -> Sample | None:
     else:
         local = weight
     values = np.asarray(local[glimpse.spread(local.shape, _MOST_VALUES)])
-    return Sample(values.astype(np.float64).reshape(-1), float(ml_dtypes.finfo(values.dtype).eps), weight.size)
+    return Sample(values.astype(np.float64).reshape(-1), float(limits_of(values.dtype).eps), weight.size)
 
 
 def updates_between(before: dict[str, Sample], after: dict[str, Sample]) -> dict[str, Update]:

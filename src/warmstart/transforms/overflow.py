@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warmstart.core.bases import Kernel
-from warmstart.core.dtype import BY_NAME, DType, from_numpy, to_numpy
+from warmstart.core.dtype import BY_NAME, DType, from_numpy, limits_of, to_numpy
 from warmstart.errors import MismatchError, printable
 from warmstart.memory.probes import is_all_finite
 
@@ -20,9 +20,7 @@ _TYPES_OF_MASKS = ("float16", "bfloat16", "float32", "float64")
 
 @functools.cache
 def largest(dtype: DType) -> float:
-    import ml_dtypes
-
-    return float(ml_dtypes.finfo(to_numpy(dtype)).max)
+    return float(limits_of(to_numpy(dtype)).max)
 
 
 @dataclass(frozen=True, slots=True)
