@@ -39,6 +39,8 @@ def test_a_kill_at_any_moment_leaves_the_old_or_the_new_checkpoint(shard_bytes, 
         import itertools, os, sys
         import numpy as np
         from warmstart import save
+        save({{"n": 0, "w": [np.zeros(1)]}}, sys.argv[1], shard_bytes={shard_bytes})  # which imports the rest
+        print(flush=True)
         for line in sys.stdin:
             if not os.fork():
                 print(os.getpid(), flush=True)
@@ -51,7 +53,7 @@ def test_a_kill_at_any_moment_leaves_the_old_or_the_new_checkpoint(shard_bytes, 
         """,
         path,
     )
-    ws.save({"n": 0, "w": [np.full(200_000, 0)] * 3}, path, shard_bytes=shard_bytes)
+    parent.stdout.readline()
     rng, number, littered = random.Random(0), 0, 0
     folder = path if shard_bytes else path.parent
     for _ in range(kills):
@@ -348,6 +350,8 @@ def test_a_first_save_that_fails_without_rename_leaves_nothing(bucket_mount, pat
 
 def test_a_replace_that_a_reader_blocks_is_tried_again(path, monkeypatch):
     answers = [os.replace, *[refusing(errno.EACCES)] * 3]  # as Windows answers
+    ws.save(OLD, path)
     monkeypatch.setattr(os, "replace", lambda *args: answers.pop()(*args))
     ws.save(NEW, path)
     assert_same(ws.load(path), NEW)
+    assert not answers and os.listdir(path.parent) == [path.name]

@@ -153,7 +153,7 @@ def _replace(draft: Path, final: Path) -> None:
     """Put a draft in the place of a file, a link or a checkpoint of another kind, which is removed only afterwards."""
     series = series_of(final.parent, LIGHTNING)
     old = series.set_aside(final.name, "superseded") if os.path.lexists(final) else None
-    sealed.rename(draft, final)
+    sealed.commit(draft, final)
     if old is not None:
         series.remove(old)
 

@@ -111,7 +111,7 @@ class ShardWriter:
         for number, group in enumerate(groups, 1):
             stem = f"model-{number:05}-of-{len(groups):05}" if rank is None else f"rank-{rank:05}-{number:05}"
             name = f"{stem}{suffix}{self.extension}"
-            place = self.folder.child(name).with_access_of(self.folder.child(self.replaced) if self.replaced else None)
+            place = self.folder.child(name).as_one_of_many(self.folder.child(self.replaced) if self.replaced else None)
             shard = written.shards[name] = self.write_shard(number - 1, group, place, rank or 0)
             shard.has_job = bool(group.manifest.job)
             written.weight_map.update((entry, name) for entry in group.entries if group.is_state and entry in listed)

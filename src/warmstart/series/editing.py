@@ -59,7 +59,7 @@ class WritableSeries(Series):
             self.root.flush_folder()
         elif not place.rename_folder(aside):
             files = [file for file, _ in files_under(place) if file != MARKER]
-            _copy(place, aside, files)
+            copy_files(place, aside, files)
             self.check_lock()
             self._remove_files(name, files)
         return aside.base_name
@@ -83,7 +83,7 @@ class WritableSeries(Series):
         """Keep a step that is about to be overwritten. Readers, and a save that fails, still find it in place."""
         place, aside = self.root.child(name), self.root.child(self._unused(name, reason))
         ours = {*(ownership.listed_shards(place) or ()), INDEX_NAME}
-        _copy(place, aside, [file for file in place.entries() if file in ours])
+        copy_files(place, aside, [file for file in place.entries() if file in ours])
         return aside.base_name
 
     def _unused(self, name: str, reason: str) -> str:
@@ -184,10 +184,13 @@ def remove_tree(folder: StorePath) -> None:
     folder.remove_folder()
 
 
-def _copy(folder: StorePath, target: StorePath, files: list[str]) -> None:
+def copy_files(folder: StorePath, target: StorePath, files: list[str]) -> None:
+    """Link or copy to names that are not in use, so that the target passes for whole only once it is."""
+
     def copy(name: str) -> None:
+        target.child(name).parent().make_folder()
         if not folder.child(name).link_to(target.child(name)):
-            folder.child(name).copy_file(target.child(name))
+            folder.child(name).copy_file(target.child(name).as_one_of_many())
 
     files = [name for name in files if not folder.child(name).is_link() or folder.child(name).is_file()]
     target.make_folder()

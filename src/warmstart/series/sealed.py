@@ -20,8 +20,10 @@ from warmstart.errors import CorruptError, parsing, printable
 from warmstart.formats.contracts import FolderListing, listing_of
 from warmstart.formats.native.folder_index import check_inside
 from warmstart.saving import ownership
+from warmstart.series.editing import copy_files
 from warmstart.series.names import CHECKSUMS, COMMITTING, MARK, OPTIMIZER, TRAINER_STATE, TRAINING_STATE
 from warmstart.series.recorded import small_file
+from warmstart.series.series import files_under
 from warmstart.stores import descriptors
 from warmstart.stores.draft import ABANDONED_AFTER_S, flush_folder, make_folders
 from warmstart.stores.local import LocalPath
@@ -143,19 +145,22 @@ def checksums_of(folder: Path | ReadablePath) -> Checksums:
 def commit(draft: Path, final: Path) -> None:
     """Make a sealed draft the checkpoint in `final`, in place of any of ours there. Other files there stay.
 
-    If the folder exists, the draft is first renamed into it. That is the commit, and `finish` does the rest.
+    If the folder exists, the draft is first renamed into it. That is the commit, and `finish` does the rest. Where a
+    folder cannot be renamed, its files are moved there, and the list of checksums, which goes last, is the commit.
     """
     if not os.path.lexists(final):
         try:
-            return rename(draft, final)
+            if _rename(draft, final):
+                return
         except OSError:
             if not final.is_dir() or not draft.is_dir():  # or a callback has just made it
                 raise
     finish(final)
     if (final / CHECKSUMS).exists() and _has_another_tools_list(final):
         ownership.set_files_aside(LocalPath(str(final)), [CHECKSUMS])
-    rename(draft, final / COMMITTING)
-    return finish(final)
+    if not _rename(draft, final / COMMITTING):
+        _move_each_file(draft, final / COMMITTING)
+    finish(final)
 
 
 def _has_another_tools_list(folder: Path) -> bool:
@@ -188,11 +193,16 @@ def _move(source: Path, target: Path, name: str) -> None:
         if (target / parent).is_symlink():  # what it leads to is not this checkpoint's
             (target / parent).unlink()
     make_folders(str((target / name).parent))
-    if (source / name).is_dir():
+    old, new = LocalPath(str(source / name)), LocalPath(str(target)).child(name)
+    if old.is_folder():
         _remove(target, name)
-    elif (target / name).is_file() and not (target / name).is_symlink():
-        shutil.copymode(target / name, source / name)  # what was private stays so
-    os.replace(source / name, target / name)
+        if not old.rename_folder(new):  # the original stays whole until the end, as a crash begins this again
+            copy_files(old, new, [file for file, _ in files_under(old)])
+        return
+    if new.is_file() and not new.is_link():
+        with contextlib.suppress(OSError):  # a bucket's mount has no modes
+            shutil.copymode(new.path, old.path)  # what was private stays so
+    old.move_file(new)
 
 
 def _remove(folder: Path, name: str) -> None:
@@ -214,6 +224,21 @@ def clear_abandoned(drafts: Iterable[Path]) -> None:
                 shutil.rmtree(draft, ignore_errors=True)
 
 
-def rename(folder: Path, target: Path) -> None:
-    folder.rename(target)
-    flush_folder(str(target.parent))
+def _rename(folder: Path, target: Path) -> bool:
+    return LocalPath(str(folder)).rename_folder(LocalPath(str(target)))
+
+
+def _move_each_file(draft: Path, target: Path) -> None:
+    def move(file: Path) -> None:
+        moved = LocalPath(str(target / file.relative_to(draft)))
+        moved.parent().make_folder()
+        LocalPath(str(file)).move_file(moved.as_one_of_many())
+
+    for file in sorted(draft.rglob("*")):
+        if not file.is_dir() and file != draft / CHECKSUMS:
+            move(file)
+    for folder in (target, *(path for path in target.rglob("*") if path.is_dir())):
+        flush_folder(str(folder))
+    move(draft / CHECKSUMS)
+    flush_folder(str(target))
+    shutil.rmtree(draft, ignore_errors=True)

@@ -11,6 +11,7 @@ import shutil
 import stat
 import threading
 import time
+from collections.abc import Collection
 
 import xxhash
 
@@ -20,13 +21,17 @@ from warmstart.core.platform import tuned
 from warmstart.core.source import Sink
 from warmstart.errors import printable, warn
 from warmstart.stores import descriptors
+from warmstart.stores.mounts import mount_of
 
 DRAFT_SUFFIX = ".warmstart-draft"
 _NOTE_SUFFIX = f"note{DRAFT_SUFFIX}"
 _DIRECT_FROM_BYTES = MIB
 _OUT_OF_ORDER = descriptors.NOT_SUPPORTED | {errno.ESPIPE}
+# SMB answers EACCES, since the lock that one descriptor holds keeps out every other.
+_NO_DIRECT_WRITE = descriptors.NOT_SUPPORTED | {errno.EFAULT, errno.EACCES}
 _BLOCKED_PATIENCE_S = 30.0
 NO_RENAME = (descriptors.NOT_SUPPORTED - {errno.EINVAL}) | {errno.EXDEV, errno.EBUSY, errno.EPERM}
+NO_FOLDER_RENAME = NO_RENAME | {errno.EMFILE}  # which is how gcsfuse says that a folder has too many files for it
 ABANDONED_AFTER_S = 3600  # where there are no locks to ask
 
 _warned_folders: set[str] = set()
@@ -38,7 +43,15 @@ class Draft(Sink):
     _path = ""
 
     def __init__(
-        self, path: str, size_bytes: int, *, exact: bool, ordered: bool, through_link: bool, like: str | None
+        self,
+        path: str,
+        size_bytes: int,
+        *,
+        exact: bool,
+        ordered: bool,
+        through_link: bool,
+        like: str | None,
+        sweeps: bool,
     ) -> None:
         self.name, self._given, self.ordered = printable(path), path, ordered
         self._final = os.path.realpath(path) if through_link else path
@@ -49,12 +62,12 @@ class Draft(Sink):
         self._keep = self._is_flushed = False
         try:
             with descriptors.naming(path):
-                self._create(size_bytes, exact, like)
+                self._create(size_bytes, exact, like, sweeps)
         except BaseException:
             self.abort()
             raise
 
-    def _create(self, size_bytes: int, exact: bool, like: str | None) -> None:
+    def _create(self, size_bytes: int, exact: bool, like: str | None, sweeps: bool) -> None:
         folder = os.path.dirname(self._final)
         if whole := stand_in_for(self._final):
             _copy_over(whole, self._final)  # finish the last save, whose draft is the only whole copy
@@ -71,7 +84,8 @@ class Draft(Sink):
         if self._old is None and like is not None and os.path.isfile(like):
             self._old = os.stat(like)
         prefix = _prefix_of(self._final)
-        clear_abandoned(folder, prefix)
+        if sweeps:
+            clear_abandoned(folder, prefix)
         mode = stat.S_IMODE(self._old.st_mode) | 0o600 if self._old else 0o666
         while self._descriptor < 0:
             self._path = os.path.join(folder, prefix + os.urandom(6).hex() + DRAFT_SUFFIX)
@@ -93,7 +107,7 @@ class Draft(Sink):
                     descriptors.write_at(self._direct, offset_bytes, data[:whole], self._seeking)
                     offset_bytes, data = offset_bytes + whole, data[whole:]
                 except OSError as error:
-                    if error.errno not in descriptors.NOT_SUPPORTED | {errno.EFAULT}:
+                    if error.errno not in _NO_DIRECT_WRITE:
                         raise
                     self.wants_aligned = False
             try:
@@ -161,7 +175,7 @@ class Draft(Sink):
     def abort(self) -> None:
         with contextlib.suppress(OSError):
             self._close()
-        if self._path and not self._keep:
+        if self._path and not self._keep and stand_in_for(self._final) != self._path:
             with contextlib.suppress(OSError):
                 os.unlink(self._path)
         self._path = ""
@@ -186,13 +200,13 @@ def _prefix_of(final: str) -> str:
 
 
 def _note_of(final: str) -> str:
-    """Name the file that names a whole draft, for as long as that is being copied over the final one."""
+    """Name the file that says "final/draft", for as long as that whole draft is being put in the final file's place."""
     return os.path.join(os.path.dirname(final), _prefix_of(final) + _NOTE_SUFFIX)
 
 
 def _write_note(whole: str, final: str) -> None:
     with open(_note_of(final), "wb") as note:
-        note.write(os.fsencode(os.path.basename(whole)))
+        note.write(os.fsencode(os.path.join(os.path.basename(final), os.path.basename(whole))))
         note.flush()
         _flush_if_able(note.fileno())
     flush_folder(os.path.dirname(final))
@@ -220,6 +234,17 @@ def stand_in_for(final: str) -> str | None:
     return None
 
 
+def missing_from(folder: str, names: Collection[str]) -> dict[str, str]:
+    """Give the stand-in of each file that is not among a folder's names, since it is between two renames."""
+    found = {}
+    for note in (name for name in names if name.endswith(_NOTE_SUFFIX)):
+        with contextlib.suppress(OSError):
+            name = os.path.basename(os.path.dirname(os.fsdecode(pathlib.Path(folder, note).read_bytes())))
+            if name not in names and (whole := stand_in_for(os.path.join(folder, name))):
+                found[name] = os.path.basename(whole)
+    return found
+
+
 def _copy_over(whole: str, final: str) -> None:
     """Copy a draft to its final name, and remove it once the copy is durable."""
     with open(whole, "rb") as draft:
@@ -241,17 +266,36 @@ def _copy_over(whole: str, final: str) -> None:
 
 
 def replace(source: str, target: str) -> None:
-    """Rename, waiting for a reader or a virus scanner that has the target open. Windows and its shares refuse then."""
+    """Rename, waiting for a reader or a virus scanner that has the target open. Windows refuses then."""
     deadline, pause_s = time.monotonic() + _BLOCKED_PATIENCE_S, 0.01
     while True:
         try:
-            os.replace(source, target)
-            return
+            return rename_over(source, target)
         except PermissionError as error:
             if error.errno != errno.EACCES or time.monotonic() > deadline:
                 raise
         time.sleep(pause_s)
         pause_s = min(2 * pause_s, 0.5)
+
+
+def rename_over(source: str, target: str) -> None:
+    """On SMB, Linux answers a rename over a file that is open by deleting that file, and then fails all the same.
+
+    So there the file is first moved away. Between the two renames, a note makes the source stand in for it.
+    """
+    if not os.path.isfile(target) or not mount_of(os.path.dirname(target)).is_smb:
+        return os.replace(source, target)
+    old = os.path.join(os.path.dirname(target), _prefix_of(target) + os.urandom(6).hex() + DRAFT_SUFFIX)
+    try:
+        _write_note(source, target)
+        os.rename(target, old)
+        os.rename(source, target)
+    finally:
+        if not os.path.exists(target):
+            os.rename(old, target)
+        drop_note(target)
+        with contextlib.suppress(OSError):  # the next save clears it, as any draft
+            os.unlink(old)
 
 
 def _reserve(descriptor: int, size_bytes: int) -> None:
@@ -312,8 +356,8 @@ def clear_abandoned(folder: str, prefix: str = ".") -> None:
             path = os.path.join(folder, name)
             with contextlib.suppress(OSError), open(path, "rb") as draft:
                 locked = descriptors.lock(draft.fileno(), shared=True)
-                if locked:
+                if locked and not mount_of(folder).keeps_locks_local:
                     os.unlink(path)
-                elif locked is None and time.time() - os.path.getmtime(path) > ABANDONED_AFTER_S:
+                elif locked is not False and time.time() - os.path.getmtime(path) > ABANDONED_AFTER_S:
                     draft.close()
                     os.unlink(path)

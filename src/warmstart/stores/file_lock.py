@@ -1,4 +1,4 @@
-"""A lock on a local file, which ends with its process. Where the file system has no locks, a lease stands in."""
+"""A lock on a local file, which ends with its process. Where other machines would not see it, a lease is added."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from warmstart.core.platform import tuned
 from warmstart.errors import printable
 from warmstart.stores import draft
 from warmstart.stores.locks import LEASE_SUFFIX, Busy, Lock
+from warmstart.stores.mounts import mount_of
 
 if TYPE_CHECKING:  # start-up is quicker without it
     from warmstart.stores.lease import Lease
@@ -64,7 +65,8 @@ class FileLock(Lock):
         is_shared = os.fstat(file.fileno()).st_nlink > 1
         byte = os.stat(self._folder).st_ino % 2**62 if is_shared else None
         try:
-            self.is_enforced = _lock(file.fileno(), byte) or self._take_lease(wait)
+            is_enough = _lock(file.fileno(), byte) and not mount_of(self._folder).keeps_locks_local
+            self.is_enforced = is_enough or self._take_lease(wait)
         except FileNotFoundError:
             if self._is_still_the_file():
                 raise

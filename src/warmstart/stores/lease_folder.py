@@ -13,7 +13,7 @@ import re
 import shutil
 import time
 
-from warmstart.stores.draft import NO_RENAME
+from warmstart.stores.draft import NO_FOLDER_RENAME, NO_RENAME
 from warmstart.stores.lease_place import LeasePlace, Record, Sighting
 
 # A count of the swaps, the time of the last, and the record's fields.
@@ -51,7 +51,8 @@ class LeaseFolder(LeasePlace[str]):
         try:
             is_done = self._create(new, record.nonce) if old is None else self._rename(old, new)
         except OSError as error:
-            if error.errno in NO_RENAME:
+            is_of_a_rename = error.filename2 is not None
+            if error.errno in (NO_FOLDER_RENAME if is_of_a_rename else NO_RENAME):
                 raise OSError(errno.ENOTSUP, error.strerror, self._path) from None
             raise
         if not is_done or (names := self._names())[-1:] != [new]:

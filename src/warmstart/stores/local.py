@@ -8,6 +8,7 @@ import os
 import pathlib
 import shutil
 import stat
+from collections.abc import Collection
 from typing import final
 
 from warmstart.core.platform import tuned
@@ -29,8 +30,8 @@ _NO_LINK = descriptors.NOT_SUPPORTED | {errno.EPERM, errno.EXDEV, errno.EMLINK, 
 class LocalPath(StorePath):
     request_threads = 1
 
-    def __init__(self, path: str, *, through_link: bool = True, like: str | None = None) -> None:
-        self.path, self._through_link, self._like = path, through_link, like
+    def __init__(self, path: str, *, through_link: bool = True, like: str | None = None, sweeps: bool = True) -> None:
+        self.path, self._through_link, self._like, self._sweeps = path, through_link, like, sweeps
 
     def absolute(self) -> LocalPath:
         # Not abspath, whose way with `..` is wrong after a symlink.
@@ -52,7 +53,7 @@ class LocalPath(StorePath):
         try:
             return stat.S_ISREG(os.stat(self.path).st_mode)
         except (FileNotFoundError, NotADirectoryError):
-            return False
+            return draft.stand_in_for(self.path) is not None
 
     def is_link(self) -> bool:
         return os.path.islink(pathlib.PurePath(self.path))
@@ -78,7 +79,8 @@ class LocalPath(StorePath):
                         found[entry.name] = Listed(entry.is_dir(follow_symlinks=False))
                     continue
                 found[entry.name] = Listed(stat.S_ISDIR(status.st_mode), status.st_size, status.st_mtime)
-        return found
+        stand_ins = draft.missing_from(self.path, found)
+        return found | {name: found[whole] for name, whole in stand_ins.items() if whole in found}
 
     def open(self) -> Source:
         if self.is_pipe() or self.is_folder():
@@ -90,11 +92,18 @@ class LocalPath(StorePath):
         if self._through_link and self.is_pipe():
             return StreamSink(open(self.path, "wb", buffering=0), owned=True)
         return draft.Draft(
-            self.path, size_bytes, exact=exact, ordered=ordered, through_link=self._through_link, like=self._like
+            self.path,
+            size_bytes,
+            exact=exact,
+            ordered=ordered,
+            through_link=self._through_link,
+            like=self._like,
+            sweeps=self._sweeps,
         )
 
-    def with_access_of(self, other: StorePath | None) -> LocalPath:
-        return LocalPath(self.path, through_link=self._through_link, like=None if other is None else other.path)
+    def as_one_of_many(self, like: StorePath | None = None) -> LocalPath:
+        model = None if like is None else like.path
+        return LocalPath(self.path, through_link=self._through_link, like=model, sweeps=False)
 
     def remove(self) -> None:
         with contextlib.suppress(FileNotFoundError):
@@ -102,20 +111,20 @@ class LocalPath(StorePath):
         draft.drop_note(self.path)
 
     def move_file(self, target: StorePath) -> None:
-        if not self._rename(target):
+        if not self._rename(target, draft.NO_RENAME):
             self.copy_file(target)
             self.remove()
 
     def rename_folder(self, target: StorePath) -> bool:
-        if renamed := self._rename(target):
+        if renamed := self._rename(target, draft.NO_FOLDER_RENAME):
             draft.flush_folder(target.parent().path)
         return renamed
 
-    def _rename(self, target: StorePath) -> bool:
+    def _rename(self, target: StorePath, refusals: Collection[int]) -> bool:
         try:
-            os.replace(self.path, target.path)
+            draft.rename_over(self.path, target.path)
         except OSError as error:
-            if error.errno not in draft.NO_RENAME:
+            if error.errno not in refusals:
                 raise
             return False
         return True

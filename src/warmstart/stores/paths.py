@@ -122,8 +122,11 @@ class StorePath(ReadablePath):
         """Give a path whose commit fails if someone else writes the file from now on, where a store can tell."""
         return self
 
-    def with_access_of(self, other: StorePath | None) -> StorePath:
-        """Give a path whose new file gets another's owner and permissions, where a store has those."""
+    def as_one_of_many(self, like: StorePath | None = None) -> StorePath:
+        """Give a path whose writing lists no folder, as the caller sees to `clear_drafts`.
+
+        The new file gets the owner and permissions of `like`, where a store has those.
+        """
         return self
 
     def may_get_late_writes(self, *, was_saved_before: bool) -> bool:
