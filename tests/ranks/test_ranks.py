@@ -150,7 +150,7 @@ def die_once_bytes_flow():
 def long_message(victim):
     torch.distributed.init_process_group("gloo")
     network = TorchNetwork(torch.distributed.group.WORLD)
-    link, deadline = network.line("test").connect("", 30), time.monotonic() + 30
+    link, deadline = network.line("test").connect("", 30, lambda: None), time.monotonic() + 30
     if network.rank == victim:
         threading.Thread(target=die_once_bytes_flow).start()
     with pytest.raises(Broken) as broken:

@@ -44,6 +44,13 @@ def gpus(count=1):
     return pytest.mark.skipif(need("torch").cuda.device_count() < count, reason=f"needs {count} GPU(s)")
 
 
+def wait_until(is_so, seconds=180, explain=str):
+    deadline = time.monotonic() + seconds
+    while not is_so():
+        assert time.monotonic() < deadline, explain()
+        time.sleep(0.2)
+
+
 def command(code, *args):
     return [sys.executable, "-c", textwrap.dedent(code), *map(str, args)]
 

@@ -1,6 +1,6 @@
 """A private connection between the ranks of a group.
 
-gloo closes a connection on which a wait has timed out, so the group's store says which one is current.
+A connection on which a wait has timed out is given up, so the group's store says which one is current.
 """
 
 from __future__ import annotations
@@ -25,17 +25,24 @@ class Closure(msgspec.Struct):
     topic: str
 
 
+class _Restarted(Exception):
+    """The keys at which this rank was waiting are from before the job's last restart."""
+
+
 class Channel:
     def __init__(self, line: Line) -> None:
         self._line, self.store, self._rank, self._size = line, line.store, line.rank, line.size
-        self._generation = 0
+        self._attempt, self._generation = "", 0
         self._link: Link | None = None
 
     def key(self, name: object) -> str:
-        return f"{self._generation}/{name}"
+        return f"{self._attempt}/{self._generation}/{name}"
 
     def next_closure(self) -> Closure | None:
         """If a rank has given up the current connection, move on to the next, and say why it did."""
+        if self._link is None and self._size > 1:
+            with contextlib.suppress(RuntimeError, _Restarted):
+                self._follow_restarts()
         if (closure := self._closure()) is not None:
             self.close()
             self._generation += 1
@@ -50,13 +57,23 @@ class Channel:
         return None
 
     def connect(self, timeout_s: float) -> None:
-        if self._link is not None or self._size == 1:
-            return
         try:
-            self._wait_for_all(timeout_s)
-            self._link = self._line.connect(self.key(""), timeout_s)
+            while self._link is None and self._size > 1:
+                with contextlib.suppress(_Restarted):
+                    self._wait_for_all(timeout_s)
+                    self._link = self._line.connect(self.key(""), timeout_s, self._check_is_current)
         except RuntimeError as error:
             raise Broken(timed_out=False) from error
+
+    def _follow_restarts(self) -> None:
+        if (attempt := self._line.attempt()) != self._attempt:
+            self._attempt, self._generation = attempt, 0
+            raise _Restarted
+
+    def _check_is_current(self) -> None:
+        self._follow_restarts()
+        if self.store.check([self.key("closed")]):
+            raise Broken(timed_out=False)
 
     def _wait_for_all(self, timeout_s: float) -> None:
         """Poll, because a store serves one call at a time and the job's other threads need it too."""
@@ -64,8 +81,7 @@ class Channel:
         self.store.set(self.key(f"rank {self._rank}"), "")
         count = self.store.add(self.key("arrived"), 1)
         while count < self._size:
-            if self.store.check([self.key("closed")]):
-                raise Broken(timed_out=False)
+            self._check_is_current()
             if time.monotonic() > deadline:
                 absent = [rank for rank in range(self._size) if not self.store.check([self.key(f"rank {rank}")])]
                 raise Broken(timed_out=True, absent=absent)

@@ -39,7 +39,7 @@ class JaxNetwork(Network):
 
     def line(self, name: str) -> Line:
         store = _KeyStore(self._client, f"warmstart/{name}/", self.rank)
-        return Line(store, lambda prefix, timeout_s: _Mailbox(store, prefix), self.rank, len(self.members))
+        return Line(store, lambda prefix, *_: _Mailbox(store, prefix), self.rank, len(self.members))
 
 
 @dataclass(frozen=True, slots=True)

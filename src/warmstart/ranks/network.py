@@ -13,8 +13,8 @@ DEFAULT_TIMEOUT_S = 1800.0
 class Broken(Exception):
     """The connection has failed, or a rank has not answered in time."""
 
-    def __init__(self, *, timed_out: bool, absent: list[int] | None = None) -> None:
-        self.timed_out, self.absent = timed_out, absent or []
+    def __init__(self, *, timed_out: bool, absent: list[int] | None = None, reason: str = "") -> None:
+        self.timed_out, self.absent, self.reason = timed_out, absent or [], reason
 
 
 class KeyStore(Protocol):
@@ -46,9 +46,11 @@ class Line:
     """A part of the store, and the way to make links through it. It does not keep its group alive."""
 
     store: KeyStore
-    connect: Callable[[str, float], Link]  # takes a prefix for its keys, and a timeout
+    # It takes a prefix for its keys, a timeout, and a function to call while it waits, which may raise.
+    connect: Callable[[str, float, Callable[[], None]], Link]
     rank: int
     size: int
+    attempt: Callable[[], str] = str  # names the keys that are not from before a restart
 
 
 class Network(abc.ABC):

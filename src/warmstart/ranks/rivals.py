@@ -6,7 +6,6 @@ Such a save cannot wait for the other ranks, since one rank may well save alone.
 from __future__ import annotations
 
 import contextlib
-import re
 import socket
 import weakref
 from collections import Counter
@@ -17,11 +16,10 @@ import xxhash
 
 from warmstart.core.job import torch_distributed
 from warmstart.errors import Error
-from warmstart.frameworks.torch.replicas import shared_store
+from warmstart.frameworks.torch.job_store import shared_store, this_attempt
 from warmstart.stores.local import LocalPath
+from warmstart.stores.mounts import mount_of
 from warmstart.stores.paths import StorePath
-
-_NETWORK_FILE_SYSTEMS = re.compile(r"nfs|cifs|smb|lustre|gpfs|ceph|beegfs|wekafs|panfs|fuse\.(?!fuse-overlayfs)")
 
 
 class _Claim(msgspec.Struct, array_like=True):
@@ -48,7 +46,7 @@ def claim(target: StorePath, collectives: int, digest: str) -> None:
     for turn in turns:
         first = own
         with contextlib.suppress(RuntimeError):  # the store has gone with its host, and this save may be the last
-            key, text = f"saves/{turn}/{saves[turn]}", msgspec.json.encode(own).decode()
+            key, text = f"{this_attempt()}/saves/{turn}/{saves[turn]}", msgspec.json.encode(own).decode()
             first = msgspec.json.decode(shared_store(dist.group.WORLD).compare_set(key, "", text), type=_Claim)
         if first.digest != digest and abs(first.collectives - collectives) < dist.get_world_size():
             raise Error(
@@ -62,8 +60,4 @@ def _host_of(target: StorePath) -> str:
     """Name the machine, if the same path is another file on another one."""
     if not isinstance(target, LocalPath):
         return ""
-    path, kinds = f"{target.identity()}/", {}
-    with contextlib.suppress(OSError), open("/proc/self/mounts", errors="replace") as mounts:
-        kinds = {f"{point.rstrip('/')}/": kind for _, point, kind, *_ in map(str.split, mounts)}
-    innermost = max((point for point in kinds if path.startswith(point)), key=len, default="")
-    return "" if _NETWORK_FILE_SYSTEMS.match(kinds.get(innermost, "")) else socket.gethostname()
+    return "" if mount_of(target.path).is_on_a_network else socket.gethostname()

@@ -257,7 +257,7 @@ class StarCoordinator(Coordinator):
 
     def _explained(self, broken: Broken) -> Exception:
         if broken.timed_out:
-            text = (
+            text = broken.reason or (
                 f"rank {listing(broken.absent)}: no word of the {self._topic} came within {self._wait_s:g} s. Every "
                 "rank of the group must be alive and make the same calls. If one is only slow, raise `timeout`."
             )

@@ -21,7 +21,8 @@ from warmstart.errors import Error
 from warmstart.frameworks.arrays import is_a
 from warmstart.frameworks.plan.plan import Plan
 from warmstart.frameworks.plan.records import Stage
-from warmstart.frameworks.torch.replicas import AfterNextAverage, shared_store
+from warmstart.frameworks.torch.job_store import shared_store, this_attempt
+from warmstart.frameworks.torch.replicas import AfterNextAverage
 from warmstart.ranks.coordinator import Coordinator
 from warmstart.runtime.ddp import all_wrappers, when_wrapped
 
@@ -64,6 +65,7 @@ def watch_replicas(plan: Plan, index: Index, coordinator: Coordinator, verdict: 
     step = index.details.step
     restore = _Restore(index.name, "a file" if step is None else f"step {step}", coordinator.members, verdict)
     with contextlib.suppress(RuntimeError):  # the store has gone with its host, and so has the job's training
+        this_attempt()  # so that every rank knows of a restart before the first save
         shared_store(dist.group.WORLD).set(_key(dist.get_rank(), restore.note), "")
     wrappers = _wrappers_over(tensors)
     for wrapper in wrappers:

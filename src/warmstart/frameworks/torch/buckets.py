@@ -10,10 +10,11 @@ from __future__ import annotations
 
 import functools
 import re
+import secrets
 import time
 import weakref
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import msgspec
@@ -21,13 +22,8 @@ import msgspec
 from warmstart.core.job import torch_distributed
 from warmstart.errors import warn
 from warmstart.frameworks.torch import reducer
-from warmstart.frameworks.torch.replicas import (
-    AfterNextAverage,
-    broadcasts_buffers,
-    last_average,
-    shared_store,
-    wrappers_of,
-)
+from warmstart.frameworks.torch.job_store import shared_store, this_attempt
+from warmstart.frameworks.torch.replicas import AfterNextAverage, broadcasts_buffers, last_average, wrappers_of
 from warmstart.runtime.ddp import when_wrapped
 
 _PATIENCE_S = 20.0  # with replicas that may never come, because they are restored in another way
@@ -195,13 +191,20 @@ def _agree(name: str, group: Any, offer: bytes) -> bytes | None:
     """
     counts = _meetings.setdefault(group, Counter())
     counts[name] += 1
-    store = torch_distributed().PrefixStore(f"buckets/{name}/{counts[name]}", shared_store(group))
-    if group.rank() == 0:
-        store.set("offer", offer.decode())
-    if store.add("arrived", 1) == group.size():
-        store.compare_set("result", "", store.get("offer").decode())
+    store = torch_distributed().PrefixStore(f"{this_attempt()}/buckets/{name}/{counts[name]}", shared_store(group))
     deadline = time.monotonic() + _PATIENCE_S
-    while not store.check(["result"]) and time.monotonic() < deadline:
-        time.sleep(_POLL_S)
+
+    def wait_until(is_so: Callable[[], bool]) -> bool:
+        while not (has_come := is_so()) and not store.check(["result"]) and time.monotonic() < deadline:
+            time.sleep(_POLL_S)
+        return has_come
+
+    if group.rank() == 0:
+        store.set("call", call := secrets.token_hex(8))  # which nothing that a dead worker wrote can answer
+        if wait_until(lambda: store.add(call, 0) == group.size() - 1):
+            store.compare_set("result", "", offer.decode())
+    elif wait_until(lambda: store.check(["call"])):
+        store.add(store.get("call").decode(), 1)
+        wait_until(lambda: store.check(["result"]))
     result: bytes = store.compare_set("result", "", _CALLED_OFF.decode())
     return None if result == _CALLED_OFF else result

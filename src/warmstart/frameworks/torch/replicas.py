@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import sys
 import weakref
 from collections.abc import Callable, Iterable
@@ -21,13 +20,6 @@ def wrappers_of(parameters: Iterable[Any]) -> list[Any]:
 def broadcasts_buffers(wrapper: Any) -> bool:
     option = "forward_sync_buffers" if hasattr(wrapper, "forward_sync_buffers") else "broadcast_buffers"
     return bool(getattr(wrapper, option) and wrapper.modules_buffers)
-
-
-def shared_store(group: Any) -> Any:
-    """Give our part of the store through which a process group was made."""
-    dist = sys.modules["torch.distributed"]
-    restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")  # torchrun's store outlives its workers
-    return dist.PrefixStore(f"warmstart/{restart}", dist.distributed_c10d._get_process_group_store(group))
 
 
 def last_average(wrapper: Any) -> object:
