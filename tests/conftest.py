@@ -3,6 +3,7 @@ import gc
 import os
 import signal
 import sys
+import uuid
 import warnings
 
 import pytest
@@ -14,7 +15,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 pytest.register_assert_rewrite("support")
 import support  # noqa: E402
-from support import s3  # noqa: E402
+from support import azurite, s3  # noqa: E402
 
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -146,8 +147,18 @@ def port(tmp_path_factory):
         yield port
 
 
-@pytest.fixture(params=["local", "s3"])
+@pytest.fixture(scope="session")
+def azure():
+    with azurite.server() as settings:
+        yield settings
+
+
+@pytest.fixture(params=["local", "s3", support.slow("az")])
 def root(request, tmp_path, monkeypatch):
+    if request.param == "az":
+        for name, value in request.getfixturevalue("azure").items():
+            monkeypatch.setenv(name, value)
+        return f"az://{azurite.CONTAINER}/{uuid.uuid4().hex}"
     return str(tmp_path) if request.param == "local" else s3.point_at(request.getfixturevalue("port"), monkeypatch)
 
 

@@ -99,10 +99,10 @@ def made(request, all_made, tmp_path_factory):
 @pytest.fixture
 def series(made, root, tmp_path_factory):
     """A copy that the test must not change."""
-    in_bucket = root.startswith("s3://")
-    if in_bucket not in made.shared:
-        made.shared[in_bucket] = made.copy_to(root if in_bucket else tmp_path_factory.mktemp("shared"))
-    return made.shared[in_bucket]
+    scheme = root.rpartition("://")[0]
+    if scheme not in made.shared:
+        made.shared[scheme] = made.copy_to(root if scheme else tmp_path_factory.mktemp("shared"))
+    return made.shared[scheme]
 
 
 @pytest.fixture

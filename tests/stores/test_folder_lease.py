@@ -193,6 +193,7 @@ def test_ctrl_c_around_any_rename_leaves_the_lease_free(at, is_done, tmp_path, m
 
     calls, lock = iter(range(99)), lock_of(tmp_path)
     monkeypatch.setattr(lease, "RENEW_S", 60.0)
+    monkeypatch.setattr(lease.Lease, "_is_new", lambda self: False)  # so that the check renews it
     monkeypatch.setattr(os, "rename", rename)
     with pytest.raises(KeyboardInterrupt):
         lock.acquire(wait=False)

@@ -179,7 +179,7 @@ def test_a_lease_survives_lost_replies_and_an_outage_longer_than_its_expiry(prox
         proxy.fault = lambda *_: 503
         threading.Timer(1.5, setattr, (proxy, "fault", lambda *_: None)).start()
         run.save(2)
-    assert list(folder_of(url).entries()) == ["step-000001", "step-000002", ".lock"]
+    assert list(folder_of(url).entries()) == ["step-000001", "step-000002"]
 
 
 @pytest.mark.parametrize("answer", [404, 412])
@@ -198,16 +198,29 @@ def test_a_holder_whose_lease_was_deleted_makes_it_again(answer, proxied):
     with ws.Run(url, {"n": 1}) as run:
         proxy.fault = fault
         gone.set()
+        time.sleep(lease.RENEW_S)
         run.save(1).result()
         assert not gone.is_set() and not gets_in(url)
 
 
-def test_a_runs_lease_is_released_without_a_delete_that_could_arrive_late(proxied):
+@pytest.mark.parametrize("trouble", ["drop", "lose", 503])
+def test_the_delete_of_a_lease_is_never_sent_twice_and_the_next_writer_need_not_wait(trouble, proxied, monkeypatch):
     proxy, url = proxied
-    requests = []
+    monkeypatch.setattr(lease, "EXPIRY_S", 1e6)
+    deletes = []
+
+    def fault(method, path):
+        if method in ("POST", "DELETE"):
+            deletes.append(path)
+            return trouble
+        return None
+
     with ws.Run(url):
-        proxy.fault = lambda method, path: requests.append(method)
-    assert set(requests) == {"GET", "PUT"} and gets_in(url)
+        proxy.fault = fault
+    assert len(deletes) == 1
+    monkeypatch.setattr(lease, "_is_dead", lambda record: pytest.fail("the lease still names a holder"))
+    with ws.Run(url):
+        pass
 
 
 def test_a_store_without_conditional_writes_works_with_a_warning(proxied):

@@ -93,12 +93,15 @@ def server(folder):
 
 
 class Proxy(http.server.ThreadingHTTPServer):
-    """`fault(method, path)` gives None, a status, "drop" (before the server), "lose" (after it) or "cut"."""
+    """`fault(method, path)` gives None, a status, "drop" (before the server), "lose" (after it) or "cut".
+
+    Or it gives a whole answer, as a status, headers and a body.
+    """
 
     def __init__(self, upstream):
         super().__init__(("127.0.0.1", 0), _Relay)
         self.upstream, self.fault, self.log = upstream, lambda method, path: None, []
-        self.here = threading.local()  # has the `headers` of the request that `fault` is asked about
+        self.here = threading.local()  # has the `headers` and `body` of the request that `fault` is asked about
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
     def misbehave(self, rate, seed):
@@ -112,10 +115,16 @@ class Proxy(http.server.ThreadingHTTPServer):
 class _Relay(http.server.BaseHTTPRequestHandler):
     def relay(self):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        self.server.here.headers = self.headers
+        self.server.here.headers, self.server.here.body = self.headers, body
         fault = self.server.fault(self.command, self.path)
         if isinstance(fault, int):
             return self.send_error(fault)
+        if isinstance(fault, tuple):
+            self.send_response(fault[0])
+            for name, value in {**fault[1], "Content-Length": len(fault[2])}.items():
+                self.send_header(name, value)
+            self.end_headers()
+            return self.wfile.write(b"" if self.command == "HEAD" else fault[2])
         if fault == "drop":
             return None
         with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.server.upstream)) as upstream:

@@ -89,7 +89,7 @@ class BucketPath(StorePath):
 
     def remove(self) -> None:
         with contextlib.suppress(FileNotFoundError):
-            self.client.request(self.path, lambda store: store.delete(self.key))
+            self.client.request(self.path, lambda store: store.delete(self.key), change="delete")
 
     def move_file(self, target: StorePath) -> None:
         self.copy_file(target)

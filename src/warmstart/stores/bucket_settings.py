@@ -12,6 +12,7 @@ from datetime import datetime, timedelta, timezone
 from typing import Any
 
 from warmstart.errors import printable, require, warn
+from warmstart.stores import google_credentials
 from warmstart.stores.paths import StorageOptions
 
 _PREFIXES = {"s3": "AWS_", "gs": "GOOGLE_", "az": "AZURE_", "ab": "AZURE_"}  # by a scheme's first letters
@@ -93,6 +94,8 @@ def options_for(bucket: Bucket, stall: timedelta) -> dict[str, Any]:
     prefix, given = _PREFIXES[bucket.url[:2]], dict(bucket.options)
     has_keys = "access_key_id" in given or bool(given.get("skip_signature"))
     options = _s3_options(has_keys=has_keys) if prefix == "AWS_" else {}
+    if prefix == "GOOGLE_":
+        options = google_credentials.options_for(given)
     client = {"timeout": _REQUEST_TIMEOUT, **options.pop("client_options", {})}
     if f"{prefix}TIMEOUT" not in os.environ:  # whoever sets that has said how long a request may take
         client["read_timeout"] = stall

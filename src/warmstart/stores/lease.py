@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import math
 import os
 import pathlib
 import secrets
@@ -29,6 +30,7 @@ class Lease(Lock, Generic[Version]):
         self._place = place
         self._token = ""  # set from the first attempt to the release
         self._version: Version | None = None  # only ever that of a record which names us as the holder
+        self._written_at = -math.inf  # when the request for that version was begun
         self.is_lost = False
         self._released = Latch()
 
@@ -65,7 +67,7 @@ class Lease(Lock, Generic[Version]):
         is_takeover = record.holder not in ("", self._token) and (self._place.has_late_writes or not _is_dead(record))
         self.may_have_rival = record.was_taken_over or is_takeover
         try:
-            self._version = self._place.swap(found.version if found else None, self._record(self._token))
+            self._version = self._swap(found.version if found else None, self._token)
         except OSError as error:
             if error.errno != errno.ENOTSUP:
                 raise
@@ -73,13 +75,26 @@ class Lease(Lock, Generic[Version]):
             return True
         return self._version is not None
 
-    def _record(self, holder: str) -> Record:
-        return Record(holder, _this_machine(), os.getpid(), self.may_have_rival, secrets.token_hex(8))
+    def _swap(self, old: Version | None, holder: str, *, brief: bool = False) -> Version | None:
+        record = Record(holder, _this_machine(), os.getpid(), self.may_have_rival, secrets.token_hex(8))
+        begun_at = time.monotonic()
+        if (new := self._place.swap(old, record, brief=brief)) is not None:
+            self._written_at = begun_at
+        return new
+
+    def _is_fresh(self, found: Sighting[Version] | None) -> bool:
+        """Tell whether the lease is ours, and too new to need writing. GCS and R2 take one write a second."""
+        return found is not None and found.record.holder == self._token and self._is_new()
+
+    def _is_new(self) -> bool:
+        return time.monotonic() - self._written_at < RENEW_S / 4
 
     def _renew(self, *, brief: bool = False) -> bool:
+        if self._is_new() and not self.is_lost and self._token and self._is_fresh(self._place.read(brief=brief)):
+            return True
         old = self._version
         while (token := self._token) and not self.is_lost:
-            if (new := self._place.swap(old, self._record(token), brief=brief)) is not None:
+            if (new := self._swap(old, token, brief=brief)) is not None:
                 self._version = new
                 return True
             found = self._place.read(brief=brief)
@@ -109,13 +124,14 @@ class Lease(Lock, Generic[Version]):
         if self.is_enforced and (token := self._token) and not self.is_lost:
             with contextlib.suppress(OSError, Error):  # it expires instead
                 # The record of a takeover stays, because the old holder may wake at any time.
-                self._let_go(token, remove and not self.may_have_rival)
+                self._let_go(token, (remove or self._place.is_always_removed) and not self.may_have_rival)
         self._token = ""
 
     def _let_go(self, token: str, remove: bool) -> None:
-        """A bucket's delete has no condition, so it is only for `remove`, and a renewal first keeps others off."""
+        """A bucket's delete has no condition, so only a lease that is too new to be taken over is removed."""
         while (found := self._place.read(brief=True)) and found.record.holder == token:
-            new = self._place.swap(found.version, self._record(token if remove else ""), brief=True)
+            needs_no_renewal = remove and self._is_fresh(found)
+            new = found.version if needs_no_renewal else self._swap(found.version, token if remove else "", brief=True)
             if new is not None:
                 if not remove or self._place.delete(new):
                     return

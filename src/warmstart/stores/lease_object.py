@@ -15,7 +15,7 @@ from warmstart.stores.upload import Condition, version_of
 
 
 class LeaseObject(LeasePlace[Condition]):
-    has_late_writes = True
+    has_late_writes = is_always_removed = True
 
     def __init__(self, bucket: Bucket, url: str, key: str) -> None:
         self._bucket, self._url, self._key = bucket, url, key
@@ -42,7 +42,9 @@ class LeaseObject(LeasePlace[Condition]):
     def swap(self, old: Condition | None, record: Record, *, brief: bool = False) -> Condition | None:
         data, mode = msgspec.json.encode(record), old or "create"
         try:
-            result = self._client.request(self._url, lambda store: store.put(self._key, data, mode=mode), brief=brief)
+            result = self._client.request(
+                self._url, lambda store: store.put(self._key, data, mode=mode), brief=brief, change="put"
+            )
         except OSError as error:
             is_gone = old is not None and error.errno == errno.ENOENT
             if not is_gone and error.errno not in (errno.EEXIST, errno.ESTALE):
@@ -51,8 +53,11 @@ class LeaseObject(LeasePlace[Condition]):
         return version_of(result)
 
     def delete(self, version: Condition) -> bool:
+        """One that has had no answer is not sent again, as the second could remove the next holder's lease."""
         try:
-            self._client.request(self._url, lambda store: store.delete(self._key), brief=True)
-        except PermissionError:
+            self._client.request(
+                self._url, lambda store: store.delete(self._key), brief=True, change="delete", is_repeatable=False
+            )
+        except OSError:
             return False
         return True

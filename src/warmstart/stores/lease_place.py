@@ -30,6 +30,7 @@ class LeasePlace(abc.ABC, Generic[Version]):
     """`brief` asks for little patience with a store that is in trouble."""
 
     has_late_writes = False  # what a process has sent may arrive after its death
+    is_always_removed = False  # or only if its holder asks, and else it is marked as released
 
     def refresh(self) -> None:
         """Take up the program's present credentials."""

@@ -47,18 +47,21 @@ def scheme_of(location: object) -> str | None:
 
 
 def with_options(location: Any, options: StorageOptions | None) -> Any:
-    """Attach storage options to a URL. If they are keyed by scheme, it takes only its own."""
+    """Attach storage options to a URL. If they are keyed by scheme or by the start of a URL, it takes only its own."""
     scheme = scheme_of(location)
     if not options or scheme is None:
         return location
     text = os.fsdecode(location)
     if is_by_scheme(options) and not _CHAINED_URL.match(text):
-        options = options.get(scheme, {})
+        starts = [key for key in options if "://" in key and f"{text}/".startswith(f"{key.rstrip('/')}/")]
+        options = options.get(max(starts, key=len, default=scheme), {})
     return Url(text, options)
 
 
 def is_by_scheme(options: StorageOptions) -> bool:
-    return all(isinstance(value, Mapping) and table.is_scheme(key) for key, value in options.items())
+    return all(
+        isinstance(value, Mapping) and table.is_scheme(key.partition("://")[0]) for key, value in options.items()
+    )
 
 
 def readable_of(location: object) -> ReadablePath | None:
@@ -77,13 +80,23 @@ def readable_of(location: object) -> ReadablePath | None:
     if (scheme := scheme_of(path)) is not None:
         return table.store_for(scheme).path_at(path, location.options if isinstance(location, Url) else {})
     if path.startswith("file://"):
-        return LocalPath(urllib.parse.unquote(urllib.parse.urlsplit(path).path))
+        return LocalPath(_path_of(path))
     if (found := _URL_AS_PATH.match(path)) and table.is_scheme(found[1].lower()):
         raise ValueError(
             f"this path begins with {found[0]!r}, as a URL does once pathlib has dropped a slash. Pass the URL as a "
             f"string that has '{found[1]}://'. For a local folder of that name, give its absolute path."
         )
     return LocalPath(path)
+
+
+def _path_of(url: str) -> str:
+    """On Windows a file's URL may name a drive or a share."""
+    from urllib.request import url2pathname
+
+    _, host, path, *_ = urllib.parse.urlsplit(url)
+    if os.name == "nt" and host not in ("", "localhost"):
+        path = f"/{host}{path}" if host.endswith(":") else f"//{host}{path}"
+    return url2pathname(path)
 
 
 def place_of(location: object) -> StorePath | None:

@@ -141,7 +141,7 @@ class Upload(Sink):
         def send(store: Any) -> None:
             store.put(self._key, bytes(self._small), attributes=self._mark, mode=condition, use_multipart=False)
 
-        self._client.request(self._url, send)
+        self._client.request(self._url, send, change="put")
 
     def _finish_parts(self, ended: Latch) -> None:
         self._blocks.put(None)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import re
 import urllib.parse
@@ -101,6 +102,7 @@ class WebFile(Source):
         self.name, self._url, self._client, self._path = printable(path), url, client, path
         self._download: Scratch | None = None
         self._first = memoryview(b"")
+        self._led_to = url  # where the redirects last ended. The Hub limits how often it is asked the way
         self._version = client.get(url, {"Range": f"bytes=0-{_FIRST_BYTES - 1}"}, path, self._begin)
         self.size_bytes = self._version.size_bytes
 
@@ -112,7 +114,7 @@ class WebFile(Source):
             return self._download_all(response)
         if found is None or found.first or found.last >= _FIRST_BYTES or _is_encoded(response):
             return self._client.get(self._url, {}, self._path, self._download_all)
-        self._first = memoryview(bytearray(found.last + 1))
+        self._first, self._led_to = memoryview(bytearray(found.last + 1)), response.url
         self._receive(response, self._first)
         return _ServedVersion(found.total_bytes, _tag_of(response))
 
@@ -150,10 +152,15 @@ class WebFile(Source):
             if found is None or found.first != start or not start <= found.last < start + len(buffer):
                 raise Passing(errno.EIO, "The server sent other bytes than it was asked for", self._path)
             nbytes = found.last + 1 - start
+            self._led_to = response.url
             self._receive(response, buffer[:nbytes])
             return nbytes
 
-        return self._client.get(self._url, {"Range": f"bytes={start}-{start + len(buffer) - 1}"}, self._path, take)
+        headers, led_to = {"Range": f"bytes={start}-{start + len(buffer) - 1}"}, self._led_to
+        if shown(led_to) != shown(self._url):
+            with contextlib.suppress(OSError):  # a signed address expires, and the first one then gives another
+                return self._client.redirected(self._url, led_to).get(led_to, headers, self._path, take)
+        return self._client.get(self._url, headers, self._path, take)
 
     def close(self) -> None:
         if self._download is not None:

@@ -5,12 +5,14 @@ from __future__ import annotations
 import errno
 import functools
 import os
+import re
 import time
 import urllib.parse
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from warmstart import log
 from warmstart.core.workers import THREADS
 from warmstart.errors import printable, require
 
@@ -19,11 +21,14 @@ T = TypeVar("T")
 PAUSES_S = (0.1, 0.5, 2.0, 5.0)
 OK, PARTIAL_CONTENT, PRECONDITION_FAILED, RANGE_NOT_SATISFIABLE = 200, 206, 412, 416
 _MOST_REDIRECTS = 10
+_LONGEST_PAUSE_S = 330  # the Hub counts requests over five minutes
 _MAY_PASS = (408, 429, 500, 502, 503, 504)
 
 
 class Passing(OSError):
     """A failure that another try may not meet."""
+
+    pause_s = 0.0  # that the server has asked for
 
 
 def shown(url: str) -> str:
@@ -52,13 +57,19 @@ class WebClient:
     headers: Mapping[str, str] = field(default_factory=dict, repr=False)
     timeout_s: float = 45.0  # without progress
 
+    def redirected(self, url: str, target: str) -> WebClient:
+        """Give the client for an address that another has led to."""
+        return self if _origin(url) == _origin(target) else WebClient({}, self.timeout_s)
+
     def get(self, url: str, headers: Mapping[str, str], name: str, take: Callable[[Any], T]) -> T:
         """Hand the response to `take`, and begin again if the connection fails. `name` is for messages."""
         for pause_s in PAUSES_S:
             try:
                 return self._get_once(url, headers, name, take)
-            except Passing:
-                time.sleep(pause_s)
+            except Passing as error:
+                if error.pause_s > PAUSES_S[-1]:
+                    log.logger.warning("warmstart: the server of %s asks for a pause of %.0f s", name, error.pause_s)
+                time.sleep(max(pause_s, error.pause_s))
         try:
             return self._get_once(url, headers, name, take)
         except Passing as error:
@@ -68,7 +79,7 @@ class WebClient:
         requests, urllib3 = require("requests", "web"), require("urllib3", "web")
         try:
             with self._follow(url, headers, name) as response:
-                _check_status(response.status_code, name)
+                _check_status(response, name)
                 return take(response)
         except requests.exceptions.SSLError:
             failure = OSError(errno.EIO, "No secure connection. For a private authority, set REQUESTS_CA_BUNDLE", name)
@@ -100,12 +111,22 @@ class WebClient:
         raise OSError(errno.ELOOP, "Too many redirects", name)
 
 
-def _check_status(status: int, name: str) -> None:
+def _pause_asked_for(response: Any) -> float:
+    """The Hub says in RateLimit when its count begins again. Others give Retry-After."""
+    found = re.fullmatch(r"(\d+)", response.headers.get("Retry-After", ""))
+    found = found or re.search(r";\s*r=0\s*;\s*t=(\d+)", response.headers.get("RateLimit", ""))
+    return min(float(found[1]), _LONGEST_PAUSE_S) if found else 0.0
+
+
+def _check_status(response: Any, name: str) -> None:
+    status = response.status_code
     if status in (404, 410):
         raise FileNotFoundError(errno.ENOENT, f"No such file (HTTP {status})", name)
     if status in (401, 403):
         raise PermissionError(errno.EACCES, f"Access was refused (HTTP {status}). Check the token or the link", name)
     if status in _MAY_PASS:
-        raise Passing(errno.EIO, f"The server is in trouble (HTTP {status}). Try again later", name)
+        error = Passing(errno.EIO, f"The server is in trouble (HTTP {status}). Try again later", name)
+        error.pause_s = _pause_asked_for(response)
+        raise error
     if status not in (OK, PARTIAL_CONTENT, PRECONDITION_FAILED, RANGE_NOT_SATISFIABLE):
         raise OSError(errno.EIO, f"The server answered HTTP {status}", name)
