@@ -14,6 +14,7 @@ from warmstart.devices.cuda_streams import beside_captures, side_stream
 from warmstart.devices.torch import Buffer, TorchAllocator, TorchRoute, torch
 from warmstart.memory.addresses import ByteCopy
 from warmstart.memory.staging import Pinning
+from warmstart.runtime.threads import Latch, start_thread
 
 _FOR_EVERY_GPU = 1  # cudaHostRegisterPortable
 
@@ -25,16 +26,32 @@ class _PinnedAllocator(Pinning):
         super().__init__()
         self.gpu: int | None = None  # one that this process uses
         self._process = os.getpid()
+        self._addresses: set[int] = set()  # that are pinned
 
     def pin(self, buffer: allocation.Bytes) -> None:
-        with beside_captures(), torch.cuda.device(self.gpu):
-            status = torch.cuda.cudart().cudaHostRegister(allocation.address_of(buffer), buffer.nbytes, _FOR_EVERY_GPU)
-        torch.cuda.check_error(int(status))
+        """Windows and WSL2 cap pinned memory. What is refused serves as it is, and is only slower to copy.
+
+        A refusal stays its thread's last error, which torch would raise at the next kernel. So another thread asks.
+        """
+        address, done = allocation.address_of(buffer), Latch()
+
+        def register() -> None:
+            try:
+                with beside_captures(), torch.cuda.device(self.gpu):
+                    if not int(torch.cuda.cudart().cudaHostRegister(address, buffer.nbytes, _FOR_EVERY_GPU)):
+                        self._addresses.add(address)
+            finally:
+                done.set()
+
+        if start_thread(register):
+            done.wait()
 
     def free(self, buffer: allocation.Bytes) -> None:
-        if os.getpid() == self._process and not sys.is_finalizing():
+        address = allocation.address_of(buffer)
+        if address in self._addresses and os.getpid() == self._process and not sys.is_finalizing():
+            self._addresses.remove(address)
             with beside_captures(), torch.cuda.device(self.gpu):
-                torch.cuda.cudart().cudaHostUnregister(allocation.address_of(buffer))
+                torch.cuda.cudart().cudaHostUnregister(address)
 
 
 _pinned = _PinnedAllocator()
@@ -75,4 +92,4 @@ class _SideStreams(TorchRoute):
 def install(kind: str) -> None:
     registry.register_device(kind, _CudaAllocator, staging=_pinned, fence=_fence)
     for pair in ((kind, "cpu"), ("cpu", kind), (kind, kind)):
-        registry.register_copy(*pair, _SideStreams())
+        registry.register_copy(*pair, _SideStreams(kind))

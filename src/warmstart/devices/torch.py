@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -19,6 +21,12 @@ torch = require("torch", "torch")
 _SMALL_BYTES = 64 * KIB  # asking for a copy of this size takes longer than the copy
 _BUNDLE_BYTES = MIB  # what a thread borrows on the device
 _FEWEST_BUNDLED = 8
+
+_apples_gpu = threading.RLock()  # torch's MPS backend has one command encoder, and crashes under two threads
+
+
+def _turn_at(kind: str) -> contextlib.AbstractContextManager[object]:
+    return _apples_gpu if kind == "mps" else contextlib.nullcontext()
 
 
 @dataclass(slots=True)
@@ -49,7 +57,8 @@ class TorchAllocator(Allocator):
         backend = getattr(torch, self.device.kind, None)
         if backend is not None and not (backend.is_available() and (self.device.index or 0) < backend.device_count()):
             raise UnsupportedError(f"torch finds no device {self.device} here. Load onto the CPU instead.")
-        return Buffer(torch.empty(nbytes, dtype=torch.uint8, device=str(self.device)))
+        with _turn_at(self.device.kind):
+            return Buffer(torch.empty(nbytes, dtype=torch.uint8, device=str(self.device)))
 
 
 def _range(storage: Storage, offset: int, nbytes: int) -> Any:
@@ -90,8 +99,11 @@ def _bundles(transfers: Sequence[ByteCopy]) -> Iterator[list[ByteCopy]]:
 class TorchRoute(registry.BulkRoute):
     non_blocking = False
 
+    def __init__(self, kind: str) -> None:
+        self._kind = kind
+
     def copy_all(self, transfers: Sequence[ByteCopy]) -> None:
-        with torch.inference_mode():  # which also allows writing to tensors that were made in it
+        with _turn_at(self._kind), torch.inference_mode():  # which also allows writing to tensors that were made in it
             single: list[ByteCopy] = []
             for bundle in _bundles(transfers):
                 if len(bundle) < _FEWEST_BUNDLED or not self._copy_together(bundle):
@@ -118,4 +130,4 @@ class TorchRoute(registry.BulkRoute):
 def install(kind: str) -> None:
     registry.register_device(kind, TorchAllocator)
     for pair in ((kind, "cpu"), ("cpu", kind)):
-        registry.register_copy(*pair, TorchRoute())
+        registry.register_copy(*pair, TorchRoute(kind))

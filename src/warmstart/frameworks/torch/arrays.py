@@ -257,13 +257,13 @@ class _TorchAdapter(Adapter):
         if describe(local) is None:
             return None
         view = _geometry(local.shape, local.stride(), local.dtype).view()
-        if local.is_meta:
+        if local.device.type in ("meta", "mps"):  # whose pointers are not those of the data
             view.offset = local.storage_offset() * view.dtype.itemsize
-            return Located(local.untyped_storage()._cdata, view)
-        view.offset = local.data_ptr()
-        if not can_hold(view, src):  # it will get memory of its own
-            return Located(id(local), view)
-        return Located(HOST if local.is_cpu else local.device, view)
+            space = local.untyped_storage()._cdata
+        else:
+            view.offset, space = local.data_ptr(), HOST if local.is_cpu else local.device
+        gets_its_own = not local.is_meta and not can_hold(view, src)
+        return Located(id(local) if gets_its_own else space, view)
 
     def mesh_of(self, value: Any, memo: Memo) -> tuple[int, ...] | None:
         if not is_distributed(value):

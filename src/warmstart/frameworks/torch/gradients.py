@@ -168,7 +168,7 @@ def _joined(name: str, parts: list[dict[str, Any]], ranks: int, like: Any) -> An
             f"the step was saved between two updates, and the gradient of {printable(name)} cannot be laid out as the "
             "model now is. Resume once with the saved layout and stop at an update, or resume an earlier step."
         )
-    whole = torch.zeros(like.shape, dtype=first["values"].dtype)
+    whole = torch.zeros(like.shape, dtype=first["values"].dtype, device="cpu")
     for part in parts:
         for starts, sizes, local_starts in part["boxes"]:
             whole[_box(starts, sizes)] = part["values"][_box(local_starts, sizes)]

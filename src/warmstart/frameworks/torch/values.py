@@ -70,16 +70,15 @@ def _sparse(node: Opaque) -> Any:
     if not isinstance(state["values"], torch.Tensor):
         return node
     # The indices come from a file, and torch's kernels trust them.
+    options = {"check_invariants": True, "device": state["values"].device}
     if state["layout"] == "sparse_coo":
         made = torch.sparse_coo_tensor(
-            state["indices"], state["values"], state["shape"], check_invariants=True, is_coalesced=state["coalesced"]
+            state["indices"], state["values"], state["shape"], is_coalesced=state["coalesced"], **options
         )
     else:
         parts = [state[part].contiguous() for part in ("compressed_indices", "plain_indices")]
         layout = _constant(torch.layout)(state["layout"])
-        made = torch.sparse_compressed_tensor(
-            *parts, state["values"], state["shape"], layout=layout, check_invariants=True
-        )
+        made = torch.sparse_compressed_tensor(*parts, state["values"], state["shape"], layout=layout, **options)
     return made.requires_grad_(bool(state.get("requires_grad")))
 
 
