@@ -5,9 +5,8 @@ import itertools
 
 import numpy as np
 import pytest
-import torch
 import xxhash
-from support import assert_same, cli, core_cases, python, raw
+from support import assert_same, cli, core_cases, need, python, raw
 from support.core_cases import FLOATS, cast_by_numpy
 
 import warmstart as ws
@@ -92,6 +91,7 @@ def test_casts_give_numpys_bits(old, new, compiled_core):
 @CASTS
 @pytest.mark.parametrize("flushing", [False, True])
 def test_casts_round_as_torch_does_whatever_the_processors_mode(old, new, flushing, compiled_core):
+    torch = need("torch")
     values = telling_values(old)
     theirs = torch.from_numpy(values.view(np.uint8)).view(getattr(torch, old.name))
     expected = raw(theirs.to(getattr(torch, new.name))[~theirs.isnan()])

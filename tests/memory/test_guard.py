@@ -99,7 +99,7 @@ BUSY = """
 def test_another_threads_crash_goes_where_it_would_have(fault, handler):
     done = python(f"{BUSY}    {fault}", handler, check=False)
     assert done.returncode == -signal.SIGSEGV
-    assert ("Segmentation fault" in done.stderr) == (handler == "faulthandler")
+    assert ("Fatal Python error" in done.stderr) == (handler == "faulthandler")
 
 
 @pytest.mark.parametrize("stays_on", [False, True])
@@ -112,7 +112,7 @@ def test_a_handler_that_is_installed_during_a_batch_does_not_make_a_later_crash_
     ctypes.string_at(8)
     """
     done = python(code, "default", check=False)
-    assert done.returncode == -signal.SIGSEGV and done.stderr.count("Segmentation fault") == stays_on
+    assert done.returncode == -signal.SIGSEGV and done.stderr.count("Fatal Python error") == stays_on
 
 
 def test_no_handler_stays_behind(path):

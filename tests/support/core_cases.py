@@ -49,8 +49,18 @@ class Target:
 
 
 def cast_by_numpy(data, old, new):
+    """NumPy's float16 keeps a NaN signalling on x86, and makes it quiet on ARM. The first is taken as right."""
+    values = np.frombuffer(data, old)
     with np.errstate(all="ignore"):
-        return np.frombuffer(data, old).astype(np.float32).astype(new).tobytes()
+        wide = values.astype(np.float32)
+        if values.dtype == np.float16:
+            wide.view(np.uint32)[np.isnan(wide) & (values.view(np.uint16) & 0x200 == 0)] &= 0xFFBFFFFF
+        cast = wide.astype(new)
+        if cast.dtype == np.float16:
+            bits, signalling = cast.view(np.uint16), np.isnan(wide) & (wide.view(np.uint32) & 0x400000 == 0)
+            bits[signalling] &= 0xFDFF
+            bits[signalling & (bits & 0x3FF == 0)] |= 1
+    return cast.tobytes()
 
 
 def some_deliveries(rng, data):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Collection, Iterator
 from typing import Any
@@ -56,6 +57,25 @@ def round_values(out: NDArray[Any], values: NDArray[Any]) -> None:
         if out.dtype.name == "float8_e4m3fn":  # it has no infinity, and torch saturates
             values = np.clip(values, -448, 448)
         np.copyto(out, values, casting="unsafe")
+        if {out.dtype.name, values.dtype.name} == {"float16", "float32"} and _numpy_changes_nans():
+            _carry_nans_over(out, values)
+
+
+@functools.cache
+def _numpy_changes_nans() -> bool:
+    """On ARM it uses an instruction that makes a signalling NaN quiet."""
+    signalling = np.array([0x7C01], np.uint16)
+    return bool(signalling.view(np.float16).astype(np.float32).view(np.uint32)[0] != 0x7F802000)
+
+
+def _carry_nans_over(out: NDArray[Any], values: NDArray[Any]) -> None:
+    """Give each NaN the bits that the compiled core does, so that a cast has the same bytes on any processor."""
+    nans = np.isnan(values)
+    bits = values[nans].astype(values.dtype.newbyteorder("=")).view(f"u{values.itemsize}").astype(np.uint32)
+    if out.itemsize == 4:
+        out.view(np.uint32)[nans] = (bits & 0x8000) << 16 | 0x7F800000 | (bits & 0x3FF) << 13
+    else:
+        out.view(np.uint16)[nans] = bits >> 16 & 0x8000 | 0x7C00 | np.maximum(bits >> 13 & 0x3FF, 1)
 
 
 def floating_dtype(name: object) -> DType:

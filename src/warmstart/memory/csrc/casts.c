@@ -1,5 +1,5 @@
 /* Casts among float32, float16 and bfloat16, by way of float32. They round to nearest even, and give a NaN the bits
- * that NumPy and ml_dtypes give it. Integer arithmetic keeps them independent of a flush-to-zero setting. */
+ * that NumPy and ml_dtypes give it on x86. Integer arithmetic keeps them independent of a flush-to-zero setting. */
 
 #include "core.h"
 
