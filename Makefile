@@ -21,7 +21,7 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 
 # The checks that need gigabytes, real models or other Pythons.
-soak: .venv/.soak .tools/frameworks/.ready bytecode
+soak: .venv/.soak .tools/.ready .tools/frameworks/.ready .tools/.stand-ins bytecode
 	$(BIN)/pytest -m slow
 
 fuzz: .venv/.dev
@@ -68,4 +68,8 @@ bytecode: .venv/.dev
 
 .tools/.ready: .venv/.dev scripts/install-tools
 	scripts/install-tools
+	touch $@
+
+.tools/.stand-ins: .tools/.ready scripts/install-stand-ins
+	scripts/install-stand-ins
 	touch $@

@@ -351,7 +351,7 @@ def test_bare_warmstart_prints_help_and_each_commands_examples_parse():
     from warmstart.cli import app
 
     names = re.findall(r"(?m)^    (\w+) ", cli()[1])
-    assert len(names) == 11
+    assert len(names) == 12
     for name in names:
         examples = re.findall(r"(?m)^  warmstart ([^|\n]*)", cli(name, "--help")[1])
         assert examples and all(app._parser().parse_args(each.split()).command.name == name for each in examples)

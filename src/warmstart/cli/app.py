@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 
 import warmstart as ws
-from warmstart.cli import check, diff, editing, history, housekeeping, inspect, listing, output, verify
+from warmstart.cli import check, diff, editing, history, housekeeping, inspect, listing, output, status, verify
 from warmstart.memory import core
 
 _COMMANDS = [
@@ -17,6 +17,7 @@ _COMMANDS = [
     diff.COMMAND,
     history.COMMAND,
     listing.COMMAND,
+    status.COMMAND,
     editing.EXPORT,
     editing.CONVERT,
     editing.AVERAGE,
@@ -74,11 +75,11 @@ def main(argv: Sequence[str] | None = None) -> None:
         sys.exit(0)
     try:
         with output.reporting(args.json) as args.warnings:
-            status = args.command.run(args)
+            code = args.command.run(args)
             sys.stdout.flush()
     except BrokenPipeError:  # as under `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        status = _KILLED_BY_SIGPIPE
+        code = _KILLED_BY_SIGPIPE
     except KeyboardInterrupt:
-        status = _KILLED_BY_SIGINT
-    sys.exit(status)
+        code = _KILLED_BY_SIGINT
+    sys.exit(code)

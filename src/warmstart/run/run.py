@@ -37,6 +37,7 @@ from warmstart.runtime.signals import Listening, is_main_thread
 from warmstart.saving.content import SaveOptions
 from warmstart.saving.pending import Pending
 from warmstart.saving.start import Save
+from warmstart.series.outcome import OutcomeWriter
 from warmstart.series.runs import RunFolder
 from warmstart.stores import locate, underway
 from warmstart.stores.paths import StorageOptions
@@ -139,7 +140,8 @@ class Run(RunComingBack, Generic[State]):
         self._has_begun = start_from is None
         self._misses = 0  # the saves that a note has failed to rank
         self._leaders = [0] * self._ranks.size
-        self._listening = Listening(signals)
+        self._listening = Listening(signals := tuple(signals))
+        writer.outcome = OutcomeWriter(folder.root) if signals else None
         self._listening.start(self._note_signal)
 
     @property
@@ -167,6 +169,7 @@ class Run(RunComingBack, Generic[State]):
                 self._leaders = find_leaders(self._steps.root, ranks)
             self._writer.is_leader = self._leaders[ranks.rank] == ranks.rank
             self._writer.take_lock()
+            self._writer.note_outcome("unfinished")
             self._session = ranks.broadcast(lambda: secrets.token_hex(8), str)
         if self._mirror is not None:
             self._mirror.open(self._leaders)
@@ -288,6 +291,8 @@ class Run(RunComingBack, Generic[State]):
             self._saver.close()
             if is_in_order and not self._job.replicas.is_seen:
                 self._job.replicas.check()
+            if is_in_order and self._is_writing:
+                self._note_outcome()
         except Exception:
             if waits_for_mirror:  # the steps before the failed one still belong there
                 self._wait_for_mirror(is_final=True)
@@ -331,6 +336,8 @@ class Run(RunComingBack, Generic[State]):
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
         has_copied = self._mirror is not None and self._mirror.is_open and self._mirror.thread.is_started
         is_interrupted = kind is not None and issubclass(kind, KeyboardInterrupt)
+        if kind is not None and issubclass(kind, Exception) and self._is_writing:
+            self._writer.note_failure()
         is_in_a_step = self._position is not None and self._position.is_in_a_step and not self._schedule.is_finishing
         has_missed_a_save = kind is None and is_in_a_step and self._schedule.is_signalled
         # A job that fails before it has saved or copied anything should not have its error held up by the mirror.

@@ -297,6 +297,7 @@ class RunTraining(RunReader, abc.ABC):
     def _steps_from(self, position: Position) -> Iterator[Any]:
         schedule, job, batches = self._schedule, self._job, self._job.data.batches
         job.has_ended = False
+        self._writer.note_outcome("unfinished")
         self._watch.loaders.begin_first_step()
         self._watch.outsiders.begin_step()
         while position.step < position.stop and not schedule.is_stopping and not schedule.has_finished:
@@ -310,12 +311,21 @@ class RunTraining(RunReader, abc.ABC):
                 raise Error(f"{self!r} has resumed or begun another loop since this one began. {_ONE_LOOP}")
             self._end_step(position)
         self._saver.wait()
+        if schedule.is_stopping:  # before any rank can exit, after which a launcher may kill the others
+            self._note_outcome()
         schedule.conclude()
+        self._note_outcome()
         self._rests_at, position.has_ended, job.has_ended = position.step, True, True
         self._watch.outsiders.pause()
         preemption.unnoticed.pop(self._steps.root.name, None)
         if position.step < position.stop and not schedule.has_finished and not self._knows_of_preemption:
             preemption.unnoticed[self._steps.root.name] = position.step, position.stop
+
+    def _note_outcome(self) -> None:
+        """Call this once the last save is durable. A launcher also signals the ranks when one has failed."""
+        schedule = self._schedule
+        is_preempted = (schedule.is_stopping or schedule.is_signalled) and not schedule.has_finished
+        self._writer.note_outcome("preempted" if is_preempted else "finished")
 
     def _take_a_batch(self, position: Position, batches: Epochs) -> bool:
         """At the data's end, on any rank, save and return False."""

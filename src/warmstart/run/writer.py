@@ -24,6 +24,7 @@ from warmstart.series.history import History, Kinship, Lineage, Summary
 from warmstart.series.kinds import UNFINISHED
 from warmstart.series.ledger import Ledger
 from warmstart.series.locking import RunLock
+from warmstart.series.outcome import Outcome, OutcomeWriter
 from warmstart.series.pruning import Pruner, keeping_two_copies
 from warmstart.series.replica import Replica
 from warmstart.series.runs import RunFolder
@@ -73,6 +74,7 @@ class RunWriter:
         self.partial: int | None = None  # the step that the last resume has passed over for being so
         self.listener = Listener()
         self.run_lock = RunLock(steps.root)
+        self.outcome: OutcomeWriter | None = None  # of a Run that can be preempted
         self._pruner: Pruner | None = None  # once the folder has been listed
         self._has_looked = False  # at the folder's head, since the lock was taken
         self._recorded_turn: float | None = None
@@ -90,6 +92,15 @@ class RunWriter:
     def lock(self) -> Lock:
         self.take_lock()  # again, if this is a forked child or exit has already let go of it
         return self.run_lock.held
+
+    def note_outcome(self, outcome: Outcome) -> None:
+        if self.is_leader and self.outcome is not None:
+            self.outcome.note(outcome)
+
+    def note_failure(self) -> None:
+        """What fails after a preemption, as when another rank has left first, does not undo that."""
+        if self.outcome is not None and self.outcome.noted == "finished":
+            self.note_outcome("unfinished")
 
     def release(self) -> None:
         self.run_lock.release()

@@ -1,0 +1,29 @@
+"""`warmstart status`."""
+
+from __future__ import annotations
+
+import argparse
+
+from warmstart.cli import output
+from warmstart.cli.options import Command
+from warmstart.series.outcome import outcome_of
+from warmstart.stores import locate
+
+
+def _options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("path", help="the folder or URL of a Run that has `signals`, and not of its mirror")
+
+
+def _status(args: argparse.Namespace) -> int:
+    """Say how a run's last job ended, for a batch script. It prints "finished", "preempted" once the job has saved and
+    stopped for a signal, or else "unfinished": the job has failed, has not begun or still runs. Within a SLURM job,
+    only that job counts."""
+    outcome = outcome_of(locate.folder_of(output.source(args.path)))
+    if args.json:
+        output.emit({"status": outcome})
+    else:
+        output.say(outcome)
+    return 0
+
+
+COMMAND = Command("status", _status, _options, ["runs/demo"])

@@ -1,0 +1,58 @@
+"""`warmstart status` tells a batch script how the last job ended."""
+
+import contextlib
+import signal
+
+import pytest
+from support import cli
+
+import warmstart as ws
+
+
+def status(folder):
+    code, printed, *_ = cli("status", folder)
+    assert code == 0
+    return printed.strip()
+
+
+def job(folder, *, signal_at=None, fail_at=None, then=None):
+    with contextlib.suppress(ZeroDivisionError, SystemExit), ws.Run(folder, {"n": 0}, signals=[signal.SIGUSR1]) as run:
+        assert status(folder) == "unfinished"
+        for stop in (3, 6):
+            for step in run.loop(stop):
+                if step == signal_at:
+                    signal.raise_signal(signal.SIGUSR1)
+                if step == fail_at:
+                    raise ZeroDivisionError
+        if then is not None:
+            raise then
+
+
+@pytest.mark.parametrize(
+    ("course", "expected"),
+    [
+        ({}, "finished"),
+        ({"signal_at": 1}, "preempted"),
+        ({"signal_at": 4}, "preempted"),
+        ({"signal_at": 4, "then": SystemExit(75)}, "preempted"),
+        ({"signal_at": 4, "then": ZeroDivisionError()}, "preempted"),
+        ({"fail_at": 4}, "unfinished"),
+        ({"signal_at": 4, "fail_at": 4}, "unfinished"),
+        ({"then": ZeroDivisionError()}, "unfinished"),
+    ],
+    ids=str,
+)
+def test_each_end_of_a_job_is_told_and_the_next_job_finishes(course, expected, root):
+    assert status(root) == "unfinished"
+    job(root, **course)
+    assert status(root) == expected
+    job(root)
+    assert status(root) == "finished"
+
+
+def test_under_slurm_an_earlier_jobs_preemption_does_not_count(tmp_path, monkeypatch):
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    job(tmp_path, signal_at=1)
+    assert status(tmp_path) == "preempted"
+    monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
+    assert status(tmp_path) == "unfinished"
