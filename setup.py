@@ -1,6 +1,7 @@
 """Builds the compiled core. If that fails, the install goes on, and warmstart uses its Python path."""
 
 import glob
+import os
 import sysconfig
 
 from setuptools import Extension, setup
@@ -14,7 +15,8 @@ core = Extension(
     optional=True,
 )
 
-if sysconfig.get_config_var("Py_GIL_DISABLED"):  # such a Python has no limited API
+# A Python without the interpreter's lock has no limited API.
+if sysconfig.get_config_var("Py_GIL_DISABLED") or os.environ.get("WARMSTART_CORE") == "python":
     setup()
 else:
     setup(ext_modules=[core], options={"bdist_wheel": {"py_limited_api": "cp310"}})
