@@ -32,6 +32,7 @@ wait "$srun"
 code=$?
 
 outcome=$(warmstart status "$run")
+echo "The program ended with status $code, and $run is $outcome."
 if [ "$outcome" = finished ] && [ "$code" = 0 ]; then
     exit 0
 fi

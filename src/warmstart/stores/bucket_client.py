@@ -187,9 +187,8 @@ def _as_os_error(error: Exception, url: str) -> OSError:
     if kind == "AlreadyExistsError":
         return FileExistsError(errno.EEXIST, "The object has been written by someone else", url)
     message = f"{bucket_settings.without_secrets(text)}. Check the endpoint and credentials"
-    if (
-        kind in ("PermissionDeniedError", "UnauthenticatedError") or "(code: AccessDenied)" in text
-    ):  # the last, of a delete
+    is_a_refused_delete = "(code: AccessDenied)" in text  # S3 answers 200, with an error for each key
+    if kind in ("PermissionDeniedError", "UnauthenticatedError") or is_a_refused_delete:
         return PermissionError(errno.EACCES, message, url)
     if status == 501 or kind in ("NotSupportedError", "NotImplementedError"):
         return OSError(errno.ENOTSUP, message, url)
