@@ -80,6 +80,10 @@ def test_prune_makes_no_folder_where_there_is_no_run(tmp_path):
     assert os.listdir(tmp_path) == []
 
 
+def copies_within_itself(root):
+    return not root.startswith("az://")
+
+
 @pytest.mark.parametrize("compress", [False, True])
 def test_a_run_goes_to_any_store_and_back_with_its_metrics_and_links(compress, root, tmp_path):
     run = fill(tmp_path / "run", [1, 2, 3], compress=compress)
@@ -87,7 +91,8 @@ def test_a_run_goes_to_any_store_and_back_with_its_metrics_and_links(compress, r
     (tmp_path / "run/logs/empty.txt").write_text("")
     (tmp_path / "run/step-000002/config.json").write_text("{}")
     there = report("cp", tmp_path / "run", f"{root}/copy")
-    assert there["steps"] == [1, 2, 3] and there["reused_bytes"] > 1.8 * there["sent_bytes"]
+    assert there["steps"] == [1, 2, 3]
+    assert (there["reused_bytes"] > 1.8 * there["sent_bytes"]) == copies_within_itself(root)
     assert ws.Run(f"{root}/copy").metrics() == run.metrics()
     report("cp", f"{root}/copy", tmp_path / "back")
     assert contents(tmp_path / "back") == contents(tmp_path / "run")
@@ -106,7 +111,8 @@ def test_cp_goes_on_where_it_stopped(root, tmp_path, monkeypatch):
 
     monkeypatch.setattr(folder_copy, "copy_shard", fail_the_second)
     assert cli("cp", tmp_path / "run", f"{root}/copy")[0] == 2 and ws.Run(f"{root}/copy").steps() == []
-    assert report("cp", tmp_path / "run", f"{root}/copy")["sent_bytes"] < 50_000
+    sent_bytes = report("cp", tmp_path / "run", f"{root}/copy")["sent_bytes"]
+    assert sent_bytes < (50_000 if copies_within_itself(root) else 1_050_000)  # the second step shares a shard
     assert_same(ws.load(f"{root}/copy"), ws.load(run.path(2)))
 
 

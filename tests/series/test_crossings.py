@@ -108,7 +108,7 @@ def series(made, root, tmp_path_factory):
 @pytest.fixture
 def elsewhere(root, port, tmp_path, monkeypatch):
     """A place in the other store than `root`."""
-    return str(tmp_path / "elsewhere") if root.startswith("s3://") else s3.point_at(port, monkeypatch)
+    return str(tmp_path / "elsewhere") if "://" in root else s3.point_at(port, monkeypatch)
 
 
 def rows_of(report):

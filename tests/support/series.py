@@ -309,12 +309,12 @@ KINDS = {
 
 def _bucket(url):
     """The environment names the server."""
-    return need("obstore.store").S3Store.from_url(url, client_options={"allow_http": True})
+    return need("obstore.store").from_url(url, client_options={"allow_http": True})
 
 
 def put(files, place):
     """Write the files so that their times run against their order."""
-    if place.startswith("s3://"):
+    if "://" in place:
         bucket = _bucket(place)
         for name in reversed(files):
             bucket.put(name, files[name])
@@ -330,7 +330,7 @@ def put(files, place):
 
 def files_in(place):
     """Give the bytes of every file but a writer's lock."""
-    if place.startswith("s3://"):
+    if "://" in place:
         bucket = _bucket(place)
         files = {each["path"]: bytes(bucket.get(each["path"]).bytes()) for each in bucket.list().collect()}
     else:

@@ -149,4 +149,9 @@ class _Object(Source):
             if at != len(buffer):
                 raise OSError(errno.EIO, "the answer was cut short")
 
-        self._client.request(self._place.path, request)
+        try:
+            self._client.request(self._place.path, request)
+        except OSError as error:
+            if error.errno == errno.ESTALE:  # Azure also says so of an object that has gone, which this then raises
+                self._client.request(self._place.path, lambda store: store.head(self._place.key))
+            raise
