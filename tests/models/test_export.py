@@ -293,11 +293,16 @@ def test_a_tokenizer_of_the_users_comes_before_the_bases(place):
         assert tokenizer_in("ours") == {"tokenizer.json": "mine"}
 
 
-def test_the_bases_tokenizer_for_another_vocabulary_is_told_of():
+def test_the_bases_tokenizer_is_not_taken_for_another_vocabulary():
     tiny().save_pretrained("base")
     put("base", tokenizer_json="base")
-    with pytest.warns(UserWarning, match="has 70 tokens.*which has 64"):
+    with pytest.raises(ws.MismatchError, match=r"has 70 tokens.*which has 64"):
         ws.export(run_of(tiny(vocab_size=70), "run"), "ours", base="base")
+    assert not os.path.exists("ours")
+    put("ours", tokenizer_json="mine")
+    for _ in range(2):
+        ws.export("run", "ours", base="base")
+        assert tokenizer_in("ours") == {"tokenizer.json": "mine"}
 
 
 def test_an_earlier_exports_tokenizer_is_never_mixed_in_or_lost():

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 
 from warmstart.core.model_record import Config
-from warmstart.errors import warn
+from warmstart.errors import MismatchError
 from warmstart.formats.model_files import CONFIG
 from warmstart.models.folders import OF_A_TOKENIZER, Files, ModelFolder, folder_at
 from warmstart.models.source import Model, Source
@@ -26,9 +26,10 @@ def for_an_export(model: Model, base: ModelFolder | None, target: ModelFolder) -
         if target.tokenizer and (not target.has(CONFIG) or (is_resized and is_of_this_model)):
             own |= target.tokenizer  # which the user has put there for this model
         elif is_resized:
-            warn(
-                f"the model has {ours} tokens, and the tokenizer is that of {base.place.name}, which has {theirs}. If "
-                f"training used another, save that to {target.place.name}. Later exports keep it."
+            raise MismatchError(
+                f"the model has {ours} tokens, and the only tokenizer is that of {base.place.name}, which has "
+                f"{theirs}. Save the one that training used, even if it is that same one, to {target.place.name} or "
+                "to the run's folder, and export again. Nothing was written."
             )
     return _overlaid(files, own)
 
