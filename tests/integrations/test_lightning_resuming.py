@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from integrations import rank_jobs
-from support import assert_same, need
+from support import assert_same, need, slow
 from support.forked import on_ranks
 from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader, IterableDataset
@@ -61,10 +61,6 @@ LOADERS = {
 SAVES = {"epoch": {}, "validation": {"save_on_train_epoch_end": False}, "steps": {"every_n_train_steps": 2}}
 
 
-def slow(*cases):
-    return [pytest.param(case, marks=pytest.mark.slow) for case in cases]
-
-
 def fit(folder, *, plugin=None, loader="shuffled", validates=False, saves="epoch", resume=None, schedule=None, **limit):
     """Give what each step saw."""
     for seed in (torch.manual_seed, np.random.seed, random.seed):
@@ -90,12 +86,12 @@ def assert_resumes(folder, step, plugin=None, **options):
 @pytest.mark.parametrize(
     ("saves", "validates"), [("epoch", False), ("epoch", True), ("validation", True), ("steps", False), ("steps", True)]
 )
-@pytest.mark.parametrize("loader", ["shuffled", *slow("own generator", "stateful", "workers")])
+@pytest.mark.parametrize("loader", ["shuffled", *map(slow, ["own generator", "stateful", "workers"])])
 def test_a_resume_at_an_epochs_end_draws_what_the_unbroken_job_did(loader, saves, validates, limit, tmp_path):
     assert_resumes(tmp_path, 8, loader=loader, saves=saves, validates=validates, **limit)
 
 
-@pytest.mark.parametrize("loader", ["own generator", "stream", *slow("persistent")])
+@pytest.mark.parametrize("loader", ["own generator", "stream", slow("persistent")])
 def test_other_loaders_are_shuffled_as_in_the_unbroken_job(loader, tmp_path):
     assert_resumes(tmp_path, 8, loader=loader, validates=True, max_steps=16)
 
@@ -122,7 +118,7 @@ def test_a_checkpoint_that_is_only_loaded_leaves_the_generators(use, tmp_path):
     assert random.getstate() == before
 
 
-@pytest.mark.parametrize("kind", ["ddp", *slow("parallel")])
+@pytest.mark.parametrize("kind", ["ddp", slow("parallel")])
 def test_each_rank_gets_its_own_random_state(kind, tmp_path):
     assert on_ranks(2, rank_jobs.lightning_draws_by_rank, tmp_path, kind) == [0, 0]
 

@@ -7,7 +7,7 @@ import signal
 import pytest
 import torch
 from integrations import rank_jobs
-from support import assert_same, cli, need
+from support import assert_same, cli, need, slow
 from support.forked import on_ranks
 
 import warmstart as ws
@@ -22,10 +22,6 @@ OTHERS = [
     *(f"trainer {kind}" for kind in ("ddp", "fsdp", "tensors")),
     "accelerate_tensors split",
 ]
-
-
-def slow(*jobs):
-    return [pytest.param(job, marks=pytest.mark.slow) for job in jobs]
 
 
 def run(job, folder, *, ranks=2, ours=True, die_at=-1):
@@ -53,7 +49,7 @@ def killed(tmp_path_factory):
     return of
 
 
-@pytest.mark.parametrize("job", [*QUICK, *slow(*OTHERS)])
+@pytest.mark.parametrize("job", [*QUICK, *map(slow, OTHERS)])
 def test_a_killed_job_resumes_bit_for_bit(job, killed, tmp_path):
     folder, unbroken = killed(job, tmp_path / "job")
     resumed = run(job, folder)
@@ -64,8 +60,8 @@ def test_a_killed_job_resumes_bit_for_bit(job, killed, tmp_path):
     assert not [path for path in folder.rglob("*") if path.is_file() and path.read_bytes().startswith((b"PK", b"\x80"))]
 
 
-@pytest.mark.parametrize("ranks", [3, *slow(1)])
-@pytest.mark.parametrize("job", [job for job in QUICK if "ddp" not in job] + slow("accelerate ddp", *OTHERS))
+@pytest.mark.parametrize("ranks", [3, slow(1)])
+@pytest.mark.parametrize("job", [*(job for job in QUICK if "ddp" not in job), *map(slow, ["accelerate ddp", *OTHERS])])
 def test_a_job_resumes_on_another_number_of_ranks(job, ranks, killed, tmp_path):
     folder, unbroken = killed(job, tmp_path / "job")
     step, seen = next(iter(run(job, folder, ranks=ranks).items()))
@@ -73,8 +69,9 @@ def test_a_job_resumes_on_another_number_of_ranks(job, ranks, killed, tmp_path):
     assert_same(seen, unbroken[step])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    "job", slow("lightning parallel", "lightning fsdp", "fabric parallel", "trainer fsdp", "accelerate fsdp")
+    "job", ["lightning parallel", "lightning fsdp", "fabric parallel", "trainer fsdp", "accelerate fsdp"]
 )
 def test_a_stock_job_goes_on_as_ours(job, tmp_path):
     run(job, tmp_path / "ours", ours=False, die_at=5)
