@@ -83,6 +83,10 @@ class Source(abc.ABC):
         """Give a descriptor and the offset there, if the kernel will tell which of the file's pages are cached."""
         return None
 
+    def in_memory(self, offset_bytes: int, nbytes: int) -> tuple[Storage, int] | None:
+        """Give the host memory and the offset there, if these bytes lie in one run of it."""
+        return None
+
     def check_unchanged(self) -> None:  # noqa: B027
         """Raise CorruptError if the file is known to have been written since it was opened."""
 

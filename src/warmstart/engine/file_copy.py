@@ -26,7 +26,11 @@ def _unheard(nbytes: int) -> None:
 def copy_shard(path: ReadablePath, target: StorePath, checksum: str, advance: Advance = _unheard) -> None:
     """Copy a shard, or raise CorruptError and leave the target as it was."""
     with contextlib.closing(path.open()) as source:
-        _write(source, spans_of(source, checksum), target, advance)
+        copy_open_shard(source, target, checksum, advance)
+
+
+def copy_open_shard(source: Source, target: StorePath, checksum: str, advance: Advance = _unheard) -> None:
+    _write(source, spans_of(source, checksum), target, advance)
 
 
 def check_shard(path: ReadablePath, checksum: str, advance: Advance = _unheard) -> None:

@@ -38,7 +38,7 @@ class Ways:
     def carry_out_all(self, reads: list[Read]) -> Iterator[Read]:
         """Yield what has been done, as it is done. Reads that need no staging go as one."""
         whole = joined(reads) if len(reads) > 1 and not reads[0].file.source.sequential else None
-        if whole is not None and (self._from_held(whole) or self._from_mapping(whole)):
+        if whole is not None and (self._from_memory(whole) or self._from_mapping(whole)):
             yield whole
             return
         for read in reads:
@@ -47,7 +47,7 @@ class Ways:
 
     def _carry_out(self, read: Read) -> None:
         held, source = read.file.held, read.file.source
-        if self._from_held(read):
+        if self._from_memory(read):
             return
         if held is None and self._from_another_rank(read):
             return
@@ -81,10 +81,14 @@ class Ways:
     def _scatter(self, read: Read, moves: Sequence[Move], block_bytes: int = 0) -> Scatter:
         return Scatter(moves, read.start_bytes, read.nbytes, block_bytes, self.streaming)
 
-    def _from_held(self, read: Read) -> bool:
-        if (held := read.file.held) is None or self.pinned is not None:
+    def _from_memory(self, read: Read) -> bool:
+        if (held := read.file.held) is None:
+            place = read.file.source.in_memory(read.start_bytes, read.nbytes)
+        else:
+            place = held.storage, held.at_bytes + read.start_bytes - held.start_bytes
+        if place is None or self.pinned is not None:
             return False
-        self._hand_out(read, held.storage, held.at_bytes + read.start_bytes - held.start_bytes)
+        self._hand_out(read, *place)
         return True
 
     def _from_another_rank(self, read: Read) -> bool:

@@ -110,6 +110,12 @@ def write_file(plan: FilePlan, target: object, gatherer: Gatherer, counter: Prog
     return checksum
 
 
+def seal_file(plan: FilePlan, gatherer: Gatherer) -> str:
+    """Give the checksum of a file whose data is to stay where it is, and put the others in its header."""
+    blocks = _Blocks(plan, gatherer, ProgressCounter(), workers.spare_cores())
+    return plan.seal(blocks.each(lambda offset_bytes, data: None, None))
+
+
 def _write_header_last(plan: FilePlan, sink: Sink, blocks: _Blocks) -> str:
     checksum = plan.seal(blocks.each(sink.write_at, sink.cancel, aligned=sink.wants_aligned))
     sink.write_at(0, memoryview(plan.header))
