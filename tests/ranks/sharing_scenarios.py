@@ -181,7 +181,7 @@ TROUBLES = {
     "none": contextlib.nullcontext,
     "out of reach": lambda: mock.patch.object(socket, "create_connection", side_effect=ConnectionRefusedError),
     "garbled": lambda: mock.patch.object(lending, "receive_into", _garbling(lending.receive_into)),
-    "cut short": lambda: mock.patch.object(lending._Lender, "_send", lambda _, caller, *args: caller.close()),
+    "cut short": lambda: mock.patch.object(lending.Lender, "_send", lambda _, caller, *args: caller.close()),
     "no room": lambda: mock.patch("warmstart.engine.holding._buffer_for", return_value=None),
 }
 

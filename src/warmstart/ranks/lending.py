@@ -1,4 +1,4 @@
-"""Passes the shards that one rank has fetched and holds on to the ranks that need them too.
+"""Passes the shards that one rank holds in memory to the ranks that need them too.
 
 A borrower calls once for each block, with the passwords of `dialing`. It checks what it gets against the shard's own
 checksums, and reads from the store whatever it cannot get. So a lender that is out of reach only costs time.
@@ -12,13 +12,14 @@ import re
 import secrets
 import socket
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import msgspec
 
 from warmstart.core.bases import DataFile, Extent, Sharded
 from warmstart.core.index import Index
 from warmstart.core.limits import MIB
+from warmstart.errors import Error
 from warmstart.memory.addresses import host_memory
 from warmstart.ranks import dialing
 from warmstart.ranks.coordinator import Coordinator
@@ -28,12 +29,16 @@ from warmstart.runtime.threads import Latch, start_thread
 LEAST_LENT_BYTES = 4 * MIB  # less is fetched sooner than it is asked for
 _REQUEST = struct.Struct("<IQQ")  # the file's place in the offer, an offset and a length
 _THREADS = 4
+_SENT_AT_ONCE_BYTES = 4 * MIB  # a timeout is for one call
 _CALL_S, _ANSWER_S, _LOOK_S = 1.0, 10.0, 0.5
 _MOST_OUT_OF_REACH = 3  # lenders, before any has answered
 _RESET_AT_CLOSE = struct.pack("ii", 1, 0)  # or thousands of calls would each keep a port for a minute
 
 
-class _Offer(msgspec.Struct, array_like=True):
+Parts = Callable[[int, int], Iterable[memoryview]]  # gives the bytes of a file at an offset, and of a length
+
+
+class Offer(msgspec.Struct, array_like=True):
     invitation: dialing.Invitation
     files: list[str]
 
@@ -45,10 +50,11 @@ def lending(index: Index, own: Sequence[Extent], ranks: Coordinator) -> Iterator
         yield
         return
     files = [extent.file for extent in own if extent.file.held is not None and extent.nbytes]
-    with _Lender(files, ranks.store_host()) as lender:
-        offers = ranks.gather(lender.offer, _Offer | None)
+    with Lender({_name_of(file): functools.partial(_held_part, file) for file in files}, ranks.store_host()) as lender:
+        offers = ranks.gather(lender.offer, Offer | None)
         table = ranks.broadcast(lambda: msgspec.msgpack.encode([each for each in offers if each]), bytes)
-        index.note_file = _Borrower(msgspec.msgpack.decode(table, type=list[_Offer]), ranks.store_host()).note_file
+        borrower = Borrower(msgspec.msgpack.decode(table, type=list[Offer]), ranks.store_host())
+        index.note_file = functools.partial(_borrow, borrower)
         try:
             yield
         finally:
@@ -66,22 +72,33 @@ def _name_of(file: DataFile) -> str:
     return re.split(r"[/\\]", file.source.name)[-1]
 
 
-class _Lender(contextlib.AbstractContextManager["_Lender"]):
-    def __init__(self, files: list[DataFile], store_host: str | None) -> None:
-        self._files, self._closed = files, Latch()
+def _held_part(file: DataFile, offset_bytes: int, nbytes: int) -> list[memoryview]:
+    if (held := file.held) is None or not held.start_bytes <= offset_bytes <= file.source.size_bytes - nbytes:
+        raise ConnectionAbortedError
+    return [host_memory(held.storage, held.at_bytes + offset_bytes - held.start_bytes, nbytes)]
+
+
+def _borrow(borrower: Borrower, file: DataFile) -> None:
+    if file.held is None and borrower.has(name := _name_of(file)):
+        file.read_nearby = functools.partial(borrower.read, name)
+
+
+class Lender(contextlib.AbstractContextManager["Lender"]):
+    def __init__(self, files: Mapping[str, Parts], store_host: str | None) -> None:
+        self._files, self._closed = list(files.values()), Latch()
         self._listener: socket.socket | None = None
-        self.offer: _Offer | None = None
+        self.offer: Offer | None = None
         if files:
             with contextlib.suppress(OSError):
                 self._listener, invitation = dialing.listen(store_host)
                 self._listener.settimeout(_LOOK_S)
-                self.offer = _Offer(invitation, list(map(_name_of, files)))
+                self.offer = Offer(invitation, list(files))
                 for _ in range(_THREADS):
                     start_thread(functools.partial(self._serve, self._listener, invitation))
 
     def _serve(self, listener: socket.socket, invitation: dialing.Invitation) -> None:
         while not self._closed.is_set:
-            with contextlib.suppress(OSError, ValueError, IndexError), listener.accept()[0] as caller:
+            with contextlib.suppress(OSError, ValueError, IndexError, Error), listener.accept()[0] as caller:
                 caller.settimeout(_ANSWER_S)
                 caller.sendall(invitation.greeting)
                 if secrets.compare_digest(receive_exactly(caller, len(invitation.answer)), invitation.answer):
@@ -89,10 +106,9 @@ class _Lender(contextlib.AbstractContextManager["_Lender"]):
                     caller.recv(1)  # the caller closes first, once it has all
 
     def _send(self, caller: socket.socket, number: int, offset_bytes: int, nbytes: int) -> None:
-        file = self._files[number]
-        if (held := file.held) is None or not held.start_bytes <= offset_bytes <= file.source.size_bytes - nbytes:
-            raise ConnectionAbortedError
-        caller.sendall(host_memory(held.storage, held.at_bytes + offset_bytes - held.start_bytes, nbytes))
+        for part in self._files[number](offset_bytes, nbytes):
+            for start in range(0, len(part), _SENT_AT_ONCE_BYTES):
+                caller.sendall(part[start : start + _SENT_AT_ONCE_BYTES])
 
     def __exit__(self, *details: object) -> None:
         self._closed.set()
@@ -101,8 +117,8 @@ class _Lender(contextlib.AbstractContextManager["_Lender"]):
                 self._listener.shutdown(socket.SHUT_RDWR)  # which wakes the threads on Linux
 
 
-class _Borrower:
-    def __init__(self, offers: list[_Offer], store_host: str | None) -> None:
+class Borrower:
+    def __init__(self, offers: list[Offer], store_host: str | None) -> None:
         self._offers = offers
         self._places = {
             name: (at, number) for at, offer in enumerate(offers) for number, name in enumerate(offer.files)
@@ -111,11 +127,11 @@ class _Borrower:
         self._failed: set[int] = set()
         self._has_borrowed = False
 
-    def note_file(self, file: DataFile) -> None:
-        if file.held is None and (place := self._places.get(_name_of(file))):
-            file.read_nearby = functools.partial(self._read, *place)
+    def has(self, name: str) -> bool:
+        return name in self._places
 
-    def _read(self, lender: int, number: int, offset_bytes: int, buffer: memoryview) -> bool:
+    def read(self, name: str, offset_bytes: int, buffer: memoryview) -> bool:
+        lender, number = self._places[name]
         if len(self._failed) >= _MOST_OUT_OF_REACH and not self._has_borrowed:
             return False
         invitation, request = self._offers[lender].invitation, _REQUEST.pack(number, offset_bytes, len(buffer))

@@ -58,6 +58,13 @@ class Inventory(msgspec.Struct, array_like=True):
     on_submesh: dict[str, OnSubmesh] = {}
 
 
+class Replicated(msgspec.Struct, array_like=True):
+    """The part of one rank's assignment that some rank on each other node has too."""
+
+    shared: list[str] = []
+    pieces: list[str] = []
+
+
 class Assignment(msgspec.Struct, array_like=True):
     shared: list[str] = []  # entries that it writes for everyone
     own: list[str] = []  # entries whose values are this rank's alone
@@ -67,6 +74,9 @@ class Assignment(msgspec.Struct, array_like=True):
     tilings: dict[str, int] = {}
     own_tilings: dict[str, int] = {}  # of the names that do not mean one tensor on all ranks
     traits: Traits = NO_TRAITS
+    # Only for a snapshot in the memory of several nodes:
+    replicated: Replicated | None = None
+    copies: list[Replicated] = []  # other ranks' parts, which this one keeps for its node
 
 
 @dataclass(slots=True)

@@ -30,8 +30,8 @@ from warmstart.stores.underway import is_in_background
 class Saver:
     """A queue of background saves, with their memory and their failures. Savers never wait for one another."""
 
-    def __init__(self) -> None:
-        self.buffers, self.sharing = Buffers(), Sharing()
+    def __init__(self, buffers: Buffers | None = None) -> None:
+        self.buffers, self.sharing = buffers or Buffers(), Sharing()
         self._turns: list[Latch] = []  # of the threads that are starting a save, in order
         _savers.add(self)
 
@@ -54,6 +54,11 @@ class Saver:
         for task in _tasks():
             if task.saver is self and only in (None, task.pending):
                 task.wait_until_ended()
+
+    def is_idle(self, within_s: float = 0.0) -> bool:
+        """Tell whether all that is under way is written, by the end of so long a wait."""
+        deadline = time.monotonic() + within_s
+        return all(task.is_written(deadline - time.monotonic()) for task in _tasks() if task.saver is self)
 
     def raise_unseen(self, *, but: Collection[Pending] = ()) -> None:
         """Raise the oldest failure that nobody has seen."""
@@ -125,6 +130,10 @@ class _Task:
         if not is_in_background():  # a save's callback would wait for its own thread
             self.start()
             self._written.wait()
+
+    def is_written(self, within_s: float) -> bool:
+        self.start()
+        return self._written.wait(within_s)
 
     def wait_until_ended(self) -> None:
         if not is_in_background():

@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import secrets
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import msgspec
 
@@ -16,6 +16,7 @@ from warmstart.formats.native import file as native
 from warmstart.formats.native import folder_index
 from warmstart.formats.native.folder_index import FolderManifest, Shard
 from warmstart.ranks.coordinator import Coordinator
+from warmstart.ranks.neighbours import Nodes
 from warmstart.saving import ownership
 from warmstart.saving.content import Content, SaveOptions
 from warmstart.saving.finite import FiniteCheck
@@ -49,6 +50,8 @@ class Part:
     own: dict[str, Tensor] | None = None  # the entries that go with its tree, if that is not the index's
     is_tree_wanted: bool = True  # by the index
     block_bytes: int = 0  # for each checksum, if not the usual
+    replicated: dict[str, Tensor] = field(default_factory=dict)  # the entries of which each other node keeps a copy
+    copies: list[dict[str, Tensor]] = field(default_factory=list)  # such entries of other ranks
 
     @property
     def nbytes(self) -> int:
@@ -89,6 +92,7 @@ class Draft(abc.ABC):
 
     topic = "save"  # ranks whose topics differ are not making the same save
     leaders: Sequence[int] = ()  # by rank, where the nodes have their own folders
+    nodes: Nodes | None = None  # in whose memory it is kept, if it is a snapshot that goes to no store
     links = False  # it shares the shards that have not changed with an earlier checkpoint
     checks_finite = False  # it counts the bytes of the entries that hold NaN or infinity
     not_finite: int | None = None  # that count over all ranks, once this rank has committed

@@ -27,7 +27,7 @@ def held_bytes(tensor: Tensor) -> int:
     return sum(base.values(at).nbytes for at in range(len(base.boxes))) if type(base) is Sharded else tensor.nbytes
 
 
-def _whole_bytes(content: Content) -> int:
+def whole_bytes_of(content: Content) -> int:
     entries = content.layout.entries.values()
     return sum([each.nbytes for each in entries if type(each.base) is not Sharded or each.base.ranks is None])
 
@@ -42,16 +42,16 @@ class Sharing:
     def is_worth_a_wait(self, content: Content) -> bool:
         """Whole tensors are taken for replicas, and pieces for a rank's own, until a plan has shown otherwise."""
         if self._pays is None:
-            return self._misses < _MOST_MISSES and _whole_bytes(content) >= LEAST_SHARED_BYTES
-        return self._misses < _MOST_MISSES and self._pays and _total_bytes(content) >= LEAST_SHARED_BYTES
+            return self._misses < _MOST_MISSES and whole_bytes_of(content) >= LEAST_SHARED_BYTES
+        return self._misses < _MOST_MISSES and self._pays and total_bytes_of(content) >= LEAST_SHARED_BYTES
 
     def likely_bytes(self, content: Content, ranks: int) -> int:
         """Guess the size of the first snapshot. No plan is quite even."""
-        whole_bytes = _whole_bytes(content) if ranks > 1 and self.is_worth_a_wait(content) else 0
-        return _total_bytes(content) - whole_bytes + int(1.1 * whole_bytes / ranks)
+        whole_bytes = whole_bytes_of(content) if ranks > 1 and self.is_worth_a_wait(content) else 0
+        return total_bytes_of(content) - whole_bytes + int(1.1 * whole_bytes / ranks)
 
     def learn(self, content: Content, assignment: Assignment | None) -> None:
-        if assignment is not None and (total_bytes := _total_bytes(content)) >= LEAST_SHARED_BYTES:
+        if assignment is not None and (total_bytes := total_bytes_of(content)) >= LEAST_SHARED_BYTES:
             own_bytes = sum(held_bytes(content.layout.entries[name]) for name in _names_in(assignment))
             self._pays = own_bytes < _WORTH_IT * total_bytes
 
@@ -59,12 +59,13 @@ class Sharing:
         self._misses = 0 if has_heard else self._misses + 1
 
 
-def _total_bytes(content: Content) -> int:
+def total_bytes_of(content: Content) -> int:
     return sum(map(held_bytes, content.layout.entries.values()))
 
 
 def _names_in(assignment: Assignment) -> Collection[str]:
-    return {*assignment.shared, *assignment.own, *assignment.pieces}
+    copied = [name for each in assignment.copies for name in (*each.shared, *each.pieces)]
+    return {*assignment.shared, *assignment.own, *assignment.pieces, *copied}
 
 
 class OwnShare:

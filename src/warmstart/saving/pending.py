@@ -48,6 +48,10 @@ class Pending(concurrent.futures.Future[None]):
     def cancelled(self) -> bool:
         return False
 
+    def _wait(self) -> None:
+        """Return when the save has ended, and leave any failure to be raised later."""
+        self._resolved.wait()
+
     def result(self, timeout: float | None = None) -> None:
         if (error := self.exception(timeout)) is not None:
             raise error

@@ -71,7 +71,7 @@ class ShardWriter:
         """Keep the earlier shards that are unchanged, then put what is still apart from what moves."""
         shard_bytes = shard_bytes or SHARD_BYTES
         if self.linking is None:
-            return [Group(part) for part in _pack(entries, shard_bytes)]
+            return [Group(part) for part in pack(entries, shard_bytes)]
         digests, rest = digest_each(entries, self.gatherer), dict(entries)
         groups, before = [], dict[str, str]()
         for old in self._earlier(self.linking):
@@ -84,7 +84,7 @@ class ShardWriter:
             rest.update(group.entries)
         still = {name for name in rest if (before[name] == digests[name] if name in before else name in frozen)}
         piles = [{name: rest.pop(name) for name in list(rest) if name in still}, rest] if still else [rest]
-        groups += [Group(part) for pile in piles for part in _pack(pile, shard_bytes)]
+        groups += [Group(part) for pile in piles for part in pack(pile, shard_bytes)]
         for group in groups:
             group.manifest.digests = {name: digests[name] for name in group.entries}
         return groups
@@ -110,8 +110,7 @@ class ShardWriter:
         """Return once every shard is durable. `listed` entries go in the weight map, and a lone writer has no rank."""
         written, linked = Written(folder=self.folder.path), False
         for number, group in enumerate(groups, 1):
-            stem = f"model-{number:05}-of-{len(groups):05}" if rank is None else f"rank-{rank:05}-{number:05}"
-            name = f"{stem}{suffix}{self.extension}"
+            name = f"{stem_of(number, len(groups), rank)}{suffix}{self.extension}"
             place = self.folder.child(name).as_one_of_many(self.folder.child(self.replaced) if self.replaced else None)
             shard = written.shards[name] = self.write_shard(number - 1, group, place, rank or 0)
             shard.has_job = bool(group.manifest.job)
@@ -138,6 +137,10 @@ class ShardWriter:
         return Shard(checksum, rank, nbytes=nbytes, not_finite=not_finite)
 
 
+def stem_of(number: int, count: int, rank: int | None) -> str:
+    return f"model-{number:05}-of-{count:05}" if rank is None else f"rank-{rank:05}-{number:05}"
+
+
 def add_job_state(groups: list[Group], job: Content) -> None:
     """Plain values go in the header of a shard that is written anyway, since one more file costs one more flush."""
     fresh = [group for group in groups if group.twin is None]
@@ -161,7 +164,7 @@ def _worth_merging(unchanged: list[Group], shard_bytes: int) -> list[Group]:
     return small[:count]
 
 
-def _pack(entries: Mapping[str, Tensor], shard_bytes: int) -> list[dict[str, Tensor]]:
+def pack(entries: Mapping[str, Tensor], shard_bytes: int) -> list[dict[str, Tensor]]:
     """Fill shards in order. An entry is never split, so one larger than the limit has a shard to itself."""
     shards: list[dict[str, Tensor]] = []
     room = -1

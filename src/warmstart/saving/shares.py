@@ -21,7 +21,8 @@ from warmstart.formats.native.folder import OWN, piece_name
 from warmstart.formats.native.folder_index import FolderManifest
 from warmstart.ranks import planner
 from warmstart.ranks.coordinator import SOLO, Coordinator
-from warmstart.ranks.planner import Assignment, Inventory, OnSubmesh, RankPart, SharePlan, WholeEntry
+from warmstart.ranks.neighbours import Nodes, assign_copies
+from warmstart.ranks.planner import Assignment, Inventory, OnSubmesh, RankPart, Replicated, SharePlan, WholeEntry
 from warmstart.saving.content import Content
 from warmstart.saving.draft import Claim, Draft, NewIndex, Part, Written, unique_suffix
 
@@ -45,11 +46,14 @@ class Share(NamedTuple):
     plan: SharePlan | None  # which only rank 0 has
 
 
-def agree_on_shares(content: Content, ranks: Coordinator) -> Share:
+def agree_on_shares(content: Content, ranks: Coordinator, nodes: Nodes | None = None) -> Share:
+    """Each of `nodes` is to keep its own copy of what is replicated."""
     if ranks is SOLO:
         return Share(None, SharePlan([], []))
     inventories = ranks.gather(inventory_of(content, ranks), Inventory)
     plan = planner.plan_shares(inventories) if ranks.is_first else None
+    if plan and nodes:
+        assign_copies(inventories, plan.assignments, nodes)
     return Share(ranks.scatter(plan.assignments if plan else [], Assignment), plan)
 
 
@@ -134,7 +138,18 @@ def part_of(content: Content, assignment: Assignment | None, claim: Claim, rank:
         part.own = {name + OWN: entries[name] for name in assignment.own}
     if assignment.pieces:  # another layout will want parts of these
         part.block_bytes = SMALLEST_BLOCK_BYTES
+    if assignment.replicated is not None:
+        part.replicated = _entries_of(assignment.replicated, entries)
+    part.copies = [_entries_of(each, entries) for each in assignment.copies]
     return part
+
+
+def _entries_of(names: Replicated, entries: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Every rank gives them in one order, so that all make the same shards of them."""
+    found = {name: entries[name] for name in names.shared}
+    for name in names.pieces:
+        found.update(_pieces(name, entries[name].base))
+    return found
 
 
 def _note_tilings(content: Content, tilings: dict[str, int]) -> None:

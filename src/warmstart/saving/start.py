@@ -57,7 +57,8 @@ def _noted_here(method: Callable[Concatenate[Save, P], T]) -> Callable[Concatena
 
     def call(save: Save, /, *args: P.args, **kwargs: P.kwargs) -> T:
         def leave() -> None:
-            save.saver.end_turn(save.turn)
+            for each in save.in_order():
+                each.saver.end_turn(each.turn)
             del _here.saves[depth:]
 
         depth = len(_here.saves)
@@ -84,7 +85,11 @@ class Save:
     cast: Callable[[Node], Node] | None = None  # is applied before the snapshot
     write: Callable[[Content, Draft, Coordinator], None] = write_checkpoint
     job_state: Callable[[], Any] | None = None  # is called last, since capturing a state can draw random numbers
+    first: Save | None = None  # is written before this, from the same snapshot, and by a saver that has its memory
     turn: Latch = field(default_factory=Latch)
+
+    def in_order(self) -> list[Save]:
+        return [self] if self.first is None else [self.first, self]
 
     @_noted_here
     def now(self, state: Any, *, streams: bool = False) -> None:
@@ -102,29 +107,40 @@ class Save:
         if exiting.has_begun or len(_here.saves) > 1 or underway.is_in_background():
             # Nothing would wait for a background save, or it would need what the interrupted call holds.
             return self.saver.run_here(lambda: self.now(state), self.draft.target)
-        self.saver.begin_turn(self.turn)
-        if not queued:
-            self.saver.settle()
-        with self._telling_the_others(raises_its_own=True):
+        with contextlib.ExitStack() as telling:
+            for save in reversed(self.in_order()):
+                save.saver.begin_turn(save.turn)
+                if not queued:
+                    save.saver.settle()
+            for save in reversed(self.in_order()):
+                telling.enter_context(save._telling_the_others(raises_its_own=True))
             taken = self._take_snapshot(state, overlap=overlap, may_wait=not (overlap or queued))
+        ahead: Pending | None = None
 
         def in_the_background() -> None:
             try:
-                with self._telling_the_others():
-                    taken.complete()
-                self.write(taken.content, self.draft, self.ranks)
-                self._note_success(taken.stalled_until - self.started)
+                if ahead is not None:
+                    ahead._wait()
+                self._write_from(taken)
             finally:
                 taken.close()
 
         try:
             taken.hold_the_step()
+            if (first := self.first) is not None:
+                ahead = first.saver.submit(lambda: first._write_from(taken), first.draft.target)
             pending = self.saver.submit(in_the_background, self.draft.target)
             taken.wait_for_own_share()
             return pending
         except BaseException:
             taken.abandon()
             raise
+
+    def _write_from(self, taken: Taken) -> None:
+        with self._telling_the_others():
+            taken.complete()
+        self.write(taken.content, self.draft, self.ranks)
+        self._note_success(taken.stalled_until - self.started)
 
     @contextlib.contextmanager
     def _telling_the_others(self, *, raises_its_own: bool = False) -> Iterator[None]:
@@ -161,12 +177,10 @@ class Save:
 
     def _take_snapshot(self, state: Any, *, overlap: bool, may_wait: bool) -> Taken:
         captured = self._capture(state, streams=False)
-        content = self._content_of(captured)
-        taken = Taken(
-            content, Snapshot(self.saver.buffers), self.saver.sharing, StepGuard(captured) if overlap else None
-        )
+        content, saver = self._content_of(captured), self.in_order()[0].saver
+        taken = Taken(content, Snapshot(saver.buffers), saver.sharing, StepGuard(captured) if overlap else None)
         content.snapshot, content.wait_for_copy = taken.snapshot, taken.note_assignment
-        if may_wait and self.ranks.size > 1 and self.saver.sharing.is_worth_a_wait(content):
+        if may_wait and self.ranks.size > 1 and saver.sharing.is_worth_a_wait(content):
             inventory_of(content, self.ranks)
             taken.own_share = OwnShare(taken.copy)
         else:
@@ -176,7 +190,8 @@ class Save:
     def _note_success(self, stall_s: float) -> None:
         target = self.draft.target
         where = target.name if target else "a file object"
-        log.done("save", f"to {where}", self.draft.counter.total_bytes, time.monotonic() - self.started, stall_s)
+        event = "snapshot" if self.draft.nodes else "save"
+        log.done(event, f"to {where}", self.draft.counter.total_bytes, time.monotonic() - self.started, stall_s)
         names = names_of(target)
         underway.forget_failures(names)
         for outer in _here.saves:

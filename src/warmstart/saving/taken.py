@@ -26,6 +26,8 @@ class Taken:
     own_share: OwnShare | None = None  # if nothing has been copied yet
     is_abandoned: bool = False
     stalled_until: float = 0.0
+    _has_assignment: bool = False
+    _failure: BaseException | None = None
 
     def copy(self, only: Collection[str] | None = None) -> None:
         content = self.content
@@ -45,7 +47,9 @@ class Taken:
     def note_assignment(self, assignment: Assignment | None) -> None:
         if self.own_share is not None:
             self.own_share.take(assignment)
-        self.sharing.learn(self.content, assignment)
+        if not self._has_assignment:  # a second checkpoint needs no more than the first
+            self._has_assignment = True
+            self.sharing.learn(self.content, assignment)
 
     def hold_the_step(self) -> None:
         if self.guard is not None:
@@ -74,6 +78,9 @@ class Taken:
         self.content.wait_for_copy, self.own_share = None, None  # which refer back to this
 
     def complete(self) -> None:
+        """Each checkpoint that is written from it calls this."""
+        if self._failure is not None:
+            raise self._failure
         if self.guard is None:
             return
         try:
@@ -81,6 +88,9 @@ class Taken:
             self.guard.check()
             if self.is_abandoned:
                 raise InterruptedError("the save was interrupted before its snapshot was whole")
+        except BaseException as error:
+            self._failure = error
+            raise
         finally:
             self._let_go_of_the_state()
             self.guard.release()

@@ -24,7 +24,7 @@ def write_checkpoint(content: Content, draft: Draft, ranks: Coordinator) -> None
             with ranks.together(draft.topic):
                 check_level(ranks, Moment(content.collectives, content.is_snapshot), draft.topic)
                 draft.confer(ranks)
-                assignment, plan = agree_on_shares(content, ranks)
+                assignment, plan = agree_on_shares(content, ranks, draft.nodes)
                 if content.wait_for_copy is not None:
                     content.wait_for_copy(assignment)
                 claim = agree_on_claims(draft.begin() if is_leader else None, draft, ranks)
@@ -32,7 +32,7 @@ def write_checkpoint(content: Content, draft: Draft, ranks: Coordinator) -> None
                 part = part_of(content, assignment, claim, ranks.rank)
                 draft.counter.total_bytes = part.nbytes
                 written = draft.write(part)
-                if ranks is SOLO and draft.target and WORLD in content.collectives:
+                if ranks is SOLO and draft.target and not draft.nodes and WORLD in content.collectives:
                     rivals.claim(draft.target, content.collectives[WORLD], _digest_of(part, written))
                 receipts = ranks.gather(Receipt(written, bytes(part.tree) if part.is_tree_wanted else None), Receipt)
 
