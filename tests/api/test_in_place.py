@@ -60,7 +60,7 @@ def test_its_bytes_are_those_of_a_blocking_save(shard_bytes, seed, staged, both_
 
 @pytest.mark.parametrize("seed", [0, *map(slow, range(1, 12))])
 def test_every_step_of_a_changing_state_comes_back(seed, staged, every_core, tmp_path, monkeypatch):
-    monkeypatch.setattr("warmstart.run.run._SHARD_BYTES", 9 << 20)
+    monkeypatch.setattr("warmstart.run.keeping._SHARD_BYTES", 9 << 20)
     rng, saved = random.Random(seed), []
     state = {f"w{at}": some_array(rng) for at in range(10)}
     with ws.Run(tmp_path, state) as run:
@@ -73,7 +73,7 @@ def test_every_step_of_a_changing_state_comes_back(seed, staged, every_core, tmp
 
 
 def test_nothing_is_staged_once_the_shards_have_settled_and_nan_is_still_found(staged, tmp_path, monkeypatch):
-    monkeypatch.setattr("warmstart.run.run._SHARD_BYTES", 9 << 20)
+    monkeypatch.setattr("warmstart.run.keeping._SHARD_BYTES", 9 << 20)
     state = {name: np.zeros(length, np.float32) for name, length in zip("abcde", (1 << 20, 700_001, 5, 1 << 21, 3))}
     with ws.Run(tmp_path, state, keep=ws.keep.last(1)) as run:
         for step in range(5):

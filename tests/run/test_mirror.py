@@ -193,8 +193,8 @@ def test_a_killed_copy_goes_on_with_the_shards_that_are_left(root, local, monkey
     code = """
         import os, sys, numpy as np, warmstart as ws
         from warmstart.series import folder_copy
-        from warmstart.run import run
-        run._SHARD_BYTES, copy_shard, left = 1, folder_copy.copy_shard, [2]
+        from warmstart.run import keeping
+        keeping._SHARD_BYTES, copy_shard, left = 1, folder_copy.copy_shard, [2]
         folder_copy.copy_shard = lambda *args: (left[0] or os._exit(9), copy_shard(*args), left.append(left.pop() - 1))
         ws.Run(sys.argv[1], {str(n): np.full(9, n) for n in range(5)}, mirror=sys.argv[2]).save(1)
     """
@@ -286,7 +286,7 @@ DAMAGE = {
 @pytest.mark.filterwarnings("ignore:.*from the mirror instead")
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_resume_takes_each_shard_from_the_home_in_which_it_is_sound(damage, local, far, monkeypatch):
-    monkeypatch.setattr("warmstart.run.run._SHARD_BYTES", 1)
+    monkeypatch.setattr("warmstart.run.keeping._SHARD_BYTES", 1)
     state = {"a": np.full(100, 1), "b": np.full(9000, 2)}
     with ws.Run(local, state, mirror=far) as run:
         run.save(5)
