@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import math
 import operator
 from typing import Any
 
@@ -41,14 +42,16 @@ class _CheckedRun:
         self._scratch = self._trial.scratch_for(name, is_a_reader=is_a_reader, has_steps=has_steps)
         left_out = arguments.get("leave_out", ())
         self._subject = trial.Subject(name, lambda: run._holder.state, lambda: run._saver.wait(), _listed(left_out))
-        every: Any = arguments.get("every")
-        self._every = operator.index(every) if hasattr(every, "__index__") else 0
-        self._has_signals = bool(arguments.get("signals"))
+        periods: list[Any] = [arguments.get("every"), arguments.get("memory_every")]
+        # A snapshot is resumed as a save is, so each of its steps is one at which the script must resume exactly.
+        self._every = math.gcd(*(operator.index(each) for each in periods if hasattr(each, "__index__")))
+        is_timed = periods[1] is not None and not hasattr(periods[1], "__index__")
+        self._stops_anywhere = bool(arguments.get("signals")) or is_timed
         self._stop: int | None = None
         self._saves, self._last_step, self._last_chance = 0, -1, Chance.NONE
         if not self._is_real:
-            arguments |= {"directory": self._scratch, "every": every if self._every else None}
-            arguments |= {"mirror": None, "mirror_keep": None}
+            arguments |= {"directory": self._scratch, "every": self._every or None}
+            arguments |= {"memory_every": None, "mirror": None, "mirror_keep": None}
 
     def _has_real_steps(self) -> bool:
         """Only the first start asks, since the others know what the script needs."""
@@ -132,12 +135,12 @@ class _CheckedRun:
 
     def _chance(self, step: int, index: int, is_own: bool) -> Chance:
         """A script that saves only on its period may rely on that, as where the period is an epoch."""
-        if self._has_signals or not self._every or not window.is_within_reach(self._every, self._trial.plan.steps):
+        if self._stops_anywhere or not self._every or not window.is_within_reach(self._every, self._trial.plan.steps):
             return window.chance_of(index, index)
         return window.chance_of(step // self._every, index) if is_own else Chance.FORCED
 
     def _mark(self, step: int, chance: Chance, *, will_save: bool = False) -> None:
-        is_off_schedule = self._every and step % self._every and not self._has_signals
+        is_off_schedule = self._every and step % self._every and not self._stops_anywhere
         self._trial.mark(self._subject, step, chance, every=self._every if is_off_schedule else 0, will_save=will_save)
 
     def save(self, stock: Method, step: int, *args: Any, is_the_runs: bool, **options: Any) -> Any:

@@ -56,11 +56,13 @@ def _policy(args: argparse.Namespace) -> ws.keep.Policy:
 
 def _prune(args: argparse.Namespace) -> int:
     """Remove the steps of a run or any other series, except those that any of the policies keeps. The newest stays,
-    as does what the folder's own tool records as its best or latest."""
+    as does what the folder's own tool records as its best or latest. A run's snapshots in this machine's memory are
+    freed."""
     from warmstart.series import pruning_outside
 
     policy = _policy(args)
-    pruned = pruning_outside.prune(sources.series_at(args.path), policy, dry_run=args.dry_run)
+    series = sources.run_in_memory(args.path) or sources.series_at(args.path)
+    pruned = pruning_outside.prune(series, policy, dry_run=args.dry_run)
     status = output.UNREADABLE if pruned.stuck else 0
     if args.json:
         steps = {
@@ -69,7 +71,7 @@ def _prune(args: argparse.Namespace) -> int:
         }
         reasons = {entry.name: each for entry, each in pruned.kept.items()}
         report = {**steps, "reasons": reasons, "nbytes": sum(pruned.removed.values()), "warnings": args.warnings}
-        output.emit({"ok": not pruned.stuck, "dry_run": args.dry_run, **report})
+        output.emit({"ok": not pruned.stuck, "dry_run": args.dry_run, "memory_bytes": pruned.memory_bytes, **report})
         return status
     verb = "would remove" if args.dry_run else "removed"
     lines = {entry: f"{verb} {entry.name}" for entry in pruned.removed}
@@ -77,6 +79,8 @@ def _prune(args: argparse.Namespace) -> int:
         lines |= {entry: f"would keep {entry.name}: {', '.join(each)}" for entry, each in pruned.kept.items()}
     for entry in sorted(lines):
         output.say(lines[entry])
+    if pruned.memory_bytes:
+        output.say(f"{verb} {log.size(pruned.memory_bytes)} of snapshots from memory")
     count = len(pruned.removed)
     output.say(f"{output.shown(args.path)}: {verb} {count} of {count + len(pruned.kept)} steps")
     return status

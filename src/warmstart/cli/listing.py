@@ -10,10 +10,13 @@ from typing import Any, TypedDict
 from warmstart import log
 from warmstart.cli import options, output, sources
 from warmstart.errors import warn
-from warmstart.series import choosing, forks
+from warmstart.series import choosing, forks, memory_folder, timesheet
 from warmstart.series.health import DAMAGED, Examiner, Health
+from warmstart.series.history import Summary
 from warmstart.series.kinds import RUN, UNREADABLE
+from warmstart.series.memory_listing import snapshots_in
 from warmstart.series.series import Series
+from warmstart.series.timesheet import Timesheet
 
 NOT_FINITE = "not finite"
 
@@ -84,11 +87,13 @@ def _clock(time: float) -> str:
     return datetime.datetime.fromtimestamp(time).strftime("%Y-%m-%d %H:%M:%S")
 
 
-def _show_with_history(rows: list[Row], homes: list[Series], as_json: bool) -> int:
+def _show_with_history(rows: list[Row], homes: list[Series], snapshots: list[Summary], as_json: bool) -> int:
     head, branches = forks.head_and_branches(homes)
+    steps = [*filter(None, [head]), *snapshots]
+    sheet = timesheet.newest_sheet([timesheet.sheet_in(home.root) for home in homes], steps)
     has_finished = head is not None and head.finished
     about = {"head": head and head.step, "finished": has_finished, "forks": list(map(dataclasses.asdict, branches))}
-    status = show(rows, as_json, **about)
+    status = show(rows, as_json, **about, time=sheet and _time_spent(sheet))
     for branch in () if as_json else branches:
         where = "another history" if branch.after_step is None else f"fork after step {branch.after_step}"
         when = "" if branch.time is None else f", {_clock(branch.time)}"
@@ -98,7 +103,28 @@ def _show_with_history(rows: list[Row], homes: list[Series], as_json: bool) -> i
         remark = ", which is partial, so that a resume passes over it"
     if head is not None and (branches or remark) and not as_json:
         output.say(f"head: step {head.step}{remark}")
+    if sheet is not None and sheet.total_s > 0 and not as_json:
+        output.say(_time_told(sheet))
     return status
+
+
+def _time_spent(sheet: Timesheet) -> dict[str, float]:
+    names = ("restarts", "redone_steps", "total_s", "training_s", "saving_s", "redone_s", "restarting_s")
+    share = sheet.training_s / sheet.total_s if sheet.total_s > 0 else 1.0
+    return {**{name: getattr(sheet, name) for name in names}, "training_share": share}
+
+
+def _time_told(sheet: Timesheet) -> str:
+    restarts = f"{sheet.restarts} restart{'s' * (sheet.restarts != 1)}"
+    redone = f"{sheet.redone_steps} step{'s' * (sheet.redone_steps != 1)} redone"
+    parts = {
+        "training": sheet.training_s,
+        "saving": sheet.saving_s,
+        "redone": sheet.redone_s,
+        "restarting": sheet.restarting_s,
+    }
+    shares = ", ".join(f"{seconds / sheet.total_s:.1%} {name}" for name, seconds in parts.items() if seconds)
+    return f"{restarts}, {redone}. Of {log.duration(sheet.total_s)}: {shares}"
 
 
 def _brief(value: object) -> str:
@@ -107,9 +133,9 @@ def _brief(value: object) -> str:
 
 def _run(args: argparse.Namespace) -> int:
     """List the steps of a run, a feed or another tool's folder, with time, size, new bytes, health and metrics.
-    Of a run, also show the forks."""
+    Of a run, also show its snapshots in this machine's memory, its forks, and where its time has gone."""
     far = None if args.mirror is None else choosing.series_at(args.mirror)
-    near = sources.series_at(args.path) if far is None else choosing.series_at(args.path)
+    near = sources.run_in_memory(args.path) or (sources.series_at if far is None else choosing.series_at)(args.path)
     if args.mirror is not None and far is None:
         warn(f"the mirror {output.shown(args.mirror)} has no steps, or is not there.")
     rows: list[Row] = []
@@ -122,9 +148,16 @@ def _run(args: argparse.Namespace) -> int:
             if counts.get(each.entry, 0) > fewest:
                 row.setdefault("message", "some of its tensors have turned to NaN or infinity")
             rows.append(row if args.mirror is None else {**row, "home": home})
-    rows = rows if args.mirror is None else sorted(rows, key=lambda row: (row["step"], row["name"]))
     runs = [series for series in (near, far) if series is not None and series.kind is RUN]
-    return _show_with_history(rows, runs, args.json) if runs else show(rows, args.json)
+    folder = memory_folder.folder_for(near.root) if near in runs and near else None
+    snapshots = list(snapshots_in(folder, runs, reads_data=not args.quick)) if folder else []
+    if snapshots:
+        rows = [{"home": "local", **row} for row in rows]
+        rows += [{**row_of(each), "home": "memory"} for each in snapshots]
+    if snapshots or args.mirror is not None:
+        rows.sort(key=lambda row: (row["step"], row["name"]))
+    summaries = [each.summary for each in snapshots if each.summary]
+    return _show_with_history(rows, runs, summaries, args.json) if runs else show(rows, args.json)
 
 
 def _options(parser: argparse.ArgumentParser) -> None:

@@ -9,9 +9,9 @@ import os
 import warmstart as ws
 from warmstart.cli import output
 from warmstart.keep import _mode_by_name
-from warmstart.series import choosing
+from warmstart.series import choosing, memory_folder
 from warmstart.series.health import Examiner, Health
-from warmstart.series.kinds import SET_ASIDE, UNFINISHED
+from warmstart.series.kinds import RUN, SET_ASIDE, UNFINISHED
 from warmstart.series.series import Entry, Series
 from warmstart.stores import locate
 
@@ -80,6 +80,12 @@ def series_at(path: str) -> Series:
             raise ws.FormatError(f"{path} is not a run: it has no numbered checkpoints of its own. Name {below}.")
         raise ws.FormatError(f"{output.shown(path)} is not a run: it has no numbered checkpoints. Use inspect.")
     return series
+
+
+def run_in_memory(path: str) -> Series | None:
+    """Give a run that has snapshots on this machine, though it may have no step yet, or may have been deleted."""
+    place = locate.readable_of(output.source(path))
+    return Series(place, RUN) if place is not None and memory_folder.folders_at(place) else None
 
 
 def steps_of(path: str) -> list[Health]:

@@ -35,6 +35,7 @@ class Wish(enum.Flag):
     STOP = enum.auto()
     FINISH = enum.auto()
     COMPARE = enum.auto()  # a metric has been noted, which may be a new best
+    SNAPSHOT = enum.auto()
 
 
 class SaveVote:

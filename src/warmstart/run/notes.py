@@ -80,13 +80,14 @@ class Notes:
         self._of_the_save: dict[str, _Note] = {}
         self._late: dict[str, Any] = {}
         self._late_call = 0
+        self._all_late: tuple[int, dict[str, Any]] = -1, {}  # a step, with all that was noted of it after its save
         self._of_this_step: set[str] = set()
         self._of_the_step_before: Collection[str] | None = None  # None before a run's very first step has ended
         self.dropped: set[str] = set()  # the numbers that the last save was not ranked by
 
     def start_from(self, step: int, call: int, state: Any, head: Summary | None) -> None:
         self._waiting, self._of_this_step, self._of_the_step_before = {}, set(), () if step else None
-        self._saved, self._of_the_save = None, {}
+        self._saved, self._of_the_save, self._all_late = None, {}, (-1, {})
         if head is not None:
             self.note_save(step, call, Metrics.of(head.metrics(), head.unranked), glimpse_of(state))
 
@@ -99,11 +100,24 @@ class Notes:
             self._waiting[name] = _Note(value, weights, is_late)
             if saved is not None and is_late:
                 self._late[name], self._late_call = value, saved.call
+                self._all_late[1][name] = value
         self._of_this_step.update(values)
 
     def take_late(self) -> LateNotes | None:
         late, self._late = self._late, {}
         return LateNotes(self._late_call, Metrics.of(late)) if late else None
+
+    def unsaved(self) -> dict[str, Any]:
+        """Give what the disk may yet lack, and a job that goes on from a snapshot will not note again."""
+        step, late = self._all_late
+        text = {name: note.value for name, note in self._waiting.items() if type(note.value) is str}
+        return {"step": step, "late": plain(late), "text": text} if late or text else {}
+
+    def take_back(self, unsaved: Mapping[str, Any], head: Summary | None, call: int) -> None:
+        self._waiting |= {name: _Note(value, None, False) for name, value in unsaved.get("text", {}).items()}
+        if head is not None and unsaved.get("step") == head.step:
+            self._all_late, self._late_call = (head.step, dict(unsaved["late"])), call
+            self._late = {name: value for name, value in unsaved["late"].items() if name not in head.scores()}
 
     def has_moved(self, state: Any) -> bool:
         """Tell whether the weights have changed since the last save or resume."""
@@ -142,6 +156,7 @@ class Notes:
     def note_save(self, step: int, call: int, metrics: Metrics, weights: Glimpse) -> None:
         ranked = metrics.values().keys() - {*metrics.unranked}
         self._waiting, self._saved = {}, _Saved(step, call, weights, ranked)
+        self._all_late = step, {}
         self._of_the_save = {
             name: _Note(value, weights if name in ranked else None, False) for name, value in metrics.values().items()
         }

@@ -23,11 +23,13 @@ from warmstart.formats.native.folder_index import INDEX_NAME
 from warmstart.formats.native.run_folder import name_of
 from warmstart.ranks.coordinator import Coordinator
 from warmstart.ranks.lending import lending
+from warmstart.run.memory.finding import SnapshotSearch
 from warmstart.run.writer import RunWriter
 from warmstart.series import links
 from warmstart.series.head import standing_of
 from warmstart.series.history import History, Summary
 from warmstart.series.kinds import COMMITTED, UNREADABLE
+from warmstart.series.memory_history import Candidate
 from warmstart.series.runs import RunFolder
 
 
@@ -58,6 +60,13 @@ class Resumed(NamedTuple):
     later: Sequence[int] = ()  # the steps that the next save will set aside for that reason
     is_another_runs_end: bool = False
     partial: int | None = None  # the head, which was passed over
+    from_memory: Candidate | None = None  # if that was restored, the head is the step that it has gone on from
+    is_to_be_saved: bool = False  # what was restored belongs on the disk, and is not safely there
+
+    @property
+    def restored(self) -> Summary | None:
+        taken = self.from_memory
+        return self.head if taken is None or taken.is_on_disk else taken.snapshot
 
 
 class _MemoryNeed(NamedTuple):
@@ -76,9 +85,13 @@ class Resumption:
         self._writer, self._steps, self._ranks = writer, writer.steps, ranks
         self._buffers, self._restore = buffers, restore
         self._strays: Collection[int] = ()  # in this leader's folder
+        self._has_begun_to_restore = self._has_touched_the_state = False  # from a step, and from a snapshot
+        self.snapshots: SnapshotSearch | None = None
 
     def carry_out(self, step: int | None) -> Resumed:
         survey = self._survey(exact=step is not None)
+        if step not in survey.numbers and (resumed := self._take_snapshot(step, survey)) is not None:
+            return resumed
         if step is not None:
             return self._take_named(step, survey)
         refused: dict[int, Refusal] = {}
@@ -100,6 +113,28 @@ class Resumption:
         self._tell_of(refused)
         self._writer.strangers = set()
         return Resumed(None, survey.history, partial is not None, partial=partial)
+
+    def _take_snapshot(self, step: int | None, survey: Survey) -> Resumed | None:
+        if (search := self.snapshots) is None:
+            return None
+        found = search.find(survey.history, survey.numbers, is_mirror_away=survey.is_mirror_away)
+        named = (each for each in found if step in (None, each.snapshot.step))
+        if (taken := next((each for each in named if search.restore(each, self._restore)), None)) is None:
+            self.snapshots, self._has_touched_the_state = None, search.has_begun_to_restore
+            return None
+        head = survey.history.head
+        partial = head.step if head is not None and head.is_partial else None
+        history = survey.history | History([taken.base]) if taken.base and partial is None else survey.history
+        resumed = Resumed(taken.base, history, partial is not None, partial=partial, from_memory=taken)
+        if taken.base is None:
+            self._writer.strangers = set()
+        else:
+            resumed = self._settle(resumed)
+        is_lost = taken.base is not None and self._is_lost_with_a_node(taken.base)
+        return resumed._replace(is_to_be_saved=taken.is_owed or step is not None or is_lost)
+
+    def _is_lost_with_a_node(self, head: Summary) -> bool:
+        return False
 
     def _take_named(self, step: int, survey: Survey) -> Resumed:
         found = self._try(step, survey, is_named=True) if step in survey.numbers else Refusal(Flaw.ABSENT)
@@ -182,6 +217,8 @@ class Resumption:
         return self._ranks.broadcast(lambda: self._steps.set_aside(name_of(step), "damaged"), str)
 
     def _check_may_start_afresh(self, refused: dict[int, Refusal], survey: Survey) -> None:
+        if self._has_begun_to_restore or self._has_touched_the_state:
+            raise self._no_sound_step(refused, "the state may be partly overwritten")
         if any(refusal.flaw in (Flaw.DAMAGED, Flaw.OUT_OF_REACH) for refusal in refused.values()):
             raise self._no_sound_step(refused, "nothing was changed")
         is_all_lost_with_nodes = any(refusal.flaw is Flaw.INCOMPLETE for refusal in refused.values())

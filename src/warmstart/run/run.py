@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import secrets
+import weakref
 from collections.abc import Collection, Iterable
 from typing import TYPE_CHECKING, Any, Generic
 
@@ -15,9 +16,11 @@ from warmstart.ranks.groups import Timeout, coordinator_for
 from warmstart.ranks.nodes import find_leaders
 from warmstart.run.holder import Holder
 from warmstart.run.keeping import RunKeeping
+from warmstart.run.memory.own_loop import OwnLoop
+from warmstart.run.memory.tier import MemoryTier
 from warmstart.run.mirror.mirror import Mirror
 from warmstart.run.resuming import check_is_no_step
-from warmstart.run.schedule import Every
+from warmstart.run.schedule import Every, Schedule
 from warmstart.run.scores import BestScores
 from warmstart.run.training import finishing
 from warmstart.run.writer import RunWriter
@@ -59,10 +62,15 @@ class Run(RunKeeping, Generic[State]):
     this run's own step, under the number that it has or else 0. The options of `resume` are then for that checkpoint
     alone, except `optional`.
 
-    `every` is a number of steps or a timedelta, after which a save is due. One is also due after any of `signals`,
-    which are handled from now until `close`. `keep` is a policy from `warmstart.keep` for which steps stay. By default
-    all do. The newest always does, as does the newest whose weights are finite, and any that is not of this Run's own
-    history.
+    `every` is a number of steps or a timedelta, after which a save is due. With "auto", the interval follows from what
+    a save costs and how often the run has failed. A save is also due after any of `signals`, which are handled from
+    now until `close`. `keep` is a policy from `warmstart.keep` for which steps stay. By default all do. The newest
+    always does, as does the newest whose weights are finite, and any that is not of this Run's own history.
+
+    `memory_every` says in the same way when a snapshot is kept in shared memory, which outlives the process. On several
+    nodes, another node has a copy of each one's part. A resume takes the snapshot if it is newer than the run's last
+    step. It needs room for two copies of the state on Linux's /dev/shm, which a clean end frees. A job that fails with
+    an exception writes its last snapshot to the disk, if that needs no other rank.
 
     `mirror` is a second, slower home for the steps, to which they are copied behind training. `mirror_keep` says which
     stay there, by default as `keep` does. With a mirror, `directory` may be local to each node. `storage_options` are
@@ -88,6 +96,7 @@ class Run(RunKeeping, Generic[State]):
         leave_out: Collection[object] = (),
         keep: Policy | None = None,
         every: Every = None,
+        memory_every: Every = None,
         mirror: str | os.PathLike[str] | None = None,
         mirror_keep: Policy | None = None,
         compress: bool = False,
@@ -114,7 +123,11 @@ class Run(RunKeeping, Generic[State]):
         far = None if mirror is None else RunFolder.at(mirror, storage_options)
         folder, ranks = RunFolder.at(directory, storage_options), coordinator_for(group, timeout, own_lane=True)
         writer = RunWriter(folder, keep, BestScores([keep, mirror_keep]))
-        super().__init__(writer, far, ranks, every, Holder(state, left_out))
+        super().__init__(writer, far, ranks, Schedule(every, memory_every, ranks), Holder(state, left_out))
+        own_lane = coordinator_for(group, timeout, own_lane=True)
+        self._memory = MemoryTier(writer, self._saver, own_lane, is_wanted=memory_every is not None)
+        weakref.finalize(self, self._memory.note_dropped).atexit = False
+        self._own_loop, self._is_scheduled = OwnLoop(), every is not None
         self._config = config
         self._origin = None if start_from is None else locate.anchored(locate.with_options(start_from, storage_options))
         self._compress, self._overlap, self._link = compress, overlap, link
@@ -155,6 +168,8 @@ class Run(RunKeeping, Generic[State]):
             self._writer.take_lock()
             self._writer.note_outcome("unfinished")
             self._session = ranks.broadcast(lambda: secrets.token_hex(8), str)
+            self._memory.open(ranks, self._leaders)
+        self._memory.connect()
         if self._mirror is not None:
             self._mirror.open(self._leaders)
         self._schedule.restart_clock()
@@ -164,6 +179,7 @@ class Run(RunKeeping, Generic[State]):
     def wait(self) -> None:
         """Return when every save is on stable storage and the mirror is up to date, or raise the failure."""
         self._saver.wait()
+        self._memory.saver.wait()
         self._wait_for_mirror(is_final=False)
 
     def _wait_for_mirror(self, *, is_final: bool) -> None:
@@ -199,11 +215,14 @@ class Run(RunKeeping, Generic[State]):
                 if (step := self._step_left_unsaved(self._parting_ranks)) is not None:
                     self._save(step, is_partial=True)
             self._add_the_last_notes(is_in_order)
+            if not is_in_order:
+                self._memory.rescue(tells_mirror=self._ranks.size == 1)
             self._saver.close()
             if is_in_order and not self._job.replicas.is_seen:
                 self._job.replicas.check()
             if is_in_order and self._is_writing:
                 self._note_outcome()
+            self._memory.close(is_in_order=is_in_order)
         except Exception:
             if waits_for_mirror:  # the steps before the failed one still belong there
                 self._wait_for_mirror(is_final=True)
@@ -225,6 +244,8 @@ class Run(RunKeeping, Generic[State]):
 
     def _let_go(self) -> None:
         self._saver.settle()
+        self._memory.close(is_in_order=False)
+        self._clock.close()
         self._is_writing, self._rests_at, self._position = False, None, None
         self._job.close()
         self._watch.close()

@@ -41,11 +41,20 @@ class SelfCheck:
         self._stepped: set[int] = set()
         self._steps = self._looks = 0
         self._is_recording = False
+        self._keepers: dict[str, Callable[[bytes], object]] = {}
 
     def record(self, keep: Callable[[bytes], object]) -> None:
         """Call this after a save. `keep` is given the sketch."""
-        self._begin(lambda updates, _: keep(msgspec.json.encode(updates)))
+        keepers = self._keepers = {"step": keep}
+        self._begin(lambda updates, _: [each(msgspec.json.encode(updates)) for each in keepers.values()])
         self._is_recording = True
+
+    def record_too(self, keep: Callable[[bytes], object]) -> None:
+        """Call this after a snapshot. The update that a save or a resume still waits for is its next one too."""
+        if self._conclude is None:
+            self.record(keep)
+        elif self._is_recording:
+            self._keepers["snapshot"] = keep
 
     def compare(self, step: int, recorded: bytes) -> None:
         """Call this after a resume that should repeat the stopped job."""

@@ -23,13 +23,16 @@ from warmstart.run.loop import Loop, Position, ResumeOptions
 from warmstart.run.notes import Notes, Score
 from warmstart.run.partial import partial_step
 from warmstart.run.reader import RunReader
-from warmstart.run.schedule import Every, Schedule
+from warmstart.run.schedule import Schedule
+from warmstart.run.timekeeper import Timekeeper
 from warmstart.run.watch import Watch
 from warmstart.run.writer import RunWriter
 from warmstart.runtime import exiting, steps
 from warmstart.runtime.forking import on_fork
 from warmstart.saving.background import Saver
+from warmstart.saving.content import Content
 from warmstart.saving.pending import Pending
+from warmstart.series.history import Summary
 from warmstart.series.runs import RunFolder
 
 if TYPE_CHECKING:
@@ -57,15 +60,14 @@ class RunTraining(RunReader, abc.ABC):
     _ending_ranks: Coordinator  # which agree on the data's end, and do not wait for a save
 
     def __init__(
-        self, writer: RunWriter, mirror: RunFolder | None, ranks: Coordinator, every: Every, holder: Holder
+        self, writer: RunWriter, mirror: RunFolder | None, ranks: Coordinator, schedule: Schedule, holder: Holder
     ) -> None:
         super().__init__(writer.steps, mirror)
         self._writer, self._ranks, self._saver = writer, ranks, Saver()
-        self._schedule = Schedule(every, self._ranks)
+        self._schedule, self._clock = schedule, Timekeeper(writer, self._saver)
         weakref.finalize(self, self._schedule.pause).atexit = False
         self._holder, self._job = holder, JobState(holder, ranks)
-        expect = (lambda content: None) if every is None else functools.partial(self._saver.expect, ranks=ranks.size)
-        self._watch = Watch(holder, ranks, repr(self), self._job.data, expect)
+        self._watch = Watch(holder, ranks, repr(self), self._job.data)
         self._listener = object()  # for which torch's steps are heard
         weakref.finalize(self, steps.stop, self._listener).atexit = False
         self._listen()
@@ -74,6 +76,7 @@ class RunTraining(RunReader, abc.ABC):
         self._last_saved: LastSave | None = None
         self._last_heard: int | None = None  # the step that was last resumed, asked about or saved
         self._rests_at: int | None = None  # the state is known to have done exactly this many steps
+        self._only_in_memory: Summary | None = None  # the snapshot that was resumed, until a step is saved
         self._position: Position | None = None  # of the last loop
         self._weights_at_finish: Glimpse | None = None
         self._resumed_with = ResumeOptions()
@@ -94,6 +97,15 @@ class RunTraining(RunReader, abc.ABC):
 
     @abc.abstractmethod
     def save(self, step: int, metrics: Mapping[str, Any] | None = None) -> Pending: ...
+
+    @abc.abstractmethod
+    def _save_as_resumed(self, restored: Summary) -> Pending: ...
+
+    @abc.abstractmethod
+    def _expect(self, content: Content) -> None: ...
+
+    @abc.abstractmethod
+    def _after_due(self, step: int, *, is_due: bool, is_own_loop: bool) -> None: ...
 
     @property
     def preempted(self) -> bool:
@@ -173,6 +185,8 @@ class RunTraining(RunReader, abc.ABC):
         That is so when `every` has come round, after a signal, and after `finish`. Where saves go by the clock, it is
         also so for a new best of a metric that `keep` ranks by, if that is not noted in every step.
 
+        With `memory_every`, this call itself takes the snapshots that are due, and is false for those.
+
         With `group`, every rank asks after each step, and all get the same answer. Raises Error if another Run writes
         to the folder, or the ranks cannot reach one another. The first call raises UnsupportedError if the state holds
         something that cannot be stored.
@@ -182,14 +196,22 @@ class RunTraining(RunReader, abc.ABC):
         if not self._schedule.is_open:
             self._become_writer()
             self._schedule.open(self._session)
-        watched = self._writer.best.metrics if self._schedule.is_by_the_clock else ()
+        is_new = self._last_heard != self._clock.sheet.step
+        step_s = self._clock.end_step(self._last_heard, is_noted=True)
+        if is_new:
+            self._schedule.note_step(step_s, self._clock.sheet)
+        watched = self._writer.best.metrics if self._schedule.saves.is_by_the_clock else ()
         if (score := self._notes.end_step(self._last_heard, self._holder.state, watched)) is not None:
             self._score = score
         is_due = self._schedule.due(self._last_heard, score is not None, lambda: self._is_a_new_best(step))
         self._job.is_training = True
-        if is_due or (self._position is not None and step == self._position.stop):
+        if is_due or self._schedule.wants_a_snapshot or (self._position is not None and step == self._position.stop):
             self._watch.loaders.before_a_due_save()
-        self._watch.end_step(is_saved=is_due, is_in_a_loop=self._position is not None)
+        if content := self._watch.end_step(is_saved=is_due, is_in_a_loop=self._position is not None):
+            self._expect(content)
+        position = self._position
+        if position is None or position.has_ended or position.was_trained is not None:  # or its step may not be over
+            self._after_due(self._last_heard, is_due=is_due, is_own_loop=True)
         return is_due
 
     def _is_a_new_best(self, step: int) -> bool:
@@ -248,6 +270,8 @@ class RunTraining(RunReader, abc.ABC):
         self._job.data.expect(data, stop, resume_options.get("optional", ()))
         # Not in the generator: `zip` would make a loader's iterator before the loader had been restored.
         start = self._start_of_a_loop(stop, resume_options)
+        if start >= stop:
+            self._save_what_was_resumed(start)
         stop = self._job.data.begin(start, stop)
         if self._has_skipped_a_loop and stop >= start:
             start = self._resume_again()
@@ -257,6 +281,11 @@ class RunTraining(RunReader, abc.ABC):
         self._watch.loaders.begin_loop()
         position = self._position = Position(start, stop, Pulse(self._holder.state))
         return Loop(self._steps_from(position), position, self._note_loop_left)
+
+    def _save_what_was_resumed(self, step: int) -> None:
+        """A loop ends with its step on the disk, even if it has had nothing to do."""
+        if self._only_in_memory is not None and self._only_in_memory.step == step:
+            self._save_as_resumed(self._only_in_memory)
 
     def _start_of_a_loop(self, stop: int, options: ResumeOptions) -> int:
         earlier, schedule = self._position, self._schedule
@@ -299,6 +328,8 @@ class RunTraining(RunReader, abc.ABC):
         schedule, job, batches = self._schedule, self._job, self._job.data.batches
         job.has_ended = False
         self._writer.note_outcome("unfinished")
+        if position.step < position.stop and not schedule.has_finished:
+            self._clock.begin()
         self._watch.loaders.begin_first_step()
         self._watch.outsiders.begin_step()
         while position.step < position.stop and not schedule.is_stopping and not schedule.has_finished:
@@ -311,7 +342,9 @@ class RunTraining(RunReader, abc.ABC):
             if self._position is not position:
                 raise Error(f"{self!r} has resumed or begun another loop since this one began. {_ONE_LOOP}")
             self._end_step(position)
+        self._save_what_was_resumed(position.step)
         self._saver.wait()
+        self._clock.end_stall()
         if schedule.is_stopping:  # before any rank can exit, after which a launcher may kill the others
             self._note_outcome()
         schedule.conclude()
@@ -327,6 +360,7 @@ class RunTraining(RunReader, abc.ABC):
         schedule = self._schedule
         is_preempted = (schedule.is_stopping or schedule.is_signalled) and not schedule.has_finished
         self._writer.note_outcome("preempted" if is_preempted else "finished")
+        self._clock.note_outcome("preempted" if is_preempted else "finished")
 
     def _take_a_batch(self, position: Position, batches: Epochs) -> bool:
         """At the data's end, on any rank, save and return False."""
@@ -354,6 +388,8 @@ class RunTraining(RunReader, abc.ABC):
             if self._last_saved is not None and self._last_saved.step == position.step:  # it has saved by itself
                 self._notes.carry_over()
             self.save(position.step)
+        else:
+            self._after_due(position.step, is_due=False, is_own_loop=False)
 
     def _step_left_unsaved(self, ranks: Coordinator) -> int | None:
         """Give a number for the weights, if they are to be saved as a partial step."""

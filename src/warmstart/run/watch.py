@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 from warmstart.frameworks.contracts import Carried
 from warmstart.ranks.coordinator import SOLO, Coordinator
 from warmstart.run.holder import Holder
@@ -17,11 +15,7 @@ from warmstart.saving.content import Content, check_whole
 
 
 class Watch:
-    def __init__(
-        self, holder: Holder, ranks: Coordinator, run_name: str, data: LoopData, expect: Callable[[Content], None]
-    ) -> None:
-        """`expect` is told what the first save is likely to hold."""
-        self._expect = expect
+    def __init__(self, holder: Holder, ranks: Coordinator, run_name: str, data: LoopData) -> None:
         self._holder, self._ranks, self._data = holder, ranks, data
         self.outsiders = Outsiders(holder, run_name)
         self.letting_go = LettingGo(holder)
@@ -43,15 +37,16 @@ class Watch:
         self.loaders.after_resume(has_restored=has_restored)
         self.outsiders.start()
 
-    def end_step(self, *, is_saved: bool, is_in_a_loop: bool) -> None:
-        if not self._is_tried and not is_saved:
-            self._try_a_save(is_in_a_loop)
+    def end_step(self, *, is_saved: bool, is_in_a_loop: bool) -> Content | None:
+        """After the first step, give what the first save is likely to hold."""
+        content = None if self._is_tried or is_saved else self._try_a_save(is_in_a_loop)
         self.letting_go.check_is_taken_up()
         self.loaders.end_step()
         self.self_check.end_step(is_saved=is_saved)
         self.outsiders.begin_step()
+        return content
 
-    def _try_a_save(self, is_in_a_loop: bool) -> None:
+    def _try_a_save(self, is_in_a_loop: bool) -> Content:
         """torchdata's own loaders are left out, since asking one for its state can draw random numbers."""
         self._is_tried = True
         if is_in_a_loop:  # a loop of the user's may put its tree in the state only when it saves
@@ -61,7 +56,7 @@ class Watch:
         content = Content.of(captured.tree, captured.tensors)
         if self._ranks is SOLO:
             check_whole(content)
-        self._expect(content)
+        return content
 
     def before_save(self) -> None:
         self._is_tried = True

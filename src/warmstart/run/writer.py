@@ -70,6 +70,8 @@ class RunWriter:
         self.calls = itertools.count(1)  # of `save` and `resume`
         self.last_committed_call = 0
         self.lineage = Lineage()
+        self._described: Summary | None = None  # the last step or snapshot since the resume, committed or not
+        self._described_step: Summary | None = None  # the last of those that is for the disk
         self.strangers: set[int] = set()  # other steps here that do not lead up to the position
         self.partial: int | None = None  # the step that the last resume has passed over for being so
         self.listener = Listener()
@@ -117,6 +119,7 @@ class RunWriter:
         self.position, self._has_looked = -1 if head is None else head.step, True
         self.lineage = Lineage(head, history.latest.forks, goes_back, latest_time=self.lineage.latest_time)
         self.lineage.learn(history)
+        self._described = self._described_step = None
         self.last_committed_call = next(self.calls)
         return self.last_committed_call
 
@@ -131,6 +134,20 @@ class RunWriter:
             self.strangers, self._has_looked = set(strays), True
         last_kept = step - 1 if self.position is None or step < self.position else self.position
         lineage.describe(about, last_kept)
+        self._described = self._described_step = Summary.of(step, about)
+
+    def describe_snapshot(self, step: int, about: FolderManifest) -> None:
+        """Call this on rank 0. A snapshot makes no turn, and leaves the history of the steps as it is."""
+        before = self._described or self.lineage.head
+        forks = self.lineage.forks if self._described is None else self._described.forks
+        last_kept = min(step, before.step) if before else step - 1 if self.position is None else -1
+        Lineage(before, forks, goes_back=False, is_own_leg=self._described is not None).describe(about, last_kept)
+        self._described = Summary.of(step, about)
+
+    @property
+    def last_step(self) -> Summary | None:
+        """The one that the state came from, or has last been saved as, though that save may be under way."""
+        return self._described_step or self.lineage.head
 
     def turn_to(self, mark: Summary, strays: Collection[int]) -> None:
         """Record in the folder which history goes on, and set the steps of others aside."""

@@ -18,13 +18,16 @@ from warmstart.series.checkpoint_copy import CheckpointCopy, Copied, copy_mode, 
 from warmstart.series.editing import WritableSeries
 from warmstart.series.history import History, Summary
 from warmstart.series.kinds import COMMITTED, FEED, NO_INDEX, RUN, UNREADABLE
+from warmstart.series.memory_folder import TOKEN_NAME
 from warmstart.series.outcome import OUTCOME_NAME
 from warmstart.series.replica import Replica
 from warmstart.series.runs import RunFolder
 from warmstart.series.series import Entry, Series, files_under, series_in
+from warmstart.series.timesheet import TIMESHEET_NAME
 from warmstart.stores import locate
 from warmstart.stores.paths import ReadablePath, StorePath
 
+_OF_A_JOB = (OUTCOME_NAME, TIMESHEET_NAME, TOKEN_NAME)  # and none has run in the copy
 _FAULTS = {NO_INDEX: "it has no index", UNREADABLE: "it cannot be read"}
 _STAYS = (
     "{target} already has {entry}, which is later than any step of {source}. It stays, and is the step that a resume "
@@ -73,7 +76,7 @@ class _SeriesCopy(CheckpointCopy):
                 _conclude(series, replica)
             aside = [entry.name for entry in series.set_aside_entries() if source.child(entry.name).is_folder()]
             named = [entry.name for entry in series.statuses()]
-            its_own = {head.RECORD_NAME, head.SPARE_NAME, OUTCOME_NAME}  # no job has ended in the copy
+            its_own = {head.RECORD_NAME, head.SPARE_NAME, *_OF_A_JOB}
             self._others(source, target, names_in(source, but={*named, *aside, *its_own}), depth)
             if not series.kind.is_ours:  # a file that names the latest may by now name a later one
                 self._entries(series, replica, done, depth + 1)

@@ -53,6 +53,7 @@ class Summary(msgspec.Struct, array_like=True):
     is_unreadable: bool = False  # the store has failed to give its index, which may be sound
     is_partial: bool = False
     next_step: bytes = b""
+    timesheet: bytes = b""
 
     @classmethod
     def of(cls, step: int, manifest: FolderManifest) -> Summary:
@@ -75,6 +76,7 @@ class Summary(msgspec.Struct, array_like=True):
             revision=manifest.revision,
             is_partial=manifest.partial,
             next_step=bytes(manifest.next_step),
+            timesheet=bytes(manifest.timesheet),
         )
 
     def metrics(self) -> dict[str, Any]:

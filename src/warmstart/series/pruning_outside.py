@@ -9,7 +9,7 @@ from warmstart.errors import NO_ROOM, CorruptError, FormatError
 from warmstart.formats.contracts import listing_of
 from warmstart.formats.native.run_folder import MARKER
 from warmstart.keep import Policy
-from warmstart.series import head, recorded
+from warmstart.series import head, memory_folder, recorded
 from warmstart.series.editing import WritableSeries
 from warmstart.series.health import Examiner
 from warmstart.series.history import Summary
@@ -29,6 +29,7 @@ class Pruning(NamedTuple):
     kept: dict[Entry, list[str]]  # with the reasons
     needed: list[Entry]  # are kept in the place of others, and so must be sound
     stuck: list[Entry]  # could not be removed
+    memory_bytes: int = 0  # of the run's snapshots on this machine, which go too
 
 
 def prune(listed: Series, policy: Policy, *, dry_run: bool) -> Pruning:
@@ -40,8 +41,13 @@ def prune(listed: Series, policy: Policy, *, dry_run: bool) -> Pruning:
         )
     root = locate.folder_of(listed.root)
     series = RunFolder(root) if listed.kind is RUN else WritableSeries(root, listed.kind)
+    folders = memory_folder.folders_at(root)
+    memory_bytes = sum(folder.nbytes() for folder in folders)
     if dry_run:
-        return plan_pruning(series, policy)
+        return plan_pruning(series, policy)._replace(memory_bytes=memory_bytes)
+    if folders and not root.is_folder():  # the run has been deleted
+        memory_folder.clear_orphans(root)
+        return Pruning({}, {}, [], [], memory_bytes)
     with contextlib.closing(_PrunersLock(series)):
         plan = plan_pruning(series, policy)
         for entry in plan.needed if plan.removed else ():
@@ -51,10 +57,13 @@ def prune(listed: Series, policy: Policy, *, dry_run: bool) -> Pruning:
                 staying = [entry.step for entry in reversed(plan.kept) if _ANOTHER_HISTORY not in plan.kept[entry]]
                 around.enter_context(keeping_two_copies(series, staying, [entry.step for entry in plan.removed]))
             plan.stuck.extend(entry for entry, size in plan.removed.items() if not remove(series, entry.name, size))
+        for folder in folders:
+            folder.free()
+            root.child(memory_folder.TOKEN_NAME).remove()
     for entry in plan.stuck:
         del plan.removed[entry]
         plan.kept[entry] = ["it cannot be removed"]
-    return plan
+    return plan._replace(memory_bytes=memory_bytes)
 
 
 class _PrunersLock:

@@ -86,6 +86,7 @@ class FolderManifest(msgspec.Struct, omit_defaults=True):
     next_step: msgspec.Raw = NO_TREE  # a sketch of what training then did to the weights
     unranked: list[str] = []  # the metrics that were noted before the weights had their saved values
     revision: int = 0  # how often metrics or the sketch have been added since the save
+    timesheet: msgspec.Raw = NO_TREE  # where the run's time had gone by then
     base: BaseVersion | None = None  # only in a delta's index
 
 

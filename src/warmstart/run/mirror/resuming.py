@@ -53,18 +53,22 @@ class MirroredResumption(Resumption):
         self._outage: OSError | None = None  # on rank 0
         self._mirror_strays: Collection[int] = ()
         self._damaged_in_mirror: list[Summary] = []
-        self._has_begun_to_restore = False
         self._history = History()
 
     def _settle(self, resumed: Resumed) -> Resumed:
-        assert resumed.head is not None
+        assert resumed.restored is not None
         self._rounds.note_damaged(self._damaged_in_mirror)
         if self._outage is not None:
             warn(
-                f"resumed from the local {name_of(resumed.head.step)}, though the mirror may have a newer step, "
+                f"resumed from the local {name_of(resumed.restored.step)}, though the mirror may have a newer step, "
                 f"because {self._mirror_name} cannot be read: {self._outage}"
             )
         return super()._settle(resumed)
+
+    def _is_lost_with_a_node(self, head: Summary) -> bool:
+        if not any(self._leaders) or not self._ranks.any(self._writer.is_leader and self._steps.index_of(head) is None):
+            return False
+        return self._ranks.broadcast(lambda: self._mirror is None or self._mirror.index_of(head) is None, bool)
 
     def _strangers_to(self, head: Summary, history: History) -> tuple[set[int], set[int]]:
         here = self._steps.summaries(self._steps.numbers()).values()
@@ -242,8 +246,6 @@ class MirroredResumption(Resumption):
         if self._mirror is None:
             lack, doubt = "has no step to resume from by itself", "this may not be a new run"
             self._ranks.broadcast(lambda: self._raise_outage(lack, doubt), None)
-        if self._has_begun_to_restore:
-            raise self._no_sound_step(refused, "the state may be partly overwritten")
         super()._check_may_start_afresh(refused, survey)
 
     def _raise_outage(self, lack: str, doubt: str) -> None:

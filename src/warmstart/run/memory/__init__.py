@@ -1,0 +1,1 @@
+"""A Run's snapshots in shared memory, which outlive its process."""
