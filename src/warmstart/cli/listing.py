@@ -94,6 +94,8 @@ def _show_with_history(rows: list[Row], homes: list[Series], snapshots: list[Sum
     has_finished = head is not None and head.finished
     about = {"head": head and head.step, "finished": has_finished, "forks": list(map(dataclasses.asdict, branches))}
     status = show(rows, as_json, **about, time=sheet and _time_spent(sheet))
+    if sheet is not None and sheet.total_s > 0 and not as_json:
+        output.say(_time_told(sheet))
     for branch in () if as_json else branches:
         where = "another history" if branch.after_step is None else f"fork after step {branch.after_step}"
         when = "" if branch.time is None else f", {_clock(branch.time)}"
@@ -103,8 +105,6 @@ def _show_with_history(rows: list[Row], homes: list[Series], snapshots: list[Sum
         remark = ", which is partial, so that a resume passes over it"
     if head is not None and (branches or remark) and not as_json:
         output.say(f"head: step {head.step}{remark}")
-    if sheet is not None and sheet.total_s > 0 and not as_json:
-        output.say(_time_told(sheet))
     return status
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from warmstart.formats.native.file import NO_TREE
 import contextlib
 import io
 import time
@@ -74,7 +75,9 @@ class Timekeeper:
         return self._lap_started - started
 
     def for_a_step(self, outcome: Outcome) -> msgspec.Raw:
-        """Nothing will be known of the end of a job that only saves."""
+        """A job that only saves says nothing of how it spends its time, nor of its end."""
+        if self._next_write is None and not self.sheet.time:
+            return NO_TREE
         outcome = "finished" if self._next_write is None else outcome
         return msgspec.Raw(msgspec.json.encode(replace(self.sheet, time=time.time(), outcome=outcome, has_steps=False)))
 
