@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from warmstart.formats.native.file import NO_TREE
 import contextlib
 import io
 import time
@@ -11,6 +10,7 @@ import msgspec
 from msgspec.structs import replace
 
 from warmstart.errors import Error
+from warmstart.formats.native.file import NO_TREE
 from warmstart.run.writer import RunWriter
 from warmstart.saving.background import Saver
 from warmstart.series.outcome import Outcome

@@ -60,13 +60,16 @@ class Slot:
     def _claim(self) -> None:
         self.close()
         self._folder.make()
-        while not self._lock.is_held:
-            os.close(open_privately(self._path, os.O_RDWR | os.O_CREAT))
-            try:
-                self._lock.acquire(wait=False)
-            except Busy:  # a rank of an earlier job still lives, and may yet write there
-                self.clear()
-                self._folder.remove(self.name + DATA)
+        try:
+            self._lock_own_file(wait=False)
+        except Busy:  # a rank of an earlier job still lives, and may yet write there
+            self.clear()
+            self._folder.remove(self.name + DATA)
+            self._lock_own_file(wait=True)
+
+    def _lock_own_file(self, *, wait: bool) -> None:
+        os.close(open_privately(self._path, os.O_RDWR | os.O_CREAT))
+        self._lock.acquire(wait=wait)
         self._inode = os.stat(self._path).st_ino
 
     def close(self) -> None:

@@ -166,8 +166,8 @@ class MemoryTier:
             self._has_warned_of_neighbours = True
             warn(
                 f"rank {listing(ranks)} cannot reach the node before its own, and keeps no copy of that node's "
-                "snapshot. If that node is lost, the job resumes from its last save. Let the job's machines connect "
-                "to one another on any port."
+                "snapshot. After a failure, the job may have to go back to its last save. Let the job's machines "
+                "connect to one another on any port."
             )
 
     def note_save(self, pending: Pending | bool) -> None:
