@@ -77,6 +77,42 @@ def test_where_locks_stay_on_their_machine_a_second_writer_is_still_refused(kind
         ws.Run(tmp_path / "run").resume()
 
 
+@pytest.fixture
+def on_nfs(tmp_path, monkeypatch):
+    """Give a function that makes this process another machine, with or without locks."""
+    mount, lock = types.SimpleNamespace(mountpoint=str(tmp_path), fstype="nfs", opts="rw"), file_lock._lock
+    monkeypatch.setattr(psutil, "disk_partitions", lambda all: [mount])
+    monkeypatch.setattr(file_lock, "_lock", lambda *args: "nolock" in mount.opts or lock(*args))
+    monkeypatch.setattr(lease, "RENEW_S", 0.05)
+    monkeypatch.setattr(lease, "_this_machine", lambda: "")
+    monkeypatch.setattr("warmstart.stores.locks._holders", type("Forgetful", (dict,), {"get": lambda *_: None})())
+    return lambda options: setattr(mount, "opts", options)
+
+
+@pytest.mark.parametrize(("first", "second"), [("rw", "rw,nolock"), ("rw,nolock", "rw")])
+def test_machines_with_and_without_locks_see_one_another(first, second, tmp_path, on_nfs):
+    on_nfs(first)
+    with ws.Run(tmp_path, {"n": 1}) as run:
+        on_nfs(second)
+        with pytest.raises(ws.Error, match="being written by another"):
+            ws.Run(tmp_path, {"n": 0}).resume()
+        run.save(1)
+    with ws.Run(tmp_path, {"n": 0}) as run:
+        assert run.resume() == 1
+
+
+def test_a_machine_with_locks_does_not_wait_for_the_lease_of_another_that_had_them(tmp_path, on_nfs, monkeypatch):
+    if not (child := os.fork()):
+        try:
+            (run := ws.Run(tmp_path, {"n": 1})).save(1).result()
+        finally:
+            os._exit(0)
+    os.waitpid(child, 0)
+    monkeypatch.setattr("time.sleep", lambda seconds: not seconds or pytest.fail("it has waited"))
+    with ws.Run(tmp_path, {"n": 0}) as run:
+        assert os.listdir(tmp_path / ".lock.lease") and run.resume() == 1
+
+
 @pytest.mark.parametrize("trouble", ["a crash", "an error"])
 @pytest.mark.parametrize("name", ["file", "folder/"])
 def test_on_smb_an_overwrite_that_is_cut_short_between_its_renames_still_loads(name, trouble, tmp_path, monkeypatch):
@@ -91,7 +127,8 @@ def test_on_smb_an_overwrite_that_is_cut_short_between_its_renames_still_loads(n
 
     def move_away(old, new, real=os.rename):
         real(old, new)
-        os.replace = fail
+        if ".lease" not in new:
+            os.replace = fail
 
     if not (child := os.fork()):
         try:

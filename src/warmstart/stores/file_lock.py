@@ -1,4 +1,4 @@
-"""A lock on a local file, which ends with its process. Where other machines would not see it, a lease is added."""
+"""A lock on a local file, which ends with its process. Where other machines may not see it, a lease is added."""
 
 from __future__ import annotations
 
@@ -65,21 +65,24 @@ class FileLock(Lock):
         is_shared = os.fstat(file.fileno()).st_nlink > 1
         byte = os.stat(self._folder).st_ino % 2**62 if is_shared else None
         try:
-            is_enough = _lock(file.fileno(), byte) and not mount_of(self._folder).keeps_locks_local
-            self.is_enforced = is_enough or self._take_lease(wait)
+            mount = mount_of(self._folder)
+            has_lock = _lock(file.fileno(), byte) and not mount.keeps_locks_local
+            has_lease = (mount.has_optional_locks or not has_lock) and self._take_lease(wait, has_lock)
+            self.is_enforced = has_lock or has_lease
         except FileNotFoundError:
             if self._is_still_the_file():
                 raise
             return False
         return not self.is_enforced or self._is_still_the_file()
 
-    def _take_lease(self, wait: bool) -> bool:
+    def _take_lease(self, wait: bool, has_lock: bool) -> bool:
         """False: the file system cannot keep one either."""
         from warmstart.stores.lease import Lease
         from warmstart.stores.lease_folder import LeaseFolder
 
         path = self._identity + LEASE_SUFFIX  # which a change of the working folder does not move
         self._lease = lease = self._lease or Lease(LeaseFolder(path), path, self._folder_name)
+        lease.has_lock = has_lock
         lease.acquire(wait=wait)
         self.may_have_rival = lease.may_have_rival
         return lease.is_enforced

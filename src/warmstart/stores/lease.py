@@ -22,6 +22,7 @@ from warmstart.stores.locks import Busy, Lock
 RENEW_S = 5.0
 EXPIRY_S = 30.0
 _POLL_S = 0.25
+_HAS_LOCK = "locked_"  # begins the token of a holder that also has a lock which other machines see
 
 
 class Lease(Lock, Generic[Version]):
@@ -32,11 +33,12 @@ class Lease(Lock, Generic[Version]):
         self._version: Version | None = None  # only ever that of a record which names us as the holder
         self._written_at = -math.inf  # when the request for that version was begun
         self.is_lost = False
+        self.has_lock = False
         self._released = Latch()
 
     def _take(self, wait: bool) -> None:
         self._place.refresh()
-        self._token, self.is_lost = self._token or secrets.token_hex(16), False
+        self._token, self.is_lost = self._token or _HAS_LOCK * self.has_lock + secrets.token_hex(16), False
         self._claim_once_free(wait)
         self._released.set()  # for the thread of a call that Ctrl-C cut short
         self._released = released = Latch()
@@ -48,7 +50,7 @@ class Lease(Lock, Generic[Version]):
         watched, deadline = None, 0.0
         while True:
             found = self._place.read()
-            if found is None or found.record.holder in ("", self._token) or _is_dead(found.record):
+            if found is None or found.record.holder in ("", self._token) or self._has_gone(found.record):
                 if self._claim(found):
                     return
             elif found.version != watched:
@@ -62,9 +64,15 @@ class Lease(Lock, Generic[Version]):
                 return
             time.sleep(_POLL_S)
 
+    def _has_gone(self, record: Record) -> bool:
+        """A holder whose lock we have is not waited for."""
+        return (self.has_lock and record.holder.startswith(_HAS_LOCK)) or _is_dead(record)
+
     def _claim(self, found: Sighting[Version] | None) -> bool:
         record = found.record if found else Record()
-        is_takeover = record.holder not in ("", self._token) and (self._place.has_late_writes or not _is_dead(record))
+        is_takeover = record.holder not in ("", self._token) and (
+            self._place.has_late_writes or not self._has_gone(record)
+        )
         self.may_have_rival = record.was_taken_over or is_takeover
         try:
             self._version = self._swap(found.version if found else None, self._token)

@@ -9,6 +9,7 @@ import re
 from typing import NamedTuple
 
 _ON_A_NETWORK = re.compile(r"nfs|cifs|smb|lustre|gpfs|ceph|beegfs|wekafs|panfs|fuse\.(?!fuse-overlayfs)")
+_WITH_OPTIONAL_LOCKS = re.compile(r"nfs|cifs|smb|lustre")
 # With these options of NFS, SMB and Lustre, a lock succeeds and no other machine hears of it.
 _KEEP_LOCKS_LOCAL = {"nolock", "local_lock=all", "local_lock=posix", "local_lock=flock", "nobrl", "localflock"}
 
@@ -24,6 +25,11 @@ class Mount(NamedTuple):
     @property
     def is_smb(self) -> bool:
         return self.kind in ("cifs", "smb3")
+
+    @property
+    def has_optional_locks(self) -> bool:
+        """Whether another machine may have mounted it with one of those options."""
+        return _WITH_OPTIONAL_LOCKS.match(self.kind) is not None
 
     @property
     def keeps_locks_local(self) -> bool:
