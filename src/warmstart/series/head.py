@@ -137,6 +137,8 @@ def _by_descent(series: Series, record: Record) -> Standing:
     own = [each for each in series.summaries(entry.step for entry in series.having(COMMITTED)).values() if each.is_own]
     if record.mark is not None:
         mark = max([record.mark.summary(), *own], key=lambda each: each.turn)  # a step may know better
+        if not any(each.belongs_with(mark) for each in own):  # a job may have begun afresh where only the mark was left
+            mark = max((each for each in own if each.turn == mark.turn), key=lambda each: each.step, default=mark)
         tip = max((each for each in own if each.belongs_with(mark)), key=lambda each: each.step, default=None)
         tips = [] if tip is None else [tip.in_turn_of(mark)]
         strays = [each for each in own if not all(map(each.belongs_with, [mark, *tips]))]
