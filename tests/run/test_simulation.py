@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 TROUBLES = {"kill", "outage", "full disk", "freeze", "a_lost_node", "a_copy", "a_prune", "a_fork"}
+TROUBLES |= {"a_reboot", "resume from memory", "rescue"}
 
 
 def simulate(first_seed, count):
@@ -26,6 +27,10 @@ def test_seeded_histories_agree_with_the_oracle():
 @pytest.mark.parametrize("seed", [455, 696])
 def test_a_resume_takes_no_earlier_save_for_a_head_that_another_job_prunes_meanwhile(seed):
     assert "freeze" in simulate(seed, 50)
+
+
+def test_a_job_that_begins_afresh_beside_the_mark_of_a_turn_cut_short_is_the_head():
+    assert "kill" in simulate(121, 50)
 
 
 @pytest.mark.slow

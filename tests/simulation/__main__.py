@@ -20,11 +20,11 @@ import warmstart as ws
 from simulation import faults
 from simulation.faults import Broken, Faults, Killed
 from simulation.job import Job, new_state
-from simulation.world import World, told
+from simulation.world import World, looking, seen, told
 from warmstart import cli
+from warmstart.series import memory_folder
 
 HISTORIES_OF_A_SEED, LONGEST = 50, 12
-seen = Counter()
 
 
 @contextlib.contextmanager
@@ -41,7 +41,12 @@ def under(world, **trouble):
 
 def a_job(world, rng):
     machine, other = rng.sample("ab", 2)
-    job, trouble = Job(world, rng, machine, has_mirror=rng.random() < 0.85), {}
+    has_memory = world.has_memory and rng.random() < 0.8
+    with looking():
+        for each in (machine, other):
+            os.makedirs(world.memory_of(each), exist_ok=True)
+    memory_folder.ROOT = world.memory_of(machine)
+    job, trouble = Job(world, rng, machine, has_mirror=rng.random() < 0.85, has_memory=has_memory), {}
     kind = rng.choices(["none", "kill", "outage", "full", "freeze"], [6, 6, 3, 2, 0 if world.has_locks else 6])[0]
 
     def intrude():
@@ -73,9 +78,17 @@ def a_lost_node(world, rng):
     return []
 
 
+def a_reboot(world, rng):
+    shutil.rmtree(world.memory_of(machine := rng.choice("ab")), ignore_errors=True)
+    world.forget_memory(machine)
+    world.story.append(f"{machine} has lost its memory")
+    return []
+
+
 def forget(world, home):
     shutil.rmtree(world.path(home), ignore_errors=True)
     world.settle(home, 0)
+    world.forget_memory(home)  # which is still there, and must not be resumed
 
 
 def command(world, *words):
@@ -90,6 +103,7 @@ def a_prune(world, rng):
     trouble = rng.choice([{}, {"kill_at": rng.randint(1, 12)}, {"full": world.path(home) + "/"}])
     head = world.check_readers(home)
     if head is not None:
+        memory_folder.ROOT, world.surely_in_memory[home] = world.memory_of(home), None
         with under(world, **trouble), world.watching(home, by_command=True):
             command(world, "prune", world.path(home), "--last", str(world.last))
         assert world.check_readers(home) == head, "prune: it has changed the head"
@@ -127,10 +141,12 @@ def a_fork(world, rng):
 
 
 EVENTS = {a_job: 14, a_lost_node: 1, a_prune: 1.5, a_copy: 1.5, a_fork: 0.5}
+EVENTS_WITH_MEMORY = {**EVENTS, a_reboot: 1}
 
 
 def one_more_event(world, rng):
-    (event,) = rng.choices(list(EVENTS), list(EVENTS.values()))
+    events = EVENTS_WITH_MEMORY if world.has_memory else EVENTS
+    (event,) = rng.choices(list(events), list(events.values()))
     seen[event.__name__] += 1
     for home in sorted(event(world, rng)):
         world.check_readers(home)
@@ -149,7 +165,7 @@ def files_in(folder):
 
 
 def rebuild(folder, files):
-    os.mkdir(folder)
+    os.mkdir(folder, 0o700)
     for name, each in files.items():
         if isinstance(each, dict):
             rebuild(f"{folder}/{name}", each)
@@ -162,6 +178,7 @@ def rebuild(folder, files):
 def failures_of(seed, root):
     rng = random.Random(seed)
     world = World(root, last=rng.choice([1, 2, 2, 3, 9]), every=rng.choice([0, 0, 2, 3]), has_locks=rng.random() < 0.7)
+    world.has_memory = seed % 3 == 1
     branches, length, is_sound = [(world.copy(), {}, 0)], LONGEST, True
     for _ in range(HISTORIES_OF_A_SEED):
         if length == LONGEST or not is_sound:

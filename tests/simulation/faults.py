@@ -10,6 +10,7 @@ import time
 from dataclasses import dataclass, field
 
 from warmstart import Error
+from warmstart.series import memory_folder
 from warmstart.stores import lease, locks
 
 _READS = ("os.scandir", "os.listdir")
@@ -102,7 +103,8 @@ def install():
 
     def locking(real):
         def call(descriptor, command, *rest):
-            if not current.has_locks and (real is _flock or command == fcntl.F_OFD_SETLK):
+            is_a_lock = real is _flock or command == fcntl.F_OFD_SETLK
+            if is_a_lock and not current.has_locks and "/memory of" not in os.readlink(f"/proc/self/fd/{descriptor}"):
                 raise OSError(errno.ENOSYS, "Function not implemented")
             return real(descriptor, command, *rest)
 
@@ -116,3 +118,4 @@ def install():
     os.fsync = os.fdatasync = lambda descriptor: None
     time.sleep = lambda seconds: None
     lease.RENEW_S = lease.EXPIRY_S = 0  # nothing renews a lease, so one that is held is a frozen job's
+    memory_folder._MAKING_S = -1  # no other job is about to fill a folder that a killed one has left empty

@@ -44,3 +44,12 @@ def may_go(save, saves, last, every, *, by_command=False):
     later = [each for each in saves if each.step > save.step and (by_command or each.descends_from(first))]
     is_outlived = any(each.is_finite for each in later) or not save.is_finite
     return len(later) >= last and is_outlived and not (every and save.step % every == 0)
+
+
+def may_resume(snapshot, head, turn, *, is_mirror_away):
+    """Tell whether a save that is only in memory may be taken instead of a head, in a run that is at this turn."""
+    if snapshot.turn < turn:
+        return False
+    if head is None:
+        return is_mirror_away or snapshot.parent is None
+    return snapshot.step >= head.step and snapshot.descends_from(head)

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+from collections import Counter
 from dataclasses import dataclass, field
 
 import warmstart as ws
@@ -10,6 +11,7 @@ from simulation import faults, oracle
 
 HOMES = ("a", "b", "mirror", "backup")
 INDEX = "model.safetensors.index.json"
+seen = Counter()  # the kinds of event, over all worlds
 
 
 def told(saves):
@@ -32,11 +34,14 @@ class World:
     last: int  # the policies: the last so many everywhere, and in the mirror also any multiples of `every`
     every: int
     has_locks: bool
+    has_memory: bool = False  # most of its jobs keep snapshots
     saves: list = field(default_factory=list)
     turns: dict = field(default_factory=lambda: {0: (None, 0.0)})  # where each was made, and when
     known: dict = field(default_factory=lambda: dict.fromkeys(HOMES, 0))  # the turn that each home must know of
     maybe: dict = field(default_factory=lambda: dict.fromkeys(HOMES, frozenset()))  # those that it may know of
     takers: dict = field(default_factory=lambda: dict.fromkeys(HOMES, frozenset()))  # heads that may be on their way
+    in_memory: dict = field(default_factory=lambda: dict.fromkeys("ab", ()))  # the saves that each machine may have
+    surely_in_memory: dict = field(default_factory=lambda: dict.fromkeys("ab"))  # the one that it must have
     story: list = field(default_factory=list)
 
     def copy(self):
@@ -44,6 +49,24 @@ class World:
 
     def path(self, home):
         return f"{self.root}/{home}"
+
+    def memory_of(self, machine):
+        return f"{self.root}/memory of {machine}"
+
+    def forget_memory(self, machine):
+        self.in_memory[machine], self.surely_in_memory[machine] = (), None
+
+    def snapshots_to_resume(self, homes, *, is_mirror_away):
+        """Give those that may be taken, and the one that must be, unless a later one or an owed one is."""
+        heads, turns, sure = self.heads(*homes), self.turns_in(*homes), self.surely_in_memory[homes[0]]
+
+        def verdicts(save):
+            return [
+                oracle.may_resume(save, head, turn, is_mirror_away=is_mirror_away) for head in heads for turn in turns
+            ]
+
+        allowed = {save for save in self.in_memory[homes[0]] if any(verdicts(save))}
+        return allowed, sure if sure is not None and all(verdicts(sure)) else None
 
     def on_disk(self, home):
         """Give the saves that are committed in a home, and those that are set aside there."""

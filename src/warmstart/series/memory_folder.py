@@ -11,6 +11,7 @@ import contextlib
 import os
 import re
 import secrets
+import shutil
 import stat
 import time
 from collections.abc import Iterator
@@ -145,7 +146,7 @@ class MemoryFolder:
         with contextlib.suppress(Busy, FileNotFoundError):
             try:
                 lock.acquire(wait=False)
-                self.remove(*(name for name in self.names() if name.startswith(f"{slot}.") and name != slot + DATA))
+                self.remove(slot + INDEX, slot + SHARDS)
             finally:
                 lock.release(remove=True)
 
@@ -156,9 +157,7 @@ class MemoryFolder:
 
     def remove_if_empty(self) -> None:
         if not self.names(DATA):
-            self.remove(*self.names())
-            with contextlib.suppress(OSError):
-                os.rmdir(self.path)
+            shutil.rmtree(self.path, ignore_errors=True)
 
 
 def open_privately(path: str, flags: int) -> int:
