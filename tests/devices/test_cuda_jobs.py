@@ -25,6 +25,18 @@ def test_every_optimizer_resumes_exactly_beside_forked_workers(kind, tmp_path):
     assert_same(on_host(second.weights()), on_host(first.weights()))
 
 
+@pytest.mark.parametrize("overlap", [False, True])
+def test_a_job_comes_back_from_pinned_shared_memory(overlap, tmp_path):
+    first, second = Job(device="cuda"), Job(device="cuda", seed=1)
+    with ws.Run(tmp_path, first.state, memory_every=1, overlap=overlap) as run:
+        for step in range(run.resume() + 1, 6):
+            first.step()
+            run.due(step)
+        run.state = second.state
+        assert run.resume() == 5 and not run.steps()
+    assert_same(on_host(second.weights()), on_host(first.weights()))
+
+
 @pytest.mark.parametrize(("saved_on", "restored_on"), [("cuda", "cpu"), ("cpu", "cuda")])
 @pytest.mark.parametrize("kind", ["AdamW", "fused AdamW"])
 def test_a_job_moves_between_the_gpu_and_the_cpu(kind, saved_on, restored_on, path):

@@ -2,8 +2,10 @@
 
 import contextlib
 import os
+import pathlib
 import shutil
 import subprocess
+import time
 
 import pytest
 
@@ -44,19 +46,32 @@ class Machine:
     def log(self):
         return (self.folder / f"{self.name}.log").read_text()[-5000:]
 
-    def switch_off(self):
+    def path(self, path):
+        """Give a path by which another machine sees what this one has mounted."""
+        return pathlib.Path(f"/proc/{self.holder.pid}/root{path}")
+
+    def kill_all(self):
         """Kill whatever is in this machine's network, whoever started it."""
         import psutil
 
+        killed = []
         with contextlib.suppress(OSError):
             network = os.readlink(f"/proc/{self.holder.pid}/ns/net")
             assert network != os.readlink("/proc/self/ns/net")
             for process in psutil.process_iter():
                 with contextlib.suppress(OSError, psutil.Error):
-                    if os.readlink(f"/proc/{process.pid}/ns/net") == network:
+                    if process.pid != self.holder.pid and os.readlink(f"/proc/{process.pid}/ns/net") == network:
                         process.kill()
+                        killed.append(process)
         for process in self._started:
             process.wait()
+        if killed:  # one of which may just have started another
+            time.sleep(0.1)
+            self.kill_all()
+
+    def switch_off(self):
+        self.kill_all()
+        self.holder.kill()
         self.holder.communicate()
 
 
