@@ -5,6 +5,7 @@ import json
 import os
 import sys
 import time
+import typing
 
 import harness
 import msgspec
@@ -156,7 +157,14 @@ def bucket():
         yield harness.memory("extra memory with a bucket", peak)
 
 
-def planning():
+class Planned(typing.NamedTuple):
+    seconds: float
+    pieces: int
+    index_bytes: int
+    sent_bytes: int
+
+
+def planned(count):
     """Run the real planner and index writer on the reports that ranks would send. No rank exists."""
     from warmstart.core.tensor import NO_TRAITS
     from warmstart.formats.native import folder_index
@@ -164,34 +172,38 @@ def planning():
 
     shapes = [(4 * 16384, 16384), (16384, 16384), (16384, 4 * 16384), (16384,)] * 111
     steps = {f"optim.state.{at}.step": WholeEntry("0" * 32, 4) for at in range(148)}
+    messages, pieces = [], 0
+    for rank in range(count):
+        parts = {}
+        for shape in set(shapes):
+            rows = -(-shape[0] // count)
+            own = max(0, min(rows, shape[0] - rank * rows))
+            box = ((rank * rows, 0)[: len(shape)], (own, *shape[1:])) if own else None
+            parts[shape] = RankPart("float32", shape, box, 4 * own * (*shape, 1)[1])
+        named = {f"model.{at}": parts[shape] for at, shape in enumerate(shapes)}
+        pieces += sum(part.box is not None for part in named.values())
+        messages.append(Inventory(str(rank), NO_TRAITS, steps, named))
+    start = time.perf_counter()
+    plan = plan_shares(messages)
+    shards = {
+        f"rank-{rank:05}-{at:05}.safetensors": folder_index.Shard("0" * 16, rank, nbytes=10**9)
+        for rank in range(count)
+        for at in (1, 2)
+    }
+    manifest = folder_index.FolderManifest(
+        shards=shards, ranks=count, own_trees=list(range(1, count)), tilings=plan.tilings
+    )
+    index = folder_index.encode(manifest, dict.fromkeys(steps, next(iter(shards))), 0)
+    elapsed = time.perf_counter() - start
+    return Planned(elapsed, pieces, len(index), len(msgspec.msgpack.encode(messages[0])) * count)
+
+
+def planning():
     per_piece = {}
     for count in (1000, 10_000):
-        messages, pieces = [], 0
-        for rank in range(count):
-            parts = {}
-            for shape in set(shapes):
-                rows = -(-shape[0] // count)
-                own = max(0, min(rows, shape[0] - rank * rows))
-                box = ((rank * rows, 0)[: len(shape)], (own, *shape[1:])) if own else None
-                parts[shape] = RankPart("float32", shape, box, 4 * own * (*shape, 1)[1])
-            named = {f"model.{at}": parts[shape] for at, shape in enumerate(shapes)}
-            pieces += sum(part.box is not None for part in named.values())
-            messages.append(Inventory(str(rank), NO_TRAITS, steps, named))
-        start = time.perf_counter()
-        plan = plan_shares(messages)
-        shards = {
-            f"rank-{rank:05}-{at:05}.safetensors": folder_index.Shard("0" * 16, rank, nbytes=10**9)
-            for rank in range(count)
-            for at in (1, 2)
-        }
-        manifest = folder_index.FolderManifest(
-            shards=shards, ranks=count, own_trees=list(range(1, count)), tilings=plan.tilings
-        )
-        index = folder_index.encode(manifest, dict.fromkeys(steps, next(iter(shards))), 0)
-        elapsed = time.perf_counter() - start
+        elapsed, pieces, index_bytes, sent_bytes = planned(count)
         per_piece[count] = elapsed / pieces
-        sent = len(msgspec.msgpack.encode(messages[0])) * count
-        ours = f"{harness.seconds(elapsed)}, index {len(index) / 1e6:.1f} MB, reports {sent / 1e6:.0f} MB"
+        ours = f"{harness.seconds(elapsed)}, index {index_bytes / 1e6:.1f} MB, reports {sent_bytes / 1e6:.0f} MB"
         growth = per_piece[count] / per_piece[1000]
         verdict = f"{growth:.2f}× the time per shard" if count > 1000 else ""
         yield Row(f"planning {pieces:,} shards on {count:,} simulated ranks", ours, "", verdict)
