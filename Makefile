@@ -27,7 +27,7 @@ soak: .venv/.soak .tools/.ready .tools/frameworks/.ready .tools/.stand-ins bytec
 fuzz: .venv/.dev
 	$(BIN)/python fuzz/fuzz.py $(ARGS)
 
-bench: .venv/.bench .tools/.ready .tools/frameworks/.ready
+bench: .venv/.bench .tools/.ready .tools/frameworks/.ready .tools/recovery/.ready
 	command -v fio >/dev/null || scripts/install-tools fio
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
@@ -64,6 +64,14 @@ bytecode: .venv/.dev
 	$(BIN)/python -c "import site; print(f'import site; site.addsitedir({site.getsitepackages()[0]!r})')" \
 		> "$$(.tools/frameworks/bin/python -c 'import site; print(site.getsitepackages()[0])')/base.pth"
 	.tools/frameworks/bin/pip install --quiet --disable-pip-version-check $(TORCH) --requirement requirements/frameworks.txt
+	touch $@
+
+# So have DLRover and torchft: DLRover brings pynvml, which torch imports if it is there.
+.tools/recovery/.ready: .venv/.dev requirements/recovery.txt
+	$(BIN)/python -m venv .tools/recovery
+	$(BIN)/python -c "import site; print(f'import site; site.addsitedir({site.getsitepackages()[0]!r})')" \
+		> "$$(.tools/recovery/bin/python -c 'import site; print(site.getsitepackages()[0])')/base.pth"
+	.tools/recovery/bin/pip install --quiet --disable-pip-version-check $(TORCH) --requirement requirements/recovery.txt
 	touch $@
 
 .tools/.ready: .venv/.dev scripts/install-tools
