@@ -20,6 +20,9 @@ from harness import ROOT, WORK, Row
 
 BENCHMARKS = {
     "lost_time": ["lost_time", "lost_to_many", "first_stall"],
+    "from_memory": ["from_memory"],
+    "recovery": ["recovery"],
+    "goodput": ["goodput"],
     "engine": ["large", "fresh_optimizer", "small", "scaling", "start_up", "torch_zip"],
     "changed_code": ["cast", "growth"],
     "on_devices": ["opencl", "compiled", "opencl_state"],
