@@ -25,6 +25,7 @@ OURS = WORK / "warmstart"
 WHOLE_S = 450
 TESTS = {  # and the seconds that each may take
     "tests/devices/test_cuda_jobs.py::test_jax_resumes_on_the_gpu": 50,
+    "tests/devices/test_cuda_jobs.py::test_a_job_comes_back_from_pinned_shared_memory": 25,
     "tests/devices/test_cuda.py": 70,
     "tests/devices/test_conformance.py": 30,
 }

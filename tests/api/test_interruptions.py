@@ -13,6 +13,7 @@ import warnings
 import numpy as np
 import pytest
 from support import slow
+from support.memory import linux, own_memory
 
 import warmstart as ws
 
@@ -127,6 +128,34 @@ def test_after_ctrl_c_at_any_line_another_thread_can_save(saver, lines):
                 assert loaded(saver) == 0 and gc.isenabled(), at.place
             if at.place is None:
                 break
+    assert number > 100
+
+
+@linux
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("stride", [40, slow(1)], ids=["a sample", "every line"])
+def test_after_ctrl_c_at_any_line_of_a_job_with_snapshots_it_goes_on_from_a_whole_step(stride, tmp_path, monkeypatch):
+    def train(folder, done):
+        run = ws.Run(folder, state_of(0), every=2, memory_every=1)
+        runs.callback(run.close)  # Ctrl-C may have come in the first line of `__exit__`
+        with run:
+            for step in run.loop(3):
+                assert step == run.state["n"] == run.state["w"][0], at.place
+                run.state = state_of(step + 1)
+                done.append(step)
+
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
+    for number in itertools.count(0, stride):
+        folder, first, second = tmp_path / str(number), [], []
+        with own_memory() as memory:
+            with contextlib.ExitStack() as runs, contextlib.suppress(KeyboardInterrupt), At(number, interrupt) as at:
+                train(folder, first)
+            with contextlib.ExitStack() as runs:
+                train(folder, second)
+            assert ws.load(folder)["n"] == 3 and len(first + second) <= 3 + 2, at.place
+            assert not os.listdir(memory), at.place
+        if at.place is None:
+            break
     assert number > 100
 
 

@@ -191,8 +191,11 @@ def test_logs_and_clocks_do_not_count_against_a_script():
 
 
 @slow
-@pytest.mark.parametrize(("arguments", "status"), [("every=5", 0), ("every=5, signals=[15]", 1)])
-def test_a_script_may_rely_on_where_it_saves_unless_a_signal_can_move_that(arguments, status):
+@pytest.mark.parametrize(
+    ("arguments", "status"),
+    [("every=5", 0), ("every=5, signals=[15]", 1), ("every=5, memory_every=1", 1), ("every=10, memory_every=5", 0)],
+)
+def test_a_script_may_rely_on_where_it_saves_unless_a_signal_or_a_snapshot_can_move_that(arguments, status):
     body = "total = 1 + total * (step % 5 > 0); w += total"
     check(SETUP, loop(body, "total = 0", arguments), status=status)
 

@@ -6,7 +6,7 @@ import signal
 import numpy as np
 import pytest
 import torch
-from support import cli, forked, need, training
+from support import cli, forked, need, slow, training
 from support.memory import die, linux, own_memory
 
 import warmstart as ws
@@ -74,6 +74,7 @@ JOBS = {
     "start_from": (from_another_run, {}, {}),
     "jax": (with_jax, {}, {}),
 }
+QUICK = ["mirror", "accumulation", "a loop for each epoch"]
 
 
 def live(name, folder, memory, first=0, last=None, fails=False):
@@ -90,7 +91,7 @@ def live(name, folder, memory, first=0, last=None, fails=False):
     job(folder, obey, {"every": 5, "memory_every": 1, **options}, **variant)
 
 
-@pytest.mark.parametrize("name", JOBS)
+@pytest.mark.parametrize("name", [name if name in QUICK else slow(name) for name in JOBS])
 def test_a_job_that_comes_back_from_memory_ends_as_an_unbroken_one(name, tmp_path):
     with own_memory() as memory:
         assert forked.alone(unbroken, name, tmp_path / "unbroken") == 0

@@ -61,7 +61,7 @@ class RunKeeping(RunComingBack):
     ) -> Pending:
         """`as_resumed` is a snapshot that the program has not touched since it was restored."""
         started, call = time.monotonic(), next(self._writer.calls)
-        step = self._checked(step)
+        step = self._savable(step)
         if as_resumed is None:
             self._job.replicas.check()
             self._watch.before_save()
@@ -118,7 +118,7 @@ class RunKeeping(RunComingBack):
         self._last_saved = last_saved  # the program has saved nothing
         return pending
 
-    def _checked(self, step: int) -> int:
+    def _savable(self, step: int) -> int:
         step = operator.index(step)
         if step < 0:
             raise ValueError(f"a step is a number from 0 up, not {step}")
@@ -157,7 +157,7 @@ class RunKeeping(RunComingBack):
 
     def _take_snapshot(self, step: int, doubt: str | None) -> None:
         """`doubt` is None within `loop`, where the state is known to be this step's."""
-        started, about = time.monotonic(), self._about(self._checked(step))
+        started, about = time.monotonic(), self._about(self._savable(step))
         if doubt is None:
             self._watch.letting_go.check(is_saving=True)
         self._job.carried[UNSAVED_NOTES] = self._notes.unsaved()
