@@ -197,6 +197,30 @@ def a_failing_job_writes_what_one_rank_has_all_of(folder, memory, nodes, steps):
     job.ends_clean(7)
 
 
+def a_loop_of_ones_own_ends_between_saves(folder, memory, nodes, steps):
+    with (job := Job(folder, memory, nodes=nodes)).run() as run:
+        for step in range(run.resume() + 1, 8):
+            run.state = state_at(step, job.kind)
+            run.due(step) and run.save(step)
+    dist.barrier()
+    assert run.steps() == steps and not os.listdir(memory_folder.ROOT)
+    job.ends_clean(steps[-1])
+
+
+def one_ranks_nan_spoils_the_snapshot_on_all(folder, memory, last, expected):
+    job = Job(folder, memory, nodes=[0, 1, 2, 3])
+    with pytest.raises(KeyError), job.run() as run:
+        for step in run.loop(100):
+            run.state = state_at(step + 1, job.kind)
+            if step + 1 == last and dist.get_rank() == 2:
+                local(run.state)["w1"][0] = torch.nan
+            if step == last:
+                raise KeyError
+    dist.barrier()
+    with pytest.warns(UserWarning, match="turned to NaN") if not dist.get_rank() else contextlib.nullcontext():
+        job.ends_clean(expected)
+
+
 def a_neighbour_out_of_reach_costs_only_its_copy(folder, memory):
     def refuse(borrower, *args):
         return False

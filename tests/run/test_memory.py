@@ -1,5 +1,6 @@
 """One process's snapshots in shared memory: which a resume takes, and what becomes of them."""
 
+import contextlib
 import errno
 import itertools
 import logging
@@ -428,9 +429,71 @@ def test_a_job_that_fails_writes_its_last_snapshot_to_the_disk(root, memory, kin
             run.note(loss=step)
             if step == 8:
                 raise kind
-    assert ws.Run(root).metrics() == {8: {"loss": 7}} and not os.listdir(memory)
-    assert kind is KeyboardInterrupt or ws.Run(tmp_path / "far").steps() == [8]
+    assert ws.Run(root).metrics() == {5: {"loss": 4}, 8: {"loss": 7}} and not os.listdir(memory)
+    assert kind is KeyboardInterrupt or ws.Run(tmp_path / "far").latest() == 8
     assert train(root, None, 10, keep=ws.keep.last(1)).steps() == [10] and (ws.load(root)["w"] == 10).all()
+
+
+def steps_of(run, kind):
+    if kind == "loop":
+        yield from run.loop(100)
+        return
+    for step in range(run.resume(), 100):
+        yield step
+        if run.due(step + 1):
+            run.save(step + 1)
+
+
+@pytest.mark.parametrize("kind", ["loop", "own loop"])
+@pytest.mark.parametrize("end", ["finally", "except", "afterwards"])
+def test_so_does_one_that_closes_its_run_itself(folder, memory, kind, end):
+    run = new_run(folder)
+    with contextlib.suppress(KeyError):
+        try:
+            for step in run.loop(100) if kind == "loop" else steps_of(run, kind):
+                run.state["w"] += 1
+                step < 8 or fail()
+        except KeyError:
+            if end != "except":
+                raise
+            run.close()
+        finally:
+            end == "finally" and run.close()
+    run.close()
+    assert run.steps() == [5, 8] and not os.listdir(memory) and resumed(folder) == 8
+
+
+def test_a_loop_of_ones_own_that_ends_between_saves_loses_nothing(folder, memory):
+    with new_run(folder, keep=ws.keep.last(1)) as run:
+        for _ in itertools.islice(steps_of(run, "own loop"), 9):
+            run.state["w"] += 1
+    assert run.steps() == [8] and not os.listdir(memory) and resumed(folder) == 8
+
+
+def diverge(folder, at, last, end, **options):
+    with new_run(folder, **options) as run:
+        run.state["mask"] = np.full(3, -np.inf) if at > 5 else np.zeros(3)
+        for step in run.loop(100):
+            if step == last:
+                run.wait()
+                end()
+            run.state["w"] += 1 if step + 1 < at else np.nan
+
+
+@pytest.mark.filterwarnings("ignore:.*have turned to NaN")
+@pytest.mark.parametrize("end", [die, fail])
+@pytest.mark.parametrize(
+    ("period", "at", "last", "expected"), [(1, 8, 8, 7), (1, 7, 9, 5), (1, 2, 4, 0), (2, 1, 4, 0), (1, 99, 8, 8)]
+)
+def test_a_snapshot_that_has_turned_to_nan_is_neither_resumed_nor_saved(folder, end, period, at, last, expected):
+    if end is die:
+        killed(diverge, folder, at, last, die, memory_every=period)
+        assert ("turned to NaN" in commands.run("ls", folder)) == (at <= last)
+    else:
+        with pytest.raises(KeyError):
+            diverge(folder, at, last, fail, memory_every=period)
+    with ws.Run(folder, {"w": np.zeros(LENGTH), "mask": np.zeros(3)}) as run:
+        assert run.resume() == expected and (run.state["w"] == expected).all()
 
 
 def test_a_failure_takes_no_run_back(folder):
@@ -567,6 +630,14 @@ def test_ls_shows_the_snapshots_and_prune_frees_them(folder, memory, last):
     assert "would remove 8" in commands.run("prune", folder, "--last", 1, "--dry-run") and os.listdir(memory)
     assert "of snapshots from memory" in commands.run("prune", folder, "--last", 1)
     assert not os.listdir(memory) and resumed(folder) == last - 3
+
+
+def test_prune_without_a_policy_frees_only_the_memory_and_says_what_that_held(folder, memory):
+    killed(train, folder, 13)
+    assert "snapshots in memory: 12, 13" in commands.run("inspect", folder, "--step", 13, code=2)
+    assert "with the only copy of step 13" in commands.run("prune", folder)
+    assert not os.listdir(memory) and ws.Run(folder).steps() == [5, 10]
+    assert "say which steps to keep" in commands.run("prune", folder, code=2)
 
 
 def test_prune_frees_the_snapshots_of_a_deleted_run_and_not_of_a_live_one(folder, memory):

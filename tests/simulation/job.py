@@ -58,17 +58,22 @@ class Job:
                     self.rollback(rng.choice(sorted(save.step for save in world.present(self.homes[0]))))
             self.take_snapshots()
             if is_plain or rng.random() < (0.3 if self.has_memory else 0.6):
-                world.surely_in_memory[self.machine] = None
-                self.wait(self.run.close)
-                self._check_is_freed()
+                self.close()
             elif self.has_memory and NEW not in self.turns and rng.random() < 0.3:
-                self.fail()
+                self.end_with_a_snapshot(lambda: self.run.__exit__(RuntimeError, None, None))
         finally:
             self._die()
             memory_folder.ROOT = outer_memory
 
-    def _check_is_freed(self):
-        if self.has_memory and (self.has_resumed or self.leads):
+    def close(self):
+        """Its last snapshot goes to the disk, as a failing job's does."""
+        world, snapshot = self.world, self.snapshot if self.has_memory else None
+        world.surely_in_memory[self.machine] = None
+        if snapshot is None:
+            self.wait(self.run.close)
+        else:
+            self.end_with_a_snapshot(self.run.close)
+        if self.has_memory and (self.has_resumed or self.leads) and not (snapshot and faults.current.happened):
             assert not os.listdir(memory_folder.ROOT), "leak: a clean end has left something in memory"
             self.world.forget_memory(self.machine)
 
@@ -96,14 +101,14 @@ class Job:
         world.surely_in_memory[self.machine] = None
         world.in_memory[self.machine] += (save,) if self.has_memory else ()
 
-    def fail(self):
+    def end_with_a_snapshot(self, end):
         """Its last snapshot goes to the disk, unless that has steps of another history."""
         world, snapshot = self.world, self.snapshot
         is_plain = snapshot is not None and all(map(snapshot.descends_from, world.present(self.machine)))
         world.surely_in_memory[self.machine] = None
         world.takers["mirror"] |= {snapshot} if snapshot and len(self.homes) > 1 else set()
-        with self._call("it fails"):
-            self.run.__exit__(RuntimeError, None, None)
+        with self._call("it ends"):
+            end()
         if is_plain and not faults.current.happened:
             assert snapshot in world.present(self.machine), "lost: the last snapshot of a job that failed"
             seen["rescue"] += 1

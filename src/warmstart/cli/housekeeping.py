@@ -36,7 +36,7 @@ def _prune_options(parser: argparse.ArgumentParser) -> None:
     option("--dry-run", action="store_true", help="say what would go and why the rest stays, and remove nothing")
 
 
-def _policy(args: argparse.Namespace) -> ws.keep.Policy:
+def _policy(args: argparse.Namespace, *, has_snapshots: bool) -> ws.keep.Policy:
     policies = [] if args.last is None else [ws.keep.last(args.last)]
     policies += [ws.keep.every(period) for period in args.every or ()]
     if args.within is not None:
@@ -49,6 +49,8 @@ def _policy(args: argparse.Namespace) -> ws.keep.Policy:
         )
     elif args.mode is not None or args.top is not None:
         raise ValueError("--mode and --top go with --best. Nothing was removed.")
+    if not policies and has_snapshots:
+        return ws.keep.every(1)
     if not policies:
         raise ValueError("say which steps to keep, with --last, --every, --within or --best. Nothing was removed.")
     return functools.reduce(operator.or_, policies)
@@ -57,11 +59,13 @@ def _policy(args: argparse.Namespace) -> ws.keep.Policy:
 def _prune(args: argparse.Namespace) -> int:
     """Remove the steps of a run or any other series, except those that any of the policies keeps. The newest stays,
     as does what the folder's own tool records as its best or latest. A run's snapshots in this machine's memory are
-    freed."""
-    from warmstart.series import pruning_outside
+    freed, and without a policy nothing else is."""
+    from warmstart.series import memory_listing, pruning_outside
 
-    policy = _policy(args)
-    series = sources.run_in_memory(args.path) or sources.series_at(args.path)
+    in_memory = sources.run_in_memory(args.path)
+    policy = _policy(args, has_snapshots=in_memory is not None)
+    series = in_memory or sources.series_at(args.path)
+    unsaved = in_memory and memory_listing.newest_unsaved(in_memory)
     pruned = pruning_outside.prune(series, policy, dry_run=args.dry_run)
     status = output.UNREADABLE if pruned.stuck else 0
     if args.json:
@@ -80,7 +84,8 @@ def _prune(args: argparse.Namespace) -> int:
     for entry in sorted(lines):
         output.say(lines[entry])
     if pruned.memory_bytes:
-        output.say(f"{verb} {log.size(pruned.memory_bytes)} of snapshots from memory")
+        lost = f", with the only copy of step {unsaved}" if unsaved else ""
+        output.say(f"{verb} {log.size(pruned.memory_bytes)} of snapshots from memory{lost}")
     count = len(pruned.removed)
     output.say(f"{output.shown(args.path)}: {verb} {count} of {count + len(pruned.kept)} steps")
     return status

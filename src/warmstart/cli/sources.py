@@ -76,6 +76,8 @@ def series_at(path: str) -> Series:
             raise FileNotFoundError(errno.ENOENT, "Nothing is there", place.path)
         if os.path.isfile(path):
             raise ws.FormatError(f"{path} is not a run, but one file. Use inspect, or if it is an archive, unpack it.")
+        if os.path.isdir(path) and all(name.startswith(".") for name in os.listdir(path)):
+            raise ws.FormatError(f"{path} has no steps yet.")
         if os.path.isdir(below := os.path.join(path, "checkpoints")):
             raise ws.FormatError(f"{path} is not a run: it has no numbered checkpoints of its own. Name {below}.")
         raise ws.FormatError(f"{output.shown(path)} is not a run: it has no numbered checkpoints. Use inspect.")

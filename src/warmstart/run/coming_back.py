@@ -201,7 +201,7 @@ class RunComingBack(RunTraining):
         self._notes.start_from(restored.step, call, state, resumed.head if is_a_step else None)
         if (unsaved := self._job.carried.pop(UNSAVED_NOTES, None)) and not is_a_step:
             self._notes.take_back(unsaved, resumed.head, call)
-        self._memory.note_resume(resumed.from_memory)
+        self._memory.note_resume(resumed.from_memory, restored.not_finite, state)
         if self._memory.is_wanted:
             self._own_loop.note_kept(restored.step, state)
             self._own_loop.late_part = str(self._job.carried.get(LATE_PART, ""))

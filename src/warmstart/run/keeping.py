@@ -168,6 +168,7 @@ class RunKeeping(RunComingBack):
             self._writer.describe_snapshot(step, about)
         draft = self._memory.draft(about, _SHARD_BYTES)
         draft.metrics, draft.parent = self._notes.for_a_save(self._holder.state, {})[0], self._writer.last_step
+        draft.has_diverged = self._memory.has_diverged_at_once(self._holder.state)
         save = self._memory.save_of(draft, started, doubt)
         save.job_state = self._job.for_a_save
         pending = save.later(self._holder.state, overlap=self._overlap)

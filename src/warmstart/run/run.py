@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import secrets
+import sys
 import weakref
 from collections.abc import Collection, Iterable
 from typing import TYPE_CHECKING, Any, Generic
@@ -69,8 +70,9 @@ class Run(RunKeeping, Generic[State]):
 
     `memory_every` says in the same way when a snapshot is kept in shared memory, which outlives the process. On several
     nodes, another node has a copy of each one's part. A resume takes the snapshot if it is newer than the run's last
-    step. It needs room for two copies of the state on Linux's /dev/shm, which a clean end frees. A job that fails with
-    an exception writes its last snapshot to the disk, if that needs no other rank.
+    step, unless it has turned to NaN or the run's folder has moved. It needs room for two copies of the state on
+    Linux's /dev/shm, which a clean end frees. A job that ends in any way but a kill first writes its last snapshot to
+    the disk, if one machine has all of it.
 
     `mirror` is a second, slower home for the steps, to which they are copied behind training. `mirror_keep` says which
     stay there, by default as `keep` does. With a mirror, `directory` may be local to each node. `storage_options` are
@@ -215,20 +217,25 @@ class Run(RunKeeping, Generic[State]):
                 if (step := self._step_left_unsaved(self._parting_ranks)) is not None:
                     self._save(step, is_partial=True)
             self._add_the_last_notes(is_in_order)
-            if not is_in_order:
-                self._memory.rescue(tells_mirror=self._ranks.size == 1)
+            self._saver.settle()
+            is_clean = is_in_order and (self._memory.is_on_disk() or not self._is_failing())
+            self._memory.rescue(tells_mirror=self._ranks.size == 1, is_in_order=is_clean)
             self._saver.close()
             if is_in_order and not self._job.replicas.is_seen:
                 self._job.replicas.check()
             if is_in_order and self._is_writing:
                 self._note_outcome()
-            self._memory.close(is_in_order=is_in_order)
+            self._memory.close(is_in_order=is_clean)
         except Exception:
             if waits_for_mirror:  # the steps before the failed one still belong there
                 self._wait_for_mirror(is_final=True)
             raise
         if waits_for_mirror:
             self._wait_for_mirror(is_final=True)
+
+    def _is_failing(self) -> bool:
+        """`close` may be called by a `finally`, or after an exception that has left a loop was caught."""
+        return sys.exc_info()[1] is not None or (self._position is not None and self._position.has_failed)
 
     def _add_the_last_notes(self, is_in_order: bool) -> None:
         """No save will bring the ranks together again, and those that have noted nothing do not come."""

@@ -21,7 +21,7 @@ from warmstart.series.history import Summary
 class StepDraft(FolderDraft):
     """The steps that do not lead up to this one are set aside, and others pruned, only once it is committed."""
 
-    checks_finite = True
+    checks_finite = prunes = True
 
     def __init__(self, writer: RunWriter, step: int, options: SaveOptions, call: int) -> None:
         """`call` counts the calls of `Run.save`. Only a leader knows the ancestry, and the others get it in a claim."""
@@ -90,7 +90,7 @@ class StepDraft(FolderDraft):
 
     def tidy(self) -> None:
         if self._saved is not None:
-            self._writer.tidy(self._saved, self._call, self._displaced)
+            self._writer.tidy(self._saved, self._call, self._displaced, prunes=self.prunes)
 
     def finish(self) -> None:
         self._writer.note_commit(self._saved or Summary.of(self._step, self.about), self._call)

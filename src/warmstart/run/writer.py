@@ -184,7 +184,7 @@ class RunWriter:
         """False if a signal handler has saved since this call began. The run then goes on from that step."""
         return call > self.last_committed_call
 
-    def tidy(self, saved: Summary, call: int, displaced: Collection[int]) -> None:
+    def tidy(self, saved: Summary, call: int, displaced: Collection[int], *, prunes: bool) -> None:
         """After a commit, set aside what does not lead up to the new step, and prune."""
         if not self.is_latest(call):
             self._pruner = None
@@ -193,7 +193,10 @@ class RunWriter:
         with self.steps.passing_over("the record of the head", "written"):
             if displaced or self._recorded_turn != saved.turn:
                 self.turn_to(saved, {*displaced} - {saved.step})
-        self.prune(saved, is_new=True)
+        if prunes:
+            self.prune(saved, is_new=True)
+        else:  # nor does the mirror have it done later
+            self.forget_folder()
 
     def note_commit(self, saved: Summary, call: int) -> None:
         if self.is_leader and self.is_latest(call):

@@ -13,7 +13,7 @@ from warmstart.errors import FormatError, listing, printable
 from warmstart.formats import model_files
 from warmstart.formats.contracts import FolderListing, listing_of
 from warmstart.formats.model_files import USUAL_NAMES
-from warmstart.series import head, kinds, recorded
+from warmstart.series import head, kinds, memory_folder, recorded
 from warmstart.series.kinds import COMMITTED, UNREADABLE
 from warmstart.series.names import CHECKSUMS, SAVED_AT_STEP
 from warmstart.series.series import Entry, Series, series_in
@@ -45,8 +45,15 @@ def choose(series: Series, step: int | None = None, best: str | None = None, mod
         return entries[min(winners)]
     if not (found := [entry for entry in entries if entry.step == step]):
         steps = listing(dict.fromkeys(entry.step for entry in reversed(entries))) or "none"
-        raise ValueError(f"{series.root.name} has no step {step}. Newest first, it has: {steps}.")
+        raise ValueError(f"{series.root.name} has no step {step}. Newest first, it has: {steps}.{_in_memory(series)}")
     return _one_of(series, found)
+
+
+def _in_memory(series: Series) -> str:
+    if series.kind is not kinds.RUN or (folder := memory_folder.folder_for(series.root)) is None:
+        return ""
+    steps = listing(record.heading.summary.step for record in folder.indexes())
+    return f" Only a Run's resume or rollback reads its snapshots in memory: {steps}." if steps else ""
 
 
 def one_for_each_step(series: Series, entries: Sequence[Entry]) -> list[Entry]:
@@ -73,7 +80,8 @@ def standing_for(series: Series, folder: FolderListing) -> Entry:
     exports, newest = exports_in(series, folder), _newest(series, folder)
     if newest is None:
         if (export := model_file_among(folder, exports)) is None:
-            raise FormatError(f"{folder.name} has no committed step yet. It holds: {listing(folder.entries)}.")
+            held = listing(folder.entries)
+            raise FormatError(f"{folder.name} has no committed step yet. It holds: {held}.{_in_memory(series)}")
         return Entry(-1, export)
     if exports and folder.place.path.startswith("hf://"):  # which is a model's folder, whatever else was pushed
         return Entry(-1, exports[0])

@@ -62,6 +62,7 @@ class Heading(msgspec.Struct, array_like=True):
     summary: Summary
     parent: Summary | None  # the last step before it that went to the disk, or was on its way there
     is_for_disk: bool  # it is itself such a step
+    has_diverged: bool = False  # it is not, and its tensors have turned to NaN or infinity since the last
 
 
 class IndexRecord(msgspec.Struct, array_like=True):

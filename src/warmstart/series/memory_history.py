@@ -15,6 +15,7 @@ class Candidate(NamedTuple):
     snapshot: Summary
     base: Summary | None  # None if the run has no step yet
     is_owed: bool  # it was on its way to the disk, and never got there
+    has_diverged: bool
 
     @property
     def is_on_disk(self) -> bool:
@@ -45,4 +46,4 @@ def _candidate(heading: Heading, history: History, numbers: Collection[int], is_
         follows = snapshot.save >= head.save and snapshot.kinship(head) is Kinship.FAMILY
         base = parent if is_mirror_away and parent is not None and parent.save > head.save else head
     is_owed = heading.is_for_disk and (base is None or base.save != snapshot.save)
-    return Candidate(snapshot, base, is_owed) if follows else None
+    return Candidate(snapshot, base, is_owed, heading.has_diverged) if follows else None

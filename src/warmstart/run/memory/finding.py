@@ -67,6 +67,10 @@ class SnapshotSearch:
         """False: it is not whole, or not sound."""
         ranks, save = self._ranks, candidate.snapshot.save
         name = f"the snapshot of step {save[0]} of {self._run_name} in memory"
+        if candidate.has_diverged:
+            if ranks.is_first:
+                warn(f"passed over {name}: some of its tensors have turned to NaN or infinity.")
+            return False
         index, here = self._index_of(save, name), shards_in(self._folder, save)
         checksums = {shard.checksum for shard in index.shards.values()}
         findings = ranks.gather(self._check([here[each] for each in sorted(checksums & here.keys())]), _Checked)

@@ -46,7 +46,9 @@ class SnapshotDraft(Draft):
         self.folder, self._sides, self._shard_bytes = folder, sides, shard_bytes
         self.metrics = Metrics.of({})  # this rank's
         self.parent: Summary | None = None
-        self.is_for_disk = False
+        self.is_for_disk = self.has_diverged = False
+        self.usual_not_finite: int | None = None  # some states always have a few such bytes, as in a mask
+        self.not_finite: int | None = None  # a leader knows, once it has committed
         self.unreplicated: list[SlotShard] = []  # which no other node has
         self._rank = 0
 
@@ -61,12 +63,15 @@ class SnapshotDraft(Draft):
 
     def confer(self, ranks: Coordinator) -> None:
         self._rank, about = ranks.rank, self.about
-        views = ranks.gather((self.metrics, about.finished), tuple[Metrics, bool])
+        views = ranks.gather((self.metrics, about.finished, self.has_diverged), tuple[Metrics, bool, bool])
         if ranks.is_first:
-            mean = Metrics.mean([metrics for metrics, _ in views])
+            mean = Metrics.mean([metrics for metrics, _, _ in views])
             about.metrics, about.unranked = Raw(mean.encoded), mean.unranked
-            about.finished = any(is_last for _, is_last in views)
-        about.time, self.parent = ranks.broadcast(lambda: (self.save[1], self.parent), tuple[float, Summary | None])
+            about.finished = any(is_last for _, is_last, _ in views)
+            self.has_diverged = any(has_diverged for _, _, has_diverged in views)
+        own = self.save[1], self.parent, self.has_diverged
+        agreed = ranks.broadcast(lambda: own, tuple[float, Summary | None, bool])
+        about.time, self.parent, self.has_diverged = agreed
 
     def write(self, part: Part) -> Written:
         content, written = part.content, Written()
@@ -132,8 +137,10 @@ class SnapshotDraft(Draft):
     def commit(self, index: NewIndex) -> None:
         manifest = index.manifest
         manifest.shards, manifest.node_local = index.shards(), False
-        manifest.not_finite = sum(shard.not_finite for shard in manifest.shards.values())
-        heading = Heading(Summary.of(self.save[0], manifest), self.parent, self.is_for_disk)
+        self.not_finite = manifest.not_finite = sum(shard.not_finite for shard in manifest.shards.values())
+        if self.usual_not_finite is not None and not self.is_for_disk:
+            self.has_diverged |= self.not_finite > self.usual_not_finite
+        heading = Heading(Summary.of(self.save[0], manifest), self.parent, self.is_for_disk, self.has_diverged)
         with self.naming_the_size():
             self.folder.write(self.side.own.name + INDEX, IndexRecord(heading, index.encoded()))
 

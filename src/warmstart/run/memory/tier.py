@@ -16,6 +16,7 @@ from msgspec.structs import replace
 from warmstart.core import workers
 from warmstart.errors import NO_ROOM, Error, UnsupportedError, listing, warn
 from warmstart.formats.native.folder_index import FolderManifest
+from warmstart.frameworks.glimpse import are_finite
 from warmstart.ranks.coordinator import Coordinator
 from warmstart.ranks.neighbours import Nodes
 from warmstart.ranks.nodes import find_leaders
@@ -58,8 +59,11 @@ class MemoryTier:
         self._saves: deque[tuple[int, float]] = deque(maxlen=2)  # of the last snapshots that were resumed or taken
         self._last_save: Pending | bool = False  # of the newest of those to the disk, or whether it is there
         self._is_spent = False  # what the memory holds is this Run's to free
+        self._is_needed = False  # it has training that was meant for the disk, and could not be put there
         self._doubts, self._has_warned_of_neighbours = 0, False
         self._process = 0
+        self._usual_not_finite: int | None = None  # of the last state that is known to be sound
+        self._awaits_a_first_count = False  # the job has begun with finite weights, and kept nothing yet
 
     @property
     def is_taking(self) -> bool:
@@ -81,6 +85,7 @@ class MemoryTier:
         self._sides.share_bytes = math.inf if ranks.size == 1 else 0
         self._folder, self._process, self._is_spent = folder, os.getpid(), False
         self._saves.clear()
+        self._is_needed = False
         _open.add(self)
 
     def connect(self) -> None:
@@ -96,8 +101,11 @@ class MemoryTier:
         name = self._writer.steps.root.name
         return None if self._folder is None else SnapshotSearch(self._folder, self._nodes, ranks, name)
 
-    def note_resume(self, taken: Candidate | None) -> None:
+    def note_resume(self, taken: Candidate | None, not_finite: int | None, state: Any) -> None:
+        """`not_finite` is the count of what was restored, if there is any."""
         self._saves.clear()
+        self._usual_not_finite = not_finite
+        self._awaits_a_first_count = self.is_wanted and not_finite is None and are_finite(state)
         if self.is_wanted:  # saves use the slots, and not the memory in which a step has been checked
             self._disk.buffers.release()
         self._saves.extend([taken.snapshot.save] if taken else [])
@@ -130,6 +138,12 @@ class MemoryTier:
         assert self._folder is not None
         return SnapshotDraft(self._folder, self._sides, self._nodes, replace(about), shard_bytes)
 
+    def has_diverged_at_once(self, state: Any) -> bool:
+        """A run's first snapshot has no earlier count to be compared with, so its weights are read."""
+        has_diverged = self._awaits_a_first_count and not are_finite(state)
+        self._awaits_a_first_count = has_diverged
+        return has_diverged
+
     def save_of(self, draft: SnapshotDraft, started: float, doubt: str | None = None) -> Save:
         """With a doubt on any rank of whether the state is that step's, it is dropped on all."""
         self._last_save, self._is_spent = False, True
@@ -153,7 +167,10 @@ class MemoryTier:
         return bool(doubt)
 
     def _write(self, content: Content, draft: SnapshotDraft) -> None:
+        draft.usual_not_finite = self._usual_not_finite
         write_checkpoint(content, draft, self._ranks)
+        if not draft.has_diverged:
+            self._usual_not_finite = draft.not_finite
         self._saves.append(draft.save)
         if len(self._nodes.members) > 1:
             self._warn_of_neighbours(send_to_neighbours(draft, self._ranks))
@@ -172,7 +189,7 @@ class MemoryTier:
 
     def note_save(self, pending: Pending | bool) -> None:
         """The newest snapshot, if there is any, is no newer than a step that is going to the disk or is there."""
-        self._last_save, self._is_spent = pending, True
+        self._last_save, self._is_spent, self._awaits_a_first_count = pending, True, False
 
     def add_sketch(self, step: int, sketch: bytes) -> None:
         def add(folder: MemoryFolder, name: str) -> None:
@@ -196,29 +213,34 @@ class MemoryTier:
 
     # The end
 
-    def _is_on_disk(self) -> bool:
+    def is_on_disk(self) -> bool:
         last = self._last_save
         return last if isinstance(last, bool) else last.done() and last._error is None
 
-    def rescue(self, *, tells_mirror: bool) -> None:
+    def rescue(self, *, tells_mirror: bool, is_in_order: bool = False) -> None:
         """Write the last snapshot to the disk, if this rank can do that alone."""
         self.settle()
         self._disk.settle()
-        if (
-            self._folder is None
-            or self._is_on_disk()
-            or not (self._ranks.is_first and self._has_one_home and self._saves)
-        ):
+        if self._folder is None or self.is_on_disk() or not (self._has_one_home and self._saves):
+            return
+        if is_in_order and not self._is_spent:  # this Run has only looked at it, and leaves it there
             return
         try:
-            self._last_save = write_out(self._writer, self._folder, list(self._saves), tells_mirror=tells_mirror)
+            if self._ranks.is_first:
+                saves = list(self._saves)
+                self._last_save = write_out(self._writer, self._folder, saves, tells_mirror, prunes=is_in_order)
         except (OSError, Error) as error:
+            self._is_needed = True
             warn(f"the last snapshot could not be written to the disk, and stays in memory: {error}")
+        if is_in_order and self.is_wanted:  # the other ranks are about to free what rank 0 reads
+            is_needed, self._is_needed = self._is_needed, True
+            with contextlib.suppress(Error), self._ranks.together("end of the snapshots"):
+                self._is_needed = self._ranks.any(is_needed)
 
     def close(self, *, is_in_order: bool) -> None:
         """After a failure, the other nodes may need what this one has, even of a step that is on its disk."""
         self.settle()
-        self._end(frees=is_in_order or (self._ranks.size == 1 and self._is_on_disk()))
+        self._end(frees=(is_in_order and not self._is_needed) or (self._ranks.size == 1 and self.is_on_disk()))
 
     def _end(self, *, frees: bool) -> None:
         if (folder := self._folder) is None or self._process != os.getpid():
@@ -237,7 +259,7 @@ class MemoryTier:
     def note_dropped(self) -> None:
         """The collector may call this anywhere, so nothing is waited for."""
         if self.saver.is_idle() and self._disk.is_idle():
-            self._end(frees=self._is_on_disk())
+            self._end(frees=self.is_on_disk())
 
 
 def _free_places_from(first: int, folder: MemoryFolder) -> None:
@@ -254,7 +276,7 @@ def _close_all() -> None:
     """Nothing tells how a program ends that never closed its Run, so nothing of its training is dropped."""
     for tier in list(_open):
         tier.rescue(tells_mirror=False)
-        tier.close(is_in_order=tier._is_on_disk() and not hasattr(sys, "last_value"))
+        tier.close(is_in_order=tier.is_on_disk() and not hasattr(sys, "last_value"))
 
 
 exiting.last_hooks.insert(0, _close_all)  # while the run's lock is still held

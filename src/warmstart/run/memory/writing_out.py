@@ -1,4 +1,4 @@
-"""Makes a step on the disk of a snapshot, for a job that is failing and cannot count on its other ranks."""
+"""Makes a step on the disk of a snapshot, for a job that is ending and cannot count on its other ranks."""
 
 from __future__ import annotations
 
@@ -18,25 +18,31 @@ from warmstart.series.memory_shards import ShardInMemory, shards_in
 
 
 def write_out(
-    writer: RunWriter, folder: MemoryFolder, saves: Collection[tuple[int, float]], *, tells_mirror: bool
+    writer: RunWriter, folder: MemoryFolder, saves: Collection[tuple[int, float]], tells_mirror: bool, *, prunes: bool
 ) -> bool:
-    """Write the last of some snapshots that this machine has all of. A failure is never what takes a run back."""
+    """Write the last of some snapshots that this machine has all of. Tell whether the memory may go.
+
+    A failure is never what takes a run back. Nor does it prune, since the snapshot may hold its cause.
+    """
     last_own = -1 if writer.position is None else writer.position
     if writer.strangers or any(step > last_own for step in writer.steps.saved()):
         return False
-    for record in reversed(folder.indexes()):
+    records = [each for each in folder.indexes() if each.heading.summary.save in saves]
+    unsaved = [each for each in records if each.heading.summary.step > last_own]
+    for record in reversed(unsaved):
         summary = record.heading.summary
-        if summary.save in saves and summary.step > last_own and not summary.is_partial:
+        if not summary.is_partial and not record.heading.has_diverged:
             index, shards = folder_index.decode(record.text, folder.path), shards_in(folder, summary.save)
             if all(shard.checksum in shards for shard in index.shards.values()):
                 started, draft = time.monotonic(), StepDraft(writer, summary.step, SaveOptions(), next(writer.calls))
+                draft.prunes = prunes
                 _write(draft, index, shards)
                 if tells_mirror:
                     draft.finish()
                 where = f"to {writer.steps.folder(summary.step).name}, from memory"
                 log.done("save", where, summary.nbytes, time.monotonic() - started, time.monotonic() - started)
                 return True
-    return False
+    return bool(unsaved) and all(each.heading.has_diverged for each in unsaved)
 
 
 def _write(draft: StepDraft, index: FolderIndex, shards: Mapping[str, ShardInMemory]) -> None:
