@@ -167,6 +167,24 @@ def test_a_plain_model_needs_neither_its_library_nor_torch():
     assert_same_folder("ours", "theirs")
 
 
+def test_weights_that_nothing_has_recorded_are_not_exported_unchecked():
+    tiny().save_pretrained("base")
+    torch.save({"state_dict": torch.nn.ModuleDict({"net": tiny()}).state_dict()}, "plain.pt")
+    without_it = "import sys; sys.modules.update(transformers=None); import warmstart as ws"
+    done = python(f"{without_it}; ws.export('plain.pt', 'ours', base='base')", cwd=".", check=False)
+    assert "this needs transformers" in done.stderr and not os.path.exists("ours")
+
+
+def test_a_model_with_its_own_code_is_found_inside_a_module_by_the_names_of_its_base():
+    tiny().save_pretrained("base")
+    pathlib.Path("base/config.json").write_text(json.dumps({"model_type": "mine", "architectures": ["Mine"]}))
+    model = tiny(seed=1)
+    torch.save({"state_dict": torch.nn.ModuleDict({"net": model}).state_dict()}, "plain.pt")
+    ws.export("plain.pt", "ours", base="base")
+    assert model.state_dict().keys() == (found := ws.load("ours", framework="torch")).keys()
+    assert torch.equal(found["lm_head.weight"], model.lm_head.weight)
+
+
 def test_of_several_models_one_must_be_named():
     model = tiny()
     average = trained(torch.optim.swa_utils.AveragedModel(model))

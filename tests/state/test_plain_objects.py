@@ -10,6 +10,7 @@ import socket
 import sys
 import tempfile
 import threading
+import types
 
 import numpy as np
 import pytest
@@ -291,6 +292,14 @@ def test_a_dataclass_keeps_its_own_lock(path):
     with pytest.warns(UserWarning, match="without its lock"):
         ws.save(saved, path)
     assert ws.restore(live, path).lock is lock and live.epoch == 3
+
+
+@pytest.mark.parametrize("holder", [dict, types.SimpleNamespace])
+def test_a_dataclass_does_not_lose_arrays_that_lie_beside_a_lock(path, holder):
+    saved = Progress()
+    saved.replay = holder(items=[np.ones(3)], lock=threading.Lock())
+    with pytest.raises(ws.UnsupportedError, match=r"replay\.lock"):
+        ws.save(saved, path)
 
 
 def test_a_dataclass_does_not_lose_an_iterators_position(path):

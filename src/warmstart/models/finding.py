@@ -4,22 +4,24 @@ from __future__ import annotations
 
 import math
 import re
+from collections import Counter
 from collections.abc import Iterator
 
 from msgspec.structs import replace
 
 from warmstart.core.model_record import ADAPTED, ModelRecord, Recorded, entries_under
-from warmstart.core.patterns import WRAPPERS, Patterns
+from warmstart.core.patterns import WRAPPERS, Patterns, parents
 from warmstart.core.tensor import view_key
 from warmstart.core.tree import Node, children, has_tensors, key_text, tensors_in
-from warmstart.errors import MismatchError, listing, printable, warn
-from warmstart.formats.model_files import ADAPTER_CONFIG
+from warmstart.errors import MismatchError, listing, printable, require
+from warmstart.formats.model_files import ADAPTER_CONFIG, USUAL_NAMES
 from warmstart.frameworks.pretrained import table
 from warmstart.models import adapters, fitting
 from warmstart.models.folders import DEFAULT_ADAPTER, ModelFolder
 from warmstart.models.ranks import check_ranks
 from warmstart.models.source import Model, Source, is_flat, several_models
 from warmstart.series.names import OF_ACCELERATE
+from warmstart.series.opening import Opened
 from warmstart.transforms import selection
 
 NOTHING = Patterns(())
@@ -40,10 +42,10 @@ def find_model(source: Source, at: str | None, base: ModelFolder | None, exclude
             return Model(own, source.weights_at("", excluded), source)
     if recorded is None and (path := _adapted_branch(source, at)) is not None:
         return _with_its_adapter(source, path, base, excluded)
-    errors = []
+    errors, branch = [], (at or "") if recorded is None else recorded.path
     for given, origin in _configs(source, recorded, base):
         try:
-            return _by_its_config(source, at or "" if recorded is None else recorded.path, given, origin, excluded)
+            return _by_its_config(source, branch, given, origin, base, excluded)
         except MismatchError as error:
             errors.append(error)
     if errors:
@@ -130,18 +132,33 @@ def _with_its_adapter(source: Source, path: str, base: ModelFolder | None, exclu
     return adapters.with_its_class(model)
 
 
-def _by_its_config(source: Source, at: str, given: ModelRecord, origin: str, excluded: Patterns) -> Model:
+def _by_its_config(
+    source: Source, at: str, given: ModelRecord, origin: str, base: ModelFolder | None, excluded: Patterns
+) -> Model:
     if (fit := fitting.best_fit(source, at, given, origin, excluded)) is not None:
         path, model = fit.path, fit.model
     else:
         if given.library and table.installed(given.library) is None:
-            warn(f"{given.library} is not installed, so the weights of {source.name} keep their names, unchecked.")
-        path = at or _only_branch(source)
+            require(given.library, given.library)  # or nothing would tell that these weights are that model's
+        path = _named_as_in(base, source, at or _only_branch(source))
         model = Model(replace(given, is_stored=True), source.weights_at(path, excluded), source)
     if path != at:
         _refuse_a_part(source, path)
     _check_ranks(source, path, excluded)
     return model
+
+
+def _named_as_in(base: ModelFolder | None, source: Source, path: str) -> str:
+    """For a class with its own code, only the base's weights show that the model lies deeper, inside another module."""
+    if base is None or not any(map(base.has, USUAL_NAMES)):
+        return path
+    with Opened(base.place) as opened:
+        stored = set(opened.index.tensors)
+    names = entries_under(source.outside_optimizers(), path)
+    starts = [(name, start) for name in names for start in ("", *(f"{each}." for each in parents(name)))]
+    counts = Counter(start for name, start in starts if name.removeprefix(start) in stored)
+    best = max(counts, key=counts.__getitem__, default="")
+    return ".".join(filter(None, [path, best.removesuffix(".")]))
 
 
 def _only_branch(source: Source) -> str:

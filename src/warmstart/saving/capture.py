@@ -30,6 +30,7 @@ from warmstart.core.tree import (
 )
 from warmstart.errors import Error, LimitError, UnsupportedError, printable, warn
 from warmstart.frameworks import arrays, classes, plain, python, table
+from warmstart.frameworks.contents import Kind, kind_of, parts_of
 from warmstart.frameworks.contracts import Captured, Carried
 from warmstart.frameworks.numpy import view_of
 from warmstart.frameworks.plan.records import Stage
@@ -212,7 +213,7 @@ class _CaptureWalk:
                 state[name] = self.node(item, depth)
             except _Refused as refusal:
                 refusal.keys.append(name)
-                if fields is None or is_field or refusal.kind is LimitError or _has_a_position(item):
+                if fields is None or is_field or refusal.kind is LimitError or _would_be_missed(item):
                     raise
                 del self.arrays[counts[0] :], self.views[counts[0] :], self.objects[counts[1] :]
                 warn(f"a {type(live).__name__} is saved without its {printable(name)}, which cannot be stored.")
@@ -267,9 +268,14 @@ class _CaptureWalk:
         node.update(state)
 
 
-def _has_a_position(value: Any) -> bool:
-    """Tell what a job would miss, among the things that cannot be stored. A lock or a log file is made anew."""
-    return (isinstance(value, Iterator) and not isinstance(value, io.IOBase)) or plain.is_data_loader(type(value))
+def _would_be_missed(value: Any, depth: int = 3) -> bool:
+    """Tell what a job needs back, among the things that cannot be stored. A lock or a log file is made anew."""
+    if (isinstance(value, Iterator) and not isinstance(value, io.IOBase)) or plain.is_data_loader(type(value)):
+        return True
+    if kind_of(value) in (Kind.FLOATS, Kind.ARRAY, Kind.MODULE, Kind.OPTIMIZER, Kind.SCHEDULER):
+        return True
+    parts = parts_of(value) if depth and not python.is_code(value) else []
+    return any(_would_be_missed(part, depth - 1) for _, part in parts)
 
 
 def _encode(value: Any, keeps_code: bool, takes_objects: bool) -> Opaque:
