@@ -152,8 +152,8 @@ def _named_as_in(base: ModelFolder | None, source: Source, path: str) -> str:
     """For a class with its own code, only the base's weights show that the model lies deeper, inside another module."""
     if base is None or not any(map(base.has, USUAL_NAMES)):
         return path
-    with Opened(base.place) as opened:
-        stored = set(opened.index.tensors)
+    with Opened(base.place) as index:
+        stored = set(index.tensors)
     names = entries_under(source.outside_optimizers(), path)
     starts = [(name, start) for name in names for start in ("", *(f"{each}." for each in parents(name)))]
     counts = Counter(start for name, start in starts if name.removeprefix(start) in stored)
