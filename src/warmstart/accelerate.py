@@ -54,6 +54,9 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc,name-defined]
     It takes the arguments of accelerate's own. As there, `save_state` returns with its files in place. If you set
     `background_saves = True`, it returns once the state is copied in memory, and the checkpoint is there after
     `wait_for_everyone`, `end_training`, the next `save_state` or `load_state`, or exit.
+
+    Every rank calls `load_state`. The main process may call `save_state` alone, unless the model is sharded or the
+    naming is automatic. The other ranks then resume without their own random state.
     """
 
     background_saves = False

@@ -1,4 +1,11 @@
-"""Optimizers and modules in the archives that C++ `torch::save` and `torch::load` use."""
+"""Optimizers and modules in the archives that C++ `torch::save` and `torch::load` use.
+
+SGD, Adam, AdamW, Adagrad, RMSprop and LBFGS are handled. An archive does not say whether it is Adam's or AdamW's, and
+one from before LibTorch 1.5 has one group and no options. C++ cannot save an LBFGS until its history is full.
+
+In C++, `Module::to(dtype)` also casts BatchNorm's `num_batches_tracked`. `restore` casts it back. `torch::load` does
+not, and reads the integer's bits as a float unless you first cast it back to `kInt64`.
+"""
 
 from __future__ import annotations
 

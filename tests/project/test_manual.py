@@ -52,10 +52,16 @@ def test_the_examples_in_the_released_manual_run_unchanged(tmp_path_factory):
         run_in_order(examples, tmp_path_factory.mktemp(name.replace("/", "-")))
 
 
+def anchors_in(page):
+    headings = re.findall(r"(?m)^#+ (.*)", re.sub(r"(?s)```.*?```", "", page.read_text()))
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 def test_links_lead_somewhere():
-    for page in PAGES:
-        for target in re.findall(r"\]\(([^)#:]+)[^)]*\)", page.read_text()):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+    for page in [*PAGES, ROOT / "CHANGELOG.md"]:
+        for target, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]*))?\)", page.read_text()):
+            path = page.parent / target if target else page
+            assert path.exists() and (not anchor or anchor in anchors_in(path)), f"{page.name}: {target}#{anchor}"
 
 
 def test_the_api_page_has_every_public_name_and_no_other_is_exported():

@@ -53,6 +53,9 @@ def convert(
     A model of transformers, diffusers or peft gets the names that `export` gives it, and in a folder its config and
     other files too. To release a model, use `export`.
 
+    A tensor that is not contiguous is held whole while it is written. Under `at`, a "module." that starts every name of
+    a plain state_dict is taken for DDP's.
+
     Raises MismatchError rather than drop part of a model or other ranks' weights, or overflow in a cast.
     Raises CorruptError if the source is damaged. After any failure, what was at `target` is intact.
     """
@@ -90,6 +93,8 @@ def average(
     `at`, `select`, `exclude`, `rename` and `keep_wrappers` apply to each source, as in `convert`. `dtype` is that of
     the floating means, and lets the sources' dtypes differ. `format`, `metadata`, `compress`, `shard_bytes`,
     `progress` and `storage_options` are as in `convert`.
+
+    A weight may be negative if the sum is above zero. A NaN in any source is a NaN in the mean.
 
     Raises MismatchError, before anything is written, if the sources differ in names, shapes or dtypes, or in
     quantized weights or adapters, which have no mean.

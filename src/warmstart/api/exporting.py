@@ -54,6 +54,11 @@ def export(
     library's own. `exclude` is globs over names that are no part of the model. `metadata` goes into each file's header,
     and nothing of the source's does. `progress` and `storage_options` are as in `save`.
 
+    Layers that the class loads in float32 stay so. If two tied weights have come to differ, both are stored and the
+    config says so. An adapter's file has no place for other trained weights, so those need `merge` or `exclude`. A peft
+    model's bare state_dict needs its adapter_config.json in `base`. If `base` is a diffusers pipeline, the result is
+    that pipeline with each trained model in its place.
+
     Raises MismatchError if no model is found that fits the config, if it differs among the ranks that saved it,
     or if it has a value that `dtype` cannot hold. Nothing in `target` changes until all the new files are on the disk.
     """

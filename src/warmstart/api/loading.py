@@ -64,6 +64,14 @@ def load(
     `mmap` maps a local file copy-on-write. `verify=False` skips the checksums. `progress(done_bytes, total_bytes)`
     is called from the calling thread. `storage_options` are for the store of a URL.
 
+    Tensors are writable, are freed one by one, and are aligned to 64 bytes unless they are views or mapped. As after
+    `torch.load`, clone one before you call `resize_` on it. A tensor stays NumPy if its framework lacks its dtype. With
+    `device="shared"` they can go to workers without a copy. For OpenCL, `device` may be your own queue.
+
+    From a pickle, a cycle, a class or a function is an `Opaque`, and attributes that were set on a tensor are left out.
+    Several arrays or pickles in a row are a list, but from a file object each call reads one. DCP, Orbax, Flax and T5X
+    turn keys into text, and only `restore` turns them back.
+
     Raises FormatError if the source is no checkpoint, and CorruptError if it is damaged.
     """
     transform = Transform(at, select, exclude, rename, dtype)

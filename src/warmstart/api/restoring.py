@@ -54,6 +54,26 @@ def restore(
     up to `timeout` for the others to come.
     `progress(done_bytes, total_bytes)` is called from the calling thread. `storage_options` are for the store of a URL.
 
+    How each kind of object is filled:
+
+    - Arrays are read straight into their own memory. A lazy, `meta` or expanded tensor is given memory first, and a
+      read-only one is replaced. A `meta` model's unsaved buffers are made by its library's class, or are a mismatch.
+    - A module with load hooks or its own loader, and any other object with `load_state_dict`, is handed separate
+      tensors. Where names differ, the hooks first run on a copy of the module, so they may run several times. What such
+      a loader skips or does not take back shows only after the load.
+    - A mutable container stays the same object. One that holds tensors needs the file's keys. A pytree that is the
+      whole state is a template, and of any pytree only what JAX sees is saved.
+    - A plain object takes the saved attributes, its settings too. Inside it or a deque, records of classes that the
+      program has defined are rebuilt. Nothing is imported, and no `__init__` or `__setstate__` runs.
+    - A tensor subclass needs a live one of the same class and settings. Without one, its class must be elsewhere in the
+      state, registered, or among torch's safe globals.
+    - One object under two names is a mismatch if the file has two values for it. `ignore` one of them.
+
+    A `rename` function is asked about each tensor and the plain values beside them. It returns the names that it does
+    not know, since dropping a plain value or an optimizer is a mismatch. To start a parameter's moments afresh, ignore
+    them too, as in `optim.state.model.head`. Groups that were split or joined keep the options that your code gave
+    them.
+
     Raises CorruptError if the data is damaged. That may come midway, and the error then says so.
     """
     source, coordinator = with_options(source, storage_options), _coordinator(group, timeout)

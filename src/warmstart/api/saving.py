@@ -43,6 +43,10 @@ def save(
     With `group`, a process group or "jax", every rank calls this, and waits up to `timeout` for the others.
     `progress(done_bytes, total_bytes)` is called from the calling thread. `storage_options` are for the store of a URL.
 
+    A new file follows the umask, and a symlink that you name is written through. A bucket or a pipe has the state read
+    twice, since the checksums come first. Saves to one folder wait for each other. A torchmetrics metric inside a model
+    is saved as the model's state_dict has it, so for its counts give it a name of its own in the state.
+
     Raises UnsupportedError, before anything is written, if the state holds a value that cannot be saved.
     If an earlier `save_async` has failed unseen, that failure is raised once this state has been saved.
     """
@@ -73,6 +77,11 @@ def save_async(
     `shard_bytes`, `group`, `timeout` and `storage_options` are as in `save`. `progress` is called from the background.
 
     If an earlier `save_async` has failed unseen, that failure is raised once this save is under way.
+
+    A save that is started during exit, or by a signal handler that has interrupted another, is written before the call
+    returns, and is the one that stays. With `group`, such a handler gets an Error. Once a rank has missed a save by the
+    timeout, further ones to that path are refused until all ranks have made a blocking call. Under ROCm, wait for the
+    save before you capture a graph.
     """
     options = SaveOptions(dict(metadata or {}), compress, shard_bytes, progress)
     ranks = coordinator_for(group, timeout)

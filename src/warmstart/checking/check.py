@@ -1,4 +1,9 @@
-"""The course of a check: a first start to choose the steps, a second that also saves, and a third that resumes."""
+"""The course of a check: a first start to choose the steps, a second that also saves, and a third that resumes.
+
+Checkpoints that the script names, such as its `start_from`, are read from where they are. A float or a string in the
+state that differs between the unbroken starts, such as a time, is not compared. If a wrapper replaces PYTHONPATH,
+seeding waits for `import warmstart`.
+"""
 
 from __future__ import annotations
 

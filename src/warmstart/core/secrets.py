@@ -1,4 +1,7 @@
-"""Recognises tokens, passwords and signatures, by their names and by their form, and takes them out of plain values."""
+"""Recognises tokens, passwords and signatures, by their names and by their form, and takes them out of plain values.
+
+A secret with neither a telling name nor a known form is stored like any other text, and a state is saved as it is.
+"""
 
 from __future__ import annotations
 

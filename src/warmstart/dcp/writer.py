@@ -65,6 +65,9 @@ class StorageWriter(HasPath, checkpoint.StorageWriter):  # type: ignore[misc]
     `path` is the folder, or a bucket's URL. Leave it out if `dcp.save` is given a `checkpoint_id`. `compress` packs the
     shards without loss. A save fails with UnsupportedError under `use_collectives=False`, or if two entries of the
     state have one name.
+
+    If DTensors on different sub-meshes share a name, torch's planner keeps only one, whichever writer you use.
+    `warmstart.save` keeps them all.
     """
 
     # torch tells a writer nothing when a save fails, so no lock is held between its calls. Nor is anything put in

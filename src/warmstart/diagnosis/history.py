@@ -1,4 +1,8 @@
-"""How each layer's norm moves across a series of checkpoints, where it jumps, and where it stops being finite."""
+"""How each layer's norm moves across a series of checkpoints, where it jumps, and where it stops being finite.
+
+It follows rank 0's values, no integers, and of a trainer's checkpoint only the weights. Infinities that a tensor has
+from the first step on, as a mask does, are listed and not flagged.
+"""
 
 from __future__ import annotations
 

@@ -107,6 +107,9 @@ class Subscriber:
         This never touches the state, so it may run in another thread while the model serves. An update does not wait
         for it. If a delta is damaged or missing, this goes by way of a full version, with a warning.
 
+        One fetch serves one update. It downloads whole files, even for a state that takes a part. Up to 64 MiB stay in
+        memory, and any more go to a temporary file.
+
         Raises FileNotFoundError, CorruptError and FormatError as `update` does. A version that an earlier call has
         fetched then still waits for its update.
         """

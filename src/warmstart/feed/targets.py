@@ -1,4 +1,8 @@
-"""Finds where a live state holds the bytes of a version's shards, from the plan of a restore."""
+"""Finds where a live state holds the bytes of a version's shards, from the plan of a restore.
+
+The publisher's checksums cover whole blocks. So a rank that holds only part of one checks the deltas by their own
+checksums, and its part by one that it took after its last update.
+"""
 
 from __future__ import annotations
 

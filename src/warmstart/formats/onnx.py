@@ -1,4 +1,8 @@
-"""The tensors of an ONNX model. Its library parses the model's file, and external data is read in place."""
+"""The tensors of an ONNX model. Its library parses the model's file, and external data is read in place.
+
+An initializer has its own name, a constant that of its output, and any other `node.attribute`. Exporters make a
+constant of every shape and factor, so a state need not have those that are single numbers, int64, bool or text.
+"""
 
 from __future__ import annotations
 

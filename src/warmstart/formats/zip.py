@@ -1,4 +1,7 @@
-"""A zip archive's members as extents, which the engine can read in parallel and check by their CRCs."""
+"""A zip archive's members as extents, which the engine can read in parallel and check by their CRCs.
+
+A CRC covers a whole member, so the first read of any part of one reads all of it.
+"""
 
 from __future__ import annotations
 

@@ -37,6 +37,9 @@ class CompiledKernels(Carried):
 
     That is code. It becomes live only through a `restore` into a state that holds this object, and only
     under the same torch, compiler and processor.
+
+    Restore it before the first compiled call. Dynamo still traces the Python code. torch knows its C++ kernels by the
+    path where it is installed, so those compile again if that differs.
     """
 
     def __init__(self) -> None:

@@ -82,6 +82,9 @@ class KernelCache(Carried):
 
     In a state it carries its programs in the checkpoint. They are code, and become live only through a
     `restore` into a state that holds a KernelCache.
+
+    Of many processes that start together, only one compiles. A source whose `#include` is computed by a macro is never
+    cached.
     """
 
     def __init__(self, directory: str | os.PathLike[str], *, max_bytes: int = 1024 * MIB) -> None:

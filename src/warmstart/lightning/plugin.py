@@ -32,6 +32,11 @@ class CheckpointIO(*_bases()):  # type: ignore[misc]
     ModelCheckpoint's periodic saves make training wait only for a copy in memory, and their files come later. Up to two
     copies are held, because it writes its top-k file and last.ckpt back to back. `compress` packs the tensors without
     loss.
+
+    Even with `background`, a save is waited for under `save_last="link"`, a logger that uploads checkpoints, or a
+    subclass of ModelCheckpoint that overrides a saving method. A hyperparameter that is code is saved by its name
+    alone. Fabric's checkpoints have no random state, and one that is made on an exception or before a requeue has only
+    rank 0's.
     """
 
     def __init__(self, *, background: bool = False, compress: bool = False) -> None:

@@ -1,4 +1,7 @@
-"""The processes of jax.distributed, which speak through its coordination service and never through a device."""
+"""The processes of jax.distributed, which speak through its coordination service and never through a device.
+
+That service notices a dead process only when its heartbeat times out, and then ends the job.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Refuses a save for which the ranks took their snapshots at different training steps."""
+"""Refuses a save for which the ranks took their snapshots at different training steps.
+
+That is told from torch's count of collectives, which says nothing where ranks also `send` to one another, or under JAX.
+There, only a Run's step numbers tell two saves apart.
+"""
 
 from __future__ import annotations
 

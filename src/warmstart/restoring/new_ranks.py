@@ -1,4 +1,8 @@
-"""Gives the ranks that a job has gained random streams of their own, derived from the saved ones."""
+"""Gives the ranks that a job has gained random streams of their own, derived from the saved ones.
+
+A stream that was equal on all ranks stays equal, and so does one that neighbouring ranks shared. After a single rank,
+it stays equal only among the ranks that the script has seeded alike. JAX's keys are copied as they are.
+"""
 
 from __future__ import annotations
 

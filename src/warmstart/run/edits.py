@@ -2,6 +2,10 @@
 
 A saved value cannot tell an edit from progress: a rate of 0.01 may be what a schedule has made of 0.1. So a step also
 records the hyperparameters as its script made them, and a restore compares those with what this script has made.
+
+The saved values win where there is nothing to compare: in a checkpoint without a record of the script's, for an
+optimizer or a group that the job made along the way, and for an object that has already stepped or been restored. An
+edit that cannot take effect needs a new run, with the step as its `start_from` and the object in `ignore`.
 """
 
 from __future__ import annotations

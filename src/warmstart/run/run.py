@@ -85,6 +85,11 @@ class Run(RunKeeping, Generic[State]):
     `group` is a torch process group, or "jax". Every rank of it makes the same calls, and waits up to `timeout`, in
     seconds or as a timedelta, for the others.
 
+    The global generators belong to the first open Run that has resumed and trains. An optimizer's step within
+    `torch.compile` is not seen, and so not refused. With SIGINT among the signals, the first Ctrl-C saves and stops,
+    and the second raises KeyboardInterrupt. Each log record has the attributes `event`, `nbytes`, `stall_s` and
+    `duration_s`.
+
     Raises TypeError or ValueError for an option of the wrong kind or out of range, and ValueError for a `mirror_keep`
     without a mirror, or a mirror that is `directory` itself.
     """

@@ -2,6 +2,10 @@
 
 After a save, the job records a sketch of its next update of the weights. A job that resumes that step makes the same
 sketch at the same moment, and compares the two.
+
+Nothing is said where a difference is expected: after an edit, a changed config, a rollback or a partial restore, with
+`leave_out`, and on another number of ranks. A job that stopped at its save has recorded nothing, and nor, mostly, has
+one with a snapshot in every step.
 """
 
 from __future__ import annotations

@@ -235,6 +235,10 @@ class RunTraining(RunReader, abc.ABC):
         With `group`, it is averaged over the ranks that note it.
 
         Each of `metrics` is a number, a string, or an array with one element. Anything else raises TypeError.
+
+        A number whose weights change later in that training step is shown with the step's save, but does not rank it. A
+        change is told from torch's counts of writes and a sample of the values, so a write to a few elements of a large
+        NumPy array can escape.
         """
         self._notes.add(metrics, self._holder.state)
         if self._ranks.size == 1 and self._is_writing and (late := self._notes.take_late()) is not None:
@@ -264,6 +268,11 @@ class RunTraining(RunReader, abc.ABC):
         `resume_options` are the arguments of `resume`. Without any, a Run that has just resumed does not do so again.
         The call raises what `resume` does, and the iteration what `save` does. It also raises Error for an optimizer or
         a scheduler that drives the state's model and is not in the state.
+
+        A loop that is left early has done its step if that has changed the weights or their gradients. A restarted
+        script passes through its earlier loops and the code between them, so the first loop that reaches the resumed
+        step restores it once more. Drive a second Run with `due`, since `zip` would leave its loop before its last
+        save.
         """
         stop = operator.index(stop)
         self._end_the_loop_that_was_left(resume_options)

@@ -2,6 +2,9 @@
 
 A launcher signals the whole process group, and a worker that dies of it takes the training loop along before that has
 saved. So workers ignore those signals. They end instead when their parent does, or when it terminates them.
+
+A fork server whose workers started before the Run still dies of such a signal. torch then takes a worker for dead
+whenever a batch is five seconds late.
 """
 
 from __future__ import annotations

@@ -1,4 +1,8 @@
-"""`warmstart cp`: copies a file, a folder or a series to any store, and sends nothing that is there already."""
+"""`warmstart cp`: copies a file, a folder or a series to any store, and sends nothing that is there already.
+
+A file, or a folder of ours, is replaced atomically. Another tool's folder loses its index first and gets the new one
+last, so an interrupted copy cannot load as a mix. The target's other steps and files stay.
+"""
 
 from __future__ import annotations
 

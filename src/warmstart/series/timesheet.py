@@ -2,6 +2,8 @@
 
 Each step has the sheet as it stood then. A job also notes each training step in the run's folder, since the steps that
 it has not saved are the very ones that the next job does again.
+
+In a bucket it does that once a minute, so some redone steps are not counted there.
 """
 
 from __future__ import annotations

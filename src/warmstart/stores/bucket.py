@@ -1,4 +1,9 @@
-"""Object stores, through obstore. An object appears whole or not at all, so no rename is needed."""
+"""Object stores, through obstore. An object appears whole or not at all, so no rename is needed.
+
+A request that has been given up on may still arrive. So new shards of a folder that is overwritten get random names,
+and an index is written only on condition that it has not changed. Setting a step aside means copying it. The store does
+that itself, except on Azure and for a file over 5 GB.
+"""
 
 from __future__ import annotations
 

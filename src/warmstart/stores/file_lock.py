@@ -1,4 +1,8 @@
-"""A lock on a local file, which ends with its process. Where other machines may not see it, a lease is added."""
+"""A lock on a local file, which ends with its process. Where other machines may not see it, a lease is added.
+
+That is so on NFS, SMB and Lustre, which another machine may have mounted without locks. Between two machines that have
+locks, the lease is never waited for.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""`hf://org/model[@revision][/path]`: one commit of a repository on the Hugging Face Hub, or in its local cache."""
+"""`hf://org/model[@revision][/path]`: one commit of a repository on the Hugging Face Hub, or in its local cache.
+
+Each process resolves the revision for itself, so ranks that read a branch which may move should name the commit.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""Files on a web server, read by range requests. From a server without those, a file is downloaded once."""
+"""Files on a web server, read by range requests. From a server without those, a file is downloaded once.
+
+A change during a read is noticed by the ETag or Last-Modified. If the server sends neither, only a change of size is.
+"""
 
 from __future__ import annotations
 

@@ -31,6 +31,11 @@ class CheckpointMixin(Saving):
     Put it before any subclass of Trainer, whose arguments it takes: `class Mine(CheckpointMixin, Seq2SeqTrainer)`. The
     other order raises TypeError. A save is waited for if a callback has an on_save, if it is pushed or is the last, or
     if `background_saves` is False.
+
+    A checkpoint's `*.safetensors` files hold only the weights. Its `optimizer.pt` and `scheduler.pt` are a line of
+    text, on which the stock Trainer stops, where it would otherwise go on with a fresh optimizer. Adapters and
+    quantized models are written by their own `save_pretrained`, before the call returns. Beyond `save_total_limit`, the
+    newest checkpoint with finite weights stays.
     """
 
     _loading_from: Path | None = None  # while the Trainer's own code loads a resume's weights

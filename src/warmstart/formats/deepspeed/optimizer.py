@@ -1,4 +1,9 @@
-"""Turns the state of ZeRO's flat partitions into that of a plain torch optimizer, keyed by the parameters' names."""
+"""Turns the state of ZeRO's flat partitions into that of a plain torch optimizer, keyed by the parameters' names.
+
+DeepSpeed's Adam decays as AdamW does, unless `ds_config` has `adam_w_mode: false`. If the script set that in its own
+code, nothing records it, and AdamW is assumed. State that belongs to a whole partition, such as an 8-bit optimizer's
+scales, cannot be divided among the parameters.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Orbax's folders: a step holds items, and an item is a tree of arrays or a JSON file."""
+"""Orbax's folders: a step holds items, and an item is a tree of arrays or a JSON file.
+
+A step with several trees has a branch for each, and JSON items become metadata. A folder that is not on a local disk is
+first copied to one.
+"""
 
 from __future__ import annotations
 

@@ -1,6 +1,8 @@
 """T5X's folders: a msgpack tree that has tensorstore's spec of a zarr array in place of each large array.
 
 A spec is never handed to tensorstore, as it could name any driver and any address. Only its path is used.
+
+A missing chunk is an error. Early tensorstore left out chunks of zeros, but that looks like an unfinished download.
 """
 
 from __future__ import annotations

@@ -1,4 +1,7 @@
-"""The folders of torch.distributed.checkpoint: pickled metadata, and files of torch.save archives or safetensors."""
+"""The folders of torch.distributed.checkpoint: pickled metadata, and files of torch.save archives or safetensors.
+
+An optimizer that was saved with `flatten_optimizer_state_dict=True` can be loaded, but not restored.
+"""
 
 from __future__ import annotations
 

@@ -27,6 +27,18 @@ class Batches(Carried, Iterator[Batch]):
     from that, so loading never moves the program's own random streams. A map-style loader gives the same batches with
     any number of workers.
 
+    Batches always come in order, and these seeds replace those of a `worker_init_fn`. They are also given to any
+    generator that the dataset or `collate_fn` holds. A sampler or a stream of your own goes on from its `state_dict`,
+    and is otherwise replayed from the epoch's start. So is a stream of `datasets` that shuffles, since its state lacks
+    the buffer. A generator object has one epoch, and cannot go back.
+
+    In the middle of an epoch, another kind of sampler is a mismatch. So are other workers or ranks for a stream, other
+    ranks for a sampler of your own or a prepared loader, and another batch size where torch does not make the batches.
+
+    A StatefulDataLoader in a Run's state gets the same order and seeds from its resume on, and `set_epoch` is left to
+    the program. It keeps torchdata's own state where that is exact by itself, where no Run has resumed, and for a
+    map-style dataset with a state in workers. That needs as many workers, and lacks their generators.
+
     Raises TypeError if `loader` cannot be iterated, and ValueError if `epochs` is negative. Iterating raises Error if
     the loader gives no batch at all.
     """

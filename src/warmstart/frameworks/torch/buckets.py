@@ -4,6 +4,10 @@ DDP's first step sums the gradients in one layout. It then lays out its buckets 
 gradients became ready, and keeps that. A resumed job would take its first step in the first layout again. So it is
 given a new reducer, which has the parameters in the saved order. No pass is run for that, and so no hook.
 This module can be imported without torch.
+
+That is not done where DDP has `mixed_precision`, a delayed all-reduce or its Python reducer. With `static_graph`, torch
+tells a communication hook that each bucket of a first step is bucket 0, so a hook that goes by that number does not
+repeat itself.
 """
 
 from __future__ import annotations

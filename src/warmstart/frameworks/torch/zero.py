@@ -2,6 +2,8 @@
 
 It is saved and restored as the optimizer that it wraps would be, had that all the parameters. So its state is stored by
 their names, and fits any number of ranks, or an optimizer that is not sharded.
+
+A save without `group` needs `consolidate_state_dict()` just before it, and `overlap_with_ddp` is refused.
 """
 
 from __future__ import annotations

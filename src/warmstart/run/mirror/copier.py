@@ -1,4 +1,8 @@
-"""Copies one step to the mirror, on all ranks together. Each sends its own shards, and rank 0 then the index."""
+"""Copies one step to the mirror, on all ranks together. Each sends its own shards, and rank 0 then the index.
+
+Only the shards and the index are copied, and no other file in a step's folder. A shard that has gone from the mirror is
+sent again while the local step is there. Other damage in the mirror shows only when it is read.
+"""
 
 from __future__ import annotations
 
