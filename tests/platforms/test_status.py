@@ -63,3 +63,25 @@ def test_a_folder_without_a_record_is_explained(tmp_path):
     assert cli("cp", tmp_path / "run", tmp_path / "copy")[0] == 0
     assert "Nothing is there" in cli("status", tmp_path / "typo")[2]
     assert "only in its own folder" in cli("status", tmp_path / "copy")[2] and not cli("status", tmp_path / "run")[2]
+
+
+@pytest.mark.parametrize("has_own_loop", [False, True])
+@pytest.mark.parametrize("fails", [False, True])
+def test_a_job_without_signals_is_told_too_however_it_is_closed(fails, has_own_loop, tmp_path):
+    job(tmp_path)
+    with contextlib.suppress(ZeroDivisionError), contextlib.closing(ws.Run(tmp_path, {"n": 0}, every=1)) as run:
+        for step in range(run.resume(), 9) if has_own_loop else run.loop(9):
+            if has_own_loop and run.due(step + 1):
+                run.save(step + 1)
+            assert status(tmp_path) == "unfinished"
+            if fails and step == 7:
+                raise ZeroDivisionError
+    assert status(tmp_path) == ("unfinished" if fails else "finished") and not cli("status", tmp_path)[2]
+
+
+@pytest.mark.parametrize(("course", "expected"), [({}, "finished"), ({"fail_at": 4}, "unfinished")], ids=str)
+def test_a_run_that_only_resumes_leaves_the_outcome_as_it_is(course, expected, tmp_path):
+    job(tmp_path, **course)
+    with ws.Run(tmp_path, {"n": 0}) as run:
+        run.resume()
+    assert status(tmp_path) == expected

@@ -8,11 +8,12 @@ from warmstart.cli import output
 from warmstart.cli.options import Command
 from warmstart.errors import warn
 from warmstart.series.outcome import OUTCOME_NAME, outcome_of
+from warmstart.series.timesheet import TIMESHEET_NAME
 from warmstart.stores import locate
 
 
 def _options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("path", help="the folder or URL of a Run that has `signals`, and not of its mirror")
+    parser.add_argument("path", help="the folder or URL of a run, and not of its mirror")
 
 
 def _status(args: argparse.Namespace) -> int:
@@ -21,13 +22,9 @@ def _status(args: argparse.Namespace) -> int:
     only that job counts."""
     folder = locate.folder_of(output.source(args.path))
     outcome = outcome_of(folder)
-    if not folder.child(OUTCOME_NAME).is_file():
-        why = (
-            "Only a Run with `signals` notes its end, and only in its own folder"
-            if folder.entries()
-            else "Nothing is there"
-        )
-        warn(f"{folder.name} has no record of a job's end. {why}.")
+    if not any(folder.child(name).is_file() for name in (OUTCOME_NAME, TIMESHEET_NAME)):
+        why = "A job notes its end only in its own folder" if folder.entries() else "Nothing is there"
+        warn(f"{folder.name} has no record of a job. {why}.")
     if args.json:
         output.emit({"status": outcome})
     else:

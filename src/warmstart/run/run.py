@@ -229,7 +229,7 @@ class Run(RunKeeping, Generic[State]):
             if is_in_order and not self._job.replicas.is_seen:
                 self._job.replicas.check()
             if is_in_order and self._is_writing:
-                self._note_outcome()
+                self._note_outcome(is_failing=self._is_failing())
             self._memory.close(is_in_order=is_clean)
         except Exception:
             if waits_for_mirror:  # the steps before the failed one still belong there

@@ -195,6 +195,7 @@ class RunTraining(RunReader, abc.ABC):
         self._rests_at, self._last_heard = None, operator.index(step)
         if not self._schedule.is_open:
             self._become_writer()
+            self._writer.note_training()
             self._schedule.open(self._session)
         is_new = self._last_heard != self._clock.sheet.step
         step_s = self._clock.end_step(self._last_heard, is_noted=True)
@@ -336,7 +337,7 @@ class RunTraining(RunReader, abc.ABC):
     def _steps_from(self, position: Position) -> Iterator[Any]:
         schedule, job, batches = self._schedule, self._job, self._job.data.batches
         job.has_ended = False
-        self._writer.note_outcome("unfinished")
+        self._writer.note_training()
         if position.step < position.stop and not schedule.has_finished:
             self._clock.begin()
         self._watch.loaders.begin_first_step()
@@ -364,12 +365,13 @@ class RunTraining(RunReader, abc.ABC):
         if position.step < position.stop and not schedule.has_finished and not self._knows_of_preemption:
             preemption.unnoticed[self._steps.root.name] = position.step, position.stop
 
-    def _note_outcome(self) -> None:
+    def _note_outcome(self, *, is_failing: bool = False) -> None:
         """Call this once the last save is durable. A launcher also signals the ranks when one has failed."""
         schedule = self._schedule
         is_preempted = (schedule.is_stopping or schedule.is_signalled) and not schedule.has_finished
-        self._writer.note_outcome("preempted" if is_preempted else "finished")
-        self._clock.note_outcome("preempted" if is_preempted else "finished")
+        if is_preempted or not is_failing:
+            self._writer.note_outcome("preempted" if is_preempted else "finished")
+            self._clock.note_outcome("preempted" if is_preempted else "finished")
 
     def _take_a_batch(self, position: Position, batches: Epochs) -> bool:
         """At the data's end, on any rank, save and return False."""

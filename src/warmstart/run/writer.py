@@ -76,7 +76,7 @@ class RunWriter:
         self.partial: int | None = None  # the step that the last resume has passed over for being so
         self.listener = Listener()
         self.run_lock = RunLock(steps.root)
-        self.outcome: OutcomeWriter | None = None  # of a Run that can be preempted
+        self.outcome: OutcomeWriter | None = None  # of a Run that trains, or can be preempted
         self._pruner: Pruner | None = None  # once the folder has been listed
         self._has_looked = False  # at the folder's head, since the lock was taken
         self._recorded_turn: float | None = None
@@ -94,6 +94,11 @@ class RunWriter:
     def lock(self) -> Lock:
         self.take_lock()  # again, if this is a forked child or exit has already let go of it
         return self.run_lock.held
+
+    def note_training(self) -> None:
+        """A Run that only saves or resumes is no job, and leaves the last one's outcome as it is."""
+        self.outcome = self.outcome or OutcomeWriter(self.steps.root)
+        self.note_outcome("unfinished")
 
     def note_outcome(self, outcome: Outcome) -> None:
         if self.is_leader and self.outcome is not None:
