@@ -158,6 +158,16 @@ def test_a_stream_or_a_sampler_of_ones_own_cannot_be_split_over_other_ranks(kind
         ws.restore(ws.Batches(KINDS[kind]()), path)
 
 
+def test_one_process_is_told_how_to_go_on_with_the_epoch_of_a_distributed_sampler(path):
+    def loader(**sampler):
+        return DataLoader(range(8), 2, sampler=data.DistributedSampler(range(8), shuffle=False, **sampler))
+
+    with pytest.raises(ws.MismatchError, match="num_replicas=1 and rank=0"):
+        resumed(loader(num_replicas=2, rank=0), DataLoader(range(8), 2), 1, path)
+    rest = resumed(loader(num_replicas=2, rank=0), loader(num_replicas=1, rank=0), 1, path)
+    assert [batch.tolist() for batch in itertools.islice(rest, 2)] == [[4, 5], [6, 7]]
+
+
 def shares(length, replicas, size, done, **options):
     """Give each rank's batches after `done` samples."""
     samplers = [data.DistributedSampler(range(length), replicas, rank, **options) for rank in range(replicas)]

@@ -424,6 +424,18 @@ def buffers_on_fewer_ranks(folder):
         assert model.module.norm.running_mean.equal(means[0]) and restored["position"] == dist.get_rank()
 
 
+def run_on_other_ranks(folder, count):
+    with ws.Run(folder, {"w": torch.zeros(2)}, group=world()) as run:
+        run.save(1)
+    group = first(count)
+    if dist.get_rank() < count:
+        run = ws.Run(folder, {"w": torch.zeros(2)}, group=group)
+        with run, mock.patch.object(logging.getLogger("warmstart"), "warning") as said:
+            run.resume()
+        lines = [call.args[0] % call.args[1:] for call in said.call_args_list]
+        assert sum(f"from 4 to {count}" in line for line in lines) == (count != 4 and dist.get_rank() == 0)
+
+
 def saves_at_different_steps(folder, how):
     state = {"w": torch.zeros(2)}
     mesh = dist.device_mesh.init_device_mesh("cpu", (2, 2)) if how == "mesh" else None

@@ -132,6 +132,11 @@ def test_buffers_that_ddp_broadcasts_take_rank_0s_values_on_fewer_ranks(ranks, t
     ranks.call("buffers_on_fewer_ranks", tmp_path)
 
 
+@pytest.mark.parametrize("count", [2, 4])
+def test_the_log_tells_of_a_change_in_the_number_of_ranks(count, ranks, tmp_path):
+    ranks.call("run_on_other_ranks", tmp_path, count)
+
+
 @pytest.mark.parametrize("how", ["plain", "run", "mesh"])
 def test_ranks_at_different_training_steps_commit_nothing(how, ranks, tmp_path):
     ranks.call("saves_at_different_steps", tmp_path, how)

@@ -35,6 +35,8 @@ from warmstart.run.holder import Holder
 from warmstart.run.loop_data import LoopData
 from warmstart.runtime.forking import on_fork
 
+_OTHER_RANKS = "the number of ranks has changed since %s, from %d to %d, so the job will not repeat exactly"
+
 
 class JobState:
     def __init__(self, holder: Holder, ranks: Coordinator) -> None:
@@ -106,6 +108,8 @@ class JobState:
             of_all = [saved] if saved_ranks == ranks.size else [_read(index, rank) for rank in range(saved_ranks)]
             self.data.check(saved.get("data", []), index.name, options, step=step, is_own=is_own)
         warn_of_ranks(index, ranks)
+        if is_own and saved_ranks != ranks.size and ranks.is_first:
+            log.logger.warning(_OTHER_RANKS, index.name, saved_ranks, ranks.size)
         self.replicas = ReplicaVerdict()
         with (
             self.edits.restoring(lambda: self._holder.state, saved.get("hyperparameters"), index, options),

@@ -91,6 +91,11 @@ class Order:
         return layout | {"sampler's batch size": own_size if type(own_size) is int else None}
 
     def obstacle(self, saved: Layout, own: Layout) -> str | None:
+        if saved.get("sampler") == "DistributedSampler" != self._name and own["ranks"] == 1:
+            return (
+                "was saved in the middle of an epoch, with a DistributedSampler. One process can keep that sampler, "
+                "if you pass it num_replicas=1 and rank=0"
+            )
         if self._stock is None and saved["ranks"] != own["ranks"]:
             return (
                 f"was saved in the middle of an epoch on {saved['ranks']} ranks, and the order of a {self._name} "
