@@ -2,7 +2,8 @@
 
     python benchmarks/run.py [--publish] [name ...]
 
-Each benchmark has a process of its own. --publish puts the newest results for the manual's rows into docs/.
+Each benchmark has a process of its own. --publish gives each row of docs/performance.md the newest result of the
+job that it names.
 """
 
 import argparse
@@ -41,38 +42,16 @@ BENCHMARKS = {
     "on_jax": ["jax_job", "jax_hosts"],
     "other_formats": ["zero", "orbax", "gguf", "tensorflow"],
 }
-WHAT_A_JOB_LOSES = [
-    "training time lost to a save, bound by the interpreter",
-    "training time lost to a save, on every core",
-    "the same with 20,000 tensors, bound by the interpreter",
-    "stall of a job's first save",
-    "four replicas: memory that each holds for a save",
-    "four replicas: bytes fetched by all on resume",
-    "1 GB to a bucket, at 10 MB/s for each connection",
-    "1 GB from a bucket, at 10 MB/s for each connection",
-    "20,000 tensors of 1 KB, load, warm",
-    "20,000 tensors of 1 KB, restore, warm",
-]
-SAVES_AND_LOADS = [
-    "durable save",
-    "durable save, against the disk",
-    "`Run.resume`, cold",
-    "restore, cold",
-    "restore, warm",
-    "load, cold",
-    "load, warm",
-    "stall of `Run.save`",
-    "extra memory in save and restore, 15 GB",
-    "compression, SmolLM2-135M in bfloat16",
-    "decompression, SmolLM2-135M in bfloat16",
-    "two ranks, FSDP2, restore, cold",
-    "load from MinIO on loopback",
-    "JAX, restore, cold",
-    "first step under `torch.compile`, restore included",
-]
-TABLES = {"lost_time.png": WHAT_A_JOB_LOSES, "chart.png": SAVES_AND_LOADS}  # the manual's first two, by their charts
+CHARTS = {
+    "lost_time.png": [
+        "training time lost to a save, bound by the interpreter",
+        "training time lost to a save, on every core",
+        "the same with 20,000 tensors, bound by the interpreter",
+    ],
+    "chart.png": ["durable save", "`Run.resume`, cold", "restore, cold", "restore, warm", "load, cold", "load, warm"],
+}
 RESULTS = ROOT / "build/bench"
-HEADING = "| job | warmstart | peers in the same run | result |\n|---|---|---|---|\n"
+HEADING = "| job | warmstart | beside it, in the same run | result |\n|---|---|---|---|\n"
 
 
 def line(row):
@@ -116,13 +95,25 @@ def chart(rows, path):
     figure.savefig(path, dpi=100)
 
 
-def publish(rows, number, picture):
+def published(page, newest):
+    """Give the page with fresh figures in each table that has our heading, and the three best peers in each row."""
+
+    def fresh(old):
+        if old[1] not in newest:
+            sys.exit(f"Nothing was published, since this has no result: {old[1]}")
+        row = newest[old[1]]
+        return line(dataclasses.replace(row, peers=", ".join(row.peers.split(", ")[:3])))
+
+    tables = re.escape(HEADING) + r"((?:\|.*\n)*)"
+    return re.sub(tables, lambda table: HEADING + re.sub(r"(?m)^\| (.*?) \|.*\n", fresh, table[1]), page)
+
+
+def publish():
+    newest = {row["job"]: Row(**row) for path in RESULTS.glob("*.json") for row in json.loads(path.read_text())}
     page = ROOT / "docs/performance.md"
-    text = page.read_text()
-    shortened = [dataclasses.replace(row, peers=", ".join(row.peers.split(", ")[:3])) for row in rows]
-    old = list(re.finditer(r"(?m)^\| job \|.*\n(\|.*\n)*", text))[number]
-    page.write_text(text[: old.start()] + HEADING + "".join(map(line, shortened)) + text[old.end() :])
-    chart([row for row in rows if row.seconds], ROOT / "docs" / picture)
+    page.write_text(published(page.read_text(), newest))
+    for picture, jobs in CHARTS.items():
+        chart([newest[job] for job in jobs], ROOT / "docs" / picture)
 
 
 def main():
@@ -134,16 +125,16 @@ def main():
     if unknown := set(args.names) - modules.keys():
         options.error(f"no such benchmark: {' '.join(unknown)}")
     print(HEADING, end="", flush=True)
+    failed = []
     for name in args.names:
-        measure(modules[name], name)
+        try:
+            measure(modules[name], name)
+        except subprocess.CalledProcessError:
+            failed.append(name)
+    if failed:
+        sys.exit(f"These benchmarks failed: {' '.join(failed)}")
     if args.publish:
-        saved = [RESULTS / f"{name}.json" for name in modules]
-        newest = {row["job"]: Row(**row) for path in saved if path.exists() for row in json.loads(path.read_text())}
-        for number, (picture, jobs) in enumerate(TABLES.items()):
-            if missing := [job for job in jobs if job not in newest]:
-                print(f"Table {number + 1} was not published, as these have no result: {missing}", file=sys.stderr)
-            else:
-                publish([newest[job] for job in jobs], number, picture)
+        publish()
 
 
 if __name__ == "__main__":
