@@ -39,7 +39,7 @@ def test_where_an_object_may_change_once_a_second_a_run_is_hardly_ever_refused(p
     with ws.Run(url, state := {"w": np.zeros(4)}, every=1, keep=ws.keep.last(1)) as run:
         for _ in run.loop(2):
             state["w"] += 1
-    assert len(refused) <= 2 and list(folder_of(url).entries()) == ["step-000002"]
+    assert len(refused) <= 2 and set(folder_of(url).entries()) == {"step-000002", ".outcome", ".timesheet"}
 
 
 @pytest.mark.filterwarnings("ignore:warmstart")

@@ -79,6 +79,18 @@ def test_a_job_without_signals_is_told_too_however_it_is_closed(fails, has_own_l
     assert status(tmp_path) == ("unfinished" if fails else "finished") and not cli("status", tmp_path)[2]
 
 
+@pytest.mark.parametrize("fails", [False, True])
+def test_a_second_try_in_an_except_block_is_told_by_its_own_end(fails, tmp_path):
+    try:
+        raise MemoryError
+    except MemoryError:
+        with contextlib.suppress(ZeroDivisionError), contextlib.closing(ws.Run(tmp_path, {"n": 0}, every=1)) as run:
+            run.due(1)
+            if fails:
+                raise ZeroDivisionError from None
+    assert status(tmp_path) == ("unfinished" if fails else "finished")
+
+
 @pytest.mark.parametrize(("course", "expected"), [({}, "finished"), ({"fail_at": 4}, "unfinished")], ids=str)
 def test_a_run_that_only_resumes_leaves_the_outcome_as_it_is(course, expected, tmp_path):
     job(tmp_path, **course)

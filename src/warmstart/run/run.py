@@ -144,6 +144,7 @@ class Run(RunKeeping, Generic[State]):
         self._has_begun = start_from is None
         self._misses = 0  # the saves that a note has failed to rank
         self._leaders = [0] * self._ranks.size
+        self._older_error: BaseException | None = None  # of the `except` block in which this job is a second try
         self._listening = Listening(signals := tuple(signals))
         writer.outcome = OutcomeWriter(folder.root) if signals else None
         self._listening.start(self._note_signal)
@@ -181,6 +182,7 @@ class Run(RunKeeping, Generic[State]):
             self._mirror.open(self._leaders)
         self._schedule.restart_clock()
         self._writer.forget_folder()
+        self._older_error = sys.exc_info()[1]
         self._is_writing = True
 
     def wait(self) -> None:
@@ -240,7 +242,9 @@ class Run(RunKeeping, Generic[State]):
 
     def _is_failing(self) -> bool:
         """`close` may be called by a `finally`, or after an exception that has left a loop was caught."""
-        return sys.exc_info()[1] is not None or (self._position is not None and self._position.has_failed)
+        error = sys.exc_info()[1]
+        is_raising = error is not None and error is not self._older_error
+        return is_raising or (self._position is not None and self._position.has_failed)
 
     def _add_the_last_notes(self, is_in_order: bool) -> None:
         """No save will bring the ranks together again, and those that have noted nothing do not come."""
@@ -259,6 +263,7 @@ class Run(RunKeeping, Generic[State]):
         self._memory.close(is_in_order=False)
         self._clock.close()
         self._is_writing, self._rests_at, self._position = False, None, None
+        self._older_error = None
         self._job.close()
         self._watch.close()
         steps.stop(self._listener)
