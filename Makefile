@@ -2,17 +2,18 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check
 TORCH := torch==2.13.0
+# Three workers keep two cores busy, since many tests wait for a disk, a lease or a timeout. The plug-ins are named,
+# because pytest would otherwise compile every library that has one again, in each worker.
+PYTEST := $(BIN)/pytest --disable-plugin-autoload -p xdist -p timeout -p hypothesispytest \
+	--numprocesses 3 --dist loadgroup --no-loadscope-reorder
 
 .PHONY: demo test lint soak fuzz bench gpu bytecode
 
 demo: .venv/.demo
 	$(BIN)/python examples/demo.py
 
-# Three workers keep two cores busy, since many tests wait for a disk, a lease or a timeout. The plug-ins are named,
-# because pytest would otherwise compile every library that has one again, in each worker.
 test: lint .tools/.ready bytecode
-	$(BIN)/pytest --disable-plugin-autoload -p xdist -p timeout -p hypothesispytest \
-		--numprocesses 3 --dist loadgroup --no-loadscope-reorder
+	$(PYTEST)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -22,7 +23,7 @@ lint: .venv/.dev
 
 # The checks that need gigabytes, real models or other Pythons.
 soak: .venv/.soak .tools/.ready .tools/frameworks/.ready .tools/.stand-ins bytecode
-	$(BIN)/pytest -m slow
+	$(PYTEST) -m slow
 
 fuzz: .venv/.dev
 	$(BIN)/python fuzz/fuzz.py $(ARGS)
