@@ -42,6 +42,7 @@ def test_dtypes_that_crash_numpy_or_allocate_for_nothing_are_refused(data):
 
 @pytest.mark.slow
 def test_a_short_run_of_the_fuzzer_finds_nothing(tmp_path):
-    command = [sys.executable, ROOT / "fuzz/fuzz.py", "--seconds=1", f"--folder={tmp_path}"]
+    command = [sys.executable, ROOT / "fuzz/fuzz.py", "--seconds=3", f"--folder={tmp_path}"]
     done = subprocess.run(command, capture_output=True, text=True)
-    assert done.returncode == 0 and done.stdout.count(" 0 findings") == 20, done.stdout + done.stderr
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert done.stdout.count(" 0 findings") == len(done.stdout.splitlines()) > 20
