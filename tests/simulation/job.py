@@ -140,6 +140,10 @@ class Job:
             is_left_behind |= "has only steps that the run has left" in str(error) and None in world.heads(*self.homes)
             assert faults.current.happened or is_left_behind, f"failed: {text} has raised {error!r}"
             raise Killed from error
+        finally:
+            for save in world.present(self.machine) if any(each.possible_turns for each in world.saves) else ():
+                if save.possible_turns:  # which a later job may have written out of memory
+                    save.turn, save.possible_turns = self._recorded_turn(save), frozenset()
 
     def note_call(self):
         """Any call may tell the homes of this job's turn, and take the mirror over."""
@@ -225,24 +229,21 @@ class Job:
         is_unresumed = not self.has_resumed and self.head is None
         turns = {turn if each == NEW else each for each in self.turns}
         save = oracle.Save(len(world.saves), step, self.head, min(turns), is_finite, is_unresumed)
+        save.possible_turns = frozenset(turns if len(turns) > 1 else ())
         self._put_in_state(save)
         if NEW in self.turns:
             world.turns[turn] = save, time.time()
-        try:
-            with self._call(f"save {told([save])}{'' if is_finite else ', which is NaN'}"):
-                self.run.save(step, {"save": save.number}).result()
-        finally:
-            if len(turns) > 1 and save in world.present(self.homes[0]):
-                save.turn = self._recorded_turn(save, turns)
+        with self._call(f"save {told([save])}{'' if is_finite else ', which is NaN'}"):
+            self.run.save(step, {"save": save.number}).result()
         assert save in world.present(self.homes[0]), "lost: a save that was acknowledged"
         self.head, self.turns, self.leads, self.snapshot = save, {save.turn}, True, None
 
-    def _recorded_turn(self, save, turns):
+    def _recorded_turn(self, save):
         """Where a job was cut short, the next may or may not have heard of its turn. The step says which."""
         manifest = json.loads(self.world.index_of(self.homes[0], f"step-{save.step:06}"))["metadata"]
         forks = json.loads(manifest["warmstart.manifest"]).get("forks", [[0, 0.0]])
         turn = max(turn for turn, (_, began) in self.world.turns.items() if began <= forks[-1][1])
-        assert turn in turns, f"turn: {told([save])} is of turn {turn}, and not of {turns}"
+        assert turn in save.possible_turns, f"turn: {told([save])} is of turn {turn}, not of {save.possible_turns}"
         return turn
 
     def wait(self, call):

@@ -14,6 +14,7 @@ class Save:
     turn: int
     is_finite: bool
     is_unresumed: bool  # its job began without a look at what was there
+    possible_turns: frozenset = frozenset()  # until it is on a disk, if its job's turn was not certain
 
     def line(self):
         return [self, *(self.parent.line() if self.parent else [])]
@@ -48,7 +49,7 @@ def may_go(save, saves, last, every, *, by_command=False):
 
 def may_resume(snapshot, head, turn, *, is_mirror_away):
     """Tell whether a save that is only in memory may be taken instead of a head, in a run that is at this turn."""
-    if snapshot.turn < turn:
+    if max(snapshot.possible_turns, default=snapshot.turn) < turn:
         return False
     if head is None:
         return is_mirror_away or snapshot.parent is None
