@@ -17,7 +17,7 @@ def model_of(arrays, nodes=()):
     return onnx.helper.make_model(onnx.helper.make_graph(nodes, "graph", [], [], tensors))
 
 
-@pytest.mark.parametrize("options", [{}, {"location": "data"}, {"all_tensors_to_one_file": False}])
+@pytest.mark.parametrize("options", [{}, {"location": "weights.data"}, {"all_tensors_to_one_file": False}])
 def test_initializers_come_back_from_any_place(tmp_path, options):
     onnx.save(model_of(ARRAYS), tmp_path / "m.onnx", save_as_external_data=bool(options), size_threshold=0, **options)
     assert_same(ws.load(tmp_path / "m.onnx"), ARRAYS)

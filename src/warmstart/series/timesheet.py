@@ -56,7 +56,7 @@ class Timesheet(msgspec.Struct, omit_defaults=True):
 
 def decoded(text: bytes) -> Timesheet | None:
     """Nothing but a report depends on a sheet, so one that is torn or missing is none."""
-    with contextlib.suppress(ValueError, RecursionError):
+    with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         return msgspec.json.decode(text, type=Timesheet)
     return None
 
