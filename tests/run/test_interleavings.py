@@ -107,7 +107,7 @@ class Machine(RuleBasedStateMachine):
         if reopens:
             model.run, model.position = ws.Run(f"{self.root}/{name}", keep=KEEP[name]), None
         model.run.state = state_of(0)
-        wanted = list(model.steps)[-2] if back and len(model.steps) > 1 else None
+        wanted = list(model.steps)[-1 - back] if 0 < back < len(model.steps) else None
         step = model.run.resume(wanted)
         assert step == (max(model.steps, default=0) if wanted is None else wanted)
         assert model.run.state["value"] == model.run.state["moving"][0] == model.steps.get(step, 0)
@@ -121,8 +121,9 @@ class Machine(RuleBasedStateMachine):
             ws.Run(f"{self.root}/{name}", state_of(0)).save(99)
 
     @precondition(lambda self: "://" not in self.root)
-    @rule(name=RUNS, link=st.sampled_from([None, os.symlink, os.link]))
-    def link_to_the_other_runs_step(self, name, link):
+    @rule(name=RUNS, link=st.sampled_from([None, os.symlink, os.link]), stride=st.integers(0, 1))
+    def go_on_from_a_link_to_the_other_runs_step(self, name, link, stride):
+        """Until a save goes on from it, the step is another history's, which no policy deletes."""
         model, theirs = self.models[name], self.other.path(0)
         if os.path.lexists(ours := model.run.path(0)) or model.position == 0:
             return
@@ -130,7 +131,8 @@ class Machine(RuleBasedStateMachine):
         for file in os.listdir(theirs) if link else [None]:
             link(f"{theirs}/{file}", f"{ours}/{file}") if link else os.symlink(theirs, ours)
         model.steps = {0: -1, **model.steps}
-        self.resume(name, back=len(model.steps) == 2, reopens=False)
+        self.resume(name, back=len(model.steps) - 1, reopens=False)
+        self.save([name], stride)
 
     @rule(name=RUNS)
     def put_a_note_in_a_step(self, name):
