@@ -11,6 +11,12 @@ lightning = need("lightning")
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
+def test_a_lightning_that_would_resume_another_way_is_refused_before_the_job_starts(monkeypatch):
+    monkeypatch.setattr(lightning.pytorch, "__version__", "2.5.0.post0")
+    with pytest.raises(ws.UnsupportedError, match=r"Upgrade it to 2\.5\.5"):
+        ws.lightning.CheckpointIO()
+
+
 def test_top_k_last_and_hyperparameters_and_the_way_to_inference(tmp_path):
     with pytest.warns(UserWarning, match="hyper_parameters.activation are code"):
         weights = lightning_job(tmp_path, epochs=4, width=5)

@@ -17,8 +17,7 @@ TESTS = """
     stores/test_stores.py stores/test_reading.py ranks/test_jax_hosts.py devices cli formats/test_gguf.py
     formats/test_onnx.py formats/test_tensorflow.py formats/test_torch.py run/test_run.py
 """
-# That accelerate runs the Trainer's FSDP only on GPUs, and that Lightning's own resume at an epoch's end is not exact.
-LEFT_OUT = "not (trainer and fsdp) and not (bit_for_bit and lightning)"
+LEFT_OUT = "not (trainer and fsdp)"  # that accelerate runs the Trainer's FSDP only on GPUs
 
 
 def floors():

@@ -174,7 +174,7 @@ class Job:
             return
         if "freeze" in faults.current.happened:  # the other job has come in between
             heads, turns = heads | self.world.heads(*homes), turns | self.world.turns_in(*homes)
-            heads |= set(self.world.saves[count:])
+            heads |= {each for save in self.world.saves[count:] for each in save.line()[:2]}  # all were heads meanwhile
         self.head, self.has_resumed, self.leads = self._restored(), True, False
         assert step == (self.head.step if self.head else 0)
         assert self.head or homes == self.homes, "afresh: the mirror was out of sight"

@@ -8,7 +8,7 @@ import traceback
 
 import numpy as np
 import pytest
-from support import assert_same, cli, s3, slow
+from support import assert_same, cli, need, s3, slow
 
 import warmstart as ws
 from warmstart.stores import upload
@@ -130,6 +130,8 @@ def test_a_failed_upload_is_aborted(cause, proxied):
         if cause == "ours" and any("partNumber" in entry[1] for entry in proxy.log):
             raise KeyboardInterrupt
 
+    if cause == "theirs" and need("obstore").__version__.startswith("0.11."):
+        pytest.skip("the last obstore for Python 3.10 leaves those parts to the bucket's lifecycle rule")
     proxy, url = proxied
     proxy.fault = lambda method, path: 400 if cause == "theirs" and "partNumber=2" in path else None
     with pytest.raises(KeyboardInterrupt if cause == "ours" else OSError):

@@ -11,6 +11,9 @@ import sys
 from collections.abc import Callable, Hashable
 from typing import Any
 
+from packaging.version import Version
+
+from warmstart.errors import UnsupportedError
 from warmstart.lightning import randomness, schedulers, sharded
 from warmstart.lightning.writer import PluginWriter
 from warmstart.runtime import patches
@@ -21,6 +24,7 @@ Finder = Callable[..., PluginWriter | None]  # is given a method's object and ar
 
 _PACKAGES = {"lightning.pytorch": "lightning.fabric", "pytorch_lightning": "lightning_fabric"}
 _SAVING_METHODS = ("_save", "_update", "on_")  # by prefix
+_OLDEST = "2.5.5"
 
 
 def install(writer: PluginWriter) -> None:
@@ -45,6 +49,10 @@ def _install_in_trainer(user: Hashable, strategies: Any) -> None:
 
 
 def _install_for_resuming(user: Hashable, package: Any) -> None:
+    if Version(package.__version__) < Version(_OLDEST):
+        raise UnsupportedError(
+            f"Lightning {package.__version__} would not resume a job exactly. Upgrade it to {_OLDEST} or later."
+        )
     connector = package.trainer.connectors.checkpoint_connector._CheckpointConnector
     for kind, name, ours in (
         (package.Trainer, "save_checkpoint", randomness.gather_and_save),
