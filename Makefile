@@ -59,20 +59,13 @@ bytecode: .venv/.dev
 	$(PIP) $(TORCH) --requirement requirements/bench.txt
 	touch $@
 
-# DeepSpeed and TensorFlow change how other libraries behave, so they have an environment of their own, on top of .venv.
-.tools/frameworks/.ready: .venv/.dev requirements/frameworks.txt
-	$(BIN)/python -m venv .tools/frameworks
+# Some libraries change how others behave, so they have environments of their own, on top of .venv: DeepSpeed and
+# TensorFlow, and DLRover and torchft. DLRover brings pynvml, which torch imports if it is there.
+.tools/frameworks/.ready .tools/recovery/.ready: .tools/%/.ready: .venv/.dev requirements/%.txt
+	$(BIN)/python -m venv $(@D)
 	$(BIN)/python -c "import site; print(f'import site; site.addsitedir({site.getsitepackages()[0]!r})')" \
-		> "$$(.tools/frameworks/bin/python -c 'import site; print(site.getsitepackages()[0])')/base.pth"
-	.tools/frameworks/bin/pip install --quiet --disable-pip-version-check $(TORCH) --requirement requirements/frameworks.txt
-	touch $@
-
-# So have DLRover and torchft: DLRover brings pynvml, which torch imports if it is there.
-.tools/recovery/.ready: .venv/.dev requirements/recovery.txt
-	$(BIN)/python -m venv .tools/recovery
-	$(BIN)/python -c "import site; print(f'import site; site.addsitedir({site.getsitepackages()[0]!r})')" \
-		> "$$(.tools/recovery/bin/python -c 'import site; print(site.getsitepackages()[0])')/base.pth"
-	.tools/recovery/bin/pip install --quiet --disable-pip-version-check $(TORCH) --requirement requirements/recovery.txt
+		> "$$($(@D)/bin/python -c 'import site; print(site.getsitepackages()[0])')/base.pth"
+	$(@D)/bin/pip install --quiet --disable-pip-version-check $(TORCH) --requirement requirements/$*.txt
 	touch $@
 
 .tools/.ready: .venv/.dev scripts/install-tools
