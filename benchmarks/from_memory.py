@@ -64,7 +64,8 @@ def resume(folder):
         limits.memcpy_snapshot(weights.tensors().values()),
         ws.Run(folder / "run", weights.state, memory_every=1),
     )
-    copy_s, resume_s = timed(copy), timed(run.resume)
+    copy_s = min(timed(copy) for _ in range(REPEATS))  # a first one can take three times as long
+    resume_s = timed(run.resume)
     digest = weights.checked_digest(STEPS)
     report_and_die(folder / f"resume-{os.getpid()}.json", resume_s=resume_s, copy_s=copy_s, digest=digest)
 
