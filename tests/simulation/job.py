@@ -141,9 +141,13 @@ class Job:
             assert faults.current.happened or is_left_behind, f"failed: {text} has raised {error!r}"
             raise Killed from error
         finally:
-            for save in world.present(self.machine) if any(each.possible_turns for each in world.saves) else ():
-                if save.possible_turns:  # which a later job may have written out of memory
-                    save.turn, save.possible_turns = self._recorded_turn(save), frozenset()
+            self._settle_turns()
+
+    def _settle_turns(self):
+        """A save whose turn was not certain may have reached the disk, even out of an earlier job's memory."""
+        if uncertain := {save for save in self.world.saves if save.possible_turns}:
+            for save in uncertain & self.world.present(self.machine):
+                save.turn, save.possible_turns = self._recorded_turn(save), frozenset()
 
     def note_call(self):
         """Any call may tell the homes of this job's turn, and take the mirror over."""

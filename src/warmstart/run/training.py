@@ -33,6 +33,7 @@ from warmstart.saving.background import Saver
 from warmstart.saving.content import Content
 from warmstart.saving.pending import Pending
 from warmstart.series.history import Summary
+from warmstart.series.outcome import Outcome
 from warmstart.series.runs import RunFolder
 
 if TYPE_CHECKING:
@@ -370,8 +371,9 @@ class RunTraining(RunReader, abc.ABC):
         schedule = self._schedule
         is_preempted = (schedule.is_stopping or schedule.is_signalled) and not schedule.has_finished
         if is_preempted or not is_failing:
-            self._writer.note_outcome("preempted" if is_preempted else "finished")
-            self._clock.note_outcome("preempted" if is_preempted else "finished")
+            outcome: Outcome = "preempted" if is_preempted else "finished"
+            self._writer.note_outcome(outcome)
+            self._clock.note_outcome(outcome)
 
     def _take_a_batch(self, position: Position, batches: Epochs) -> bool:
         """At the data's end, on any rank, save and return False."""
