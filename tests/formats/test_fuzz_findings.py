@@ -45,4 +45,4 @@ def test_a_short_run_of_the_fuzzer_finds_nothing(tmp_path):
     command = [sys.executable, ROOT / "fuzz/fuzz.py", "--seconds=3", f"--folder={tmp_path}"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert done.stdout.count(" 0 findings") == len(done.stdout.splitlines()) > 20
+    assert done.stdout.count(" 0 findings") == len(done.stdout.splitlines()) == 22
