@@ -14,7 +14,7 @@ from typing import Any
 from packaging.version import Version
 
 from warmstart.errors import UnsupportedError
-from warmstart.lightning import randomness, schedulers, sharded
+from warmstart.lightning import resuming, schedulers, sharded
 from warmstart.lightning.writer import PluginWriter
 from warmstart.runtime import patches
 from warmstart.stores import locate, underway
@@ -55,13 +55,13 @@ def _install_for_resuming(user: Hashable, package: Any) -> None:
         )
     connector = package.trainer.connectors.checkpoint_connector._CheckpointConnector
     for kind, name, ours in (
-        (package.Trainer, "save_checkpoint", randomness.gather_and_save),
-        (connector, "dump_checkpoint", randomness.add_to_checkpoint),
-        (connector, "restore_training_state", randomness.take_from_checkpoint),
+        (package.Trainer, "save_checkpoint", resuming.gather_and_save),
+        (connector, "dump_checkpoint", resuming.add_to_checkpoint),
+        (connector, "restore_training_state", resuming.take_from_checkpoint),
         (connector, "restore_lr_schedulers", schedulers.restore_for_trainer),
-        (package.loops._FitLoop, "reset", randomness.begin_fit),
-        (package.loops._FitLoop, "on_advance_start", randomness.begin_epoch),
-        (package.loops._TrainingEpochLoop, "on_run_start", randomness.begin_batches),
+        (package.loops._FitLoop, "reset", resuming.begin_fit),
+        (package.loops._FitLoop, "on_advance_start", resuming.begin_epoch),
+        (package.loops._TrainingEpochLoop, "on_run_start", resuming.begin_batches),
     ):
         _wrap(user, kind, name, ours, _writer_behind)
 
