@@ -180,6 +180,66 @@ def lightning_draws_by_rank(folder, kind):
     assert draws(folder / "epoch=0.ckpt") == unbroken[2:]
 
 
+def fabric_draws_by_rank(folder, kind):
+    import lightning
+
+    def shard(model, mesh):
+        return fully_shard(model, mesh=mesh["data_parallel"])
+
+    strategy = lightning.fabric.strategies.ModelParallelStrategy(shard, size(), 1) if kind == "parallel" else kind
+    fabric = lightning.Fabric(accelerator="cpu", devices=size(), strategy=strategy, plugins=ws.lightning.CheckpointIO())
+    fabric.launch()
+    model = fabric.setup_module(net())
+    state = {"model": model, "optimizer": fabric.setup_optimizers(torch.optim.SGD(model.parameters()))}
+    torch.manual_seed(fabric.global_rank)
+    fabric.save(folder / "fabric.ckpt", state)
+    drawn = torch.rand(1)
+    assert fabric.load(folder / "fabric.ckpt", state) == {} and torch.rand(1) == drawn
+
+
+def lightning_fit_on_samples(folder, workers, resume=None, **options):
+    """Give each batch's samples, and the weights. The job saves after its third batch."""
+    import lightning
+
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.layer, self.seen = torch.nn.Linear(1, 1), []
+
+        def training_step(self, batch):
+            self.seen.append(batch.item())
+            return self.layer(batch / 16).square().sum()
+
+        def on_train_batch_end(self, *_):
+            if len(self.seen) == 3 and resume is None:
+                self.trainer.save_checkpoint(folder / "third.ckpt")
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1)
+
+    torch.manual_seed(0)
+    loader = torch.utils.data.DataLoader(torch.arange(12.0).view(12, 1), shuffle=True, num_workers=workers)
+    options |= dict.fromkeys(("logger", "enable_progress_bar", "enable_model_summary", "enable_checkpointing"), False)
+    trainer = lightning.Trainer(
+        accelerator="cpu", devices=size(), strategy="ddp", max_epochs=1, plugins=ws.lightning.CheckpointIO(), **options
+    )
+    trainer.fit(module := Module(), loader, ckpt_path=resume)
+    return module.seen, module.state_dict()
+
+
+def lightning_resumes_inside_an_accumulation(folder, workers):
+    seen, weights = lightning_fit_on_samples(folder, workers, accumulate_grad_batches=2)
+    rest, resumed = lightning_fit_on_samples(folder, workers, folder / "third.ckpt", accumulate_grad_batches=2)
+    assert rest == seen[3:]
+    torch.testing.assert_close(resumed, weights)
+
+
+def lightning_lists_its_samples(folder, workers, resume):
+    seen, _ = lightning_fit_on_samples(folder, workers, resume and folder / "third.ckpt")
+    with open(folder / "samples", "a") as file:
+        print(*(seen if resume else seen[:3]), file=file)
+
+
 def lightning_fails_on_rank_zero(folder):
     """The other rank never comes to the save, and ends the job once the file is there."""
     import lightning

@@ -1,4 +1,4 @@
-"""Random state and nested schedulers under our plug-in. The right values are those of the unbroken job."""
+"""Random state and nested schedulers under our plug-in. The right values are those of the unbroken stock job."""
 
 import random
 
@@ -9,7 +9,7 @@ from integrations import rank_jobs
 from support import assert_same, need, slow
 from support.forked import on_ranks
 from torch.optim import lr_scheduler
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader
 
 import warmstart as ws
 
@@ -45,18 +45,9 @@ class Drawing(lightning.LightningModule):
         return [optimizer], schedules
 
 
-class Stream(IterableDataset):
-    def __iter__(self):
-        return iter(ROWS[torch.randperm(4)])
-
-
 LOADERS = {
     "shuffled": lambda: DataLoader(ROWS, shuffle=True),
     "own generator": lambda: DataLoader(ROWS, shuffle=True, generator=torch.Generator().manual_seed(1)),
-    "stateful": lambda: need("torchdata.stateful_dataloader").StatefulDataLoader(ROWS, shuffle=True),
-    "stream": lambda: DataLoader(Stream()),
-    "workers": lambda: DataLoader(ROWS, shuffle=True, num_workers=1),
-    "persistent": lambda: DataLoader(ROWS, shuffle=True, num_workers=1, persistent_workers=True),
 }
 SAVES = {"epoch": {}, "validation": {"save_on_train_epoch_end": False}, "steps": {"every_n_train_steps": 2}}
 
@@ -68,9 +59,7 @@ def fit(folder, *, plugin=None, loader="shuffled", validates=False, saves="epoch
     module = Drawing(schedule)
     keeper = lightning.pytorch.callbacks.ModelCheckpoint(folder, "{step}", save_top_k=-1, **SAVES[saves])
     trainer = lightning.Trainer(callbacks=keeper, plugins=plugin, **(limit or {"max_epochs": 4}), **QUIET)
-    validation = LOADERS["persistent" if loader == "persistent" else "shuffled"]() if validates else None
-    if saves == "steps" and validates:  # Lightning passes over that validation, so it must not shuffle
-        validation = DataLoader(ROWS)
+    validation = LOADERS["shuffled"]() if validates else None
     trainer.fit(module, LOADERS[loader](), validation, ckpt_path=resume)
     return module.seen
 
@@ -86,19 +75,14 @@ def assert_resumes(folder, step, plugin=None, **options):
 @pytest.mark.parametrize(
     ("saves", "validates"), [("epoch", False), ("epoch", True), ("validation", True), ("steps", False), ("steps", True)]
 )
-@pytest.mark.parametrize("loader", ["shuffled", *map(slow, ["own generator", "stateful", "workers"])])
+@pytest.mark.parametrize("loader", ["shuffled", slow("own generator")])
 def test_a_resume_at_an_epochs_end_draws_what_the_unbroken_job_did(loader, saves, validates, limit, tmp_path):
     assert_resumes(tmp_path, 8, loader=loader, saves=saves, validates=validates, **limit)
 
 
-@pytest.mark.parametrize("loader", ["own generator", "stream", slow("persistent")])
-def test_other_loaders_are_shuffled_as_in_the_unbroken_job(loader, tmp_path):
-    assert_resumes(tmp_path, 8, loader=loader, validates=True, max_steps=16)
-
-
 @pytest.mark.parametrize("saves", ["validation", "steps"])
-def test_a_stateful_loader_resumes_in_the_middle_of_an_epoch(saves, tmp_path):
-    assert_resumes(tmp_path, 6, loader="stateful", saves=saves, validates=True, max_epochs=3, val_check_interval=2)
+def test_a_plain_loader_resumes_in_the_middle_of_an_epoch(saves, tmp_path):
+    assert_resumes(tmp_path, 6, saves=saves, validates=True, max_epochs=3, val_check_interval=2)
 
 
 def test_random_state_comes_back_under_lightnings_own_background_plugin(tmp_path):
@@ -125,7 +109,7 @@ def test_each_rank_gets_its_own_random_state(kind, tmp_path):
 
 def test_a_save_after_one_ranks_exception_does_not_wait_for_the_others(tmp_path):
     on_ranks(2, rank_jobs.lightning_fails_on_rank_zero, tmp_path)
-    assert len(ws.load(tmp_path / "on_exception.ckpt")["random_states"]) == 1
+    assert len(ws.load(tmp_path / "on_exception.ckpt")["warmstart.loop"]["ranks"]) == 1
 
 
 class Delayed(lr_scheduler.LRScheduler):
@@ -191,3 +175,21 @@ def test_fabric_fills_a_scheduler_inside_another(path):
     fabric.load(path, state := {"schedule": live, "step": 0})
     assert state == {"schedule": live, "step": 5} and live.later.optimizer is optimizers[1]
     assert_same(live.later.state_dict(), saved.later.state_dict())
+
+
+@pytest.mark.parametrize("parts", [("model", "optimizer"), ("model",), None], ids=str)
+def test_fabric_brings_back_the_generators_with_an_optimizer(parts, path):
+    fabric = lightning.Fabric(accelerator="cpu", plugins=ws.lightning.CheckpointIO())
+    model = torch.nn.Linear(1, 1)
+    state = dict(zip(("model", "optimizer"), fabric.setup(model, torch.optim.SGD(model.parameters()))))
+    fabric.save(path, state | {"step": 5})
+    drawn = torch.rand(1).item(), np.random.rand(), random.random()
+    rest = fabric.load(path, parts and {part: state[part] for part in parts})
+    assert rest.keys() == {"model", "optimizer", "step"} - set(parts or ())
+    again = torch.rand(1).item(), np.random.rand(), random.random()
+    assert (again == drawn) == ("optimizer" in (parts or ()))
+
+
+@pytest.mark.parametrize("kind", ["ddp", slow("parallel")])
+def test_fabric_gives_each_rank_its_own_generators(kind, tmp_path):
+    assert on_ranks(2, rank_jobs.fabric_draws_by_rank, tmp_path, kind) == [0, 0]

@@ -14,14 +14,16 @@ from warmstart.frameworks.torch.schedulers import is_scheduler
 from warmstart.integrations import values
 from warmstart.lightning import hyperparameters, schedulers
 
-RANDOM = "random_states"  # one for each rank
+LOOP = "warmstart.loop"  # a Trainer's record for each rank, and the gradients of an update that is under way
+RANDOM = "warmstart.random"  # Fabric's, for each rank
+_OURS = (LOOP, RANDOM)
 _SCHEDULERS = "lr_schedulers"
 _OF_TORCH = ("state_dict", "optimizer_states")
 
 
 def storable(checkpoint: dict[str, Any]) -> dict[str, Any]:
     state = hyperparameters.storable(checkpoint)
-    as_they_are = (*_OF_TORCH, RANDOM, *hyperparameters.KEYS, hyperparameters.EXACT)
+    as_they_are = (*_OF_TORCH, *_OURS, *hyperparameters.KEYS, hyperparameters.EXACT)
     return {key: part if key in as_they_are else _stored(part, str(key)) for key, part in state.items()}
 
 
@@ -87,7 +89,7 @@ def _without_code(value: Any) -> Any:
 
 
 def warn_of_unbuilt(checkpoint: dict[str, Any], file: str) -> None:
-    parts = {key: part for key, part in checkpoint.items() if key not in (*hyperparameters.KEYS, _SCHEDULERS, RANDOM)}
+    parts = {key: part for key, part in checkpoint.items() if key not in (*hyperparameters.KEYS, _SCHEDULERS, *_OURS)}
     if names := list(values.unbuilt(parts)):
         warn(
             f"{file}: {listing(names)} come back as Opaque. They are code, or objects of classes that are not imported "

@@ -14,13 +14,13 @@ from typing import Any
 from packaging.version import Version
 
 from warmstart.errors import UnsupportedError
-from warmstart.lightning import resuming, schedulers, sharded
+from warmstart.lightning import fabric, following, loaders, resuming, schedulers, sharded
 from warmstart.lightning.writer import PluginWriter
 from warmstart.runtime import patches
 from warmstart.stores import locate, underway
 
 Method = Callable[..., Any]
-Finder = Callable[..., PluginWriter | None]  # is given a method's object and arguments
+Finder = Callable[..., object]  # is given a method's object and arguments, and gives None if they are not ours
 
 _PACKAGES = {"lightning.pytorch": "lightning.fabric", "pytorch_lightning": "lightning_fabric"}
 _SAVING_METHODS = ("_save", "_update", "on_")  # by prefix
@@ -37,7 +37,8 @@ def install(writer: PluginWriter) -> None:
                 _install_for_background(user, package)
         if (package := sys.modules.get(fabrics)) is not None:
             _install_in_fabric(user, package.strategies)
-            _wrap(user, package.Fabric, "load", schedulers.load_for_fabric, _writer_behind)
+            _wrap(user, package.Fabric, "save", fabric.save, _writer_behind)
+            _wrap(user, package.Fabric, "load", fabric.load, _writer_behind)
 
 
 def _install_in_trainer(user: Hashable, strategies: Any) -> None:
@@ -54,16 +55,28 @@ def _install_for_resuming(user: Hashable, package: Any) -> None:
             f"Lightning {package.__version__} would not resume a job exactly. Upgrade it to {_OLDEST} or later."
         )
     connector = package.trainer.connectors.checkpoint_connector._CheckpointConnector
-    for kind, name, ours in (
-        (package.Trainer, "save_checkpoint", resuming.gather_and_save),
-        (connector, "dump_checkpoint", resuming.add_to_checkpoint),
+    loops, calls = package.loops, package.trainer.call
+    for owner, name, ours in (
+        (loops._TrainingEpochLoop, "advance", following.train_a_batch),
+        (loops._TrainingEpochLoop, "on_advance_end", following.end_a_batch),
+        (loops._EvaluationLoop, "setup_data", following.set_up_validation),
+        (loops._FitLoop, "on_advance_end", following.end_an_epoch),
+        (calls, "_call_callback_hooks", following.call_callbacks),
+        (calls, "_call_lightning_module_hook", functools.partial(following.call_module, calls)),
+        (package.Trainer, "save_checkpoint", following.save),
+        (connector, "dump_checkpoint", following.add_to_checkpoint),
         (connector, "restore_training_state", resuming.take_from_checkpoint),
         (connector, "restore_lr_schedulers", schedulers.restore_for_trainer),
-        (package.loops._FitLoop, "reset", resuming.begin_fit),
-        (package.loops._FitLoop, "on_advance_start", resuming.begin_epoch),
-        (package.loops._TrainingEpochLoop, "on_run_start", resuming.begin_batches),
+        (connector, "restore", resuming.restore_for_tuner),
+        (loops._FitLoop, "_load_combined_loader_states", resuming.keep_loaders),
+        (loops._FitLoop, "reset", resuming.begin_fit),
+        (loops._FitLoop, "on_advance_start", resuming.begin_epoch),
+        (loops._TrainingEpochLoop, "reset", resuming.clear_counters),
+        (loops._TrainingEpochLoop, "on_run_start", resuming.begin_batches),
     ):
-        _wrap(user, kind, name, ours, _writer_behind)
+        _wrap(user, owner, name, ours, _writer_behind)
+    _wrap(user, package.utilities.CombinedLoader, "__iter__", loaders.begin_epoch, loaders.loaders_of)
+    _wrap(user, package.utilities.CombinedLoader, "reset", loaders.end, loaders.loaders_of)
 
 
 def _install_in_fabric(user: Hashable, strategies: Any) -> None:
@@ -102,15 +115,15 @@ def _writer_behind(owner: object, *_: object) -> PluginWriter | None:
     return _writer_of(plugin) or _writer_of(getattr(plugin, "checkpoint_io", None))
 
 
-def _wrap(user: Hashable, kind: type, name: str, ours: Method, find: Finder = _writer_in) -> None:
-    """`ours` is given the writer and the stock method, bound, and then the method's own object and arguments."""
+def _wrap(user: Hashable, kind: object, name: str, ours: Method, find: Finder = _writer_in) -> None:
+    """`ours` is given what was found and the stock method, bound, and then the method's own object and arguments."""
 
     def around(stock: Method) -> Method:
         @functools.wraps(stock)
         def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-            if (writer := find(self, *args, *kwargs.values())) is None:
+            if (found := find(self, *args, *kwargs.values())) is None:
                 return stock(self, *args, **kwargs)
-            return ours(writer, functools.partial(stock, self), self, *args, **kwargs)
+            return ours(found, functools.partial(stock, self), self, *args, **kwargs)
 
         return method
 

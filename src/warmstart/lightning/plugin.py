@@ -35,8 +35,12 @@ class CheckpointIO(*_bases()):  # type: ignore[misc]
 
     Even with `background`, a save is waited for under `save_last="link"`, a logger that uploads checkpoints, or a
     subclass of ModelCheckpoint that overrides a saving method. A hyperparameter that is code is saved by its name
-    alone. Fabric's checkpoints have no random state, and one that is made on an exception or before a requeue has only
-    rank 0's.
+    alone.
+
+    A resumed Trainer goes on from the hook in which it saved, with its random state, its place in the data, its logged
+    metrics and its pending gradients. For that, checkpoints are made after the module's `on_train_batch_end`, and a
+    loader with workers, a stream, a state or a sampler of your own gets the order and the seeds of `warmstart.Batches`.
+    A save on an exception or before a requeue cannot wait for other ranks, so they derive new random state.
     """
 
     def __init__(self, *, background: bool = False, compress: bool = False) -> None:

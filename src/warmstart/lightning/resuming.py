@@ -1,181 +1,198 @@
-"""Each rank's random state, in a Trainer's checkpoints. Each public function stands in for one of Lightning's methods.
+"""Takes a Trainer's loop up where a checkpoint's record left it. Each public function stands in for one of Lightning's.
 
-Lightning does not resume where it saved. It sets its loaders up again and may repeat an epoch's end, and both draw
-numbers. So the state is set again when the resumed loop has come to the place at which the stopped one went on.
+Lightning guesses the place from its counters, begins its loaders anew, and passes over what was left of a batch or an
+epoch. Here it is told that it is not restarting. Its counters and loaders are set, and what was left is done.
 """
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
-import torch
-from torch.utils.data import DataLoader, IterableDataset
-
-from warmstart.errors import warn
+from warmstart.errors import DivergenceWarning, warn
+from warmstart.frameworks.data.parts import tell_epoch
 from warmstart.frameworks.rng import RandomState
-from warmstart.frameworks.torch.values import state_bytes, state_tensor
-from warmstart.lightning.contents import RANDOM
+from warmstart.lightning import following, loaders, logged
+from warmstart.lightning.contents import LOOP
+from warmstart.lightning.fit import Fit, Next, Record
 from warmstart.lightning.writer import PluginWriter
 
 Method = Callable[..., Any]
 
-_BEFORE_A_REQUEUE = "hpc_ckpt_"
-
-
-@dataclass(frozen=True, slots=True)
-class Streams:
-    """One rank's generators, and where its loop stood."""
-
-    of_process: dict[str, Any]
-    of_loaders: list[Any]
-    has_validation_workers: bool
-    has_trained_the_epoch: bool
-    has_ended_the_epoch: bool  # its validation and its last hooks too
-    owes_validation: bool
-
-
-# Saving
-
-
-def gather_and_save(
-    writer: PluginWriter, stock: Method, trainer: Any, filepath: Any, *args: Any, **kwargs: Any
-) -> None:
-    own = _streams_of(trainer)
-    record = {name: getattr(own, name) for name in Streams.__slots__}
-    # After an exception or a signal the other ranks may never come, and to wait for them would lose the save.
-    is_sudden = trainer.interrupted or Path(str(filepath)).name.startswith(_BEFORE_A_REQUEUE)
-    if is_sudden or trainer.world_size == 1:
-        writer.random_to_save = [record]  # only rank 0's reaches the file
-    else:
-        writer.random_to_save = writer.ranks.gather(record)
-    try:
-        stock(filepath, *args, **kwargs)
-    finally:
-        writer.random_to_save = None
-
-
-def add_to_checkpoint(writer: PluginWriter, stock: Method, _: Any, *args: Any, **kwargs: Any) -> Any:
-    checkpoint = stock(*args, **kwargs)
-    can_be_resumed = "lr_schedulers" in checkpoint
-    if can_be_resumed and writer.random_to_save is not None:
-        checkpoint[RANDOM] = writer.random_to_save
-    return checkpoint
-
-
-def _streams_of(trainer: Any) -> Streams:
-    loop = trainer.fit_loop
-    epochs, batches = loop.epoch_progress.total, loop.epoch_loop.batch_progress
-    is_at_a_batchs_end = batches.total.completed < batches.total.processed
-    fetcher = loop._data_fetcher
-    return Streams(
-        of_process=RandomState().state_dict(),
-        of_loaders=[state_bytes(each.get_state()) for each in _generators_of(loop)],
-        has_validation_workers=any(map(_has_started_workers, _loaders_of(loop.epoch_loop.val_loop))),
-        has_trained_the_epoch=bool(loop.epoch_loop._num_ready_batches_reached()),
-        has_ended_the_epoch=epochs.processed >= epochs.ready,
-        owes_validation=bool(is_at_a_batchs_end and fetcher and loop.epoch_loop._should_check_val_fx(fetcher)),
-    )
-
-
-def _loaders_of(loop: Any) -> list[Any]:
-    return [] if loop._combined_loader is None else list(loop._combined_loader.flattened)
-
-
-def _with_samplers(loader: Any) -> list[Any]:
-    batch_sampler = getattr(loader, "batch_sampler", None)
-    parts = [loader, getattr(loader, "sampler", None), batch_sampler, getattr(batch_sampler, "sampler", None)]
-    return [part for part in parts if part is not None]
-
-
-def _generators_of(loop: Any) -> list[torch.Generator]:
-    """Find those that the training loaders, or their samplers, have in place of the global one."""
-    found = [getattr(part, "generator", None) for loader in _loaders_of(loop) for part in _with_samplers(loader)]
-    return list({id(each): each for each in found if isinstance(each, torch.Generator)}.values())
-
-
-def _has_started_workers(loader: Any) -> bool:
-    return bool(getattr(loader, "persistent_workers", False) and loader._iterator is not None)
-
-
-def _can_begin_again(loader: Any) -> bool:
-    """Other loaders, samplers and streams may count how often they are begun, or lose what they have read ahead."""
-    if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
-        return False
-    return all(type(part).__module__.startswith(("torch.", "torchdata.")) for part in _with_samplers(loader))
-
-
-# Resuming
-
 
 def take_from_checkpoint(writer: PluginWriter, stock: Method, connector: Any) -> None:
+    """Every fit comes here, with or without a checkpoint."""
     stock()
-    trainer, saved = connector.trainer, connector._loaded_checkpoint.get(RANDOM)
-    writer.random_to_restore = None
-    if trainer.state.fn != "fit" or saved is None:
+    trainer, saved = connector.trainer, connector._loaded_checkpoint.get(LOOP)
+    if trainer.state.fn != "fit":
         return
-    if trainer.world_size > len(saved):  # it has new ranks, or the others had no time to hand theirs in
-        writer.ranks.restore_random([each["of_process"] for each in saved], trainer.global_rank)
-    if trainer.global_rank < len(saved):
-        streams = Streams(**saved[trainer.global_rank])
-    else:
-        warn(f"the checkpoint has no random state for rank {trainer.global_rank}, which derives one from the others'.")
-        # Its loop must still take the same course as the other ranks'.
-        streams = replace(Streams(**saved[0]), of_process=RandomState().state_dict(), of_loaders=[])
-    writer.random_to_restore = streams
-    RandomState().load_state_dict(streams.of_process)  # for loaders that can be begun only once
+    fit = writer.fit = Fit()
+    loop = trainer.fit_loop
+    if saved is None or saved["ranks"][0]["batches"] != loop.epoch_loop.batch_progress.total.processed:
+        return  # as when a hook has cleared the counters, to train anew
+    record = fit.resumed = _own_record(writer, trainer, [Record(**each) for each in saved["ranks"]])
+    fit.gradients = saved["gradients"]
+    logged.restore_latest(trainer, record.metrics)
+    if record.next == Next.EPOCH_SCHEDULERS:
+        _set_counters(loop.epoch_progress, begun=record.epoch + 1, ended=record.epoch)
+        _step_epoch_schedulers(trainer)
+        record.next = int(Next.EPOCH)
+    _set_counters(loop.epoch_progress, begun=record.epoch + 1, ended=record.epoch + (record.next == Next.EPOCH))
+    for tracker in (loop.epoch_loop.batch_progress.total, loop.epoch_loop.batch_progress.current):
+        _set(tracker, begun=tracker.processed, ended=tracker.processed)
+    loop.epoch_loop.val_loop.restarting = True  # so that there is no sanity check, which would clear the metrics
+
+
+def restore_for_tuner(writer: PluginWriter, stock: Method, _: Any, *args: Any, **kwargs: Any) -> None:
+    """The tuner goes back to a checkpoint of its own within a fit, and sets the loop itself."""
+    stock(*args, **kwargs)
+    writer.fit = Fit()
+
+
+def _own_record(writer: PluginWriter, trainer: Any, records: list[Record]) -> Record:
+    """A rank is missing if it is new, or had no time to hand its record in."""
+    rank: int = trainer.global_rank
+    if trainer.world_size > len(records):
+        writer.ranks.restore_random([each.random for each in records], rank)
+    if rank < len(records):
+        return records[rank]
+    warn(f"the checkpoint has no random state for rank {rank}, which derives one from the others'.")
+    return replace(records[rank % len(records)], random=RandomState().state_dict())
+
+
+def _set(tracker: Any, *, begun: int, ended: int) -> None:
+    tracker.ready = tracker.started = begun
+    tracker.processed = tracker.completed = ended
+
+
+def _set_counters(progress: Any, *, begun: int, ended: int) -> None:
+    _set(progress.total, begun=begun, ended=ended)
+    _set(progress.current, begun=begun, ended=ended)
+
+
+def _step_epoch_schedulers(trainer: Any) -> None:
+    """Those that watch a metric come after the checkpoint. The script may have been given one since."""
+    watching = [each for each in trainer.lr_scheduler_configs if each.reduce_on_plateau and each.interval == "epoch"]
+    if all(each.monitor in trainer.callback_metrics for each in watching):
+        trainer.fit_loop.epoch_loop.update_lr_schedulers("epoch", update_plateau_schedulers=True)
+
+
+def keep_loaders(writer: PluginWriter, stock: Method, loop: Any) -> None:
+    """Lightning has made its training loaders, and would now give those that have a state rank 0's."""
+    fit, is_first = writer.fit, writer.fit.training is None
+    fit.training = loaders.Loaders(loop._combined_loader, loaders.for_training, fit.training)
+    if fit.resumed is None or not is_first:
+        stock()
+        return
+    record, kept = fit.resumed, fit.training.kept
+    fit.training.skips_an_iter = True  # Lightning begins them at once, before the hooks that the stopped job had run
+    for each in kept:
+        sampler = getattr(getattr(each.loader, "batch_sampler", None), "sampler", None)
+        tell_epoch([getattr(each.loader, "sampler", None), sampler], record.epoch)
+    if (places := _fitting(kept, record.training)) is not None:
+        loop._combined_loader_states_to_load = []
+        for each, place in zip(kept, places):
+            each.go_to(place, goes_on=record.is_within_an_epoch)
+        _count_as_now(loop, kept, places)
+    elif record.has_batches_left:
+        stock()
+        warn(
+            DivergenceWarning(
+                "warmstart: the training data is not laid out as in the stopped job, so the rest of this epoch may "
+                "repeat and skip samples. Resume from the end of an epoch to change the data, or a stream's workers."
+            )
+        )
+
+
+def _fitting(kept: list[loaders.KeptLoader], saved: list[loaders.Place | None]) -> list[loaders.Place] | None:
+    places = [place for each, place in zip(kept, saved) if place is not None and each.fits(place)]
+    return places if len(places) == len(kept) == len(saved) else None
+
+
+def _count_as_now(loop: Any, kept: list[loaders.KeptLoader], places: list[loaders.Place]) -> None:
+    """With other ranks or another batch size, the samples that are done make another number of batches."""
+    longest, place = max(zip(kept, places), key=lambda pair: pair[1]["batches"] or 0)
+    if longest.is_split_anew(place):
+        tracker = loop.epoch_loop.batch_progress.current
+        done = tracker.processed * len(longest) // place["batches"]
+        _set(tracker, begun=done, ended=done)
 
 
 def begin_fit(writer: PluginWriter, stock: Method, loop: Any) -> None:
-    """With `max_steps`, Lightning would go back into an epoch that has ended, and train one more batch there."""
-    streams = writer.random_to_restore
-    if streams is None or not (streams.has_trained_the_epoch and streams.has_ended_the_epoch):
+    fit, trainer, val_loop = writer.fit, loop.trainer, loop.epoch_loop.val_loop
+    if (record := fit.resumed) is None:
         stock()
         return
-    loop._restarting = loop.epoch_loop.restarting = False
+    loop._restarting = loop._loaded_from_state_dict = loop.epoch_loop.restarting = False
     stock()
-    loop.epoch_progress.current.completed = loop.epoch_progress.current.processed
+    if record.is_within_an_epoch:  # so that its first hooks are not called again
+        loop._restart_stage = sys.modules[type(loop).__module__].RestartStage.RESTARTED_MID_EPOCH
+    if record.validation is not None:
+        trainer.validating = True
+        val_loop.setup_data()
+        trainer.training = True
+        kept = [] if fit.validation is None else fit.validation.kept
+        for each, place in zip(kept, _fitting(kept, record.validation) or ()):
+            each.go_to(place, goes_on=False)
+    loop._last_train_dl_reload_epoch, val_loop._last_val_dl_reload_epoch = record.reloaded
+    for keeper in trainer.checkpoint_callbacks:
+        if getattr(keeper, "_every_n_train_steps", 0):  # or it would save this step again, inside an accumulation
+            keeper._last_global_step_saved = trainer.global_step
 
 
-def begin_epoch(writer: PluginWriter, stock: Method, loop: Any) -> None:
-    """This comes before an epoch's first hooks, and also before what is left of one that is resumed."""
-    streams = writer.random_to_restore
-    if streams is not None:
-        is_between_epochs = loop.epoch_progress.total.processed >= loop.epoch_progress.total.ready
-        if is_between_epochs and streams.has_trained_the_epoch and not all(map(_can_begin_again, _loaders_of(loop))):
-            writer.random_to_restore = None  # the epoch's first draws have been made, and from the right state
-        else:
-            _restore(streams, loop)
+def begin_epoch(writer: PluginWriter, stock: Method, _: Any) -> None:
+    if (record := writer.fit.resumed) is not None:
+        RandomState().load_state_dict(record.random)
     stock()
 
 
-def begin_batches(writer: PluginWriter, stock: Method, epoch_loop: Any, data_fetcher: Any) -> None:
-    streams, writer.random_to_restore = writer.random_to_restore, None
-    iterator = data_fetcher.iterator
-    stock(data_fetcher)
-    if streams is None or not streams.has_trained_the_epoch or epoch_loop.batch_progress.current.ready:
+def clear_counters(writer: PluginWriter, stock: Method, _: Any) -> None:
+    if writer.fit.resumed is None or not writer.fit.resumed.is_within_an_epoch:
+        stock()
+
+
+def begin_batches(writer: PluginWriter, stock: Method, epoch_loop: Any, fetcher: Any) -> None:
+    fit, trainer = writer.fit, epoch_loop.trainer
+    record = fit.resumed
+    if record is not None:
+        iter(fetcher)  # which Lightning does not do as it resumes
+    stock(fetcher)
+    fit.next, fit.random, fit.resumed = Next.BATCH, None, None
+    fit.epoch = trainer.fit_loop.epoch_progress.current.processed
+    fit.earlier_batches = epoch_loop.batch_progress.current.ready
+    if record is not None and record.is_accumulating:
+        _restore_gradients(fit, trainer)
+    if record is not None and record.is_within_an_epoch:
+        _go_on_within_an_epoch(fit, record, epoch_loop, fetcher)
+
+
+def _restore_gradients(fit: Fit, trainer: Any) -> None:
+    saved, fit.gradients, fit.step = dict(fit.gradients), [], trainer.global_step
+    if not following.can_keep_gradients(trainer) and trainer.is_global_zero:
+        warn(
+            DivergenceWarning(
+                "warmstart: the checkpoint was saved between two updates, and this strategy's gradients were not. So "
+                "the next update has fewer batches. Saves by `every_n_train_steps` come straight after an update."
+            )
+        )
+    for name, parameter in trainer.lightning_module.named_parameters() if following.can_keep_gradients(trainer) else ():
+        if name in saved and saved[name].shape == parameter.shape:
+            parameter.grad = saved[name].to(parameter.device, parameter.dtype, copy=True)
+
+
+def _go_on_within_an_epoch(fit: Fit, record: Record, epoch_loop: Any, fetcher: Any) -> None:
+    trainer = epoch_loop.trainer
+    fit.next, fit.sums, fit.has_no_batch = Next(record.next), logged.Sums(record.sums), True
+    logged.restore_counts(trainer, record.counts)
+    RandomState().load_state_dict(record.random)
+    epoch_loop.batch_progress.is_last_batch = not record.has_batches_left
+    if fit.next is Next.BATCH:
         return
-    epoch_loop.restarting = False  # or it would begin the validation loaders, to count their batches
-    if data_fetcher.iterator is iterator:
-        iter(data_fetcher)  # Lightning would go on with one that it made before the state came back
-
-
-def _restore(streams: Streams, loop: Any) -> None:
-    if streams.has_validation_workers:
-        _begin_validation_loaders(loop)  # persistent workers draw a seed only as they start
-    RandomState().load_state_dict(streams.of_process)
-    if not streams.has_trained_the_epoch:
-        return
-    generators = _generators_of(loop)
-    if len(generators) == len(streams.of_loaders):
-        for generator, state in zip(generators, streams.of_loaders):
-            generator.set_state(state_tensor(state))
-    if streams.owes_validation:
-        _begin_validation_loaders(loop)  # Lightning passes over that validation, whose loaders would each draw a seed
-
-
-def _begin_validation_loaders(loop: Any) -> None:
-    for loader in filter(_can_begin_again, _loaders_of(loop.epoch_loop.val_loop)):
-        iter(loader)
+    if fit.next is Next.VALIDATION_END:
+        fit.next = Next.STEP_SCHEDULERS
+        with following.catching_up("on_validation_end"):
+            trainer.lightning_module.on_validation_end()
+    epoch_loop._skip_next_val = fit.next is Next.STEP_SCHEDULERS
+    epoch_loop.on_advance_end(fetcher)

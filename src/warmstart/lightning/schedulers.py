@@ -6,7 +6,8 @@ load that into the live one.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from warmstart.frameworks.python import is_stateful
@@ -55,11 +56,13 @@ class _StandIn:
         self.scheduler.load_state_dict(_with_live_objects(state, self.state_dict()))
 
 
-def load_for_fabric(_: object, stock: Method, fabric: Any, path: Any, state: Any = None, *args: Any, **kw: Any) -> Any:
+@contextlib.contextmanager
+def standing_in(state: Any) -> Iterator[None]:
+    """Surround Fabric's load of a state."""
     parts = state if isinstance(state, dict) else {}
     schedulers = {key: part for key, part in parts.items() if is_scheduler(part) and is_stateful(part)}
     parts.update({key: _StandIn(scheduler) for key, scheduler in schedulers.items()})
     try:
-        return stock(path, state, *args, **kw)
+        yield
     finally:
         parts.update(schedulers)

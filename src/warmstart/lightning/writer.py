@@ -12,6 +12,7 @@ from typing import Any
 
 from warmstart.api.saving import save, save_queued
 from warmstart.integrations.trainer_ranks import TrainerRanks, series_of
+from warmstart.lightning.fit import Fit
 from warmstart.saving import ownership
 from warmstart.saving.capture import capture
 from warmstart.saving.pending import Pending
@@ -31,8 +32,7 @@ class PluginWriter:
         self.background, self._compress = background, compress
         self.ranks = TrainerRanks()
         self.periodic_path: Any = None  # of the save in hand, if nothing will look for it yet
-        self.random_to_save: list[Any] | None = None  # of all ranks, for the save in hand
-        self.random_to_restore: Any = None  # this rank's, from a resume until its loop has come far enough
+        self.fit = Fit()
         self._saves: deque[list[Pending]] = deque()
         self._begun: set[Path] = set()  # folders of pieces, which may not be there yet
 

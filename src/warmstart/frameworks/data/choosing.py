@@ -46,12 +46,12 @@ def cursor_within(loader: Any, *, is_told: bool) -> Cursor:
     return Cursor(course, seeds, is_told=is_told, batches=_batches_in(loader))
 
 
-def cursor_around(source: Any, name: str, inner: Cursor | None = None) -> Cursor:
+def cursor_around(source: Any, name: str, inner: Cursor | None = None, *, is_told: bool) -> Cursor:
     """Go through any iterable by its own iterator. That takes its batches from `inner`, if it has been adopted."""
     course = Streamed(source, name)
     if inner is not None and inner.course.has_workers:
         course.has_workers, course.close_inner = True, inner.close
-    return Cursor(course, _drawn_seeds(source), is_told=True, batches=_batches_in(source))
+    return Cursor(course, _drawn_seeds(source), is_told=is_told, batches=_batches_in(source))
 
 
 def _drawn_seeds(loader: Any) -> dict[str, int]:

@@ -56,10 +56,13 @@ class Cursor:
 
     def _begin(self) -> Iterator[tuple[Any, Place]]:
         epoch, taken, place, _, _ = self.position
-        if not any(name.startswith(".") for name in self.seeds):  # late, after accelerate has made the ranks' alike
-            self.seeds |= self.course.draw_own_seeds()
+        self.draw_the_samplers_seeds()  # late, after accelerate has made the ranks' alike
         self._pass = self.course.go_through(Epoch(epoch, taken, place, self.seeds, self._is_told))
         return self._pass
+
+    def draw_the_samplers_seeds(self) -> None:
+        if not any(name.startswith(".") for name in self.seeds):
+            self.seeds |= self.course.draw_own_seeds()
 
     def turn(self) -> None:
         """Go on to the next epoch, even if this one has batches left."""

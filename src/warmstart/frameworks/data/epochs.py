@@ -21,7 +21,7 @@ class Epochs(Iterator[Any]):
             raise TypeError(f"the data is a DataLoader or another iterable of batches, not a {type(loader).__name__}")
         self.loader, self.count, self._streams = loader, count, seeding_streams(loader)
         self._before_the_draw = states_of(self._streams)
-        self.cursor = _cursor_for(loader)
+        self.cursor = cursor_for(loader, is_told=True)
         self._after_the_draw, self._drawn_ns = states_of(self._streams), time.monotonic_ns()
         self._before_the_batch = self.cursor.position
 
@@ -68,12 +68,12 @@ class Epochs(Iterator[Any]):
             set_states(self._streams, self._before_the_draw)
 
 
-def _cursor_for(loader: Any) -> Cursor:
+def cursor_for(loader: Any, *, is_told: bool) -> Cursor:
     name = f"the {type(loader).__name__}"
     if is_stock(loader, "__iter__", "_get_iterator"):
-        return cursor_within(loader, is_told=True)
+        return cursor_within(loader, is_told=is_told)
     if is_prepared(loader) and (follow(loader) is not None or loader.use_stateful_dataloader):
-        return cursor_around(epochs := PreparedEpochs(loader), name, epochs.cursor)
+        return cursor_around(epochs := PreparedEpochs(loader), name, epochs.cursor, is_told=is_told)
     if adoption.is_stateful_loader(loader) and (adopted := adoption.adopt(loader)) is not None:
-        return cursor_around(loader, name, adopted.cursor)
-    return cursor_around(NodesEpochs(loader) if is_nodes_loader(loader) else loader, name)
+        return cursor_around(loader, name, adopted.cursor, is_told=is_told)
+    return cursor_around(NodesEpochs(loader) if is_nodes_loader(loader) else loader, name, is_told=is_told)

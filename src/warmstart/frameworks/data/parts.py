@@ -19,6 +19,7 @@ from warmstart.frameworks.streams import Stream, stream_of
 from warmstart.runtime.frames import is_the_users
 
 _MOST_OBJECTS, _LONGEST = 5000, 200  # a longer container holds samples
+_LIGHTNING = ("lightning.pytorch", "pytorch_lightning")
 _SAMPLERS = ("sampler", "batch_sampler")
 
 
@@ -48,6 +49,8 @@ def _parts_of(value: Any) -> list[tuple[Any, Any]]:
     if isinstance(value, types.FunctionType):
         return _used_by(value)
     if isinstance(value, (type, types.ModuleType, logging.Logger)) or is_generator(value):
+        return []
+    if any(is_a(type(value), package, "Trainer") for package in _LIGHTNING):  # its counters are not the data's
         return []
     return [*attributes_of(value).items(), *_in_its_classes(type(value))]  # type: ignore[arg-type]
 

@@ -23,7 +23,7 @@ from warmstart.frameworks.streams import global_streams, seed_from, set_states
 class _Beginning(NamedTuple):
     mark: Mark | None
     told: int | None
-    seeds: dict[str, int] | None  # None in a worker, which torch has seeded
+    seeds: dict[str, int] | None  # None in a worker that goes on from torch's
     collating_seed: int
 
 
@@ -179,9 +179,10 @@ class Streamed(Course):
         seeds = epoch.seeds_for(global_streams())
         if self._workers:
             tell_epoch([self._source], told)  # for the program and `worker_init_fn` to see
-        own_seeds = None if self._workers else seeds
         firsts = [
-            None if _has_ended(mark, epoch) else _Beginning(mark, told, own_seeds, seed_from(seeds["python"], worker))
+            None
+            if _has_ended(mark, epoch)
+            else _Beginning(mark, told, self._own_seeds(epoch, worker, mark), seed_from(seeds["python"], worker))
             for worker, mark in enumerate(marks)
         ]
         tasks = itertools.chain(firsts, itertools.repeat(None))
@@ -189,6 +190,14 @@ class Streamed(Course):
             return map(self._worker.__getitem__, tasks)
         started_in = None if self._loader.persistent_workers else epoch.number
         return self._fetcher.run(tasks, seed_from(epoch.seeds["torch"], started_in))
+
+    def _own_seeds(self, epoch: Epoch, worker: int, mark: Any) -> dict[str, int] | None:
+        """A worker draws on from torch's seeds, unless it persists and no mark says what it has drawn so far."""
+        seeds = epoch.seeds_for(global_streams())
+        if not self._workers:
+            return seeds
+        is_unknown = self._loader.persistent_workers and epoch.number and mark is None
+        return {name: seed_from(seed, worker) for name, seed in seeds.items()} if is_unknown else None
 
     def close(self) -> None:
         if self._fetcher is not None:

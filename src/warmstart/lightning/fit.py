@@ -1,0 +1,64 @@
+"""How far one call of `fit` has come, and the record of that in a checkpoint."""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from warmstart.lightning.logged import Sums
+
+if TYPE_CHECKING:
+    from warmstart.lightning.loaders import Loaders
+
+
+class Next(enum.IntEnum):
+    """What the loop has yet to do. The values are stored."""
+
+    BATCH = 0
+    BATCH_END = 1  # a validation if one is due, and then the schedulers that watch a metric
+    VALIDATION_END = 2  # the module's hook of that name, and then those schedulers
+    STEP_SCHEDULERS = 3
+    EPOCH_SCHEDULERS = 4  # the epoch's last hooks have been called
+    EPOCH = 5
+
+
+@dataclass(slots=True)
+class Record:
+    """One rank's part of a checkpoint. It is stored as a dict."""
+
+    next: int
+    epoch: int  # whose batches were last begun
+    batches: int  # of all epochs, by which the record is known to belong with Lightning's counters
+    random: dict[str, Any]
+    training: list[dict[str, Any] | None]  # each loader's place
+    validation: list[dict[str, Any] | None] | None  # None if its loaders were yet to be made
+    reloaded: tuple[float, float]  # the epochs in which the two were made
+    metrics: dict[str, float]
+    sums: dict[str, Any]
+    counts: dict[str, Any]
+    is_accumulating: bool
+    has_batches_left: bool  # in this epoch
+
+    @property
+    def is_within_an_epoch(self) -> bool:
+        return self.next < Next.EPOCH_SCHEDULERS
+
+
+@dataclass(slots=True)
+class Fit:
+    next: Next | None = None  # None until the first epoch's batches are begun
+    epoch: int = 0
+    training: Loaders | None = None
+    validation: Loaders | None = None
+    sums: Sums = field(default_factory=lambda: Sums({}))
+    earlier_batches: int = 0  # those of this epoch that a stopped job has trained
+    # As the last batch or validation began, for a save inside it:
+    random: dict[str, Any] | None = None
+    batches: int = -1
+    step: int = -1
+    # From a resume until its loop has come to where the stopped one was:
+    resumed: Record | None = None
+    gradients: list[tuple[str, Any]] = field(default_factory=list)
+    has_no_batch: bool = False  # this process has trained none of the epoch that it has resumed
+    is_sudden: bool | None = None  # during a save: whether the other ranks may never come

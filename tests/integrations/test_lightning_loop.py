@@ -1,0 +1,459 @@
+"""A Lightning job that is resumed from any of its hooks does what the unbroken one did from there on."""
+
+import os
+import pickle
+import random
+import signal
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from integrations import rank_jobs
+from support import assert_same, need, slow
+from support.forked import on_ranks
+from torch.optim import lr_scheduler
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler
+
+import warmstart as ws
+
+lightning, torchmetrics = need("lightning"), need("torchmetrics")
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+QUIET = dict.fromkeys(("logger", "enable_progress_bar", "enable_model_summary"), False) | {"accelerator": "cpu"}
+
+
+class Augmented(Dataset):
+    def __init__(self, length=4):
+        self.length = length
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, index):
+        return torch.tensor([index + (torch.rand(()).item() + np.random.rand() + random.random()) / 4])
+
+
+class Stream(IterableDataset):
+    """It draws from the generator that training uses too, and carries the outcome from batch to batch."""
+
+    def __iter__(self):
+        drift = 0
+        for index in torch.randperm(4):
+            drift += torch.rand(1) / 8
+            yield index + drift
+
+
+class SizedStream(Stream):
+    def __len__(self):
+        return 4
+
+
+class Endless(IterableDataset):
+    """It goes on where it was left."""
+
+    count = 0
+
+    def __iter__(self):
+        while True:
+            self.count += 1
+            yield torch.tensor([self.count % 5 / 1])
+
+    def state_dict(self):
+        return {"count": self.count}
+
+    def load_state_dict(self, state):
+        self.count = state["count"]
+
+
+class CountsItsEpochs(Sampler):
+    def __init__(self):
+        self.rounds = 0
+
+    def __len__(self):
+        return 4
+
+    def __iter__(self):
+        yield from random.Random(self.rounds).sample(range(4), 4)
+        self.rounds += 1
+
+
+def stateful(*arguments, **options):
+    return need("torchdata.stateful_dataloader").StatefulDataLoader(*arguments, **options)
+
+
+def of_datasets():
+    rows = need("datasets").Dataset.from_dict({"x": [[0.0], [1.0], [2.0], [3.0]]}).to_iterable_dataset(2)
+    return DataLoader(rows.shuffle(seed=0, buffer_size=2), collate_fn=lambda rows: torch.tensor([rows[0]["x"]]))
+
+
+PLAIN = {
+    "shuffled": lambda: DataLoader(Augmented(), shuffle=True),
+    "own generator": lambda: DataLoader(Augmented(), shuffle=True, generator=torch.Generator().manual_seed(1)),
+    "long and short": lambda: [DataLoader(Augmented(), shuffle=True), DataLoader(Augmented(3), 2, shuffle=True)],
+}
+LOADERS = PLAIN | {
+    "stream": lambda: DataLoader(Stream()),
+    "sized stream": lambda: DataLoader(SizedStream()),
+    "endless": lambda: DataLoader(Endless()),
+    "two streams": lambda: [DataLoader(Stream(), 3), DataLoader(Stream())],
+    "own sampler": lambda: DataLoader(Augmented(), sampler=CountsItsEpochs()),
+    "stateful": lambda: stateful(Augmented(), shuffle=True),
+    "stateful stream": lambda: stateful(Stream()),
+    "datasets": of_datasets,
+    "workers": lambda: DataLoader(Augmented(), shuffle=True, num_workers=2),
+    "persistent": lambda: DataLoader(Augmented(), shuffle=True, num_workers=2, persistent_workers=True),
+    "persistent stream": lambda: DataLoader(Stream(), 2, num_workers=2, persistent_workers=True),
+    "stateful with workers": lambda: stateful(Augmented(), shuffle=True, num_workers=2),
+}
+SCHEDULES = {
+    "each epoch": lambda optimizer: {"scheduler": lr_scheduler.StepLR(optimizer, 1, 0.7)},
+    "each step": lambda optimizer: {"scheduler": lr_scheduler.StepLR(optimizer, 1, 0.9), "interval": "step"},
+    "on a plateau": lambda optimizer: {"scheduler": Watching(optimizer), "monitor": "loss_epoch"},
+    "on a step's plateau": lambda optimizer: {"scheduler": Watching(optimizer), "monitor": "loss", "interval": "step"},
+    "on validation": lambda optimizer: {"scheduler": Watching(optimizer), "monitor": "score", "strict": False},
+}
+
+
+class Watching(lr_scheduler.ReduceLROnPlateau):
+    """Every bit of every metric that it is shown reaches the weights."""
+
+    def step(self, metric):
+        self.optimizer.param_groups[0]["lr"] *= 1 - 1 / (3 + abs(float(metric)))
+
+
+class Job(lightning.LightningModule):
+    def __init__(self, loader="shuffled", schedule="each epoch"):
+        super().__init__()
+        self.net = torch.nn.Sequential(torch.nn.Linear(1, 4), torch.nn.Dropout(), torch.nn.Linear(4, 1))
+        self.register_buffer("average", torch.zeros(1))
+        self.mean, self.score = torchmetrics.MeanMetric(), torchmetrics.MeanMetric()
+        self.loader, self.schedule, self.events = loader, schedule, []
+
+    def note(self, *event):
+        self.events.append((*event, self.current_epoch, self.global_step, random.random(), np.random.rand()))
+
+    def train_dataloader(self):
+        return LOADERS[self.loader]()
+
+    def val_dataloader(self):
+        persists = self.loader == "persistent"
+        return DataLoader(Augmented(2), shuffle=True, num_workers=int(persists), persistent_workers=persists)
+
+    def training_step(self, batch, index):
+        batch = torch.cat(batch) if type(batch) is list else batch
+        loss = self.net(batch).square().mean()
+        self.note("batch", index, batch.tolist(), loss.item())
+        self.mean(loss.detach())
+        self.log("loss", loss, on_epoch=True, batch_size=len(batch))
+        self.log("worst", loss, on_step=False, on_epoch=True, reduce_fx="max", batch_size=1)
+        self.log("mean", self.mean, on_step=False, on_epoch=True, batch_size=1)
+        return loss
+
+    def on_train_batch_end(self, *_):
+        self.average.lerp_(self.net[2].bias.detach(), 0.5)
+
+    def validation_step(self, batch):
+        self.score(self.net(batch).mean())
+        self.log("score", self.score)
+
+    def on_validation_end(self):
+        if not self.trainer.sanity_checking:
+            self.note("validated", self.trainer.callback_metrics["score"].item())
+
+    def on_train_epoch_start(self):
+        self.note("epoch begins")
+
+    def on_train_epoch_end(self):
+        self.note("epoch ends", *(self.trainer.callback_metrics[name].item() for name in ("loss", "worst", "mean")))
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.SGD(self.parameters(), 0.02, momentum=0.5)
+        return {"optimizer": optimizer, "lr_scheduler": SCHEDULES[self.schedule](optimizer)}
+
+
+class SavesEverywhere(lightning.pytorch.callbacks.Checkpoint):
+    """`saves` has each file, with the number of events that a resume from it leaves out."""
+
+    def __init__(self, folder):
+        self.folder, self.saves = folder, []
+
+    def save(self, trainer, module, hook):
+        if trainer.global_step and not trainer.sanity_checking:
+            trainer.save_checkpoint(path := self.folder / f"{len(self.saves)}-{hook}.ckpt")
+            self.saves.append((path, len(module.events)))
+
+
+for _hook in (
+    "train_epoch_start",
+    "train_batch_start",
+    "train_batch_end",
+    "validation_batch_end",
+    "validation_end",
+    "train_epoch_end",
+):
+    setattr(SavesEverywhere, f"on_{_hook}", lambda self, *arguments, hook=_hook: self.save(*arguments[:2], hook))
+
+
+def fit(job=(), resume=None, *, is_ours=True, kind=Job, **options):
+    for seed in (torch.manual_seed, np.random.seed, random.seed):
+        seed(0 if resume is None else 1)
+    module, plugins = kind(*job), [ws.lightning.CheckpointIO()] * is_ours
+    options = QUIET | {"enable_checkpointing": "callbacks" in options, "max_epochs": 3} | options
+    lightning.Trainer(plugins=plugins, **options).fit(module, ckpt_path=resume)
+    return module
+
+
+def assert_goes_on(resumed, unbroken, left_out):
+    assert resumed.events == unbroken.events[left_out:]
+    assert_same(resumed.state_dict(), unbroken.state_dict())
+
+
+def assert_every_save_resumes(folder, job, *, most=None, **options):
+    keeper = SavesEverywhere(folder)
+    unbroken = fit(job, callbacks=keeper, **options)
+    saves = [each for each in keeper.saves if each[1] < len(unbroken.events) - 3]  # the job is over after those
+    if "persistent" in job:  # a validation that is done again has other seeds in its workers
+        saves = [each for each in saves if "validation_batch" not in each[0].name]
+    for path, left_out in random.Random(str(job)).sample(saves, min(most or len(saves), len(saves))):
+        with warnings.catch_warnings():
+            warnings.simplefilter("error", ws.DivergenceWarning)
+            assert_goes_on(fit(job, path, **options), unbroken, left_out)
+
+
+def options_of(seed):
+    draw = random.Random(seed)
+    loader = list(LOADERS)[seed % len(LOADERS)]
+    options = draw.choice([{}, {"max_steps": 5 + seed % 2, "max_epochs": -1}])
+    options |= draw.choice([{}, {"val_check_interval": 2}, {"check_val_every_n_epoch": 2}, {"limit_val_batches": 0}])
+    options |= draw.choice([{}, {}, {"accumulate_grad_batches": 3}])
+    options |= draw.choice([{}, {}, {"reload_dataloaders_every_n_epochs": draw.choice([1, 2])}])
+    if loader == "endless" or (draw.random() < 0.3 and loader in ("shuffled", "own sampler", "stateful", "workers")):
+        options |= {"limit_train_batches": 3}
+    return (loader, draw.choice(list(SCHEDULES))), options
+
+
+@pytest.mark.parametrize("seed", range(11))
+def test_a_resume_from_a_hook_goes_on_as_the_unbroken_job(seed, tmp_path):
+    job, options = options_of(seed)
+    assert_every_save_resumes(tmp_path, job, most=6, **options)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(60))
+def test_a_resume_from_every_hook_goes_on_as_the_unbroken_job(seed, tmp_path):
+    job, options = options_of(seed)
+    assert_every_save_resumes(tmp_path, job, **options)
+
+
+@pytest.mark.parametrize("loader", PLAIN)
+def test_a_job_with_plain_loaders_trains_as_it_does_without_the_plugin(loader):
+    job = loader, "on a plateau"
+    assert_goes_on(fit(job, val_check_interval=2), fit(job, is_ours=False, val_check_interval=2), 0)
+
+
+@pytest.mark.parametrize("loader", ["shuffled", "stream", slow("persistent")])
+def test_a_job_that_is_resumed_again_and_again_goes_on(loader, tmp_path):
+    job, options = (loader, "on a plateau"), {"accumulate_grad_batches": 3, "val_check_interval": 2, "max_epochs": 2}
+    unbroken, path, left_out = fit(job, **options), None, 0
+    while left_out < len(unbroken.events) - 5:
+        keeper = SavesEverywhere(tmp_path / str(left_out))
+        assert_goes_on(fit(job, path, callbacks=keeper, **options), unbroken, left_out)
+        path, count = next(each for each in keeper.saves if each[1] and "validation_batch" not in each[0].name)
+        left_out += count
+
+
+def keeper_in(folder, **options):
+    return lightning.pytorch.callbacks.ModelCheckpoint(folder, "{step}", save_top_k=-1, **options)
+
+
+def events_before(module, step):
+    """Count up to the batch that makes the next update."""
+    return next(at for at, event in enumerate(module.events) if event[0] == "batch" and event[-3] == step)
+
+
+def test_a_resume_does_not_save_its_own_step_again(tmp_path):
+    options = {"accumulate_grad_batches": 2}
+    unbroken = fit(callbacks=keeper_in(tmp_path, every_n_train_steps=1), **options)
+    for step in range(2, 7):
+        (tmp_path / f"step={step}.ckpt").unlink()
+    resumed = fit((), tmp_path / "step=1.ckpt", callbacks=keeper_in(tmp_path, every_n_train_steps=1), **options)
+    assert_goes_on(resumed, unbroken, events_before(unbroken, 1))
+    assert sorted(os.listdir(tmp_path)) == [f"step={step}.ckpt" for step in range(1, 7)]
+
+
+@pytest.mark.parametrize("loader", ["shuffled", "stream"])
+@pytest.mark.parametrize("is_after_fit", [False, True])
+def test_a_job_that_is_given_more_steps_goes_back_into_its_last_epoch(loader, is_after_fit, tmp_path):
+    class Silent(Job):
+        def on_train_epoch_end(self):
+            pass
+
+    unbroken = fit((loader,), kind=Silent, max_steps=11)
+    stopped = fit((loader,), kind=Silent, max_steps=6, callbacks=keeper_in(tmp_path))
+    if is_after_fit:
+        stopped.trainer.save_checkpoint(tmp_path / "step=6.ckpt")
+    resumed = fit((loader,), tmp_path / "step=6.ckpt", kind=Silent, max_steps=11)
+    assert_goes_on(resumed, unbroken, events_before(unbroken, 6))
+
+
+def raise_an_error():
+    raise SystemExit
+
+
+@pytest.mark.parametrize("loader", ["shuffled", "stream"])
+@pytest.mark.parametrize(("trouble", "step"), [(raise_an_error, 5), (lambda: signal.raise_signal(signal.SIGTERM), 6)])
+def test_a_job_goes_on_from_the_save_that_its_failure_made(loader, trouble, step, tmp_path):
+    class Troubled(Job):
+        def training_step(self, batch, index):
+            if self.global_step == 5:
+                with torch.random.fork_rng(enabled=trouble is not raise_an_error):
+                    torch.rand(1)
+                trouble()
+            return super().training_step(batch, index)
+
+    unbroken = fit((loader,))
+    with pytest.raises(SystemExit):
+        fit((loader,), kind=Troubled, callbacks=lightning.pytorch.callbacks.OnExceptionCheckpoint(tmp_path))
+    assert_goes_on(fit((loader,), tmp_path / "on_exception.ckpt"), unbroken, events_before(unbroken, step))
+
+
+def test_a_hook_that_needs_the_epochs_batches_does_not_end_the_resumed_job(tmp_path):
+    class Summing(Job):
+        def on_train_epoch_end(self):
+            torch.stack([torch.tensor(event[3]) for event in self.events if event[0] == "batch"])
+
+    unbroken = fit(kind=Summing, callbacks=keeper_in(tmp_path, every_n_train_steps=4))
+    with pytest.warns(ws.DivergenceWarning, match="the rest of on_train_epoch_end, which raised RuntimeError"):
+        resumed = fit((), tmp_path / "step=4.ckpt", kind=Summing)
+    assert_same(resumed.state_dict(), unbroken.state_dict())
+
+
+def with_loader(make):
+    return type("WithLoader", (Job,), {"train_dataloader": make})
+
+
+def samples_of(module):
+    return [int(row[0]) for event in module.events if event[0] == "batch" for row in event[2]]
+
+
+@pytest.mark.parametrize(("kind", "workers"), [(DataLoader, 0), (stateful, 0), (DataLoader, 1)])
+@pytest.mark.parametrize("step", [3, 9])
+def test_another_batch_size_gets_the_rest_of_the_epoch(kind, workers, step, tmp_path):
+    def sized(size):
+        return with_loader(lambda _: kind(Augmented(12), size, shuffle=True, num_workers=workers))
+
+    unbroken = fit(kind=sized(2), max_epochs=2, callbacks=keeper_in(tmp_path, every_n_train_steps=3))
+    resumed = fit((), tmp_path / f"step={step}.ckpt", kind=sized(3), max_epochs=2)
+    assert samples_of(resumed)[:6] == samples_of(unbroken)[2 * step :][:6] and len(samples_of(resumed)) == 24 - 2 * step
+    assert [event[0] for event in resumed.events[-2:]] == ["validated", "epoch ends"]
+
+
+@pytest.mark.parametrize(("step", "warns"), [(4, False), (6, True)])
+def test_other_data_is_warned_of_only_in_the_middle_of_an_epoch(step, warns, tmp_path):
+    fit(callbacks=keeper_in(tmp_path, every_n_train_steps=2))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        resumed = fit((), tmp_path / f"step={step}.ckpt", kind=with_loader(lambda _: DataLoader(Augmented(7))))
+    assert any("not laid out as" in str(each.message) for each in caught) == warns
+    assert samples_of(resumed)[-7:] == list(range(7))
+
+
+def test_a_dataset_is_told_the_epoch_that_a_hook_had_told_it(tmp_path):
+    class Told(Augmented):
+        epoch = 0
+
+        def set_epoch(self, epoch):
+            self.epoch = epoch
+
+        def __getitem__(self, index):
+            return super().__getitem__(index) / (1 + self.epoch)
+
+    class Telling(with_loader(lambda _: DataLoader(Told()))):
+        def on_train_epoch_start(self):
+            self.trainer.train_dataloader.dataset.set_epoch(self.current_epoch)
+
+    assert_every_save_resumes(tmp_path, (), kind=Telling, most=6)
+
+
+def test_a_sampler_may_hold_the_trainer(tmp_path):
+    def loader(module):
+        sampler = CountsItsEpochs()
+        sampler.trainer = module.trainer
+        return DataLoader(Augmented(), sampler=sampler)
+
+    assert_every_save_resumes(tmp_path, (), kind=with_loader(loader), most=6)
+
+
+def test_a_training_step_may_take_its_own_batches(tmp_path):
+    class Taking(Job):
+        def training_step(self, dataloader_iter):
+            return super().training_step(next(dataloader_iter)[0], None)
+
+    assert_every_save_resumes(tmp_path, (), kind=Taking, most=6)
+
+
+def test_the_loaders_can_be_pickled_as_for_a_spawned_worker():
+    class Pickling(Job):
+        def on_train_batch_start(self, *_):
+            pickle.dumps(self.trainer.fit_loop._combined_loader)
+
+    assert fit(("own sampler",), kind=Pickling, max_epochs=1).trainer.global_step == 4
+
+
+@pytest.mark.parametrize("bar", ["TQDMProgressBar", "RichProgressBar"])
+def test_a_progress_bar_follows_a_resume_from_any_hook(bar, tmp_path):
+    keeper = SavesEverywhere(tmp_path)
+    fit(callbacks=keeper, max_epochs=1)
+    for path, _ in keeper.saves[-6:]:
+        callback = getattr(lightning.pytorch.callbacks, bar)()
+        assert (
+            fit(
+                (), path, callbacks=callback, enable_progress_bar=True, max_epochs=2, default_root_dir=tmp_path
+            ).trainer.global_step
+            == 8
+        )
+
+
+def test_a_stock_checkpoint_gives_a_stateful_loader_its_place(tmp_path):
+    unbroken = fit(("stateful",), is_ours=False, callbacks=keeper_in(tmp_path, every_n_train_steps=2))
+    keeper = SavesEverywhere(tmp_path)
+    resumed = fit(("stateful",), tmp_path / "step=2.ckpt", callbacks=keeper)
+    assert samples_of(resumed)[:2] == samples_of(unbroken)[2:4]
+    for path, left_out in keeper.saves[1], keeper.saves[-8]:
+        assert (
+            samples_of(fit(("stateful",), path))
+            == samples_of(resumed)[sum(each[0] == "batch" for each in resumed.events[:left_out]) :]
+        )
+
+
+def test_a_hook_may_clear_the_counters_to_train_anew(tmp_path):
+    class Anew(Job):
+        def on_load_checkpoint(self, checkpoint):
+            del checkpoint["loops"]
+
+    fit(callbacks=keeper_in(tmp_path, every_n_train_steps=6))
+    assert len(samples_of(fit((), tmp_path / "step=6.ckpt", kind=Anew))) == 12
+
+
+def test_the_tuner_leaves_a_whole_fit(tmp_path):
+    module = Job()
+    module.lr = 0.1
+    trainer = lightning.Trainer(plugins=ws.lightning.CheckpointIO(), max_epochs=2, default_root_dir=tmp_path, **QUIET)
+    lightning.pytorch.tuner.Tuner(trainer).lr_find(module, num_training=6, max_lr=0.01)
+    module.events.clear()
+    trainer.fit(module)
+    assert sorted(samples_of(module)) == [0, 0, 1, 1, 2, 2, 3, 3]
+
+
+@pytest.mark.parametrize("workers", [0, slow(1)])
+def test_replicas_go_on_inside_an_accumulation(workers, tmp_path):
+    assert on_ranks(2, rank_jobs.lightning_resumes_inside_an_accumulation, tmp_path, workers) == [0, 0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("workers", [0, 1])
+def test_other_ranks_get_the_rest_of_the_epoch(workers, tmp_path):
+    assert on_ranks(2, rank_jobs.lightning_lists_its_samples, tmp_path, workers, None) == [0, 0]
+    assert on_ranks(3, rank_jobs.lightning_lists_its_samples, tmp_path, workers, True) == [0, 0, 0]
+    assert sorted(map(float, (tmp_path / "samples").read_text().split())) == list(range(12))
