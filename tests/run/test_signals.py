@@ -39,8 +39,45 @@ if __name__ == "__main__":
 """
 
 
-def start_job(folder, *args):
-    (folder / "job.py").write_text(JOB)
+WITH_A_MANAGER = """
+import multiprocessing, sys, torch, warmstart as ws
+
+if __name__ == "__main__":
+    folder, method, when, number = sys.argv[1:]
+    context = multiprocessing.get_context(method)
+    manager = context.Manager() if when == "before" else None
+    with ws.Run(folder, {"w": torch.zeros(1)}, signals=[int(number)]) as run:
+        cache = (manager or context.Manager()).dict()
+        for step in run.loop(10**6):
+            if step == 2:
+                print(flush=True)
+                input()
+            cache[step] = step
+"""
+
+WITH_A_LATE_BATCH = """
+import sys, time, torch, warmstart as ws
+
+def late(samples):
+    time.sleep(6 * (samples == [8]))  # after five seconds, torch looks whether its workers are alive
+
+if __name__ == "__main__":
+    options = {"num_workers": 1, "multiprocessing_context": "forkserver", "collate_fn": late}
+    loader = torch.utils.data.DataLoader(range(99), **options)
+    next(batches := iter(loader))
+    with ws.Run(sys.argv[1], {"w": torch.zeros(1)}, signals=[int(sys.argv[2])]) as run:
+        for step in run.loop(9):
+            for _ in range(4):  # the worker has heard of the Run by then
+                next(batches)
+            print(flush=True)
+            input()
+            for _ in range(4):
+                next(batches)
+"""
+
+
+def start_job(folder, *args, code=JOB):
+    (folder / "job.py").write_text(code)
     command, pipe = [sys.executable, folder / "job.py", folder / "run", *map(str, args)], subprocess.PIPE
     job = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, text=True, start_new_session=True)
     assert job.stdout.readline(), job.stderr.read()
@@ -88,6 +125,45 @@ def test_loader_workers_end_when_the_job_is_killed(method, tmp_path):
     assert children
     assert_all_end(children)
     job.communicate()
+
+
+@pytest.mark.parametrize(
+    ("method", "when", "number"),
+    [
+        ("fork", "before", signal.SIGTERM),
+        pytest.param("fork", "within", signal.SIGINT, marks=pytest.mark.slow),
+        pytest.param("spawn", "within", signal.SIGTERM, marks=pytest.mark.slow),
+        pytest.param("forkserver", "before", signal.SIGTERM, marks=pytest.mark.slow),
+        pytest.param("fork", "before", signal.SIGUSR1, marks=pytest.mark.slow),
+    ],
+)
+def test_a_manager_outlasts_a_signal_to_every_process_and_ends_with_the_job(method, when, number, tmp_path):
+    job, children = start_job(tmp_path, method, when, int(number), code=WITH_A_MANAGER)
+    os.killpg(job.pid, number)
+    time.sleep(0.2)
+    errors = job.communicate("\n")[1]
+    assert job.returncode == 75 and "Traceback" not in errors, errors
+    assert ws.Run(tmp_path / "run").steps() == [3]
+    assert_all_end(children)
+
+
+@pytest.mark.slow
+def test_a_manager_ends_when_the_job_is_killed(tmp_path):
+    job, children = start_job(tmp_path, "fork", "before", int(signal.SIGTERM), code=WITH_A_MANAGER)
+    job.kill()
+    assert children
+    assert_all_end(children)
+    job.communicate()
+
+
+@pytest.mark.slow
+def test_a_worker_is_not_taken_for_dead_with_its_fork_server(tmp_path):
+    job, children = start_job(tmp_path, int(signal.SIGTERM), code=WITH_A_LATE_BATCH)
+    os.killpg(job.pid, signal.SIGTERM)
+    time.sleep(0.2)
+    errors = job.communicate("\n")[1]
+    assert job.returncode == 75 and "Traceback" not in errors, errors
+    assert_all_end(children)
 
 
 def test_other_children_can_still_be_terminated(tmp_path):

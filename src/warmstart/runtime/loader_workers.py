@@ -1,15 +1,13 @@
-"""Keeps DataLoader workers alive through the signals that a Run listens for.
+"""Keeps DataLoader workers, and the managers that datasets share things through, alive through a Run's signals.
 
 A launcher signals the whole process group, and a worker that dies of it takes the training loop along before that has
 saved. So workers ignore those signals. They end instead when their parent does, or when it terminates them.
-
-A fork server whose workers started before the Run still dies of such a signal. torch then takes a worker for dead
-whenever a batch is five seconds late.
 """
 
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import gc
 import importlib
@@ -40,10 +38,13 @@ def outlast(signals: Signals) -> None:
     if not signals:
         patches.undo(__name__)
     elif added and hasattr(signal, "pthread_sigmask"):
+        from multiprocessing.managers import BaseManager
         from multiprocessing.process import BaseProcess
 
         patches.apply(__name__, BaseProcess, "start", _shielding)
+        patches.apply(__name__, BaseManager, "start", _shielding_a_manager)
         _reach_running_workers(signals)
+        _reach_running_managers(signals)
         if _LOADER_BASE in sys.modules and signals - {signal.SIGINT, signal.SIGTERM}:
             _start_tracker(signals)
 
@@ -152,16 +153,65 @@ def _reach_running_workers(signals: Signals) -> None:
         for worker, work in zip(getattr(iterator, "_workers", ()), getattr(iterator, "_index_queues", ())):
             is_child = worker._parent_pid == os.getpid()
             if is_child and worker.is_alive() and not signals <= _shielded.get(worker, frozenset()):
-                work.put(_Notice(signals))
+                work.put(_Notice(_take_notice, signals))
                 _note_shielded(worker, signals)
+                _outlast_its_server(worker)
+
+
+def _outlast_its_server(process: Any) -> None:
+    """The program's fork server dies of the signals, and Python would then take its children for dead."""
+    if process._popen.method != "forkserver":
+        return
+    import psutil
+
+    child, stock_poll = psutil.Process(process.pid), process._popen.poll
+
+    def poll(*args: Any) -> Any:
+        with contextlib.suppress(psutil.Error):
+            if child.is_running() and child.status() != psutil.STATUS_ZOMBIE:
+                return None
+        return stock_poll(*args)
+
+    process._popen.poll = poll
+
+
+def _shielding_a_manager(stock_start: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(stock_start)
+    def start(manager: Any, *args: Any, **options: Any) -> None:
+        stock_start(manager, *args, **options)
+        _tell_manager(manager, _signals)
+
+    return start
+
+
+def _reach_running_managers(signals: Signals) -> None:
+    import multiprocessing
+    from multiprocessing.managers import BaseManager
+
+    for each in gc.get_objects() if multiprocessing.active_children() else ():
+        if issubclass(type(each), BaseManager):
+            _tell_manager(each, signals)
+
+
+def _tell_manager(manager: Any, signals: Signals) -> None:
+    """Its server hears only requests, so the word goes in the unused field of one that does nothing."""
+    server = getattr(manager, "_process", None)
+    if server is None or server._parent_pid != os.getpid() or manager._serializer != "pickle":
+        return
+    if server.is_alive() and not signals <= _shielded.get(server, frozenset()):
+        with contextlib.suppress(OSError, EOFError), manager._Client(manager.address, authkey=manager._authkey) as line:
+            sys.modules["multiprocessing.managers"].dispatch(line, _Notice(_ignore_from_a_thread, signals), "dummy")
+            _note_shielded(server, signals)
 
 
 class _Notice:
-    def __init__(self, signals: Signals) -> None:
-        self._signals = signals
+    """Has a function called in the process that unpickles it."""
+
+    def __init__(self, function: Callable[[Signals], None], signals: Signals) -> None:
+        self._function, self._signals = function, signals
 
     def __reduce__(self) -> tuple[Callable[[Signals], None], tuple[Signals]]:
-        return _take_notice, (self._signals,)
+        return self._function, (self._signals,)
 
 
 # In the worker
@@ -192,6 +242,13 @@ def _ignore(signals: Signals) -> None:
     # torch watches the worker's parent, which under forkserver is the server and not the job.
     watchdog: Any = sys.modules["torch.utils.data._utils.worker"].ManagerWatchdog
     watchdog.is_alive = lambda self: True
+    threading.Thread(target=_end_with_job, daemon=True).start()
+
+
+def _ignore_from_a_thread(signals: Signals) -> None:
+    """A manager serves in threads, where Python's own `signal` refuses to work."""
+    for number in signals:
+        ctypes.CDLL(None).signal(number, ctypes.c_void_p(signal.SIG_IGN))
     threading.Thread(target=_end_with_job, daemon=True).start()
 
 
