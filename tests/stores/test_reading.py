@@ -6,6 +6,7 @@ import traceback
 import numpy as np
 import pytest
 from support import assert_same, cli, contents, need, s3, web
+from support.forked import on_ranks
 
 import warmstart as ws
 from warmstart.stores import locate, table, web_client
@@ -186,6 +187,23 @@ def test_the_cache_serves_when_the_hub_does_not(server, hub, cached):
     server.statuses = [503] * 20
     with pytest.warns(UserWarning, match="local cache"):
         assert_same(ws.load("hf://org/model/one file", storage_options=hub), STATE)
+
+
+def restore_as_one_of_two(hub):
+    """Rank 1 is offline, and so reads the cache."""
+    dist = need("torch").distributed
+    dist.init_process_group("gloo")
+    need("huggingface_hub").constants.HF_HUB_OFFLINE = bool(dist.get_rank())
+    with pytest.raises(ws.Error, match="at different commits"):
+        ws.restore(dict(STATE), "hf://org/model/one file", storage_options=hub, group=dist.group.WORLD)
+
+
+def test_ranks_that_a_branch_leads_to_other_commits_are_refused(server, hub):
+    repository, older = hub["cache_dir"] / "models--org--model", "0" * 40
+    ws.save(STATE, repository / "snapshots" / older / "one file")
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(older)
+    assert on_ranks(2, restore_as_one_of_two, hub) == [0, 0]
 
 
 def test_a_chained_fsspec_url_reads(files, tmp_path):

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from warmstart.core.index import Index
 from warmstart.core.patterns import Globs
 from warmstart.engine.progress import Progress
-from warmstart.errors import Error
+from warmstart.errors import Error, listing
 from warmstart.ranks.coordinator import SOLO, Coordinator
 from warmstart.ranks.groups import Timeout, coordinator_for
 from warmstart.report import Report
@@ -120,9 +120,21 @@ def opened_together(source: Location | StorePath, coordinator: Coordinator) -> I
     rank = None if coordinator is SOLO else coordinator.rank
     with contextlib.ExitStack() as held:
         with coordinator.stage():
-            index = held.enter_context(Opened(source, rank=rank))
-            if len(set(coordinator.gather(index.details.step, int | None))) > 1:
-                raise Error(
-                    f"the ranks opened different steps, such as {index.name}. Name one step's folder on all of them."
-                )
+            index = held.enter_context(opened := Opened(source, rank=rank))
+            if coordinator is not SOLO:
+                _check_same(opened, coordinator)
         yield index
+
+
+def _check_same(opened: Opened, coordinator: Coordinator) -> None:
+    from warmstart.stores.hub import commit_of
+
+    name, own = opened.index.name, (opened.index.details.step, commit_of(opened.place))
+    of_all = coordinator.gather(own, tuple[int | None, str | None])
+    if len({step for step, _ in of_all}) > 1:
+        raise Error(f"the ranks opened different steps, such as {name}. Name one step's folder on all of them.")
+    if len(commits := {commit for _, commit in of_all if commit}) > 1:
+        raise Error(
+            f"the ranks opened {name} at different commits, {listing(sorted(commits))}. Its branch has moved, or one "
+            "rank has read an old copy in its cache. Name the commit, as in hf://org/model@commit."
+        )

@@ -1,7 +1,4 @@
-"""`hf://org/model[@revision][/path]`: one commit of a repository on the Hugging Face Hub, or in its local cache.
-
-Each process resolves the revision for itself, so ranks that read a branch which may move should name the commit.
-"""
+"""`hf://org/model[@revision][/path]`: one commit of a repository on the Hugging Face Hub, or in its local cache."""
 
 from __future__ import annotations
 
@@ -23,6 +20,7 @@ _URL = re.compile(
     r"hf://(?:(?P<kind>model|dataset|space)s/)?(?P<repo>[\w.-]+(?:/[\w.-]+)?)"
     r"(?:@(?P<revision>refs/(?:pr|convert)/[^/]+|[^/]+))?(?:/(?P<path>.*))?"
 )
+_IN_THE_CACHE = re.compile(r"[\\/]snapshots[\\/]([0-9a-f]{40})(?:[\\/]|$)")
 _OPTIONS = ("token", "endpoint", "cache_dir")
 
 
@@ -55,6 +53,14 @@ def path_at(url: str, options: StorageOptions) -> ReadablePath:
         return snapshot.child(path) if path else snapshot
 
 
+def commit_of(place: ReadablePath | None) -> str | None:
+    """Give the commit that a branch has led this process to, on the Hub or in the cache."""
+    if isinstance(place, ListedPath):
+        return place.commit
+    found = _IN_THE_CACHE.search(place.path) if isinstance(place, LocalPath) else None
+    return found[1] if found else None
+
+
 def _listing(hub: Any, repository: _Repository) -> Listing:
     """Fix the commit, so that every file comes from the same one."""
     token, endpoint, cache = map(repository.options.get, _OPTIONS)
@@ -69,7 +75,8 @@ def _listing(hub: Any, repository: _Repository) -> Listing:
         url = hub.hf_hub_url(repository.name, name, endpoint=endpoint, **where)
         return WebFile(url, client, f"{repository.root}/{name}")
 
-    return Listing(repository.root, {each.rfilename: each.size or 0 for each in about.siblings or ()}, open_file)
+    sizes = {each.rfilename: each.size or 0 for each in about.siblings or ()}
+    return Listing(repository.root, sizes, open_file, about.sha)
 
 
 def _about(api: Any, repository: _Repository) -> Any:

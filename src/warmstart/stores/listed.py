@@ -19,6 +19,7 @@ class Listing:
     root: str  # how the top folder is spelt in messages
     sizes: Mapping[str, int]  # of each file, by its path with slashes
     open_file: Callable[[str], Source]
+    commit: str | None = None
     folders: dict[str, dict[str, Listed]] = field(init=False)
 
     def __post_init__(self) -> None:
@@ -38,6 +39,7 @@ class ListedPath(ReadablePath):
     def __init__(self, listing: Listing, key: str = "") -> None:
         self._listing, self.key = listing, posixpath.normpath(f"/{key}").strip("/")
         self.path = f"{listing.root}/{self.key}".rstrip("/")
+        self.commit = listing.commit
 
     def child(self, name: str) -> ListedPath:
         return ListedPath(self._listing, posixpath.join(self.key, name))
