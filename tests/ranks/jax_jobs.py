@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import pathlib
 import random
 import signal
 import sys
@@ -56,6 +57,41 @@ def restore_meshes(folder):
     for name, array in state["arrays"].items():
         assert array.sharding == template[name].sharding
         assert all(np.array_equal(shard.data, VALUES[name][shard.index]) for shard in array.addressable_shards)
+
+
+def own_keys(seed):
+    rank = jax.process_index()
+    return {"own": jax.random.key(seed + rank), "old": jax.random.PRNGKey(seed + rank), "shared": jax.random.key(seed)}
+
+
+def save_keys(folder):
+    ws.save(own_keys(10), f"{folder}/keys{jax.process_count()}", group="jax")
+
+
+def restore_keys(folder):
+    """Each of three hosts lists the bits of what it gets from the saves of one host and of two."""
+    for count in (1, 2):
+        state = ws.restore(own_keys(20), f"{folder}/keys{count}", group="jax")
+        bits = {name: np.asarray(jax.random.key_data(key)) for name, key in state.items()}
+        np.savez(f"{folder}/keys{count}-{jax.process_index()}.npz", **bits)
+
+
+def without_a_group(folder):
+    rank = jax.process_index()
+    ws.save({"w": np.ones(2)}, f"{folder}/alike.safetensors")
+    try:
+        ws.save({"w": np.full(2, rank)}, f"{folder}/rivals.safetensors")
+    except ws.Error as error:
+        pathlib.Path(folder, f"refused{rank}").write_text(str(error))
+
+    everywhere = NamedSharding(Mesh(np.array(jax.devices()), "a"), PartitionSpec())
+    template = {"w": jax.ShapeDtypeStruct((2,), np.float32, sharding=everywhere)}
+    with ws.Run(f"{folder}/apart{rank}", {"w": np.ones(2, np.float32)}) as run:
+        run.save(1)
+        run.save(2)
+    assert ws.restore(dict(template), f"{folder}/apart{rank}")["w"].addressable_data(0).all()
+    with pytest.raises(ws.Error, match="the hosts restore different steps"):
+        ws.restore(dict(template), run.path(1 + rank))
 
 
 def trouble(folder):

@@ -15,9 +15,8 @@ SCRIPT = pathlib.Path(__file__).with_name("jax_jobs.py")
 
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
-    jax_hosts(
-        2, SCRIPT, folder := tmp_path_factory.mktemp("jax"), "save_meshes", "restore_meshes", "preempted_training"
-    )
+    jobs = "save_meshes", "restore_meshes", "save_keys", "without_a_group", "preempted_training"
+    jax_hosts(2, SCRIPT, folder := tmp_path_factory.mktemp("jax"), *jobs)
     return folder
 
 
@@ -34,6 +33,24 @@ def test_one_process_loads_what_two_saved_on_any_mesh(saved):
 @pytest.mark.parametrize("processes", [1, 3])
 def test_another_number_of_processes_restores_onto_other_meshes(processes, saved):
     jax_hosts(processes, SCRIPT, saved, "restore_meshes")
+
+
+@pytest.mark.slow
+def test_a_new_host_derives_the_keys_that_were_each_hosts_own(saved):
+    jax_hosts(1, SCRIPT, saved, "save_keys")
+    jax_hosts(3, SCRIPT, saved, "restore_keys")
+    for count in (1, 2):
+        hosts = [np.load(saved / f"keys{count}-{rank}.npz") for rank in range(3)]
+        for name in ("own", "old"):
+            keys = [host[name].tolist() for host in hosts]
+            assert keys[:count] == [[0, 10], [0, 11]][:count] and len(set(map(tuple, keys))) == 3
+        assert [host["shared"].tolist() for host in hosts] == [[0, 10]] * 3
+
+
+def test_hosts_that_save_other_values_to_one_path_are_told_to_pass_the_group(saved):
+    [refused] = saved.glob("refused*")
+    assert "group='jax'" in refused.read_text()
+    assert ws.load(saved / "rivals.safetensors")["w"].tolist() == [1 - int(refused.name[-1])] * 2
 
 
 def test_a_preempted_run_that_lost_a_host_ends_as_an_unbroken_one(saved):

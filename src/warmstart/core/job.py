@@ -21,11 +21,21 @@ def torch_distributed() -> Any:
     return None if dist is None or dist.group.WORLD in inherited_jobs else dist
 
 
+def _hosts() -> Any:
+    hosts = getattr(sys.modules.get("jax._src.distributed"), "global_state", None)
+    return hosts if hosts is not None and hosts.num_processes > 1 else None
+
+
+def is_a_jax_host() -> bool:
+    """Tell whether this process is one of several in jax.distributed, and can still reach them."""
+    hosts = _hosts()
+    return hosts is not None and hosts.client is not None and hosts.client not in inherited_jobs
+
+
 def _place_in_job() -> tuple[int, int]:
     if dist := _joined():
         return int(dist.get_rank()), int(dist.get_world_size())
-    hosts = getattr(sys.modules.get("jax._src.distributed"), "global_state", None)
-    if hosts is not None and hosts.num_processes > 1:
+    if (hosts := _hosts()) is not None:
         return int(hosts.process_id), int(hosts.num_processes)
     rank, size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")  # before the ranks have joined
     return (int(rank), int(size)) if rank.isdecimal() and size.isdecimal() else (0, 1)

@@ -40,8 +40,11 @@ class JaxNetwork(Network):
         self.group, self.rank = _job_of(self._client), jax.process_index()
         self.members = tuple(range(jax.process_count()))
 
+    def store(self, name: str) -> _KeyStore:
+        return _KeyStore(self._client, f"warmstart/{name}/", self.rank)
+
     def line(self, name: str) -> Line:
-        store = _KeyStore(self._client, f"warmstart/{name}/", self.rank)
+        store = self.store(name)
         return Line(store, lambda prefix, *_: _Mailbox(store, prefix), self.rank, len(self.members))
 
 

@@ -1,7 +1,7 @@
 """Gives the ranks that a job has gained random streams of their own, derived from the saved ones.
 
 A stream that was equal on all ranks stays equal, and so does one that neighbouring ranks shared. After a single rank,
-it stays equal only among the ranks that the script has seeded alike. JAX's keys are copied as they are.
+it stays equal only among the ranks that the script has seeded alike.
 """
 
 from __future__ import annotations
@@ -10,10 +10,17 @@ import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from warmstart.core import pieces
+from warmstart.core.job import is_a_jax_host
 from warmstart.frameworks import rng
 from warmstart.frameworks.contracts import Carried
+from warmstart.frameworks.plan.plan import Plan
+from warmstart.frameworks.plan.records import FillArray, NewArray
 from warmstart.frameworks.streams import Stream, global_streams, seed_from, stream_of
 from warmstart.ranks.coordinator import Coordinator
+from warmstart.restoring.planning import live_array
 
 
 class _Digests(NamedTuple):
@@ -43,6 +50,23 @@ def deriving(ranks: Coordinator, saved_ranks: int, streams: Callable[[], dict[st
     own = _Digests(as_seeded, {name: seed_from(stream.state()) for name, stream in restored.items()})
     for name, salt in ranks.scatter(_salts(ranks.gather(own, _Digests), saved_ranks), dict[str, int]).items():
         restored[name].seed(seed_from(own.restored[name], salt))
+
+
+def derive_keys(plan: Plan, ranks: Coordinator, saved_ranks: int) -> None:
+    """Do the same for each host's own keys of JAX's. They are immutable, so the plan is given other values to read."""
+    if ranks.size <= saved_ranks or not is_a_jax_host():
+        return
+    from warmstart.frameworks.jax.arrays import own_key_bytes
+
+    own, saved = _Digests({}, {}), {}
+    for each in plan.records:
+        if isinstance(each, (FillArray, NewArray)) and (live := own_key_bytes(live_array(each))) is not None:
+            own.as_seeded[each.name], saved[each.name] = seed_from(live), each.source
+            own.restored[each.name] = seed_from(plan.request.contents.digest(each.source))
+    for name, salt in ranks.scatter(_salts(ranks.gather(own, _Digests), saved_ranks), dict[str, int]).items():
+        key, generator = saved[name], np.random.default_rng(seed_from(own.restored[name], salt))
+        derived = pieces.of_array(name, generator.integers(2**32, size=key.shape, dtype=np.uint32))
+        key.base, key.offset, key.strides = derived.base, derived.offset, derived.strides
 
 
 def _salts(views: Sequence[_Digests], saved_ranks: int) -> list[dict[str, int]]:

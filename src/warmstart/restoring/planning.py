@@ -101,8 +101,15 @@ def _on_other_submeshes(plan: Plan) -> dict[str, Finding]:
     return found
 
 
+def live_array(record: object) -> Any:
+    """Give the array of the state that a record fills or replaces, or None."""
+    if type(record) is FillArray:
+        return record.destination
+    return getattr(record.blank, "live", None) if type(record) is NewArray else None
+
+
 def _mesh_of(record: FillArray | NewArray, memo: arrays.Memo) -> tuple[int, ...]:
-    live = record.destination if type(record) is FillArray else getattr(record.blank, "live", None)  # type: ignore[union-attr]
+    live = live_array(record)
     adapter = arrays.for_type(type(live))
     return (adapter and adapter.mesh_of(live, memo)) or ()
 

@@ -1,8 +1,9 @@
-"""Notices a DDP model that trains on after only some of its replicas were restored.
+"""Notices a model that trains on after only some of its replicas were restored.
 
 When one rank restores without `group`, nothing shows whether the others will too, or whether it only wants to evaluate.
 So each leaves a note in the job's store. Once the replicas have averaged their gradients, each looks for its
-neighbour's note.
+neighbour's note. An array that JAX has spread over all hosts is of no use to one, so there the hosts wait for each
+other.
 """
 
 from __future__ import annotations
@@ -16,14 +17,16 @@ from typing import Any
 import xxhash
 
 from warmstart.core.index import Index
-from warmstart.core.job import torch_distributed
+from warmstart.core.job import is_a_jax_host, ranks_in_job, torch_distributed
 from warmstart.errors import Error
-from warmstart.frameworks.arrays import is_a
+from warmstart.frameworks.arrays import for_type, is_a
 from warmstart.frameworks.plan.plan import Plan
 from warmstart.frameworks.plan.records import Stage
 from warmstart.frameworks.torch.job_store import shared_store, this_attempt
 from warmstart.frameworks.torch.replicas import AfterNextAverage
-from warmstart.ranks.coordinator import Coordinator
+from warmstart.ranks.coordinator import SOLO, Coordinator
+from warmstart.ranks.groups import coordinator_for
+from warmstart.restoring.planning import live_array
 from warmstart.runtime.ddp import all_wrappers, when_wrapped
 
 _SAMPLE = 256  # elements of each parameter
@@ -55,6 +58,8 @@ _watches: weakref.WeakKeyDictionary[Any, tuple[str, AfterNextAverage]] = weakref
 
 def watch_replicas(plan: Plan, index: Index, coordinator: Coordinator, verdict: ReplicaVerdict | None) -> None:
     """Call this before the weights change. The error goes to `verdict`, or else is raised by that backward pass."""
+    if coordinator is SOLO and is_a_jax_host():
+        _meet_the_other_hosts(plan, index)
     dist = torch_distributed()
     if dist is None or coordinator.size == dist.get_world_size():
         return
@@ -75,6 +80,21 @@ def watch_replicas(plan: Plan, index: Index, coordinator: Coordinator, verdict: 
         trained = next((tensor for tensor in tensors if tensor.requires_grad), None)
         if trained is not None:
             when_wrapped(trained, functools.partial(_watch_if_over, id(trained), restore))
+
+
+def _meet_the_other_hosts(plan: Plan, index: Index) -> None:
+    from warmstart.frameworks.jax.arrays import ADAPTER
+
+    arrays = map(live_array, plan.records)
+    meshes = {ADAPTER.mesh_of(array, {}) for array in arrays if for_type(type(array)) is ADAPTER}
+    if tuple(range(ranks_in_job())) not in meshes:
+        return
+    with (hosts := coordinator_for("jax", own_lane=True)).together("restore of arrays that span all hosts"):
+        if len(set(hosts.gather(index.details.step, int | None))) > 1:
+            raise Error(
+                f"the hosts restore different steps, such as {index.name}, into arrays that span them all. Pass "
+                "group='jax' on every host."
+            )
 
 
 def _key(rank: int, note: str) -> str:

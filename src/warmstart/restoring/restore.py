@@ -29,7 +29,7 @@ from warmstart.report import Report
 from warmstart.restoring.advice import Advice
 from warmstart.restoring.advising import Adviser
 from warmstart.restoring.execution import Execution
-from warmstart.restoring.new_ranks import deriving, streams_in
+from warmstart.restoring.new_ranks import derive_keys, deriving, streams_in
 from warmstart.restoring.planning import plan_restore, take_plain_views
 from warmstart.restoring.ranks import join_sharded_optimizers, plan_for_other_ranks, refuse_dropped_ranks
 from warmstart.restoring.replicas import ReplicaVerdict, watch_replicas
@@ -77,6 +77,7 @@ def restore_from(
         with coordinator.stage():
             refuse_dropped_ranks(job.plan, index, coordinator)
             job.check()
+        derive_keys(job.plan, coordinator, index.details.ranks or 1)
         with coordinator.stage():
             watch_replicas(job.plan, index, coordinator, verdict)
             job.read(progress)

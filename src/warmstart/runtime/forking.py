@@ -13,13 +13,17 @@ def on_fork(**hooks: Callable[[], object]) -> None:
         os.register_at_fork(**hooks)
 
 
-inherited_jobs: list[object] = []  # torch's default process groups of this process's ancestors, whose sockets it shares
+# torch's default process groups and JAX's clients of this process's ancestors, whose sockets it shares
+inherited_jobs: list[object] = []
 
 
 def _note_inherited_job() -> None:
     world = getattr(sys.modules.get("torch.distributed.distributed_c10d"), "_world", None)
     if world is not None and world.default_pg is not None:
         inherited_jobs.append(world.default_pg)
+    hosts = getattr(sys.modules.get("jax._src.distributed"), "global_state", None)
+    if hosts is not None and hosts.client is not None:
+        inherited_jobs.append(hosts.client)
 
 
 on_fork(after_in_child=_note_inherited_job)

@@ -8,7 +8,6 @@ import msgspec
 import xxhash
 
 from warmstart.ranks import rivals
-from warmstart.ranks.collectives import WORLD
 from warmstart.ranks.coordinator import SOLO, Coordinator
 from warmstart.ranks.level import Moment, check_level
 from warmstart.saving.content import Content
@@ -32,8 +31,8 @@ def write_checkpoint(content: Content, draft: Draft, ranks: Coordinator) -> None
                 part = part_of(content, assignment, claim, ranks.rank)
                 draft.counter.total_bytes = part.nbytes
                 written = draft.write(part)
-                if ranks is SOLO and draft.target and not draft.nodes and WORLD in content.collectives:
-                    rivals.claim(draft.target, content.collectives[WORLD], _digest_of(part, written))
+                if ranks is SOLO and draft.target and not draft.nodes and rivals.is_possible(content.collectives):
+                    rivals.claim(draft.target, content.collectives, _digest_of(part, written))
                 receipts = ranks.gather(Receipt(written, bytes(part.tree) if part.is_tree_wanted else None), Receipt)
 
                 about = msgspec.structs.replace(draft.about, traits=content.traits, node_local=bool(draft.leaders))

@@ -24,6 +24,17 @@ def _is_key(value: Any) -> bool:
     return bool(jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key))
 
 
+def own_key_bytes(value: Any) -> bytes | None:
+    """Give None unless the value is a key, of either style, that is on this host alone. A mere shape has no bytes."""
+    if not isinstance(value, (jax.Array, jax.ShapeDtypeStruct)) or ADAPTER.mesh_of(value, {}) is not None:
+        return None
+    if not _is_key(value) and (value.dtype, value.shape) != (np.uint32, (2,)):
+        return None
+    if isinstance(value, jax.ShapeDtypeStruct) or value.is_deleted():
+        return b""
+    return np.asarray(jax.random.key_data(value) if _is_key(value) else value).tobytes()
+
+
 def _box(index: Any, shape: Shape) -> tuple[Shape, Shape]:
     spans = [range(size)[part] for size, part in zip(shape, (*index, *[slice(None)] * len(shape)))]
     return tuple(span.start for span in spans), tuple(map(len, spans))
