@@ -379,6 +379,18 @@ def test_a_linked_step_becomes_the_runs_own_at_its_first_resume(link, tmp_path, 
     assert train(new.parent, 3).state["w"][0] == 3
 
 
+@pytest.mark.filterwarnings("ignore:.*another history")
+@pytest.mark.parametrize("link", [None, os.symlink, os.link])
+def test_a_linked_step_that_is_never_resumed_is_left_alone_by_pruning(link, tmp_path):
+    train(tmp_path / "other", 1)
+    train(tmp_path / "run", 3, keep=ws.keep.last(1))
+    theirs, ours = tmp_path / "other/step-000001", tmp_path / "run/step-000001"
+    shutil.copytree(theirs, ours, copy_function=link) if link else ours.symlink_to(theirs)
+    before = support.contents(tmp_path / "other")
+    assert train(tmp_path / "run", 5, keep=ws.keep.last(1)).steps() == [1, 5]
+    assert ws.load(ours)["w"][0] == 1 and support.contents(tmp_path / "other") == before
+
+
 # finish
 
 
