@@ -52,7 +52,7 @@ bytecode: .venv/.dev
 
 .venv/.soak: .venv/.dev requirements/soak.txt
 	$(PIP) $(TORCH) --requirement requirements/soak.txt
-	$(PIP) $(TORCH) --no-deps timm==1.0.32  # its schedulers need no torchvision
+	$(PIP) $(TORCH) --no-deps timm==1.0.32 litdata==0.2.78  # what the tests use of them needs no torchvision
 	touch $@
 
 .venv/.bench: .venv/.dev requirements/bench.txt

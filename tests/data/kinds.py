@@ -1,7 +1,9 @@
 """Loaders of every kind, over ten samples that are augmented from all the generators that a dataset may use."""
 
+import functools
 import itertools
 import random
+import tempfile
 
 import numpy as np
 import torch
@@ -211,6 +213,17 @@ class StreamThatBeginsAnew(StreamWithState):
         vars(self).update(state, is_loaded=True)
 
 
+class ItsOwnIterator(data.IterableDataset):
+    """Each `iter` begins it again, as with litdata's."""
+
+    def __iter__(self):
+        self.left = iter(own_part(list(range(SAMPLES))))
+        return self
+
+    def __next__(self):
+        return np.array([next(self.left), noise()])
+
+
 class ToADevice(DataLoader):
     def __iter__(self):
         return (batch.to("cpu") for batch in super().__iter__())
@@ -261,6 +274,22 @@ def of_datasets(shuffles, batched=False, **options):
     return DataLoader(stream.map(with_noise, batched=batched, batch_size=4), 3, collate_fn=as_rows, **options)
 
 
+@functools.cache
+def chunks_for_litdata():
+    need("litdata")
+    folder = tempfile.TemporaryDirectory()
+    chunks = need("litdata.streaming").Cache(folder.name, chunk_size=2)
+    for index in range(SAMPLES):
+        chunks[index] = np.array([index, index / SAMPLES])
+    chunks.done(), chunks.merge()
+    return folder
+
+
+def of_litdata():
+    samples = need("litdata").StreamingDataset(chunks_for_litdata().name, shuffle=True)
+    return need("litdata").StreamingDataLoader(samples, batch_size=2)
+
+
 def samples_of(shards):
     return ({"n": 2 * shard + at} for shard in shards for at in random.sample(range(2), 2))
 
@@ -309,6 +338,7 @@ WITH_WORKERS = {
     "stream with a short batch": lambda **options: DataLoader(StreamWithState(), 3, **options),
     "stream that drops its last": lambda **options: DataLoader(StreamWithState(), 3, drop_last=True, **options),
     "stream that begins anew": lambda **options: DataLoader(StreamThatBeginsAnew(), 3, **options),
+    "its own iterator": lambda **options: DataLoader(ItsOwnIterator(), 3, **options),
     "pipeline": lambda **options: DataLoader(Pipeline(), 2, **options),
     "masked stream": lambda **options: DataLoader(StreamWithState(), 2, collate_fn=Masking(), **options),
     "subclass": lambda **options: ToADevice(Augmented(), 3, shuffle=True, generator=generator(), **options),
@@ -328,4 +358,5 @@ KINDS = {
     "wrapper": lambda: Prefetching(distributed()),
     "nodes": of_nodes,
     "grain": of_grain,
+    "litdata": of_litdata,
 }

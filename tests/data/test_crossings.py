@@ -48,7 +48,7 @@ def cases():
     for kind, workers in itertools.product(KINDS, OPTIONS):
         is_replayed_whole = kind == "subclass" and workers  # whose dataset's own generator lives in the workers
         if (not workers or kind in WITH_WORKERS) and not (is_replayed_whole and workers == "lasting"):
-            is_quick = "datasets" not in kind and (not workers or (kind, workers) in QUICK)
+            is_quick = not kind.startswith(("datasets", "litdata")) and (not workers or (kind, workers) in QUICK)
             yield pytest.param(kind, workers, marks=() if is_quick else slow)
 
 
@@ -61,7 +61,7 @@ def test_a_loader_resumes_at_every_position(kind, workers, tmp_path):
         seen = indices(batches)
         assert sorted(seen[:SAMPLES]) == sorted(seen[SAMPLES:]) == list(range(SAMPLES))
         assert kind not in [*MAP_STYLE, "wrapper"] or kind == "sequential" or seen[:SAMPLES] != seen[SAMPLES:]
-        assert kind == "grain" or len({noise for batch in batches for _, noise in batch}) == 2 * SAMPLES
+        assert kind in ("grain", "litdata") or len({noise for batch in batches for _, noise in batch}) == 2 * SAMPLES
 
 
 def on_each_rank(function, *args):

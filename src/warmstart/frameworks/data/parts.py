@@ -151,8 +151,18 @@ def repeats_work(value: Any) -> bool:
     return any(type(step).__name__ == "ExamplesIterable" or attributes_of(step).get("batched") for step in steps)
 
 
+def has_loaded_its_end(value: Any) -> bool:
+    """Given the state after an epoch's last batch, litdata's loader would begin the next without ending this one."""
+    return is_a(type(value), "litdata", "StreamingDataLoader") and not value.restore
+
+
 def forget_loaded_state(value: Any) -> None:
-    """A stream from `datasets` would begin there again in each epoch, unless it is told that epoch's number."""
+    """A stream from `datasets` would begin there again in each epoch, unless it is told that epoch's number.
+
+    So would litdata's loader, unless it has come to that epoch's end.
+    """
     for _, part in reachable(value):
         if is_a(type(part), "datasets", "IterableDataset"):
             part._starting_state_dict = None
+        elif is_a(type(part), "litdata", "StreamingDataLoader"):
+            part.restore = False

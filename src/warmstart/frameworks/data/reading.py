@@ -17,6 +17,7 @@ from warmstart.frameworks.data.parts import (
     OwnState,
     attributes_of,
     forget_loaded_state,
+    has_loaded_its_end,
     own_state,
     own_streams,
     repeats_work,
@@ -76,7 +77,9 @@ class Reader:
         start, self._has_position = thawed(Snapshot(end["start"])), end["has_position"]
         self._load(start)
         if self._own and self._has_position and "own" in start:  # it may prepare an epoch as it finds the last's end
-            _pass_over(iter(self._source), end["since"] + (self._batching.size or 1))
+            one_more = end["since"] + (self._batching.size or 1)
+            if _pass_over(_onward(iter(self._source)), one_more) == one_more:  # it has begun the next epoch by itself
+                self._load(thawed(Snapshot(end["start"])))
             forget_loaded_state(self._source)
 
     def _load(self, start: dict[str, Any]) -> None:
@@ -120,7 +123,8 @@ class Reader:
             start_now = Snapshot(self._between_epochs(private))
             mark = {"start": start_now, "since": 0, "first": None, "has_position": self._has_position, "is_over": False}
         tell()
-        items = iter(self._source)
+        is_at_the_end = "later_streams" in start and has_loaded_its_end(self._source)
+        items = iter(() if is_at_the_end else self._source)
         own = self._own or own_state(items)
         if own and not self._own and "own" in start:
             own.set(start["own"])
@@ -128,7 +132,7 @@ class Reader:
         self._has_position = mark["has_position"]
         if self._has_position is None:
             self._has_position = _is_known_to_keep_a_position(items)
-        return mark, items, own
+        return mark, _onward(items), own
 
     def _replay(self, items: Iterator[Any], mark: Mark, private: Private) -> Iterator[Read]:
         left, most = mark["since"], MANY_INDICES if self._is_a_sampler else self._batching.size or 1
@@ -179,6 +183,11 @@ class Reader:
             return None
         here = {"own": own.get(), "later_streams": streams}
         return Snapshot(here if self._own and not self._draws_again else start | here)
+
+
+def _onward(items: Iterator[Any]) -> Iterator[Any]:
+    """`islice` and `chain` call `iter`, at which a stream that is its own iterator would begin again."""
+    return map(next, itertools.repeat(items))
 
 
 def _pass_over(items: Iterator[Any], most: int) -> int:
