@@ -9,6 +9,7 @@ import warnings
 import numpy as np
 import pytest
 import torch
+from data import kinds
 from integrations import rank_jobs
 from support import assert_same, need, slow
 from support.forked import on_ranks
@@ -246,6 +247,30 @@ def test_a_resume_from_every_hook_goes_on_as_the_unbroken_job(seed, tmp_path):
     assert_every_save_resumes(tmp_path, job, **options)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "limit"),
+    [
+        (kind, limit)
+        for kind in kinds.KINDS
+        for limit in (1.0, 2)
+        if not kind.startswith(("prepared", "dispatched", "list"))  # accelerate's, and one that Lightning takes apart
+        if (kind, limit) != ("balanced by cycles", 2)  # whose place cannot be read, and which warns of that
+    ],
+)
+def test_every_kind_of_loader_gives_whole_epochs_and_resumes(kind, limit, tmp_path):
+    class Loading(with_loader(lambda _: kinds.KINDS[kind]())):
+        def on_before_batch_transfer(self, batch, _):
+            if not self.trainer.training:
+                return batch
+            return torch.tensor([[index + noise / 99] for index, noise in kinds.plain(batch)])
+
+    options = {"kind": Loading, "limit_train_batches": limit, "gradient_clip_val": 1}
+    assert_every_save_resumes(tmp_path, (), most=8, **options)
+    if limit == 1.0 and not any(word in kind for word in ("drop", "balanced", "replacement", "unbatched")):
+        assert sorted(samples_of(fit(**options))) == sorted(3 * [*range(kinds.SAMPLES)])
+
+
 @pytest.mark.parametrize("loader", PLAIN)
 def test_a_job_with_plain_loaders_trains_as_it_does_without_the_plugin(loader):
     job = loader, "on a plateau"
@@ -285,16 +310,23 @@ def test_a_resume_does_not_save_its_own_step_again(tmp_path):
 @pytest.mark.parametrize("loader", ["shuffled", "stream"])
 @pytest.mark.parametrize("is_after_fit", [False, True])
 def test_a_job_that_is_given_more_steps_goes_back_into_its_last_epoch(loader, is_after_fit, tmp_path):
-    class Silent(Job):
-        def on_train_epoch_end(self):
-            pass
-
-    unbroken = fit((loader,), kind=Silent, max_steps=11)
-    stopped = fit((loader,), kind=Silent, max_steps=6, callbacks=keeper_in(tmp_path))
+    unbroken = fit((loader,), max_steps=11)
+    stopped = fit((loader,), max_steps=6, callbacks=keeper_in(tmp_path))
     if is_after_fit:
         stopped.trainer.save_checkpoint(tmp_path / "step=6.ckpt")
-    resumed = fit((loader,), tmp_path / "step=6.ckpt", kind=Silent, max_steps=11)
+    resumed = fit((loader,), tmp_path / "step=6.ckpt", max_steps=11)
     assert_goes_on(resumed, unbroken, events_before(unbroken, 6))
+
+
+def test_a_stop_for_lack_of_time_does_not_change_the_course(tmp_path):
+    class Stopping(Job):
+        def on_train_batch_end(self, *arguments):
+            super().on_train_batch_end(*arguments)
+            self.trainer.should_stop = self.global_step == 6
+
+    unbroken, stopped = fit(), fit(kind=Stopping, callbacks=keeper_in(tmp_path))
+    assert stopped.events[-2][0] == "validated"
+    assert_goes_on(fit((), tmp_path / "step=6.ckpt"), unbroken, events_before(unbroken, 6))
 
 
 def raise_an_error():
@@ -321,7 +353,10 @@ def test_a_job_goes_on_from_the_save_that_its_failure_made(loader, trouble, step
 def test_a_hook_that_needs_the_epochs_batches_does_not_end_the_resumed_job(tmp_path):
     class Summing(Job):
         def on_train_epoch_end(self):
-            torch.stack([torch.tensor(event[3]) for event in self.events if event[0] == "batch"])
+            self.log("sum", torch.stack([torch.tensor(each[3]) for each in self.events if each[0] == "batch"]).sum())
+
+        def configure_callbacks(self):
+            return lightning.pytorch.callbacks.EarlyStopping("sum", patience=9, check_on_train_epoch_end=True)
 
     unbroken = fit(kind=Summing, callbacks=keeper_in(tmp_path, every_n_train_steps=4))
     with pytest.warns(ws.DivergenceWarning, match="the rest of on_train_epoch_end, which raised RuntimeError"):
@@ -374,6 +409,66 @@ def test_a_dataset_is_told_the_epoch_that_a_hook_had_told_it(tmp_path):
             self.trainer.train_dataloader.dataset.set_epoch(self.current_epoch)
 
     assert_every_save_resumes(tmp_path, (), kind=Telling, most=6)
+
+
+@pytest.mark.parametrize("loader", ["shuffled", "stream"])
+def test_a_module_may_ask_how_many_steps_there_will_be(loader, tmp_path):
+    class Asking(Job):
+        def configure_optimizers(self):
+            assert self.trainer.estimated_stepping_batches
+            return super().configure_optimizers()
+
+    assert_every_save_resumes(tmp_path, (loader,), kind=Asking, most=5, max_steps=10)
+
+
+@pytest.mark.parametrize("epochs", [1, 2])
+def test_a_loader_that_is_made_anew_is_made_as_the_stopped_job_made_it(epochs, tmp_path):
+    def subset(module):
+        return DataLoader(torch.rand(3 + module.current_epoch, 1), shuffle=True)
+
+    options = {"reload_dataloaders_every_n_epochs": epochs, "max_epochs": 4}
+    assert_every_save_resumes(tmp_path, (), kind=with_loader(subset), most=8, **options)
+
+
+class WithABackbone(Job):
+    def __init__(self):
+        super().__init__()
+        self.backbone = torch.nn.Sequential(torch.nn.Linear(1, 1), torch.nn.BatchNorm1d(1))
+
+    def train_dataloader(self):
+        return DataLoader(Augmented(8), 2, shuffle=True)
+
+    def training_step(self, batch, index):
+        return super().training_step(self.backbone(batch), index)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD([each for each in self.parameters() if each.requires_grad], 0.02, momentum=0.5)
+
+
+CALLBACKS = {
+    "GradientAccumulationScheduler": [{1: 2}],
+    "BackboneFinetuning": [1],
+    "StochasticWeightAveraging": [0.01, 2],
+}
+
+
+@pytest.mark.parametrize("name", CALLBACKS)
+def test_lightnings_own_callbacks_go_on(name, tmp_path):
+    class Calling(WithABackbone):
+        def configure_callbacks(self):
+            return getattr(lightning.pytorch.callbacks, name)(*CALLBACKS[name])
+
+    assert_every_save_resumes(tmp_path, (), kind=Calling, most=12)
+
+
+def test_a_job_that_early_stopping_has_ended_trains_no_further(tmp_path):
+    class Impatient(Job):
+        def configure_callbacks(self):
+            return lightning.pytorch.callbacks.EarlyStopping("score", patience=1, min_delta=99)
+
+    assert fit(kind=Impatient, callbacks=keeper_in(tmp_path)).trainer.global_step == 8
+    assert fit((), tmp_path / "step=8.ckpt", kind=Impatient).trainer.global_step == 8
+    assert fit((), tmp_path / "step=8.ckpt").trainer.global_step == 12
 
 
 def test_a_sampler_may_hold_the_trainer(tmp_path):

@@ -6,6 +6,7 @@ import enum
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from warmstart.frameworks.torch.switches import Switches
 from warmstart.lightning.logged import Sums
 
 if TYPE_CHECKING:
@@ -34,6 +35,9 @@ class Record:
     training: list[dict[str, Any] | None]  # each loader's place
     validation: list[dict[str, Any] | None] | None  # None if its loaders were yet to be made
     reloaded: tuple[float, float]  # the epochs in which the two were made
+    random_for_data: dict[str, Any] | None  # as the training loaders were made
+    switches: dict[str, dict[str, bool]]
+    is_stopping: bool
     metrics: dict[str, float]
     sums: dict[str, Any]
     counts: dict[str, Any]
@@ -51,12 +55,17 @@ class Fit:
     epoch: int = 0
     training: Loaders | None = None
     validation: Loaders | None = None
+    random_for_data: dict[str, Any] | None = None
+    switches: Switches = field(default_factory=Switches)
     sums: Sums = field(default_factory=lambda: Sums({}))
     earlier_batches: int = 0  # those of this epoch that a stopped job has trained
     # As the last batch or validation began, for a save inside it:
     random: dict[str, Any] | None = None
     batches: int = -1
     step: int = -1
+    flipped: dict[str, dict[str, bool]] = field(default_factory=dict)
+    # Fields of a record, from before the validation and the last hooks of a stop in the middle of an epoch:
+    at_stop: dict[str, Any] = field(default_factory=dict)
     # From a resume until its loop has come to where the stopped one was:
     resumed: Record | None = None
     gradients: list[tuple[str, Any]] = field(default_factory=list)

@@ -7,12 +7,14 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from warmstart.errors import DivergenceWarning, printable, warn
+from warmstart.frameworks.contents import Contents
 from warmstart.frameworks.data.private import Private
 from warmstart.frameworks.rng import RandomState
 from warmstart.lightning import fsdp, loaders, logged
@@ -42,7 +44,8 @@ def _random_state(then: dict[str, Any]) -> dict[str, Any]:
 
 def train_a_batch(writer: PluginWriter, stock: Method, epoch_loop: Any, fetcher: Any) -> None:
     fit = writer.fit
-    fit.next, fit.random, fit.has_no_batch = Next.BATCH, _random_now(), False
+    fit.next, fit.random = Next.BATCH, _random_now()
+    fit.has_no_batch, fit.at_stop = False, {}
     fit.batches, fit.step = epoch_loop.batch_progress.total.processed, epoch_loop.global_step
     try:
         stock(fetcher)
@@ -54,11 +57,27 @@ def train_a_batch(writer: PluginWriter, stock: Method, epoch_loop: Any, fetcher:
 
 
 def end_a_batch(writer: PluginWriter, stock: Method, epoch_loop: Any, fetcher: Any) -> None:
+    if epoch_loop.trainer.should_stop and not _is_validation_due(epoch_loop, fetcher):
+        _note_a_stop(writer.fit, epoch_loop.trainer)
     try:
         stock(fetcher)
     finally:
         if not epoch_loop.trainer.validating:  # after SIGTERM, it raises when it has done everything
             writer.fit.next = Next.BATCH
+
+
+def _note_a_stop(fit: Fit, trainer: Any) -> None:
+    sums = fit.sums.state(trainer.fit_loop.epoch_loop._results)
+    fit.at_stop = {"random": RandomState().state_dict(), "sums": sums, "counts": logged.counts(trainer)}
+
+
+def _is_validation_due(epoch_loop: Any, fetcher: Any) -> bool:
+    """Tell whether there would be one if the job did not stop."""
+    epoch_loop.trainer.should_stop = False
+    try:
+        return bool(epoch_loop._should_check_val_fx(fetcher))
+    finally:
+        epoch_loop.trainer.should_stop = True
 
 
 def set_up_validation(writer: PluginWriter, stock: Method, loop: Any) -> None:
@@ -68,7 +87,7 @@ def set_up_validation(writer: PluginWriter, stock: Method, loop: Any) -> None:
         stock()
         return
     if fit.next is Next.BATCH_END:
-        fit.random = _random_now()
+        fit.random, fit.flipped = _random_now(), _flipped(fit, loop.trainer)
     stock()
     if loop._combined_loader is not None and loaders.loaders_of(loop._combined_loader) is None:
         fit.validation = loaders.Loaders(loop._combined_loader, loaders.for_validation, fit.validation)
@@ -79,6 +98,8 @@ def end_an_epoch(writer: PluginWriter, stock: Method, loop: Any) -> None:
     fit, epochs = writer.fit, loop.epoch_progress.total
     if loop.epoch_loop._num_ready_batches_reached():
         fit.next = Next.EPOCH_SCHEDULERS
+    elif not fit.at_stop:
+        _note_a_stop(fit, loop.trainer)
     completed = epochs.completed
     try:
         with fit.sums.at_the_epochs_end(loop.trainer, loop.epoch_loop._results):
@@ -95,10 +116,12 @@ def call_callbacks(writer: PluginWriter, stock: Method, trainer: Any, hook: str,
         fit.next, fit.random = Next.VALIDATION_END, None
     if hook == "on_train_batch_end":
         options.setdefault("monitoring_callbacks", False)  # the checkpoint comes after the module's hook
-    if hook == "on_train_epoch_end" and fit.has_no_batch and not options.get("monitoring_callbacks"):
-        with catching_up(hook):
+    if hook != "on_train_epoch_end" or not fit.has_no_batch:
+        stock(hook, *args, **options)
+    elif not options.get("monitoring_callbacks"):
+        with catching_up(trainer, hook):
             stock(hook, *args, **options)
-    else:
+    elif not trainer.fit_loop.restarting:
         stock(hook, *args, **options)
 
 
@@ -110,7 +133,7 @@ def call_module(
     if hook == "on_validation_end" and fit.next is Next.VALIDATION_END:
         fit.next = Next.STEP_SCHEDULERS
     if hook == "on_train_epoch_end" and fit.has_no_batch:
-        with catching_up(hook):
+        with catching_up(trainer, hook):
             stock(hook, *args, **options)
         return None
     result = stock(hook, *args, **options)
@@ -120,11 +143,13 @@ def call_module(
 
 
 @contextlib.contextmanager
-def catching_up(hook: str) -> Iterator[None]:
+def catching_up(trainer: Any, hook: str) -> Iterator[None]:
     """A hook may sum up a list that a resumed job has yet to fill. Lightning alone would not have called it."""
     try:
         yield
     except Exception as error:
+        if hook == "on_train_epoch_end":  # nothing then watches the metrics that it would have logged
+            trainer.fit_loop._restarting = True
         warn(
             DivergenceWarning(
                 f"warmstart: the resumed job passes over the rest of {hook}, which raised {printable(repr(error))}. "
@@ -172,7 +197,7 @@ def _record_of(fit: Fit, trainer: Any) -> Record:
         is_accumulating = bool(batches.current.processed % trainer.accumulate_grad_batches)
     else:
         is_accumulating = fit.step == trainer.global_step
-    return Record(
+    record = Record(
         next=int(upcoming),
         epoch=fit.epoch,
         batches=batches.total.processed,
@@ -180,12 +205,21 @@ def _record_of(fit: Fit, trainer: Any) -> Record:
         training=_places(fit.training, _batches_used(fit, loop) if has_batches_left else None),
         validation=None if fit.validation is None else _places(fit.validation, None),
         reloaded=(loop._last_train_dl_reload_epoch, epoch_loop.val_loop._last_val_dl_reload_epoch),
+        random_for_data=fit.random_for_data,
+        switches=fit.flipped if trainer.validating else _flipped(fit, trainer),
+        is_stopping=bool(trainer.should_stop),
         metrics=logged.latest(trainer, may_reduce=not fit.is_sudden),
         sums=fit.sums.state(epoch_loop._results) if is_within_an_epoch else {},
         counts=logged.counts(trainer) if is_within_an_epoch else {},
         is_accumulating=is_accumulating,
         has_batches_left=has_batches_left,
     )
+    return replace(record, **fit.at_stop) if has_batches_left else record
+
+
+def _flipped(fit: Fit, trainer: Any) -> dict[str, dict[str, bool]]:
+    contents = Contents(trainer.lightning_module)
+    return fit.switches.flipped(contents.parameters(), contents)
 
 
 def _places(of: loaders.Loaders | None, after: int | None) -> list[loaders.Place | None]:

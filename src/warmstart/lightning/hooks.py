@@ -68,6 +68,7 @@ def _install_for_resuming(user: Hashable, package: Any) -> None:
         (connector, "restore_training_state", resuming.take_from_checkpoint),
         (connector, "restore_lr_schedulers", schedulers.restore_for_trainer),
         (connector, "restore", resuming.restore_for_tuner),
+        (loops._FitLoop, "setup_data", resuming.make_loaders),
         (loops._FitLoop, "_load_combined_loader_states", resuming.keep_loaders),
         (loops._FitLoop, "reset", resuming.begin_fit),
         (loops._FitLoop, "on_advance_start", resuming.begin_epoch),

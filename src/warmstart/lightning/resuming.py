@@ -11,7 +11,9 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from warmstart import log
 from warmstart.errors import DivergenceWarning, warn
+from warmstart.frameworks.contents import Contents
 from warmstart.frameworks.data.parts import tell_epoch
 from warmstart.frameworks.rng import RandomState
 from warmstart.lightning import following, loaders, logged
@@ -21,6 +23,9 @@ from warmstart.lightning.writer import PluginWriter
 
 Method = Callable[..., Any]
 
+# Lightning's callbacks whose hook at an epoch's start sets what no checkpoint holds, and can be called again
+_SETTING_UP = ("GradientAccumulationScheduler", "StochasticWeightAveraging")
+
 
 def take_from_checkpoint(writer: PluginWriter, stock: Method, connector: Any) -> None:
     """Every fit comes here, with or without a checkpoint."""
@@ -28,13 +33,22 @@ def take_from_checkpoint(writer: PluginWriter, stock: Method, connector: Any) ->
     trainer, saved = connector.trainer, connector._loaded_checkpoint.get(LOOP)
     if trainer.state.fn != "fit":
         return
-    fit = writer.fit = Fit()
-    loop = trainer.fit_loop
+    loop, contents = trainer.fit_loop, Contents(trainer.lightning_module)
+    made = loaders.loaders_of(loop._combined_loader)  # already, if the module has asked how many steps there will be
+    fit = writer.fit = Fit(training=made, random_for_data=writer.fit.random_for_data)
+    fit.switches.note_as_made(contents.parameters(), contents)
     if saved is None or saved["ranks"][0]["batches"] != loop.epoch_loop.batch_progress.total.processed:
         return  # as when a hook has cleared the counters, to train anew
     record = fit.resumed = _own_record(writer, trainer, [Record(**each) for each in saved["ranks"]])
     fit.gradients = saved["gradients"]
+    if made is not None:
+        loop._combined_loader.reset()
+        loop._combined_loader = fit.training = None
+    fit.switches.restore(record.switches, contents.parameters(), contents)
     logged.restore_latest(trainer, record.metrics)
+    if record.is_stopping and any(map(_has_stopped, trainer.early_stopping_callbacks)):
+        log.logger.warning("EarlyStopping has ended this job. To train on, leave that callback out.")
+        trainer.should_stop = True
     if record.next == Next.EPOCH_SCHEDULERS:
         _set_counters(loop.epoch_progress, begun=record.epoch + 1, ended=record.epoch)
         _step_epoch_schedulers(trainer)
@@ -43,6 +57,10 @@ def take_from_checkpoint(writer: PluginWriter, stock: Method, connector: Any) ->
     for tracker in (loop.epoch_loop.batch_progress.total, loop.epoch_loop.batch_progress.current):
         _set(tracker, begun=tracker.processed, ended=tracker.processed)
     loop.epoch_loop.val_loop.restarting = True  # so that there is no sanity check, which would clear the metrics
+
+
+def _has_stopped(callback: Any) -> bool:
+    return bool(callback.stopped_epoch or callback.wait_count >= max(callback.patience, 1))
 
 
 def restore_for_tuner(writer: PluginWriter, stock: Method, _: Any, *args: Any, **kwargs: Any) -> None:
@@ -59,7 +77,7 @@ def _own_record(writer: PluginWriter, trainer: Any, records: list[Record]) -> Re
     if rank < len(records):
         return records[rank]
     warn(f"the checkpoint has no random state for rank {rank}, which derives one from the others'.")
-    return replace(records[rank % len(records)], random=RandomState().state_dict())
+    return replace(records[rank % len(records)], random=RandomState().state_dict(), random_for_data=None)
 
 
 def _set(tracker: Any, *, begun: int, ended: int) -> None:
@@ -77,6 +95,25 @@ def _step_epoch_schedulers(trainer: Any) -> None:
     watching = [each for each in trainer.lr_scheduler_configs if each.reduce_on_plateau and each.interval == "epoch"]
     if all(each.monitor in trainer.callback_metrics for each in watching):
         trainer.fit_loop.epoch_loop.update_lr_schedulers("epoch", update_plateau_schedulers=True)
+
+
+def make_loaders(writer: PluginWriter, stock: Method, loop: Any) -> None:
+    """A resumed job makes its first in the epoch, and with the random state, in which the stopped one made them."""
+    fit, epochs = writer.fit, loop.epoch_progress.current
+    if loop._combined_loader is not None and not loop._should_reload_train_dl:
+        stock()
+        return
+    record = fit.resumed if fit.training is None else None
+    now = epochs.state_dict()
+    if record is not None and record.random_for_data is not None:
+        RandomState().load_state_dict(record.random_for_data)
+    if record is not None and loop.trainer.reload_dataloaders_every_n_epochs:
+        epochs.processed = epochs.completed = int(max(record.reloaded[0], 0))
+    fit.random_for_data = RandomState().state_dict()
+    try:
+        stock()
+    finally:
+        epochs.load_state_dict(now)
 
 
 def keep_loaders(writer: PluginWriter, stock: Method, loop: Any) -> None:
@@ -142,10 +179,29 @@ def begin_fit(writer: PluginWriter, stock: Method, loop: Any) -> None:
             keeper._last_global_step_saved = trainer.global_step
 
 
-def begin_epoch(writer: PluginWriter, stock: Method, _: Any) -> None:
+def begin_epoch(writer: PluginWriter, stock: Method, loop: Any) -> None:
     if (record := writer.fit.resumed) is not None:
         RandomState().load_state_dict(record.random)
     stock()
+    if record is not None and record.is_within_an_epoch:
+        for callback in filter(_sets_the_epoch_up, loop.trainer.callbacks):
+            _set_up_again(callback, loop.trainer)
+
+
+def _sets_the_epoch_up(callback: Any) -> bool:
+    return any(kind.__name__ in _SETTING_UP for kind in type(callback).__mro__)
+
+
+def _set_up_again(callback: Any, trainer: Any) -> None:
+    """The rates and the batch norms' statistics stay as the epoch's batches have left them."""
+    groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
+    rates = [group["lr"] for group in groups]
+    buffers = {name: each.clone() for name, each in trainer.lightning_module.named_buffers()}
+    callback.on_train_epoch_start(trainer, trainer.lightning_module)
+    for group, rate in zip(groups, rates):
+        group["lr"] = rate
+    for name, buffer in trainer.lightning_module.named_buffers():
+        buffer.copy_(buffers[name])
 
 
 def clear_counters(writer: PluginWriter, stock: Method, _: Any) -> None:
@@ -192,7 +248,7 @@ def _go_on_within_an_epoch(fit: Fit, record: Record, epoch_loop: Any, fetcher: A
         return
     if fit.next is Next.VALIDATION_END:
         fit.next = Next.STEP_SCHEDULERS
-        with following.catching_up("on_validation_end"):
+        with following.catching_up(trainer, "on_validation_end"):
             trainer.lightning_module.on_validation_end()
     epoch_loop._skip_next_val = fit.next is Next.STEP_SCHEDULERS
     epoch_loop.on_advance_end(fetcher)
