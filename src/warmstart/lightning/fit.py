@@ -6,6 +6,7 @@ import enum
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from warmstart.frameworks.contents import Contents
 from warmstart.frameworks.torch.switches import Switches
 from warmstart.lightning.logged import Sums
 
@@ -71,3 +72,14 @@ class Fit:
     gradients: list[tuple[str, Any]] = field(default_factory=list)
     has_no_batch: bool = False  # this process has trained none of the epoch that it has resumed
     is_sudden: bool | None = None  # during a save: whether the other ranks may never come
+
+    def flipped_in(self, module: Any) -> dict[str, dict[str, bool]]:
+        contents = Contents(module)
+        return self.switches.flipped(contents.parameters(), contents)
+
+
+def set_counters(*trackers: Any, begun: int, ended: int) -> None:
+    """Lightning counts epochs and batches at four points of each."""
+    for tracker in trackers:
+        tracker.ready = tracker.started = begun
+        tracker.processed = tracker.completed = ended

@@ -14,7 +14,7 @@ from typing import Any
 from packaging.version import Version
 
 from warmstart.errors import UnsupportedError
-from warmstart.lightning import fabric, following, loaders, resuming, schedulers, sharded
+from warmstart.lightning import fabric, finding_data, following, loaders, recording, resuming, schedulers, sharded
 from warmstart.lightning.writer import PluginWriter
 from warmstart.runtime import patches
 from warmstart.stores import locate, underway
@@ -63,13 +63,13 @@ def _install_for_resuming(user: Hashable, package: Any) -> None:
         (loops._FitLoop, "on_advance_end", following.end_an_epoch),
         (calls, "_call_callback_hooks", following.call_callbacks),
         (calls, "_call_lightning_module_hook", functools.partial(following.call_module, calls)),
-        (package.Trainer, "save_checkpoint", following.save),
-        (connector, "dump_checkpoint", following.add_to_checkpoint),
+        (package.Trainer, "save_checkpoint", recording.save),
+        (connector, "dump_checkpoint", recording.add_to_checkpoint),
         (connector, "restore_training_state", resuming.take_from_checkpoint),
         (connector, "restore_lr_schedulers", schedulers.restore_for_trainer),
         (connector, "restore", resuming.restore_for_tuner),
-        (loops._FitLoop, "setup_data", resuming.make_loaders),
-        (loops._FitLoop, "_load_combined_loader_states", resuming.keep_loaders),
+        (loops._FitLoop, "setup_data", finding_data.make_loaders),
+        (loops._FitLoop, "_load_combined_loader_states", finding_data.keep_loaders),
         (loops._FitLoop, "reset", resuming.begin_fit),
         (loops._FitLoop, "on_advance_start", resuming.begin_epoch),
         (loops._TrainingEpochLoop, "reset", resuming.clear_counters),

@@ -14,11 +14,10 @@ from typing import Any
 from warmstart import log
 from warmstart.errors import DivergenceWarning, warn
 from warmstart.frameworks.contents import Contents
-from warmstart.frameworks.data.parts import tell_epoch
 from warmstart.frameworks.rng import RandomState
-from warmstart.lightning import following, loaders, logged
+from warmstart.lightning import finding_data, following, loaders, logged, recording
 from warmstart.lightning.contents import LOOP
-from warmstart.lightning.fit import Fit, Next, Record
+from warmstart.lightning.fit import Fit, Next, Record, set_counters
 from warmstart.lightning.writer import PluginWriter
 
 Method = Callable[..., Any]
@@ -49,13 +48,19 @@ def take_from_checkpoint(writer: PluginWriter, stock: Method, connector: Any) ->
     if record.is_stopping and any(map(_has_stopped, trainer.early_stopping_callbacks)):
         log.logger.warning("EarlyStopping has ended this job. To train on, leave that callback out.")
         trainer.should_stop = True
+    _set_the_loop(record, loop)
+
+
+def _set_the_loop(record: Record, loop: Any) -> None:
+    epochs, batches = loop.epoch_progress, loop.epoch_loop.batch_progress
+    set_counters(epochs.total, epochs.current, begun=record.epoch + 1, ended=record.epoch)
     if record.next == Next.EPOCH_SCHEDULERS:
-        _set_counters(loop.epoch_progress, begun=record.epoch + 1, ended=record.epoch)
-        _step_epoch_schedulers(trainer)
+        _step_epoch_schedulers(loop.trainer)
         record.next = int(Next.EPOCH)
-    _set_counters(loop.epoch_progress, begun=record.epoch + 1, ended=record.epoch + (record.next == Next.EPOCH))
-    for tracker in (loop.epoch_loop.batch_progress.total, loop.epoch_loop.batch_progress.current):
-        _set(tracker, begun=tracker.processed, ended=tracker.processed)
+    if record.next == Next.EPOCH:
+        set_counters(epochs.total, epochs.current, begun=record.epoch + 1, ended=record.epoch + 1)
+    for tracker in (batches.total, batches.current):
+        set_counters(tracker, begun=tracker.processed, ended=tracker.processed)
     loop.epoch_loop.val_loop.restarting = True  # so that there is no sanity check, which would clear the metrics
 
 
@@ -80,16 +85,6 @@ def _own_record(writer: PluginWriter, trainer: Any, records: list[Record]) -> Re
     return replace(records[rank % len(records)], random=RandomState().state_dict(), random_for_data=None)
 
 
-def _set(tracker: Any, *, begun: int, ended: int) -> None:
-    tracker.ready = tracker.started = begun
-    tracker.processed = tracker.completed = ended
-
-
-def _set_counters(progress: Any, *, begun: int, ended: int) -> None:
-    _set(progress.total, begun=begun, ended=ended)
-    _set(progress.current, begun=begun, ended=ended)
-
-
 def _step_epoch_schedulers(trainer: Any) -> None:
     """Those that watch a metric come after the checkpoint. The script may have been given one since."""
     watching = [each for each in trainer.lr_scheduler_configs if each.reduce_on_plateau and each.interval == "epoch"]
@@ -97,68 +92,8 @@ def _step_epoch_schedulers(trainer: Any) -> None:
         trainer.fit_loop.epoch_loop.update_lr_schedulers("epoch", update_plateau_schedulers=True)
 
 
-def make_loaders(writer: PluginWriter, stock: Method, loop: Any) -> None:
-    """A resumed job makes its first in the epoch, and with the random state, in which the stopped one made them."""
-    fit, epochs = writer.fit, loop.epoch_progress.current
-    if loop._combined_loader is not None and not loop._should_reload_train_dl:
-        stock()
-        return
-    record = fit.resumed if fit.training is None else None
-    now = epochs.state_dict()
-    if record is not None and record.random_for_data is not None:
-        RandomState().load_state_dict(record.random_for_data)
-    if record is not None and loop.trainer.reload_dataloaders_every_n_epochs:
-        epochs.processed = epochs.completed = int(max(record.reloaded[0], 0))
-    fit.random_for_data = RandomState().state_dict()
-    try:
-        stock()
-    finally:
-        epochs.load_state_dict(now)
-
-
-def keep_loaders(writer: PluginWriter, stock: Method, loop: Any) -> None:
-    """Lightning has made its training loaders, and would now give those that have a state rank 0's."""
-    fit, is_first = writer.fit, writer.fit.training is None
-    fit.training = loaders.Loaders(loop._combined_loader, loaders.for_training, fit.training)
-    if fit.resumed is None or not is_first:
-        stock()
-        return
-    record, kept = fit.resumed, fit.training.kept
-    fit.training.skips_an_iter = True  # Lightning begins them at once, before the hooks that the stopped job had run
-    for each in kept:
-        sampler = getattr(getattr(each.loader, "batch_sampler", None), "sampler", None)
-        tell_epoch([getattr(each.loader, "sampler", None), sampler], record.epoch)
-    if (places := _fitting(kept, record.training)) is not None:
-        loop._combined_loader_states_to_load = []
-        for each, place in zip(kept, places):
-            each.go_to(place, goes_on=record.is_within_an_epoch)
-        _count_as_now(loop, kept, places)
-    elif record.has_batches_left:
-        stock()
-        warn(
-            DivergenceWarning(
-                "warmstart: the training data is not laid out as in the stopped job, so the rest of this epoch may "
-                "repeat and skip samples. Resume from the end of an epoch to change the data, or a stream's workers."
-            )
-        )
-
-
-def _fitting(kept: list[loaders.KeptLoader], saved: list[loaders.Place | None]) -> list[loaders.Place] | None:
-    places = [place for each, place in zip(kept, saved) if place is not None and each.fits(place)]
-    return places if len(places) == len(kept) == len(saved) else None
-
-
-def _count_as_now(loop: Any, kept: list[loaders.KeptLoader], places: list[loaders.Place]) -> None:
-    """With other ranks or another batch size, the samples that are done make another number of batches."""
-    longest, place = max(zip(kept, places), key=lambda pair: pair[1]["batches"] or 0)
-    if longest.is_split_anew(place):
-        tracker = loop.epoch_loop.batch_progress.current
-        done = tracker.processed * len(longest) // place["batches"]
-        _set(tracker, begun=done, ended=done)
-
-
 def begin_fit(writer: PluginWriter, stock: Method, loop: Any) -> None:
-    fit, trainer, val_loop = writer.fit, loop.trainer, loop.epoch_loop.val_loop
+    fit, trainer = writer.fit, loop.trainer
     if (record := fit.resumed) is None:
         stock()
         return
@@ -166,14 +101,7 @@ def begin_fit(writer: PluginWriter, stock: Method, loop: Any) -> None:
     stock()
     if record.is_within_an_epoch:  # so that its first hooks are not called again
         loop._restart_stage = sys.modules[type(loop).__module__].RestartStage.RESTARTED_MID_EPOCH
-    if record.validation is not None:
-        trainer.validating = True
-        val_loop.setup_data()
-        trainer.training = True
-        kept = [] if fit.validation is None else fit.validation.kept
-        for each, place in zip(kept, _fitting(kept, record.validation) or ()):
-            each.go_to(place, goes_on=False)
-    loop._last_train_dl_reload_epoch, val_loop._last_val_dl_reload_epoch = record.reloaded
+    finding_data.find_validation(fit, record, loop)
     for keeper in trainer.checkpoint_callbacks:
         if getattr(keeper, "_every_n_train_steps", 0):  # or it would save this step again, inside an accumulation
             keeper._last_global_step_saved = trainer.global_step
@@ -226,16 +154,17 @@ def begin_batches(writer: PluginWriter, stock: Method, epoch_loop: Any, fetcher:
 
 def _restore_gradients(fit: Fit, trainer: Any) -> None:
     saved, fit.gradients, fit.step = dict(fit.gradients), [], trainer.global_step
-    if not following.can_keep_gradients(trainer) and trainer.is_global_zero:
+    if recording.can_keep_gradients(trainer):
+        for name, parameter in trainer.lightning_module.named_parameters():
+            if name in saved and saved[name].shape == parameter.shape:
+                parameter.grad = saved[name].to(parameter.device, parameter.dtype, copy=True)
+    elif trainer.is_global_zero:
         warn(
             DivergenceWarning(
                 "warmstart: the checkpoint was saved between two updates, and this strategy's gradients were not. So "
                 "the next update has fewer batches. Saves by `every_n_train_steps` come straight after an update."
             )
         )
-    for name, parameter in trainer.lightning_module.named_parameters() if following.can_keep_gradients(trainer) else ():
-        if name in saved and saved[name].shape == parameter.shape:
-            parameter.grad = saved[name].to(parameter.device, parameter.dtype, copy=True)
 
 
 def _go_on_within_an_epoch(fit: Fit, record: Record, epoch_loop: Any, fetcher: Any) -> None:
