@@ -234,7 +234,7 @@ def options_of(seed):
     return (loader, draw.choice(list(SCHEDULES))), options
 
 
-@pytest.mark.parametrize("seed", range(11))
+@pytest.mark.parametrize("seed", range(10))  # the later loaders have workers, or need datasets
 def test_a_resume_from_a_hook_goes_on_as_the_unbroken_job(seed, tmp_path):
     job, options = options_of(seed)
     assert_every_save_resumes(tmp_path, job, most=6, **options)
@@ -520,6 +520,21 @@ def test_a_stock_checkpoint_gives_a_stateful_loader_its_place(tmp_path):
             samples_of(fit(("stateful",), path))
             == samples_of(resumed)[sum(each[0] == "batch" for each in resumed.events[:left_out]) :]
         )
+
+
+def test_a_finished_job_that_is_started_again_leaves_the_generators_as_it_did(tmp_path):
+    fit(callbacks=keeper_in(tmp_path))
+    drawn = torch.rand(1)
+    assert not fit((), tmp_path / "step=12.ckpt").events and torch.rand(1) == drawn
+
+
+def test_a_plugin_that_has_served_one_trainer_adds_nothing_of_it_to_anothers_checkpoint(path):
+    plugin = ws.lightning.CheckpointIO()
+    first, second = (lightning.Trainer(plugins=plugin, max_epochs=1, enable_checkpointing=False, **QUIET) for _ in "ab")
+    first.fit(Job())
+    second.validate(Job(), verbose=False)
+    second.save_checkpoint(path)
+    assert "warmstart.loop" not in ws.load(path)
 
 
 def test_a_hook_may_clear_the_counters_to_train_anew(tmp_path):

@@ -32,6 +32,8 @@ def make_loaders(writer: PluginWriter, stock: Method, loop: Any) -> None:
         stock()
     finally:
         epochs.load_state_dict(now)
+    if record is not None:  # for what follows a fit that has no step left
+        RandomState().load_state_dict(record.random)
 
 
 def keep_loaders(writer: PluginWriter, stock: Method, loop: Any) -> None:

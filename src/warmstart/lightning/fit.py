@@ -52,6 +52,7 @@ class Record:
 
 @dataclass(slots=True)
 class Fit:
+    trainer_id: int | None = None  # a plug-in may serve several Trainers in turn
     next: Next | None = None  # None until the first epoch's batches are begun
     epoch: int = 0
     training: Loaders | None = None

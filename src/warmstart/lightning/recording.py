@@ -33,7 +33,8 @@ def save(writer: PluginWriter, stock: Method, trainer: Any, filepath: Any, *args
 def add_to_checkpoint(writer: PluginWriter, stock: Method, connector: Any, *args: Any, **kwargs: Any) -> Any:
     checkpoint, fit, trainer = stock(*args, **kwargs), writer.fit, connector.trainer
     can_be_resumed = "lr_schedulers" in checkpoint
-    if not can_be_resumed or fit.is_sudden is None or (fit.next is None and fit.resumed is None):
+    has_trained = fit.trainer_id == id(trainer) and (fit.next is not None or fit.resumed is not None)
+    if not can_be_resumed or not has_trained or fit.is_sudden is None:
         return checkpoint
     record = fit.resumed or _record_of(fit, trainer)
     own = {name: getattr(record, name) for name in Record.__slots__}

@@ -34,7 +34,7 @@ def take_from_checkpoint(writer: PluginWriter, stock: Method, connector: Any) ->
         return
     loop, contents = trainer.fit_loop, Contents(trainer.lightning_module)
     made = loaders.loaders_of(loop._combined_loader)  # already, if the module has asked how many steps there will be
-    fit = writer.fit = Fit(training=made, random_for_data=writer.fit.random_for_data)
+    fit = writer.fit = Fit(id(trainer), training=made, random_for_data=writer.fit.random_for_data)
     fit.switches.note_as_made(contents.parameters(), contents)
     if saved is None or saved["ranks"][0]["batches"] != loop.epoch_loop.batch_progress.total.processed:
         return  # as when a hook has cleared the counters, to train anew
@@ -68,10 +68,10 @@ def _has_stopped(callback: Any) -> bool:
     return bool(callback.stopped_epoch or callback.wait_count >= max(callback.patience, 1))
 
 
-def restore_for_tuner(writer: PluginWriter, stock: Method, _: Any, *args: Any, **kwargs: Any) -> None:
+def restore_for_tuner(writer: PluginWriter, stock: Method, connector: Any, *args: Any, **kwargs: Any) -> None:
     """The tuner goes back to a checkpoint of its own within a fit, and sets the loop itself."""
     stock(*args, **kwargs)
-    writer.fit = Fit()
+    writer.fit = Fit(id(connector.trainer))
 
 
 def _own_record(writer: PluginWriter, trainer: Any, records: list[Record]) -> Record:
