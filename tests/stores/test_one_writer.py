@@ -184,6 +184,23 @@ def test_a_lease_survives_lost_replies_and_an_outage_longer_than_its_expiry(prox
     assert list(folder_of(url).entries()) == ["step-000001", "step-000002"]
 
 
+def test_a_renewal_that_is_under_way_does_not_bring_a_released_lease_back(proxied):
+    proxy, url = proxied
+    is_renewing = threading.Event()
+
+    def fault(method, path):  # MinIO takes If-Match for an object that does not exist
+        if method == "PUT" and path.endswith("/.lock") and not is_renewing.is_set():
+            is_renewing.set()
+            time.sleep(lease.RENEW_S)
+
+    with ws.Run(url, {"n": 1}) as run:
+        run.save(1).result()
+        proxy.fault = fault
+        assert is_renewing.wait(30)
+    time.sleep(2 * lease.RENEW_S)
+    assert list(folder_of(url).entries()) == ["step-000001"]
+
+
 @pytest.mark.parametrize("answer", [404, 412])
 def test_a_holder_whose_lease_was_deleted_makes_it_again(answer, proxied):
     proxy, url = proxied

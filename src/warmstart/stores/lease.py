@@ -35,6 +35,7 @@ class Lease(Lock, Generic[Version]):
         self.is_lost = False
         self.has_lock = False
         self._released = Latch()
+        self._renewal: Latch | None = None  # the last in the background, which is set when it has ended
 
     def _take(self, wait: bool) -> None:
         self._place.refresh()
@@ -118,8 +119,13 @@ class Lease(Lock, Generic[Version]):
 
     def _keep_alive(self, released: Latch) -> None:
         while not released.wait(RENEW_S) and not self.is_lost:
-            with contextlib.suppress(OSError):  # an outage loses the lease only if someone else takes it
-                self._renew(brief=True)
+            self._renewal = renewal = Latch()
+            try:
+                with contextlib.suppress(OSError):  # an outage loses the lease only if someone else takes it
+                    if not released.is_set:
+                        self._renew(brief=True)
+            finally:
+                renewal.set()
 
     def check(self) -> None:
         self._place.refresh()
@@ -130,6 +136,8 @@ class Lease(Lock, Generic[Version]):
         self.is_held = False
         self._released.set()
         if self.is_enforced and (token := self._token) and not self.is_lost:
+            if self._renewal is not None:  # if that came after the removal, MinIO would make the lease again
+                self._renewal.wait(EXPIRY_S)
             with contextlib.suppress(OSError, Error):  # it expires instead
                 # The record of a takeover stays, because the old holder may wake at any time.
                 self._let_go(token, (remove or self._place.is_always_removed) and not self.may_have_rival)
