@@ -72,11 +72,13 @@ def members_of(package):
     trainers = need(package)
     fabrics = need({"lightning.pytorch": "lightning.fabric", "pytorch_lightning": "lightning_fabric"}[package])
     kinds = [trainers.Trainer, trainers.callbacks.ModelCheckpoint, fabrics.Fabric]
-    kinds += [trainers.loops._FitLoop, trainers.loops._TrainingEpochLoop]
+    kinds += [trainers.loops._FitLoop, trainers.loops._TrainingEpochLoop, trainers.loops._EvaluationLoop]
+    kinds += [trainers.trainer.call, trainers.utilities.CombinedLoader]
     kinds += [trainers.trainer.connectors.checkpoint_connector._CheckpointConnector]
     for name in ("Strategy", "FSDPStrategy", "ModelParallelStrategy", "DeepSpeedStrategy"):
         kinds += [getattr(trainers.strategies, name), getattr(fabrics.strategies, name)]
-    return {(kind, name): each for kind in kinds for name, each in vars(kind).items() if not name.startswith("__")}
+    members = {(kind, name): each for kind in kinds for name, each in vars(kind).items()}
+    return {(kind, name): each for (kind, name), each in members.items() if callable(each) or name[:2] != "__"}
 
 
 def changed(stock, package):
@@ -89,7 +91,7 @@ def test_lightning_is_as_stock_when_the_last_plugin_is_gone(package):
     first = ws.lightning.CheckpointIO(background=True)
     spawned = pickle.loads(pickle.dumps(first))
     del first
-    assert len(changed(stock, package)) == 25
+    assert len(changed(stock, package)) == 38
     del spawned
     assert not changed(stock, package)
 

@@ -23,7 +23,6 @@ from warmstart.lightning.hyperparameters import is_storable
 
 Place = dict[str, Any]
 
-_ATTRIBUTE = "_kept_by_warmstart"
 _MARKS = 4  # Lightning may be in a batch, have fetched the next, and have begun a short loader again for that
 
 
@@ -284,14 +283,14 @@ class Loaders:
         self.skips_an_iter = False
         for replaced in known.values():
             replaced.close()
-        setattr(combined, _ATTRIBUTE, self)
+        combined._kept_by_warmstart = self
 
     def __reduce__(self) -> tuple[Any, ...]:
         return tuple, ()
 
 
 def loaders_of(combined: Any, *_: object) -> Loaders | None:
-    loaders = getattr(combined, _ATTRIBUTE, None)
+    loaders = getattr(combined, "_kept_by_warmstart", None)
     return loaders if isinstance(loaders, Loaders) else None
 
 
@@ -311,7 +310,7 @@ def begin_epoch(loaders: Loaders, stock: Callable[[], Any], combined: Any) -> An
 def end(loaders: Loaders, stock: Callable[[], Any], combined: Any) -> None:
     """Stand in for a CombinedLoader's `reset`."""
     stock()
-    delattr(combined, _ATTRIBUTE)
+    del combined._kept_by_warmstart
     for kept in loaders.kept:
         kept.close()
 
