@@ -18,6 +18,7 @@ LOOP = "warmstart.loop"  # a Trainer's record for each rank, and the gradients o
 RANDOM = "warmstart.random"  # Fabric's, for each rank
 _OURS = (LOOP, RANDOM)
 _SCHEDULERS = "lr_schedulers"
+_OF_A_SCHEDULER = {"base_lrs", "last_epoch"}
 _OF_TORCH = ("state_dict", "optimizer_states")
 
 
@@ -72,8 +73,16 @@ def read(index: Index, without: Collection[str] = (), allocation: Allocation | N
         checkpoint[key] = hyperparameters.as_dicts(checkpoint[key])
     if _SCHEDULERS in checkpoint:
         checkpoint[_SCHEDULERS] = _without_code(checkpoint[_SCHEDULERS])
+    for state in _as_dict(checkpoint.get("callbacks")).values():
+        held = [key for key, part in _as_dict(state).items() if _as_dict(part).keys() >= _OF_A_SCHEDULER]
+        for key in held:  # as by StochasticWeightAveraging
+            state[key] = _without_code(state[key])
     warn_of_unbuilt(checkpoint, index.name)
     return checkpoint
+
+
+def _as_dict(value: Any) -> dict[Any, Any]:
+    return value if type(value) is dict else {}
 
 
 def _without_code(value: Any) -> Any:
