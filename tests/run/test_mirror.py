@@ -130,18 +130,20 @@ def test_steps_that_the_mirror_wants_are_kept_until_they_are_there(local, far, g
 
 
 def test_saves_that_never_let_up_starve_no_wanted_step(local, far, monkeypatch):
-    turn, copy_shard = threading.Semaphore(0), folder_copy.copy_shard
-    monkeypatch.setattr(folder_copy, "copy_shard", lambda *args: turn.acquire() and copy_shard(*args))
+    turn, reached, copy_shard = threading.Semaphore(0), threading.Event(), folder_copy.copy_shard
+    monkeypatch.setattr(folder_copy, "copy_shard", lambda *args: (reached.set(), turn.acquire(), copy_shard(*args)))
     with ws.Run(local, mirror=far, keep=ws.keep.last(1) | ws.keep.every(100)) as run:
         for step in (1, 100, 101):
             save(run, step)
+            reached.wait()  # a step that is pruned just as it is chosen would use up a turn, and never arrive
         for step in range(102, 112):
             save(run, step)
             before = values(far)
+            reached.clear()
             turn.release()
             while ws.Run(far).steps() == list(before):
                 time.sleep(0.01)
-            time.sleep(0.05)
+            reached.wait()
         has_arrived = 100 in ws.Run(far).steps()
         turn.release(100)
     assert has_arrived
