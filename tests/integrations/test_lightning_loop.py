@@ -10,9 +10,7 @@ import numpy as np
 import pytest
 import torch
 from data import kinds
-from integrations import rank_jobs
 from support import assert_same, need, slow
-from support.forked import on_ranks
 from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler
 
@@ -554,16 +552,3 @@ def test_the_tuner_leaves_a_whole_fit(tmp_path):
     module.events.clear()
     trainer.fit(module)
     assert sorted(samples_of(module)) == [0, 0, 1, 1, 2, 2, 3, 3]
-
-
-@pytest.mark.parametrize("workers", [0, slow(1)])
-def test_replicas_go_on_inside_an_accumulation(workers, tmp_path):
-    assert on_ranks(2, rank_jobs.lightning_resumes_inside_an_accumulation, tmp_path, workers) == [0, 0]
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("workers", [0, 1])
-def test_other_ranks_get_the_rest_of_the_epoch(workers, tmp_path):
-    assert on_ranks(2, rank_jobs.lightning_lists_its_samples, tmp_path, workers, None) == [0, 0]
-    assert on_ranks(3, rank_jobs.lightning_lists_its_samples, tmp_path, workers, True) == [0, 0, 0]
-    assert sorted(map(float, (tmp_path / "samples").read_text().split())) == list(range(12))

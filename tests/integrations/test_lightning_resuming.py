@@ -107,6 +107,19 @@ def test_each_rank_gets_its_own_random_state(kind, tmp_path):
     assert on_ranks(2, rank_jobs.lightning_draws_by_rank, tmp_path, kind) == [0, 0]
 
 
+@pytest.mark.parametrize("workers", [0, slow(1)])
+def test_replicas_go_on_inside_an_accumulation(workers, tmp_path):
+    assert on_ranks(2, rank_jobs.lightning_resumes_inside_an_accumulation, tmp_path, workers) == [0, 0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("workers", [0, 1])
+def test_other_ranks_get_the_rest_of_the_epoch(workers, tmp_path):
+    assert on_ranks(2, rank_jobs.lightning_lists_its_samples, tmp_path, workers, None) == [0, 0]
+    assert on_ranks(3, rank_jobs.lightning_lists_its_samples, tmp_path, workers, True) == [0, 0, 0]
+    assert sorted(map(float, (tmp_path / "samples").read_text().split())) == list(range(12))
+
+
 def test_a_save_after_one_ranks_exception_does_not_wait_for_the_others(tmp_path):
     on_ranks(2, rank_jobs.lightning_fails_on_rank_zero, tmp_path)
     assert len(ws.load(tmp_path / "on_exception.ckpt")["warmstart.loop"]["ranks"]) == 1

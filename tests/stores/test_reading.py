@@ -6,7 +6,6 @@ import traceback
 import numpy as np
 import pytest
 from support import assert_same, cli, contents, need, s3, web
-from support.forked import on_ranks
 
 import warmstart as ws
 from warmstart.stores import locate, table, web_client
@@ -198,7 +197,10 @@ def restore_as_one_of_two(hub):
         ws.restore(dict(STATE), "hf://org/model/one file", storage_options=hub, group=dist.group.WORLD)
 
 
+@pytest.mark.slow
 def test_ranks_that_a_branch_leads_to_other_commits_are_refused(server, hub):
+    from support.forked import on_ranks  # at the top, it would send this whole file to the busiest worker
+
     repository, older = hub["cache_dir"] / "models--org--model", "0" * 40
     ws.save(STATE, repository / "snapshots" / older / "one file")
     (repository / "refs").mkdir()
