@@ -197,41 +197,78 @@ def fabric_draws_by_rank(folder, kind):
     assert fabric.load(folder / "fabric.ckpt", state) == {} and torch.rand(1) == drawn
 
 
-def lightning_fit_on_samples(folder, workers, resume=None, **options):
+def lightning_fit_on_samples(folder, workers, resume=None, *, kind="ddp", samples=12, **options):
     """Give each batch's samples, and the weights. The job saves after its third batch."""
     import lightning
+    from lightning.pytorch import strategies
 
     class Module(lightning.LightningModule):
         def __init__(self):
             super().__init__()
-            self.layer, self.seen = torch.nn.Linear(1, 1), []
+            self.net = net()
+
+        def configure_model(self):
+            if kind.startswith("parallel"):
+                fully_shard(self.net, mesh=self.device_mesh["data_parallel"])
 
         def training_step(self, batch):
-            self.seen.append(batch.item())
-            return self.layer(batch / 16).square().sum()
+            seen.append(batch.item())
+            return loss_of(self.net, (batch * torch.arange(1.0, 5)).sin())
 
         def on_train_batch_end(self, *_):
-            if len(self.seen) == 3 and resume is None:
+            if len(seen) == 3 and resume is None:
                 self.trainer.save_checkpoint(folder / "third.ckpt")
 
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters(), 0.1)
 
+    seen, strategy, is_whole = [], "ddp", "whole" in kind
+    if kind.startswith("parallel"):
+        strategy = strategies.ModelParallelStrategy(size(), 1, save_distributed_checkpoint=not is_whole)
+    elif kind.startswith("fsdp"):
+        strategy = first_fsdp(strategies.FSDPStrategy, state_dict_type="full" if is_whole else "sharded")
     torch.manual_seed(0)
-    loader = torch.utils.data.DataLoader(torch.arange(12.0).view(12, 1), shuffle=True, num_workers=workers)
+    loader = torch.utils.data.DataLoader(torch.arange(samples / 1).view(-1, 1), shuffle=True, num_workers=workers)
     options |= dict.fromkeys(("logger", "enable_progress_bar", "enable_model_summary", "enable_checkpointing"), False)
+    plugin = ws.lightning.CheckpointIO()
+    if kind.endswith("apart"):  # as where nodes do not share the folder
+        plugin._writer.ranks.shares = lambda _: False
     trainer = lightning.Trainer(
-        accelerator="cpu", devices=size(), strategy="ddp", max_epochs=1, plugins=ws.lightning.CheckpointIO(), **options
+        accelerator="cpu", devices=size(), strategy=strategy, max_epochs=1, plugins=plugin, **options
     )
-    trainer.fit(module := Module(), loader, ckpt_path=resume)
-    return module.seen, module.state_dict()
+    trainer.fit(Module(), loader, ckpt_path=resume)
+    whole = state_dict.StateDictOptions(full_state_dict=True)
+    return seen, state_dict.get_model_state_dict(trainer.strategy.model, options=whole)
 
 
-def lightning_resumes_inside_an_accumulation(folder, workers):
-    seen, weights = lightning_fit_on_samples(folder, workers, accumulate_grad_batches=2)
-    rest, resumed = lightning_fit_on_samples(folder, workers, folder / "third.ckpt", accumulate_grad_batches=2)
+def lightning_resumes_inside_an_accumulation(folder, workers, kind):
+    from warmstart.lightning import gradients
+
+    if is_large := kind.endswith("large"):
+        gradients._MOST_GATHERED_BYTES = 0
+    options = {"kind": kind, "accumulate_grad_batches": 2, "samples": 18}
+    seen, weights = lightning_fit_on_samples(folder, workers, **options)
+    rest, resumed = lightning_fit_on_samples(folder, workers, folder / "third.ckpt", **options)
     assert rest == seen[3:]
-    torch.testing.assert_close(resumed, weights)
+    torch.testing.assert_close(resumed, weights, **({} if is_large else {"rtol": 0, "atol": 0}))
+
+
+def lightning_shows_its_gradients(folder, kind, resume):
+    """Save the whole gradients with which the job goes on from its checkpoint."""
+    import lightning
+
+    class Looking(lightning.Callback):
+        def on_train_batch_start(self, trainer, module, *_):
+            if trainer.fit_loop.epoch_loop.batch_progress.total.completed == 3:
+                wholes = [each.grad.full_tensor() for each in module.parameters() if hasattr(each, "full_tensor")]
+                if trainer.is_global_zero:
+                    torch.save(wholes, folder / f"gradients-{size()}")
+
+    try:
+        options = {"kind": kind, "accumulate_grad_batches": 4, "samples": 18, "callbacks": Looking()}
+        lightning_fit_on_samples(folder, 0, resume and folder / "third.ckpt", **options)
+    except ws.MismatchError as error:
+        (folder / "error").write_text(str(error))
 
 
 def lightning_lists_its_samples(folder, workers, resume):

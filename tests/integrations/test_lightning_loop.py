@@ -1,5 +1,6 @@
 """A Lightning job that is resumed from any of its hooks does what the unbroken one did from there on."""
 
+import collections
 import os
 import pickle
 import random
@@ -114,11 +115,18 @@ SCHEDULES = {
 }
 
 
+ON_A_SUM = {"on a sum": lambda optimizer: {"scheduler": Watching(optimizer), "monitor": "sum"}}
+
+
 class Watching(lr_scheduler.ReduceLROnPlateau):
     """Every bit of every metric that it is shown reaches the weights."""
 
     def step(self, metric):
         self.optimizer.param_groups[0]["lr"] *= 1 - 1 / (3 + abs(float(metric)))
+
+
+class Events(list):
+    """A plain list would be taken for a tally, and come back with a resume."""
 
 
 class Job(lightning.LightningModule):
@@ -127,7 +135,7 @@ class Job(lightning.LightningModule):
         self.net = torch.nn.Sequential(torch.nn.Linear(1, 4), torch.nn.Dropout(), torch.nn.Linear(4, 1))
         self.register_buffer("average", torch.zeros(1))
         self.mean, self.score = torchmetrics.MeanMetric(), torchmetrics.MeanMetric()
-        self.loader, self.schedule, self.events = loader, schedule, []
+        self.loader, self.schedule, self.events = loader, schedule, Events()
 
     def note(self, *event):
         self.events.append((*event, self.current_epoch, self.global_step, random.random(), np.random.rand()))
@@ -168,7 +176,7 @@ class Job(lightning.LightningModule):
 
     def configure_optimizers(self):
         optimizer = torch.optim.SGD(self.parameters(), 0.02, momentum=0.5)
-        return {"optimizer": optimizer, "lr_scheduler": SCHEDULES[self.schedule](optimizer)}
+        return {"optimizer": optimizer, "lr_scheduler": (SCHEDULES | ON_A_SUM)[self.schedule](optimizer)}
 
 
 class SavesEverywhere(lightning.pytorch.callbacks.Checkpoint):
@@ -348,18 +356,77 @@ def test_a_job_goes_on_from_the_save_that_its_failure_made(loader, trouble, step
     assert_goes_on(fit((loader,), tmp_path / "on_exception.ckpt"), unbroken, events_before(unbroken, step))
 
 
-def test_a_hook_that_needs_the_epochs_batches_does_not_end_the_resumed_job(tmp_path):
-    class Summing(Job):
+TALLIES = {  # each with a function that makes it, one that adds to it, and one that sums it up
+    "tensors": (list, lambda tally, loss: tally.append(loss.detach()) or tally, lambda tally: torch.stack(tally).sum()),
+    "dicts": (list, lambda tally, loss: [*tally, {"loss": loss}], lambda tally: sum(each["loss"] for each in tally)),
+    "a number": (float, lambda tally, loss: tally + loss.item(), lambda tally: 1 / tally),
+    "a tensor": (lambda: torch.zeros(()), lambda tally, loss: tally.add_(loss.detach()), lambda tally: tally.clone()),
+    "lists by name": (
+        lambda: collections.defaultdict(list),
+        lambda tally, loss: tally["loss"].append(loss.item()) or tally,
+        lambda tally: max(tally["loss"]) + len(tally["loss"]),
+    ),
+}
+
+
+def tallying(make, add, total):
+    class Tallying(Job):
+        def on_fit_start(self):
+            self.tally, self.scores = make(), []
+
+        def training_step(self, batch, index):
+            self.tally = add(self.tally, loss := super().training_step(batch, index))
+            return loss
+
+        def validation_step(self, batch):
+            super().validation_step(batch)
+            self.scores.append(self.net(batch).mean())
+
+        def on_validation_end(self):
+            if not self.trainer.sanity_checking:
+                self.note("scores", torch.stack(self.scores).tolist())
+            self.scores.clear()
+
         def on_train_epoch_end(self):
-            self.log("sum", torch.stack([torch.tensor(each[3]) for each in self.events if each[0] == "batch"]).sum())
+            self.note("sum", value := float(total(self.tally)))
+            self.log("sum", value)
+            self.tally = make()
 
-        def configure_callbacks(self):
-            return lightning.pytorch.callbacks.EarlyStopping("sum", patience=9, check_on_train_epoch_end=True)
+    return Tallying
 
-    unbroken = fit(kind=Summing, callbacks=keeper_in(tmp_path, every_n_train_steps=4))
-    with pytest.warns(ws.DivergenceWarning, match="the rest of on_train_epoch_end, which raised RuntimeError"):
-        resumed = fit((), tmp_path / "step=4.ckpt", kind=Summing)
-    assert_same(resumed.state_dict(), unbroken.state_dict())
+
+@pytest.mark.parametrize("tally", ["tensors", *map(slow, list(TALLIES)[1:])])
+def test_a_hook_finds_what_the_stopped_jobs_batches_have_tallied(tally, tmp_path):
+    assert_every_save_resumes(tmp_path, ("shuffled", "on a sum"), kind=tallying(*TALLIES[tally]), max_epochs=2)
+
+
+def test_a_callback_has_the_tally_that_it_made_as_the_epoch_began(tmp_path):
+    class Counting(lightning.Callback):
+        def on_train_epoch_start(self, *_):
+            self.batches = 0
+
+        def on_train_batch_end(self, *_):
+            self.batches += 1
+
+        def on_train_epoch_end(self, _, module):
+            module.note("counted", self.batches)
+
+    kind = type("Counted", (Job,), {"configure_callbacks": lambda _: Counting()})
+    unbroken = fit(kind=kind)
+    fit(kind=kind, max_steps=6, callbacks=keeper_in(tmp_path))
+    assert_goes_on(fit((), tmp_path / "step=6.ckpt", kind=kind), unbroken, events_before(unbroken, 6))
+
+
+def without_the_record(kind):
+    return type("Stock", (kind,), {"on_load_checkpoint": lambda _, checkpoint: checkpoint.pop("warmstart.loop")})
+
+
+def test_a_hook_that_lacks_what_the_batches_have_left_is_not_passed_over(tmp_path):
+    kind = tallying(list, lambda tally, loss: [*tally, object()], lambda tally: 1 / len(tally))
+    fit(kind=kind, callbacks=keeper_in(tmp_path, every_n_train_steps=4))
+    with pytest.raises(ws.MismatchError, match=r"on_train_epoch_end.*ZeroDivisionError.*on_load_checkpoint"):
+        fit((), tmp_path / "step=4.ckpt", kind=kind)
+    assert fit((), tmp_path / "step=4.ckpt", kind=without_the_record(kind)).trainer.global_step == 12
 
 
 def with_loader(make):
@@ -382,14 +449,22 @@ def test_another_batch_size_gets_the_rest_of_the_epoch(kind, workers, step, tmp_
     assert [event[0] for event in resumed.events[-2:]] == ["validated", "epoch ends"]
 
 
-@pytest.mark.parametrize(("step", "warns"), [(4, False), (6, True)])
-def test_other_data_is_warned_of_only_in_the_middle_of_an_epoch(step, warns, tmp_path):
-    fit(callbacks=keeper_in(tmp_path, every_n_train_steps=2))
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        resumed = fit((), tmp_path / f"step={step}.ckpt", kind=with_loader(lambda _: DataLoader(Augmented(7))))
-    assert any("not laid out as" in str(each.message) for each in caught) == warns
-    assert samples_of(resumed)[-7:] == list(range(7))
+@pytest.mark.parametrize(
+    ("then", "now", "reason"),
+    [
+        ("shuffled", lambda _: DataLoader(Augmented(7)), "had 4 samples, and has 7 now"),
+        ("shuffled", lambda _: LOADERS["long and short"](), "had 1 loaders, and has 2 now"),
+        slow("stream", lambda _: DataLoader(Stream(), num_workers=2), "cannot be split anew over 2"),
+    ],
+)
+def test_other_data_is_refused_only_in_the_middle_of_an_epoch(then, now, reason, tmp_path):
+    fit((then,), callbacks=keeper_in(tmp_path, every_n_train_steps=6))
+    fit((then,), callbacks=keeper_in(tmp_path), max_epochs=1)
+    with pytest.raises(ws.MismatchError, match=reason):
+        fit((), tmp_path / "step=6.ckpt", kind=with_loader(now))
+    assert fit((), tmp_path / "step=6.ckpt", kind=without_the_record(with_loader(now))).trainer.current_epoch == 3
+    resumed = fit((), tmp_path / "step=4.ckpt", kind=with_loader(now))
+    assert len(samples_of(resumed)) == len(samples_of(fit(kind=with_loader(now), max_epochs=2)))
 
 
 def test_a_dataset_is_told_the_epoch_that_a_hook_had_told_it(tmp_path):

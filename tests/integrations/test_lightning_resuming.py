@@ -107,9 +107,31 @@ def test_each_rank_gets_its_own_random_state(kind, tmp_path):
     assert on_ranks(2, rank_jobs.lightning_draws_by_rank, tmp_path, kind) == [0, 0]
 
 
-@pytest.mark.parametrize("workers", [0, slow(1)])
-def test_replicas_go_on_inside_an_accumulation(workers, tmp_path):
-    assert on_ranks(2, rank_jobs.lightning_resumes_inside_an_accumulation, tmp_path, workers) == [0, 0]
+@pytest.mark.parametrize(
+    ("ranks", "workers", "kind"),
+    [
+        (3, 0, "ddp"),
+        (2, 0, "parallel"),
+        slow(2, 1, "ddp"),
+        *(slow(2, 0, kind) for kind in ("ddp large", "parallel whole", "parallel apart", "fsdp", "fsdp whole")),
+        slow(2, 0, "fsdp whole large"),
+    ],
+)
+def test_ranks_go_on_inside_an_accumulation(ranks, workers, kind, tmp_path):
+    assert on_ranks(ranks, rank_jobs.lightning_resumes_inside_an_accumulation, tmp_path, workers, kind) == [0] * ranks
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["parallel", "parallel whole", "parallel apart", "fsdp"])
+def test_other_ranks_get_the_pending_gradients_or_refuse_them(kind, tmp_path):
+    assert on_ranks(2, rank_jobs.lightning_shows_its_gradients, tmp_path, kind, None) == [0, 0]
+    assert on_ranks(3, rank_jobs.lightning_shows_its_gradients, tmp_path, kind, True) == [0, 0, 0]
+    if kind == "fsdp":
+        assert "only FSDPStrategy on 2 ranks" in (tmp_path / "error").read_text()
+    else:
+        saved = torch.load(tmp_path / "gradients-2")
+        assert len(saved) == 4
+        assert_same(torch.load(tmp_path / "gradients-3"), saved)
 
 
 @pytest.mark.slow

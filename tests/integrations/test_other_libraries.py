@@ -7,6 +7,8 @@ import pytest
 import torch
 from support import assert_same, cli, flip, frameworks, need
 
+import warmstart as ws
+
 pytestmark = pytest.mark.slow
 
 
@@ -33,3 +35,12 @@ def test_deepspeeds_own_files_resume_exactly_and_are_checksummed(kind, tmp_path)
     assert cli("verify", folder)[0] == 0
     flip(next(folder.rglob("*optim_states.pt")), 100)
     assert cli("verify", folder)[0] == 1
+
+
+@pytest.mark.parametrize(
+    "way",
+    ["0 32-true", "0 bf16-true", "1 bf16-true", "2 32-true", "2 bf16-true offload", "3 bf16-true", "3 32-true offload"],
+)
+def test_deepspeed_under_lightning_goes_on_between_two_updates(way, tmp_path):
+    frameworks.make("zero_lightning.py", tmp_path, *way.split(), ranks=2)
+    assert_same(ws.load(tmp_path / "4.ckpt")["model"], ws.load(tmp_path / "5.ckpt")["model"])

@@ -27,6 +27,7 @@ ALLOWED = {
     "core/storage.py": {"setattr"},  # on its own objects
     "frameworks/rng.py": {"torch.set_rng_state"},  # which is what the user restores
     "frameworks/torch/metrics.py": {"setattr"},  # on the metric that is restored
+    "lightning/deepspeed.py": {"setattr"},  # on the optimizer that is restored
     "transformers/trainer.py": {"setattr"},  # on its own trainer's arguments
 }
 

@@ -6,7 +6,8 @@ import os
 from typing import Any
 
 from warmstart.checking import own_saves
-from warmstart.runtime.checked_process import Method, around
+from warmstart.runtime.checked_process import around
+from warmstart.runtime.patches import Method
 
 
 def take_over(module: Any) -> None:

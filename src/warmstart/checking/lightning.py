@@ -13,8 +13,9 @@ from typing import Any
 from warmstart.checking import digests, own_saves, trial, window
 from warmstart.checking.records import Chance
 from warmstart.errors import require
-from warmstart.runtime.checked_process import Method, around
+from warmstart.runtime.checked_process import around
 from warmstart.runtime.imports import after_import
+from warmstart.runtime.patches import Method
 
 _CHOSEN = "chosen"  # a file in the scratch folder, with the path of the checkpoint to resume from
 _LOCAL_LOGGERS = ("CSVLogger", "TensorBoardLogger")

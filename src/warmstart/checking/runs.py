@@ -18,7 +18,8 @@ from warmstart.formats.native.run_folder import name_of
 from warmstart.frameworks.data.batches import Batches, epochs_of
 from warmstart.run.reader import RunReader
 from warmstart.runtime import loops
-from warmstart.runtime.checked_process import Method, around
+from warmstart.runtime.checked_process import around
+from warmstart.runtime.patches import Method
 from warmstart.series import copying
 from warmstart.series.runs import RunFolder
 from warmstart.stores import locate

@@ -9,7 +9,8 @@ from typing import Any
 from warmstart.checking import trial, window
 from warmstart.errors import require
 from warmstart.frameworks.torch.kinds import unwrapped
-from warmstart.runtime.checked_process import Method, around
+from warmstart.runtime.checked_process import around
+from warmstart.runtime.patches import Method
 
 transformers = require("transformers", "transformers")
 

@@ -14,9 +14,14 @@ from warmstart.frameworks.torch.schedulers import is_scheduler
 from warmstart.integrations import values
 from warmstart.lightning import hyperparameters, schedulers
 
-LOOP = "warmstart.loop"  # a Trainer's record for each rank, and the gradients of an update that is under way
+LOOP = "warmstart.loop"  # a Trainer's record for each rank
+GRADIENTS = "warmstart.gradients"  # of an update that is under way
 RANDOM = "warmstart.random"  # Fabric's, for each rank
-_OURS = (LOOP, RANDOM)
+WITHOUT_THE_RECORD = (
+    f"To go on as Lightning alone would, which is not exact, `del checkpoint[{LOOP!r}]` in the module's "
+    "on_load_checkpoint, for this resume only."
+)
+_OURS = (LOOP, GRADIENTS, RANDOM)
 _SCHEDULERS = "lr_schedulers"
 _OF_A_SCHEDULER = {"base_lrs", "last_epoch"}
 _OF_TORCH = ("state_dict", "optimizer_states")

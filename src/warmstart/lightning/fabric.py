@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,8 +10,7 @@ from warmstart.frameworks.rng import RandomState
 from warmstart.lightning import schedulers
 from warmstart.lightning.contents import RANDOM
 from warmstart.lightning.writer import PluginWriter
-
-Method = Callable[..., Any]
+from warmstart.runtime.patches import Method
 
 
 def _is_a_jobs(state: Any) -> bool:

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
-from warmstart.errors import DivergenceWarning, warn
+from warmstart.errors import MismatchError
 from warmstart.frameworks.data.parts import tell_epoch
 from warmstart.frameworks.rng import RandomState
 from warmstart.lightning import loaders
+from warmstart.lightning.contents import WITHOUT_THE_RECORD
 from warmstart.lightning.fit import Fit, Record, set_counters
 from warmstart.lightning.writer import PluginWriter
-
-Method = Callable[..., Any]
+from warmstart.runtime.patches import Method
 
 
 def make_loaders(writer: PluginWriter, stock: Method, loop: Any) -> None:
@@ -48,24 +47,24 @@ def keep_loaders(writer: PluginWriter, stock: Method, loop: Any) -> None:
     for each in kept:
         sampler = getattr(getattr(each.loader, "batch_sampler", None), "sampler", None)
         tell_epoch([getattr(each.loader, "sampler", None), sampler], record.epoch)
-    if (places := _fitting(kept, record.training)) is not None:
+    if (reason := _misfit(kept, record.training)) is None:
+        places = list(filter(None, record.training))
         loop._combined_loader_states_to_load = []
         for each, place in zip(kept, places):
             each.go_to(place, goes_on=record.is_within_an_epoch)
         _count_as_now(loop, kept, places)
     elif record.has_batches_left:
-        stock()
-        warn(
-            DivergenceWarning(
-                "warmstart: the training data is not laid out as in the stopped job, so the rest of this epoch may "
-                "repeat and skip samples. Resume from the end of an epoch to change the data, or a stream's workers."
-            )
+        raise MismatchError(
+            f"the job was stopped in the middle of an epoch, and its training data {reason}. Resume with the data as "
+            f"it was, or from the end of an epoch. {WITHOUT_THE_RECORD}"
         )
 
 
-def _fitting(kept: list[loaders.KeptLoader], saved: list[loaders.Place | None]) -> list[loaders.Place] | None:
-    places = [place for each, place in zip(kept, saved) if place is not None and each.fits(place)]
-    return places if len(places) == len(kept) == len(saved) else None
+def _misfit(kept: list[loaders.KeptLoader], saved: list[loaders.Place | None]) -> str | None:
+    if len(kept) != len(saved):
+        return f"had {len(saved)} loaders, and has {len(kept)} now"
+    reasons = ["has a state that cannot be stored" if at is None else each.misfit(at) for each, at in zip(kept, saved)]
+    return next(filter(None, reasons), None)
 
 
 def _count_as_now(loop: Any, kept: list[loaders.KeptLoader], places: list[loaders.Place]) -> None:
@@ -84,6 +83,7 @@ def find_validation(fit: Fit, record: Record, loop: Any) -> None:
         val_loop.setup_data()
         trainer.training = True
         kept = [] if fit.validation is None else fit.validation.kept
-        for each, place in zip(kept, _fitting(kept, record.validation) or ()):
-            each.go_to(place, goes_on=False)
+        if _misfit(kept, record.validation) is None:
+            for each, place in zip(kept, filter(None, record.validation)):
+                each.go_to(place, goes_on=False)
     loop._last_train_dl_reload_epoch, val_loop._last_val_dl_reload_epoch = record.reloaded

@@ -9,9 +9,12 @@ from typing import TYPE_CHECKING, Any
 from warmstart.frameworks.contents import Contents
 from warmstart.frameworks.torch.switches import Switches
 from warmstart.lightning.logged import Sums
+from warmstart.lightning.tallies import Tallies
 
 if TYPE_CHECKING:
     from warmstart.lightning.loaders import Loaders
+
+Pending = dict[str, Any]  # one rank's gradients
 
 
 class Next(enum.IntEnum):
@@ -42,6 +45,8 @@ class Record:
     metrics: dict[str, float]
     sums: dict[str, Any]
     counts: dict[str, Any]
+    tallies: list[dict[str, Any]]
+    buckets: dict[str, Any]  # DDP's
     is_accumulating: bool
     has_batches_left: bool  # in this epoch
 
@@ -60,6 +65,7 @@ class Fit:
     random_for_data: dict[str, Any] | None = None
     switches: Switches = field(default_factory=Switches)
     sums: Sums = field(default_factory=lambda: Sums({}))
+    tallies: Tallies = field(default_factory=Tallies)
     earlier_batches: int = 0  # those of this epoch that a stopped job has trained
     # As the last batch or validation began, for a save inside it:
     random: dict[str, Any] | None = None
@@ -70,7 +76,7 @@ class Fit:
     at_stop: dict[str, Any] = field(default_factory=dict)
     # From a resume until its loop has come to where the stopped one was:
     resumed: Record | None = None
-    gradients: list[tuple[str, Any]] = field(default_factory=list)
+    gradients: list[Pending] = field(default_factory=list)
     has_no_batch: bool = False  # this process has trained none of the epoch that it has resumed
     is_sudden: bool | None = None  # during a save: whether the other ranks may never come
 

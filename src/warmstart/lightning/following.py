@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
-from warmstart.errors import DivergenceWarning, printable, warn
+from warmstart.errors import MismatchError, printable
 from warmstart.frameworks.rng import RandomState
 from warmstart.lightning import loaders, logged
+from warmstart.lightning.contents import WITHOUT_THE_RECORD
 from warmstart.lightning.fit import Fit, Next
 from warmstart.lightning.writer import PluginWriter
-
-Method = Callable[..., Any]
+from warmstart.runtime.patches import Method
 
 
 def _random_now() -> dict[str, Any]:
@@ -25,6 +25,7 @@ def train_a_batch(writer: PluginWriter, stock: Method, epoch_loop: Any, fetcher:
     fit.next, fit.random = Next.BATCH, _random_now()
     fit.has_no_batch, fit.at_stop = False, {}
     fit.batches, fit.step = epoch_loop.batch_progress.total.processed, epoch_loop.global_step
+    fit.tallies.mark()
     try:
         stock(fetcher)
     except StopIteration:
@@ -45,8 +46,12 @@ def end_a_batch(writer: PluginWriter, stock: Method, epoch_loop: Any, fetcher: A
 
 
 def _note_a_stop(fit: Fit, trainer: Any) -> None:
-    sums = fit.sums.state(trainer.fit_loop.epoch_loop._results)
-    fit.at_stop = {"random": RandomState().state_dict(), "sums": sums, "counts": logged.counts(trainer)}
+    fit.at_stop = {
+        "random": RandomState().state_dict(),
+        "sums": fit.sums.state(trainer.fit_loop.epoch_loop._results),
+        "counts": logged.counts(trainer),
+        "tallies": fit.tallies.state(),
+    }
 
 
 def _is_validation_due(epoch_loop: Any, fetcher: Any) -> bool:
@@ -66,6 +71,7 @@ def set_up_validation(writer: PluginWriter, stock: Method, loop: Any) -> None:
         return
     if fit.next is Next.BATCH_END:
         fit.random, fit.flipped = _random_now(), fit.flipped_in(loop.trainer.lightning_module)
+        fit.tallies.mark()
     stock()
     if loop._combined_loader is not None and loaders.loaders_of(loop._combined_loader) is None:
         fit.validation = loaders.Loaders(loop._combined_loader, loaders.for_validation, fit.validation)
@@ -94,12 +100,7 @@ def call_callbacks(writer: PluginWriter, stock: Method, trainer: Any, hook: str,
         fit.next, fit.random = Next.VALIDATION_END, None
     if hook == "on_train_batch_end":
         options.setdefault("monitoring_callbacks", False)  # the checkpoint comes after the module's hook
-    if hook != "on_train_epoch_end" or not fit.has_no_batch:
-        stock(hook, *args, **options)
-    elif not options.get("monitoring_callbacks"):
-        with catching_up(trainer, hook):
-            stock(hook, *args, **options)
-    elif not trainer.fit_loop.restarting:
+    with _catching_up_if_due(fit, hook):
         stock(hook, *args, **options)
 
 
@@ -110,27 +111,24 @@ def call_module(
     fit = writer.fit
     if hook == "on_validation_end" and fit.next is Next.VALIDATION_END:
         fit.next = Next.STEP_SCHEDULERS
-    if hook == "on_train_epoch_end" and fit.has_no_batch:
-        with catching_up(trainer, hook):
-            stock(hook, *args, **options)
-        return None
-    result = stock(hook, *args, **options)
+    with _catching_up_if_due(fit, hook):
+        result = stock(hook, *args, **options)
     if hook == "on_train_batch_end":  # which may update an average, and could not be called again by a resume
         calls._call_callback_hooks(trainer, hook, *args, monitoring_callbacks=True)
     return result
 
 
+def _catching_up_if_due(fit: Fit, hook: str) -> contextlib.AbstractContextManager[None]:
+    return catching_up(hook) if hook == "on_train_epoch_end" and fit.has_no_batch else contextlib.nullcontext()
+
+
 @contextlib.contextmanager
-def catching_up(trainer: Any, hook: str) -> Iterator[None]:
-    """A hook may sum up a list that a resumed job has yet to fill. Lightning alone would not have called it."""
+def catching_up(hook: str) -> Iterator[None]:
+    """A hook may need what the epoch's batches have left somewhere other than in a tally."""
     try:
         yield
     except Exception as error:
-        if hook == "on_train_epoch_end":  # nothing then watches the metrics that it would have logged
-            trainer.fit_loop._restarting = True
-        warn(
-            DivergenceWarning(
-                f"warmstart: the resumed job passes over the rest of {hook}, which raised {printable(repr(error))}. "
-                "If that needs what the batches have left in the module, save it in on_save_checkpoint."
-            )
-        )
+        raise MismatchError(
+            f"the stopped job had yet to call {hook}, and in the resumed one that raised {printable(repr(error))}. If "
+            f"it needs what the batches have left behind, save that in on_save_checkpoint. {WITHOUT_THE_RECORD}"
+        ) from error

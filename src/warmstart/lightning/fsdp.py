@@ -30,6 +30,12 @@ def is_sharded(model: Any) -> bool:
     return is_flat(model) or has_dtensors(model)
 
 
+def saves_pieces(strategy: Any) -> bool:
+    """Tell whether a strategy has each rank write its part of a checkpoint."""
+    is_distributed = getattr(strategy, "_save_distributed_checkpoint", False)
+    return bool(is_distributed or getattr(strategy, "_state_dict_type", None) == "sharded")
+
+
 def _by_rows(local: Any, shape: Any, group: Any) -> Any:
     from torch.distributed.tensor import DeviceMesh, DTensor, Shard
 
@@ -97,3 +103,27 @@ def load_optimizer(model: Any, optimizer: Any, state: dict[str, Any]) -> None:
     with _in_pieces(model):
         state = FullyShardedDataParallel.rekey_optim_state_dict(state, OptimStateKeyType.PARAM_NAME, model)
         optimizer.load_state_dict(FullyShardedDataParallel.optim_state_dict_to_load(model, optimizer, state))
+
+
+def _handles_of(model: Any) -> dict[str, Any]:
+    return {f"flat.{at}": each._handle for at, each in enumerate(_flat_modules(model)) if each._handle is not None}
+
+
+def gradients_of(model: Any) -> dict[str, Any]:
+    """Lightning puts their reduction off until the update, so each is this rank's own, and whole."""
+    flat = {name: handle.flat_param.grad for name, handle in _handles_of(model).items()}
+    return {name: {"values": grad.detach()} for name, grad in flat.items() if grad is not None}
+
+
+def restore_gradients(model: Any, saved: dict[str, Any]) -> None:
+    for name, handle in _handles_of(model).items():
+        if name not in saved:
+            continue
+        flat, values = handle.flat_param, saved[name]["values"]
+        is_a_shard = values.shape == flat.shape
+        flat.grad = torch.empty_like(flat)  # torch allows another shape only by way of `data`
+        flat.grad.data = values.to(flat.device if is_a_shard else handle.device, copy=True)
+        if handle._use_orig_params and is_a_shard:
+            handle._use_sharded_grad_views()
+        elif handle._use_orig_params:
+            handle._use_unsharded_grad_views()

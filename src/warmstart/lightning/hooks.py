@@ -17,9 +17,9 @@ from warmstart.errors import UnsupportedError
 from warmstart.lightning import fabric, finding_data, following, loaders, recording, resuming, schedulers, sharded
 from warmstart.lightning.writer import PluginWriter
 from warmstart.runtime import patches
+from warmstart.runtime.patches import Method
 from warmstart.stores import locate, underway
 
-Method = Callable[..., Any]
 Finder = Callable[..., object]  # is given a method's object and arguments, and gives None if they are not ours
 
 _PACKAGES = {"lightning.pytorch": "lightning.fabric", "pytorch_lightning": "lightning_fabric"}

@@ -91,8 +91,14 @@ class KeptLoader(Iterator[Any]):
         has_sizes = all([*own.values(), place["batches"]])
         return has_sizes and own["samples"] == place["samples"] and own["batches"] != place["batches"]
 
-    def fits(self, place: Place) -> bool:
-        return self.is_split_anew(place) or (self._sizes().items() <= place.items() and self._fits(place))
+    def misfit(self, place: Place) -> str | None:
+        """Say why a saved place cannot be gone on from."""
+        if self.is_split_anew(place):
+            return None
+        for unit, count in self._sizes().items():
+            if count != place[unit]:
+                return f"had {place[unit] or 'an unknown number of'} {unit}, and has {count or 'an unknown number'} now"
+        return self._misfit(place)
 
     def go_to(self, place: Place, *, goes_on: bool) -> None:
         tell_epoch([getattr(self.loader, "dataset", None)], place["told"])  # which a hook did as the epoch began
@@ -121,7 +127,7 @@ class KeptLoader(Iterator[Any]):
         """Among other things, say how many batches of the pass have been `taken`."""
 
     @abc.abstractmethod
-    def _fits(self, place: Place) -> bool: ...
+    def _misfit(self, place: Place) -> str | None: ...
 
     @abc.abstractmethod
     def _restore(self, place: Place) -> None: ...
@@ -160,8 +166,8 @@ class _Plain(KeptLoader):
         start, taken = position
         return {"start": start, "taken": taken, "generators": states_of(self._own) if taken else start}
 
-    def _fits(self, place: Place) -> bool:
-        return "start" in place
+    def _misfit(self, place: Place) -> str | None:
+        return None if "start" in place else "came from a loader with workers, a state or a sampler of its own"
 
     def _restore(self, place: Place) -> None:
         self._restore_roughly(place, place["taken"])
@@ -219,8 +225,8 @@ class _WithCursor(KeptLoader):
             "taken": after.taken,
         }
 
-    def _fits(self, place: Place) -> bool:
-        return "cursor" in place and self._cursor.misfit(place["cursor"]) is None
+    def _misfit(self, place: Place) -> str | None:
+        return self._cursor.misfit(place["cursor"]) if "cursor" in place else "came from a plain loader with no workers"
 
     def _restore(self, place: Place) -> None:
         for cursor, seeds in zip(self._cursors, place["seeds"]):

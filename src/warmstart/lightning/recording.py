@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from warmstart.frameworks.data.private import Private
 from warmstart.frameworks.rng import RandomState
-from warmstart.lightning import fsdp, loaders, logged
-from warmstart.lightning.contents import LOOP
+from warmstart.frameworks.torch import buckets
+from warmstart.lightning import deepspeed, gradients, loaders, logged
+from warmstart.lightning.contents import GRADIENTS, LOOP
 from warmstart.lightning.fit import Fit, Next, Record
 from warmstart.lightning.writer import PluginWriter
-
-Method = Callable[..., Any]
+from warmstart.runtime.patches import Method
 
 _BEFORE_A_REQUEUE = "hpc_ckpt_"
 
@@ -38,9 +35,12 @@ def add_to_checkpoint(writer: PluginWriter, stock: Method, connector: Any, *args
         return checkpoint
     record = fit.resumed or _record_of(fit, trainer)
     own = {name: getattr(record, name) for name in Record.__slots__}
-    is_alone = fit.is_sudden or trainer.world_size == 1
-    gradients = fit.gradients or (_gradients_of(writer, trainer, is_alone) if record.is_accumulating else [])
-    checkpoint[LOOP] = {"ranks": [own] if is_alone else writer.ranks.gather(own), "gradients": gradients}
+    is_alone = trainer.world_size == 1 or (fit.is_sudden and not gradients.is_sharded(trainer))
+    records = [own] if is_alone else writer.ranks.gather(own)
+    checkpoint[LOOP] = {"ranks": records}
+    if any(each["is_accumulating"] for each in records):
+        gradients.restore(trainer, fit.gradients)  # if the resumed loop has yet to
+        checkpoint[GRADIENTS] = gradients.for_a_checkpoint(writer, trainer, is_alone=is_alone)
     return checkpoint
 
 
@@ -54,7 +54,10 @@ def _record_of(fit: Fit, trainer: Any) -> Record:
         upcoming, random = Next.BATCH_END, None
     is_within_an_epoch = upcoming < Next.EPOCH_SCHEDULERS
     has_batches_left = is_within_an_epoch and (is_in_a_batch or not epoch_loop._num_ready_batches_reached())
-    if is_in_a_batch:  # which the resumed job trains again
+    is_in_a_validation = fit.next is Next.BATCH_END and trainer.validating
+    if (engine := deepspeed.engine_of(trainer)) is not None:
+        is_accumulating = deepspeed.is_accumulating(engine)
+    elif is_in_a_batch:  # which the resumed job trains again
         is_accumulating = bool(batches.current.processed % trainer.accumulate_grad_batches)
     else:
         is_accumulating = fit.step == trainer.global_step
@@ -72,6 +75,8 @@ def _record_of(fit: Fit, trainer: Any) -> Record:
         metrics=logged.latest(trainer, may_reduce=not fit.is_sudden),
         sums=fit.sums.state(epoch_loop._results) if is_within_an_epoch else {},
         counts=logged.counts(trainer) if is_within_an_epoch else {},
+        tallies=fit.tallies.state(as_marked=is_in_a_batch or is_in_a_validation) if is_within_an_epoch else [],
+        buckets=buckets.layouts_of({"model": trainer.lightning_module}),
         is_accumulating=is_accumulating,
         has_batches_left=has_batches_left,
     )
@@ -94,22 +99,3 @@ def _batches_used(fit: Fit, loop: Any) -> int:
     taken = getattr(loop._data_fetcher, "iterator_wrapper", None)
     used: int = loop.epoch_loop.batch_progress.current.processed if taken is None else taken.fetched
     return used - fit.earlier_batches
-
-
-def can_keep_gradients(trainer: Any) -> bool:
-    return not trainer.strategy.handles_gradient_accumulation and not fsdp.is_sharded(trainer.strategy.model)
-
-
-def _gradients_of(writer: PluginWriter, trainer: Any, is_alone: bool) -> list[tuple[str, Any]]:
-    """Replicas average theirs in the end, so each can go on from the mean."""
-    if not can_keep_gradients(trainer):
-        return []
-    parameters = dict(trainer.lightning_module.named_parameters())
-    own = {name: each.grad.detach() for name, each in parameters.items() if each.grad is not None}
-    if is_alone:
-        return list(own.items())
-    means = []
-    for name in sorted({name for names in writer.ranks.gather(list(own)) for name in names}):
-        mean = trainer.strategy.reduce(own[name].clone() if name in own else torch.zeros_like(parameters[name]))
-        means += [(name, mean.cpu())] if trainer.is_global_zero else []
-    return means

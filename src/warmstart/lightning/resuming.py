@@ -7,20 +7,19 @@ epoch. Here it is told that it is not restarting. Its counters and loaders are s
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 from warmstart import log
-from warmstart.errors import DivergenceWarning, warn
+from warmstart.errors import warn
 from warmstart.frameworks.contents import Contents
 from warmstart.frameworks.rng import RandomState
-from warmstart.lightning import finding_data, following, loaders, logged, recording
+from warmstart.frameworks.torch import buckets
+from warmstart.lightning import finding_data, following, gradients, loaders, logged
 from warmstart.lightning.contents import LOOP
 from warmstart.lightning.fit import Fit, Next, Record, set_counters
 from warmstart.lightning.writer import PluginWriter
-
-Method = Callable[..., Any]
+from warmstart.runtime.patches import Method
 
 # Lightning's callbacks whose hook at an epoch's start sets what no checkpoint holds, and can be called again
 _SETTING_UP = ("GradientAccumulationScheduler", "StochasticWeightAveraging")
@@ -39,10 +38,12 @@ def take_from_checkpoint(writer: PluginWriter, stock: Method, connector: Any) ->
     if saved is None or saved["ranks"][0]["batches"] != loop.epoch_loop.batch_progress.total.processed:
         return  # as when a hook has cleared the counters, to train anew
     record = fit.resumed = _own_record(writer, trainer, [Record(**each) for each in saved["ranks"]])
-    fit.gradients = saved["gradients"]
+    if any(each["is_accumulating"] for each in saved["ranks"]):
+        fit.gradients = gradients.read(trainer, connector._loaded_checkpoint, len(saved["ranks"]))
     if made is not None:
         loop._combined_loader.reset()
         loop._combined_loader = fit.training = None
+    buckets.replay({"model": trainer.lightning_module}, record.buckets)  # before any parameter is frozen anew
     fit.switches.restore(record.switches, contents.parameters(), contents)
     logged.restore_latest(trainer, record.metrics)
     if record.is_stopping and any(map(_has_stopped, trainer.early_stopping_callbacks)):
@@ -146,38 +147,27 @@ def begin_batches(writer: PluginWriter, stock: Method, epoch_loop: Any, fetcher:
     fit.next, fit.random, fit.resumed = Next.BATCH, None, None
     fit.epoch = trainer.fit_loop.epoch_progress.current.processed
     fit.earlier_batches = epoch_loop.batch_progress.current.ready
-    if record is not None and record.is_accumulating:
-        _restore_gradients(fit, trainer)
+    if fit.gradients:
+        gradients.restore(trainer, fit.gradients)
+        fit.gradients, fit.step = [], trainer.global_step
     if record is not None and record.is_within_an_epoch:
         _go_on_within_an_epoch(fit, record, epoch_loop, fetcher)
-
-
-def _restore_gradients(fit: Fit, trainer: Any) -> None:
-    saved, fit.gradients, fit.step = dict(fit.gradients), [], trainer.global_step
-    if recording.can_keep_gradients(trainer):
-        for name, parameter in trainer.lightning_module.named_parameters():
-            if name in saved and saved[name].shape == parameter.shape:
-                parameter.grad = saved[name].to(parameter.device, parameter.dtype, copy=True)
-    elif trainer.is_global_zero:
-        warn(
-            DivergenceWarning(
-                "warmstart: the checkpoint was saved between two updates, and this strategy's gradients were not. So "
-                "the next update has fewer batches. Saves by `every_n_train_steps` come straight after an update."
-            )
-        )
+    else:
+        fit.tallies.find(trainer)
 
 
 def _go_on_within_an_epoch(fit: Fit, record: Record, epoch_loop: Any, fetcher: Any) -> None:
     trainer = epoch_loop.trainer
     fit.next, fit.sums, fit.has_no_batch = Next(record.next), logged.Sums(record.sums), True
     logged.restore_counts(trainer, record.counts)
+    fit.tallies.restore(trainer, record.tallies)
     RandomState().load_state_dict(record.random)
     epoch_loop.batch_progress.is_last_batch = not record.has_batches_left
     if fit.next is Next.BATCH:
         return
     if fit.next is Next.VALIDATION_END:
         fit.next = Next.STEP_SCHEDULERS
-        with following.catching_up(trainer, "on_validation_end"):
+        with following.catching_up("on_validation_end"):
             trainer.lightning_module.on_validation_end()
     epoch_loop._skip_next_val = fit.next is Next.STEP_SCHEDULERS
     epoch_loop.on_advance_end(fetcher)

@@ -7,13 +7,12 @@ load that into the live one.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from warmstart.frameworks.python import is_stateful
 from warmstart.frameworks.torch.schedulers import is_scheduler
-
-Method = Callable[..., Any]
+from warmstart.runtime.patches import Method
 
 
 def state_of(scheduler: Any) -> Any:

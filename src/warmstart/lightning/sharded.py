@@ -14,20 +14,14 @@ from warmstart.errors import MismatchError, listing, printable
 from warmstart.formats.safetensors import LENGTH_BYTES
 from warmstart.frameworks.python import is_stateful
 from warmstart.integrations.trainer_ranks import Restorable
-from warmstart.lightning import contents, fsdp
+from warmstart.lightning import contents, fsdp, gradients
 from warmstart.lightning.writer import PluginWriter, has_pieces
 from warmstart.restoring.restore import Options
+from warmstart.runtime.patches import Method
 from warmstart.series import sealed
 from warmstart.series.opening import Opened
 
-Method = Callable[..., Any]
 Filters = dict[str, Callable[[str, Any], bool]]
-
-
-def _is_in_pieces(strategy: Any) -> bool:
-    if hasattr(strategy, "_save_distributed_checkpoint"):
-        return bool(strategy._save_distributed_checkpoint)
-    return bool(strategy._state_dict_type == "sharded")
 
 
 def _agreed(strategy: Any, path: Any) -> Path:
@@ -57,8 +51,11 @@ def save_for_trainer(
     filepath: Any,
     storage_options: Any = None,
 ) -> None:
-    if _is_in_pieces(strategy) and storage_options is None:
-        _save(writer, strategy, filepath, checkpoint, lambda folder: stock(checkpoint, folder))
+    def write(folder: Path) -> None:
+        stock(gradients.save_beside(checkpoint, folder, strategy.global_rank), folder)
+
+    if fsdp.saves_pieces(strategy) and storage_options is None:
+        _save(writer, strategy, filepath, checkpoint, write)
     else:
         stock(checkpoint, filepath, storage_options)
 
@@ -71,7 +68,10 @@ def let_trainer_save(
     filepath: Any,
     storage_options: Any = None,
 ) -> None:
-    _save(writer, strategy, filepath, None, lambda folder: stock(checkpoint, str(folder), storage_options))
+    def write(folder: Path) -> None:
+        stock(gradients.save_beside(checkpoint, folder, strategy.global_rank), str(folder), storage_options)
+
+    _save(writer, strategy, filepath, None, write)
 
 
 def load_for_trainer(
@@ -87,7 +87,8 @@ def load_for_trainer(
     if module.trainer.state.fn == "fit":
         for number, optimizer in enumerate(strategy.optimizers):
             _restore_optimizer(writer, path, ("optimizer_states", number), strategy.model, optimizer)
-    return _rest_of(path, ("state_dict", "optimizer_states"))
+    by_rank = [contents.GRADIENTS] if path.is_dir() else []
+    return _rest_of(path, ("state_dict", "optimizer_states", *by_rank))
 
 
 def _has_optimizers(path: Path) -> bool:
@@ -107,7 +108,7 @@ def save_for_fabric(
     storage_options: Any = None,
     filter: Filters | None = None,
 ) -> None:
-    is_in_pieces, model = _is_in_pieces(strategy), _sharded_model_in(state)
+    is_in_pieces, model = fsdp.saves_pieces(strategy), _sharded_model_in(state)
     if storage_options is not None or model is None or (is_in_pieces and filter is not None):
         stock(path, state, storage_options, filter)  # which says why it cannot
         return

@@ -10,8 +10,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from warmstart.runtime.imports import after_import
-
-Method = Callable[..., Any]
+from warmstart.runtime.patches import Method
 
 _POLL_S = 0.1
 

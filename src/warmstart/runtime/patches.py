@@ -7,6 +7,8 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
+Method = Callable[..., Any]
+
 
 @dataclass(slots=True)
 class _Patch:
