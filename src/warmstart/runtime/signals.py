@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any, NamedTuple
 
-from warmstart.runtime import loader_workers
 from warmstart.runtime.forking import on_fork
+from warmstart.runtime.workers.starting import outlast
 
 Listener = Callable[[], bool]  # tells whether it had been signalled before
 
@@ -95,7 +95,7 @@ class Listening:
 
 
 def _shield_workers() -> None:
-    loader_workers.outlast(frozenset(handler.number for handler in _handlers))
+    outlast(frozenset(handler.number for handler in _handlers))
 
 
 _forking = threading.local()
