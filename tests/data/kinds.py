@@ -286,7 +286,10 @@ def chunks_for_litdata():
 
 
 def of_litdata():
-    samples = need("litdata").StreamingDataset(chunks_for_litdata().name, shuffle=True)
+    def augment(sample):
+        return np.array([sample[0], noise()])
+
+    samples = need("litdata").StreamingDataset(chunks_for_litdata().name, shuffle=True, transform=augment)
     return need("litdata").StreamingDataLoader(samples, batch_size=2)
 
 

@@ -61,7 +61,7 @@ def test_a_loader_resumes_at_every_position(kind, workers, tmp_path):
         seen = indices(batches)
         assert sorted(seen[:SAMPLES]) == sorted(seen[SAMPLES:]) == list(range(SAMPLES))
         assert kind not in [*MAP_STYLE, "wrapper"] or kind == "sequential" or seen[:SAMPLES] != seen[SAMPLES:]
-        assert kind in ("grain", "litdata") or len({noise for batch in batches for _, noise in batch}) == 2 * SAMPLES
+        assert kind == "grain" or len({noise for batch in batches for _, noise in batch}) == 2 * SAMPLES
 
 
 def on_each_rank(function, *args):

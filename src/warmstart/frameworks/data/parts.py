@@ -6,6 +6,7 @@ import contextlib
 import functools
 import inspect
 import logging
+import sys
 import types
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -166,3 +167,16 @@ def forget_loaded_state(value: Any) -> None:
             part._starting_state_dict = None
         elif is_a(type(part), "litdata", "StreamingDataLoader"):
             part.restore = False
+
+
+@contextlib.contextmanager
+def seeding_aside(value: Any) -> Iterator[None]:
+    """A loader whose `__iter__` is a generator draws a seed with its first batch. The stopped job's had by then."""
+    if not is_a(type(value), "torch.utils.data", "DataLoader") or value.generator is not None:
+        yield
+        return
+    value.generator = sys.modules["torch"].default_generator.clone_state()
+    try:
+        yield
+    finally:
+        value.generator = None

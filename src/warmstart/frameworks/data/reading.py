@@ -21,6 +21,7 @@ from warmstart.frameworks.data.parts import (
     own_state,
     own_streams,
     repeats_work,
+    seeding_aside,
 )
 from warmstart.frameworks.data.private import Private
 from warmstart.frameworks.data.snapshots import Snapshot, digest, thawed
@@ -128,11 +129,15 @@ class Reader:
         own = self._own or own_state(items)
         if own and not self._own and "own" in start:
             own.set(start["own"])
-        set_states(private.streams, start.get("later_streams", {}))
+        if "later_streams" in start:
+            set_states(private.streams, start["later_streams"])
+            items_on = _as_if_begun(self._source, items)
+        else:
+            items_on = _onward(items)
         self._has_position = mark["has_position"]
         if self._has_position is None:
             self._has_position = _is_known_to_keep_a_position(items)
-        return mark, _onward(items), own
+        return mark, items_on, own
 
     def _replay(self, items: Iterator[Any], mark: Mark, private: Private) -> Iterator[Read]:
         left, most = mark["since"], MANY_INDICES if self._is_a_sampler else self._batching.size or 1
@@ -188,6 +193,14 @@ class Reader:
 def _onward(items: Iterator[Any]) -> Iterator[Any]:
     """`islice` and `chain` call `iter`, at which a stream that is its own iterator would begin again."""
     return map(next, itertools.repeat(items))
+
+
+def _as_if_begun(source: Any, items: Iterator[Any]) -> Iterator[Any]:
+    with seeding_aside(source):
+        first = list(itertools.islice(_onward(items), 1))
+    if first:
+        yield first.pop()
+        yield from _onward(items)
 
 
 def _pass_over(items: Iterator[Any], most: int) -> int:
