@@ -49,6 +49,8 @@ def is_possible(collectives: Counts) -> bool:
 def claim(target: StorePath, collectives: Counts, digest: str) -> None:
     """Raise if another rank has made this same save with other values. `collectives` is how many the job had run.
 
+    Call it only where `is_possible`.
+
     Two saves are the same if no collective came between them. Ranks may also take turns with barriers, so a few may
     have come if each rank has saved there equally often. JAX counts none, so only the latter tells there.
     """
@@ -77,8 +79,6 @@ def _job(collectives: Counts) -> _Job | None:
             return None
         world, rank, size = dist.group.WORLD, dist.get_rank(), dist.get_world_size()
         return _Job(world, rank, size, shared_store(world), this_attempt, "torch.distributed.group.WORLD")
-    if not is_a_jax_host():
-        return None
     from warmstart.ranks.jax_network import JaxNetwork
 
     network = JaxNetwork()

@@ -182,7 +182,7 @@ class Streamed(Course):
         firsts = [
             None
             if _has_ended(mark, epoch)
-            else _Beginning(mark, told, self._own_seeds(epoch, worker, mark), seed_from(seeds["python"], worker))
+            else _Beginning(mark, told, self._own_seeds(epoch, seeds, worker, mark), seed_from(seeds["python"], worker))
             for worker, mark in enumerate(marks)
         ]
         tasks = itertools.chain(firsts, itertools.repeat(None))
@@ -191,9 +191,8 @@ class Streamed(Course):
         started_in = None if self._loader.persistent_workers else epoch.number
         return self._fetcher.run(tasks, seed_from(epoch.seeds["torch"], started_in))
 
-    def _own_seeds(self, epoch: Epoch, worker: int, mark: Any) -> dict[str, int] | None:
+    def _own_seeds(self, epoch: Epoch, seeds: dict[str, int], worker: int, mark: Any) -> dict[str, int] | None:
         """A worker draws on from torch's seeds, unless it persists and no mark says what it has drawn so far."""
-        seeds = epoch.seeds_for(global_streams())
         if not self._workers:
             return seeds
         is_unknown = self._loader.persistent_workers and epoch.number and mark is None
