@@ -75,6 +75,44 @@ if __name__ == "__main__":
                 next(batches)
 """
 
+WITH_WORKERS = """
+import concurrent.futures, functools, multiprocessing, sys, time, warmstart as ws
+
+def start(kind, method):
+    '''Give a function that has all of the workers work, and one that ends them.'''
+    context = multiprocessing.get_context(method)
+    if kind in ("pool", "executor"):
+        pool = context.Pool(2) if kind == "pool" else concurrent.futures.ProcessPoolExecutor(2, context)
+        return lambda: list(pool.map(time.sleep, [0.1] * 4)), pool.terminate if kind == "pool" else pool.shutdown
+    import gymnasium
+    makers = [functools.partial(gymnasium.make, "CartPole-v1")] * 2
+    if kind == "gymnasium":
+        environments = gymnasium.vector.AsyncVectorEnv(makers, context=method)
+        return environments.reset, functools.partial(environments.close, terminate=True)
+    from stable_baselines3.common.vec_env import SubprocVecEnv
+    environments = SubprocVecEnv(makers, method)
+    return environments.reset, environments.close
+
+if __name__ == "__main__":
+    folder, kind, method, when, number = sys.argv[1:]
+    if when == "before":
+        work, end = start(kind, method)
+        work()
+    with ws.Run(folder, {"count": 0}, signals=[int(number)]) as run:
+        if when != "before":
+            work, end = start(kind, method)
+        for step in run.loop(10**6):
+            work()
+            if step == 8:
+                print(flush=True)
+                input()
+                work()
+                print(len(set(multiprocessing.active_children()) & children))
+            children = set(multiprocessing.active_children())
+    end()
+    print(len(multiprocessing.active_children()))
+"""
+
 
 def start_job(folder, *args, code=JOB):
     (folder / "job.py").write_text(code)
@@ -164,6 +202,37 @@ def test_a_worker_is_not_taken_for_dead_with_its_fork_server(tmp_path):
     errors = job.communicate("\n")[1]
     assert job.returncode == 75 and "Traceback" not in errors, errors
     assert_all_end(children)
+
+
+def workers_cases():
+    kinds = ["pool", "executor", "gymnasium", "stable_baselines3"]
+    for kind, method, when in itertools.product(kinds, ["fork", "spawn", "forkserver"], ["before", "within"]):
+        is_quick = (kind, method, when) in [("pool", "fork", "before"), ("executor", "fork", "within")]
+        number = signal.SIGINT if (method, when) == ("spawn", "within") else signal.SIGTERM
+        yield pytest.param(kind, method, when, number, marks=() if is_quick else pytest.mark.slow)
+
+
+@pytest.mark.parametrize(("kind", "method", "when", "number"), list(workers_cases()))
+def test_pools_and_environments_outlast_the_signal_and_can_still_be_ended(kind, method, when, number, tmp_path):
+    if kind not in ("pool", "executor"):
+        support.need(kind)
+    job, children = start_job(tmp_path, kind, method, when, int(number), code=WITH_WORKERS)
+    os.killpg(job.pid, number)
+    time.sleep(0.2)
+    output, errors = job.communicate("\n")
+    assert job.returncode == 75 and "Traceback" not in errors, errors
+    assert output.split() == ["2", "0"] and ws.Run(tmp_path / "run").steps() == [9]
+    assert_all_end(children)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("when", ["before", "within"])
+def test_a_pool_ends_when_the_job_is_killed(when, tmp_path):
+    job, children = start_job(tmp_path, "pool", "fork", when, int(signal.SIGTERM), code=WITH_WORKERS)
+    job.kill()
+    assert children
+    assert_all_end(children)
+    job.communicate()
 
 
 def test_other_children_can_still_be_terminated(tmp_path):

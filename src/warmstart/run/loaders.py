@@ -24,7 +24,7 @@ from warmstart.frameworks.data.cursor import Cursor
 from warmstart.frameworks.data.parts import reachable, samplers_in
 from warmstart.frameworks.data.snapshots import digest
 from warmstart.run.holder import Holder
-from warmstart.runtime.workers.starting import live_iterators
+from warmstart.runtime.workers.running import live_iterators
 
 _USE_DATA = "Pass the loader to the loop, as in `for step, batch in run.loop(n, data=loader)`"
 
