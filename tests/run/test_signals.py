@@ -76,13 +76,15 @@ if __name__ == "__main__":
 """
 
 WITH_WORKERS = """
-import concurrent.futures, functools, multiprocessing, sys, time, warmstart as ws
+import functools, multiprocessing, signal, sys, time, warmstart as ws
+from concurrent.futures import ProcessPoolExecutor
 
 def start(kind, method):
     '''Give a function that has all of the workers work, and one that ends them.'''
     context = multiprocessing.get_context(method)
     if kind in ("pool", "executor"):
-        pool = context.Pool(2) if kind == "pool" else concurrent.futures.ProcessPoolExecutor(2, context)
+        make = context.Pool if kind == "pool" else functools.partial(ProcessPoolExecutor, mp_context=context)
+        pool = make(2, initializer=signal.signal, initargs=(signal.SIGTERM, signal.SIG_DFL))
         return lambda: list(pool.map(time.sleep, [0.1] * 4)), pool.terminate if kind == "pool" else pool.shutdown
     import gymnasium
     makers = [functools.partial(gymnasium.make, "CartPole-v1")] * 2
@@ -235,16 +237,21 @@ def test_a_pool_ends_when_the_job_is_killed(when, tmp_path):
     job.communicate()
 
 
-def test_other_children_can_still_be_terminated(tmp_path):
-    code = """
-        import multiprocessing, signal, sys, time, warmstart as ws
-        with ws.Run(sys.argv[1], signals=[signal.SIGTERM]):
+@pytest.mark.parametrize("call", ["end_a_child()", "executor.submit(end_a_child).result()"])
+def test_other_children_can_still_be_terminated(call, tmp_path):
+    code = f"""
+        import concurrent.futures, multiprocessing, signal, sys, time, warmstart as ws
+
+        def end_a_child():
+            child = multiprocessing.Process(target=time.sleep, args=(5,))
+            child.start()
+            child.terminate()
+            child.join()
+            return child.exitcode
+
+        with ws.Run(sys.argv[1], signals=[signal.SIGTERM]), concurrent.futures.ProcessPoolExecutor(1) as executor:
             for _ in range(20):
-                child = multiprocessing.Process(target=time.sleep, args=(5,))
-                child.start()
-                child.terminate()
-                child.join()
-                print(child.exitcode)
+                print({call})
     """
     assert set(support.python(code, tmp_path).stdout.split()) == {str(-signal.SIGTERM)}
 

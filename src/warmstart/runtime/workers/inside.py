@@ -12,7 +12,12 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from warmstart.runtime.forking import on_fork
+
 Signals = frozenset[int]
+
+_handlers_before: dict[int, Any] = {}
+_forking = threading.local()
 
 
 class Notice:
@@ -35,6 +40,18 @@ def run_for_a_loader(signals: Signals, loop: Callable[..., None], *args: Any, **
 
     handling._set_worker_signal_handlers = set_handlers
     loop(*args, **options)
+
+
+def run_in_a_pool(signals: Signals, loop: Callable[..., None], *args: Any) -> None:
+    """Both kinds of pool give their loops two queues, and then the program's initializer, which may set handlers."""
+    tasks, results, initializer, *rest = args
+
+    def initialize(*arguments: Any) -> None:
+        if initializer is not None:
+            initializer(*arguments)
+        _ignore(signals)
+
+    run(signals, loop, tasks, results, initialize, *rest)
 
 
 def run(signals: Signals, loop: Callable[..., None], *args: Any, **options: Any) -> None:
@@ -74,10 +91,32 @@ def _ignore_for_a_loader(signals: Signals) -> None:
 
 def _ignore(signals: Signals) -> None:
     for number in signals:
-        signal.signal(number, lambda *_: None)  # SIG_IGN would pass on to the programs that the worker starts
+        before = signal.signal(number, lambda *_: None)  # SIG_IGN would pass on to the programs that it starts
+        _handlers_before.setdefault(number, signal.SIG_DFL if before is None else before)
         signal.siginterrupt(number, False)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, signals)
     _watch_the_job()
+
+
+def _hold_back_for_fork() -> None:
+    """Or the child would forget a signal that comes before it has its own handlers."""
+    if _handlers_before:
+        _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, _handlers_before)
+
+
+def _let_through() -> None:
+    if (mask := vars(_forking).pop("mask", None)) is not None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def _leave_to_the_worker() -> None:
+    """A process that a task forks is no worker, and the task may end it by one of the signals."""
+    while _handlers_before:
+        signal.signal(*_handlers_before.popitem())
+    _let_through()
+
+
+on_fork(before=_hold_back_for_fork, after_in_parent=_let_through, after_in_child=_leave_to_the_worker)
 
 
 def _watch_the_job() -> None:

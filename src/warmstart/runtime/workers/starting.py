@@ -22,8 +22,8 @@ from warmstart.runtime.workers.inside import Signals
 _RUNNERS = {  # by the package and the name of a worker's loop
     ("torch", "_worker_loop"): inside.run_for_a_loader,
     ("torchdata", "_worker_loop"): inside.run_for_a_loader,
-    ("multiprocessing", "worker"): inside.run,
-    ("concurrent", "_process_worker"): inside.run,
+    ("multiprocessing", "worker"): inside.run_in_a_pool,
+    ("concurrent", "_process_worker"): inside.run_in_a_pool,
     ("gymnasium", "_async_worker"): inside.run,
     ("stable_baselines3", "_worker"): inside.run,
 }
