@@ -165,6 +165,7 @@ def lightning_draws_by_rank(folder, kind):
             return torch.optim.AdamW(self.parameters())
 
     def draws(resume):
+        lightning.seed_everything(2 if resume else 1, verbose=False)
         lightning.Trainer(
             accelerator="cpu",
             devices=size(),

@@ -5,6 +5,7 @@ import os
 import pickle
 import random
 import signal
+import time
 import warnings
 
 import numpy as np
@@ -356,11 +357,30 @@ def test_a_job_goes_on_from_the_save_that_its_failure_made(loader, trouble, step
     assert_goes_on(fit((loader,), tmp_path / "on_exception.ckpt"), unbroken, events_before(unbroken, step))
 
 
+class Meter:
+    def __init__(self, count=0):
+        self.sum, self.count = 0.0, count
+
+    def add(self, loss):
+        self.sum, self.count = self.sum + loss.item(), self.count + 1
+        return self
+
+
 TALLIES = {  # each with a function that makes it, one that adds to it, and one that sums it up
     "tensors": (list, lambda tally, loss: tally.append(loss.detach()) or tally, lambda tally: torch.stack(tally).sum()),
     "dicts": (list, lambda tally, loss: [*tally, {"loss": loss}], lambda tally: sum(each["loss"] for each in tally)),
     "a number": (float, lambda tally, loss: tally + loss.item(), lambda tally: 1 / tally),
     "a tensor": (lambda: torch.zeros(()), lambda tally, loss: tally.add_(loss.detach()), lambda tally: tally.clone()),
+    "a queue": (collections.deque, lambda tally, loss: tally.append(loss.item()) or tally, sum),
+    "a set": (set, lambda tally, loss: tally | {loss.item()}, len),
+    "a count above zero": (lambda: Meter(1e-8), Meter.add, lambda tally: tally.sum / tally.count),
+    "none at first": (lambda: None, lambda tally, loss: loss.detach() + (tally or 0), float),
+    "a meter": (Meter, Meter.add, lambda tally: tally.sum / tally.count),
+    "sums by name": (
+        lambda: {"sum": 0.0, "all": []},
+        lambda tally, loss: {"sum": tally["sum"] + loss.item(), "all": [*tally["all"], 1]},
+        lambda tally: tally["sum"] / len(tally["all"]),
+    ),
     "lists by name": (
         lambda: collections.defaultdict(list),
         lambda tally, loss: tally["loss"].append(loss.item()) or tally,
@@ -415,6 +435,69 @@ def test_a_callback_has_the_tally_that_it_made_as_the_epoch_began(tmp_path):
     unbroken = fit(kind=kind)
     fit(kind=kind, max_steps=6, callbacks=keeper_in(tmp_path))
     assert_goes_on(fit((), tmp_path / "step=6.ckpt", kind=kind), unbroken, events_before(unbroken, 6))
+
+
+def test_a_clocks_reading_does_not_come_back(tmp_path):
+    kind = tallying(float, lambda tally, loss: time.monotonic(), float)
+    fit(kind=kind, callbacks=keeper_in(tmp_path, every_n_train_steps=4))
+    resumed = fit((), tmp_path / "step=4.ckpt", kind=kind)
+    assert next(event[1] for event in resumed.events if event[0] == "sum") == 0
+
+
+def test_a_caches_length_does_not_come_back_without_the_cache(tmp_path):
+    class Caching(Job):
+        def on_fit_start(self):
+            self.length, self.table = 0, None
+
+        def training_step(self, batch, index):
+            if self.length < 1:
+                self.length, self.table = 1, torch.ones(1)
+            return super().training_step(batch * self.table, index)
+
+    unbroken = fit(kind=Caching, callbacks=keeper_in(tmp_path, every_n_train_steps=2))
+    with pytest.warns(ws.DivergenceWarning, match="Caching changes table during an epoch"):
+        assert_goes_on(fit((), tmp_path / "step=2.ckpt", kind=Caching), unbroken, events_before(unbroken, 2))
+
+
+def test_a_counter_does_not_come_back_without_what_its_first_batch_set_up(tmp_path):
+    class Lazy(Job):
+        def on_fit_start(self):
+            self.count, self.table = 0, None
+
+        def training_step(self, batch, index):
+            self.count, self.table = self.count + 1, self.table if self.count else torch.ones(1)
+            return super().training_step(batch * self.table, index)
+
+    unbroken = fit(kind=Lazy, callbacks=keeper_in(tmp_path, every_n_train_steps=6))
+    assert_goes_on(fit((), tmp_path / "step=6.ckpt", kind=Lazy), unbroken, events_before(unbroken, 6))
+
+
+def test_a_setting_that_was_zero_may_be_changed_for_the_resume(tmp_path):
+    def with_noise(noise):
+        return type("Noisy", (Job,), {"on_fit_start": lambda module: vars(module).update(noise=noise)})
+
+    fit(kind=with_noise(0.0), callbacks=keeper_in(tmp_path, every_n_train_steps=2))
+    assert fit((), tmp_path / "step=2.ckpt", kind=with_noise(0.5)).noise == 0.5
+
+
+@pytest.mark.parametrize("clears_first", [False, True])
+def test_manual_optimization_keeps_the_gradients_that_are_not_spent(clears_first, tmp_path):
+    class Manual(Job):
+        def on_fit_start(self):
+            self.automatic_optimization = False
+
+        def training_step(self, batch, index):
+            optimizer = self.optimizers()
+            if clears_first:
+                optimizer.zero_grad()
+            self.manual_backward(super().training_step(batch, index))
+            optimizer.step()
+            if not clears_first:
+                optimizer.zero_grad()
+                self.manual_backward(self.net(batch).sum())  # as a generator's loss does to a discriminator
+
+    assert_every_save_resumes(tmp_path, (), kind=Manual, most=6)
+    assert ("warmstart.gradients" in ws.load(min(tmp_path.glob("*train_batch_end.ckpt")))) != clears_first
 
 
 def without_the_record(kind):

@@ -28,6 +28,7 @@ ALLOWED = {
     "frameworks/rng.py": {"torch.set_rng_state"},  # which is what the user restores
     "frameworks/torch/metrics.py": {"setattr"},  # on the metric that is restored
     "lightning/deepspeed.py": {"setattr"},  # on the optimizer that is restored
+    "lightning/resuming.py": {"os.environ.pop", "os.environ[GLOBAL_SEED] ="},  # a part of the random state
     "transformers/trainer.py": {"setattr"},  # on its own trainer's arguments
 }
 

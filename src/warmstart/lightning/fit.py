@@ -14,6 +14,8 @@ from warmstart.lightning.tallies import Tallies
 if TYPE_CHECKING:
     from warmstart.lightning.loaders import Loaders
 
+GLOBAL_SEED = "PL_GLOBAL_SEED"  # in the environment
+
 Pending = dict[str, Any]  # one rank's gradients
 
 
@@ -36,6 +38,7 @@ class Record:
     epoch: int  # whose batches were last begun
     batches: int  # of all epochs, by which the record is known to belong with Lightning's counters
     random: dict[str, Any]
+    global_seed: str | None  # `seed_everything`'s, which Lightning gives the samplers that it makes
     training: list[dict[str, Any] | None]  # each loader's place
     validation: list[dict[str, Any] | None] | None  # None if its loaders were yet to be made
     reloaded: tuple[float, float]  # the epochs in which the two were made
@@ -45,7 +48,7 @@ class Record:
     metrics: dict[str, float]
     sums: dict[str, Any]
     counts: dict[str, Any]
-    tallies: list[dict[str, Any]]
+    tallies: dict[str, Any]
     buckets: dict[str, Any]  # DDP's
     is_accumulating: bool
     has_batches_left: bool  # in this epoch

@@ -6,6 +6,7 @@ In a folder, each rank stores its own: among our pieces, or in a file beside the
 from __future__ import annotations
 
 import sys
+import weakref
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ from warmstart.lightning import deepspeed, fsdp
 from warmstart.lightning.contents import GRADIENTS, WITHOUT_THE_RECORD
 from warmstart.lightning.fit import Pending
 from warmstart.lightning.writer import PluginWriter, has_pieces
+from warmstart.runtime import steps
 from warmstart.series.opening import Opened
 
 _MOST_GATHERED_BYTES = 2**31  # of all replicas. Beyond that they go on from their mean, which rounds otherwise
@@ -34,6 +36,17 @@ def _parts_of(trainer: Any) -> tuple[dict[str, Any], dict[str, Any]]:
     contents = Contents(trainer.lightning_module)
     modules = contents.submodules()
     return contents.parameters(modules), modules
+
+
+def watch(writer: PluginWriter, trainer: Any) -> None:
+    """A module that steps its own optimizers may leave gradients for a later batch, or only spent ones."""
+    if not trainer.lightning_module.automatic_optimization:
+        steps.listen(user := (__name__, id(writer)))
+        weakref.finalize(writer, steps.stop, user)
+
+
+def are_pending(trainer: Any) -> bool:
+    return any(gradients.pending(*_parts_of(trainer)).values())
 
 
 def _layout_of(trainer: Any) -> str | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from warmstart.frameworks.rng import RandomState
 from warmstart.frameworks.torch import buckets
 from warmstart.lightning import deepspeed, gradients, loaders, logged
 from warmstart.lightning.contents import GRADIENTS, LOOP
-from warmstart.lightning.fit import Fit, Next, Record
+from warmstart.lightning.fit import GLOBAL_SEED, Fit, Next, Record
 from warmstart.lightning.writer import PluginWriter
 from warmstart.runtime.patches import Method
 
@@ -57,6 +58,8 @@ def _record_of(fit: Fit, trainer: Any) -> Record:
     is_in_a_validation = fit.next is Next.BATCH_END and trainer.validating
     if (engine := deepspeed.engine_of(trainer)) is not None:
         is_accumulating = deepspeed.is_accumulating(engine)
+    elif not trainer.lightning_module.automatic_optimization:
+        is_accumulating = gradients.are_pending(trainer)
     elif is_in_a_batch:  # which the resumed job trains again
         is_accumulating = bool(batches.current.processed % trainer.accumulate_grad_batches)
     else:
@@ -66,6 +69,7 @@ def _record_of(fit: Fit, trainer: Any) -> Record:
         epoch=fit.epoch,
         batches=batches.total.processed,
         random=_random_state(random or {}),
+        global_seed=os.environ.get(GLOBAL_SEED),
         training=_places(fit.training, _batches_used(fit, loop) if has_batches_left else None),
         validation=None if fit.validation is None else _places(fit.validation, None),
         reloaded=(loop._last_train_dl_reload_epoch, epoch_loop.val_loop._last_val_dl_reload_epoch),
@@ -75,7 +79,7 @@ def _record_of(fit: Fit, trainer: Any) -> Record:
         metrics=logged.latest(trainer, may_reduce=not fit.is_sudden),
         sums=fit.sums.state(epoch_loop._results) if is_within_an_epoch else {},
         counts=logged.counts(trainer) if is_within_an_epoch else {},
-        tallies=fit.tallies.state(as_marked=is_in_a_batch or is_in_a_validation) if is_within_an_epoch else [],
+        tallies=fit.tallies.state(as_marked=is_in_a_batch or is_in_a_validation) if is_within_an_epoch else {},
         buckets=buckets.layouts_of({"model": trainer.lightning_module}),
         is_accumulating=is_accumulating,
         has_batches_left=has_batches_left,

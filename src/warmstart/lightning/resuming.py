@@ -6,6 +6,7 @@ epoch. Here it is told that it is not restarting. Its counters and loaders are s
 
 from __future__ import annotations
 
+import os
 import sys
 from dataclasses import replace
 from typing import Any
@@ -17,7 +18,7 @@ from warmstart.frameworks.rng import RandomState
 from warmstart.frameworks.torch import buckets
 from warmstart.lightning import finding_data, following, gradients, loaders, logged
 from warmstart.lightning.contents import LOOP
-from warmstart.lightning.fit import Fit, Next, Record, set_counters
+from warmstart.lightning.fit import GLOBAL_SEED, Fit, Next, Record, set_counters
 from warmstart.lightning.writer import PluginWriter
 from warmstart.runtime.patches import Method
 
@@ -35,11 +36,13 @@ def take_from_checkpoint(writer: PluginWriter, stock: Method, connector: Any) ->
     made = loaders.loaders_of(loop._combined_loader)  # already, if the module has asked how many steps there will be
     fit = writer.fit = Fit(id(trainer), training=made, random_for_data=writer.fit.random_for_data)
     fit.switches.note_as_made(contents.parameters(), contents)
+    gradients.watch(writer, trainer)
     if saved is None or saved["ranks"][0]["batches"] != loop.epoch_loop.batch_progress.total.processed:
         return  # as when a hook has cleared the counters, to train anew
     record = fit.resumed = _own_record(writer, trainer, [Record(**each) for each in saved["ranks"]])
     if any(each["is_accumulating"] for each in saved["ranks"]):
         fit.gradients = gradients.read(trainer, connector._loaded_checkpoint, len(saved["ranks"]))
+    _set_global_seed(record.global_seed)
     if made is not None:
         loop._combined_loader.reset()
         loop._combined_loader = fit.training = None
@@ -50,6 +53,13 @@ def take_from_checkpoint(writer: PluginWriter, stock: Method, connector: Any) ->
         log.logger.warning("EarlyStopping has ended this job. To train on, leave that callback out.")
         trainer.should_stop = True
     _set_the_loop(record, loop)
+
+
+def _set_global_seed(seed: str | None) -> None:
+    if seed is None:
+        os.environ.pop(GLOBAL_SEED, None)
+    else:
+        os.environ[GLOBAL_SEED] = seed
 
 
 def _set_the_loop(record: Record, loop: Any) -> None:
