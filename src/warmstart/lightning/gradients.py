@@ -99,7 +99,6 @@ def save_beside(checkpoint: dict[str, Any], folder: Path, rank: int) -> dict[str
     """Give the rest, of which the strategy saves only rank 0's."""
     rest = dict(checkpoint)
     if GRADIENTS in rest:
-        folder.mkdir(parents=True, exist_ok=True)  # another rank of this node may not have made it yet
         save({GRADIENTS: rest.pop(GRADIENTS)}, _file_of(folder, rank))
     return rest
 

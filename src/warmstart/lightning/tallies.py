@@ -194,14 +194,19 @@ def _glance_at(value: Any) -> object:
     return id(value), len(value) if type(value) in _CONTAINERS else None
 
 
+def _is_a_plain_tensor(value: Any) -> bool:
+    is_dense = type(value) is torch.Tensor and value.layout is torch.strided
+    return is_dense and not (value.is_meta or value.is_nested or value.is_quantized)
+
+
 def _is_a_number(value: Any) -> bool:
-    is_scalar = type(value) is torch.Tensor and value.ndim == 0
+    is_scalar = _is_a_plain_tensor(value) and value.ndim == 0
     return is_scalar or type(value) in (int, float) or isinstance(value, np.number)
 
 
 def _is_blank(value: Any) -> bool:
-    if type(value) is torch.Tensor:
-        return value.layout is torch.strided and not value.is_meta and not value.any()
+    if _is_a_plain_tensor(value):
+        return not value.any()
     if type(value) is np.ndarray:
         return value.dtype.kind in "iuf" and not value.any()
     return type(value) in (*_CONTAINERS, int, float) and not value
@@ -210,12 +215,14 @@ def _is_blank(value: Any) -> bool:
 def _can_be_stacked(value: Any) -> bool:
     if type(value) is not list or {type(each) for each in value} != {torch.Tensor}:
         return False
-    return len({(each.shape, each.dtype, each.device, each.layout) for each in value}) == 1
+    return len({(each.shape, each.dtype, each.device) for each in value}) == 1
 
 
 def _stored(value: Any) -> dict[str, Any] | None:
     value = dict(value) if type(value) in _DICTS else list(value) if type(value) in _LISTS else value
     arrays = [each for each in tree_leaves(value) if isinstance(each, (torch.Tensor, np.ndarray))]
+    if not all(type(each) is np.ndarray or _is_a_plain_tensor(each) for each in arrays):
+        return None
     size, is_stacked = sum(each.itemsize * int(np.prod(each.shape)) for each in arrays), _can_be_stacked(value)
     if size > _MOST_BYTES or (len(arrays) > _MOST_ARRAYS and not is_stacked):
         return None

@@ -172,7 +172,10 @@ def forget_loaded_state(value: Any) -> None:
 @contextlib.contextmanager
 def seeding_aside(value: Any) -> Iterator[None]:
     """A loader whose `__iter__` is a generator draws a seed with its first batch. The stopped job's had by then."""
-    if not is_a(type(value), "torch.utils.data", "DataLoader") or value.generator is not None:
+    if (
+        not is_a(type(value), "torch.utils.data", "DataLoader")
+        or attributes_of(value).get("generator", True) is not None
+    ):
         yield
         return
     value.generator = sys.modules["torch"].default_generator.clone_state()
