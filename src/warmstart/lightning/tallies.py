@@ -223,7 +223,7 @@ def _stored(value: Any) -> dict[str, Any] | None:
     arrays = [each for each in tree_leaves(value) if isinstance(each, (torch.Tensor, np.ndarray))]
     if not all(type(each) is np.ndarray or _is_a_plain_tensor(each) for each in arrays):
         return None
-    size, is_stacked = sum(each.itemsize * int(np.prod(each.shape)) for each in arrays), _can_be_stacked(value)
+    size, is_stacked = sum(each.nbytes for each in arrays), _can_be_stacked(value)
     if size > _MOST_BYTES or (len(arrays) > _MOST_ARRAYS and not is_stacked):
         return None
     whole = torch.stack(value) if is_stacked else set(value) if type(value) is set else value

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
+import signal
 import sys
+import threading
 from collections.abc import Callable
 
 
@@ -11,6 +13,25 @@ def on_fork(**hooks: Callable[[], object]) -> None:
     """As `os.register_at_fork`, where there is one. Python keeps a hook for good, so an idle one must do nothing."""
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(**hooks)
+
+
+def drop_handlers_on_fork(handled: Callable[[], set[int]], drop: Callable[[], None]) -> None:
+    """Have a child call `drop`. Python would forget a signal that reached it before that, so those are held back."""
+    forking = threading.local()
+
+    def hold_back() -> None:
+        numbers = handled()
+        forking.held = numbers - signal.pthread_sigmask(signal.SIG_BLOCK, numbers) if numbers else ()
+
+    def let_through() -> None:
+        if held := getattr(forking, "held", ()):
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, held)
+
+    def in_child() -> None:
+        drop()
+        let_through()
+
+    on_fork(before=hold_back, after_in_parent=let_through, after_in_child=in_child)
 
 
 # torch's default process groups and JAX's clients of this process's ancestors, whose sockets it shares

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any, NamedTuple
 
-from warmstart.runtime.forking import on_fork
+from warmstart.runtime.forking import drop_handlers_on_fork
 from warmstart.runtime.workers.starting import outlast
 
 Listener = Callable[[], bool]  # tells whether it had been signalled before
@@ -98,20 +98,6 @@ def _shield_workers() -> None:
     outlast(frozenset(handler.number for handler in _handlers))
 
 
-_forking = threading.local()
-
-
-def _hold_back_for_fork() -> None:
-    """Python forgets a signal that reaches a child before the child has dropped our handlers."""
-    numbers = {handler.number for handler in _handlers}
-    _forking.held = numbers - signal.pthread_sigmask(signal.SIG_BLOCK, numbers) if numbers else ()
-
-
-def _let_through() -> None:
-    if held := getattr(_forking, "held", ()):
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, held)
-
-
 def _leave_to_parent() -> None:
     """A forked child that kept the handlers would swallow the signal with which its parent ends it."""
     while _handlers:
@@ -119,7 +105,6 @@ def _leave_to_parent() -> None:
         handler.listeners.clear()
         handler.give_back()
     _shield_workers()
-    _let_through()
 
 
-on_fork(before=_hold_back_for_fork, after_in_parent=_let_through, after_in_child=_leave_to_parent)
+drop_handlers_on_fork(lambda: {handler.number for handler in _handlers}, _leave_to_parent)

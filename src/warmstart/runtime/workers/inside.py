@@ -12,12 +12,11 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from warmstart.runtime.forking import on_fork
+from warmstart.runtime.forking import drop_handlers_on_fork
 
 Signals = frozenset[int]
 
 _handlers_before: dict[int, Any] = {}
-_forking = threading.local()
 
 
 class Notice:
@@ -98,25 +97,13 @@ def _ignore(signals: Signals) -> None:
     _watch_the_job()
 
 
-def _hold_back_for_fork() -> None:
-    """Or the child would forget a signal that comes before it has its own handlers."""
-    if _handlers_before:
-        _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, _handlers_before)
-
-
-def _let_through() -> None:
-    if (mask := vars(_forking).pop("mask", None)) is not None:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-
-
 def _leave_to_the_worker() -> None:
     """A process that a task forks is no worker, and the task may end it by one of the signals."""
     while _handlers_before:
         signal.signal(*_handlers_before.popitem())
-    _let_through()
 
 
-on_fork(before=_hold_back_for_fork, after_in_parent=_let_through, after_in_child=_leave_to_the_worker)
+drop_handlers_on_fork(lambda: set(_handlers_before), _leave_to_the_worker)
 
 
 def _watch_the_job() -> None:
