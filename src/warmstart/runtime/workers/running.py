@@ -54,10 +54,13 @@ def tell_all(signals: Signals) -> None:
             _tell_environments(vector, signals)
 
 
+def _is_a_live_child(process: Any) -> bool:
+    return getattr(process, "_parent_pid", None) == os.getpid() and process.is_alive()
+
+
 def _take_on(processes: list[Any], signals: Signals) -> set[int]:
     """Give the ids of those that are this process's own and have yet to hear. They count as shielded from now on."""
-    own = [each for each in processes if getattr(each, "_parent_pid", None) == os.getpid() and each.is_alive()]
-    new = [each for each in own if not shielded.ignores(each, signals)]
+    new = [each for each in processes if _is_a_live_child(each) and not shielded.ignores(each, signals)]
     for process in new:
         shielded.note(process, signals)
         _outlast_its_server(process)
@@ -112,5 +115,6 @@ def _tell_pool(pool: Any, workers: list[Any], signals: Signals) -> None:
 
 
 def _tell_environments(vector: Any, signals: Signals) -> None:
-    if len(_take_on(vector.processes, signals)) == len(vector.processes):  # none has failed
+    can_answer = all(map(_is_a_live_child, vector.processes))  # the question goes to all of them
+    if can_answer and _take_on(vector.processes, signals):
         vector.get_attr(Notice(inside.hear_as_an_environment, signals))
