@@ -5,7 +5,7 @@ import io
 
 import harness
 import numpy as np
-from harness import GB, WORK, Row
+from harness import GB, WORK
 
 import warmstart as ws
 from warmstart.cli import main
@@ -75,6 +75,8 @@ def editing():
         yield harness.faster(f"`average` of five steps, {label}", harness.race(means, prepare, touch=3 * GB, repeats=3))
         yield from diagnosis(label, prepare)
     harness.evict(RUN)
-    yield harness.memory("`average`, whole process", harness.in_new_process("editing", "peak_of_average", folders))
+    yield harness.memory(
+        "memory of `average`, whole process", harness.in_new_process("editing", "peak_of_average", folders)
+    )
     peak = harness.in_new_process("editing", "peak_of_lazy", 16, 64_000_000)
-    yield Row("sixteen `Lazy` tensors of 256 MB, whole process", f"{peak / harness.MB:.0f} MB", "", "")
+    yield harness.memory("memory of a save of sixteen `Lazy` tensors of 256 MB, whole process", peak)

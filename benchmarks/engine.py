@@ -182,4 +182,4 @@ def torch_zip():
         ("one.pt", "out.pt", None),
     ]
     peak = max(harness.in_new_process("conversion", "peak", *job) for job in jobs)
-    yield harness.memory("`convert`, whole process, up to one tensor of 2 GB", peak)
+    yield harness.memory("memory of `convert`, whole process, up to one tensor of 2 GB", peak)

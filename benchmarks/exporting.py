@@ -78,6 +78,6 @@ def export():
             yield row
         harness.remove(TARGET)
         peak = harness.in_new_process("exporting", "memory_of_an_export", name)
-        yield harness.memory(f"{label}, beyond the imports", peak)
+        yield harness.memory(f"{label}, memory beyond the imports", peak)
         for folder in (RUN, SAVED, TARGET):
             shutil.rmtree(folder)

@@ -97,9 +97,9 @@ def one_change(job, sides, feed):
         codes, total_bytes = in_threads(encode_chunk, old, new), sum(each.nbytes for each in old)
         our_bytes, their_bytes = harness.size_of(feed / "version-000001"), sum(map(len, codes))
         changed = sum(int((a.view(np.int16) != b.view(np.int16)).sum()) for a, b in zip(old, new))
-        label = f"size of a delta, {job}, {2 * changed / total_bytes:.2%} changed"
-        shares = f"{our_bytes / total_bytes:.3%}", f"{PEER} {their_bytes / total_bytes:.3%}"
-        yield Row(label, *shares, f"{our_bytes / their_bytes:.2f} of its size")
+        our_size = f"{our_bytes / total_bytes:.2%}, with {2 * changed / total_bytes:.2%} of the elements changed"
+        their_size = f"{PEER} {their_bytes / total_bytes:.2%}"
+        yield Row(f"size of a delta, {job}", our_size, their_size, f"{our_bytes / their_bytes:.2f} of its size")
         encodings = {"warmstart": publish, PEER: lambda: in_threads(encode_chunk, old, new)}
         yield harness.faster(f"encoding, {job}", harness.sprint(encodings))
         subscriber.update()

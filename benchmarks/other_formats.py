@@ -30,7 +30,7 @@ def converted(source, options):
 def memory_of_convert(label, source, **options):
     peak_bytes = harness.in_new_process("other_formats", "converted", str(source), options)
     harness.remove(WORK / "converted")
-    return harness.memory(f"`convert` of {label}, whole process", peak_bytes)
+    return harness.memory(f"memory of `convert` of {label}, whole process", peak_bytes)
 
 
 def with_frameworks(function, launcher=()):
