@@ -14,7 +14,7 @@ import time
 from datetime import timedelta
 
 import harness
-from harness import MB, ROOT, WORK, Row, seconds
+from harness import ROOT, WORK, Row, seconds
 
 import warmstart as ws
 
@@ -76,7 +76,7 @@ def mirror():
     print(times, file=sys.stderr)
     for column, job in enumerate(("stall of `Run.save`", "local commit")):
         ours, alone = (statistics.median(each[column] for each in times[name]) for name in ("with", "without"))
-        job += f", beside a mirror of {bytes_per_s / MB:.0f} MB/s"
+        job += ", beside a mirror at a tenth of the disk's speed"
         yield Row(job, seconds(ours), f"no mirror {seconds(alone)}", f"{ours / alone:.0%} of the time")
 
 

@@ -141,5 +141,5 @@ def check_time():
         "`warmstart check` of a small torch script",
         f"{ours:.1f} s",
         f"one start {theirs:.1f} s",
-        f"{ours / theirs:.2f}×",
+        f"{ours / theirs:.2f}× that",
     )
