@@ -121,6 +121,17 @@ class Prefetching:
         return iter(list(self.loader))
 
 
+class Mixing:
+    """It goes through a short loader as often as a long one needs, and leaves the last pass unfinished."""
+
+    def __init__(self, long, short):
+        self.long, self.short = long, short
+
+    def __iter__(self):
+        extras = itertools.chain.from_iterable(itertools.repeat(self.short))
+        return (batch + torch.tensor([0, next(extras)[0, 1]]) for batch in self.long)
+
+
 class KeepingItsPlace(data.Sampler):
     def __init__(self):
         self.at = self.epoch = 0
@@ -229,6 +240,58 @@ class ToADevice(DataLoader):
         return (batch.to("cpu") for batch in super().__iter__())
 
 
+class SkippingAhead(DataLoader):
+    """It keeps its position, and has its sampler pass over what is done."""
+
+    def __init__(self, **options):
+        self.at = self.epoch = 0
+        super().__init__(Augmented(), batch_sampler=self.Rest(self), **options)
+
+    class Rest:
+        def __init__(self, loader):
+            self.loader = loader
+
+        def __iter__(self):
+            order = np.random.default_rng(self.loader.epoch).permutation(SAMPLES)
+            return iter(order.reshape(-1, 2).tolist()[self.loader.at :])
+
+    def __iter__(self):
+        for batch in super().__iter__():
+            self.at += 1
+            yield batch
+        self.at, self.epoch = 0, self.epoch + 1
+
+    def state_dict(self):
+        return {"at": self.at, "epoch": self.epoch}
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
+class PassingItsStateOn:
+    def __init__(self, loader):
+        self.loader = loader
+
+    def __iter__(self):
+        yield from self.loader
+
+    def state_dict(self):
+        return self.loader.state_dict()
+
+    def load_state_dict(self, state):
+        self.loader.load_state_dict(state)
+
+
+class Transform:
+    """It has a generator of its own, as those of albumentations do."""
+
+    def __init__(self):
+        self.rng = np.random.default_rng(0)
+
+    def __call__(self, sample):
+        return np.array([sample[0], noise() + self.rng.random()])
+
+
 def stateful(dataset=None, **options):
     return need("torchdata.stateful_dataloader").StatefulDataLoader(
         Augmented() if dataset is None else dataset, 3, **options
@@ -285,12 +348,11 @@ def chunks_for_litdata():
     return folder
 
 
-def of_litdata():
-    def augment(sample):
-        return np.array([sample[0], noise()])
-
-    samples = need("litdata").StreamingDataset(chunks_for_litdata().name, shuffle=True, transform=augment)
-    return need("litdata").StreamingDataLoader(samples, batch_size=2)
+def of_litdata(parts=1, **options):
+    litdata, folder = need("litdata"), chunks_for_litdata().name
+    samples = [litdata.StreamingDataset(folder, shuffle=True, transform=Transform()) for _ in range(parts)]
+    joined = samples[0] if parts == 1 else litdata.CombinedStreamingDataset(samples)
+    return litdata.StreamingDataLoader(joined, batch_size=2, **options)
 
 
 def samples_of(shards):
@@ -334,6 +396,19 @@ MAP_STYLE = {
     "module's generator": lambda **options: sampled(None, shuffle=True, collate_fn=with_the_modules_noise, **options),
     "stateful": lambda **options: stateful(shuffle=True, **options),
 }
+HOLDING_A_LOADER = {
+    "subclass": lambda **options: ToADevice(Augmented(), 3, shuffle=True, generator=generator(), **options),
+    "subclass with state": SkippingAhead,
+    "wrapper": lambda **options: Prefetching(distributed(**options)),
+    "wrapper of a stream": lambda **options: Prefetching(DataLoader(Pipeline(), 2, **options)),
+    "wrapper of two": lambda **options: Mixing(
+        sampled(None, shuffle=True, **options), DataLoader(Augmented(3), shuffle=True, **options)
+    ),
+    "wrapper with state": lambda **options: PassingItsStateOn(SkippingAhead(**options)),
+    "wrapper of torchdata's": lambda **options: PassingItsStateOn(stateful(shuffle=True, **options)),
+    "litdata": of_litdata,
+    "litdata, combined": lambda **options: of_litdata(parts=2, **options),
+}
 WITH_WORKERS = {
     **MAP_STYLE,
     "stream": lambda **options: DataLoader(Stream(), 2, **options),
@@ -344,7 +419,7 @@ WITH_WORKERS = {
     "its own iterator": lambda **options: DataLoader(ItsOwnIterator(), 3, **options),
     "pipeline": lambda **options: DataLoader(Pipeline(), 2, **options),
     "masked stream": lambda **options: DataLoader(StreamWithState(), 2, collate_fn=Masking(), **options),
-    "subclass": lambda **options: ToADevice(Augmented(), 3, shuffle=True, generator=generator(), **options),
+    **HOLDING_A_LOADER,
     "prepared": lambda **options: prepared(DataLoader(Augmented(), 3, shuffle=True, **options)),
     "prepared with state": lambda **options: prepared(
         sampled(None, shuffle=True, **options), use_stateful_dataloader=True
@@ -358,8 +433,6 @@ KINDS = {
     **WITH_WORKERS,
     "list": lambda: [[index, 0.5] for index in range(4)],
     "iterable": Stream,
-    "wrapper": lambda: Prefetching(distributed()),
     "nodes": of_nodes,
     "grain": of_grain,
-    "litdata": of_litdata,
 }

@@ -21,7 +21,7 @@ OPTIONS = {
     3: {"num_workers": 3},
     "lasting": {"num_workers": 2, "persistent_workers": True},
 }
-QUICK = [("buckets", 1), ("stream with state", "lasting"), ("stream", 3)]
+QUICK = [("buckets", 1), ("stream with state", "lasting"), ("stream", 3), ("subclass with state", 3)]
 
 
 def trained(folder, kind, workers, stop, group=None, *, is_first=False):
@@ -46,8 +46,7 @@ def resumes_everywhere(folder, kind, workers, group=None):
 
 def cases():
     for kind, workers in itertools.product(KINDS, OPTIONS):
-        is_replayed_whole = kind == "subclass" and workers  # whose dataset's own generator lives in the workers
-        if (not workers or kind in WITH_WORKERS) and not (is_replayed_whole and workers == "lasting"):
+        if not workers or kind in WITH_WORKERS:
             is_quick = not kind.startswith(("datasets", "litdata")) and (not workers or (kind, workers) in QUICK)
             yield pytest.param(kind, workers, marks=() if is_quick else slow)
 
@@ -57,7 +56,7 @@ def test_a_loader_resumes_at_every_position(kind, workers, tmp_path):
     batches = resumes_everywhere(tmp_path, kind, workers)
     if kind in MAP_STYLE and workers:
         assert batches == [batch for batch, _ in trained(tmp_path / "alone", kind, 0, 99, is_first=True)]
-    if "drop" not in kind and "balanced" not in kind and kind not in ("unbatched", "with replacement", "list"):
+    if not any(word in kind for word in ("drop", "balanced", "combined", "unbatched", "with replacement", "list")):
         seen = indices(batches)
         assert sorted(seen[:SAMPLES]) == sorted(seen[SAMPLES:]) == list(range(SAMPLES))
         assert kind not in [*MAP_STYLE, "wrapper"] or kind == "sequential" or seen[:SAMPLES] != seen[SAMPLES:]
@@ -76,7 +75,7 @@ def all_resume_everywhere(folder, kinds, workers, group):
         resumes_everywhere(f"{folder}/{kind}", kind, workers, group)
 
 
-ON_RANKS = [kind for kind in WITH_WORKERS if kind not in ("buckets", "subclass")]
+ON_RANKS = [kind for kind in WITH_WORKERS if kind != "buckets" and not kind.startswith("litdata")]
 
 
 @pytest.mark.parametrize(

@@ -256,17 +256,20 @@ def test_a_resume_from_every_hook_goes_on_as_the_unbroken_job(seed, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("kind", "limit"),
+    ("kind", "limit", "workers"),
     [
-        (kind, limit)
+        (kind, limit, workers)
         for kind in kinds.KINDS
+        for workers in ([None, "new", "lasting"] if kind in kinds.HOLDING_A_LOADER else [None])
         for limit in (1.0, 2)
         if not kind.startswith(("prepared", "dispatched", "list"))  # accelerate's, and one that Lightning takes apart
         if (kind, limit) != ("balanced by cycles", 2)  # whose place cannot be read, and which warns of that
     ],
 )
-def test_every_kind_of_loader_gives_whole_epochs_and_resumes(kind, limit, tmp_path):
-    class Loading(with_loader(lambda _: kinds.KINDS[kind]())):
+def test_every_kind_of_loader_gives_whole_epochs_and_resumes(kind, limit, workers, tmp_path):
+    settings = {"num_workers": 2, "persistent_workers": workers == "lasting"} if workers else {}
+
+    class Loading(with_loader(lambda _: kinds.KINDS[kind](**settings))):
         def on_before_batch_transfer(self, batch, _):
             if not self.trainer.training:
                 return batch
@@ -274,7 +277,7 @@ def test_every_kind_of_loader_gives_whole_epochs_and_resumes(kind, limit, tmp_pa
 
     options = {"kind": Loading, "limit_train_batches": limit, "gradient_clip_val": 1}
     assert_every_save_resumes(tmp_path, (), most=8, **options)
-    if limit == 1.0 and not any(word in kind for word in ("drop", "balanced", "replacement", "unbatched")):
+    if limit == 1.0 and not any(word in kind for word in ("drop", "balanced", "replacement", "unbatched", "combined")):
         assert sorted(samples_of(fit(**options))) == sorted(3 * [*range(kinds.SAMPLES)])
 
 

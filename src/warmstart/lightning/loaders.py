@@ -12,11 +12,11 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from warmstart.frameworks.data import adoption
-from warmstart.frameworks.data.choosing import cursor_around, is_a_stream, is_stock
+from warmstart.frameworks.data.choosing import cursor_around, is_stock
 from warmstart.frameworks.data.cursor import Cursor, Position
 from warmstart.frameworks.data.epochs import cursor_for
 from warmstart.frameworks.data.order import has_a_stock_sampler
-from warmstart.frameworks.data.parts import epoch_told_to, length_of, own_state, own_streams, tell_epoch
+from warmstart.frameworks.data.parts import epoch_told_to, is_a_stream, length_of, own_state, own_streams, tell_epoch
 from warmstart.frameworks.data.replay_bar import ReplayBar
 from warmstart.frameworks.streams import global_streams, set_states, states_of
 from warmstart.lightning.hyperparameters import is_storable

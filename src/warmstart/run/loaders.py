@@ -19,9 +19,8 @@ from warmstart.frameworks.data.adoption import (
     retire_iterator,
 )
 from warmstart.frameworks.data.batches import Batches, epochs_of
-from warmstart.frameworks.data.choosing import is_a_stream
 from warmstart.frameworks.data.cursor import Cursor
-from warmstart.frameworks.data.parts import reachable, samplers_in
+from warmstart.frameworks.data.parts import is_a_stream, reachable, samplers_in
 from warmstart.frameworks.data.snapshots import digest
 from warmstart.run.holder import Holder
 from warmstart.runtime.workers.running import live_iterators

@@ -9,9 +9,9 @@ from typing import Any
 from warmstart.core.job import ranks_in_job
 from warmstart.errors import Error
 from warmstart.frameworks.arrays import is_a
-from warmstart.frameworks.data.choosing import cursor_within, is_a_stream, is_stock, seeding_streams
+from warmstart.frameworks.data.choosing import cursor_within, is_stock, seeding_streams
 from warmstart.frameworks.data.cursor import VERSION_KEY
-from warmstart.frameworks.data.parts import has_a_shuffle_buffer, own_state, own_streams, samplers_in
+from warmstart.frameworks.data.parts import has_a_shuffle_buffer, is_a_stream, own_state, own_streams, samplers_in
 from warmstart.frameworks.data.private import Private
 from warmstart.frameworks.streams import global_streams
 

@@ -29,8 +29,9 @@ class Batches(Carried, Iterator[Batch]):
 
     Batches always come in order, and these seeds replace those of a `worker_init_fn`. They are also given to any
     generator that the dataset or `collate_fn` holds. A sampler or a stream of your own goes on from its `state_dict`,
-    and is otherwise replayed from the epoch's start. So is a stream of `datasets` that shuffles, since its state lacks
-    the buffer. A generator object has one epoch, and cannot go back.
+    and is otherwise replayed from the epoch's start. So are a stream of `datasets` that shuffles and litdata's mixture
+    in several workers, whose states lose samples. A generator object has one epoch, and cannot go back. The workers of
+    a DataLoader that a wrapper or a subclass goes through by itself draw the same after a resume too.
 
     In the middle of an epoch, another kind of sampler is a mismatch. So are other workers or ranks for a stream, other
     ranks for a sampler of your own or a prepared loader, and another batch size where torch does not make the batches.

@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from warmstart.frameworks.arrays import is_a
-from warmstart.frameworks.data.course import Course
+from warmstart.frameworks.data.course import Course, Held
 from warmstart.frameworks.data.cursor import Cursor
-from warmstart.frameworks.data.parts import length_of
+from warmstart.frameworks.data.parts import is_a_stream, length_of
 from warmstart.frameworks.data.private import Private
 from warmstart.frameworks.data.streamed import Streamed
 from warmstart.frameworks.streams import Stream, global_streams, stream_of
@@ -21,11 +21,6 @@ def is_stock(loader: Any, *methods: str) -> bool:
     if not is_a(kind, "torch.utils.data", "DataLoader") or "DataPipe" in type(loader.dataset).__name__:
         return False
     return all(getattr(kind, method).__module__ in _HOMES for method in methods)
-
-
-def is_a_stream(dataset: Any) -> bool:
-    kind = type(dataset)
-    return is_a(kind, "torch.utils.data", "IterableDataset") or is_a(kind, "datasets", "IterableDataset")
 
 
 def seeding_streams(loader: Any) -> dict[str, Stream]:
@@ -46,9 +41,11 @@ def cursor_within(loader: Any, *, is_told: bool) -> Cursor:
     return Cursor(course, seeds, is_told=is_told, batches=_batches_in(loader))
 
 
-def cursor_around(source: Any, name: str, inner: Cursor | None = None, *, is_told: bool) -> Cursor:
+def cursor_around(
+    source: Any, name: str, inner: Cursor | None = None, *, is_told: bool, held: dict[str, Held] | None = None
+) -> Cursor:
     """Go through any iterable by its own iterator. That takes its batches from `inner`, if it has been adopted."""
-    course = Streamed(source, name)
+    course = Streamed(source, name, held=held)
     if inner is not None and inner.course.has_workers:
         course.has_workers, course.close_inner = True, inner.close
     return Cursor(course, _drawn_seeds(source), is_told=is_told, batches=_batches_in(source))

@@ -58,3 +58,21 @@ class Course(abc.ABC):
 
     def set_dataset_state(self, state: Any) -> None:  # noqa: B027
         pass
+
+
+class Held(abc.ABC):
+    """A DataLoader that the source goes through by itself. Its state is kept in the source's marks."""
+
+    @abc.abstractmethod
+    def begin(self, epoch: int, seed: int) -> None:
+        """The source begins an epoch, or takes one up. The seed is the same for all of them."""
+
+    @abc.abstractmethod
+    def state(self) -> Any: ...
+
+    @abc.abstractmethod
+    def load(self, state: Any) -> None: ...
+
+    @abc.abstractmethod
+    def close(self) -> None:
+        """End the workers that persist."""

@@ -10,6 +10,7 @@ from warmstart.errors import Error
 from warmstart.frameworks.data import adoption
 from warmstart.frameworks.data.choosing import cursor_around, cursor_within, is_stock, seeding_streams
 from warmstart.frameworks.data.cursor import Cursor
+from warmstart.frameworks.data.held import held_by
 from warmstart.frameworks.data.in_state import NodesEpochs, PreparedEpochs, is_nodes_loader
 from warmstart.frameworks.data.prepared import follow, is_prepared
 from warmstart.frameworks.streams import set_states, states_of
@@ -76,4 +77,6 @@ def cursor_for(loader: Any, *, is_told: bool) -> Cursor:
         return cursor_around(epochs := PreparedEpochs(loader), name, epochs.cursor, is_told=is_told)
     if adoption.is_stateful_loader(loader) and (adopted := adoption.adopt(loader)) is not None:
         return cursor_around(loader, name, adopted.cursor, is_told=is_told)
-    return cursor_around(NodesEpochs(loader) if is_nodes_loader(loader) else loader, name, is_told=is_told)
+    if is_nodes_loader(loader):
+        return cursor_around(NodesEpochs(loader), name, is_told=is_told)
+    return cursor_around(loader, name, is_told=is_told, held=held_by(loader))

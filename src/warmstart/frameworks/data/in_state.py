@@ -11,9 +11,8 @@ from warmstart.errors import UnsupportedError
 from warmstart.frameworks.arrays import is_a
 from warmstart.frameworks.contracts import Carried
 from warmstart.frameworks.data import adoption, left_over
-from warmstart.frameworks.data.choosing import is_a_stream
 from warmstart.frameworks.data.cursor import VERSION_KEY, Cursor, seed_streams
-from warmstart.frameworks.data.parts import has_a_shuffle_buffer
+from warmstart.frameworks.data.parts import has_a_shuffle_buffer, is_a_stream
 from warmstart.frameworks.data.prepared import follow, is_in_last_batch, is_prepared
 from warmstart.frameworks.data.snapshots import digest
 from warmstart.frameworks.plan.records import Stage

@@ -6,7 +6,6 @@ import contextlib
 import functools
 import inspect
 import logging
-import sys
 import types
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -15,12 +14,14 @@ from typing import Any, NamedTuple
 from warmstart.core.tree import PLAIN
 from warmstart.frameworks.arrays import is_a
 from warmstart.frameworks.generators import is_generator
+from warmstart.frameworks.plain import is_data_loader
 from warmstart.frameworks.python import has_iterator_state, is_code, is_stateful
 from warmstart.frameworks.streams import Stream, stream_of
 from warmstart.runtime.frames import is_the_users
 
 _MOST_OBJECTS, _LONGEST = 5000, 200  # a longer container holds samples
 _LIGHTNING = ("lightning.pytorch", "pytorch_lightning")
+_AUGMENTING = ("transform", "transforms", "collate_fn")
 _SAMPLERS = ("sampler", "batch_sampler")
 
 
@@ -91,6 +92,27 @@ def own_streams(root: Any) -> dict[str, Stream]:
     return {name: stream_of(part) for name, part in reachable(root) if is_generator(part)}
 
 
+def is_a_stream(dataset: Any) -> bool:
+    kind = type(dataset)
+    return is_a(kind, "torch.utils.data", "IterableDataset") or is_a(kind, "datasets", "IterableDataset")
+
+
+def augmenting_streams(root: Any) -> dict[str, Stream]:
+    """Give the generators that change what samples are. Any other may decide which of them come."""
+    return own_streams({name: part for name, part in reachable(root) if _augments(name, part)})
+
+
+def _augments(name: str, part: Any) -> bool:
+    if name.endswith(_AUGMENTING) or is_a(type(part), "litdata", "StreamingDataset"):  # which shuffles by seeds alone
+        return True
+    is_a_dataset = is_a(type(part), "torch.utils.data", "Dataset") or name.endswith(".dataset")
+    return is_a_dataset and not is_a_stream(part) and hasattr(type(part), "__getitem__")
+
+
+def loaders_in(root: Any) -> dict[str, Any]:
+    return {name: part for name, part in reachable(root) if is_data_loader(type(part))}
+
+
 def samplers_in(root: Any) -> list[Any]:
     """List a sampler or a loader, and the samplers inside it."""
     found = [root]
@@ -128,7 +150,9 @@ def own_state(value: Any) -> OwnState | None:
     """Give the methods by which a stream or an iterator keeps its position, unless that is known to lose samples."""
     if has_iterator_state(value):
         return OwnState(value.get_state, value.set_state)
-    if not is_stateful(value) or is_code(value) or _needs_arguments(value.state_dict) or has_a_shuffle_buffer(value):
+    if not is_stateful(value) or is_code(value) or _needs_arguments(value.state_dict):
+        return None
+    if has_a_shuffle_buffer(value) or _mixes_in_several_workers(value):
         return None
     return OwnState(value.state_dict, value.load_state_dict)
 
@@ -146,6 +170,13 @@ def has_a_shuffle_buffer(value: Any) -> bool:
     return any(type(part).__name__ == "BufferShuffledExamplesIterable" for _, part in reachable(value))
 
 
+def _mixes_in_several_workers(value: Any) -> bool:
+    """litdata's state of a mixture has the sum of what its workers took from each dataset, and not what each took."""
+    loaders = [each for each in loaders_in(value).values() if is_a(type(each), "litdata", "StreamingDataLoader")]
+    mixing = [each for each in loaders if is_a(type(each.dataset), "litdata", "CombinedStreamingDataset")]
+    return any(each.num_workers > 1 for each in mixing)
+
+
 def repeats_work(value: Any) -> bool:
     """As it resumes, a stream from `datasets` runs its generator from the shard's start, and maps its batch again."""
     steps = [part for _, part in reachable(value) if type(part).__module__ == "datasets.iterable_dataset"]
@@ -160,26 +191,13 @@ def has_loaded_its_end(value: Any) -> bool:
 def forget_loaded_state(value: Any) -> None:
     """A stream from `datasets` would begin there again in each epoch, unless it is told that epoch's number.
 
-    So would litdata's loader, unless it has come to that epoch's end.
+    So would litdata's loader, unless it has come to that epoch's end. Its dataset takes the loaded epoch only in the
+    workers, so the next state would name the first.
     """
     for _, part in reachable(value):
         if is_a(type(part), "datasets", "IterableDataset"):
             part._starting_state_dict = None
         elif is_a(type(part), "litdata", "StreamingDataLoader"):
             part.restore = False
-
-
-@contextlib.contextmanager
-def seeding_aside(value: Any) -> Iterator[None]:
-    """A loader whose `__iter__` is a generator draws a seed with its first batch. The stopped job's had by then."""
-    if (
-        not is_a(type(value), "torch.utils.data", "DataLoader")
-        or attributes_of(value).get("generator", True) is not None
-    ):
-        yield
-        return
-    value.generator = sys.modules["torch"].default_generator.clone_state()
-    try:
-        yield
-    finally:
-        value.generator = None
+        elif is_a(type(part), "litdata", "StreamingDataset") and part._state_dict:
+            part.current_epoch = part._state_dict["current_epoch"]

@@ -8,24 +8,25 @@ from __future__ import annotations
 
 import itertools
 from collections import deque
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from warmstart.errors import DivergenceWarning, Error, warn
+from warmstart.frameworks.data.course import Held
 from warmstart.frameworks.data.memory import Memory
 from warmstart.frameworks.data.parts import (
     OwnState,
     attributes_of,
+    augmenting_streams,
     forget_loaded_state,
     has_loaded_its_end,
     own_state,
     own_streams,
     repeats_work,
-    seeding_aside,
 )
 from warmstart.frameworks.data.private import Private
 from warmstart.frameworks.data.snapshots import Snapshot, digest, thawed
-from warmstart.frameworks.streams import set_states, states_of
+from warmstart.frameworks.streams import Stream, set_states, states_of
 
 MANY_INDICES = 2**16
 _STATE_BYTES_A_BATCH = 2**16  # a larger state is taken less often
@@ -33,7 +34,7 @@ _KEEPING_POSITIONS = ("datasets", "grain", "torchdata", "warmstart")
 
 
 # Its keys:
-#   start          a snapshot of `own`, `memory`, `streams` and `later_streams`, of which any may be missing
+#   start          a snapshot of `own`, `memory`, `held`, `streams` and `later_streams`, of which any may be missing
 #   since          the number of items that have been taken since
 #   batches        the number of this epoch's batches so far
 #   first          a digest of the epoch's first item, by which a replay is checked, or None
@@ -56,11 +57,20 @@ class Batching(NamedTuple):
 class Reader:
     """`name` says what the source is. A sampler gets new seeds for each epoch, so its marks need few streams."""
 
-    def __init__(self, source: Any, name: str, memory: Memory, batching: Batching, *, is_a_sampler: bool) -> None:
+    def __init__(
+        self,
+        source: Any,
+        name: str,
+        memory: Memory,
+        batching: Batching,
+        *,
+        is_a_sampler: bool,
+        held: dict[str, Held] | None = None,
+    ) -> None:
         self._source, self._name, self._memory, self._batching = source, name, memory, batching
-        self._is_a_sampler = is_a_sampler
+        self._is_a_sampler, self._held = is_a_sampler, held or {}
         self._own = own_state(source)
-        self._streams = {} if self._own or is_a_sampler else own_streams(source)
+        self._streams = {} if is_a_sampler else augmenting_streams(source) if self._own else own_streams(source)
         self._has_position = _is_known_to_keep_a_position(source)
         self._draws_again = not is_a_sampler and repeats_work(source)
         self._first_start: Snapshot | None = None
@@ -82,6 +92,7 @@ class Reader:
             if _pass_over(_onward(iter(self._source)), one_more) == one_more:  # it has begun the next epoch by itself
                 self._load(thawed(Snapshot(end["start"])))
             forget_loaded_state(self._source)
+            set_states(self._streams, start["streams"] if self._streams else {})
 
     def _load(self, start: dict[str, Any]) -> None:
         if self._own and "own" in start:
@@ -89,9 +100,16 @@ class Reader:
         elif "memory" in start:
             self._memory.set_state(start["memory"])
         set_states(self._streams, start.get("streams", {}))
+        for name, state in start.get("held", {}).items():
+            if name in self._held:
+                self._held[name].load(state)
+
+    def _held_states(self) -> dict[str, Any]:
+        return {"held": {name: held.state() for name, held in self._held.items()}} if self._held else {}
 
     def _between_epochs(self, private: Private) -> dict[str, Any]:
         start: dict[str, Any] = {} if self._own else {"memory": self._memory.state()}
+        start |= self._held_states()
         if self._own and not self._has_position:
             start["own"] = self._own.get()
         return start if self._is_a_sampler else start | {"streams": states_of({**private.streams, **self._streams})}
@@ -130,14 +148,11 @@ class Reader:
         if own and not self._own and "own" in start:
             own.set(start["own"])
         if "later_streams" in start:
-            set_states(private.streams, start["later_streams"])
-            items_on = _as_if_begun(self._source, items)
-        else:
-            items_on = _onward(items)
+            set_states(self._drawn_on(private), start["later_streams"])
         self._has_position = mark["has_position"]
         if self._has_position is None:
             self._has_position = _is_known_to_keep_a_position(items)
-        return mark, items_on, own
+        return mark, _onward(items), own
 
     def _replay(self, items: Iterator[Any], mark: Mark, private: Private) -> Iterator[Read]:
         left, most = mark["since"], MANY_INDICES if self._is_a_sampler else self._batching.size or 1
@@ -183,24 +198,20 @@ class Reader:
 
     def _here(self, start: dict[str, Any], own: OwnState, private: Private) -> Snapshot | None:
         """Give None if going on from here would draw other numbers, so that only a replay is exact."""
-        streams = states_of(private.streams)
+        streams = states_of(self._drawn_on(private))
         if self._draws_again and any(start["streams"].get(name, state) != state for name, state in streams.items()):
             return None
-        here = {"own": own.get(), "later_streams": streams}
+        here = {"own": own.get(), "later_streams": streams, **self._held_states()}
         return Snapshot(here if self._own and not self._draws_again else start | here)
+
+    def _drawn_on(self, private: Private) -> Mapping[str, Stream]:
+        """Give the generators that go on from a mark. A state of the source's own seldom has its augmentation's."""
+        return {**private.streams, **self._streams} if self._own else private.streams
 
 
 def _onward(items: Iterator[Any]) -> Iterator[Any]:
     """`islice` and `chain` call `iter`, at which a stream that is its own iterator would begin again."""
     return map(next, itertools.repeat(items))
-
-
-def _as_if_begun(source: Any, items: Iterator[Any]) -> Iterator[Any]:
-    with seeding_aside(source):
-        first = list(itertools.islice(_onward(items), 1))
-    if first:
-        yield first.pop()
-        yield from _onward(items)
 
 
 def _pass_over(items: Iterator[Any], most: int) -> int:

@@ -9,14 +9,21 @@ from typing import Any, NamedTuple
 
 from warmstart.core.job import ranks_in_job
 from warmstart.errors import printable
-from warmstart.frameworks.data.course import Course, Epoch, Layout, Place
+from warmstart.frameworks.data.course import Course, Epoch, Held, Layout, Place
 from warmstart.frameworks.data.memory import StreamMemory
-from warmstart.frameworks.data.parts import attributes_of, epoch_told_to, length_of, reachable, samplers_in, tell_epoch
+from warmstart.frameworks.data.parts import (
+    attributes_of,
+    epoch_told_to,
+    length_of,
+    loaders_in,
+    reachable,
+    samplers_in,
+    tell_epoch,
+)
 from warmstart.frameworks.data.private import Private, SeededCalls
 from warmstart.frameworks.data.reading import Batching, Mark, Read, Reader
 from warmstart.frameworks.data.replay_bar import ReplayBar
 from warmstart.frameworks.data.snapshots import Snapshot, thawed
-from warmstart.frameworks.plain import is_data_loader
 from warmstart.frameworks.streams import global_streams, seed_from, set_states
 
 
@@ -25,6 +32,8 @@ class _Beginning(NamedTuple):
     told: int | None
     seeds: dict[str, int] | None  # None in a worker that goes on from torch's
     collating_seed: int
+    epoch: int
+    lasting_seed: int  # the same in each epoch
 
 
 class _Reply(NamedTuple):
@@ -34,8 +43,10 @@ class _Reply(NamedTuple):
 
 
 class _Worker:
-    def __init__(self, source: Any, name: str, batching: Batching, collate: Callable[[Any], Any] | None) -> None:
-        self.dataset, self._name, self._batching, self._collate = source, name, batching, collate
+    def __init__(
+        self, source: Any, name: str, batching: Batching, collate: Callable[[Any], Any] | None, held: dict[str, Held]
+    ) -> None:
+        self.dataset, self._name, self._batching, self._collate, self._held = source, name, batching, collate, held
         self._calls, self._collating_seed = SeededCalls([collate], shields=True), 0
         self._reader: Reader | None = None
         self._reads: Generator[Read, None, Mark] | None = None
@@ -46,19 +57,24 @@ class _Worker:
         if self._reader is not None:
             self._reader.rewind()
 
+    def close(self) -> None:
+        """A loader's iterator ends its workers as it is let go of. Left to the cycle collector, that takes seconds."""
+        self._reads = None
+        for held in self._held.values():
+            held.close()
+
     def _parts(self) -> dict[str, Any]:
         """A wrapper may pass neither its epoch nor its state on to the loaders or the dataset that it holds."""
-        held = dict(reachable(self.dataset))
-        loaders = [each for each in held.values() if is_data_loader(type(each))]
+        loaders = list(loaders_in(self.dataset).values())
         datasets = [attributes_of(each).get("dataset") for each in [self.dataset, *loaders]]
         parts = [self.dataset, *datasets, *(part for each in [self.dataset, *loaders] for part in samplers_in(each))]
-        return {name: each for name, each in held.items() if any(each is part for part in parts)}
+        return {name: each for name, each in reachable(self.dataset) if any(each is part for part in parts)}
 
-    def _begin(self, mark: Mark | None, told: int | None, seeds: dict[str, int] | None, collating_seed: int) -> None:
-        self._collating_seed = collating_seed
+    def _begin(self, beginning: _Beginning) -> None:
+        mark, seeds, self._collating_seed = beginning.mark, beginning.seeds, beginning.collating_seed
         if self._reader is None:  # which is made only now, after `worker_init_fn`
             memory = StreamMemory(self.dataset, self._parts())
-            self._reader = Reader(self.dataset, self._name, memory, self._batching, is_a_sampler=False)
+            self._reader = Reader(self.dataset, self._name, memory, self._batching, is_a_sampler=False, held=self._held)
         private = Private(global_streams(), shields=seeds is not None)
         if mark is not None and mark["is_over"]:
             if self._last_mark is None:
@@ -67,12 +83,14 @@ class _Worker:
                     set_states(private.streams, thawed(mark["start"])["streams"])
             mark = None
         private.seeds, self._last_mark = seeds or {}, None
+        for name, held in self._held.items():
+            held.begin(beginning.epoch, seed_from(beginning.lasting_seed, name))
         parts = [self.dataset] if hasattr(self.dataset, "set_epoch") else list(self._parts().values())
-        self._reads = self._reader.read(mark, private, lambda: tell_epoch(parts, told))
+        self._reads = self._reader.read(mark, private, lambda: tell_epoch(parts, beginning.told))
 
     def __getitem__(self, beginning: _Beginning | None) -> _Reply:
         if beginning is not None:
-            self._begin(*beginning)
+            self._begin(beginning)
         if self._reads is None:
             return _Reply(None, None)
         try:
@@ -97,12 +115,13 @@ class _Worker:
 class Streamed(Course):
     """A place has each worker's mark, and whose `turn` is next."""
 
-    def __init__(self, source: Any, name: str, loader: Any = None) -> None:
+    def __init__(self, source: Any, name: str, loader: Any = None, held: dict[str, Held] | None = None) -> None:
         """`loader` is the DataLoader that makes batches of the source, if the source does not give them itself."""
         self._source, self._name, self._loader = source, name, loader
         batching = Batching() if loader is None else Batching(loader.batch_size, loader.drop_last)
-        self._worker, self._size = _Worker(source, name, batching, getattr(loader, "collate_fn", None)), batching.size
-        self._fetcher, self.has_workers = None, bool(self._workers)
+        self._worker = _Worker(source, name, batching, getattr(loader, "collate_fn", None), held or {})
+        self._size = batching.size
+        self._fetcher, self.has_workers = None, bool(self._workers) or _starts_workers(source)
         self.close_inner: Callable[[], None] = lambda: None  # ends the workers that the source itself has
         if loader is not None:
             from warmstart.frameworks.data.fetching import Fetcher
@@ -179,12 +198,11 @@ class Streamed(Course):
         seeds = epoch.seeds_for(global_streams())
         if self._workers:
             tell_epoch([self._source], told)  # for the program and `worker_init_fn` to see
-        firsts = [
-            None
-            if _has_ended(mark, epoch)
-            else _Beginning(mark, told, self._own_seeds(epoch, seeds, worker, mark), seed_from(seeds["python"], worker))
-            for worker, mark in enumerate(marks)
-        ]
+        firsts: list[_Beginning | None] = []
+        for worker, mark in enumerate(marks):
+            own_seeds, collating_seed = self._own_seeds(epoch, seeds, worker, mark), seed_from(seeds["python"], worker)
+            beginning = _Beginning(mark, told, own_seeds, collating_seed, epoch.number, epoch.seeds.get("torch", 0))
+            firsts.append(None if _has_ended(mark, epoch) else beginning)
         tasks = itertools.chain(firsts, itertools.repeat(None))
         if self._fetcher is None:
             return map(self._worker.__getitem__, tasks)
@@ -201,7 +219,14 @@ class Streamed(Course):
     def close(self) -> None:
         if self._fetcher is not None:
             self._fetcher.close()
+        self._worker.close()
         self.close_inner()
+
+
+def _starts_workers(source: Any) -> bool:
+    """An iterator is left its own, since it may be unable to begin again."""
+    loaders = () if isinstance(source, Iterator) else loaders_in(source).values()
+    return any(attributes_of(loader).get("num_workers") for loader in loaders)
 
 
 def _has_ended(mark: Any, epoch: Epoch) -> bool:

@@ -1,0 +1,78 @@
+"""DataLoaders that a wrapper or a subclass goes through by itself."""
+
+import copy
+import itertools
+import multiprocessing
+
+import pytest
+from data.kinds import HOLDING_A_LOADER, Augmented, SkippingAhead, plain, seed
+from support import slow
+from torch.utils.data import DataLoader
+
+import warmstart as ws
+
+pytestmark = pytest.mark.filterwarnings("error::warmstart.DivergenceWarning", "ignore:This DataLoader will create")
+LASTING = {"num_workers": 2, "persistent_workers": True}
+KINDS = [slow(kind) if kind.startswith(("litdata", "wrapper of")) else kind for kind in HOLDING_A_LOADER]
+
+
+def taken(batches, count):
+    return [plain(batch) for batch in itertools.islice(batches, count)]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_rollback_gives_the_same_batches_again(kind, tmp_path):
+    loader, seen = HOLDING_A_LOADER[kind](**LASTING), []
+    with ws.Run(tmp_path, {"kind": kind}, every=1) as run:
+        for step, batch in run.loop(8, data=loader):
+            seen.append(plain(batch))
+            if step == 7 and len(seen) == 8:
+                run.rollback(2)
+    assert seen[8:] == seen[2:8]
+
+
+@pytest.mark.parametrize("persists", [False, True])
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_workers_end_with_the_run(kind, persists, tmp_path):
+    loader = HOLDING_A_LOADER[kind](num_workers=2, persistent_workers=persists)
+    before = set(multiprocessing.active_children())
+    with ws.Run(tmp_path, {"kind": kind}) as run:
+        workers = [set(multiprocessing.active_children()) - before for _ in run.loop(2, data=loader)]
+    assert workers[-1] or kind.startswith("wrapper")  # which may have fetched all by then
+    assert not set(multiprocessing.active_children()) - before
+
+
+@pytest.mark.parametrize("kind", ["subclass", "subclass with state"])
+def test_workers_that_persist_are_not_started_again(kind):
+    batches = ws.Batches(HOLDING_A_LOADER[kind](**LASTING), epochs=3)
+    assert len({frozenset(multiprocessing.active_children()) for _ in batches}) == 1
+
+
+@pytest.mark.slow
+def test_spawned_workers_draw_as_forked_ones():
+    def batches(start):
+        seed(0)
+        loader = SkippingAhead(multiprocessing_context=start, **LASTING)
+        return taken(ws.Batches(loader), 8)
+
+    assert batches("spawn") == batches("fork")
+
+
+def test_a_wrapper_may_keep_an_iterator_that_it_has_already_taken():
+    class Eager:
+        def __init__(self):
+            self.loader = DataLoader(Augmented(), 2, **LASTING)
+            self.batches = iter(self.loader)
+
+        def __iter__(self):
+            return self.batches
+
+    assert len(taken(ws.Batches(Eager()), 5)) == 5
+
+
+def test_a_copy_of_a_loader_goes_through_its_own_dataset():
+    loader = SkippingAhead()
+    taken(ws.Batches(loader), 1)
+    other = copy.deepcopy(loader)
+    other.dataset.epoch = 7
+    assert next(iter(other))[0, 1] > 70
