@@ -245,13 +245,13 @@ def lightning_fit_on_samples(folder, workers, resume=None, *, kind="ddp", sample
 def lightning_resumes_inside_an_accumulation(folder, workers, kind):
     from warmstart.lightning import gradients
 
-    if is_large := kind.endswith("large"):
+    if kind.endswith("large"):
         gradients._MOST_GATHERED_BYTES = 0
     options = {"kind": kind, "accumulate_grad_batches": 2, "samples": 18}
     seen, weights = lightning_fit_on_samples(folder, workers, **options)
     rest, resumed = lightning_fit_on_samples(folder, workers, folder / "third.ckpt", **options)
     assert rest == seen[3:]
-    torch.testing.assert_close(resumed, weights, **({} if is_large else {"rtol": 0, "atol": 0}))
+    torch.testing.assert_close(resumed, weights, rtol=0, atol=0)
 
 
 def lightning_shows_its_gradients(folder, kind, resume):

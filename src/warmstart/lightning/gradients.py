@@ -25,7 +25,7 @@ from warmstart.lightning.writer import PluginWriter, has_pieces
 from warmstart.runtime import steps
 from warmstart.series.opening import Opened
 
-_MOST_GATHERED_BYTES = 2**31  # of all replicas. Beyond that they go on from their mean, which rounds otherwise
+_MOST_GATHERED_BYTES = 2**31  # of all replicas. Beyond that, each takes their mean, and only that is saved
 
 
 def is_sharded(trainer: Any) -> bool:
@@ -72,7 +72,7 @@ def for_a_checkpoint(writer: PluginWriter, trainer: Any, *, is_alone: bool) -> l
         return [own]
     size = sum(each["values"].nbytes for each in own["parameters"].values() if each and not each["values"].is_sparse)
     if _has_whole_gradients(trainer) and sum(writer.ranks.gather(size)) > _MOST_GATHERED_BYTES:
-        return [own | {"parameters": _means(writer, trainer, own["parameters"])}]
+        return [own | {"parameters": _take_means(writer, trainer, own["parameters"])}]
     gathered: list[Any] = [None] * trainer.world_size if trainer.is_global_zero else []
     on_the_cpu = tree_map_only(torch.Tensor, lambda each: each.to("cpu", copy=True), own)
     sys.modules["torch.distributed"].gather_object(on_the_cpu, gathered or None)
@@ -85,11 +85,16 @@ def _has_whole_gradients(trainer: Any) -> bool:
     return not is_sharded(trainer)
 
 
-def _means(writer: PluginWriter, trainer: Any, own: dict[str, Any]) -> dict[str, Any]:
+def _take_means(writer: PluginWriter, trainer: Any, own: dict[str, Any]) -> dict[str, Any]:
+    """The update would average them anyway, but round otherwise. So this job goes on from what a resumed one gets."""
     parameters, means = _parts_of(trainer)[0], {}
     for name in sorted({name for names in writer.ranks.gather(list(own)) for name in names}):
         term = own[name]["values"].clone() if own.get(name) else torch.zeros_like(parameters[name])
         mean = trainer.strategy.reduce(term)
+        if own.get(name):
+            own[name]["values"].copy_(mean)
+        elif mean.any():
+            parameters[name].grad = mean.clone()
         if trainer.is_global_zero:
             means[name] = {"values": mean.cpu()}
     return means
