@@ -76,7 +76,7 @@ if __name__ == "__main__":
 """
 
 WITH_WORKERS = """
-import functools, multiprocessing, signal, sys, time, warmstart as ws
+import functools, gc, multiprocessing, signal, sys, time, warmstart as ws
 from concurrent.futures import ProcessPoolExecutor
 
 def start(kind, method):
@@ -100,6 +100,7 @@ if __name__ == "__main__":
     if when == "before":
         work, end = start(kind, method)
         work()
+        gc.freeze()  # which hides them from a plain search of the heap
     with ws.Run(folder, {"count": 0}, signals=[int(number)]) as run:
         if when != "before":
             work, end = start(kind, method)

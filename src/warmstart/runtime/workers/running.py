@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import os
 import sys
@@ -23,7 +24,12 @@ _POLL_S = 0.005
 
 
 def _instances_of(module: str, name: str) -> list[Any]:
-    return Instances(lambda: getattr(sys.modules[module], name)).all() if module in sys.modules else []
+    return _search_for(module, name).all() if module in sys.modules else []
+
+
+@functools.cache
+def _search_for(module: str, name: str) -> Instances:
+    return Instances(lambda: getattr(sys.modules[module], name))
 
 
 def live_iterators() -> list[Any]:
