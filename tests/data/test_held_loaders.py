@@ -76,3 +76,26 @@ def test_a_copy_of_a_loader_goes_through_its_own_dataset():
     other = copy.deepcopy(loader)
     other.dataset.epoch = 7
     assert next(iter(other))[0, 1] > 70
+
+
+@pytest.mark.parametrize("kind", ["subclass with state", slow("litdata")])
+def test_a_loader_in_the_state_may_run_workers_only_as_the_loops_data(kind, tmp_path):
+    def trained(folder, stop):
+        seed(0)
+        loader = HOLDING_A_LOADER[kind](num_workers=2)
+        with ws.Run(tmp_path / folder, {"loader": loader}) as run:
+            return [plain(batch) for _, batch in run.loop(stop, data=loader)]
+
+    assert trained("stopped", 3) + trained("stopped", 7) == trained("unbroken", 7)
+    loader = HOLDING_A_LOADER[kind](num_workers=2)
+    with ws.Run(tmp_path / "by hand", {"loader": loader}) as run:
+        steps, batches = run.loop(3), iter(loader)
+        with pytest.raises(ws.Error, match="'loader' is a loader whose state lacks the random state of its workers"):
+            list(zip(steps, batches))
+        batches.close()
+
+
+@pytest.mark.slow
+def test_litdatas_mixture_in_several_workers_is_not_saved_by_its_own_state(path):
+    with pytest.raises(ws.UnsupportedError, match="lacks what each of its workers has taken"):
+        ws.save({"loader": HOLDING_A_LOADER["litdata, combined"](num_workers=2)}, path)

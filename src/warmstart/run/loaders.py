@@ -22,6 +22,7 @@ from warmstart.frameworks.data.batches import Batches, epochs_of
 from warmstart.frameworks.data.cursor import Cursor
 from warmstart.frameworks.data.parts import is_a_stream, reachable, samplers_in
 from warmstart.frameworks.data.snapshots import digest
+from warmstart.frameworks.plain import is_data_loader
 from warmstart.run.holder import Holder
 from warmstart.runtime.workers.running import live_iterators
 
@@ -123,6 +124,11 @@ class Loaders:
                     f"{printable(name or 'the state')!r} is read by a DataLoader with workers, so its own state is not "
                     f"that of the batch in use. {_USE_DATA}, which follows each worker."
                 )
+        for name in (name for name, each in self._holders().items() if _runs_unseeded_workers(each)):
+            raise Error(
+                f"{printable(name or 'the state')!r} is a loader whose state lacks the random state of its workers. "
+                f"{_USE_DATA}, and leave it out of the state."
+            )
 
     def _readers(self) -> list[tuple[str, Any]]:
         """Find torch's iterators that read a stream or a sampler of the state, and whose position is not saved."""
@@ -145,6 +151,11 @@ class Loaders:
 
 def _is_a_sampler(value: Any) -> bool:
     return is_a(value, "torch.utils.data", "Sampler")
+
+
+def _runs_unseeded_workers(value: Any) -> bool:
+    """One that is the loop's data too has been given a `_get_iterator` that seeds them."""
+    return is_data_loader(type(value)) and bool(value.num_workers) and "_get_iterator" not in vars(value)
 
 
 def _begins_at_once(value: Any) -> bool:

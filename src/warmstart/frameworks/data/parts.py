@@ -152,7 +152,7 @@ def own_state(value: Any) -> OwnState | None:
         return OwnState(value.get_state, value.set_state)
     if not is_stateful(value) or is_code(value) or _needs_arguments(value.state_dict):
         return None
-    if has_a_shuffle_buffer(value) or _mixes_in_several_workers(value):
+    if has_a_shuffle_buffer(value) or mixes_in_several_workers(value):
         return None
     return OwnState(value.state_dict, value.load_state_dict)
 
@@ -170,7 +170,7 @@ def has_a_shuffle_buffer(value: Any) -> bool:
     return any(type(part).__name__ == "BufferShuffledExamplesIterable" for _, part in reachable(value))
 
 
-def _mixes_in_several_workers(value: Any) -> bool:
+def mixes_in_several_workers(value: Any) -> bool:
     """litdata's state of a mixture has the sum of what its workers took from each dataset, and not what each took."""
     loaders = [each for each in loaders_in(value).values() if is_a(type(each), "litdata", "StreamingDataLoader")]
     mixing = [each for each in loaders if is_a(type(each.dataset), "litdata", "CombinedStreamingDataset")]
