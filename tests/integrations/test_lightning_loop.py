@@ -1,6 +1,7 @@
 """A Lightning job that is resumed from any of its hooks does what the unbroken one did from there on."""
 
 import collections
+import dataclasses
 import os
 import pickle
 import random
@@ -369,9 +370,15 @@ class Meter:
         return self
 
 
+@dataclasses.dataclass
+class Output:
+    loss: torch.Tensor
+
+
 TALLIES = {  # each with a function that makes it, one that adds to it, and one that sums it up
     "tensors": (list, lambda tally, loss: tally.append(loss.detach()) or tally, lambda tally: torch.stack(tally).sum()),
     "dicts": (list, lambda tally, loss: [*tally, {"loss": loss}], lambda tally: sum(each["loss"] for each in tally)),
+    "dataclasses": (list, lambda tally, loss: [*tally, Output(loss)], lambda tally: sum(each.loss for each in tally)),
     "a number": (float, lambda tally, loss: tally + loss.item(), lambda tally: 1 / tally),
     "a tensor": (lambda: torch.zeros(()), lambda tally, loss: tally.add_(loss.detach()), lambda tally: tally.clone()),
     "a queue": (collections.deque, lambda tally, loss: tally.append(loss.item()) or tally, sum),

@@ -8,6 +8,7 @@ import json
 import os
 import shutil
 import sys
+import uuid
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -21,6 +22,7 @@ from warmstart.integrations.held import HeldFiles
 from warmstart.ranks.coordinator import SOLO, Coordinator
 from warmstart.ranks.groups import coordinator_for
 from warmstart.ranks.nodes import find_leaders
+from warmstart.ranks.vote import SaveVote, Wish
 from warmstart.restoring.new_ranks import deriving
 from warmstart.restoring.restore import Options, restore_from
 from warmstart.run.resuming import check_together
@@ -153,6 +155,9 @@ class TrainerRanks:
     def any(self, condition: bool) -> bool:
         with (coordinator := self._coordinator()).together("end of a save"):
             return coordinator.any(condition)
+
+    def vote(self, wishes: Callable[[], Wish]) -> SaveVote:
+        return self._coordinator().vote(self.lead(lambda: uuid.uuid4().hex), wishes)
 
     def restore_random(self, saved: list[dict[str, Any]], rank: int) -> None:
         """`saved` has each rank's state of `RandomState`. A new rank derives its own, if it can reach the others."""

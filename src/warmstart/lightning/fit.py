@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from warmstart.frameworks.contents import Contents
 from warmstart.frameworks.torch.switches import Switches
 from warmstart.lightning.logged import Sums
+from warmstart.lightning.requeue import Requeue
 from warmstart.lightning.tallies import Tallies
 
 if TYPE_CHECKING:
@@ -69,6 +70,7 @@ class Fit:
     switches: Switches = field(default_factory=Switches)
     sums: Sums = field(default_factory=lambda: Sums({}))
     tallies: Tallies = field(default_factory=Tallies)
+    requeue: Requeue = field(default_factory=Requeue)
     earlier_batches: int = 0  # those of this epoch that a stopped job has trained
     # As the last batch or validation began, for a save inside it:
     random: dict[str, Any] | None = None

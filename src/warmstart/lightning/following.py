@@ -20,6 +20,11 @@ def _random_now() -> dict[str, Any]:
     return {name: stream.quick_state() for name, stream in RandomState().streams().items()}
 
 
+def train(writer: PluginWriter, stock: Method, loop: Any) -> None:
+    with writer.fit.requeue.put_off(loop.trainer, writer.ranks):
+        stock()
+
+
 def train_a_batch(writer: PluginWriter, stock: Method, epoch_loop: Any, fetcher: Any) -> None:
     fit = writer.fit
     fit.next, fit.random = Next.BATCH, _random_now()
@@ -36,6 +41,7 @@ def train_a_batch(writer: PluginWriter, stock: Method, epoch_loop: Any, fetcher:
 
 
 def end_a_batch(writer: PluginWriter, stock: Method, epoch_loop: Any, fetcher: Any) -> None:
+    writer.fit.requeue.after_a_batch(epoch_loop.batch_progress.total.processed)
     if epoch_loop.trainer.should_stop and not _is_validation_due(epoch_loop, fetcher):
         _note_a_stop(writer.fit, epoch_loop.trainer)
     try:

@@ -57,6 +57,7 @@ def _install_for_resuming(user: Hashable, package: Any) -> None:
     connector = package.trainer.connectors.checkpoint_connector._CheckpointConnector
     loops, calls = package.loops, package.trainer.call
     for owner, name, ours in (
+        (loops._FitLoop, "run", following.train),
         (loops._TrainingEpochLoop, "advance", following.train_a_batch),
         (loops._TrainingEpochLoop, "on_advance_end", following.end_a_batch),
         (loops._EvaluationLoop, "setup_data", following.set_up_validation),

@@ -40,8 +40,9 @@ class CheckpointIO(*_bases()):  # type: ignore[misc]
     A resumed Trainer goes on from the hook in which it saved, with its random state, its place in the data, its logged
     metrics and its pending gradients. For that, checkpoints are made after the module's `on_train_batch_end`, and a
     loader with workers, a stream, a state or a sampler of your own gets the order and the seeds of `warmstart.Batches`.
-    A save on an exception or before a requeue cannot wait for other ranks, so they derive new random state, and
-    DDP's take rank 0's gradients.
+    The save before a SLURM requeue waits for the batch's end, and for up to five seconds of a validation. A save within
+    that validation, or on an exception, cannot wait for other ranks. They then derive new random state, and DDP's take
+    rank 0's gradients.
     """
 
     def __init__(self, *, background: bool = False, compress: bool = False) -> None:

@@ -21,7 +21,8 @@ _BEFORE_A_REQUEUE = "hpc_ckpt_"
 
 def save(writer: PluginWriter, stock: Method, trainer: Any, filepath: Any, *args: Any, **kwargs: Any) -> None:
     """After an exception or a signal the other ranks may never come, and to wait for them would lose the save."""
-    writer.fit.is_sudden = trainer.interrupted or Path(str(filepath)).name.startswith(_BEFORE_A_REQUEUE)
+    is_in_a_handler = Path(str(filepath)).name.startswith(_BEFORE_A_REQUEUE) and not writer.fit.requeue.is_agreed
+    writer.fit.is_sudden = trainer.interrupted or is_in_a_handler
     try:
         stock(filepath, *args, **kwargs)
     finally:
