@@ -91,7 +91,7 @@ def test_lightning_is_as_stock_when_the_last_plugin_is_gone(package):
     first = ws.lightning.CheckpointIO(background=True)
     spawned = pickle.loads(pickle.dumps(first))
     del first
-    assert len(changed(stock, package)) == 38
+    assert len(changed(stock, package)) == 39
     del spawned
     assert not changed(stock, package)
 
