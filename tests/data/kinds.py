@@ -57,6 +57,14 @@ class ShuffledInPlace(data.Sampler):
         return iter(self.order)
 
 
+class SizedShuffle(data.Sampler):
+    def __iter__(self):
+        return iter(np.random.permutation(SAMPLES).tolist())
+
+    def __len__(self):
+        return SAMPLES
+
+
 class CountingItsEpochs(data.Sampler):
     epoch = 0
 
@@ -282,6 +290,59 @@ class PassingItsStateOn:
         self.loader.load_state_dict(state)
 
 
+class CountingItsBatches:
+    """Its state is the number of batches to pass over."""
+
+    def __init__(self, loader):
+        self.loader, self.at, self.epoch = loader, 0, 0
+
+    def __iter__(self):
+        for batch in itertools.islice(self.loader, self.at, None):
+            self.at += 1
+            yield batch
+        self.at, self.epoch = 0, self.epoch + 1
+
+    state_dict, load_state_dict = KeepingItsPlace.state_dict, KeepingItsPlace.load_state_dict
+
+
+class Repeating:
+    def __init__(self, sampler):
+        self.sampler = sampler
+
+    def __iter__(self):
+        while True:
+            yield from self.sampler
+
+
+class KeepingItsWorkers(DataLoader):
+    """One endless iterator serves all its epochs, as in YOLO."""
+
+    def __init__(self, *args, **options):
+        super().__init__(*args, **options)
+        object.__setattr__(self, "batch_sampler", Repeating(self.batch_sampler))
+        self.iterator = super().__iter__()
+
+    def __len__(self):
+        return len(self.batch_sampler.sampler)
+
+    def __iter__(self):
+        return (next(self.iterator) for _ in range(len(self)))
+
+
+class FixedEpochs:
+    """Each of its epochs takes three batches, from where the last has ended."""
+
+    def __init__(self, loader):
+        self.loader, self.batches = loader, iter(loader)
+
+    def __iter__(self):
+        for _ in range(3):
+            if (batch := next(self.batches, None)) is None:
+                self.batches = iter(self.loader)
+                batch = next(self.batches)
+            yield batch
+
+
 class Transform:
     """It has a generator of its own, as those of albumentations do."""
 
@@ -406,6 +467,15 @@ HOLDING_A_LOADER = {
     ),
     "wrapper with state": lambda **options: PassingItsStateOn(SkippingAhead(**options)),
     "wrapper of torchdata's": lambda **options: PassingItsStateOn(stateful(shuffle=True, **options)),
+    "wrapper that counts": lambda **options: CountingItsBatches(
+        sampled(None, shuffle=True, generator=generator(), **options)
+    ),
+    "endless iterator": lambda **options: KeepingItsWorkers(Augmented(), 3, True, generator=generator(), **options),
+    "endless iterator, distributed": lambda **options: distributed(loader=KeepingItsWorkers, **options),
+    "endless iterator, own sampler": lambda **options: KeepingItsWorkers(
+        Augmented(), 3, sampler=SizedShuffle(), **options
+    ),
+    "wrapper with fixed epochs": lambda **options: FixedEpochs(distributed(**options)),
     "litdata": of_litdata,
     "litdata, combined": lambda **options: of_litdata(parts=2, **options),
 }

@@ -21,6 +21,7 @@ OPTIONS = {
     3: {"num_workers": 3},
     "lasting": {"num_workers": 2, "persistent_workers": True},
 }
+NOT_EACH_SAMPLE_ONCE = ("drop", "balanced", "combined", "unbatched", "with replacement", "list", "fixed epochs")
 QUICK = [("buckets", 1), ("stream with state", "lasting"), ("stream", 3), ("subclass with state", 3)]
 
 
@@ -56,7 +57,7 @@ def test_a_loader_resumes_at_every_position(kind, workers, tmp_path):
     batches = resumes_everywhere(tmp_path, kind, workers)
     if kind in MAP_STYLE and workers:
         assert batches == [batch for batch, _ in trained(tmp_path / "alone", kind, 0, 99, is_first=True)]
-    if not any(word in kind for word in ("drop", "balanced", "combined", "unbatched", "with replacement", "list")):
+    if not any(word in kind for word in NOT_EACH_SAMPLE_ONCE):
         seen = indices(batches)
         assert sorted(seen[:SAMPLES]) == sorted(seen[SAMPLES:]) == list(range(SAMPLES))
         assert kind not in [*MAP_STYLE, "wrapper"] or kind == "sequential" or seen[:SAMPLES] != seen[SAMPLES:]

@@ -5,7 +5,17 @@ import itertools
 import multiprocessing
 
 import pytest
-from data.kinds import HOLDING_A_LOADER, Augmented, SkippingAhead, plain, seed
+from data.kinds import (
+    HOLDING_A_LOADER,
+    SAMPLES,
+    Augmented,
+    KeepingItsWorkers,
+    Repeating,
+    SkippingAhead,
+    indices,
+    plain,
+    seed,
+)
 from support import slow
 from torch.utils.data import DataLoader
 
@@ -13,7 +23,9 @@ import warmstart as ws
 
 pytestmark = pytest.mark.filterwarnings("error::warmstart.DivergenceWarning", "ignore:This DataLoader will create")
 LASTING = {"num_workers": 2, "persistent_workers": True}
-KINDS = [slow(kind) if kind.startswith(("litdata", "wrapper of")) else kind for kind in HOLDING_A_LOADER]
+KINDS = [
+    slow(kind) if kind.startswith(("litdata", "wrapper of", "endless iterator,")) else kind for kind in HOLDING_A_LOADER
+]
 
 
 def taken(batches, count):
@@ -46,6 +58,38 @@ def test_the_workers_end_with_the_run(kind, persists, tmp_path):
 def test_workers_that_persist_are_not_started_again(kind):
     batches = ws.Batches(HOLDING_A_LOADER[kind](**LASTING), epochs=3)
     assert len({frozenset(multiprocessing.active_children()) for _ in batches}) == 1
+
+
+@pytest.mark.parametrize("options", [{}, slow(LASTING)])
+@pytest.mark.parametrize("kind", [kind for kind in HOLDING_A_LOADER if "endless" in kind or "fixed" in kind])
+def test_an_iterator_that_outlasts_many_epochs_goes_on_without_their_samples(kind, options):
+    seed(0)
+    unbroken = ws.Batches(HOLDING_A_LOADER[kind](**options))
+    for _ in range(3):
+        taken(unbroken, 11)
+        loader = HOLDING_A_LOADER[kind](**options)
+        resumed = ws.Batches(loader)
+        resumed.load_state_dict(unbroken.state_dict())
+        assert taken(resumed, 6) == taken(unbroken, 6)
+        assert len(getattr(loader, "loader", loader).dataset.loaded) < 3 * SAMPLES
+
+
+def test_an_endless_iterator_that_is_made_again_sees_the_changed_dataset():
+    loader = KeepingItsWorkers(Augmented(), 5, num_workers=1)
+    batches = ws.Batches(loader)
+    taken(batches, 2)
+    loader.dataset.__class__ = type("Mirrored", (Augmented,), {"__getitem__": lambda self, index: [index, -1]})
+    loader.iterator = loader._get_iterator()
+    assert [noises.tolist() for _, noises in itertools.islice(batches, 2)] == [[-1] * 5] * 2
+
+
+def test_an_endless_sampler_that_does_more_than_repeat_is_obeyed(monkeypatch):
+    def halved(self):
+        while True:
+            yield from (batch[:1] for batch in self.sampler)
+
+    monkeypatch.setattr(Repeating, "__iter__", halved)
+    assert indices(taken(ws.Batches(KeepingItsWorkers(Augmented(), 5)), 4)) == [0, 5, 0, 5]
 
 
 @pytest.mark.slow

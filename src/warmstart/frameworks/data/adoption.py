@@ -69,8 +69,8 @@ def resume_quietly(loader: Any) -> Any:
 class Adoption:
     """Stands in for a loader's `_get_iterator`, through which its `__iter__` and its `state_dict` both go."""
 
-    def __init__(self, loader: Any) -> None:
-        self._loader, self.cursor = loader, cursor_within(loader, is_told=False)
+    def __init__(self, loader: Any, *, is_told: bool = False) -> None:
+        self._loader, self.cursor = loader, cursor_within(loader, is_told=is_told)
         self._iterator: _Iterator | None = None
         self._moves = 0  # the cursor's, when that iterator began its epoch
         self._is_unclaimed = False  # a position has been loaded, and no iterator has been made for it

@@ -63,6 +63,8 @@ class Course(abc.ABC):
 class Held(abc.ABC):
     """A DataLoader that the source goes through by itself. Its state is kept in the source's marks."""
 
+    has_own_epochs = False  # its passes may outlast the source's epochs, so it numbers them itself
+
     @abc.abstractmethod
     def begin(self, epoch: int, seed: int) -> None:
         """The source begins an epoch, or takes one up. The seed is the same for all of them."""

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from warmstart.core.tree import PLAIN
 from warmstart.frameworks.arrays import is_a
+from warmstart.frameworks.data.course import Held
 from warmstart.frameworks.generators import is_generator
 from warmstart.frameworks.plain import is_data_loader
 from warmstart.frameworks.python import has_iterator_state, is_code, is_stateful
@@ -50,7 +51,7 @@ def _parts_of(value: Any) -> list[tuple[Any, Any]]:
         return [("func", value.func), ("args", value.args), ("keywords", value.keywords)]
     if isinstance(value, types.FunctionType):
         return _used_by(value)
-    if isinstance(value, (type, types.ModuleType, logging.Logger)) or is_generator(value):
+    if isinstance(value, (type, types.ModuleType, logging.Logger, Held)) or is_generator(value):
         return []
     if any(is_a(type(value), package, "Trainer") for package in _LIGHTNING):  # its counters are not the data's
         return []
@@ -175,6 +176,20 @@ def mixes_in_several_workers(value: Any) -> bool:
     loaders = [each for each in loaders_in(value).values() if is_a(type(each), "litdata", "StreamingDataLoader")]
     mixing = [each for each in loaders if is_a(type(each.dataset), "litdata", "CombinedStreamingDataset")]
     return any(each.num_workers > 1 for each in mixing)
+
+
+def can_only_count(value: Any) -> bool:
+    """Tell a wrapper whose loaders torch shuffles. Its state can count their batches, but cannot hold their order."""
+    loaders = loaders_in(value).values()
+    return bool(loaders) and all(map(_is_shuffled_by_torch, loaders))
+
+
+def _is_shuffled_by_torch(loader: Any) -> bool:
+    if is_a(type(loader), "torchdata.stateful_dataloader", "StatefulDataLoader") or not hasattr(loader, "_iterator"):
+        return False
+    samplers = samplers_in(loader._index_sampler)
+    is_torchs = all(type(each).__module__.startswith("torch.utils.data.") for each in samplers)
+    return is_torchs and getattr(samplers[-1], "shuffle", hasattr(samplers[-1], "generator"))
 
 
 def repeats_work(value: Any) -> bool:

@@ -18,6 +18,7 @@ from warmstart.frameworks.data.parts import (
     OwnState,
     attributes_of,
     augmenting_streams,
+    can_only_count,
     forget_loaded_state,
     has_loaded_its_end,
     own_state,
@@ -70,8 +71,11 @@ class Reader:
         self._source, self._name, self._memory, self._batching = source, name, memory, batching
         self._is_a_sampler, self._held = is_a_sampler, held or {}
         self._own = own_state(source)
-        self._streams = {} if is_a_sampler else augmenting_streams(source) if self._own else own_streams(source)
         self._has_position = _is_known_to_keep_a_position(source)
+        if self._own and self._has_position is None and can_only_count(source):
+            self._has_position = False
+        is_replayed = not self._own or self._has_position is False
+        self._streams = {} if is_a_sampler else own_streams(source) if is_replayed else augmenting_streams(source)
         self._draws_again = not is_a_sampler and repeats_work(source)
         self._first_start: Snapshot | None = None
 

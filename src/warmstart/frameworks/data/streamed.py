@@ -65,9 +65,10 @@ class _Worker:
 
     def _parts(self) -> dict[str, Any]:
         """A wrapper may pass neither its epoch nor its state on to the loaders or the dataset that it holds."""
-        loaders = list(loaders_in(self.dataset).values())
-        datasets = [attributes_of(each).get("dataset") for each in [self.dataset, *loaders]]
-        parts = [self.dataset, *datasets, *(part for each in [self.dataset, *loaders] for part in samplers_in(each))]
+        apart = [name for name, held in self._held.items() if held.has_own_epochs]
+        holders = [each for name, each in {"": self.dataset, **loaders_in(self.dataset)}.items() if name not in apart]
+        datasets = [attributes_of(each).get("dataset") for each in holders]
+        parts = [self.dataset, *datasets, *(part for each in holders for part in samplers_in(each))]
         return {name: each for name, each in reachable(self.dataset) if any(each is part for part in parts)}
 
     def _begin(self, beginning: _Beginning) -> None:
