@@ -399,21 +399,36 @@ def of_datasets(shuffles, batched=False, **options):
 
 
 @functools.cache
-def chunks_for_litdata():
+def chunks_for_litdata(samples):
     need("litdata")
     folder = tempfile.TemporaryDirectory()
     chunks = need("litdata.streaming").Cache(folder.name, chunk_size=2)
-    for index in range(SAMPLES):
+    for index in range(samples):
         chunks[index] = np.array([index, index / SAMPLES])
     chunks.done(), chunks.merge()
     return folder
 
 
 def of_litdata(parts=1, **options):
-    litdata, folder = need("litdata"), chunks_for_litdata().name
+    litdata, folder = need("litdata"), chunks_for_litdata(SAMPLES).name
     samples = [litdata.StreamingDataset(folder, shuffle=True, transform=Transform()) for _ in range(parts)]
     joined = samples[0] if parts == 1 else litdata.CombinedStreamingDataset(samples)
     return litdata.StreamingDataLoader(joined, batch_size=2, **options)
+
+
+def of_parallel_litdata(transform, sizes=(SAMPLES, SAMPLES), length=None, **options):
+    litdata, folders = need("litdata"), [chunks_for_litdata(size).name for size in sizes]
+    samples = [litdata.StreamingDataset(folder, shuffle=True, transform=Transform()) for folder in folders]
+    joined = litdata.ParallelStreamingDataset(samples, length=length, transform=transform)
+    return litdata.StreamingDataLoader(joined, batch_size=2, **options)
+
+
+def paired(samples):
+    return samples[0] + [0, samples[1].sum()]
+
+
+def paired_at_random(samples, generators):
+    return np.add(paired(samples), [0, generators["numpy"].random()])
 
 
 def samples_of(shards):
@@ -478,6 +493,9 @@ HOLDING_A_LOADER = {
     "wrapper with fixed epochs": lambda **options: FixedEpochs(distributed(**options)),
     "litdata": of_litdata,
     "litdata, combined": lambda **options: of_litdata(parts=2, **options),
+    "litdata, parallel": lambda **options: of_parallel_litdata(paired, **options),
+    "litdata, parallel with draws": lambda **options: of_parallel_litdata(paired_at_random, **options),
+    "litdata, parallel in cycles": lambda **options: of_parallel_litdata(paired, (12, 24), length=36, **options),
 }
 WITH_WORKERS = {
     **MAP_STYLE,

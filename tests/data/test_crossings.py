@@ -21,7 +21,7 @@ OPTIONS = {
     3: {"num_workers": 3},
     "lasting": {"num_workers": 2, "persistent_workers": True},
 }
-NOT_EACH_SAMPLE_ONCE = ("drop", "balanced", "combined", "unbatched", "with replacement", "list", "fixed epochs")
+NOT_EACH_SAMPLE_ONCE = ("drop", "balanced", "combined", "unbatched", "with replacement", "list", "fixed", "in cycles")
 QUICK = [("buckets", 1), ("stream with state", "lasting"), ("stream", 3), ("subclass with state", 3)]
 
 

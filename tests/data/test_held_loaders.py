@@ -3,6 +3,8 @@
 import copy
 import itertools
 import multiprocessing
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from data.kinds import (
@@ -20,6 +22,7 @@ from support import slow
 from torch.utils.data import DataLoader
 
 import warmstart as ws
+from warmstart.frameworks.data import private
 
 pytestmark = pytest.mark.filterwarnings("error::warmstart.DivergenceWarning", "ignore:This DataLoader will create")
 LASTING = {"num_workers": 2, "persistent_workers": True}
@@ -74,6 +77,19 @@ def test_an_iterator_that_outlasts_many_epochs_goes_on_without_their_samples(kin
         assert len(getattr(loader, "loader", loader).dataset.loaded) < 3 * SAMPLES
 
 
+@pytest.mark.parametrize("look", [iter, ws.Batches])
+def test_an_endless_iterator_resumes_though_a_batch_was_looked_at_first(look):
+    def batches():
+        loader = HOLDING_A_LOADER["endless iterator"]()
+        next(look(loader))
+        return ws.Batches(loader)
+
+    unbroken, resumed = batches(), batches()
+    taken(unbroken, 10)
+    resumed.load_state_dict(unbroken.state_dict())
+    assert taken(resumed, 6) == taken(unbroken, 6)
+
+
 def test_an_endless_iterator_that_is_made_again_sees_the_changed_dataset():
     loader = KeepingItsWorkers(Augmented(), 5, num_workers=1)
     batches = ws.Batches(loader)
@@ -100,6 +116,21 @@ def test_spawned_workers_draw_as_forked_ones():
         return taken(ws.Batches(loader), 8)
 
     assert batches("spawn") == batches("fork")
+
+
+def test_a_thread_that_fetches_ahead_leaves_the_generators_of_training_alone(monkeypatch):
+    class Threaded:
+        def __init__(self):
+            self.loader = DataLoader(Augmented(), 2, shuffle=True, **LASTING)
+
+        def __iter__(self):
+            with ThreadPoolExecutor(1) as thread:
+                yield from thread.submit(list, self.loader).result()
+
+    stock, threads = private.set_states, set()
+    monkeypatch.setattr(private, "set_states", lambda *args: threads.add(threading.current_thread()) or stock(*args))
+    assert len(list(ws.Batches(Threaded(), epochs=2))) == 10
+    assert threads == {threading.main_thread()}
 
 
 def test_a_wrapper_may_keep_an_iterator_that_it_has_already_taken():
@@ -140,6 +171,14 @@ def test_a_loader_in_the_state_may_run_workers_only_as_the_loops_data(kind, tmp_
 
 
 @pytest.mark.slow
-def test_litdatas_mixture_in_several_workers_is_not_saved_by_its_own_state(path):
-    with pytest.raises(ws.UnsupportedError, match="lacks what each of its workers has taken"):
-        ws.save({"loader": HOLDING_A_LOADER["litdata, combined"](num_workers=2)}, path)
+@pytest.mark.parametrize(
+    ("kind", "lacks"),
+    [
+        ("litdata, combined", "what each of its workers has taken"),
+        ("litdata, parallel with draws", "their draws or cycles"),
+        ("litdata, parallel in cycles", "their draws or cycles"),
+    ],
+)
+def test_litdata_is_not_saved_by_a_state_that_would_resume_it_wrongly(kind, lacks, path):
+    with pytest.raises(ws.UnsupportedError, match=f"state lacks {lacks}"):
+        ws.save({"loader": HOLDING_A_LOADER[kind](num_workers=2)}, path)

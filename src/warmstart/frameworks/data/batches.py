@@ -30,9 +30,11 @@ class Batches(Carried, Iterator[Batch]):
     Batches always come in order, and these seeds replace those of a `worker_init_fn`. They are also given to any
     generator that the dataset or `collate_fn` holds. A sampler or a stream of your own goes on from its `state_dict`,
     and is otherwise replayed from the epoch's start. So is whatever has a state that loses samples: a stream of
-    `datasets` that shuffles, litdata's mixture in several workers, and a wrapper of a DataLoader that torch shuffles. A
-    generator object has one epoch, and cannot go back. A DataLoader that a wrapper or a subclass goes through by itself
-    is resumed too, with its workers' draws and any unused iterator of it that the wrapper holds.
+    `datasets` that shuffles, a wrapper of a DataLoader that torch shuffles, litdata's mixture in several workers, and
+    its parallel datasets that draw or that cycle in workers. A generator object has one epoch, and cannot go back.
+
+    A DataLoader that a wrapper or a subclass goes through by itself is resumed too, with its workers' draws. So is an
+    iterator of it that outlasts an epoch, if the wrapper has it from the start. One that it makes later begins anew.
 
     In the middle of an epoch, another kind of sampler is a mismatch. So are other workers or ranks for a stream, other
     ranks for a sampler of your own or a prepared loader, and another batch size where torch does not make the batches.

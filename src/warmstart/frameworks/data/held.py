@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any
 
 from warmstart.frameworks.arrays import is_a
@@ -10,38 +10,60 @@ from warmstart.frameworks.data import adoption
 from warmstart.frameworks.data.choosing import cursor_within, is_stock
 from warmstart.frameworks.data.course import Held
 from warmstart.frameworks.data.cursor import Cursor, Position
-from warmstart.frameworks.data.parts import attributes_of, can_only_count, loaders_in, own_state, reachable
-from warmstart.frameworks.data.repeating import one_pass_of
+from warmstart.frameworks.data.parts import (
+    attributes_of,
+    is_a_stream,
+    is_saved_only_between_epochs,
+    loaders_in,
+    own_state,
+    reachable,
+)
+from warmstart.frameworks.data.repeating import Repeated, one_pass_of
 
 
 def held_by(source: Any) -> dict[str, Held]:
-    has_state = own_state(source) is not None and not can_only_count(source)
-    loaders = loaders_in(source).items()
-    found = {name: (not has_state and _kept(loader, source)) or _held(loader, has_state) for name, loader in loaders}
-    return {name: held for name, held in found.items() if held is not None}
+    has_state = own_state(source) is not None and not is_saved_only_between_epochs(source)
+    found: dict[str, Held] = {}
+    for name, loader in loaders_in(source).items():
+        kept = None if has_state else _kept(loader, source)
+        if (held := kept or _held(loader, has_state)) is not None:
+            found[name] = held
+    return found
 
 
 def _kept(loader: Any, source: Any) -> Held | None:
     """Replace an iterator that the source was made with. It may outlast an epoch, where no replay could find it."""
+    if isinstance(earlier := vars(loader).get("_get_iterator"), _Kept):
+        return earlier
     if not is_stock(loader, "_get_iterator") or adoption.is_stateful_loader(loader):
         return None
-    holders = [attributes_of(part) for _, part in reachable(source)]
-    places = [(each, key) for each in holders for key in each if key != "_iterator" and _is_unused(each[key], loader)]
+    places = _iterators_of(loader, source)
     if len(places) != 1:
         return None
-    (holder, key), loader._iterator = places[0], None
+    [(attributes, key)] = places
     if (one_pass := one_pass_of(loader)) is not None:
-        holder[key] = repeated = _Repeated(cursor_within(one_pass, is_told=True))
-        loader._get_iterator = repeated.with_new_workers
-        return repeated
-    adopted = adoption.Adoption(loader, is_told=True)
-    holder[key] = adopted()
-    return _Kept(adopted.cursor)
+        repeated = Repeated(cursor_within(one_pass, is_told=True))
+        kept = _Kept(repeated.cursor, repeated.with_new_workers)
+    elif not attributes[key]._num_yielded:
+        adopted = adoption.Adoption(loader, is_told=True)
+        kept = _Kept(adopted.cursor, adopted)
+    else:
+        return None
+    vars(loader).update(_get_iterator=kept, _iterator=None)
+    attributes[key] = kept()
+    return kept
 
 
-def _is_unused(iterator: Any, loader: Any) -> bool:
-    is_torchs = is_a(type(iterator), "torch.utils.data.dataloader", "_BaseDataLoaderIter")
-    return is_torchs and iterator._index_sampler is loader._index_sampler and not iterator._num_yielded
+def _iterators_of(loader: Any, source: Any) -> list[tuple[dict[str, Any], str]]:
+    """Find the attributes that hold one of torch's iterators over this loader, apart from torch's own."""
+    return [
+        (attributes_of(part), key)
+        for _, part in reachable(source)
+        for key, each in attributes_of(part).items()
+        if is_a(type(each), "torch.utils.data.dataloader", "_BaseDataLoaderIter")
+        and each._index_sampler is loader._index_sampler
+        and (part is not loader or key != "_iterator")
+    ]
 
 
 def _held(loader: Any, source_has_state: bool) -> Held | None:
@@ -50,7 +72,8 @@ def _held(loader: Any, source_has_state: bool) -> Held | None:
         return None
     if not source_has_state and not loader.persistent_workers:
         return None
-    if adoption.is_stateful_loader(loader) or (not source_has_state and is_stock(loader, "_get_iterator")):
+    has_a_stream = is_a_stream(loader.dataset) and is_stock(loader, "_get_iterator")  # which workers may change
+    if adoption.is_stateful_loader(loader) or (not source_has_state and has_a_stream):
         if not adoption.is_stateful_loader(loader):
             loader._iterator = None  # one that the source has already used stays in its use
         adopted = adoption.adopt(loader)
@@ -81,23 +104,17 @@ class _Adopted(Held):
 
 
 class _Kept(_Adopted):
+    """Stands in for the loader's `_get_iterator`."""
+
     has_own_epochs = True
 
+    def __init__(self, cursor: Cursor, new_iterator: Callable[[], Any]) -> None:
+        super().__init__(cursor)
+        self._new_iterator = new_iterator
 
-class _Repeated(_Kept, Iterator[Any]):
-    """Stands in for the endless iterator of a loader whose sampler repeats."""
+    def __call__(self) -> Any:
+        return self._new_iterator()
 
-    def __next__(self) -> Any:
-        try:
-            return self._cursor.take()
-        except StopIteration:
-            self._cursor.turn()
-            return self._cursor.take()
-
-    def with_new_workers(self) -> _Repeated:
-        """The program asks for another iterator once it has changed the dataset."""
-        self._cursor.close()
-        return self
-
-    def _reset(self, loader: Any) -> None:
-        self._cursor.turn()
+    def begin(self, epoch: int, seed: int) -> None:
+        if self._cursor.position == Position():  # a pass that is under way keeps its seeds
+            super().begin(epoch, seed)

@@ -12,7 +12,7 @@ from warmstart.frameworks.arrays import is_a
 from warmstart.frameworks.contracts import Carried
 from warmstart.frameworks.data import adoption, left_over
 from warmstart.frameworks.data.cursor import VERSION_KEY, Cursor, seed_streams
-from warmstart.frameworks.data.parts import has_a_shuffle_buffer, is_a_stream, mixes_in_several_workers
+from warmstart.frameworks.data.parts import has_a_shuffle_buffer, is_a_stream, loses_its_pairs, mixes_in_several_workers
 from warmstart.frameworks.data.prepared import follow, is_in_last_batch, is_prepared
 from warmstart.frameworks.data.snapshots import digest
 from warmstart.frameworks.plan.records import Stage
@@ -40,6 +40,8 @@ def holder_of(value: Any) -> Any:
         raise UnsupportedError(f"is a stream whose state lacks the samples in its shuffle buffer. {PASS_AS_DATA}")
     if is_a(type(value), "litdata", "StreamingDataLoader") and mixes_in_several_workers(value):
         raise UnsupportedError(f"is a mixture whose state lacks what each of its workers has taken. {PASS_AS_DATA}")
+    if is_a(type(value), "litdata", "StreamingDataLoader") and loses_its_pairs(value):
+        raise UnsupportedError(f"has parallel datasets whose state lacks their draws or cycles. {PASS_AS_DATA}")
     return IteratorState(value) if has_iterator_state(value) else value
 
 

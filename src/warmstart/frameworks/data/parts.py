@@ -178,10 +178,19 @@ def mixes_in_several_workers(value: Any) -> bool:
     return any(each.num_workers > 1 for each in mixing)
 
 
-def can_only_count(value: Any) -> bool:
-    """Tell a wrapper whose loaders torch shuffles. Its state can count their batches, but cannot hold their order."""
+def is_saved_only_between_epochs(value: Any) -> bool:
+    """A wrapper's state can count the batches of loaders that torch shuffles, but cannot hold their order."""
     loaders = loaders_in(value).values()
-    return bool(loaders) and all(map(_is_shuffled_by_torch, loaders))
+    return any(map(loses_its_pairs, loaders)) or (bool(loaders) and all(map(_is_shuffled_by_torch, loaders)))
+
+
+def loses_its_pairs(loader: Any) -> bool:
+    """litdata's state of parallel datasets lacks their transform's generators, and the cycle that each worker is in."""
+    dataset = attributes_of(loader).get("dataset")
+    if not is_a(type(dataset), "litdata", "ParallelStreamingDataset"):
+        return False
+    made = attributes_of(dataset)
+    return made["_transform_nargs"] == 2 or (made["_length"] is not None and loader.num_workers > 0)
 
 
 def _is_shuffled_by_torch(loader: Any) -> bool:

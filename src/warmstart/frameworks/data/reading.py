@@ -18,9 +18,9 @@ from warmstart.frameworks.data.parts import (
     OwnState,
     attributes_of,
     augmenting_streams,
-    can_only_count,
     forget_loaded_state,
     has_loaded_its_end,
+    is_saved_only_between_epochs,
     own_state,
     own_streams,
     repeats_work,
@@ -72,7 +72,7 @@ class Reader:
         self._is_a_sampler, self._held = is_a_sampler, held or {}
         self._own = own_state(source)
         self._has_position = _is_known_to_keep_a_position(source)
-        if self._own and self._has_position is None and can_only_count(source):
+        if self._own and self._has_position is None and is_saved_only_between_epochs(source):
             self._has_position = False
         is_replayed = not self._own or self._has_position is False
         self._streams = {} if is_a_sampler else own_streams(source) if is_replayed else augmenting_streams(source)
@@ -101,6 +101,8 @@ class Reader:
     def _load(self, start: dict[str, Any]) -> None:
         if self._own and "own" in start:
             self._own.set(start["own"])
+            if self._has_position is False:
+                forget_loaded_state(self._source)
         elif "memory" in start:
             self._memory.set_state(start["memory"])
         set_states(self._streams, start.get("streams", {}))
@@ -183,7 +185,7 @@ class Reader:
             with private:
                 taken = list(itertools.islice(items, size or 1)) if is_whole else []
                 is_whole = len(taken) == (size or 1)
-                if number == 0 and "own" in start:
+                if number == 0 and "own" in start and self._has_position is not False:
                     forget_loaded_state(self._source)
                 if not taken or (drops_last and not is_whole):
                     break
@@ -228,7 +230,8 @@ def _check_first(name: str, head: list[Any], first: str) -> None:
         warn(
             DivergenceWarning(
                 f"warmstart: {name} begins its epoch otherwise than in the stopped job, so the rest of this epoch may "
-                "repeat and skip samples. Unless it has been changed, it draws from something that no seed fixes."
+                "repeat and skip samples. Unless it has been changed, it draws from something that no seed fixes, or "
+                "goes on with an iterator from an earlier epoch."
             )
         )
 

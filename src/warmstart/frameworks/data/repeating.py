@@ -1,12 +1,13 @@
-"""Finds the single pass of a loader whose sampler repeats without end, as that of YOLO's InfiniteDataLoader does."""
+"""Goes pass by pass through a loader whose sampler repeats without end, as that of YOLO's InfiniteDataLoader does."""
 
 from __future__ import annotations
 
 import itertools
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
+from warmstart.frameworks.data.cursor import Cursor
 from warmstart.frameworks.data.order import has_a_stock_sampler
 from warmstart.frameworks.data.parts import attributes_of, own_streams
 from warmstart.frameworks.data.private import Private
@@ -30,3 +31,27 @@ def one_pass_of(loader: Any) -> Any:
 def _first(count: int, batches: Iterable[Any], sampler: Any) -> list[Any]:
     with Private(global_streams() | own_streams(sampler), goes_on=False):
         return list(itertools.islice(batches, count))
+
+
+class Repeated(Iterator[Any]):
+    """Stands in for torch's endless iterator. The cursor is that of the single pass."""
+
+    __slots__ = ("cursor",)  # so that a search of the source's attributes does not find that loader too
+
+    def __init__(self, cursor: Cursor) -> None:
+        self.cursor = cursor
+
+    def __next__(self) -> Any:
+        try:
+            return self.cursor.take()
+        except StopIteration:
+            self.cursor.turn()
+            return self.cursor.take()
+
+    def with_new_workers(self) -> Repeated:
+        """A program asks for another iterator once it has changed the dataset."""
+        self.cursor.close()
+        return self
+
+    def _reset(self, loader: Any) -> None:
+        """torch calls this in place of making an iterator, if the workers persist."""

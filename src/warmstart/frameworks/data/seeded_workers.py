@@ -37,9 +37,15 @@ class SeededWorkers(Held):
     def begin(self, epoch: int, seed: int) -> None:
         if epoch != self._epoch:
             self._epoch, self._taken = epoch, 0
-            if self._is_within_a_pass and is_a(type(self._loader), "litdata", "StreamingDataLoader"):
-                self.close()  # its workers count an epoch only at its end, and would give the same one again
+            if self._would_miss_the_epoch():
+                self.close()
         self._seed = seed_from(seed, epoch, rank_in_job() or 0)
+
+    def _would_miss_the_epoch(self) -> bool:
+        """litdata's workers count an epoch only at a dataset's end, which only one of parallel datasets reaches."""
+        if is_a(type(self._loader.dataset), "litdata", "ParallelStreamingDataset"):
+            return True
+        return self._is_within_a_pass and is_a(type(self._loader), "litdata", "StreamingDataLoader")
 
     def state(self) -> Any:
         return {"epoch": self._epoch, "taken": self._taken}
