@@ -83,7 +83,10 @@ ON_RANKS = [kind for kind in WITH_WORKERS if kind != "buckets" and not kind.star
     ("ranks", "workers", "kinds"),
     [
         (2, 0, ["distributed", "dispatched"]),
-        *(pytest.param(ranks, workers, ON_RANKS, marks=slow) for ranks in (2, 3) for workers in (0, 1, 3)),
+        *(
+            pytest.param(ranks, workers, ON_RANKS[third::3], marks=slow)
+            for ranks, workers, third in itertools.product((2, 3), (0, 1, 3), range(3))
+        ),
     ],
 )
 def test_loaders_resume_at_every_position_on_several_ranks(ranks, workers, kinds, tmp_path):
