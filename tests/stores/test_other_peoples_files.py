@@ -16,6 +16,9 @@ from support import contents, need
 import warmstart as ws
 import warmstart.dcp
 from warmstart.run.step_draft import StepDraft
+from warmstart.stores import locate
+from warmstart.stores.local import LocalPath
+from warmstart.stores.paths import Listed
 
 INDEX = "model.safetensors.index.json"
 LINKS = {
@@ -258,3 +261,21 @@ def test_a_second_format_of_the_same_weights_sets_nothing_aside(model, tmp_path)
     write("one file", model, tmp_path, 1)
     ws.convert(tmp_path, tmp_path / "pytorch_model.bin")
     assert not list(tmp_path.glob("*.superseded")) and (tmp_path / "model.safetensors").exists()
+
+
+@pytest.mark.parametrize("name", ["model-00001-of-00009.safetensors", "pytorch_model.bin"])
+@pytest.mark.usefixtures("no_other_warnings")
+def test_a_file_that_is_listed_after_its_removal_is_not_set_aside(name, root, monkeypatch):
+    ws.save({"w": np.zeros(3)}, target := f"{root}/folder/")
+    store = type(locate.folder_of(target))
+    entries = store.entries
+    monkeypatch.setattr(store, "entries", lambda folder: entries(folder) | {name: Listed(False, 9)})
+    ws.save({"w": np.ones(3)}, target)
+    assert ws.load(target)["w"].all() and len(entries(locate.folder_of(target))) == 2
+
+
+def test_weights_that_are_still_there_after_a_failed_move_are_not_passed_over(tmp_path, monkeypatch):
+    torch.save({"w": torch.zeros(3)}, tmp_path / "pytorch_model.bin")
+    monkeypatch.setattr(LocalPath, "move_file", lambda *_: os.stat(tmp_path / "the copy's draft"))
+    with pytest.raises(FileNotFoundError):
+        ws.save({"w": np.ones(3)}, f"{tmp_path}/")

@@ -56,16 +56,31 @@ def set_files_aside(
 ) -> None:
     """Rename what a reader would take in place of a new checkpoint. `copied` has been given its new name already."""
     present = folder.entries() if names else {}
-    new_names = [_aside(name, present) for name in names]
-    for name, new_name in zip(names, new_names):
-        folder.child(name).move_file(folder.child(new_name))
-    if names:
+    new_names = []
+    for name in names:
+        new_name = _aside(name, present)
+        if _move_unless_gone(folder.child(name), folder.child(new_name)):
+            new_names.append(new_name)
+    if new_names:
         folder.flush_folder()
-    if names or copied:
+    if new_names or copied:
         warn(
             f"{folder.name} held {what}, which would be read in place of the new ones. They are now "
             f"{listing([*copied, *new_names])}. Delete them if they are not needed."
         )
+
+
+def _move_unless_gone(file: StorePath, target: StorePath) -> bool:
+    """A listed file may be gone: SMB lists a removed one for as long as any machine has it open."""
+    try:
+        file.move_file(target)
+    except FileNotFoundError:
+        try:
+            file.open().close()
+        except FileNotFoundError:
+            return False
+        raise
+    return True
 
 
 def _aside(name: str, present: Collection[str]) -> str:
