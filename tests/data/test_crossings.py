@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import multiprocessing
 import os
 import warnings
 
@@ -65,7 +64,7 @@ def test_a_loader_resumes_at_every_position(kind, workers, tmp_path):
 
 
 def on_each_rank(function, *args):
-    multiprocessing.set_start_method("fork", force=True)  # or each worker would import torch
+    forked.fork_loaders_workers()
     dist.init_process_group("gloo")
     warnings.simplefilter("error", ws.DivergenceWarning)
     function(*args, dist.group.WORLD)

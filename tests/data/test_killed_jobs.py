@@ -1,6 +1,5 @@
 """Real jobs on two ranks, really killed. The right weights are those of the same job's unbroken run."""
 
-import multiprocessing
 import os
 import random
 import signal
@@ -73,7 +72,7 @@ def as_a_pair(samples):
 
 def job(root, name, make_loader):
     os.environ["HF_HUB_OFFLINE"] = "1"
-    multiprocessing.set_start_method("fork", force=True)  # or each worker would import torch
+    forked.fork_loaders_workers()
     dist.init_process_group("gloo")
     torch.manual_seed(dist.get_rank())
     model = nn.parallel.DistributedDataParallel(nn.Sequential(nn.Dropout(0.1), nn.Linear(64, 2)))
