@@ -278,8 +278,15 @@ def test_every_kind_of_loader_gives_whole_epochs_and_resumes(kind, limit, worker
 
     options = {"kind": Loading, "limit_train_batches": limit, "gradient_clip_val": 1}
     assert_every_save_resumes(tmp_path, (), most=8, **options)
-    if limit == 1.0 and not any(word in kind for word in ("drop", "balanced", "replacement", "unbatched", "combined")):
-        assert sorted(samples_of(fit(**options))) == sorted(3 * [*range(kinds.SAMPLES)])
+    if limit != 1.0 or any(word in kind for word in ("drop", "balanced", "replacement", "unbatched", "combined")):
+        return
+    seen = samples_of(fit(**options))
+    if kind == "wrapper with fixed epochs":  # three epochs of three pairs: one pass, and eight samples of the next
+        assert sorted(collections.Counter(seen).values()) == 2 * [1] + 8 * [2]
+    elif kind == "litdata, parallel in cycles":  # each epoch has three passes over twelve samples
+        assert sorted(seen) == sorted(9 * [*range(12)])
+    else:
+        assert sorted(seen) == sorted(3 * [*range(kinds.SAMPLES)])
 
 
 @pytest.mark.parametrize("loader", PLAIN)
