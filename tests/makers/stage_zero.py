@@ -55,5 +55,4 @@ if torch.distributed.get_rank() == 0:
     for script in pathlib.Path(folder).glob("*.py"):  # DeepSpeed's own, which a fixture must not carry
         script.unlink()
     torch.save(right, f"{folder}/right.pt")
-torch.distributed.barrier()
-torch.distributed.destroy_process_group()  # or gloo's threads can abort the process as it exits
+zero_job.leave()

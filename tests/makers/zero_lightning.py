@@ -6,6 +6,7 @@ from pathlib import Path
 import deepspeed
 import lightning
 import torch
+from support import zero_job
 
 import warmstart as ws
 
@@ -68,5 +69,4 @@ unbroken = losses_from(None)
 for count in SAVES:
     resumed = losses_from(folder / f"{count}.ckpt")
     assert resumed == unbroken[count:], (count, resumed, unbroken[count:])
-torch.distributed.barrier()
-torch.distributed.destroy_process_group()  # or a thread of gloo that is still at work may abort the exit
+zero_job.leave()

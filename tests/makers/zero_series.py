@@ -8,6 +8,7 @@ import sys
 
 import deepspeed
 import torch
+from support import zero_job
 
 folder, record = map(pathlib.Path, sys.argv[1:])
 deepspeed.init_distributed("gloo")
@@ -35,3 +36,4 @@ if torch.distributed.get_rank() == 0:
     for script in folder.glob("*.py"):  # DeepSpeed's own, which a fixture must not carry
         script.unlink()
     torch.save(weights, record)
+zero_job.leave()

@@ -10,6 +10,7 @@ import accelerate
 import torch
 import transformers
 from integrations.rank_jobs import allow_fsdp_on_cpu, llama
+from support import zero_job
 
 import warmstart as ws
 
@@ -38,3 +39,4 @@ else:
     accelerator.wait_for_everyone()
 if torch.distributed.get_rank() == 0:
     torch.save(model.state_dict(), f"{folder}.pt")
+zero_job.leave()

@@ -1,5 +1,7 @@
 """A small job with all that makes ZeRO's layout hard: uneven sizes, two groups, ties, frozen weights and buffers."""
 
+import os
+
 import torch
 from torch import nn
 
@@ -30,3 +32,9 @@ def optimizer_for(model):
 
 def batch(step):
     return torch.randint(11, (2, 4), generator=torch.Generator().manual_seed(step))
+
+
+def leave():
+    """End a rank at once. DeepSpeed keeps gloo's threads alive, and one that enters Python as it exits aborts it."""
+    torch.distributed.barrier()
+    os._exit(0)
