@@ -131,7 +131,8 @@ def test_a_generator_and_a_loss_scaler_come_back(path):
 
 
 @gpu
-def test_a_captured_graph_goes_on_from_a_restore(path):
+@pytest.mark.parametrize("overlap", [False, True])
+def test_a_captured_graph_goes_on_from_a_restore(overlap, path):
     model, batch = nn.Linear(64, 64).cuda(), torch.randn(8, 64, device="cuda")
     state = {"model": model, "optim": torch.optim.AdamW(model.parameters(), capturable=True)}
 
@@ -145,7 +146,7 @@ def test_a_captured_graph_goes_on_from_a_restore(path):
     state["optim"].zero_grad()
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         step()
-    pending = ws.save_async(state, path)
+    pending = ws.save_async(state, path, overlap=overlap)
     graph.replay()
     expected = model.weight.detach().clone()
     graph.replay()

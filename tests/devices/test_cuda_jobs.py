@@ -1,13 +1,31 @@
 """Whole training jobs on a GPU. These run wherever one is present."""
 
 import pytest
+from devices import gpu_jobs
 from integrations import jobs
-from support import assert_same, gpus, need, on_host, python, s3
+from support import assert_same, gpus, need, on_host, python, s3, torchrun
 from support.training import OPTIMIZERS, Job
 
 import warmstart as ws
 
 pytestmark = [gpus(), pytest.mark.filterwarnings("ignore")]
+RUN_A_JOB = "import runpy; runpy.run_module('devices.gpu_jobs', run_name='__main__')"
+
+
+@pytest.mark.parametrize("name", gpu_jobs.JOBS)
+def test_a_job_ends_as_an_unbroken_one(name, tmp_path):
+    python(RUN_A_JOB, name, tmp_path)
+
+
+@pytest.mark.parametrize("allocator", ["expandable_segments:True", "backend:cudaMallocAsync"])
+def test_so_it_does_with_torchs_other_allocators(allocator, tmp_path):
+    python(RUN_A_JOB, "overlapped_snapshots", tmp_path, PYTORCH_CUDA_ALLOC_CONF=allocator)
+
+
+@pytest.mark.parametrize("name", ["ddp_on_gloo", "ddp_on_nccl", "fsdp_on_nccl"])
+def test_so_do_two_ranks_that_share_the_gpu(name, tmp_path):
+    done = torchrun(2, gpu_jobs.__file__, name, tmp_path)
+    assert done.returncode == 0, done.stderr[-6000:]
 
 
 @pytest.mark.parametrize("kind", [kind for kind in OPTIMIZERS if kind != "fused Adagrad"])  # that one is CPU only
