@@ -54,6 +54,7 @@ def new_process(monkeypatch):
         gpus = tuple(torch.Generator() for _ in range(count))
         driver = {"default_generators": gpus, "_cudart": object(), "_initialized": False, "_queued_calls": []}
         driver |= {"device_count": lambda: count, "current_device": lambda: current}
+        driver |= {"is_current_stream_capturing": lambda: False}
         driver |= {"memory_reserved": in_use.count, "_lazy_seed_tracker": torch._utils._LazySeedTracker()}
         for name, value in driver.items():
             monkeypatch.setattr(torch.cuda, name, value)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any
@@ -14,7 +13,7 @@ from warmstart.errors import printable, warn
 from warmstart.frameworks.arrays import is_installed
 from warmstart.frameworks.contracts import Carried
 from warmstart.frameworks.plan.records import Stage
-from warmstart.frameworks.streams import Stream, global_streams, set_states, states_of
+from warmstart.frameworks.streams import Stream, global_streams, host_streams, set_states, states_of
 
 _is_from_any_rank = ContextVar("is_from_any_rank", default=False)
 
@@ -40,7 +39,7 @@ class RandomState(Carried):
 
     def state_dict(self) -> dict[str, Any]:
         """Return the generators' present states. Torch's are included only if it has been imported."""
-        state = {"rank": rank_in_job() or 0, **states_of(global_streams())}
+        state = {"rank": rank_in_job() or 0, **states_of(host_streams())}
         if "torch" in state:
             from warmstart.frameworks.torch.accelerators import accelerator_states
 
@@ -68,15 +67,11 @@ class RandomState(Carried):
             from warmstart.frameworks.torch.accelerators import set_accelerator_states
 
             set_accelerator_states(state)
-        set_states(global_streams(), state)
+        set_states(host_streams(), state)
 
     def streams(self) -> dict[str, Stream]:
         """Give the global generators, with that of the accelerator in use."""
-        if "torch" not in sys.modules:
-            return global_streams()
-        from warmstart.frameworks.torch.accelerators import accelerator_streams
-
-        return global_streams() | accelerator_streams()
+        return global_streams()
 
     def __repr__(self) -> str:
         return "RandomState()"

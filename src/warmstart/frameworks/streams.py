@@ -16,6 +16,7 @@ import xxhash
 from warmstart.core.values import checked_generator_state, without_arrays
 from warmstart.memory.addresses import twister_bytes
 
+ACCELERATORS = ("cuda", "xpu", "mps", "npu", "hpu", "mlu", "musa", "sdaa")  # the last five come with their plug-ins
 _REMEMBERED = 4
 
 
@@ -158,12 +159,26 @@ def stream_of(generator: Any) -> Stream:
     return _TorchStream(generator) if hasattr(generator, "manual_seed") else _NumpyStream(generator)
 
 
-def global_streams() -> dict[str, Stream]:
-    """Give those of the host. Torch's is among them only if it has been imported."""
+def host_streams() -> dict[str, Stream]:
+    """Give the host's global generators. Torch's is among them only if it has been imported."""
     streams: dict[str, Stream] = {"python": _PythonStream(random), "numpy": _NumpyStream(np.random)}
     if torch := sys.modules.get("torch"):
         streams["torch"] = _TorchStream(torch.default_generator)
     return streams
+
+
+def accelerator_streams() -> dict[str, Stream]:
+    """Give the generator of the present device, for each backend that has started and shows its generators."""
+    backends: dict[str, Any] = {name: sys.modules.get(f"torch.{name}") for name in ACCELERATORS}
+    return {
+        name: _TorchStream(each.default_generators[each.current_device()])
+        for name, each in backends.items()
+        if getattr(each, "default_generators", ()) and each.is_initialized()  # in a forked worker it is not
+    }
+
+
+def global_streams() -> dict[str, Stream]:
+    return host_streams() | accelerator_streams()
 
 
 def states_of(streams: Mapping[str, Stream]) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from warmstart.lightning import loaders, logged
 from warmstart.lightning.contents import WITHOUT_THE_RECORD
 from warmstart.lightning.fit import Fit, Next
 from warmstart.lightning.writer import PluginWriter
+from warmstart.runtime import cuda
 from warmstart.runtime.patches import Method
 
 
@@ -27,6 +28,7 @@ def train(writer: PluginWriter, stock: Method, loop: Any) -> None:
 
 def train_a_batch(writer: PluginWriter, stock: Method, epoch_loop: Any, fetcher: Any) -> None:
     fit = writer.fit
+    cuda.renew_cudnns_dropout()
     fit.next, fit.random = Next.BATCH, _random_now()
     fit.has_no_batch, fit.at_stop = False, {}
     fit.batches, fit.step = epoch_loop.batch_progress.total.processed, epoch_loop.global_step

@@ -27,7 +27,7 @@ from warmstart.run.schedule import Schedule
 from warmstart.run.timekeeper import Timekeeper
 from warmstart.run.watch import Watch
 from warmstart.run.writer import RunWriter
-from warmstart.runtime import exiting, steps
+from warmstart.runtime import cuda, exiting, steps
 from warmstart.runtime.forking import on_fork
 from warmstart.saving.background import Saver
 from warmstart.saving.content import Content
@@ -193,6 +193,7 @@ class RunTraining(RunReader, abc.ABC):
         something that cannot be stored.
         """
         self._job.replicas.check()
+        cuda.renew_cudnns_dropout()
         self._rests_at, self._last_heard = None, operator.index(step)
         if not self._schedule.is_open:
             self._become_writer()

@@ -10,7 +10,7 @@ from warmstart.frameworks.data.cursor import Cursor
 from warmstart.frameworks.data.parts import is_a_stream, length_of
 from warmstart.frameworks.data.private import Private
 from warmstart.frameworks.data.streamed import Streamed
-from warmstart.frameworks.streams import Stream, global_streams, stream_of
+from warmstart.frameworks.streams import Stream, accelerator_streams, global_streams, stream_of
 
 _HOMES = ("torch.utils.data.dataloader", "torchdata.stateful_dataloader.stateful_dataloader")
 
@@ -24,10 +24,11 @@ def is_stock(loader: Any, *methods: str) -> bool:
 
 
 def seeding_streams(loader: Any) -> dict[str, Stream]:
-    """A DataLoader's seeds all follow from one of torch's. Any other iterable may draw from any library."""
+    """A DataLoader's seeds on the host all follow from one of torch's. Any other iterable may draw from any library."""
     if not is_a(type(loader), "torch.utils.data", "DataLoader"):
         return global_streams()
-    return {"torch": global_streams()["torch"] if loader.generator is None else stream_of(loader.generator)}
+    torchs = global_streams()["torch"] if loader.generator is None else stream_of(loader.generator)
+    return {"torch": torchs, **accelerator_streams()}
 
 
 def cursor_within(loader: Any, *, is_told: bool) -> Cursor:

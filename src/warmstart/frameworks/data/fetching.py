@@ -43,7 +43,7 @@ class Fetcher:
                 sampler=self._tasks,
                 collate_fn=_as_it_is,
                 worker_init_fn=functools.partial(_start_worker, self._loader.worker_init_fn),
-                generator=torch.Generator().manual_seed(seed),
+                generator=loaders_generator(seed),
                 **self._options(),
             )
             self._lasting = inner if inner.persistent_workers else None
@@ -59,6 +59,11 @@ class Fetcher:
     def close(self) -> None:
         self._lasting = None
         _end_workers(self._running, os.getpid())
+
+
+def loaders_generator(seed: int) -> Any:
+    """A DataLoader draws its workers' seed on the default device."""
+    return torch.Generator(torch.empty(0).device).manual_seed(seed)
 
 
 def _end_workers(running: list[Any], pid: int) -> None:

@@ -16,6 +16,7 @@ from torch.utils.data import _DatasetKind, get_worker_info
 from warmstart.core.job import rank_in_job
 from warmstart.frameworks.arrays import is_a
 from warmstart.frameworks.data.course import Held
+from warmstart.frameworks.data.fetching import loaders_generator
 from warmstart.frameworks.data.parts import augmenting_streams, epoch_told_to
 from warmstart.frameworks.data.private import SeededCalls
 from warmstart.frameworks.streams import global_streams, seed_from
@@ -64,7 +65,7 @@ class SeededWorkers(Held):
         start = self._start_of_a_pass()
         if loader.num_workers:
             start.share_memory_()
-        loader.generator = torch.Generator().manual_seed(seed_from(self._seed, self._taken))
+        loader.generator = loaders_generator(seed_from(self._seed, self._taken))
         loader.worker_init_fn = functools.partial(_start_worker, loader.worker_init_fn, start)
         try:
             iterator = type(loader)._get_iterator(loader)

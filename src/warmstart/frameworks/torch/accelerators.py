@@ -8,10 +8,9 @@ from typing import Any, NamedTuple
 import torch
 
 from warmstart.errors import warn
-from warmstart.frameworks.streams import Stream, stream_of
+from warmstart.frameworks.streams import ACCELERATORS
 from warmstart.frameworks.torch.values import state_bytes, state_tensor
-
-_BACKENDS = ("cuda", "xpu", "mps", "npu", "hpu", "mlu", "musa", "sdaa")  # the last five come with their plug-ins
+from warmstart.runtime import cuda
 
 
 class _Usage(NamedTuple):
@@ -21,8 +20,9 @@ class _Usage(NamedTuple):
 
 def accelerator_states() -> dict[str, Any]:
     """Give a list of states for each backend that has started, and under "devices" how the process uses them."""
+    cuda.renew_cudnns_dropout()  # as a restore of these states does
     states: dict[str, Any] = {}
-    for name in _BACKENDS:
+    for name in ACCELERATORS:
         backend: Any = getattr(torch, name, None)
         if backend is None or not getattr(backend, "is_initialized", backend.is_available)():
             continue
@@ -32,15 +32,8 @@ def accelerator_states() -> dict[str, Any]:
     return states
 
 
-def accelerator_streams() -> dict[str, Stream]:
-    """Give the generator of the present device, for each backend that has started and shows its generators."""
-    backends: dict[str, Any] = {name: getattr(torch, name, None) for name in _BACKENDS}
-    started = {name: each for name, each in backends.items() if getattr(each, "default_generators", ())}
-    return {name: stream_of(each.default_generators[each.current_device()]) for name, each in started.items()}
-
-
 def set_accelerator_states(saved: dict[str, Any]) -> None:
-    for name in _BACKENDS:
+    for name in ACCELERATORS:
         if states := saved.get(name):
             usage = saved.get("devices", {}).get(name)
             _set_states(getattr(torch, name, None), states, _Usage(**usage) if usage else None)
