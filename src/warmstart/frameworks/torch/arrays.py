@@ -46,8 +46,10 @@ from warmstart.frameworks.torch.tensors import (
     is_lazy,
     is_wrapper,
 )
+from warmstart.runtime import cuda
 
 _PLAIN = Traits("torch")
+_HAS_CUDA = torch.backends.cuda.is_built()
 
 try:  # what compiled code allocates with: it skips the dispatcher, and takes half the time
     _empty_strided = torch._C._dynamo.guards._empty_strided_cpu
@@ -103,6 +105,8 @@ def _view_of(value: Any, memo: Memo) -> Tensor:
     if is_cpu:
         if reach and not address:
             raise UnsupportedError("is a tensor without memory. Save a clone of it")
+        if _HAS_CUDA:
+            cuda.wait_for_copies(value)
         storage = borrow(untyped, address + offset, reach)
     else:
         from warmstart.devices.torch import storage_of
@@ -249,6 +253,8 @@ class _TorchAdapter(Adapter):
         start, held_bytes = untyped.data_ptr(), untyped.nbytes()
         if not 0 < start <= address <= start + held_bytes - nbytes:
             return None
+        if _HAS_CUDA:
+            cuda.wait_for_copies(value)
         storage = borrow(untyped, address, nbytes)
         storage.anchors = (Anchor(untyped, start, held_bytes),)
         return Tensor(storage, dtype, like.shape, nbytes)
