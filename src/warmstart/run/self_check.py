@@ -23,7 +23,7 @@ from warmstart.frameworks import sketch
 from warmstart.frameworks.contents import Contents, Kind, is_a
 from warmstart.frameworks.sketch import Sample, Update
 from warmstart.run.holder import Holder
-from warmstart.runtime import steps
+from warmstart.runtime import cuda, steps
 from warmstart.runtime.forking import on_fork
 
 _MOST_LOOKS = 24  # at weights that have not moved
@@ -137,7 +137,7 @@ _waiting: weakref.WeakSet[SelfCheck] = weakref.WeakSet()
 
 
 def _after_optimizer(optimizer: Any) -> None:
-    for check in list(_waiting) if _waiting else ():
+    for check in list(_waiting) if _waiting and not cuda.is_capturing() else ():
         check._note_update(optimizer)
 
 

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from warmstart.errors import MismatchError, printable
-from warmstart.runtime import steps
+from warmstart.runtime import cuda, steps
 
 _UNREDUCED = "#unreduced"  # ends the name of a gradient that FSDP holds back while its reduction is switched off
 _IN_ONE_REPLICA = "#replica"  # and that of a group's first parameter, for their sum within one of HSDP's replicas
@@ -51,6 +51,9 @@ def _parameters_of(optimizer: Any) -> list[Any]:
 
 
 def _note_step(optimizer: Any) -> None:
+    if cuda.is_capturing():  # replays are not heard, so nothing will tell which gradients are spent
+        _last_steps.pop(optimizer, None)
+        return
     last = _last_steps.get(optimizer)
     now = [None] if last is None else [each.grad for each in last.parameters]
     if last is None or now[0] is None or now[-1] is None:
@@ -130,11 +133,14 @@ def restore(parameters: Mapping[str, Any], modules: Mapping[str, Any], saved: Se
         return _joined(name, parts, len(saved), like) if parts else None
 
     names = {name for each in saved for name in each}
+    graphs_memory = cuda.graphs_memory() if any(map(_has_a_gradient_on_a_gpu, parameters.values())) else []
     for name, parameter in parameters.items():
         grad = gradient(name, parameter)
         if name in names and (grad is None or grad.shape == parameter.shape):  # or its layer was not restored either
             dtype = getattr(parameter, "grad_dtype", parameter.dtype)
-            parameter.grad = torch.zeros_like(parameter) if grad is None else grad.to(dtype or grad.dtype)
+            _give(parameter, torch.zeros_like(parameter) if grad is None else grad.to(dtype or grad.dtype))
+        elif _has_a_gradient_on_a_gpu(parameter) and any(parameter.grad.data_ptr() in each for each in graphs_memory):
+            parameter.grad.detach().zero_()
         elif parameter.grad is not None:
             parameter.grad = None
     for name, holder, parameter in _of_fsdp(parameters, modules):
@@ -145,6 +151,19 @@ def restore(parameters: Mapping[str, Any], modules: Mapping[str, Any], saved: Se
             holder.unsharded_accumulated_grad = grad if grad is None or grad.shape == parameter.shape else None
             with contextlib.suppress(AttributeError):
                 holder._unsharded_param.grad = None
+
+
+def _has_a_gradient_on_a_gpu(parameter: Any) -> bool:
+    grad = parameter.grad
+    return grad is not None and grad.is_cuda and not grad.is_sparse and _local(grad) is grad
+
+
+def _give(parameter: Any, grad: Any) -> None:
+    """A CUDA graph goes on writing to the gradient that it was captured with, so that one is filled."""
+    if _has_a_gradient_on_a_gpu(parameter) and not grad.is_sparse and parameter.grad.dtype == grad.dtype:
+        parameter.grad.detach().copy_(grad)
+    else:
+        parameter.grad = grad
 
 
 def _joined(name: str, parts: list[dict[str, Any]], ranks: int, like: Any) -> Any:

@@ -37,6 +37,11 @@ def _release_all() -> None:
 on_fork(after_in_child=_release_all)  # the thread that would set them stays in the parent
 
 
+def _may_be_replayed(optimizer: Any) -> bool:
+    """A CUDA graph takes its steps without any hook."""
+    return any(group.get("capturable") for group in optimizer.param_groups)
+
+
 class _Watched(msgspec.Struct):
     """A tensor that has yet to be copied, and torch's count of the writes to it when the save began."""
 
@@ -54,7 +59,7 @@ class StepGuard:
         self._copied = Latch()
         self._watched: list[_Watched] = []
         self.deferred: set[str] = set()
-        if not optimizers:
+        if not optimizers or any(map(_may_be_replayed, self._optimizers)):
             return
         from warmstart.frameworks.torch.tensors import identity
 
