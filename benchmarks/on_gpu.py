@@ -23,13 +23,9 @@ import warmstart as ws
 DEVICE = os.environ.get("BENCH_DEVICE", "cuda")
 OURS = WORK / "warmstart"
 WHOLE_S = 450
-TESTS = {  # and the seconds that each may take
-    "tests/devices/test_cuda_jobs.py::test_jax_resumes_on_the_gpu": 50,
-    "tests/devices/test_cuda_jobs.py::test_a_job_comes_back_from_pinned_shared_memory": 25,
-    "tests/devices/test_cuda.py": 70,
-    "tests/devices/test_conformance.py": 30,
-}
-BENCHMARKS = {"gpu_stalls": 130, "gpu_small": 50, "gpu_large": WHOLE_S}
+TESTS_S = 200
+MOST_WORKERS = 12  # which share the GPU
+BENCHMARKS = {"gpu_stalls": 130, "gpu_small": 50, "gpu_large": WHOLE_S}  # and the seconds that each may take
 
 
 def finished(action):
@@ -96,7 +92,9 @@ def attempt(name, action, most_s, deadline):
 
 def main():
     def test(name, timeout_s):
-        subprocess.run([sys.executable, "-u", "-m", "pytest", "-v", name], cwd=ROOT, check=True, timeout=timeout_s)
+        options = ["-v", "-k", "cuda", "--tb=short", "--numprocesses=auto", f"--maxprocesses={MOST_WORKERS}"]
+        options.append(f"--timeout={timeout_s // 2}")  # so that one that hangs does not cost the others' reports
+        subprocess.run([sys.executable, "-u", "-m", "pytest", *options, name], cwd=ROOT, check=True, timeout=timeout_s)
 
     def benchmark(name, timeout_s):
         run.measure("on_gpu", name, timeout_s)
@@ -105,7 +103,7 @@ def main():
     if DEVICE != "cpu" and not torch.cuda.is_available():
         sys.exit("This torch finds no GPU. Name a Python whose torch does: make gpu PYTHON=path/to/python")
     os.environ.setdefault("BENCH_REPEATS", "3")
-    passed = [attempt(name, test, most_s, deadline) for name, most_s in TESTS.items()]
+    passed = [attempt("tests/devices", test, TESTS_S, deadline)]
     print(run.HEADING, end="", flush=True)
     passed += [attempt(name, benchmark, most_s, deadline) for name, most_s in BENCHMARKS.items()]
     sys.exit(not all(passed))
