@@ -3,7 +3,8 @@ import subprocess
 import sys
 
 import pytest
-from support import ROOT, python
+from support import ROOT, python, s3
+from support.checking import check
 
 import warmstart as ws
 
@@ -34,6 +35,16 @@ def git(*args):
 @pytest.mark.parametrize("page", [page for page in PAGES if examples_in(page.read_text())], ids=lambda page: page.name)
 def test_a_pages_examples_run_in_order(page, tmp_path):
     run_in_order(examples_in(page.read_text()), tmp_path)
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/tutorial.md", "docs/training.md", "docs/scaling.md"])
+def test_a_pages_training_script_resumes_exactly(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    script = examples_in((ROOT / page).read_text())[0]
+    launcher = [sys.executable]
+    if script.startswith("# torchrun"):
+        launcher += ["-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={s3.free_port()}"]
+    check(script, status=0, launcher=launcher)
 
 
 @pytest.mark.slow
