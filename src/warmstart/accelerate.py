@@ -74,6 +74,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc,name-defined]
         """
         prepared = super().prepare_data_loader(data_loader, *args, **options)
         if is_prepared(prepared) and _is_stateful(prepared):
+            PreparedLoader(prepared).note_selection()
             loader = prepared.base_dataloader
             if loader.num_workers or is_dispatched(prepared) or what_its_state_loses(loader):
                 follow(prepared)

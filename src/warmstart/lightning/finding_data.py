@@ -47,6 +47,8 @@ def keep_loaders(writer: PluginWriter, stock: Method, loop: Any) -> None:
     for each in kept:
         sampler = getattr(getattr(each.loader, "batch_sampler", None), "sampler", None)
         tell_epoch([getattr(each.loader, "sampler", None), sampler], record.epoch)
+    if not loop.trainer.reload_dataloaders_every_n_epochs:
+        _refuse_a_chance_split(kept, record.training)
     if (reason := _misfit(kept, record.training)) is None:
         places = list(filter(None, record.training))
         loop._combined_loader_states_to_load = []
@@ -58,6 +60,13 @@ def keep_loaders(writer: PluginWriter, stock: Method, loop: Any) -> None:
             f"the job was stopped in the middle of an epoch, and its training data {reason}. Resume with the data as "
             f"it was, or from the end of an epoch. {WITHOUT_THE_RECORD}"
         )
+
+
+def _refuse_a_chance_split(kept: list[loaders.KeptLoader], saved: list[loaders.Place | None]) -> None:
+    """Other data is welcome at the end of an epoch, but not if it is only the same split, drawn anew."""
+    for each, place in zip(kept, saved):
+        if place is not None and (reason := each.chance_misfit(place)) is not None:
+            raise MismatchError(f"the training data {reason}. Resume with the data as it was. {WITHOUT_THE_RECORD}")
 
 
 def _misfit(kept: list[loaders.KeptLoader], saved: list[loaders.Place | None]) -> str | None:

@@ -73,7 +73,7 @@ class LoopData:
             if self._coming is not None and (claimed := _claimed(saved, self._coming, step)) is not None:
                 pairs.append((self._coming, claimed))
             for live, then in pairs:
-                self._fits(live, then)
+                self._fits(live, then, is_restored=False)
 
     def _pairs(self, saved: list[_Use]) -> Iterator[tuple[_Use, _Use]]:
         """Find the saved uses that loops of this process have had, as before a rollback."""
@@ -84,12 +84,14 @@ class LoopData:
                 then.batches = use.batches
                 yield use, then
 
-    def _fits(self, live: _Use, then: _Use) -> bool:
+    def _fits(self, live: _Use, then: _Use, *, is_restored: bool = True) -> bool:
+        """The selection of samples counts only once the state is restored, since that may hold its indices."""
         assert live.batches is not None and then.saved is not None
         options = self._options
         if Patterns(options.ignore).cover(NAME):
             return False
-        reason = live.batches.cursor.misfit(then.saved)
+        cursor = live.batches.cursor
+        reason = cursor.misfit(then.saved) if is_restored else cursor.misfit_of_layout(then.saved)
         is_optional = live.is_optional or then.is_optional or Patterns(options.optional).cover(NAME)
         if reason is not None and options.strict and not is_optional:
             raise MismatchError(

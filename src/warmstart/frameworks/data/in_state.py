@@ -14,6 +14,7 @@ from warmstart.frameworks.data import adoption, left_over
 from warmstart.frameworks.data.cursor import VERSION_KEY, Cursor, seed_streams
 from warmstart.frameworks.data.parts import has_a_shuffle_buffer, is_a_stream, loses_its_pairs, mixes_in_several_workers
 from warmstart.frameworks.data.prepared import follow, is_in_last_batch, is_prepared
+from warmstart.frameworks.data.selection import SELECTION_KEY, Selection
 from warmstart.frameworks.data.snapshots import digest
 from warmstart.frameworks.plan.records import Stage
 from warmstart.frameworks.python import has_iterator_state
@@ -24,6 +25,7 @@ PASS_AS_DATA = (
     "warmstart.Batches(loader) in the state, and take the batches from that"
 )
 _GENERATOR, _EPOCH = "warmstart.generator", "warmstart.epoch"
+_SELECTION = "_warmstart_selection"
 
 
 def holder_of(value: Any) -> Any:
@@ -81,6 +83,16 @@ class StatefulLoader(_StandIn):
         adopted = adoption.adoption_of(self._loader)
         return None if adopted is None else adopted.cursor
 
+    @property
+    def _selection(self) -> Selection | None:
+        selection: Selection | None = vars(self._loader).get(_SELECTION)
+        return selection
+
+    def note_selection(self) -> None:
+        """Call this before training. It then goes with torchdata's own state, where the loader keeps that."""
+        if self._selection is None:
+            vars(self._loader)[_SELECTION] = Selection(self._loader)
+
     def adopt(self) -> None:
         adoption.adopt(self._loader)
 
@@ -95,6 +107,8 @@ class StatefulLoader(_StandIn):
         state, iterator = dict(own), loader._iterator
         if self.cursor is not None and not hasattr(iterator, "_num_yielded"):  # which torchdata's own has
             return state
+        if self._selection is not None:
+            state |= self._selection.state()
         is_under_way = iterator is not None and iterator._num_yielded and not iterator._finished
         if lost := adoption.what_its_state_loses(loader):
             is_lost = is_under_way and not left_over.can_be_told(loader)
@@ -110,6 +124,8 @@ class StatefulLoader(_StandIn):
     def misfit(self, saved: dict[Any, Any]) -> str | None:
         if VERSION_KEY in saved:
             return None if self.cursor is None else self.cursor.misfit(saved)
+        if self._selection is not None and (reason := self._selection.misfit(saved)) is not None:
+            return reason
         workers = saved["_snapshot"]["_main_snapshot"]["_num_workers"] if "_snapshot" in saved else 0
         if workers == self._loader.num_workers or saved.keys().isdisjoint(["_snapshot", "_num_yielded"]):
             return None
@@ -120,6 +136,10 @@ class StatefulLoader(_StandIn):
         if (adopted := adoption.adoption_of(loader)) is not None and adopted.cursor.is_at(state):
             adopted.load(state)  # and its iterator may go on
             return
+        if VERSION_KEY not in state:
+            if self._selection is not None:
+                self._selection.load(state)
+            state.pop(SELECTION_KEY, None)
         if self.cursor is None and self._is_at(state):
             loader._initial_iter_for_state_dict = True  # so the next iter() goes on, as may the present iterator
         else:
