@@ -8,6 +8,7 @@ from typing import Any
 
 from warmstart.errors import MismatchError, printable
 from warmstart.frameworks.rng import RandomState
+from warmstart.frameworks.streams import global_streams
 from warmstart.lightning import loaders, logged
 from warmstart.lightning.contents import WITHOUT_THE_RECORD
 from warmstart.lightning.fit import Fit, Next
@@ -18,7 +19,7 @@ from warmstart.runtime.patches import Method
 
 def _random_now() -> dict[str, Any]:
     """This is quick enough for each batch."""
-    return {name: stream.quick_state() for name, stream in RandomState().streams().items()}
+    return {name: stream.quick_state() for name, stream in global_streams().items()}
 
 
 def train(writer: PluginWriter, stock: Method, loop: Any) -> None:

@@ -19,7 +19,7 @@ from warmstart.frameworks.data.order import has_a_stock_sampler
 from warmstart.frameworks.data.parts import epoch_told_to, is_a_stream, length_of, own_state, own_streams, tell_epoch
 from warmstart.frameworks.data.replay_bar import ReplayBar
 from warmstart.frameworks.data.selection import Selection, was_unseeded
-from warmstart.frameworks.streams import global_streams, set_states, states_of
+from warmstart.frameworks.streams import host_streams, set_states, states_of
 from warmstart.lightning.hyperparameters import is_storable
 
 Place = dict[str, Any]
@@ -153,7 +153,7 @@ class _Plain(KeptLoader):
     def __init__(self, loader: Any) -> None:
         super().__init__(loader)
         self._own = own_streams([loader.generator, loader._index_sampler])
-        self._streams = {"torch": global_streams()["torch"], **self._own}
+        self._streams = {"torch": host_streams()["torch"], **self._own}
         self._iterator: Any = None
         self._start: dict[str, Any] = {}
         self._taken = 0

@@ -9,6 +9,7 @@ from typing import Any
 
 from warmstart.frameworks.data.private import Private
 from warmstart.frameworks.rng import RandomState
+from warmstart.frameworks.streams import global_streams
 from warmstart.frameworks.torch import buckets
 from warmstart.lightning import deepspeed, gradients, loaders, logged
 from warmstart.lightning.contents import GRADIENTS, LOOP
@@ -89,7 +90,7 @@ def _record_of(fit: Fit, trainer: Any) -> Record:
 
 
 def _random_state(then: dict[str, Any]) -> dict[str, Any]:
-    generators = Private(RandomState().streams(), goes_on=False)
+    generators = Private(global_streams(), goes_on=False)
     generators.states = then
     with generators:
         return RandomState().state_dict()

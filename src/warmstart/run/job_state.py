@@ -20,7 +20,7 @@ from warmstart.errors import parsing, warn
 from warmstart.frameworks.allocate import Allocation
 from warmstart.frameworks.contents import Contents, Kind
 from warmstart.frameworks.rng import RandomState
-from warmstart.frameworks.streams import Stream
+from warmstart.frameworks.streams import Stream, global_streams
 from warmstart.frameworks.torch import accumulation, buckets, gradients
 from warmstart.frameworks.torch.groups import Groups
 from warmstart.frameworks.torch.metrics import Counts
@@ -138,7 +138,7 @@ class JobState:
     def _streams(self, saved: dict[str, Any]) -> dict[str, Stream]:
         """Give those that a restore of the job sets."""
         has_generators = "generators" in saved and self._keeps_generators(Contents(self._holder.state))
-        return self.data.streams() | (RandomState().streams() if has_generators and self in _owners else {})
+        return self.data.streams() | (global_streams() if has_generators and self in _owners else {})
 
     def _put_back(self, saved: dict[str, Any], pending: list[dict[str, Any]], *, is_own_rank: bool) -> None:
         contents = Contents(self._holder.state)

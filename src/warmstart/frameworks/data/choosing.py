@@ -11,7 +11,7 @@ from warmstart.frameworks.data.parts import is_a_stream, length_of
 from warmstart.frameworks.data.private import Private
 from warmstart.frameworks.data.selection import Selection
 from warmstart.frameworks.data.streamed import Streamed
-from warmstart.frameworks.streams import Stream, accelerator_streams, global_streams, stream_of
+from warmstart.frameworks.streams import Stream, accelerator_streams, global_streams, host_streams, stream_of
 
 _HOMES = ("torch.utils.data.dataloader", "torchdata.stateful_dataloader.stateful_dataloader")
 
@@ -28,7 +28,7 @@ def seeding_streams(loader: Any) -> dict[str, Stream]:
     """A DataLoader's seeds on the host all follow from one of torch's. Any other iterable may draw from any library."""
     if not is_a(type(loader), "torch.utils.data", "DataLoader"):
         return global_streams()
-    torchs = global_streams()["torch"] if loader.generator is None else stream_of(loader.generator)
+    torchs = host_streams()["torch"] if loader.generator is None else stream_of(loader.generator)
     return {"torch": torchs, **accelerator_streams()}
 
 
