@@ -59,10 +59,10 @@ SPLITS = {
     "random_split": lambda: {"dataset": split(), "shuffle": True},
     "wrapped": lambda: {"dataset": Transformed(split()), "shuffle": True},
     "joined": lambda: {"dataset": data.ConcatDataset([ROWS, split()])},
-    "within a fixed shuffle": lambda: {"dataset": split(Subset(ROWS, range(39, -1, -1)))},
+    "within a fixed shuffle": lambda: {"dataset": split(Subset(ROWS, np.random.default_rng(0).permutation(40)))},
     "tensor": lambda: {"dataset": Subset(ROWS, drawn())},
-    "sampler": lambda: {"dataset": ROWS, "sampler": data.SubsetRandomSampler(drawn().numpy())},
-    "datasets": split_by_datasets,
+    "sampler": lambda: {"dataset": ROWS, "sampler": data.SubsetRandomSampler(drawn().tolist())},
+    "sorted": lambda: {"dataset": Subset(ROWS, sorted(drawn().tolist()))},
 }
 
 
@@ -140,6 +140,7 @@ JOBS = {
     "Batches": as_batches,
     "stateful": as_a_stateful_loader,
     "Lightning": under_lightning,
+    "Lightning that reloads": lambda *args: under_lightning(*args, reload_dataloaders_every_n_epochs=1),
     "Lightning with a worker": lambda folder, options, stop: under_lightning(
         folder, options | {"num_workers": 1}, stop
     ),
@@ -167,11 +168,52 @@ def test_a_split_drawn_anew_is_refused_with_the_seed_that_brings_it_back(job, ki
     assert seen == unbroken
 
 
-def test_no_seed_is_named_if_the_program_had_chosen_one(tmp_path):
-    start(1, in_a_loop, tmp_path, SPLITS["random_split"], 4)
-    with pytest.raises(ws.MismatchError, match=REFUSAL) as refusal:
-        start(2, in_a_loop, tmp_path, SPLITS["random_split"], 8)
+@pytest.mark.parametrize(
+    ("seeds", "options"),
+    [
+        ([1, 2], SPLITS["random_split"]),
+        (UNSEEDED, split_by_datasets),
+        (UNSEEDED, lambda: {"dataset": Subset(ROWS, drawn().numpy())}),
+    ],
+    ids=["torch had a seed", "datasets", "NumPy"],
+)
+def test_no_seed_is_named_where_it_would_not_help(seeds, options, tmp_path):
+    start(seeds[0], in_a_loop, tmp_path, options, 4)
+    with pytest.raises(ws.MismatchError, match="may train on its validation samples") as refusal:
+        start(seeds[1], in_a_loop, tmp_path, options, 8)
     assert "manual_seed" not in str(refusal.value)
+
+
+def with_a_subsample_for_each_epoch(seed, folder, stop, *, skips_done_epochs):
+    """Give the split's samples, and those that were trained on."""
+    torch.manual_seed(seed)
+    train, seen = split(), []
+    with ws.Run(folder, {"w": torch.zeros(1)}) as run:
+        for epoch in range(run.resume() // 4 if skips_done_epochs else 0, -(-stop // 4)):
+            loader = DataLoader(Subset(train, torch.randperm(24)[:8].tolist()), 2)
+            for step, batch in run.loop(4 * epoch + 4, data=loader):
+                seen += batch.ravel().tolist()
+                if step + 1 == stop:
+                    run.save(stop)
+                    return train.indices, seen
+    raise AssertionError("the job has ended before its stop")
+
+
+@pytest.mark.parametrize("stop", [2, 6, 50])
+@pytest.mark.parametrize("skips", [False, True], ids=["passes through done epochs", "skips them"])
+def test_a_seeded_job_may_draw_samples_for_each_epoch(skips, stop, tmp_path):
+    train, _ = with_a_subsample_for_each_epoch(1, tmp_path, stop, skips_done_epochs=skips)
+    for later in (stop + 5, stop + 8):
+        _, seen = with_a_subsample_for_each_epoch(1, tmp_path, later, skips_done_epochs=skips)
+        assert seen and set(seen) <= set(train)
+
+
+@pytest.mark.parametrize("stop", [2, 6, 50])
+@pytest.mark.parametrize("skips", [False, True], ids=["passes through done epochs", "skips them"])
+def test_an_unseeded_split_is_refused_under_a_loader_for_each_epoch(skips, stop, tmp_path):
+    with_a_subsample_for_each_epoch(UNSEEDED[0], tmp_path, stop, skips_done_epochs=skips)
+    with pytest.raises(ws.MismatchError, match=REFUSAL):
+        with_a_subsample_for_each_epoch(UNSEEDED[1], tmp_path, stop + 5, skips_done_epochs=skips)
 
 
 def test_optional_data_goes_on_with_the_new_split_and_then_keeps_to_that(tmp_path):

@@ -47,8 +47,7 @@ def keep_loaders(writer: PluginWriter, stock: Method, loop: Any) -> None:
     for each in kept:
         sampler = getattr(getattr(each.loader, "batch_sampler", None), "sampler", None)
         tell_epoch([getattr(each.loader, "sampler", None), sampler], record.epoch)
-    if not loop.trainer.reload_dataloaders_every_n_epochs:
-        _refuse_a_chance_split(kept, record.training)
+    _refuse_a_chance_split(kept, record.training)
     if (reason := _misfit(kept, record.training)) is None:
         places = list(filter(None, record.training))
         loop._combined_loader_states_to_load = []

@@ -18,6 +18,7 @@ from warmstart.errors import MismatchError, parsing, warn
 from warmstart.frameworks.data.batches import epochs_of
 from warmstart.frameworks.data.cursor import Position, seed_streams
 from warmstart.frameworks.data.epochs import Epochs
+from warmstart.frameworks.data.selection import was_unseeded
 from warmstart.frameworks.streams import Stream
 from warmstart.restoring.restore import Options
 
@@ -35,6 +36,12 @@ class _Use:
     saved: dict[str, Any] | None = None  # until a loop claims it
     given: Any = None  # to that loop
     batches: Epochs | None = None
+    is_first: bool = True  # of this process's loops
+    follows_a_restore: bool = False
+
+    def must_keep_the_selection(self, saved: dict[str, Any]) -> bool:
+        """What a script draws after a restore, such as an epoch's samples, differs even if it has a seed."""
+        return not self.follows_a_restore or (self.is_first and was_unseeded(saved))
 
     def record(self) -> dict[str, Any]:
         position = self.saved if self.batches is None else self.batches.cursor.state()
@@ -122,6 +129,8 @@ class LoopData:
         assert live.batches is not None and then.saved is not None
         cursor = live.batches.cursor
         live.first_stop, live.step, live.has_ended = then.first_stop, then.step, then.has_ended
+        if not live.must_keep_the_selection(then.saved):
+            cursor.selection.load(then.saved)
         if self._fits(live, then):
             with parsing(self._source, "the position in the data"):
                 cursor.load(then.saved, "the data")
@@ -151,6 +160,8 @@ class LoopData:
             self._coming = _Use(
                 stop, stop, is_optional=Patterns(optional).cover(NAME), given=data, batches=epochs_of(data)
             )
+            self._coming.is_first = all(use.batches is None for use in self._uses)
+            self._coming.follows_a_restore = bool(self._restored_ns)
 
     def begin(self, step: int, stop: int) -> int:
         """Call this after it has resumed. Give the step at which it stops, as far as that is known."""
@@ -173,8 +184,10 @@ class LoopData:
         if lacks_a_position and use.batches.cursor.position == Position():
             self.has_changed = True
             warn(f"{self._source} has no position in the data, which therefore begins at its first epoch.")
-        unfinished = [each for each in self._uses if not each.has_ended]
-        forgotten = sorted(unfinished, key=lambda each: each.step)[: 1 - _MOST_UNFINISHED]
+        unfinished = [
+            each for each in self._uses[1:] if not each.has_ended
+        ]  # the first tells a split that is drawn anew
+        forgotten = sorted(unfinished, key=lambda each: each.step)[: 2 - _MOST_UNFINISHED]
         self._uses = [each for each in self._uses if each not in forgotten] + [use]
 
     @property

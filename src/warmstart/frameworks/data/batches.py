@@ -36,7 +36,7 @@ class Batches(Carried, Iterator[Batch]):
     A DataLoader that a wrapper or a subclass goes through by itself is resumed too, with its workers' draws. So is an
     iterator of it that outlasts an epoch, if the wrapper has it from the start. One that it makes later begins anew.
 
-    Another split of a DataLoader's dataset is a mismatch. It is told by the shuffled indices of a Subset, a
+    Another split of a DataLoader's dataset is a mismatch. It is told by the indices of a Subset, a
     SubsetRandomSampler or a Dataset of `datasets`. The samples themselves are not compared.
 
     In the middle of an epoch, another kind of sampler is a mismatch. So are other workers or ranks for a stream, other

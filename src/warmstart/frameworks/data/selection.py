@@ -30,8 +30,7 @@ class Selection:
         self._seed = _drawn_seed() if self._first else None
 
     def _digests(self) -> list[str]:
-        """Indices that are in order have been chosen, and not drawn."""
-        return sorted({digest(probes) for probes in map(_probes_of, self._holders) if probes != sorted(probes)})
+        return sorted({digest(probes) for probes in map(_probes_of, self._holders) if _may_be_drawn(probes)})
 
     def state(self) -> dict[str, Any]:
         """Give the entry to add to a position, if there is a selection."""
@@ -46,10 +45,14 @@ class Selection:
         pairs = itertools.product([saved["first"], saved["now"]], [self._first, self._digests()])
         if any(_agree(set(then), set(now)) for then, now in pairs):
             return None
-        reason = "was saved for another split or shuffle of the dataset, as when `random_split` has no seed"
-        if saved["seed"] is None:
+        reason = (
+            "was saved for another split or shuffle of the dataset, as when that has no seed. With the new one, the "
+            "job may train on its validation samples, and validate on samples that it has trained on"
+        )
+        if saved["seed"] is None or not any(map(_may_be_torchs, self._holders)):
             return reason
-        return f"{reason} (if torch drew it, `torch.manual_seed({saved['seed']:d})` atop the script draws it again)"
+        seeding = f"torch.manual_seed({saved['seed']:d})"
+        return f"{reason}. If `random_split` or `torch.randperm` drew the old one, begin the script with `{seeding}`"
 
     def load(self, position: Any) -> None:
         if self._first and (saved := position.get(SELECTION_KEY)) is not None:
@@ -64,6 +67,16 @@ def was_unseeded(position: Any) -> bool:
 def _agree(then: set[str], now: set[str]) -> bool:
     """One may have more than the other, since another sampler or wrapper shows more of what it holds."""
     return bool(then and now) and (then <= now or now <= then)
+
+
+def _may_be_drawn(probes: list[int]) -> bool:
+    """Evenly spaced indices are a range, which the program has chosen."""
+    return len({after - before for before, after in itertools.pairwise(probes)}) > 1
+
+
+def _may_be_torchs(holder: Any) -> bool:
+    kind = type(_indices_of(holder))
+    return kind is list or is_a(kind, "torch", "Tensor")
 
 
 def _drawn_seed() -> int | None:
