@@ -184,9 +184,8 @@ class LoopData:
         if lacks_a_position and use.batches.cursor.position == Position():
             self.has_changed = True
             warn(f"{self._source} has no position in the data, which therefore begins at its first epoch.")
-        unfinished = [
-            each for each in self._uses[1:] if not each.has_ended
-        ]  # the first tells a split that is drawn anew
+        later = self._uses[1:]  # the first is always kept, to tell a split that is drawn anew
+        unfinished = [each for each in later if not each.has_ended]
         forgotten = sorted(unfinished, key=lambda each: each.step)[: 2 - _MOST_UNFINISHED]
         self._uses = [each for each in self._uses if each not in forgotten] + [use]
 
