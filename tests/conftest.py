@@ -63,6 +63,11 @@ def pytest_collection_modifyitems(config, items):
     items.sort(key=lambda item: places.get(item.path, len(places)))
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    support.is_in_a_quick_test = item.get_closest_marker("slow") is None
+
+
 @pytest.fixture(scope="module", autouse=True)
 def _collect_only_this_files_objects():
     """The libraries are millions of objects, which every full collection would go through, and every fork copy."""

@@ -172,7 +172,7 @@ def test_a_split_drawn_anew_is_refused_with_the_seed_that_brings_it_back(job, ki
     ("seeds", "options"),
     [
         ([1, 2], SPLITS["random_split"]),
-        (UNSEEDED, split_by_datasets),
+        pytest.param(UNSEEDED, split_by_datasets, marks=pytest.mark.slow),
         (UNSEEDED, lambda: {"dataset": Subset(ROWS, drawn().numpy())}),
     ],
     ids=["torch had a seed", "datasets", "NumPy"],

@@ -18,6 +18,8 @@ import numpy as np
 import pytest
 
 ROOT = pathlib.Path(__file__).parents[2]
+_ONLY_IN_THE_SOAK = {"tensorboard", "gymnasium", "stable_baselines3", "datasets", "litdata", "timm"}
+is_in_a_quick_test = False
 
 
 def missing(what):
@@ -28,6 +30,9 @@ def missing(what):
 
 
 def need(module):
+    """What only `make soak` installs is refused to other tests, even where it happens to be there."""
+    if is_in_a_quick_test and module.partition(".")[0] in _ONLY_IN_THE_SOAK:
+        pytest.fail(f"`make test` does not install {module}, so mark this test as slow")
     try:
         return importlib.import_module(module)
     except ImportError:
