@@ -5,8 +5,8 @@ import subprocess
 import sys
 
 import pytest
-from support import contents, need, s3
-from support.checking import check, write
+from support import contents, need
+from support.checking import check, torchrun, write
 
 pytestmark = pytest.mark.slow
 
@@ -32,10 +32,6 @@ def train(batch, model=model):
 def folder(tmp_path, monkeypatch):
     need("torch")
     monkeypatch.chdir(tmp_path)
-
-
-def torchrun():
-    return [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={s3.free_port()}"]
 
 
 def test_a_compiled_model_that_accumulates_is_exact():

@@ -3,8 +3,8 @@ import subprocess
 import sys
 
 import pytest
-from support import ROOT, python, s3
-from support.checking import check
+from support import ROOT, python
+from support.checking import check, torchrun
 
 import warmstart as ws
 
@@ -41,9 +41,7 @@ def test_a_pages_examples_run_in_order(page, tmp_path):
 def test_a_pages_training_script_resumes_exactly(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     script = examples_in((ROOT / page).read_text())[0]
-    launcher = [sys.executable]
-    if script.startswith("# torchrun"):
-        launcher += ["-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={s3.free_port()}"]
+    launcher = torchrun() if script.startswith("# torchrun") else [sys.executable]
     check(script, status=0, launcher=launcher)
 
 
