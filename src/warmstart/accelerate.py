@@ -18,6 +18,7 @@ from warmstart.errors import MismatchError, UnsupportedError, listing, printable
 from warmstart.frameworks.data.adoption import what_its_state_loses
 from warmstart.frameworks.data.in_state import PreparedLoader
 from warmstart.frameworks.data.prepared import follow, is_dispatched, is_prepared
+from warmstart.frameworks.data.selection import note_selection, noted_selection
 from warmstart.frameworks.rng import RandomState
 from warmstart.integrations import values
 from warmstart.integrations.trainer_ranks import (
@@ -73,8 +74,8 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc,name-defined]
         warmstart's.
         """
         prepared = super().prepare_data_loader(data_loader, *args, **options)
+        note_selection(prepared)
         if is_prepared(prepared) and _is_stateful(prepared):
-            PreparedLoader(prepared).note_selection()
             loader = prepared.base_dataloader
             if loader.num_workers or is_dispatched(prepared) or what_its_state_loses(loader):
                 follow(prepared)
@@ -176,7 +177,8 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc,name-defined]
         loaders = [PreparedLoader(each).state_dict() if _is_stateful(each) else None for each in self._dataloaders]
         epochs = [getattr(_sampler_of_stream(each), "epoch", None) for each in self._dataloaders]
         state = {"step": self.step, "loaders": loaders, "sampler_epochs": epochs, "random": RandomState().state_dict()}
-        return state | {"processes": self.num_processes, "progress": self._progress()}
+        selections = [noted_selection(each).state() for each in self._dataloaders]
+        return state | {"selections": selections, "processes": self.num_processes, "progress": self._progress()}
 
     def _progress(self) -> list[float]:
         """Give counters that are equal on all ranks, and that tell one save from the next."""
@@ -231,9 +233,9 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc,name-defined]
             )
         ranks, is_in_pieces = self._ranks, (folder / PIECES).is_dir()
         own = self._own_state_in(folder)
-        own["loaders"] = [
-            _position_for(*pair, folder, strict=strict) for pair in zip(self._dataloaders, own["loaders"])
-        ]
+        own.setdefault("selections", [{}] * len(own["loaders"]))
+        saved = zip(self._dataloaders, own["loaders"], own["selections"])
+        own["loaders"] = [_position_for(*each, folder, strict=strict) for each in saved]
         models = [] if is_in_pieces else list(self._models)
         for hook in self._load_model_state_pre_hook.values():
             hook(models, str(folder))
@@ -249,8 +251,8 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc,name-defined]
                     with ranks.held.opened(folder / _weights_file(number)) as weights:
                         restore_from(model, weights, Options(strict=strict, cast=True))
                 restore_from(state, index, options)
-        for number, saved in loose.items():
-            self._custom_objects[number].load_state_dict(saved)
+        for number, state_dict in loose.items():
+            self._custom_objects[number].load_state_dict(state_dict)
         self._take_own_state(own)
 
     def _parts_in(self, index: Index, models: dict[str, Any], loose: dict[int, Any], strict: bool) -> Restorable:
@@ -309,6 +311,8 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc,name-defined]
                 PreparedLoader(loader).load_state_dict(state)
             if epoch is not None and (sampler := _sampler_of_stream(loader)) is not None:
                 sampler.set_epoch(epoch)
+        for loader, selection in zip(self._dataloaders, own["selections"]):
+            noted_selection(loader).load(selection)
         RandomState().load_state_dict(own["random"])
 
     def _wait_for_the_save(self) -> None:
@@ -343,8 +347,12 @@ def _is_stateful(loader: Any) -> bool:
     return bool(getattr(loader, "use_stateful_dataloader", False))
 
 
-def _position_for(loader: Any, saved: dict[str, Any] | None, folder: Path, *, strict: bool) -> dict[str, Any] | None:
-    reason = PreparedLoader(loader).misfit(saved) if saved is not None and _is_stateful(loader) else None
+def _position_for(
+    loader: Any, saved: dict[str, Any] | None, selection: dict[str, Any], folder: Path, *, strict: bool
+) -> dict[str, Any] | None:
+    reason = noted_selection(loader).misfit(selection)
+    if reason is None and saved is not None and _is_stateful(loader):
+        reason = PreparedLoader(loader).misfit(saved)
     if reason is not None and strict:
         raise MismatchError(
             f"{printable(folder)} does not fit a data loader, which {reason}. Go on with the loader as it was. Or "

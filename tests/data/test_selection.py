@@ -2,11 +2,13 @@
 
 import itertools
 import re
+import warnings
 
 import numpy as np
 import pytest
 import torch
 from support import need
+from support.forked import on_ranks
 from torch.utils import data
 from torch.utils.data import DataLoader, Subset
 
@@ -14,7 +16,7 @@ import warmstart as ws
 
 ROWS = torch.arange(40.0).view(40, 1)
 UNSEEDED = [2**63 + 11, 2**62 + 12, 2**61 + 13]  # as torch seeds itself in three starts
-REFUSAL = "another split or shuffle"
+REFUSAL, WARNING = "another split or shuffle", "other samples than the job that saved"
 
 
 class Transformed(data.Dataset):
@@ -41,6 +43,27 @@ class WithState(Subset):
         self.indices = state["indices"]
 
 
+class Holding(data.Dataset):
+    """Gives the first number of each of its samples."""
+
+    def __init__(self, samples, number=lambda samples, index: samples[index][0]):
+        self.samples, self.number = samples, number
+
+    def __len__(self):
+        return len(self.samples)
+
+    def __getitem__(self, index):
+        return torch.tensor([float(self.number(self.samples, index))])
+
+
+class Wrapper:
+    def __init__(self, **options):
+        self.loader = DataLoader(**options)
+
+    def __iter__(self):
+        return iter(self.loader)
+
+
 def drawn():
     return torch.randperm(40)[:24]
 
@@ -49,10 +72,25 @@ def split(dataset=ROWS):
     return data.random_split(dataset, [24, len(dataset) - 24])[0]
 
 
-def split_by_datasets():
+def split_by_datasets(then=lambda train: train):
     whole = need("datasets").Dataset.from_dict({"x": ROWS.tolist()})
     train = whole.train_test_split(train_size=24, seed=int(torch.randint(10**6, ())))["train"]
-    return {"dataset": train, "collate_fn": lambda rows: torch.tensor([row["x"] for row in rows])}
+    return {"dataset": then(train), "collate_fn": lambda rows: torch.tensor([row["x"] for row in rows])}
+
+
+def files(numbers, folder="/data"):
+    return Holding([(f"{folder}/{number}.png", 0) for number in numbers], lambda all, at: all[at][0][-6:-4].strip("/"))
+
+
+def frame():
+    table = need("pandas").DataFrame({"x": range(40), "text": [f"row {number}" for number in range(40)]})
+    return Holding(table.iloc[drawn().tolist()].reset_index(drop=True), lambda all, at: all.x[at])
+
+
+def images():
+    blank = np.zeros((40, 64, 64), "uint8")
+    blank[:, 32, 7] = range(40)
+    return Holding(blank[drawn()], lambda all, at: all[at].max())
 
 
 SPLITS = {
@@ -63,6 +101,10 @@ SPLITS = {
     "tensor": lambda: {"dataset": Subset(ROWS, drawn())},
     "sampler": lambda: {"dataset": ROWS, "sampler": data.SubsetRandomSampler(drawn().tolist())},
     "sorted": lambda: {"dataset": Subset(ROWS, sorted(drawn().tolist()))},
+    "copied": lambda: {"dataset": ROWS[drawn()], "shuffle": True},
+    "copied in order": lambda: {"dataset": Holding(ROWS[drawn().sort().values])},
+    "copied and joined": lambda: {"dataset": data.ConcatDataset([ROWS + 100, Holding(ROWS[drawn()])])},
+    "a fixed part of a shuffled copy": lambda: {"dataset": Subset(Holding(ROWS[torch.randperm(40)]), range(24))},
 }
 
 
@@ -70,8 +112,10 @@ def stateful(**options):
     return need("torchdata.stateful_dataloader").StatefulDataLoader(**options)
 
 
-def in_a_loop(folder, options, stop, make=DataLoader, **run_options):
+def in_a_loop(folder, options, stop, make=DataLoader, *, resumes_first=False, **run_options):
     with ws.Run(folder, {"w": torch.zeros(1)}) as run:
+        if resumes_first:
+            run.resume()
         return [batch.tolist() for _, batch in run.loop(stop, data=make(batch_size=4, **options), **run_options)]
 
 
@@ -118,8 +162,8 @@ def under_lightning(folder, options, stop, **trainer_options):
     return seen
 
 
-def under_our_accelerator(folder, options, stop):
-    config = need("accelerate").DataLoaderConfiguration(use_stateful_dataloader=True)
+def under_our_accelerator(folder, options, stop, *, is_stateful=True):
+    config = need("accelerate").DataLoaderConfiguration(use_stateful_dataloader=is_stateful)
     accelerator = ws.accelerate.Accelerator(cpu=True, dataloader_config=config)
     loader, done = accelerator.prepare(DataLoader(batch_size=4, **options)), folder / "done"
     if done.exists():
@@ -137,6 +181,8 @@ JOBS = {
     "loop": in_a_loop,
     "stateful loop": lambda *args: in_a_loop(*args, make=stateful),
     "prepared loop": in_a_prepared_loop,
+    "wrapper": lambda *args: in_a_loop(*args, make=Wrapper),
+    "loop after a resume": lambda *args: in_a_loop(*args, resumes_first=True),
     "Batches": as_batches,
     "stateful": as_a_stateful_loader,
     "Lightning": under_lightning,
@@ -145,7 +191,9 @@ JOBS = {
         folder, options | {"num_workers": 1}, stop
     ),
 }
-CROSSINGS = sorted({*itertools.product(JOBS, ["random_split", "sampler"]), *itertools.product(["loop"], SPLITS)})
+CROSSINGS = sorted(
+    {*itertools.product(JOBS, ["random_split", "sampler", "copied"]), *itertools.product(["loop"], SPLITS)}
+)
 
 
 def start(seed, job, folder, options, stop, **more):
@@ -173,15 +221,188 @@ def test_a_split_drawn_anew_is_refused_with_the_seed_that_brings_it_back(job, ki
     [
         ([1, 2], SPLITS["random_split"]),
         pytest.param(UNSEEDED, split_by_datasets, marks=pytest.mark.slow),
+        pytest.param(UNSEEDED, lambda: split_by_datasets(lambda train: train.map(dict)), marks=pytest.mark.slow),
+        pytest.param(UNSEEDED, lambda: {"dataset": frame()}, marks=pytest.mark.slow),
         (UNSEEDED, lambda: {"dataset": Subset(ROWS, drawn().numpy())}),
+        (UNSEEDED, lambda: {"dataset": images()}),
+        (UNSEEDED, lambda: {"dataset": files(drawn().tolist(), f"/scratch/{torch.initial_seed()}")}),
+        (UNSEEDED, lambda: {"dataset": Holding([{"x": int(at)} for at in drawn()], lambda all, at: all[at]["x"])}),
     ],
-    ids=["torch had a seed", "datasets", "NumPy"],
+    ids=["torch had a seed", "datasets", "datasets, mapped", "pandas", "NumPy", "images", "files", "records"],
 )
 def test_no_seed_is_named_where_it_would_not_help(seeds, options, tmp_path):
     start(seeds[0], in_a_loop, tmp_path, options, 4)
     with pytest.raises(ws.MismatchError, match="may train on its validation samples") as refusal:
         start(seeds[1], in_a_loop, tmp_path, options, 8)
     assert "manual_seed" not in str(refusal.value)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("stop", [4, 12], ids=["in an epoch", "at its end"])
+@pytest.mark.parametrize("job", JOBS)
+def test_a_split_is_refused_where_only_torch_had_a_seed(job, stop, tmp_path):
+    def options(seed):
+        return lambda: {"dataset": Holding(np.random.default_rng(seed).permutation(ROWS.numpy())[:24])}
+
+    if job == "Lightning that reloads":  # which may choose other samples for the next epoch
+        stop = 4
+    start(0, JOBS[job], tmp_path, options(1), stop + (job == "loop after a resume") * 4)
+    with pytest.raises(ws.MismatchError, match=REFUSAL):
+        start(0, JOBS[job], tmp_path, options(2), 20)
+
+
+def test_a_split_that_is_drawn_after_the_resume_is_refused_in_spite_of_a_seed(tmp_path):
+    def job(stop):
+        torch.manual_seed(0)
+        with ws.Run(tmp_path, {"w": torch.zeros(1)}) as run:
+            run.resume()
+            for step, _ in run.loop(100, data=DataLoader(split(), 4)):
+                if step + 1 == stop:
+                    run.save(stop)
+                    return
+
+    job(2)
+    with pytest.raises(ws.MismatchError, match=REFUSAL):
+        job(4)
+
+
+def under_the_trainer(folder, options, stop, **arguments):
+    transformers, seen = need("transformers"), []
+
+    class Model(torch.nn.Linear):
+        def forward(self, x):
+            seen.append(x.tolist())
+            return {"loss": super().forward(x).sum()}
+
+    arguments |= {"per_device_train_batch_size": 4, "use_cpu": True, "report_to": [], "disable_tqdm": True}
+    trainer = ws.transformers.Trainer(
+        Model(1, 1),
+        transformers.TrainingArguments(folder, max_steps=stop, remove_unused_columns=False, **arguments),
+        data_collator=lambda rows: {"x": torch.stack(rows)},
+        train_dataset=options["dataset"],
+    )
+    trainer.train(resume_from_checkpoint=any(folder.glob("checkpoint-*")) or None)
+    return seen
+
+
+def with_a_plain_prepared_loader(folder, options, stop, **more):
+    return under_our_accelerator(folder, options, stop, is_stateful=False, **more)
+
+
+@pytest.mark.parametrize("kind", ["random_split", "copied"])
+@pytest.mark.parametrize("job", [under_the_trainer, with_a_plain_prepared_loader])
+def test_a_trainer_that_keeps_no_position_keeps_to_its_split(job, kind, tmp_path, recwarn):
+    start(1, job, tmp_path, SPLITS[kind], 4)
+    with pytest.raises(ws.MismatchError, match=REFUSAL):
+        start(2, job, tmp_path, SPLITS[kind], 8)
+    assert len(start(1, job, tmp_path, SPLITS[kind], 8)) == 4
+    assert not [each for each in recwarn if WARNING in str(each.message)]
+
+
+def test_the_trainer_takes_another_split_if_it_is_told_to_skip_no_data(tmp_path):
+    start(1, under_the_trainer, tmp_path, SPLITS["copied"], 4)
+    assert len(start(2, under_the_trainer, tmp_path, SPLITS["copied"], 8, ignore_data_skip=True)) == 4
+    assert len(start(2, under_the_trainer, tmp_path, SPLITS["copied"], 9)) == 1
+
+
+def a_rank(folder, seeds, stop):
+    torch.distributed.init_process_group("gloo")
+    torch.manual_seed(seeds[torch.distributed.get_rank()])
+    train = Holding(ROWS[drawn()])
+    loader = DataLoader(train, 2, sampler=data.DistributedSampler(train))
+    try:
+        with ws.Run(folder / "run", {"w": torch.zeros(1)}, group=torch.distributed.group.WORLD) as run:
+            list(run.loop(stop, data=loader))
+    except ws.MismatchError as error:
+        (folder / "refusal").write_text(str(error))
+        raise
+
+
+@pytest.mark.parametrize("seeds", [[2, 2], [1, 2]], ids=["every rank", "one rank"])
+def test_ranks_refuse_another_split_and_lose_nothing(seeds, tmp_path):
+    assert on_ranks(2, a_rank, tmp_path, [1, 1], 4) == [0, 0]
+    assert all(on_ranks(2, a_rank, tmp_path, seeds, 8))
+    assert REFUSAL in (tmp_path / "refusal").read_text()
+    assert ws.Run(tmp_path / "run").latest() == 4
+    assert on_ranks(3, a_rank, tmp_path, [1, 1, 1], 8) == [0, 0, 0]
+
+
+def scaled(rows):
+    return (rows - rows.mean()) / rows.std()
+
+
+@pytest.mark.parametrize("job", ["loop", "Batches", "stateful", "accelerate", "Lightning"])
+@pytest.mark.parametrize(
+    "made", [lambda: torch.rand(24, 1), lambda: scaled(ROWS[drawn()] ** 2)], ids=["made up", "scaled after its split"]
+)
+def test_samples_that_are_not_found_again_give_a_warning(job, made, tmp_path):
+    start(1, JOBS[job], tmp_path, lambda: {"dataset": made()}, 4)
+    with pytest.warns(UserWarning, match=WARNING):
+        assert len(start(2, JOBS[job], tmp_path, lambda: {"dataset": made()}, 8)) == 4
+
+
+def goes_on(first, second):
+    """Give the warnings."""
+    state = ws.Batches(DataLoader(first)).state_dict()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        ws.Batches(DataLoader(second)).load_state_dict(state)
+    return [str(each.message) for each in caught]
+
+
+LABELS = torch.arange(40) % 3
+SAME_ORDER = {
+    "scaled anew": (data.TensorDataset(ROWS, LABELS), data.TensorDataset(scaled(ROWS), LABELS)),
+    "relabelled": (data.TensorDataset(ROWS, LABELS), data.TensorDataset(ROWS, LABELS.roll(1))),
+    "in another folder": (files(range(40), "/scratch/1"), files(range(40), "/scratch/2")),
+}
+
+
+@pytest.mark.parametrize("kind", SAME_ORDER)
+def test_samples_that_have_kept_their_places_fit(kind):
+    assert goes_on(*SAME_ORDER[kind]) == []
+
+
+def test_a_window_that_has_slid_is_no_shuffle():
+    [warning] = goes_on(ROWS[:24], ROWS[5:29])
+    assert WARNING in warning
+
+
+@pytest.mark.parametrize("count", [100, 1000])
+@pytest.mark.parametrize("values", [2, 10, 100, 1000, 10**4, 10**6])
+def test_new_data_that_has_old_values_by_chance_is_no_shuffle(count, values):
+    random = np.random.default_rng(values)
+    for _ in range(5):
+        [warning] = goes_on(*random.integers(values, size=(2, count)))
+        assert WARNING in warning
+
+
+@pytest.mark.parametrize("share", [0.5, 0.8, 0.99, 1])
+@pytest.mark.parametrize("count", [50, 5000])
+def test_a_split_is_told_among_repeated_samples(count, share):
+    random = np.random.default_rng(count)
+    pool = random.random((count, 3))
+    pool[: count // 20] = pool[0]
+    for _ in range(5):
+        with pytest.raises(ws.MismatchError, match=REFUSAL):
+            goes_on(*(random.permutation(pool)[: int(share * count)] for _ in range(2)))
+
+
+ODD_ROWS = {
+    "bfloat16": lambda: ROWS.bfloat16(),
+    "sparse": lambda: [row.to_sparse() for row in ROWS],
+    "on the meta device": lambda: ROWS.to("meta"),
+    "with gradients": lambda: ROWS.clone().requires_grad_(),
+    "objects": lambda: np.array([[object(), number] for number in range(40)]),
+    "ragged": lambda: [list(range(number)) for number in range(40)],
+    "records": lambda: np.arange(80).view([("a", int), ("b", int)]),
+    "cyclic": lambda: [(row := [number]).append(row) or row for number in range(40)],
+}
+
+
+@pytest.mark.parametrize("kind", ODD_ROWS)
+def test_any_samples_can_be_held(kind):
+    assert goes_on(Holding(ODD_ROWS[kind]()), Holding(ODD_ROWS[kind]())) == []
 
 
 def with_a_subsample_for_each_epoch(seed, folder, stop, *, skips_done_epochs):
@@ -199,13 +420,23 @@ def with_a_subsample_for_each_epoch(seed, folder, stop, *, skips_done_epochs):
     raise AssertionError("the job has ended before its stop")
 
 
-@pytest.mark.parametrize("stop", [2, 6, 50])
+@pytest.mark.filterwarnings(f"ignore:.*{WARNING}")
+@pytest.mark.parametrize("stop", [2, 4, 6, 50])
 @pytest.mark.parametrize("skips", [False, True], ids=["passes through done epochs", "skips them"])
 def test_a_seeded_job_may_draw_samples_for_each_epoch(skips, stop, tmp_path):
     train, _ = with_a_subsample_for_each_epoch(1, tmp_path, stop, skips_done_epochs=skips)
     for later in (stop + 5, stop + 8):
         _, seen = with_a_subsample_for_each_epoch(1, tmp_path, later, skips_done_epochs=skips)
         assert seen and set(seen) <= set(train)
+
+
+@pytest.mark.filterwarnings(f"error:.*{WARNING}")
+def test_such_a_job_resumes_exactly_between_epochs(tmp_path):
+    _, unbroken = with_a_subsample_for_each_epoch(1, tmp_path / "unbroken", 16, skips_done_epochs=True)
+    starts = [
+        with_a_subsample_for_each_epoch(1, tmp_path / "run", stop, skips_done_epochs=True) for stop in (4, 12, 16)
+    ]
+    assert [sample for _, seen in starts for sample in seen] == unbroken
 
 
 @pytest.mark.parametrize("stop", [2, 6, 50])
@@ -246,15 +477,17 @@ def test_a_split_that_comes_back_by_itself_resumes_exactly(kind, tmp_path):
     assert [*itertools.chain(*starts)] == unbroken
 
 
+@pytest.mark.filterwarnings(f"error:.*{WARNING}")
 @pytest.mark.parametrize("resumes_first", [False, True])
-def test_indices_in_the_state_come_back_even_if_training_changes_them(resumes_first, tmp_path):
+@pytest.mark.parametrize("dataset", [lambda indices: Subset(ROWS, indices), lambda indices: indices])
+def test_indices_in_the_state_come_back_even_if_training_changes_them(dataset, resumes_first, tmp_path):
     def job(seed, folder, stop):
         torch.manual_seed(seed)
         indices, seen = drawn(), []
         with ws.Run(folder, {"indices": indices}) as run:
             if resumes_first:
                 run.resume()
-            for step, batch in run.loop(stop, data=DataLoader(Subset(ROWS, indices), 4)):
+            for step, batch in run.loop(stop, data=DataLoader(dataset(indices), 4)):
                 seen.append(batch.tolist())
                 if step == 5:
                     indices.copy_(drawn())
@@ -279,9 +512,10 @@ def test_the_same_split_fits_under_another_sampler(tmp_path):
         (UNSEEDED, [5, 1, 9, 3, 7, 2, 8, 0], [20, 12, 31, 25]),
         ([0, 0], [5, 1, 9, 3, 7, 2, 8, 0], [20, 12, 31, 25, 17, 39, 22, 11]),
     ],
-    ids=["in order", "of another length", "in a seeded job"],
+    ids=["in order", "of another length", "in a seeded job that reloads"],
 )
 def test_lightning_takes_other_samples_that_were_chosen_at_an_epochs_end(seeds, first, second, tmp_path):
-    start(seeds[0], under_lightning, tmp_path, lambda: {"dataset": Subset(ROWS, first)}, 2)
-    seen = start(seeds[1], under_lightning, tmp_path, lambda: {"dataset": Subset(ROWS, second)}, 2 + len(second) // 4)
+    job = JOBS["Lightning" if seeds is UNSEEDED else "Lightning that reloads"]
+    start(seeds[0], job, tmp_path, lambda: {"dataset": Subset(ROWS, first)}, 2)
+    seen = start(seeds[1], job, tmp_path, lambda: {"dataset": Subset(ROWS, second)}, 2 + len(second) // 4)
     assert np.ravel(seen).tolist() == list(second)

@@ -18,7 +18,7 @@ import numpy as np
 import pytest
 
 ROOT = pathlib.Path(__file__).parents[2]
-_ONLY_IN_THE_SOAK = {"tensorboard", "gymnasium", "stable_baselines3", "datasets", "litdata", "timm"}
+_ONLY_IN_THE_SOAK = {"tensorboard", "gymnasium", "stable_baselines3", "datasets", "pandas", "litdata", "timm"}
 is_in_a_quick_test = False
 
 

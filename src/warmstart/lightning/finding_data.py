@@ -6,6 +6,7 @@ from typing import Any
 
 from warmstart.errors import MismatchError
 from warmstart.frameworks.data.parts import tell_epoch
+from warmstart.frameworks.data.selection import was_unseeded
 from warmstart.frameworks.rng import RandomState
 from warmstart.lightning import loaders
 from warmstart.lightning.contents import WITHOUT_THE_RECORD
@@ -47,7 +48,7 @@ def keep_loaders(writer: PluginWriter, stock: Method, loop: Any) -> None:
     for each in kept:
         sampler = getattr(getattr(each.loader, "batch_sampler", None), "sampler", None)
         tell_epoch([getattr(each.loader, "sampler", None), sampler], record.epoch)
-    _refuse_a_chance_split(kept, record.training)
+    _keep_to_the_split(kept, record, reloads=bool(loop.trainer.reload_dataloaders_every_n_epochs))
     if (reason := _misfit(kept, record.training)) is None:
         places = list(filter(None, record.training))
         loop._combined_loader_states_to_load = []
@@ -61,11 +62,17 @@ def keep_loaders(writer: PluginWriter, stock: Method, loop: Any) -> None:
         )
 
 
-def _refuse_a_chance_split(kept: list[loaders.KeptLoader], saved: list[loaders.Place | None]) -> None:
-    """Other data is welcome at the end of an epoch, but not if it is only the same split, drawn anew."""
-    for each, place in zip(kept, saved):
-        if place is not None and (reason := each.chance_misfit(place)) is not None:
+def _keep_to_the_split(kept: list[loaders.KeptLoader], record: Record, *, reloads: bool) -> None:
+    """Other data is welcome at the end of an epoch, but not if it is only the same split, drawn anew.
+
+    A seeded job that makes its loaders again and again may choose their samples, as by what the model gets wrong.
+    """
+    for each, place in zip(kept, record.training):
+        if place is None or (reloads and not record.has_batches_left and not was_unseeded(place)):
+            continue
+        if (reason := each.selection.misfit(place)) is not None:
             raise MismatchError(f"the training data {reason}. Resume with the data as it was. {WITHOUT_THE_RECORD}")
+        each.selection.load(place)
 
 
 def _misfit(kept: list[loaders.KeptLoader], saved: list[loaders.Place | None]) -> str | None:

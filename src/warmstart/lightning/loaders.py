@@ -18,7 +18,7 @@ from warmstart.frameworks.data.epochs import cursor_for
 from warmstart.frameworks.data.order import has_a_stock_sampler
 from warmstart.frameworks.data.parts import epoch_told_to, is_a_stream, length_of, own_state, own_streams, tell_epoch
 from warmstart.frameworks.data.replay_bar import ReplayBar
-from warmstart.frameworks.data.selection import Selection, was_unseeded
+from warmstart.frameworks.data.selection import Selection
 from warmstart.frameworks.streams import host_streams, set_states, states_of
 from warmstart.lightning.hyperparameters import is_storable
 
@@ -35,7 +35,7 @@ class _Mark(NamedTuple):
 
 class KeptLoader(Iterator[Any]):
     def __init__(self, loader: Any) -> None:
-        self.loader, self._selection = loader, Selection(loader)
+        self.loader, self.selection = loader, Selection.of(loader)
         self.passes = self._batches = 0
         self._marks: deque[_Mark] = deque(maxlen=_MARKS)
         self._goes_on = False  # the next `iter` takes up a pass that has been restored
@@ -78,7 +78,7 @@ class KeptLoader(Iterator[Any]):
         if not marks:
             return None
         dataset = getattr(self.loader, "dataset", None)
-        place = {"passes": marks[-1].passes, "told": epoch_told_to(dataset)} | self._selection.state()
+        place = {"passes": marks[-1].passes, "told": epoch_told_to(dataset)} | self.selection.state()
         place |= self._sizes() | self._stored(marks[-1].position, is_left=after is None)
         return place if is_storable(place) else None
 
@@ -92,16 +92,8 @@ class KeptLoader(Iterator[Any]):
         has_sizes = all([*own.values(), place["batches"]])
         return has_sizes and own["samples"] == place["samples"] and own["batches"] != place["batches"]
 
-    def chance_misfit(self, place: Place) -> str | None:
-        """Say if the samples are others because they were drawn with no seed, and not by the program's choice."""
-        is_as_long = self._sizes()["samples"] == place["samples"]
-        return self._selection.misfit(place) if is_as_long and was_unseeded(place) else None
-
     def misfit(self, place: Place) -> str | None:
         """Say why a saved place cannot be gone on from."""
-        return self._misfit_of_layout(place) or self._selection.misfit(place)
-
-    def _misfit_of_layout(self, place: Place) -> str | None:
         if self.is_split_anew(place):
             return None
         for unit, count in self._sizes().items():
@@ -111,7 +103,6 @@ class KeptLoader(Iterator[Any]):
 
     def go_to(self, place: Place, *, goes_on: bool) -> None:
         tell_epoch([getattr(self.loader, "dataset", None)], place["told"])  # which a hook did as the epoch began
-        self._selection.load(place)
         if self.is_split_anew(place):
             self._restore_roughly(place, place["taken"] * len(self) // place["batches"] if goes_on else 0)
         else:

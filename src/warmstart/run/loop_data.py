@@ -39,12 +39,32 @@ class _Use:
     is_first: bool = True  # of this process's loops
     follows_a_restore: bool = False
 
-    def must_keep_the_selection(self, saved: dict[str, Any]) -> bool:
-        """What a script draws after a restore, such as an epoch's samples, differs even if it has a seed."""
-        return not self.follows_a_restore or (self.is_first and was_unseeded(saved))
+    def may_have_drawn_its_samples(self, then: _Use) -> bool:
+        """Tell a loop whose samples may differ from a saved use's, and yet be no other split.
+
+        What a script draws after a restore differs even if it has a seed. That is harmless for one epoch's samples,
+        and for a loop that has no step left.
+        """
+        assert self.batches is not None and then.saved is not None
+        if not self.follows_a_restore or (self.is_first and was_unseeded(then.saved)):
+            return False
+        batches = then.saved["taken"] + then.last_stop - then.step
+        ends_in_its_epoch = self.batches.count == 1 or batches <= (self.batches.cursor.batches or batches)
+        return self.is_done_by(then) or (then.saved["epoch"] == 0 and ends_in_its_epoch)
+
+    def is_done_by(self, then: _Use) -> bool:
+        assert self.batches is not None and then.saved is not None
+        has_no_epoch_left = then.has_ended and self.batches.count == then.saved["epoch"] + 1
+        return has_no_epoch_left or then.step >= self.last_stop
+
+    def comes_after(self, then: _Use) -> bool:
+        """Tell the next epoch's loop, with its own samples, from the saved loop with a later `stop`."""
+        assert self.batches is not None and then.saved is not None
+        is_next = then.last_stop <= then.step < self.last_stop
+        return is_next and self.may_have_drawn_its_samples(then) and self.batches.selection.differs(then.saved)
 
     def record(self) -> dict[str, Any]:
-        position = self.saved if self.batches is None else self.batches.cursor.state()
+        position = self.saved if self.batches is None else self.batches.state()
         record = {"stops": [self.first_stop, self.last_stop], "step": self.step, "has_ended": self.has_ended}
         return record | {"is_borrowed": self.is_optional and self.batches is None, "position": position}
 
@@ -80,7 +100,7 @@ class LoopData:
             if self._coming is not None and (claimed := _claimed(saved, self._coming, step)) is not None:
                 pairs.append((self._coming, claimed))
             for live, then in pairs:
-                self._fits(live, then, is_restored=False)
+                self._fits(live, then, with_the_samples=False)  # the state may hold their indices
 
     def _pairs(self, saved: list[_Use]) -> Iterator[tuple[_Use, _Use]]:
         """Find the saved uses that loops of this process have had, as before a rollback."""
@@ -91,14 +111,12 @@ class LoopData:
                 then.batches = use.batches
                 yield use, then
 
-    def _fits(self, live: _Use, then: _Use, *, is_restored: bool = True) -> bool:
-        """The selection of samples counts only once the state is restored, since that may hold its indices."""
+    def _fits(self, live: _Use, then: _Use, *, with_the_samples: bool) -> bool:
         assert live.batches is not None and then.saved is not None
         options = self._options
         if Patterns(options.ignore).cover(NAME):
             return False
-        cursor = live.batches.cursor
-        reason = cursor.misfit(then.saved) if is_restored else cursor.misfit_of_layout(then.saved)
+        reason = live.batches.misfit(then.saved) if with_the_samples else live.batches.cursor.misfit(then.saved)
         is_optional = live.is_optional or then.is_optional or Patterns(options.optional).cover(NAME)
         if reason is not None and options.strict and not is_optional:
             raise MismatchError(
@@ -129,11 +147,9 @@ class LoopData:
         assert live.batches is not None and then.saved is not None
         cursor = live.batches.cursor
         live.first_stop, live.step, live.has_ended = then.first_stop, then.step, then.has_ended
-        if not live.must_keep_the_selection(then.saved):
-            cursor.selection.load(then.saved)
-        if self._fits(live, then):
+        if self._fits(live, then, with_the_samples=not live.may_have_drawn_its_samples(then)):
             with parsing(self._source, "the position in the data"):
-                cursor.load(then.saved, "the data")
+                live.batches.go_to(then.saved, warns=not live.is_done_by(then))
             self.has_changed |= cursor.has_another_layout
             return
         cursor.start_over(0 if then.is_optional else then.saved["epoch"])
@@ -176,7 +192,8 @@ class LoopData:
 
     def _join(self, use: _Use, step: int, *, lacks_a_position: bool) -> None:
         assert use.batches is not None
-        if (claimed := _claimed(self._uses, use, step)) is not None:
+        claimed = _claimed(self._uses, use, step)
+        if claimed is not None and not use.comes_after(claimed):
             self._take_position(use, claimed)
             use.batches.undraw(self._restored_ns)
             use.last_stop, self._uses[self._uses.index(claimed)] = claimed.last_stop, use

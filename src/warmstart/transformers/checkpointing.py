@@ -12,6 +12,7 @@ from typing import Any
 
 from warmstart.api.converting import convert
 from warmstart.errors import UnsupportedError, printable, require, warn
+from warmstart.frameworks.data.selection import Selection
 from warmstart.frameworks.rng import RandomState
 from warmstart.frameworks.torch.kinds import unwrapped
 from warmstart.integrations.trainer_ranks import DraftFolder, TrainerRanks, has_dtensors, local_folder, series_of
@@ -35,6 +36,7 @@ class Saving:
     _is_in_pieces = _joins_the_pieces = False
     _began_at: int | None = None  # the step that this training has resumed from, until its first save
     _after_callbacks: contextlib.ExitStack | None = None
+    _selection = Selection([])  # of the training's dataset
 
     @functools.cached_property
     def _ranks(self) -> TrainerRanks:
@@ -219,8 +221,9 @@ class Saving:
         if not self._is_ours_to_write(output_dir) or not self._is_stock("_save_rng_state"):
             return super()._save_rng_state(output_dir)  # type: ignore[misc,no-any-return]
         states = self._ranks.gather(RandomState().state_dict())
+        selections = self._ranks.gather(self._selection.state())
         if self._is_the_writer:
-            self._ranks.save_file(self._draft, TRAINING_STATE, {"random": states})
+            self._ranks.save_file(self._draft, TRAINING_STATE, {"random": states, "selections": selections})
         return None
 
 

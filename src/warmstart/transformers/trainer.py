@@ -11,6 +11,7 @@ from typing import Any
 from warmstart.api.loading import load
 from warmstart.core.index import Index
 from warmstart.errors import MismatchError, UnsupportedError, listing, printable, require, warn
+from warmstart.frameworks.data.selection import Selection
 from warmstart.integrations.trainer_ranks import Restorable, has_dtensors
 from warmstart.restoring.restore import Options, restore_from
 from warmstart.series import recorded, sealed
@@ -69,7 +70,8 @@ class CheckpointMixin(Saving):
 
         `resume_from_checkpoint` is a folder, which is verified first, or True for the newest sound one. `args` and
         `kwargs` go to the Trainer. Raises CorruptError if the folder is damaged or none is sound, MismatchError if it
-        does not fit, and UnsupportedError if this strategy resumes only from its own files.
+        does not fit or the dataset's split was drawn anew, and UnsupportedError if this strategy resumes only from its
+        own files.
         """
         ranks = self._ranks
         try:
@@ -82,12 +84,25 @@ class CheckpointMixin(Saving):
                 _check_is_in_the_strategys_format(Path(resume_from_checkpoint))
             is_named = isinstance(resume_from_checkpoint, (str, Path))
             self._began_at = recorded.trainer_step(LocalPath(str(resume_from_checkpoint))) if is_named else None
+            self._selection = Selection([self.train_dataset])
+            if is_named and not self.args.ignore_data_skip:
+                self._keep_to_the_split(Path(resume_from_checkpoint))
             result = super().train(resume_from_checkpoint, *args, **kwargs)  # type: ignore[misc]
             ranks.wait()
             return result
         finally:
             ranks.release()
             ranks.saver.close()
+
+    def _keep_to_the_split(self: Any, folder: Path) -> None:
+        selections = _selections_in(folder)
+        saved = selections[self.args.process_index % len(selections)]
+        if (reason := self._selection.misfit(saved)) is not None:
+            raise MismatchError(
+                f"{printable(folder)} does not fit the train_dataset, which {reason}. Go on with the data as it was. "
+                "Or pass ignore_data_skip=True to the TrainingArguments, and the epoch begins anew."
+            )
+        self._selection.load(saved)
 
     def _finalize_training(self: Any, *args: Any, **kwargs: Any) -> Any:
         self._ranks.wait()  # it prunes the checkpoints, and calls on_train_end
@@ -199,6 +214,15 @@ def _check_is_in_the_strategys_format(folder: Path) -> None:
             f"{printable(folder)} was saved under another strategy, and this one resumes only from its own files. To "
             "go on from the weights alone, load them with from_pretrained, and call train() without a checkpoint."
         )
+
+
+def _selections_in(folder: Path) -> list[dict[str, Any]]:
+    """Give each rank's, or an empty one for a checkpoint that has none."""
+    if not (folder / TRAINING_STATE).exists():
+        return [{}]
+    with Opened(folder / TRAINING_STATE) as index:
+        has_any = "selections" in index.top_level
+    return list(load(folder / TRAINING_STATE, at="selections")) if has_any else [{}]
 
 
 def _restore_part(live: Any, index: Index, options: Options) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
 from warmstart.core.tree import Node
+from warmstart.errors import MismatchError
 from warmstart.frameworks.contracts import Carried
 from warmstart.frameworks.data.cursor import VERSION_KEY, seed_streams
 from warmstart.frameworks.data.epochs import Epochs
@@ -36,8 +37,11 @@ class Batches(Carried, Iterator[Batch]):
     A DataLoader that a wrapper or a subclass goes through by itself is resumed too, with its workers' draws. So is an
     iterator of it that outlasts an epoch, if the wrapper has it from the start. One that it makes later begins anew.
 
-    Another split of a DataLoader's dataset is a mismatch. It is told by the indices of a Subset, a
-    SubsetRandomSampler or a Dataset of `datasets`. The samples themselves are not compared.
+    Another split or shuffle of a map-style dataset is a mismatch. It is told by the indices of a Subset or a
+    SubsetRandomSampler, and by samples that have moved in the arrays, lists and tables that the dataset holds. Samples
+    that cannot be found again, as when they were scaled after the split, look like new data and give a warning. So may
+    those of a dataset with millions, which is searched for three seconds. One with a state or a `set_epoch` is not
+    compared, nor one that holds its samples in another way.
 
     In the middle of an epoch, another kind of sampler is a mismatch. So are other workers or ranks for a stream, other
     ranks for a sampler of your own or a prepared loader, and another batch size where torch does not make the batches.
@@ -70,11 +74,13 @@ class Batches(Carried, Iterator[Batch]):
 
     def state_dict(self) -> dict[str, Any]:
         """Return the position after the last batch that was taken."""
-        return self._epochs.cursor.state()
+        return self._epochs.state()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go on from a `state` that `state_dict` has returned. Raises MismatchError if the loader no longer fits it."""
-        self._epochs.cursor.load(state, "the data")
+        if (reason := self.misfit(state)) is not None:
+            raise MismatchError(f"the data {reason}.")
+        self._epochs.go_to(state)
 
     def fits(self, saved: dict[Any, Node]) -> bool:
         """Tell whether `saved`, the top-level entries of a file's branch, is a position."""
@@ -82,7 +88,7 @@ class Batches(Carried, Iterator[Batch]):
 
     def misfit(self, saved: dict[Any, Any]) -> str | None:
         """Say why the loader cannot go on from a position that is `saved`, or return None."""
-        return self._epochs.cursor.misfit(saved)
+        return self._epochs.misfit(saved)
 
     def streams(self) -> dict[str, Stream]:
         """Give the seeds, from which a new rank derives its own."""

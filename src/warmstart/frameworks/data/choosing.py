@@ -9,7 +9,6 @@ from warmstart.frameworks.data.course import Course, Held
 from warmstart.frameworks.data.cursor import Cursor
 from warmstart.frameworks.data.parts import is_a_stream, length_of
 from warmstart.frameworks.data.private import Private
-from warmstart.frameworks.data.selection import Selection
 from warmstart.frameworks.data.streamed import Streamed
 from warmstart.frameworks.streams import Stream, accelerator_streams, global_streams, host_streams, stream_of
 
@@ -34,14 +33,14 @@ def seeding_streams(loader: Any) -> dict[str, Stream]:
 
 def cursor_within(loader: Any, *, is_told: bool) -> Cursor:
     """Go through a DataLoader's dataset with its options, in the place of its own iterator."""
-    seeds, selection = _drawn_seeds(loader), Selection(loader)
+    seeds = _drawn_seeds(loader)
     if is_a_stream(loader.dataset):
         stream = Streamed(loader.dataset, f"the {type(loader.dataset).__name__}", loader)
-        return Cursor(stream, seeds, selection, is_told=is_told)
+        return Cursor(stream, seeds, is_told=is_told)
     from warmstart.frameworks.data.indexed import Indexed
 
     course: Course = Indexed(loader)
-    return Cursor(course, seeds, selection, is_told=is_told, batches=_batches_in(loader))
+    return Cursor(course, seeds, is_told=is_told, batches=_batches_in(loader))
 
 
 def cursor_around(
@@ -51,8 +50,7 @@ def cursor_around(
     course = Streamed(source, name, held=held)
     if inner is not None and inner.course.has_workers:
         course.has_workers, course.close_inner = True, inner.close
-    selection = Selection(source) if inner is None else inner.selection
-    return Cursor(course, _drawn_seeds(source), selection, is_told=is_told, batches=_batches_in(source))
+    return Cursor(course, _drawn_seeds(source), is_told=is_told, batches=_batches_in(source))
 
 
 def _drawn_seeds(loader: Any) -> dict[str, int]:

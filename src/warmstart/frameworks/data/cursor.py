@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 from warmstart.errors import MismatchError
 from warmstart.frameworks.data.course import Course, Epoch, Layout, Place
-from warmstart.frameworks.data.selection import Selection
 from warmstart.frameworks.data.snapshots import Snapshot, digest, thawed
 from warmstart.frameworks.streams import Stream, seed_from
 
@@ -25,12 +24,10 @@ class Position(NamedTuple):
 
 
 class Cursor:
-    def __init__(
-        self, course: Course, seeds: dict[str, int], selection: Selection, *, is_told: bool, batches: int | None = None
-    ) -> None:
+    def __init__(self, course: Course, seeds: dict[str, int], *, is_told: bool, batches: int | None = None) -> None:
         """`batches` is the length of an epoch, if that is known. With `is_told`, the loader is told each epoch."""
-        self.course, self.seeds, self._is_told, self._batches = course, seeds, is_told, batches
-        self.selection, self.position = selection, Position()
+        self.course, self.seeds, self._is_told, self.batches = course, seeds, is_told, batches
+        self.position = Position()
         self.moves = 0  # counts the batches that have been taken in this process
         self.has_another_layout = False  # than the position that was last loaded
         self._pass: Iterator[tuple[Any, Place]] | None = None
@@ -53,7 +50,7 @@ class Cursor:
         except BaseException:
             self._pass = None if inspect.isgenerator(self._pass) else self._pass  # it begins again, at the same place
             raise
-        self.position = Position(epoch, taken + 1, place, is_spent=taken + 1 == self._batches)
+        self.position = Position(epoch, taken + 1, place, is_spent=taken + 1 == self.batches)
         self.moves += 1
         return batch
 
@@ -88,13 +85,10 @@ class Cursor:
 
     def state(self, position: Position | None = None) -> dict[str, Any]:
         state = {VERSION_KEY: _VERSION, **thawed((position or self.position)._asdict()), "seeds": dict(self.seeds)}
-        return state | {"layout": self.course.layout(), "dataset": self.course.dataset_state()} | self.selection.state()
+        return state | {"layout": self.course.layout(), "dataset": self.course.dataset_state()}
 
     def misfit(self, saved: Any) -> str | None:
         """Say why a saved state cannot be gone on from. Only its plain values are looked at."""
-        return self.misfit_of_layout(saved) or self.selection.misfit(saved)
-
-    def misfit_of_layout(self, saved: Any) -> str | None:
         if saved[VERSION_KEY] != _VERSION:
             return "was saved by a later release of warmstart"
         then, now = saved["layout"], self.course.layout()
@@ -105,7 +99,6 @@ class Cursor:
     def load(self, saved: dict[str, Any], name: str) -> None:
         if (reason := self.misfit(saved)) is not None:
             raise MismatchError(f"{name} {reason}.")
-        self.selection.load(saved)
         if self.is_at(saved):
             return
         position = Position(*(saved[field] for field in Position._fields))

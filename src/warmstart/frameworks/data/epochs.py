@@ -13,6 +13,7 @@ from warmstart.frameworks.data.cursor import Cursor
 from warmstart.frameworks.data.held import held_by
 from warmstart.frameworks.data.in_state import NodesEpochs, PreparedEpochs, is_nodes_loader
 from warmstart.frameworks.data.prepared import follow, is_prepared
+from warmstart.frameworks.data.selection import SELECTION_KEY, Selection
 from warmstart.frameworks.streams import set_states, states_of
 
 
@@ -21,6 +22,7 @@ class Epochs(Iterator[Any]):
         if not isinstance(loader, Iterable) or isinstance(loader, (str, bytes)):
             raise TypeError(f"the data is a DataLoader or another iterable of batches, not a {type(loader).__name__}")
         self.loader, self.count, self._streams = loader, count, seeding_streams(loader)
+        self.selection = Selection.of(loader)
         self._before_the_draw = states_of(self._streams)
         self.cursor = cursor_for(loader, is_told=True)
         self._after_the_draw, self._drawn_ns = states_of(self._streams), time.monotonic_ns()
@@ -58,6 +60,17 @@ class Epochs(Iterator[Any]):
                 "and fewer samples than a batch takes."
             )
         return bool(taken) and epoch + 1 != self.count
+
+    def state(self) -> dict[str, Any]:
+        return self.cursor.state() | self.selection.state()
+
+    def misfit(self, saved: dict[str, Any]) -> str | None:
+        return self.cursor.misfit(saved) or self.selection.misfit(saved)
+
+    def go_to(self, saved: dict[str, Any], *, warns: bool = True) -> None:
+        """Take a saved position, whatever its selection."""
+        self.cursor.load({key: value for key, value in saved.items() if key != SELECTION_KEY}, "the data")
+        self.selection.load(saved, warns=warns)
 
     def put_back(self, batch: Any) -> None:
         """Undo the last `next`, which gave this."""

@@ -14,7 +14,7 @@ from warmstart.frameworks.data import adoption, left_over
 from warmstart.frameworks.data.cursor import VERSION_KEY, Cursor, seed_streams
 from warmstart.frameworks.data.parts import has_a_shuffle_buffer, is_a_stream, loses_its_pairs, mixes_in_several_workers
 from warmstart.frameworks.data.prepared import follow, is_in_last_batch, is_prepared
-from warmstart.frameworks.data.selection import SELECTION_KEY, Selection
+from warmstart.frameworks.data.selection import SELECTION_KEY, Selection, note_selection, noted_selection
 from warmstart.frameworks.data.snapshots import digest
 from warmstart.frameworks.plan.records import Stage
 from warmstart.frameworks.python import has_iterator_state
@@ -25,7 +25,6 @@ PASS_AS_DATA = (
     "warmstart.Batches(loader) in the state, and take the batches from that"
 )
 _GENERATOR, _EPOCH = "warmstart.generator", "warmstart.epoch"
-_SELECTION = "_warmstart_selection"
 
 
 def holder_of(value: Any) -> Any:
@@ -78,20 +77,17 @@ class _StandIn(Carried):
 class StatefulLoader(_StandIn):
     """torchdata's loader. Once a Run has adopted it, its state is a position of ours."""
 
+    def __init__(self, loader: Any) -> None:
+        super().__init__(loader)
+        self._selection = noted_selection(loader)
+
     @property
     def cursor(self) -> Cursor | None:
         adopted = adoption.adoption_of(self._loader)
         return None if adopted is None else adopted.cursor
 
-    @property
-    def _selection(self) -> Selection | None:
-        selection: Selection | None = vars(self._loader).get(_SELECTION)
-        return selection
-
     def note_selection(self) -> None:
-        """Call this before training. It then goes with torchdata's own state, where the loader keeps that."""
-        if self._selection is None:
-            vars(self._loader)[_SELECTION] = Selection(self._loader)
+        note_selection(self._loader)
 
     def adopt(self) -> None:
         adoption.adopt(self._loader)
@@ -104,11 +100,9 @@ class StatefulLoader(_StandIn):
 
     def _completed(self, own: dict[str, Any]) -> dict[str, Any]:
         loader = self._loader
-        state, iterator = dict(own), loader._iterator
+        state, iterator = own | self._selection.state(), loader._iterator
         if self.cursor is not None and not hasattr(iterator, "_num_yielded"):  # which torchdata's own has
             return state
-        if self._selection is not None:
-            state |= self._selection.state()
         is_under_way = iterator is not None and iterator._num_yielded and not iterator._finished
         if lost := adoption.what_its_state_loses(loader):
             is_lost = is_under_way and not left_over.can_be_told(loader)
@@ -122,24 +116,25 @@ class StatefulLoader(_StandIn):
         return has_its_own_form or not saved.keys().isdisjoint([VERSION_KEY, "_snapshot", "_num_yielded"])
 
     def misfit(self, saved: dict[Any, Any]) -> str | None:
+        if (reason := self._selection.misfit(saved)) is not None:
+            return reason
         if VERSION_KEY in saved:
             return None if self.cursor is None else self.cursor.misfit(saved)
-        if self._selection is not None and (reason := self._selection.misfit(saved)) is not None:
-            return reason
         workers = saved["_snapshot"]["_main_snapshot"]["_num_workers"] if "_snapshot" in saved else 0
         if workers == self._loader.num_workers or saved.keys().isdisjoint(["_snapshot", "_num_yielded"]):
             return None
         return f"was saved with {workers} workers, and torchdata cannot go on with {self._loader.num_workers}"
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._selection.load(state)
+        state.pop(SELECTION_KEY, None)
+        self._load_position(state)
+
+    def _load_position(self, state: dict[str, Any]) -> None:
         loader, generator = self._loader, state.pop(_GENERATOR, None)
         if (adopted := adoption.adoption_of(loader)) is not None and adopted.cursor.is_at(state):
             adopted.load(state)  # and its iterator may go on
             return
-        if VERSION_KEY not in state:
-            if self._selection is not None:
-                self._selection.load(state)
-            state.pop(SELECTION_KEY, None)
         if self.cursor is None and self._is_at(state):
             loader._initial_iter_for_state_dict = True  # so the next iter() goes on, as may the present iterator
         else:
@@ -196,14 +191,14 @@ class PreparedLoader(StatefulLoader):
         prepared = self._prepared
         return self._completed(prepared.state_dict()) | {_EPOCH: prepared.iteration + is_in_last_batch(prepared)}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def _load_position(self, state: dict[str, Any]) -> None:
         prepared = self._prepared
         if (epoch := state.pop(_EPOCH, None)) is not None:
             prepared.set_epoch(epoch)
         if VERSION_KEY in state and (follower := follow(prepared)) is not None:
             follower.load(state)
             return
-        super().load_state_dict(state)
+        super()._load_position(state)
         prepared.dl_state_dict = dict(state)
 
     def _retire_iterator(self) -> None:
@@ -219,6 +214,7 @@ class PreparedEpochs(PreparedLoader):
     def __init__(self, prepared: Any) -> None:
         super().__init__(prepared)
         self.dataset, self._is_over = prepared.dataset, False
+        self._selection = Selection([])  # `Batches` has its own, and asks for this state at each batch
 
     def __len__(self) -> int:
         return len(self._prepared)

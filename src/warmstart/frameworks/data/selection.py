@@ -1,4 +1,4 @@
-"""Tells whether a loader has the same random selection of samples as the job that saved.
+"""Tells whether a job has the same random selection of samples as the job that saved.
 
 A split that has no seed differs at each start, and a job that resumed on it would train on its validation samples. It
 cannot be put back, since its other parts are out of the loader's reach.
@@ -9,59 +9,164 @@ from __future__ import annotations
 import itertools
 import operator
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from warmstart.errors import warn
 from warmstart.frameworks.arrays import is_a
-from warmstart.frameworks.data.parts import is_a_stream, own_state, reachable
+from warmstart.frameworks.data.columns import Column, rows_in
+from warmstart.frameworks.data.parts import is_a_stream, length_of, own_state, reachable
 from warmstart.frameworks.data.snapshots import digest
+from warmstart.frameworks.plain import is_data_loader
 
 SELECTION_KEY = "warmstart.selection"
+_NOTED = "_warmstart_selection"
 _PROBES = 16  # so many indices tell two shuffles apart, however long those are
+_MOST_COLUMNS = 8
+_SECONDS_TO_SEARCH = 3  # for samples that are not where they were
 _LEAST_DRAWN_SEED = 2**32  # torch takes 64 random bits if it is given no seed, and people choose smaller ones
+_HARM = "the job may train on its validation samples, and validate on samples that it has trained on"
 
 
 class Selection:
-    """A program may change its indices as it trains, so they count both as they were at first and as they are now."""
+    """A split holds indices, or copies of its samples. Datasets of another length are not compared.
 
-    def __init__(self, loader: Any) -> None:
-        self._holders = list(_holders_in(loader))
-        self._first = self._digests()
-        self._seed = _drawn_seed() if self._first else None
+    A program may change either as it trains, so they count both as they were at first and as they are now.
+    """
 
-    def _digests(self) -> list[str]:
-        return sorted({digest(probes) for probes in map(_probes_of, self._holders) if _may_be_drawn(probes)})
+    def __init__(self, datasets: Sequence[Any], samplers: Sequence[Any] = ()) -> None:
+        datasets = [each for each in datasets if not is_a_stream(each)]
+        parts = list(_walk([*datasets, *samplers], stops_at=_may_set_its_samples))
+        self._lengths = [length_of(each) for each in datasets]
+        self._holders = [part for part in parts if _indices_of(part) is not None]
+        self._columns = list(itertools.islice(_columns_in(parts, self._lengths), _MOST_COLUMNS))
+        self._first, self._seed = self._now(), _drawn_seed()
+
+    @classmethod
+    def of(cls, data: Any) -> Selection:
+        """Give that of a DataLoader, or of those that a wrapper holds."""
+        loaders = [part for part in _walk(data, stops_at=_hides_its_loaders) if is_data_loader(type(part))]
+        samplers = [each for loader in loaders for each in (loader.sampler, loader.batch_sampler)]
+        return cls([loader.dataset for loader in loaders], samplers)
+
+    def _now(self) -> dict[str, list[str]]:
+        indices = {digest(probes) for probes in map(_probes_of, self._holders) if _may_be_drawn(probes)}
+        return {"indices": sorted(indices), "samples": [column.now for column in self._columns]}
 
     def state(self) -> dict[str, Any]:
         """Give the entry to add to a position, if there is a selection."""
-        return (
-            {SELECTION_KEY: {"first": self._first, "now": self._digests(), "seed": self._seed}} if self._first else {}
-        )
+        if not any(self._first.values()):
+            return {}
+        entry = {"lengths": self._lengths, "seed": self._seed, "first": self._first}
+        now = self._now()
+        return {SELECTION_KEY: entry if now == self._first else entry | {"now": now}}
+
+    def _saved_in(self, position: Any, kind: str) -> list[list[str]]:
+        """Give the digests of indices or the probes of samples, at first and at the save, if they need comparing."""
+        saved = position.get(SELECTION_KEY)
+        if saved is None or saved["lengths"] != self._lengths or saved["first"] == self._first:
+            return []
+        return [saved[moment][kind] for moment in ("first", "now") if moment in saved and saved["first"][kind]]
+
+    def _has_other_indices(self, position: Any) -> bool:
+        saved = self._saved_in(position, "indices")
+        if not saved or not self._first["indices"]:
+            return False
+        pairs = itertools.product(saved, [self._first["indices"], self._now()["indices"]])
+        return not any(_agree(set(then), set(now)) for then, now in pairs)
+
+    def _other_columns(self, saved: list[str]) -> list[Column]:
+        return [column for column in self._columns if column.first not in saved and column.now not in saved]
+
+    def _has_shuffled_samples(self, position: Any) -> bool:
+        saved = list(itertools.chain(*self._saved_in(position, "samples")))
+        others = self._other_columns(saved)
+        return any(column.has_shuffled(saved, _SECONDS_TO_SEARCH / len(others)) for column in others)
+
+    def differs(self, position: Any) -> bool:
+        """Tell whether the samples are others in any way. One column that is as it was shows that they are not."""
+        saved = list(itertools.chain(*self._saved_in(position, "samples")))
+        has_other_samples = bool(saved and self._columns) and self._other_columns(saved) == self._columns
+        return has_other_samples or self._has_other_indices(position)
 
     def misfit(self, position: Any) -> str | None:
-        saved = position.get(SELECTION_KEY)
-        if saved is None or not self._first:
-            return None
-        pairs = itertools.product([saved["first"], saved["now"]], [self._first, self._digests()])
-        if any(_agree(set(then), set(now)) for then, now in pairs):
+        """Say so if they are known to be drawn anew from the same pool."""
+        if self._has_other_indices(position):
+            may_be_torchs = any(map(_may_be_torchs, self._holders))
+        elif self._has_shuffled_samples(position):
+            may_be_torchs = any(column.is_a_tensor for column in self._columns)
+        else:
             return None
         reason = (
-            "was saved for another split or shuffle of the dataset, as when that has no seed. With the new one, the "
-            "job may train on its validation samples, and validate on samples that it has trained on"
+            "was saved for another split or shuffle of the dataset, as when that has no seed of its own, or its files "
+            f"are listed unsorted. With the new one, {_HARM}"
         )
-        if saved["seed"] is None or not any(map(_may_be_torchs, self._holders)):
+        if not may_be_torchs or not was_unseeded(position):
             return reason
-        seeding = f"torch.manual_seed({saved['seed']:d})"
+        seeding = f"torch.manual_seed({position[SELECTION_KEY]['seed']:d})"
         return f"{reason}. If `random_split` or `torch.randperm` drew the old one, begin the script with `{seeding}`"
 
-    def load(self, position: Any) -> None:
-        if self._first and (saved := position.get(SELECTION_KEY)) is not None:
+    def load(self, position: Any, *, warns: bool = True) -> None:
+        """Go on from a position. Samples that were scaled after their split look the same as new ones."""
+        if warns and self.differs(position):
+            warn(
+                "the data has other samples than the job that saved, so this is no exact resume. Seed whatever makes "
+                f"or splits it. If a split was drawn anew, {_HARM}."
+            )
+        if (saved := position.get(SELECTION_KEY)) is not None and saved["lengths"] == self._lengths:
             self._first, self._seed = saved["first"], saved["seed"]
+
+
+def note_selection(loader: Any) -> None:
+    """Keep it with the loader, for an owner that is made anew at each save. Call this before training."""
+    if _NOTED not in vars(loader):
+        vars(loader)[_NOTED] = Selection.of(loader)
+
+
+def noted_selection(loader: Any) -> Selection:
+    """One that was never noted is empty: it adds nothing to a position, and fits any."""
+    selection: Selection = vars(loader).get(_NOTED) or Selection([])
+    return selection
 
 
 def was_unseeded(position: Any) -> bool:
     """Tell whether the job that made a position's selection had left torch without a seed."""
     return SELECTION_KEY in position and position[SELECTION_KEY]["seed"] is not None
+
+
+def _drawn_seed() -> int | None:
+    seed: int = sys.modules["torch"].initial_seed() if "torch" in sys.modules else 0
+    return seed if seed >= _LEAST_DRAWN_SEED else None
+
+
+def _walk(root: Any, stops_at: Callable[[Any], bool]) -> Iterator[Any]:
+    """Give what can be reached, apart from those objects and what is within them."""
+    left_alone: tuple[str, ...] = ()
+    for name, part in reachable(root):
+        if f"{name}.".startswith(left_alone):
+            continue
+        if stops_at(part):
+            left_alone += (f"{name}.",)
+        else:
+            yield part
+
+
+def _may_set_its_samples(part: Any) -> bool:
+    return hasattr(type(part), "set_epoch") or own_state(part) is not None or is_a_stream(part)
+
+
+def _hides_its_loaders(part: Any) -> bool:
+    is_a_loader = is_data_loader(type(part)) or is_a(type(part), "accelerate.data_loader", "DataLoaderAdapter")
+    return not is_a_loader and _may_set_its_samples(part)
+
+
+def _columns_in(parts: list[Any], lengths: list[int | None]) -> Iterator[Column]:
+    inner = {length_of(part) for part in parts if is_a(type(part), "torch.utils.data", "Dataset")}
+    seen = {id(_indices_of(part)) for part in parts}
+    for part in (part for part in parts if id(part) not in seen):
+        for rows in rows_in(part, {*lengths, *inner}):
+            if not (column := Column(rows)).is_constant:
+                yield column
 
 
 def _agree(then: set[str], now: set[str]) -> bool:
@@ -77,27 +182,6 @@ def _may_be_drawn(probes: list[int]) -> bool:
 def _may_be_torchs(holder: Any) -> bool:
     kind = type(_indices_of(holder))
     return kind is list or is_a(kind, "torch", "Tensor")
-
-
-def _drawn_seed() -> int | None:
-    seed: int = sys.modules["torch"].initial_seed()
-    return seed if seed >= _LEAST_DRAWN_SEED else None
-
-
-def _holders_in(loader: Any) -> Iterator[Any]:
-    """What has a state or is told its epoch may set its indices by itself, so nothing within it counts."""
-    loader = getattr(loader, "base_dataloader", loader)  # of accelerate's wrapper
-    if not is_a(type(loader), "torch.utils.data", "DataLoader") or is_a_stream(loader.dataset):
-        return
-    for root in (loader.dataset, loader.sampler, loader.batch_sampler):
-        left_alone: tuple[str, ...] = ()
-        for name, part in reachable(root):
-            if f"{name}.".startswith(left_alone):
-                continue
-            if hasattr(type(part), "set_epoch") or own_state(part) is not None:
-                left_alone += (f"{name}.",)
-            elif _indices_of(part) is not None:
-                yield part
 
 
 def _indices_of(part: Any) -> Any:
