@@ -233,7 +233,8 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc,name-defined]
             )
         ranks, is_in_pieces = self._ranks, (folder / PIECES).is_dir()
         own = self._own_state_in(folder)
-        own.setdefault("selections", [{}] * len(own["loaders"]))
+        if "selections" not in own or not self._optimizers:  # a script that only evaluates has other loaders
+            own["selections"] = [{}] * len(own["loaders"])
         saved = zip(self._dataloaders, own["loaders"], own["selections"])
         own["loaders"] = [_position_for(*each, folder, strict=strict) for each in saved]
         models = [] if is_in_pieces else list(self._models)

@@ -1,7 +1,9 @@
 """A split that each start draws anew is refused, and one that comes back is not."""
 
+import dataclasses
 import itertools
 import re
+import types
 import warnings
 
 import numpy as np
@@ -56,6 +58,11 @@ class Holding(data.Dataset):
         return torch.tensor([float(self.number(self.samples, index))])
 
 
+@dataclasses.dataclass(slots=True)
+class Example:
+    x: int
+
+
 class Wrapper:
     def __init__(self, **options):
         self.loader = DataLoader(**options)
@@ -85,6 +92,16 @@ def files(numbers, folder="/data"):
 def frame():
     table = need("pandas").DataFrame({"x": range(40), "text": [f"row {number}" for number in range(40)]})
     return Holding(table.iloc[drawn().tolist()].reset_index(drop=True), lambda all, at: all.x[at])
+
+
+def examples(kind):
+    return Holding([kind(x=number) for number in drawn().tolist()], lambda all, at: all[at].x)
+
+
+def sparse():
+    dataset = Holding(range(24), lambda all, at: at)
+    dataset.features = need("scipy.sparse").csr_matrix(np.eye(40)[drawn()])
+    return dataset
 
 
 def images():
@@ -162,10 +179,12 @@ def under_lightning(folder, options, stop, **trainer_options):
     return seen
 
 
-def under_our_accelerator(folder, options, stop, *, is_stateful=True):
+def under_our_accelerator(folder, options, stop, *, is_stateful=True, trains=True):
     config = need("accelerate").DataLoaderConfiguration(use_stateful_dataloader=is_stateful)
     accelerator = ws.accelerate.Accelerator(cpu=True, dataloader_config=config)
     loader, done = accelerator.prepare(DataLoader(batch_size=4, **options)), folder / "done"
+    if trains:
+        accelerator.prepare(torch.optim.SGD([torch.zeros(1, requires_grad=True)]))
     if done.exists():
         accelerator.load_state(folder / "saved")
     steps = stop - (int(done.read_text()) if done.exists() else 0)
@@ -227,8 +246,15 @@ def test_a_split_drawn_anew_is_refused_with_the_seed_that_brings_it_back(job, ki
         (UNSEEDED, lambda: {"dataset": images()}),
         (UNSEEDED, lambda: {"dataset": files(drawn().tolist(), f"/scratch/{torch.initial_seed()}")}),
         (UNSEEDED, lambda: {"dataset": Holding([{"x": int(at)} for at in drawn()], lambda all, at: all[at]["x"])}),
+        (UNSEEDED, lambda: {"dataset": examples(Example)}),
+        (UNSEEDED, lambda: {"dataset": examples(types.SimpleNamespace)}),
+        (UNSEEDED, lambda: {"dataset": Holding(dict.fromkeys(drawn().tolist()), lambda all, at: list(all)[at])}),
+        (UNSEEDED, lambda: {"dataset": sparse()}),
     ],
-    ids=["torch had a seed", "datasets", "datasets, mapped", "pandas", "NumPy", "images", "files", "records"],
+    ids=[
+        *["torch had a seed", "datasets", "datasets, mapped", "pandas", "NumPy", "images", "files", "records"],
+        *["dataclasses", "objects", "keys", "sparse"],
+    ],
 )
 def test_no_seed_is_named_where_it_would_not_help(seeds, options, tmp_path):
     start(seeds[0], in_a_loop, tmp_path, options, 4)
@@ -299,6 +325,46 @@ def test_a_trainer_that_keeps_no_position_keeps_to_its_split(job, kind, tmp_path
     assert not [each for each in recwarn if WARNING in str(each.message)]
 
 
+@pytest.mark.parametrize("hold", [lambda rows, mask: rows[mask], lambda rows, mask: Subset(rows, mask.nonzero()[:, 0])])
+@pytest.mark.parametrize("job", [under_the_trainer, with_a_plain_prepared_loader, under_lightning])
+def test_a_random_mask_is_refused_though_it_gives_another_length(job, hold, tmp_path):
+    def options():
+        return {"dataset": hold(torch.arange(100.0).view(100, 1), torch.rand(100) < 0.8)}
+
+    lengths = [start(seed, lambda _, made, __: len(made["dataset"]), None, options, 0) for seed in (1, 2)]
+    assert lengths[0] != lengths[1]
+    start(1, job, tmp_path, options, -(-lengths[0] // 4))
+    with pytest.raises(ws.MismatchError, match=REFUSAL):
+        start(2, job, tmp_path, options, 30)
+
+
+EDITS = {
+    "cleaned": lambda rows: rows[rows[:, 0] % 17 != 3],
+    "added to": lambda rows: torch.cat([rows[:9], -rows[1:4], rows[9:50], -rows[5:8], rows[50:]]),
+    "much smaller": lambda rows: rows[torch.randperm(100)[:20]],
+}
+
+
+@pytest.mark.parametrize("kind", EDITS)
+def test_a_trainer_takes_data_that_has_been_edited(kind, tmp_path):
+    rows = torch.arange(100.0).view(100, 1)
+    under_lightning(tmp_path, {"dataset": rows}, 25)
+    assert under_lightning(tmp_path, {"dataset": (edited := EDITS[kind](rows))}, 26) == [edited[:4].tolist()]
+
+
+def test_the_trainer_names_the_seed_that_torch_had_before_its_own(tmp_path):
+    start(UNSEEDED[0], under_the_trainer, tmp_path, SPLITS["random_split"], 4)
+    with pytest.raises(ws.MismatchError, match=rf"manual_seed\({UNSEEDED[0]}\)"):
+        start(UNSEEDED[1], under_the_trainer, tmp_path, SPLITS["random_split"], 8)
+
+
+@pytest.mark.filterwarnings(f"error:.*{WARNING}")
+def test_a_script_that_only_evaluates_may_prepare_the_other_half(tmp_path):
+    train, test = data.random_split(ROWS, [20, 20])
+    with_a_plain_prepared_loader(tmp_path, {"dataset": train}, 4)
+    assert with_a_plain_prepared_loader(tmp_path, {"dataset": test}, 5, trains=False) == [test[:4].tolist()]
+
+
 def test_the_trainer_takes_another_split_if_it_is_told_to_skip_no_data(tmp_path):
     start(1, under_the_trainer, tmp_path, SPLITS["copied"], 4)
     assert len(start(2, under_the_trainer, tmp_path, SPLITS["copied"], 8, ignore_data_skip=True)) == 4
@@ -361,6 +427,18 @@ SAME_ORDER = {
 @pytest.mark.parametrize("kind", SAME_ORDER)
 def test_samples_that_have_kept_their_places_fit(kind):
     assert goes_on(*SAME_ORDER[kind]) == []
+
+
+def test_a_shuffled_list_beside_samples_that_have_kept_their_places_is_no_split():
+    [warning] = goes_on(*(data.TensorDataset(ROWS, torch.randperm(40)) for _ in range(2)))
+    assert WARNING in warning
+
+
+@pytest.mark.parametrize("beside", [torch.arange(24), torch.arange(24) // 8], ids=["numbers", "sorted labels"])
+def test_what_any_split_has_alike_does_not_hide_another(beside):
+    torch.manual_seed(0)
+    with pytest.raises(ws.MismatchError, match=REFUSAL):
+        goes_on(*(data.TensorDataset(ROWS[drawn()], beside) for _ in range(2)))
 
 
 def test_a_window_that_has_slid_is_no_shuffle():
@@ -492,6 +570,21 @@ def test_indices_in_the_state_come_back_even_if_training_changes_them(dataset, r
                 if step == 5:
                     indices.copy_(drawn())
         return seen
+
+    starts = [job(seed, tmp_path / "run", stop) for seed, stop in zip(UNSEEDED, (4, 9, 14))]
+    assert [*itertools.chain(*starts)] == job(UNSEEDED[0], tmp_path / "unbroken", 14)
+
+
+@pytest.mark.filterwarnings(f"error:.*{WARNING}")
+@pytest.mark.parametrize("is_stateful", [False, True])
+def test_indices_may_stand_in_the_state_beside_their_loader(is_stateful, tmp_path):
+    def job(seed, folder, stop):
+        torch.manual_seed(seed)
+        train = Subset(ROWS, drawn())
+        loader = stateful(dataset=train, batch_size=4) if is_stateful else ws.Batches(DataLoader(train, 4))
+        batches = itertools.chain.from_iterable(itertools.repeat(loader))
+        with ws.Run(folder, {"loader": loader, "indices": train.indices}) as run:
+            return [next(batches).tolist() for _ in run.loop(stop)]
 
     starts = [job(seed, tmp_path / "run", stop) for seed, stop in zip(UNSEEDED, (4, 9, 14))]
     assert [*itertools.chain(*starts)] == job(UNSEEDED[0], tmp_path / "unbroken", 14)

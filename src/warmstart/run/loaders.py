@@ -71,8 +71,10 @@ class Loaders:
     def before_resume(self) -> None:
         objects = self._objects()
         for name, each in self._holders().items():
-            if isinstance(each, in_state.StatefulLoader):
-                each.note_selection()
+            if isinstance(each, Batches):
+                epochs_of(each).selection.leave_out(self._holder.state)
+            elif isinstance(each, in_state.StatefulLoader):
+                each.note_selection().leave_out(self._holder.state)
             if is_stateful_loader(loader := objects[name]) and is_exact_by_itself(loader):
                 if not self._has_resumed and not loader._initial_iter_for_state_dict:
                     retire_iterator(loader)

@@ -11,7 +11,7 @@ from typing import Any
 from warmstart.api.loading import load
 from warmstart.core.index import Index
 from warmstart.errors import MismatchError, UnsupportedError, listing, printable, require, warn
-from warmstart.frameworks.data.selection import Selection
+from warmstart.frameworks.data.selection import Selection, drawn_seed
 from warmstart.integrations.trainer_ranks import Restorable, has_dtensors
 from warmstart.restoring.restore import Options, restore_from
 from warmstart.series import recorded, sealed
@@ -41,6 +41,7 @@ class CheckpointMixin(Saving):
 
     _loading_from: Path | None = None  # while the Trainer's own code loads a resume's weights
     _unloaded: Unloaded | None = None
+    _drawn_seed: int | None = None
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -53,6 +54,7 @@ class CheckpointMixin(Saving):
 
     @functools.wraps(transformers.Trainer.__init__, assigned=())  # type: ignore[misc]
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        self._drawn_seed = drawn_seed()  # the Trainer now sets its own
         with contextlib.ExitStack() as self._end_of_init:
             super().__init__(*args, **kwargs)
         del self._end_of_init
@@ -84,7 +86,7 @@ class CheckpointMixin(Saving):
                 _check_is_in_the_strategys_format(Path(resume_from_checkpoint))
             is_named = isinstance(resume_from_checkpoint, (str, Path))
             self._began_at = recorded.trainer_step(LocalPath(str(resume_from_checkpoint))) if is_named else None
-            self._selection = Selection([self.train_dataset])
+            self._selection = Selection([self.train_dataset], seed=self._drawn_seed)
             if is_named and not self.args.ignore_data_skip:
                 self._keep_to_the_split(Path(resume_from_checkpoint))
             result = super().train(resume_from_checkpoint, *args, **kwargs)  # type: ignore[misc]

@@ -38,7 +38,7 @@ class Batches(Carried, Iterator[Batch]):
     iterator of it that outlasts an epoch, if the wrapper has it from the start. One that it makes later begins anew.
 
     Another split or shuffle of a map-style dataset is a mismatch. It is told by the indices of a Subset or a
-    SubsetRandomSampler, and by samples that have moved in the arrays, lists and tables that the dataset holds. Samples
+    SubsetRandomSampler, and by samples that have moved in the arrays, lists, dicts and tables that it holds. Samples
     that cannot be found again, as when they were scaled after the split, look like new data and give a warning. So may
     those of a dataset with millions, which is searched for three seconds. One with a state or a `set_epoch` is not
     compared, nor one that holds its samples in another way.

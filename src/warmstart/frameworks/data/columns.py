@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import time
+from collections import Counter
 from pathlib import PurePath
 from typing import Any
 
@@ -10,6 +12,7 @@ import numpy as np
 
 from warmstart.core.tree import PLAIN
 from warmstart.frameworks.arrays import is_a
+from warmstart.frameworks.data.parts import attributes_of
 from warmstart.frameworks.data.snapshots import digest
 
 _PROBES = 32
@@ -22,15 +25,17 @@ class Column:
     """Its probes are one string: its length, and a digest for each of some evenly spaced rows."""
 
     def __init__(self, rows: Any) -> None:
-        self._rows = rows
+        self.rows = rows
         self.first = self._probe()
+
+    def __len__(self) -> int:
+        return _count_of(self.rows)
 
     @property
     def now(self) -> str:
         """A save asks for this, so it must not wait for a device or a disk."""
-        rows = self._rows
-        is_writable = isinstance(rows, np.ndarray) and rows.flags.writeable
-        may_change = is_writable or type(rows) is list or (self.is_a_tensor and rows.is_cpu)
+        is_writable = isinstance(self.rows, np.ndarray) and self.rows.flags.writeable
+        may_change = is_writable or type(self.rows) is list or (self.is_a_tensor and self.rows.is_cpu)
         return self._probe() if may_change else self.first
 
     @property
@@ -38,56 +43,93 @@ class Column:
         return len(set(self.first.split()[1:])) <= 1
 
     @property
-    def is_a_tensor(self) -> bool:
-        return is_a(type(self._rows), "torch", "Tensor")
+    def identifies_samples(self) -> bool:
+        """Labels do not, since they repeat. Nor do integers, which may only number the places."""
+        digests = self.first.split()[1:]
+        is_numbering = len(self) > 0 and _is_an_integer(_glance_at(self._row_at(0), _DEEPEST))
+        return len(set(digests)) == len(digests) and not is_numbering
 
-    def _places(self) -> range:
-        count = len(self._rows)
-        return range(0, count, max(count // _PROBES, 1))[:_PROBES]
+    @property
+    def is_a_tensor(self) -> bool:
+        return is_a(type(self.rows), "torch", "Tensor")
 
     def _probe(self) -> str:
-        return " ".join([str(len(self._rows)), *map(self._digest_at, self._places())])
+        return " ".join([str(len(self)), *map(self._digest_at, _probed_places(len(self)))])
+
+    def _row_at(self, place: int) -> Any:
+        if _is_sparse(self.rows):
+            return self.rows.indices[self.rows.indptr[place] : self.rows.indptr[place + 1]]
+        return self.rows.iloc[place] if _is_of_pandas(self.rows) else self.rows[place]
 
     def _digest_at(self, place: int) -> str:
-        rows = self._rows.iloc if _is_of_pandas(self._rows) else self._rows
-        return digest(_glance_at(rows[place], _DEEPEST))[:8]
+        return digest(_glance_at(self._row_at(place), _DEEPEST))[:8]
 
     def has_shuffled(self, saved: list[str], seconds: float) -> bool:
         """Tell whether rows of a saved column are at other places here, as far as can be read in that time.
 
-        Other data has none of them, or only as many as chance gives. A window that has slid has them all equally far.
+        Other data has none of them, or only as many as chance gives.
         """
-        length = str(len(self._rows))
-        candidates = [digests for count, *digests in map(str.split, saved) if count == length]
+        candidates = [(int(count), digests) for count, *digests in map(str.split, saved)]
+        candidates = [(count, digests) for count, digests in candidates if _is_about(count, len(self))]
         if not candidates:
             return False
         places, chance = self._read(seconds)
-        for digests in candidates:
-            gone = {each: place for each, place in zip(digests, self._places()) if each != self._digest_at(place)}
-            shifts = [places[each] - place for each, place in gone.items() if each in places]
-            if len(set(shifts)) > 1 and len(shifts) >= 2 + 4 * chance * len(gone):
+        for count, digests in candidates:
+            found = [(then, places[each]) for then, each in zip(_probed_places(count), digests) if each in places]
+            moved = sum(then != now for then, now in found)
+            if moved >= 2 + 4 * chance * len(digests) and not _is_an_edit(found):
                 return True
         return False
 
     def _read(self, seconds: float) -> tuple[dict[str, int], float]:
-        """Give the place of each row's digest, and the share of rows that repeat an earlier one."""
-        places: dict[str, int] = {}
-        repeats, deadline = 0, time.monotonic() + seconds
-        for place in range(len(self._rows)):
-            each = self._digest_at(place)
-            repeats += each in places
-            places[each] = place
+        """Give the place of each row that comes only once, and about the share of rows that repeat another."""
+        digests, deadline = [], time.monotonic() + seconds
+        for place in range(len(self)):
+            digests.append(self._digest_at(place))
             if time.monotonic() > deadline:
                 break
-        return places, (repeats + 1) / (repeats + len(places))  # few rows may have no repeat by luck
+        counts = Counter(digests)
+        repeats = len(digests) - len(counts) + 1  # few rows may have none by luck
+        return {each: place for place, each in enumerate(digests) if counts[each] == 1}, repeats / len(digests)
+
+
+def _is_about(then: int, now: int) -> bool:
+    """Tell two lengths that one random mask could have given."""
+    return (then - now) ** 2 <= 25 * min(then, now)
+
+
+def _probed_places(count: int) -> range:
+    return range(0, count, max(count // _PROBES, 1))[:_PROBES]
+
+
+def _is_an_edit(found: list[tuple[int, int]]) -> bool:
+    """Rows that were added or taken out push the others one way, and leave them in order. So does a sliding window."""
+    places, shifts = [now for _, now in found], [now - then for then, now in found]
+    return places == sorted(places) and shifts in (sorted(shifts), sorted(shifts, reverse=True))
 
 
 def rows_in(part: Any, lengths: set[int | None]) -> list[Any]:
     """Give what a part of a dataset has of samples, where a dataset has one of these lengths."""
     if is_a(type(part), "datasets", "Dataset"):
-        return [each for each in part.data.columns if len(each) >= _FEWEST_ROWS and _has_small_rows(each.chunk(0))]
-    has_rows = type(part) in (list, tuple) or (_is_an_array(part) and part.ndim > 0) or _is_of_pandas(part)
-    return [part] if has_rows and len(part) in lengths and len(part) >= _FEWEST_ROWS else []
+        columns = [*([] if part._indices is None else part._indices.columns), *part.data.columns]
+        return [each for each in columns if len(each) >= _FEWEST_ROWS and _has_small_rows(each.chunk(0))]
+    is_a_table = (_is_an_array(part) and part.ndim > 0) or _is_of_pandas(part) or _is_sparse(part)
+    count = _count_of(part) if is_a_table or type(part) in (list, tuple, dict) else 0
+    if count not in lengths or count < _FEWEST_ROWS:
+        return []
+    return [tuple(part) if type(part) is dict else part]
+
+
+def _count_of(rows: Any) -> int:
+    return int(rows.shape[0]) if _is_sparse(rows) else len(rows)
+
+
+def _is_sparse(value: Any) -> bool:
+    return is_a(type(value), "scipy.sparse", "csr_matrix") or is_a(type(value), "scipy.sparse", "csr_array")
+
+
+def _is_an_integer(row: Any) -> bool:
+    return isinstance(row, (int, np.integer)) or (_is_an_array(row) and len(row) == 1 and "int" in str(row.dtype))
 
 
 def _has_small_rows(chunk: Any) -> bool:
@@ -121,10 +163,15 @@ def _glance_at(row: Any, depth: int) -> Any:
 
 
 def _as_python(row: Any) -> Any:
+    """Give a record of any kind as a list, and a path as text."""
     if is_a(type(row), "pyarrow", "Scalar"):
         row = row.as_py()
     if _is_of_pandas(row) or (type(row) is np.ndarray and row.dtype.hasobject):
         return row.tolist()
     if isinstance(row, dict):
         return list(row.values())
-    return str(row) if isinstance(row, (PurePath, np.str_)) else row
+    if isinstance(row, (PurePath, np.str_)):
+        return str(row)
+    if dataclasses.is_dataclass(row):  # which may have slots
+        return [getattr(row, field.name, None) for field in dataclasses.fields(row)]
+    return row if _is_an_array(row) else list(attributes_of(row).values()) or row

@@ -86,8 +86,8 @@ class StatefulLoader(_StandIn):
         adopted = adoption.adoption_of(self._loader)
         return None if adopted is None else adopted.cursor
 
-    def note_selection(self) -> None:
-        note_selection(self._loader)
+    def note_selection(self) -> Selection:
+        return note_selection(self._loader)
 
     def adopt(self) -> None:
         adoption.adopt(self._loader)

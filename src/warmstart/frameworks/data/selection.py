@@ -15,7 +15,7 @@ from typing import Any
 from warmstart.errors import warn
 from warmstart.frameworks.arrays import is_a
 from warmstart.frameworks.data.columns import Column, rows_in
-from warmstart.frameworks.data.parts import is_a_stream, length_of, own_state, reachable
+from warmstart.frameworks.data.parts import attributes_of, is_a_stream, length_of, own_state, reachable
 from warmstart.frameworks.data.snapshots import digest
 from warmstart.frameworks.plain import is_data_loader
 
@@ -25,22 +25,23 @@ _PROBES = 16  # so many indices tell two shuffles apart, however long those are
 _MOST_COLUMNS = 8
 _SECONDS_TO_SEARCH = 3  # for samples that are not where they were
 _LEAST_DRAWN_SEED = 2**32  # torch takes 64 random bits if it is given no seed, and people choose smaller ones
-_HARM = "the job may train on its validation samples, and validate on samples that it has trained on"
+_HARM = "A job on another split may train on its validation samples, and validate on samples that it has trained on"
 
 
 class Selection:
-    """A split holds indices, or copies of its samples. Datasets of another length are not compared.
+    """A split holds indices, or copies of its samples.
 
     A program may change either as it trains, so they count both as they were at first and as they are now.
     """
 
-    def __init__(self, datasets: Sequence[Any], samplers: Sequence[Any] = ()) -> None:
+    def __init__(self, datasets: Sequence[Any], samplers: Sequence[Any] = (), *, seed: int | None = None) -> None:
+        """`seed` is the `drawn_seed` of the time of the split, if torch has been given another since."""
         datasets = [each for each in datasets if not is_a_stream(each)]
         parts = list(_walk([*datasets, *samplers], stops_at=_may_set_its_samples))
         self._lengths = [length_of(each) for each in datasets]
         self._holders = [part for part in parts if _indices_of(part) is not None]
         self._columns = list(itertools.islice(_columns_in(parts, self._lengths), _MOST_COLUMNS))
-        self._first, self._seed = self._now(), _drawn_seed()
+        self._first, self._seed = self._now(), seed or drawn_seed()
 
     @classmethod
     def of(cls, data: Any) -> Selection:
@@ -61,66 +62,89 @@ class Selection:
         now = self._now()
         return {SELECTION_KEY: entry if now == self._first else entry | {"now": now}}
 
-    def _saved_in(self, position: Any, kind: str) -> list[list[str]]:
-        """Give the digests of indices or the probes of samples, at first and at the save, if they need comparing."""
-        saved = position.get(SELECTION_KEY)
-        if saved is None or saved["lengths"] != self._lengths or saved["first"] == self._first:
-            return []
-        return [saved[moment][kind] for moment in ("first", "now") if moment in saved and saved["first"][kind]]
-
-    def _has_other_indices(self, position: Any) -> bool:
-        saved = self._saved_in(position, "indices")
-        if not saved or not self._first["indices"]:
-            return False
-        pairs = itertools.product(saved, [self._first["indices"], self._now()["indices"]])
-        return not any(_agree(set(then), set(now)) for then, now in pairs)
-
-    def _other_columns(self, saved: list[str]) -> list[Column]:
-        return [column for column in self._columns if column.first not in saved and column.now not in saved]
-
-    def _has_shuffled_samples(self, position: Any) -> bool:
-        saved = list(itertools.chain(*self._saved_in(position, "samples")))
-        others = self._other_columns(saved)
-        return any(column.has_shuffled(saved, _SECONDS_TO_SEARCH / len(others)) for column in others)
-
-    def differs(self, position: Any) -> bool:
-        """Tell whether the samples are others in any way. One column that is as it was shows that they are not."""
-        saved = list(itertools.chain(*self._saved_in(position, "samples")))
-        has_other_samples = bool(saved and self._columns) and self._other_columns(saved) == self._columns
-        return has_other_samples or self._has_other_indices(position)
+    def leave_out(self, state: Any) -> None:
+        """Pass over the indices and samples that stand in a state, since its restore brings them back."""
+        restored = {id(part) for part in _walk(state, stops_at=lambda part: bool(attributes_of(part)))}
+        holders = [holder for holder in self._holders if id(_indices_of(holder)) not in restored]
+        columns = [column for column in self._columns if id(column.rows) not in restored]
+        if len(holders) < len(self._holders) or len(columns) < len(self._columns):
+            self._holders, self._columns = holders, columns
+            self._first = self._now()
 
     def misfit(self, position: Any) -> str | None:
-        """Say so if they are known to be drawn anew from the same pool."""
+        """Say so if the samples are known to be drawn anew from the same pool."""
         if self._has_other_indices(position):
             may_be_torchs = any(map(_may_be_torchs, self._holders))
-        elif self._has_shuffled_samples(position):
+        elif self._has_shuffled(position, self._unexplained_columns(position)):
             may_be_torchs = any(column.is_a_tensor for column in self._columns)
         else:
             return None
         reason = (
-            "was saved for another split or shuffle of the dataset, as when that has no seed of its own, or its files "
-            f"are listed unsorted. With the new one, {_HARM}"
+            f"was saved for another split or shuffle of the dataset. {_HARM}. Give what draws it a seed of its own, "
+            "such as a `generator` or a `random_state`, and sort any list of files, before you begin a run"
         )
         if not may_be_torchs or not was_unseeded(position):
             return reason
         seeding = f"torch.manual_seed({position[SELECTION_KEY]['seed']:d})"
         return f"{reason}. If `random_split` or `torch.randperm` drew the old one, begin the script with `{seeding}`"
 
+    def differs(self, position: Any) -> bool:
+        """Tell whether the samples or their order may be others. Those that were scaled after a split look new."""
+        if not self._is_as_long(position):
+            return False
+        others = self._other_columns(position)
+        are_all_others = bool(others) and len(others) == len(self._columns)
+        return are_all_others or self._has_other_indices(position) or self._has_shuffled(position, others)
+
     def load(self, position: Any, *, warns: bool = True) -> None:
-        """Go on from a position. Samples that were scaled after their split look the same as new ones."""
         if warns and self.differs(position):
             warn(
-                "the data has other samples than the job that saved, so this is no exact resume. Seed whatever makes "
-                f"or splits it. If a split was drawn anew, {_HARM}."
+                "the data has other samples than the job that saved, or another order, so this is no exact resume. "
+                f"{_HARM}. Give what makes, splits or shuffles the dataset a seed of its own."
             )
-        if (saved := position.get(SELECTION_KEY)) is not None and saved["lengths"] == self._lengths:
-            self._first, self._seed = saved["first"], saved["seed"]
+        if self._is_as_long(position):
+            self._first, self._seed = position[SELECTION_KEY]["first"], position[SELECTION_KEY]["seed"]
+
+    def _is_as_long(self, position: Any) -> bool:
+        return SELECTION_KEY in position and bool(position[SELECTION_KEY]["lengths"] == self._lengths)
+
+    def _saved_in(self, position: Any, kind: str) -> list[list[str]]:
+        """Give the digests of indices or the probes of samples, at first and at the save, if they need comparing."""
+        saved = position.get(SELECTION_KEY)
+        if saved is None or saved["first"] == self._first or not saved["first"][kind]:
+            return []
+        return [saved[moment][kind] for moment in ("first", "now") if moment in saved]
+
+    def _has_other_indices(self, position: Any) -> bool:
+        saved = self._saved_in(position, "indices")
+        if not saved or not self._first["indices"] or not self._is_as_long(position):
+            return False
+        pairs = itertools.product(saved, [self._first["indices"], self._now()["indices"]])
+        return not any(_agree(set(then), set(now)) for then, now in pairs)
+
+    def _saved_probes(self, position: Any) -> list[str]:
+        return list(itertools.chain(*self._saved_in(position, "samples")))
+
+    def _other_columns(self, position: Any) -> list[Column]:
+        saved = self._saved_probes(position)
+        return [column for column in self._columns if saved and column.first not in saved and column.now not in saved]
+
+    def _unexplained_columns(self, position: Any) -> list[Column]:
+        """Beside samples that are where they were, a column as long can only be an order of them, or a list aside."""
+        others = self._other_columns(position)
+        settled = {len(column) for column in self._columns if column not in others and column.identifies_samples}
+        return [column for column in others if len(column) not in settled]
+
+    def _has_shuffled(self, position: Any, columns: list[Column]) -> bool:
+        saved = self._saved_probes(position)
+        return any(column.has_shuffled(saved, _SECONDS_TO_SEARCH / len(columns)) for column in columns)
 
 
-def note_selection(loader: Any) -> None:
+def note_selection(loader: Any) -> Selection:
     """Keep it with the loader, for an owner that is made anew at each save. Call this before training."""
     if _NOTED not in vars(loader):
         vars(loader)[_NOTED] = Selection.of(loader)
+    return noted_selection(loader)
 
 
 def noted_selection(loader: Any) -> Selection:
@@ -134,7 +158,8 @@ def was_unseeded(position: Any) -> bool:
     return SELECTION_KEY in position and position[SELECTION_KEY]["seed"] is not None
 
 
-def _drawn_seed() -> int | None:
+def drawn_seed() -> int | None:
+    """Give the seed that torch has taken by itself, if it was given none."""
     seed: int = sys.modules["torch"].initial_seed() if "torch" in sys.modules else 0
     return seed if seed >= _LEAST_DRAWN_SEED else None
 
@@ -162,8 +187,7 @@ def _hides_its_loaders(part: Any) -> bool:
 
 def _columns_in(parts: list[Any], lengths: list[int | None]) -> Iterator[Column]:
     inner = {length_of(part) for part in parts if is_a(type(part), "torch.utils.data", "Dataset")}
-    seen = {id(_indices_of(part)) for part in parts}
-    for part in (part for part in parts if id(part) not in seen):
+    for part in parts:
         for rows in rows_in(part, {*lengths, *inner}):
             if not (column := Column(rows)).is_constant:
                 yield column
