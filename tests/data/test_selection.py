@@ -98,9 +98,9 @@ def examples(kind):
     return Holding([kind(x=number) for number in drawn().tolist()], lambda all, at: all[at].x)
 
 
-def sparse():
+def sparse(matrix):
     dataset = Holding(range(24), lambda all, at: at)
-    dataset.features = need("scipy.sparse").csr_matrix(np.eye(40)[drawn()])
+    dataset.features = need("scipy.sparse").csr_matrix(matrix[drawn()])
     return dataset
 
 
@@ -249,11 +249,12 @@ def test_a_split_drawn_anew_is_refused_with_the_seed_that_brings_it_back(job, ki
         (UNSEEDED, lambda: {"dataset": examples(Example)}),
         (UNSEEDED, lambda: {"dataset": examples(types.SimpleNamespace)}),
         (UNSEEDED, lambda: {"dataset": Holding(dict.fromkeys(drawn().tolist()), lambda all, at: list(all)[at])}),
-        (UNSEEDED, lambda: {"dataset": sparse()}),
+        (UNSEEDED, lambda: {"dataset": sparse(np.eye(40))}),
+        (UNSEEDED, lambda: {"dataset": sparse(ROWS.numpy() + 1)}),
     ],
     ids=[
         *["torch had a seed", "datasets", "datasets, mapped", "pandas", "NumPy", "images", "files", "records"],
-        *["dataclasses", "objects", "keys", "sparse"],
+        *["dataclasses", "objects", "keys", "sparse places", "sparse values"],
     ],
 )
 def test_no_seed_is_named_where_it_would_not_help(seeds, options, tmp_path):

@@ -38,10 +38,10 @@ class Batches(Carried, Iterator[Batch]):
     iterator of it that outlasts an epoch, if the wrapper has it from the start. One that it makes later begins anew.
 
     Another split or shuffle of a map-style dataset is a mismatch. It is told by the indices of a Subset or a
-    SubsetRandomSampler, and by samples that have moved in the arrays, lists, dicts and tables that it holds. Samples
-    that cannot be found again, as when they were scaled after the split, look like new data and give a warning. So may
-    those of a dataset with millions, which is searched for three seconds. One with a state or a `set_epoch` is not
-    compared, nor one that holds its samples in another way.
+    SubsetRandomSampler, and by samples that have moved in the dataset's arrays, lists, dicts and tables. Samples that
+    cannot be found again, as when they were scaled after the split, look like new data and give a warning. So may
+    millions of samples, which are searched for three seconds. A dataset with a state or a `set_epoch` is not compared,
+    nor one that holds its samples in another way.
 
     In the middle of an epoch, another kind of sampler is a mismatch. So are other workers or ranks for a stream, other
     ranks for a sampler of your own or a prepared loader, and another batch size where torch does not make the batches.

@@ -58,7 +58,8 @@ class Column:
 
     def _row_at(self, place: int) -> Any:
         if _is_sparse(self.rows):
-            return self.rows.indices[self.rows.indptr[place] : self.rows.indptr[place + 1]]
+            stored = slice(*self.rows.indptr[place : place + 2])
+            return [self.rows.indices[stored], self.rows.data[stored]]
         return self.rows.iloc[place] if _is_of_pandas(self.rows) else self.rows[place]
 
     def _digest_at(self, place: int) -> str:
