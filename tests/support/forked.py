@@ -3,20 +3,18 @@
 That spares each of them seconds of imports. A test of what a process imports, or how it exits, needs `support.python`.
 """
 
-import contextlib
 import importlib
 import multiprocessing
 import multiprocessing.connection
 import multiprocessing.forkserver
 import os
-import pathlib
 import runpy
 import sys
-import time
 import warnings
 from unittest import mock
 
 from support import environment, s3
+from support.startup import gloo_threads
 
 
 def _enter(env, function, args, options):
@@ -64,15 +62,7 @@ def fork_loaders_workers():
     """Or each worker would import torch."""
     multiprocessing.set_start_method("fork", force=True)
     if sys.version_info < (3, 12):
-        os.register_at_fork(before=_wait_for_gloos_threads)
-
-
-def _wait_for_gloos_threads():
-    """After a collective, one enters Python to free its tensors. A child forked just then hangs (CPython gh-112275)."""
-    for thread in pathlib.Path("/proc/self/task").glob("*"):
-        with contextlib.suppress(OSError):  # it has ended
-            while "gloo_runloop) R" in (thread / "stat").read_text():
-                time.sleep(0.001)
+        os.register_at_fork(before=gloo_threads.wait)
 
 
 def script(*argv):
